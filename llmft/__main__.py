@@ -1,0 +1,3 @@
+from llmft.cli.main import main
+
+main()

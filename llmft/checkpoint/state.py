@@ -1,0 +1,88 @@
+"""Exactly what a checkpoint holds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from llmft.shards import Shard
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class BaseIdentity(_Record):
+    """Enough to find the base model again, and to tell whether it is still the same."""
+
+    name: str
+    """A Hub id, or a folder's absolute path."""
+    revision: str | None
+    """The commit, for a Hub model."""
+    fingerprint: str
+    """A digest of the architecture and the weights."""
+    pretrained: bool
+    config_overrides: dict[str, Any]
+    trust_remote_code: bool
+    quantization: str | None
+
+
+class RunIdentity(_Record):
+    """What stays the same for the whole of a run."""
+
+    run_id: str
+    """Random; also the wandb run's id."""
+    run_name: str
+    base: BaseIdentity
+    lora: dict[str, Any] | None
+    """The adapter's `adapter_config.json`; None for a full fine-tune."""
+    vocab_size: int
+    """The rows of the embedding in training. More than the base's when it was grown for new tokens."""
+    new_token_ids: list[int]
+    """The embedding rows that were initialised for new tokens."""
+    stop_token_ids: list[int]
+    """The tokens that end an answer in the training data."""
+    prompt_format: dict[str, Any]
+    """How training turned a prompt into tokens, so that inference can do the same."""
+    data_fingerprint: str
+    """A digest of the training examples' tokens and targets."""
+    objective: str
+    optimizer: str
+
+
+class Progress(_Record):
+    """Counters, the data position and the random state."""
+
+    step: int = 0
+    epoch: int = 0
+    offset: int = 0
+    """The examples of `epoch` that have been used."""
+    examples: int = 0
+    tokens: int = 0
+    order_seed: int | None = None
+    """Orders each epoch; None is the file's order."""
+    rng_seed: int = 0
+    """The whole random state: every microbatch's generator is seeded from this, the step and its place in the step."""
+    loss_scale: float = 1.0
+    steps_at_loss_scale: int = 0
+    loss: float | None = None
+    eval_loss: float | None = None
+    best_eval_loss: float | None = None
+    best_step: int | None = None
+    evals_since_best: int = 0
+
+
+@dataclass(frozen=True)
+class TrainState:
+    identity: RunIdentity
+    progress: Progress
+    recipe: dict[str, Any]
+    """As written, with secrets left unresolved."""
+    tokenizer_files: dict[str, bytes]
+    """What `save_pretrained` writes, by relative path."""
+    tensors: dict[str, Shard]
+    """This rank's parts of `model/<parameter>`, `optimizer/<moment>/<parameter>` and `objective/<name>`.
+
+    A parameter's name is the one in `named_parameters()` of the plain transformers or PEFT model. Ranks of different
+    pipeline stages have different names.
+    """

@@ -1,0 +1,1 @@
+"""Parses arguments, launches and prints. `--help` and recipe errors never import torch."""

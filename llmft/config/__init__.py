@@ -1,0 +1,1 @@
+"""OmegaConf in, a frozen `Recipe` out. Nothing here imports torch."""

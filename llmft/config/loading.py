@@ -1,0 +1,114 @@
+"""From a recipe file and overrides to a validated, frozen `Recipe`."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from llmft.config import dialect, messages, reading
+from llmft.config.recipe import Recipe
+from llmft.errors import RecipeError
+
+_SECRET_KEY = re.compile(r"(^|_)(auth_token|hf_token|access_token|secret|password|api_key|access_key)|^(token|key)$")
+_FULL_FINE_TUNE_LR = 2e-5
+
+
+def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
+    """Read a YAML recipe and apply `key=value` overrides. Raises `RecipeError`."""
+    return recipe_from_keys(reading.read_yaml(Path(path)), overrides, default_name=Path(path).stem)
+
+
+def recipe_from_keys(keys: dict[str, Any], overrides: Sequence[str] = (), default_name: str = "run") -> Recipe:
+    written = reading.apply_overrides(keys, [_in_spelling_of(keys, override) for override in overrides])
+    # A helper stays a helper when an override replaces the value that used it.
+    helpers = {*reading.interpolated_paths(keys), *reading.interpolated_paths(written)}
+    fallback_name = os.environ.get("RUN_NAME") or default_name
+    if not written.get("run_name"):
+        written["run_name"] = fallback_name
+    resolved = reading.resolve(written)
+    resolved["run_name"] = resolved["run_name"] or fallback_name
+    resolved.pop("variables", None)
+
+    uses_synonym = _uses_peft_config(resolved)
+    notices = dialect.to_schema_keys(resolved)
+    has_one_eval_loader = isinstance(resolved.get("eval_loader"), dict)
+    _fill_in(resolved)
+    try:
+        recipe = _validate(resolved, helpers)
+    except RecipeError as error:
+        message = str(error).replace("model.lora.args", "model.peft_config") if uses_synonym else str(error)
+        raise RecipeError(message.replace("eval_loader.0", "eval_loader") if has_one_eval_loader else message) from None
+
+    if recipe.load_weights_only and not recipe.load_path:
+        notices.append("load_weights_only has no effect without load_path")
+    if recipe.tp_config.sequence_parallel and recipe.tp_config.tensor_parallel_degree == 1:
+        notices.append("tp_config.sequence_parallel has no effect while tensor_parallel_degree is 1")
+    if recipe.model.lora and recipe.model.pretrained_lora_id_or_path:
+        notices.append("model.lora has no effect: the adapter at model.pretrained_lora_id_or_path has its own settings")
+    recipe._written = _without_secrets(written)
+    recipe._notices = tuple(notices)
+    return recipe
+
+
+def _uses_peft_config(keys: dict[str, Any]) -> bool:
+    return isinstance(keys.get("model"), dict) and keys["model"].get("peft_config") is not None
+
+
+def _in_spelling_of(keys: dict[str, Any], override: str) -> str:
+    """Either name of the LoRA section reaches the one that the recipe has."""
+    if _uses_peft_config(keys):
+        return re.sub(r"^model\.lora(\.args(?=[.=])|(?==null$))", "model.peft_config", override)
+    if isinstance(keys.get("model"), dict) and keys["model"].get("lora"):
+        return re.sub(r"^model\.peft_config\.", "model.lora.args.", override)
+    return override
+
+
+def _fill_in(keys: dict[str, Any]) -> None:
+    """The defaults that depend on other keys."""
+    for name in ("callbacks", "loggers"):
+        if isinstance(keys.get(name), dict):
+            keys[name] = {key: value for key, value in keys[name].items() if value is not None}
+    for name, field in Recipe.model_fields.items():
+        if name in keys and keys[name] is None and not field.is_required():
+            del keys[name]
+    if isinstance(keys.get("eval_loader"), dict):
+        keys["eval_loader"] = [keys["eval_loader"]]
+    keys.setdefault("save_folder", Recipe.model_fields["save_folder"].default)
+    for name in ("save_folder", "load_path"):
+        if isinstance(keys.get(name), str):
+            keys[name] = os.path.expanduser(keys[name].replace("{run_name}", str(keys["run_name"])))
+    model, optimizer = keys.get("model"), keys.setdefault("optimizer", {})
+    if isinstance(model, dict) and isinstance(optimizer, dict) and "name" not in optimizer:  # noqa: SIM102
+        if model.get("lora") is None and not model.get("pretrained_lora_id_or_path"):
+            optimizer.setdefault("lr", _FULL_FINE_TUNE_LR)
+
+
+def _validate(keys: dict[str, Any], helpers: set[tuple[str, ...]]) -> Recipe:
+    try:
+        return Recipe.model_validate(keys)
+    except ValidationError as failure:
+        errors = failure.errors()
+    unknown = [messages.path_of(error, keys) for error in errors if error["type"] == "extra_forbidden"]
+    used = [path for path in unknown if any(helper[: len(path)] == tuple(map(str, path)) for helper in helpers)]
+    if not used:
+        raise RecipeError(messages.explain(errors, keys))
+    for *parents, name in used:
+        section: Any = keys
+        for parent in parents:
+            section = section[parent]
+        del section[name]
+    return _validate(keys, helpers)
+
+
+def _without_secrets(node: Any, key: str = "") -> Any:
+    """`${oc.env:...}` stays unresolved; a secret that was written out in full is dropped."""
+    if isinstance(node, dict):
+        return {name: _without_secrets(value, str(name)) for name, value in node.items()}
+    if isinstance(node, list):
+        return [_without_secrets(item) for item in node]
+    if isinstance(node, str) and "${" not in node and (_SECRET_KEY.search(key) or re.fullmatch(r"hf_\w{30,}", node)):
+        return None
+    return node

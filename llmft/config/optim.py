@@ -1,0 +1,146 @@
+"""The `optimizer`, `scheduler`, `algorithms` and `objective` sections."""
+
+import re
+from typing import Any, Literal, Self
+
+from pydantic import field_validator, model_validator
+
+from llmft.config.durations import Duration, Time
+from llmft.config.section import Fraction, NonNegative, Positive, Section, Text, Texts
+
+_OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "adamw": {"lr": 1e-3, "betas": (0.9, 0.999), "weight_decay": 1e-2},
+    "decoupled_adamw": {"lr": 1e-3, "betas": (0.9, 0.95), "weight_decay": 1e-5},
+    "decoupled_lionw": {"lr": 1e-4, "betas": (0.9, 0.99), "weight_decay": 0.0},
+}
+_SCHEDULER_KEYS = {
+    "constant_with_warmup": {"alpha"},
+    "cosine_with_warmup": {"alpha_f"},
+    "linear_decay_with_warmup": {"alpha_i", "alpha_f"},
+    "inv_sqrt_with_warmup": {"t_scale", "t_cooldown", "alpha_f_decay", "alpha_f_cooldown"},
+}
+
+
+def _check_pattern(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"'{pattern}' is not a regular expression: {error}") from None
+    return pattern
+
+
+class ParamGroup(Section):
+    param_str_match: Text
+    """A regular expression over parameter names. The first group that matches wins."""
+    lr: NonNegative | None = None
+    """Default: the optimizer's."""
+    betas: tuple[Fraction, Fraction] | None = None
+    """Default: the optimizer's."""
+    eps: Positive | None = None
+    """Default: the optimizer's."""
+    weight_decay: NonNegative | None = None
+    """Default: the optimizer's."""
+
+    _is_a_pattern = field_validator("param_str_match")(_check_pattern)
+
+
+class Optimizer(Section):
+    name: Literal["adamw", "decoupled_adamw", "decoupled_lionw"] = "adamw"
+    """`adamw` is torch's. The decoupled ones multiply `weight_decay` by the schedule but not by `lr`."""
+    lr: NonNegative = 2e-4
+    """Without `name`: 2e-4 with LoRA, else 2e-5. With it: 1e-3, or 1e-4 for `decoupled_lionw`."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """(0.9, 0.95) for `decoupled_adamw` and (0.9, 0.99) for `decoupled_lionw`."""
+    eps: Positive = 1e-8
+    """Adam's epsilon."""
+    weight_decay: NonNegative = 0.0
+    """With `name`: 0.01 for `adamw`, 1e-5 for `decoupled_adamw`, 0 for `decoupled_lionw`."""
+    amsgrad: bool = False
+    """Adam's AMSGrad variant."""
+    disable_grad: Texts = ()
+    """Regular expressions; parameters that match are frozen."""
+    param_groups: tuple[ParamGroup, ...] = ()
+    """Other settings for some parameters."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_the_named_optimizer(cls, keys: Any) -> Any:
+        return {**_OPTIMIZER_DEFAULTS.get(str(keys.get("name")), {}), **keys} if isinstance(keys, dict) else keys
+
+    @field_validator("disable_grad")
+    @classmethod
+    def _are_patterns(cls, patterns: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(map(_check_pattern, patterns))
+
+    @model_validator(mode="after")
+    def _amsgrad_is_adams(self) -> Self:
+        if self.amsgrad and self.name == "decoupled_lionw":
+            raise ValueError("amsgrad has no meaning for decoupled_lionw; remove it")
+        return self
+
+
+class Scheduler(Section):
+    name: Literal["constant_with_warmup", "cosine_with_warmup", "linear_decay_with_warmup", "inv_sqrt_with_warmup"] = (
+        "constant_with_warmup"
+    )
+    """The shape of the learning rate after the warm-up."""
+    t_warmup: Time = Duration(0, "ba")
+    """The length of the linear rise from zero."""
+    t_max: Time = Duration(1, "dur")
+    """When the schedule ends. It holds its last value after that."""
+    alpha: NonNegative = 1.0
+    """Constant: the factor on `lr`."""
+    alpha_i: NonNegative = 1.0
+    """Linear: the factor after the warm-up."""
+    alpha_f: NonNegative = 0.0
+    """Cosine and linear: the final factor."""
+    t_scale: Time | None = None
+    """Inverse square root: the time scale of the decay. Required there."""
+    t_cooldown: Time = Duration(0, "ba")
+    """Inverse square root: the length of the final straight line."""
+    alpha_f_decay: NonNegative = 0.0
+    """Inverse square root: the factor that the decay tends to."""
+    alpha_f_cooldown: NonNegative = 0.0
+    """Inverse square root: the factor after the cool-down."""
+
+    @model_validator(mode="after")
+    def _keys_belong_to_the_schedule(self) -> Self:
+        if stray := sorted(self.model_fields_set - {"name", "t_warmup", "t_max"} - _SCHEDULER_KEYS[self.name]):
+            owners = " or ".join(name for name, keys in _SCHEDULER_KEYS.items() if stray[0] in keys)
+            raise ValueError(f"scheduler.{stray[0]} has no effect on {self.name}; remove it, or use {owners}")
+        if self.name == "inv_sqrt_with_warmup" and not (self.t_scale and self.t_scale.amount):
+            raise ValueError("inv_sqrt_with_warmup needs a t_scale above zero, as in t_scale: 100ba")
+        if self.alpha_f_decay < self.alpha_f_cooldown:
+            raise ValueError("alpha_f_cooldown must not be above alpha_f_decay")
+        return self
+
+
+class GradientClipping(Section):
+    clipping_type: Literal["norm", "value"] = "norm"
+    """`norm` rescales the whole gradient; `value` clamps each element."""
+    clipping_threshold: Positive
+    """The largest norm or value."""
+
+
+class Algorithms(Section):
+    gradient_clipping: GradientClipping | None = None
+    """Leave out for no clipping."""
+
+
+class Objective(Section):
+    name: Literal["sft", "dpo"] = "sft"
+    """Supervised fine-tuning, or direct preference optimisation."""
+    beta: Positive = 0.1
+    """DPO: how strongly the policy is held to its reference."""
+    label_smoothing: Fraction = 0.0
+    """DPO: the assumed share of wrongly ordered pairs, below 0.5."""
+    sft_weight: NonNegative = 0.0
+    """DPO: the weight of an added SFT loss on the chosen answers."""
+
+    @model_validator(mode="after")
+    def _keys_belong_to_dpo(self) -> Self:
+        if self.name == "sft" and (stray := sorted(self.model_fields_set - {"name"})):
+            raise ValueError(f"objective.{stray[0]} has no effect on sft; remove it, or set objective.name: dpo")
+        if self.label_smoothing >= 0.5:
+            raise ValueError("label_smoothing of 0.5 or more would erase or reverse the preferences")
+        return self

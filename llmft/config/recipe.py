@@ -1,0 +1,156 @@
+"""The whole recipe: one schema, with defaults."""
+
+import re
+from typing import Any, Literal, Self
+
+from pydantic import PrivateAttr, field_validator, model_validator
+
+from llmft.config.data import Loader
+from llmft.config.durations import Duration, Time
+from llmft.config.model import Model, Tokenizer
+from llmft.config.monitoring import Callbacks, Loggers
+from llmft.config.optim import Algorithms, Objective, Optimizer, Scheduler
+from llmft.config.parallel import Fsdp, PipelineParallel, TensorParallel
+from llmft.config.section import Count, Positive, Section, Seed, Text
+
+
+class Recipe(Section):
+    run_name: Text = "run"
+    """Default: `$RUN_NAME`, else the recipe's file name."""
+    seed: Seed = 17
+    """Seeds the data order, new weights and dropout."""
+    model: Model
+    tokenizer: Tokenizer = Tokenizer()
+    objective: Objective = Objective()
+    max_seq_len: Count = 2048
+    """The longest example, in tokens."""
+    train_loader: Loader
+    eval_loader: tuple[Loader, ...] = ()
+    """One loader with the keys of `train_loader`, or a list of them with labels."""
+
+    max_duration: Time = Duration(1, "ep")
+    """How long to train."""
+    global_train_batch_size: Count = 16
+    """The examples in a step, over all ranks."""
+    device_train_microbatch_size: Literal["auto"] | Count = "auto"
+    """A microbatch holds at most this many times `max_seq_len` tokens. It never changes the result."""
+    train_subset_num_batches: Literal[-1] | Count = -1
+    """The most steps in an epoch. -1 is all."""
+    optimizer: Optimizer = Optimizer()
+    scheduler: Scheduler = Scheduler()
+    algorithms: Algorithms = Algorithms()
+    precision: Literal["fp32", "amp_bf16", "amp_fp16"] | None = None
+    """Default: `amp_bf16` on GPUs that have it, else `fp32`. `bf16` and `fp16` are synonyms."""
+
+    fsdp_config: Fsdp | None = None
+    """Leave out for DDP."""
+    tp_config: TensorParallel = TensorParallel()
+    pp_config: PipelineParallel = PipelineParallel()
+    activation_checkpointing: bool = False
+    """Recompute each block in backward: slower, and far less memory."""
+    compile: bool = False
+    """Run each block through `torch.compile`."""
+    share_prefixes: bool = True
+    """Compute tokens once that several examples of a microbatch start with."""
+    dist_timeout: Positive = 600.0
+    """The seconds that ranks wait for each other in a step."""
+
+    eval_interval: Time = Duration(1, "ep")
+    """How often to evaluate, besides at the end. 0 is never."""
+    eval_first: bool = False
+    """Also evaluate before the first step."""
+    eval_subset_num_batches: Literal[-1] | Count = -1
+    """Evaluate on the first this many times `global_train_batch_size` examples. -1 is all."""
+    device_eval_batch_size: Count | None = None
+    """The microbatch size in evaluation. Default: as in training."""
+    eval_exact_match: bool = False
+    """`llmft eval` also generates each answer and compares it with the data's."""
+    max_new_tokens: Count = 256
+    """The longest answer of `llmft generate` and `llmft eval`."""
+
+    save_folder: Text = "runs/{run_name}"
+    """Where checkpoints and `metrics.jsonl` go; local or `s3://`."""
+    save_interval: Time = Duration(1000, "ba")
+    """How often to save, besides at the end."""
+    save_num_checkpoints_to_keep: Literal[-1] | Count = -1
+    """Remove older checkpoints beyond this many. -1 keeps all."""
+    save_best: bool = False
+    """Also save at each new best eval loss, and keep that checkpoint."""
+    save_overwrite: bool = False
+    """Start anew in a folder that holds checkpoints, and remove them."""
+    save_weights_only: bool = False
+    """Leave out the optimizer state. Such checkpoints export, but do not resume."""
+    autoresume: bool = False
+    """Continue from the newest whole checkpoint in `save_folder`, if there is one."""
+    load_path: Text | None = None
+    """A checkpoint, or a run folder, to continue from."""
+    load_weights_only: bool = False
+    """Take only the weights from `load_path`, and start at step 0."""
+
+    progress_bar: bool = True
+    """Show a progress bar on a terminal, in place of plain lines."""
+    log_to_console: bool = True
+    """Print plain lines where there is no progress bar."""
+    console_log_interval: Time = Duration(1, "ba")
+    """How often to print a line."""
+    callbacks: Callbacks = Callbacks()
+    loggers: Loggers = Loggers()
+
+    _written: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _notices: tuple[str, ...] = PrivateAttr(default=())
+
+    @property
+    def written(self) -> dict[str, Any]:
+        """The keys as the user wrote them, with overrides and without secrets: what a checkpoint records."""
+        return self._written
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        return self._notices
+
+    @property
+    def recomputes_activations(self) -> bool:
+        return self.activation_checkpointing or bool(self.fsdp_config and self.fsdp_config.activation_checkpointing)
+
+    def seq_len_of(self, loader: Loader) -> int:
+        return loader.dataset.max_seq_len or self.max_seq_len
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _precision_synonyms(cls, value: Any) -> Any:
+        synonyms = {"bf16": "amp_bf16", "fp16": "amp_fp16"}
+        return synonyms.get(value.lower(), value.lower()) if isinstance(value, str) else value
+
+    @field_validator("max_duration")
+    @classmethod
+    def _is_a_length(cls, duration: Duration) -> Duration:
+        if duration.unit == "dur" or not duration.amount:
+            raise ValueError(f"'{duration}' is not a length of training; write one such as 1ep or 100ba")
+        return duration
+
+    @field_validator("save_folder", "load_path")
+    @classmethod
+    def _is_a_known_place(cls, path: str | None) -> str | None:
+        if path and (placeholder := re.search(r"\{\w*\}", path)):
+            raise ValueError(f"{placeholder.group()} is not a placeholder here; only {{run_name}} is")
+        if path and "://" in path and not path.startswith("s3://"):
+            raise ValueError(f"{path.partition('://')[0]}:// is not supported; use a local path or s3://")
+        return path
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        holds_out = self.train_loader.dataset.eval_fraction > 0
+        if holds_out and self.eval_loader:
+            raise ValueError("train_loader.dataset.eval_fraction and eval_loader both name the eval set; remove one")
+        if any(loader.dataset.eval_fraction for loader in self.eval_loader):
+            raise ValueError("eval_loader.dataset.eval_fraction has no effect; it belongs to train_loader.dataset")
+        labels = [loader.label for loader in self.eval_loader]
+        if len(labels) > 1 and (None in labels or len(set(labels)) < len(labels)):
+            raise ValueError("eval_loader is a list, so give each item a label of its own")
+        for key, is_set in (("save_best", self.save_best), ("callbacks.early_stopper", self.callbacks.early_stopper)):
+            if is_set and not ((holds_out or self.eval_loader) and self.eval_interval.amount):
+                raise ValueError(f"{key} needs evaluations; add eval_loader or train_loader.dataset.eval_fraction")
+        if self.autoresume and (self.save_overwrite or self.save_weights_only):
+            other = "save_overwrite" if self.save_overwrite else "save_weights_only"
+            raise ValueError(f"autoresume needs the training state that {other} throws away; remove one of the two")
+        return self

@@ -1,0 +1,41 @@
+"""What llmft says to the user. Only the first rank speaks, so that nothing is printed once per rank."""
+
+import os
+import re
+import sys
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from a data file or a model cannot drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def say(text: str) -> None:
+    if is_first_rank():
+        print(printable(text), flush=True)
+
+
+def notice(text: str) -> None:
+    """Something was changed, left out or done another way than the user may expect."""
+    if is_first_rank():
+        print(f"notice: {printable(text)}", file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    """Something is probably wrong, but the run can go on."""
+    if is_first_rank():
+        print(f"warning: {printable(text)}", file=sys.stderr, flush=True)
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"

@@ -1,0 +1,1 @@
+"""From the files of a user to the microbatches of a rank."""

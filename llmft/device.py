@@ -1,0 +1,84 @@
+"""All that differs between a CPU and a GPU, apart from the kernels in `model/kernels.py`."""
+
+import ctypes
+import os
+import platform
+import resource
+import sys
+
+import psutil
+import torch
+
+from llmft.errors import LayoutError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_M_MMAP_THRESHOLD = -3
+
+
+def visible_gpus() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def claim_device(local_rank: int) -> torch.device:
+    if not visible_gpus():
+        return torch.device("cpu")
+    if local_rank >= visible_gpus():
+        raise LayoutError(f"there are more ranks on this node than its {visible_gpus()} GPUs. Lower --nproc.")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def backend_for(device: torch.device) -> str:
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+
+
+def compute_dtype(precision: str | None, device: torch.device) -> torch.dtype:
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if precision is None:
+        return torch.bfloat16 if has_bf16 else torch.float32
+    if precision == "amp_bf16" and device.type == "cuda" and not has_bf16:
+        raise LayoutError("precision: this GPU has no bf16. Set precision: amp_fp16.")
+    return DTYPES[precision.removeprefix("amp_")]
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    is_mixed = dtype != torch.float32
+    return torch.autocast(device.type, dtype if is_mixed else None, enabled=is_mixed, cache_enabled=False)
+
+
+def can_pin(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def return_freed_memory(device: torch.device) -> None:
+    """FSDP's gather buffers fragment glibc's heap, to twice the size; mapping large blocks hands them back."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+
+
+def dedicated_memory(device: torch.device) -> int | None:
+    """The bytes that a rank can count on, or None on a CPU, whose memory is shared with everything else."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def restart_peak_memory(device: torch.device) -> int:
+    """Start a new measurement on a GPU, and return the bytes in use."""
+    torch.cuda.reset_peak_memory_stats(device)
+    return torch.cuda.memory_allocated(device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

@@ -1,0 +1,59 @@
+"""The errors that llmft raises on purpose. Each message names the file, line or key, and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class LlmftError(Exception):
+    """The base of every error below. The command line prints the message and exits with `exit_status`."""
+
+    exit_status = 2
+
+
+class RecipeError(LlmftError):
+    """A key, value or path in the recipe or on the command line is wrong."""
+
+
+class DataError(LlmftError):
+    """A data file, a row or the chat template cannot be used."""
+
+
+class ModelError(LlmftError):
+    """The base model, the tokenizer or an adapter cannot be found or used."""
+
+
+class LayoutError(LlmftError):
+    """The parallel layout is impossible, or does not fit, for this model on these devices."""
+
+
+class CheckpointError(LlmftError):
+    """A checkpoint is missing, damaged or from another run, or the run folder is taken."""
+
+
+class StorageError(LlmftError):
+    """A local or remote path cannot be read or written."""
+
+
+class ExportError(LlmftError):
+    """A model cannot be exported or pushed as asked."""
+
+
+class TrainingError(LlmftError):
+    """Training itself failed: the loss is not finite, or a rank crashed."""
+
+    exit_status = 1
+
+
+class Interrupted(LlmftError):
+    """A signal stopped the run, after it was saved."""
+
+    def __init__(self, message: str, signal_number: int = 15) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + signal_number
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing when no choice is close."""
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
+    return f" Did you mean '{by_lowercase[matches[0]]}'?" if matches else ""

@@ -1,0 +1,1 @@
+"""Builds the model on the meta device, fills it, and runs it on a microbatch."""

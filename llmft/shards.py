@@ -1,0 +1,52 @@
+"""Which part of a whole tensor a rank holds: the one language between layouts, loading and checkpoints."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+Box = tuple[slice, ...]
+"""A rectangular part of a tensor: one slice with a start and a stop for each dimension."""
+
+
+def whole(shape: tuple[int, ...]) -> Box:
+    return tuple(slice(0, size) for size in shape)
+
+
+def box_at(offset: tuple[int, ...], shape: tuple[int, ...]) -> Box:
+    return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(side.stop - side.start for side in box)
+
+
+def overlap(first: Box, second: Box) -> Box | None:
+    box = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
+    return box if all(side.start < side.stop for side in box) else None
+
+
+def within(outer: Box, inner: Box) -> Box:
+    """`inner` as an index into the tensor that holds just `outer`."""
+    return tuple(slice(i.start - o.start, i.stop - o.start) for o, i in zip(outer, inner, strict=True))
+
+
+@dataclass(frozen=True)
+class Piece:
+    box: Box
+    """Where `data` lies in the whole tensor."""
+    data: Tensor
+    """A view of the rank's own storage, so writing to it fills the model. It may be strided, and on any device."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This rank's part of one tensor. It has no pieces when the rank holds nothing of it."""
+
+    shape: tuple[int, ...]
+    pieces: tuple[Piece, ...]
+    is_owner: bool = True
+    """Of the ranks that hold the same pieces, exactly one is the owner: it saves them and counts them in norms."""
+
+    @classmethod
+    def of_whole(cls, tensor: Tensor, is_owner: bool = True) -> "Shard":
+        return cls(tuple(tensor.shape), (Piece(whole(tuple(tensor.shape)), tensor),), is_owner)

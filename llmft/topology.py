@@ -1,0 +1,166 @@
+"""Ranks, their device and their mesh. One process is the same type with every degree 1."""
+
+import json
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from llmft import device as devices
+from llmft.config.recipe import Recipe
+from llmft.errors import LayoutError
+
+AXES = ("pipeline", "replicate", "shard", "tensor")
+_PATIENCE = timedelta(days=1)  # for one rank's download, tokenisation or export; a dead rank is noticed at once
+
+
+@dataclass(frozen=True)
+class Degrees:
+    """How many ranks lie along each axis of the mesh, slowest first."""
+
+    pipeline: int = 1
+    replicate: int = 1
+    shard: int = 1
+    tensor: int = 1
+
+    @property
+    def data(self) -> int:
+        return self.replicate * self.shard
+
+    @property
+    def world_size(self) -> int:
+        return self.pipeline * self.data * self.tensor
+
+    @classmethod
+    def of(cls, recipe: Recipe, world_size: int, ranks_per_node: int | None = None) -> "Degrees":
+        tensor, pipeline = recipe.tp_config.tensor_parallel_degree, recipe.pp_config.pipeline_parallel_degree
+        _require_divisor("tp_config.tensor_parallel_degree", tensor, world_size)
+        _require_divisor("pp_config.pipeline_parallel_degree", pipeline, world_size // tensor)
+        data = world_size // (tensor * pipeline)
+        fsdp = recipe.fsdp_config
+        if fsdp is None or fsdp.sharding_strategy == "NO_SHARD":
+            return cls(pipeline, data, 1, tensor)
+        shard, replicate = fsdp.data_parallel_shard_degree, fsdp.data_parallel_replicate_degree
+        if shard > 0:
+            _require_divisor("fsdp_config.data_parallel_shard_degree", shard, data)
+            if replicate and replicate > 0 and replicate * shard != data:
+                raise LayoutError(
+                    f"fsdp_config.data_parallel_replicate_degree: {replicate} copies of {shard} shards need "
+                    f"{replicate * shard} ranks, but there are {data}. Set it to {data // shard}, or change --nproc."
+                )
+        elif replicate and replicate > 0:
+            _require_divisor("fsdp_config.data_parallel_replicate_degree", replicate, data)
+            shard = data // replicate
+        elif "HYBRID" in fsdp.sharding_strategy:
+            shard = math.gcd(data, max((ranks_per_node or world_size) // tensor, 1))
+        else:
+            shard = data
+        return cls(pipeline, data // shard, shard, tensor)
+
+
+def _require_divisor(key: str, degree: int, ranks: int) -> None:
+    if ranks % degree:
+        choices = ", ".join(str(n) for n in range(1, ranks + 1) if ranks % n == 0)
+        raise LayoutError(
+            f"{key}: {degree} does not divide the {ranks} available rank{'s' * (ranks > 1)}. "
+            f"Values that work: {choices}. Or start a multiple of {degree} with --nproc."
+        )
+
+
+@dataclass(frozen=True)
+class Channel:
+    """Small JSON messages between all ranks, on the CPU. Every rank must make the same calls in the same order."""
+
+    rank: int = 0
+    group: dist.ProcessGroup | None = None
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, by rank, on every rank."""
+        text = json.dumps(value).encode()
+        if self.group is None:
+            return [json.loads(text)]
+        sizes = [torch.zeros(1, dtype=torch.int64) for _ in range(self.group.size())]
+        dist.all_gather(sizes, torch.tensor([len(text)]), group=self.group)
+        longest = int(max(sizes))
+        texts = [torch.empty(longest, dtype=torch.uint8) for _ in sizes]
+        dist.all_gather(texts, torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8), group=self.group)
+        return [json.loads(padded.numpy().tobytes()) for padded in texts]
+
+    def from_first(self, compute: Callable[[], Any]) -> Any:
+        """Run `compute` on rank 0 alone, and give every rank its result."""
+        return self.gather(compute() if self.rank == 0 else None)[0]
+
+    def barrier(self) -> None:
+        self.gather(None)
+
+
+@dataclass(frozen=True)
+class Topology:
+    degrees: Degrees = Degrees()
+    rank: int = 0
+    local_rank: int = 0
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    mesh: DeviceMesh | None = None
+    channel: Channel = Channel()
+
+    @classmethod
+    def join(cls, recipe: Recipe) -> "Topology":
+        """Take this process's place in the job that the launcher's environment variables describe."""
+        rank, local_rank = int(os.environ.get("RANK", 0)), int(os.environ.get("LOCAL_RANK", 0))
+        world_size = int(os.environ.get("WORLD_SIZE", 1))
+        degrees = Degrees.of(recipe, world_size, int(os.environ.get("LOCAL_WORLD_SIZE", world_size)))
+        device = devices.claim_device(local_rank)
+        needs_mesh = world_size > 1 or bool(recipe.fsdp_config and recipe.fsdp_config.cpu_offload)
+        if not needs_mesh:
+            return cls(device=device)
+        timeout = timedelta(seconds=recipe.dist_timeout)
+        if not dist.is_initialized():
+            store = dist.HashStore() if world_size == 1 else None
+            backend = devices.backend_for(device)
+            dist.init_process_group(backend, rank=rank, world_size=world_size, timeout=timeout, store=store)
+        mesh = init_device_mesh(device.type, tuple(getattr(degrees, axis) for axis in AXES), mesh_dim_names=AXES)
+        for group in mesh.get_all_groups():
+            group.set_timeout(timeout)
+        return cls(degrees, rank, local_rank, device, mesh, _open_channel(rank, world_size))
+
+    @property
+    def world_size(self) -> int:
+        return self.degrees.world_size
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def data_rank(self) -> int:
+        return self.index("replicate") * self.degrees.shard + self.index("shard")
+
+    def index(self, axis: str) -> int:
+        """This rank's place along one axis."""
+        faster = math.prod(getattr(self.degrees, name) for name in AXES[AXES.index(axis) + 1 :])
+        return self.rank // faster % getattr(self.degrees, axis)
+
+    def group(self, axis: str) -> dist.ProcessGroup:
+        assert self.mesh is not None
+        return self.mesh.get_group(axis)
+
+    def new_channel(self) -> Channel:
+        """A channel of its own for a background thread."""
+        return _open_channel(self.rank, self.world_size)
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        """The sum over all ranks, on this rank's device."""
+        values = values.to(self.device)
+        if self.world_size > 1:
+            dist.all_reduce(values)
+        return values
+
+
+def _open_channel(rank: int, world_size: int) -> Channel:
+    return Channel(rank, dist.new_group(backend="gloo", timeout=_PATIENCE) if world_size > 1 else None)

@@ -1,0 +1,52 @@
+import os
+
+import pytest
+
+# Set before any library reads them. No test talks to a real service, apart from downloading public models.
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    TOKENIZERS_PARALLELISM="false",
+    OMP_NUM_THREADS="1",
+    GLOO_SOCKET_IFNAME="lo",
+)
+for name in ("RUN_NAME", "HF_TOKEN", "WANDB_API_KEY"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["LLMFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder_on_own_device(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        return
+    import torch
+
+    if not torch.cuda.device_count():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny("llama", **config)` is the folder of a small random model with a tokenizer, made once."""
+    from tests.support.models import save_tiny_model
+
+    folders = {}
+
+    def folder(family="llama", **settings):
+        key = repr((family, sorted(settings.items())))
+        if key not in folders:
+            folders[key] = save_tiny_model(tmp_path_factory.mktemp(family), family, **settings)
+        return folders[key]
+
+    return folder

@@ -1,0 +1,131 @@
+"""Runs the real command line, or any function, on real ranks.
+
+The ranks are forked from a server that has already imported torch and transformers, which saves ten seconds a run.
+They get the environment that torchrun would give them.
+"""
+
+import json
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+_TIMEOUT = 300
+
+
+@dataclass
+class Result:
+    statuses: list[int]
+    stdout: str
+    stderr: str
+
+    @property
+    def status(self):
+        return next((status for status in self.statuses if status), 0)
+
+    def ok(self):
+        assert self.status == 0, f"exit {self.statuses}\n{self.stdout}\n{self.stderr}"
+        return self
+
+    def refused(self, *fragments):
+        """The user can fix it: exit 2, no traceback, and a message with these fragments."""
+        assert self.status == 2, f"exit {self.statuses}\n{self.stdout}\n{self.stderr}"
+        assert "Traceback" not in self.stderr, self.stderr
+        assert self.stderr.count("error:") == 1, self.stderr
+        for fragment in fragments:
+            assert fragment in self.stderr, self.stderr
+        return self
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+class Job:
+    """`function(*args)` on `ranks` processes. The function must be defined at the top of a module."""
+
+    def __init__(self, function, *args, ranks=1):
+        self._logs = tempfile.TemporaryDirectory()
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        job |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+        self.processes = []
+        for rank in range(ranks):
+            environment = {**os.environ, **({**job, "RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {})}
+            process = _CONTEXT.Process(target=_rank, args=(function, args, environment, os.getcwd(), self._logs.name))
+            process.start()
+            self.processes.append(process)
+
+    def wait(self):
+        deadline = time.monotonic() + _TIMEOUT
+        try:
+            for process in self.processes:
+                process.join(max(deadline - time.monotonic(), 0))
+            output = [Path(self._logs.name, name).read_text() for name in ("stdout", "stderr")]
+            assert not any(process.is_alive() for process in self.processes), f"the job hangs\n{output}"
+            return Result([process.exitcode for process in self.processes], *output)
+        finally:
+            self.kill()
+            self._logs.cleanup()
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+
+def _rank(function, args, environment, folder, logs):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        os.dup2(os.open(Path(logs, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    function(*args)
+
+
+def command_line(*arguments):
+    from llmft.cli.main import main
+
+    sys.argv = ["llmft", *map(str, arguments)]
+    main()
+
+
+def on_ranks(function, *args, ranks=1):
+    return Job(function, *args, ranks=ranks).wait()
+
+
+def llmft(*arguments, ranks=1):
+    return on_ranks(command_line, *arguments, ranks=ranks)
+
+
+def fresh_llmft(*arguments, **options):
+    """The same in a new interpreter: for the launcher, and for settings that libraries read as they are imported."""
+    command = [sys.executable, "-m", "llmft", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT, **options)
+    return Result([done.returncode], done.stdout, done.stderr)
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return Path(path)
+
+
+def write_yaml(path, keys):
+    Path(path).write_text(yaml.safe_dump(json.loads(json.dumps(keys, default=str))))
+    return Path(path)
+
+
+def read_metrics(folder, key="loss"):
+    """The lines of a run's `metrics.jsonl` that have `key`."""
+    lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if key in line]
