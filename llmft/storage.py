@@ -1,0 +1,258 @@
+"""Files on local disks and on S3, named by plain strings.
+
+Every failure is a `StorageError` that names the path. "Not there" is only ever said when the store said so: a
+refused or broken connection is an error, so that nobody mistakes an outage for an empty folder.
+"""
+
+import errno
+import glob as local_glob
+import os
+import posixpath
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, BinaryIO, cast
+
+from llmft.errors import StorageError
+
+_S3 = "s3://"
+_PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")
+# botocore backs off exponentially. A wrong endpoint should show in seconds; a save should outlast a minute's outage.
+_READ_ATTEMPTS, _WRITE_ATTEMPTS = 5, 11
+
+
+class MissingFile(StorageError):
+    """The store answered, and has no such file."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    is_folder: bool
+    size: int
+
+
+def is_remote(path: str) -> bool:
+    if "://" in path and not path.startswith(_S3):
+        raise StorageError(f"{path}: {path.partition('://')[0]}:// is not supported. Use a local path or s3://.")
+    return path.startswith(_S3)
+
+
+def normalize(path: str | os.PathLike[str]) -> str:
+    """Without `~` or a trailing slash."""
+    text = os.fspath(path)
+    return text.rstrip("/") if is_remote(text) else os.path.expanduser(text).rstrip("/") or text[:1] or "."
+
+
+def join(folder: str, *names: str) -> str:
+    return posixpath.join(folder, *names)
+
+
+def stat(path: str) -> Entry | None:
+    name = posixpath.basename(path.rstrip("/"))
+    with suppress(MissingFile), _explained("read", path):
+        if not is_remote(path):
+            return Entry(name, os.path.isdir(path), os.stat(path).st_size)
+        info = _s3().info(path)
+        return Entry(name, info["type"] == "directory", info["size"])
+    return None
+
+
+def exists(path: str) -> bool:
+    return stat(path) is not None
+
+
+def is_folder(path: str) -> bool:
+    entry = stat(path)
+    return entry is not None and entry.is_folder
+
+
+def list_folder(path: str) -> list[Entry]:
+    """What lies directly in a folder, by name. A folder that is not there is empty, as it is on S3."""
+    entries = []
+    with suppress(MissingFile), _explained("list", path):
+        if is_remote(path):
+            for info in _s3().ls(path, detail=True):
+                if (_S3 + info["name"]).rstrip("/") != path.rstrip("/"):  # consoles leave a marker for each folder
+                    name = posixpath.basename(info["name"].rstrip("/"))
+                    entries.append(Entry(name, info["type"] == "directory", info["size"]))
+        else:
+            entries = [entry for name in os.listdir(path) if (entry := stat(join(path, name)))]
+    return sorted(entries, key=lambda entry: entry.name)
+
+
+def list_files(folder: str) -> list[str]:
+    """The paths of all files below a folder, sorted."""
+    paths = []
+    for entry in list_folder(folder):
+        paths += list_files(join(folder, entry.name)) if entry.is_folder else [join(folder, entry.name)]
+    return sorted(paths)
+
+
+def glob(pattern: str) -> list[str]:
+    """The paths of the files that match, sorted. `**` spans folders."""
+    if not is_remote(pattern):
+        return sorted(path for path in local_glob.glob(pattern, recursive=True) if os.path.isfile(path))
+    # fsspec's glob finds nothing where it should report a missing bucket or a refusal.
+    stat(posixpath.dirname(re.split(r"[*?\[]", pattern)[0]))
+    with _explained("list", pattern):
+        found = _s3().glob(pattern, detail=True)
+    return sorted(_S3 + name for name, info in found.items() if info["type"] == "file" and not name.endswith("/"))
+
+
+@contextmanager
+def open_file(path: str) -> Iterator[BinaryIO]:
+    """A seekable file for reading. Any `OSError` in the block is reported as this file's."""
+    with _explained("read", path), _s3().open(path, "rb") if is_remote(path) else open(path, "rb") as file:
+        yield cast(BinaryIO, file)
+
+
+def read_bytes(path: str) -> bytes:
+    with _explained("read", path):
+        if is_remote(path):
+            return cast(bytes, _s3().cat_file(path, max_concurrency=1))  # one request, so one version of the object
+        with open(path, "rb") as file:
+            return file.read()
+
+
+def read_ranges(path: str, ranges: list[tuple[int, int]]) -> list[bytes]:
+    """The bytes from each start to its stop."""
+    with _explained("read", path):
+        if is_remote(path):
+            starts, stops = [start for start, _ in ranges], [stop for _, stop in ranges]
+            parts = _s3().cat_ranges([path] * len(ranges), starts, stops, batch_size=16)
+            for part in parts:
+                if isinstance(part, Exception):
+                    raise part
+            return cast(list[bytes], parts)
+        parts = []
+        with open(path, "rb") as file:
+            for start, stop in ranges:
+                file.seek(start)
+                parts.append(file.read(stop - start))
+        return parts
+
+
+def make_folder(path: str) -> None:
+    """Make a folder and its parents. S3 has no folders, so there this only checks that the bucket exists."""
+    if is_remote(path):
+        stat(path)
+        return
+    with _explained("create", path):
+        parent = os.path.dirname(os.path.abspath(path))
+        if not os.path.isdir(path):
+            if not os.path.exists(parent):
+                make_folder(parent)
+            os.makedirs(path, exist_ok=True)
+            sync(parent)
+
+
+def write_bytes(path: str, data: bytes) -> None:
+    """Replace a file in one step. Once this returns, the file survives a power cut."""
+    if is_remote(path):
+        with _explained("write", path):
+            _s3(_WRITE_ATTEMPTS).pipe_file(path, data)
+        return
+    folder, name = os.path.split(os.path.abspath(path))
+    make_folder(folder)
+    partial = os.path.join(folder, f".{name}.{secrets.token_hex(4)}.partial")
+    with _explained("write", path):
+        try:
+            with open(partial, "xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(partial)
+            raise
+        sync(folder)
+
+
+def intended_name(name: str) -> str | None:
+    """If a file is what a killed `write_bytes` left behind, the name that it was to get."""
+    match = _PARTIAL.fullmatch(name)
+    return match[1] if match else None
+
+
+def upload(local: str, path: str) -> None:
+    with _explained("write", path):
+        _s3(_WRITE_ATTEMPTS).put_file(local, path)
+
+
+def remove_file(path: str) -> None:
+    with suppress(MissingFile), _explained("remove", path):
+        if is_remote(path):
+            _s3(_WRITE_ATTEMPTS).rm_file(path)
+        else:
+            os.unlink(path)
+            sync(os.path.dirname(os.path.abspath(path)))
+
+
+def remove_folder_if_empty(path: str) -> None:
+    if not is_remote(path):
+        with suppress(OSError):
+            os.rmdir(path)
+
+
+def sync(local: str | os.PathLike[str]) -> None:
+    """Force a file, or a folder's list of names, onto the disk."""
+    descriptor = os.open(local, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some mounts cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _s3(attempts: int = _READ_ATTEMPTS) -> Any:
+    try:
+        import s3fs
+    except ImportError:
+        raise StorageError("s3:// paths need s3fs. Install it with: pip install 'llmft[s3]'") from None
+    retries = {"mode": "standard", "total_max_attempts": int(os.environ.get("AWS_MAX_ATTEMPTS") or attempts)}
+    return s3fs.S3FileSystem(
+        endpoint_url=os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"),
+        config_kwargs={"retries": retries},
+        use_listings_cache=False,  # other ranks and other runs write here too
+    )
+
+
+@contextmanager
+def _explained(verb: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        from_s3_client = type(error).__module__.partition(".")[0] in ("botocore", "aiobotocore", "aiohttp", "fsspec")
+        if not isinstance(error, OSError) and not from_s3_client:
+            raise
+        raise _explain(verb, path, error) from error
+
+
+def _explain(verb: str, path: str, error: Exception) -> StorageError:
+    start = f"cannot {verb} {path}"
+    reason = (error.strerror if isinstance(error, OSError) else None) or str(error).rstrip(".")
+    if getattr(error.__cause__, "response", {}).get("Error", {}).get("Code") == "NoSuchBucket" or (
+        isinstance(error, FileNotFoundError) and is_remote(path) and "/" not in path.removeprefix(_S3).rstrip("/")
+    ):
+        bucket = path.removeprefix(_S3).partition("/")[0]
+        return StorageError(
+            f"{start}: the bucket '{bucket}' does not exist. Check its spelling, or create it; llmft never does."
+        )
+    if isinstance(error, FileNotFoundError | NotADirectoryError) and verb not in ("write", "create"):
+        return MissingFile(f"{start}: it does not exist.")
+    if not is_remote(path):
+        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        return StorageError(f"{start}: {reason}." + " Free some space, or use another disk." * is_full)
+    if re.search("Credential|Profile|Token", type(error).__name__):
+        fix = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or run `aws configure`."
+    elif isinstance(error, PermissionError):
+        fix = "Check your AWS credentials, and that they may list, read and write there."
+    else:
+        fix = "Check the path, the network, and AWS_ENDPOINT_URL if you set it."
+    return StorageError(f"{start}: {reason}. {fix}")
