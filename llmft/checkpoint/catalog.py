@@ -1,0 +1,166 @@
+"""Which checkpoints a run folder holds, and their removal. Nothing here is collective.
+
+A checkpoint that a run has gone back before is only marked as discarded at first. It is removed once the run has a
+newer whole one, so that a mistaken or short-lived run destroys nothing.
+"""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from typing import NamedTuple
+
+from llmft import storage
+from llmft.checkpoint.manifest import MANIFEST, Damage, is_own_file, read_manifest
+from llmft.errors import CheckpointError
+
+DISCARDED = "discarded_checkpoints.json"
+_NAME = re.compile(r"ep(\d+)-ba(\d+)")
+
+
+class Slot(NamedTuple):
+    """A folder with a checkpoint's name, whole or not."""
+
+    step: int
+    epoch: int
+    name: str
+    path: str
+
+
+def checkpoint_name(epoch: int, step: int) -> str:
+    return f"ep{epoch}-ba{step}"
+
+
+def is_checkpoint_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
+
+
+def slots(folder: str) -> list[Slot]:
+    """Newest first."""
+    found = [
+        Slot(int(match[2]), int(match[1]), entry.name, storage.join(folder, entry.name))
+        for entry in storage.list_folder(folder)
+        if entry.is_folder and (match := _NAME.fullmatch(entry.name))
+    ]
+    return sorted(found, reverse=True)
+
+
+def discarded_slots(folder: str) -> list[Slot]:
+    marks = _read_marks(folder)
+    return [slot for slot in slots(folder) if slot.name in marks and marks[slot.name] == _manifest_digest(slot)]
+
+
+def current_slots(folder: str) -> list[Slot]:
+    discarded = discarded_slots(folder)
+    return [slot for slot in slots(folder) if slot not in discarded]
+
+
+def has_manifest(slot: Slot) -> bool:
+    return storage.exists(storage.join(slot.path, MANIFEST))
+
+
+def stored_bytes(folder: str) -> int:
+    return sum(
+        entry.size for slot in slots(folder) for entry in storage.list_folder(slot.path) if is_own_file(entry.name)
+    )
+
+
+def discard_after(folder: str, step: int) -> list[str]:
+    """Mark the checkpoints after `step`, or all for step 0, and remove what killed writes left. The marked names."""
+    marked = discarded_slots(folder)
+    marks: dict[str, str | None] = {}
+    for slot in slots(folder):
+        sweep(slot.path)
+        if (slot.step > step or step == 0 or slot in marked) and (digest := _manifest_digest(slot)):
+            marks[slot.name] = digest
+    _write_marks(folder, marks)
+    for entry in storage.list_folder(folder):
+        if storage.intended_name(entry.name):
+            storage.remove_file(storage.join(folder, entry.name))
+    return list(marks)
+
+
+def tidy(folder: str, newest: str, keep: int, spared_step: int | None) -> None:
+    """Once the checkpoint named `newest` is whole: remove the discarded ones, and the oldest beyond `keep`."""
+    for slot in discarded_slots(folder):
+        if slot.name != newest:
+            _remove(slot.path)
+    # A link is never followed to remove anything, so its mark has to stay.
+    _write_marks(folder, {slot.name: _manifest_digest(slot) for slot in discarded_slots(folder) if slot.name != newest})
+    if keep < 0:
+        return
+    current = current_slots(folder)
+    kept = 1
+    for slot in current[[slot.name for slot in current].index(newest) + 1 :]:
+        with suppress(CheckpointError):  # what a newer llmft wrote is not this one's to remove
+            is_complete = _is_complete(slot.path)
+            if kept < keep:
+                kept += is_complete
+            elif slot.step != spared_step:
+                _remove(slot.path)
+
+
+def sweep(checkpoint: str) -> None:
+    """Remove the files of unfinished or replaced saves from one checkpoint's folder."""
+    if not storage.exists(storage.join(checkpoint, MANIFEST)):
+        _remove(checkpoint)
+    elif _is_complete(checkpoint):
+        _remove_unlisted(checkpoint, read_manifest(checkpoint).files)
+
+
+def _remove_unlisted(checkpoint: str, listed: Collection[str]) -> None:
+    if os.path.islink(checkpoint):
+        return
+    for entry in storage.list_folder(checkpoint):
+        if is_own_file(entry.name) and entry.name not in listed and not entry.is_folder:
+            storage.remove_file(storage.join(checkpoint, entry.name))
+
+
+def _remove(checkpoint: str) -> None:
+    """The manifest goes first, so that a kill leaves an unfinished save and not a damaged checkpoint."""
+    if os.path.islink(checkpoint):
+        return
+    if any(is_own_file(entry.name) for entry in storage.list_folder(checkpoint)):
+        storage.remove_file(storage.join(checkpoint, MANIFEST))
+        _remove_unlisted(checkpoint, ())
+    storage.remove_folder_if_empty(checkpoint)
+
+
+def _is_complete(checkpoint: str) -> bool:
+    """Every file is there at its size. Checksums would cost a full read of each old checkpoint at every save."""
+    try:
+        files = read_manifest(checkpoint).files
+    except Damage:
+        return False
+    sizes = {entry.name: entry.size for entry in storage.list_folder(checkpoint)}
+    return all(sizes.get(name) == record.size for name, record in files.items())
+
+
+def _manifest_digest(slot: Slot) -> str | None:
+    """Tells a discarded checkpoint from a later one of the same name."""
+    with suppress(storage.MissingFile):
+        return hashlib.sha256(storage.read_bytes(storage.join(slot.path, MANIFEST))).hexdigest()
+    return None
+
+
+def _read_marks(folder: str) -> dict[str, str]:
+    path = storage.join(folder, DISCARDED)
+    try:
+        return dict(json.loads(storage.read_bytes(path))["manifest_sha256"])
+    except storage.MissingFile:
+        return {}
+    except (ValueError, LookupError, TypeError):
+        raise CheckpointError(
+            f"{path} should list the checkpoints that a later run discarded, and cannot be read. "
+            "Remove it, together with any checkpoint there that you no longer want."
+        ) from None
+
+
+def _write_marks(folder: str, marks: dict[str, str | None]) -> None:
+    path = storage.join(folder, DISCARDED)
+    if marks:
+        storage.write_bytes(path, json.dumps({"manifest_sha256": marks}, indent=1).encode())
+    elif storage.exists(path):
+        storage.remove_file(path)

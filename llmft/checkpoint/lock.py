@@ -1,0 +1,188 @@
+"""Keeps two live runs out of one folder, without letting a killed run keep anyone out.
+
+The holder rewrites a small file every few seconds. A run on the same machine asks the kernel whether the holder
+lives, so it knows at once. A run elsewhere watches whether the file still changes. A holder that finds another run's
+name in the file has lost the folder, and must not save there again.
+"""
+
+import fcntl
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from pydantic import BaseModel, ValidationError
+
+from llmft import console, storage
+from llmft.errors import CheckpointError, StorageError
+
+LOCK = ".llmft-lock.json"
+BEAT_SECONDS = 4.0
+_MISSED_BEATS = 5
+_ABANDONED_SECONDS = 600.0  # far beyond the difference between two machines' clocks
+_DYING_SECONDS = 2.0  # a killed process takes a moment to let go
+_SETTLE_SECONDS = 0.5
+
+
+class Holder(BaseModel):
+    token: str
+    folder: str
+    host: str
+    boot: str
+    pid_namespace: str
+    pid: int
+    started: float
+    beat: float
+
+
+def read_holder(folder: str) -> Holder | None:
+    with suppress(storage.MissingFile, ValidationError):
+        return Holder.model_validate_json(storage.read_bytes(storage.join(folder, LOCK)))
+    return None
+
+
+class FolderLock:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._descriptor: int | None = None
+        self._released = threading.Event()
+        self._heartbeat = threading.Thread(target=self._keep_beating, name="llmft-lock", daemon=True)
+        self.me = _this_process(folder)
+        self.lost_to: Holder | None = None
+
+    def acquire(self) -> None:
+        try:
+            self._lock_in_kernel()
+            if (holder := read_holder(self._folder)) and self._is_live(holder):
+                raise self._taken(holder)
+            self._beat()
+            if self._descriptor is None:  # of two runs that started together, the later write wins
+                time.sleep(_SETTLE_SECONDS)
+            if (holder := read_holder(self._folder)) and holder.token != self.me.token:
+                raise self._taken(holder)
+        except BaseException:
+            self._unlock_in_kernel()
+            raise
+        self._heartbeat.start()
+
+    def release(self) -> None:
+        self._released.set()
+        self._heartbeat.join(BEAT_SECONDS)
+        with suppress(StorageError):  # a lock that stays behind goes stale
+            if (holder := read_holder(self._folder)) and holder.token == self.me.token:
+                storage.remove_file(storage.join(self._folder, LOCK))
+        self._unlock_in_kernel()
+
+    def look(self) -> None:
+        """Read the lock, and note if it is another run's now."""
+        if (holder := read_holder(self._folder)) and holder.token != self.me.token:
+            self.lost_to = holder
+
+    def require_held(self) -> None:
+        if self.lost_to:
+            raise CheckpointError(
+                f"another run (process {self.lost_to.pid} on {self.lost_to.host}) has taken over {self._folder}, "
+                "so this one stops. Give each run its own save_folder."
+            )
+
+    def _lock_in_kernel(self) -> None:
+        if storage.is_remote(self._folder):
+            return
+        try:
+            descriptor = self._descriptor = os.open(self._folder, os.O_RDONLY)
+            is_locked = _happens_within(_DYING_SECONDS, lambda: _try_flock(descriptor))
+        except OSError:  # the file system has no locks, so the file alone decides
+            self._unlock_in_kernel()
+            return
+        if not is_locked:
+            raise self._taken(read_holder(self._folder))
+
+    def _unlock_in_kernel(self) -> None:
+        if self._descriptor is not None:
+            with suppress(OSError):
+                fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # a forked child may have a copy of the descriptor
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def _is_live(self, holder: Holder) -> bool:
+        if holder.boot == self.me.boot and self._descriptor is not None:
+            return False  # it would hold the kernel's lock: it is dead, or this folder is a copy of its own
+        if (holder.boot, holder.pid_namespace) == (self.me.boot, self.me.pid_namespace):
+            if _happens_within(_DYING_SECONDS, lambda: not _is_running(holder)):
+                return False
+            if holder.folder == self.me.folder:
+                return True
+        if time.time() - holder.beat > _ABANDONED_SECONDS:
+            return False
+        patience = BEAT_SECONDS * _MISSED_BEATS
+        console.notice(
+            f"{self._folder} was last used on {holder.host}; waiting up to {patience:.0f} s for a sign of it"
+        )
+        changed = _happens_within(patience, lambda: read_holder(self._folder) != holder)
+        return changed and read_holder(self._folder) is not None
+
+    def _beat(self) -> None:
+        record = self.me.model_copy(update={"beat": time.time()})
+        storage.write_bytes(storage.join(self._folder, LOCK), record.model_dump_json().encode())
+
+    def _keep_beating(self) -> None:
+        while not self.lost_to and not self._released.wait(BEAT_SECONDS):
+            with suppress(StorageError):  # only a save has to succeed
+                self.look()
+                if not self.lost_to and not self._released.is_set():
+                    self._beat()
+
+    def _taken(self, holder: Holder | None) -> CheckpointError:
+        who = f" (process {holder.pid} on {holder.host})" if holder else ""
+        return CheckpointError(
+            f"{self._folder} is in use by another run{who}. Stop that run, or set another save_folder or run_name."
+        )
+
+
+def _this_process(folder: str) -> Holder:
+    host = socket.gethostname()
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        pid_namespace = os.readlink("/proc/self/ns/pid")
+    except OSError:
+        boot, pid_namespace = f"{host}@{psutil.boot_time():.0f}", ""
+    return Holder(
+        token=secrets.token_hex(16),
+        folder=folder if storage.is_remote(folder) else os.path.realpath(folder),
+        host=host,
+        boot=boot,
+        pid_namespace=pid_namespace,
+        pid=os.getpid(),
+        started=psutil.Process().create_time() - psutil.boot_time(),
+        beat=time.time(),
+    )
+
+
+def _is_running(holder: Holder) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(holder.pid)
+        is_same = abs(process.create_time() - psutil.boot_time() - holder.started) < 2  # ids are used again
+        return is_same and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _try_flock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _happens_within(seconds: float, condition: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(seconds / 40)
+    return True

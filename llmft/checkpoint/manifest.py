@@ -1,0 +1,139 @@
+"""The names and JSON files of a checkpoint. docs/checkpoints.md describes the format."""
+
+import base64
+import hashlib
+import json
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from llmft import storage
+from llmft.checkpoint.state import Progress, RunIdentity
+from llmft.errors import CheckpointError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+_STATE, _TOKENIZER = "run_state", "tokenizer_files"
+_OWN_FILE = re.compile(
+    rf"(?:(?:{_STATE}|{_TOKENIZER})(?:\.take(\d+))?\.json|[a-z]+-rank\d{{5,}}-\d{{3,}}(?:\.take(\d+))?\.safetensors)"
+)
+
+
+class Damage(CheckpointError):
+    """A checkpoint is not whole. An earlier one may be."""
+
+
+class FileRecord(BaseModel):
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, data: bytes) -> "FileRecord":
+        return cls(size=len(data), sha256=hashlib.sha256(data).hexdigest())
+
+
+class Manifest(BaseModel):
+    format: Literal["llmft-checkpoint"]
+    format_version: Literal[1]
+    files: dict[str, FileRecord]
+
+    @classmethod
+    def of(cls, files: dict[str, Any]) -> "Manifest":
+        return cls(format="llmft-checkpoint", format_version=1, files=files)
+
+    @property
+    def state_file(self) -> str:
+        return next((name for name in self.files if name.startswith(_STATE)), "")
+
+    @property
+    def tokenizer_file(self) -> str:
+        return next((name for name in self.files if name.startswith(_TOKENIZER)), "")
+
+
+class RunState(BaseModel):
+    identity: RunIdentity
+    progress: Progress
+    recipe: dict[str, Any]
+
+
+def state_file(take: int) -> str:
+    return _file_name(_STATE, take, "json")
+
+
+def tokenizer_file(take: int) -> str:
+    return _file_name(_TOKENIZER, take, "json")
+
+
+def tensor_file(group: str, rank: int, number: int, take: int) -> str:
+    return _file_name(f"{group}-rank{rank:05}-{number:03}", take, "safetensors")
+
+
+def _file_name(stem: str, take: int, suffix: str) -> str:
+    return f"{stem}.take{take}.{suffix}" if take > 1 else f"{stem}.{suffix}"
+
+
+def next_take(names: list[str]) -> int:
+    """A save into a folder that has files gives its own other names, so the old checkpoint is whole until replaced."""
+    matches = [match for name in names if (match := _OWN_FILE.fullmatch(name))]
+    return 1 + max((int(match[1] or match[2] or 1) for match in matches), default=0)
+
+
+def is_own_file(name: str) -> bool:
+    """Whether a save gives a file this name, finished or not. The manifest aside."""
+    intended = storage.intended_name(name)
+    return intended == MANIFEST or bool(_OWN_FILE.fullmatch(intended or name))
+
+
+def read_manifest(checkpoint: str) -> Manifest:
+    path = storage.join(checkpoint, MANIFEST)
+    try:
+        fields = json.loads(storage.read_bytes(path))
+    except storage.MissingFile:
+        raise Damage(f"{path} is missing, so the save did not finish") from None
+    except (ValueError, RecursionError):
+        raise Damage(f"{path} is not valid JSON") from None
+    version = fields.get("format_version") if isinstance(fields, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has format version {version}, and this llmft reads up to version {FORMAT_VERSION}. "
+            "Upgrade it with: pip install --upgrade llmft"
+        )
+    try:
+        manifest = Manifest.model_validate(fields)
+    except ValidationError as error:
+        raise Damage(f"{path} is not a manifest of llmft ({first_problem(error)})") from None
+    for name in manifest.files:
+        if not _OWN_FILE.fullmatch(name):
+            raise Damage(f"{path} lists '{name}', which is not the name of a file in a checkpoint's own folder")
+    if not (manifest.state_file and manifest.tokenizer_file):
+        raise Damage(f"{path} does not list both {state_file(1)} and {tokenizer_file(1)}")
+    return manifest
+
+
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    return ": ".join(filter(None, (".".join(map(str, problem["loc"])), problem["msg"])))
+
+
+_Packed = TypeAdapter(dict[str, Annotated[dict[Literal["text", "base64"], str], Field(min_length=1, max_length=1)]])
+
+
+def pack_files(files: dict[str, bytes]) -> bytes:
+    packed = {}
+    for name, data in files.items():
+        try:
+            packed[name] = {"text": data.decode()}
+        except UnicodeDecodeError:
+            packed[name] = {"base64": base64.b64encode(data).decode()}
+    return json.dumps(packed, ensure_ascii=False).encode()
+
+
+def unpack_files(data: bytes) -> dict[str, bytes]:
+    """Raises `ValueError`, also for a name that would lead out of the folder that the files are written to."""
+    files = {}
+    for name, content in _Packed.validate_json(data).items():
+        if "\\" in name or {"", ".", ".."} & set(name.split("/")):
+            raise ValueError(f"'{name}' is not a path inside a folder")
+        files[name] = content["text"].encode() if "text" in content else base64.b64decode(content["base64"])
+    return files

@@ -1,0 +1,128 @@
+"""Saves in the background. Training waits only for the copy to host memory, and for the save before."""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from llmft import console, storage
+from llmft.checkpoint import catalog, manifest, tensor_files
+from llmft.checkpoint.agreement import on_every_rank, on_first_rank
+from llmft.checkpoint.manifest import MANIFEST, Damage, FileRecord, Manifest, RunState
+from llmft.checkpoint.run_folder import RunFolder
+from llmft.checkpoint.state import TrainState
+from llmft.checkpoint.tensor_files import HostPiece
+from llmft.errors import LlmftError, TrainingError
+from llmft.topology import Topology
+
+
+class Saver:
+    def __init__(self, run_folder: RunFolder, topology: Topology, keep: int) -> None:
+        """`keep` is how many checkpoints to keep, or -1 for all. Collective."""
+        self._folder = run_folder
+        self._keep = keep
+        self._channel = topology.new_channel()
+        self._thread: threading.Thread | None = None
+        self._failure: BaseException | None = None
+
+    def save(self, state: TrainState, before_manifest: Callable[[], None] | None = None) -> str:
+        """Start a save, and return the path that the checkpoint will have. Collective.
+
+        Rank 0 calls `before_manifest` in the background, when all shards are written.
+        """
+        self.wait()
+        progress = state.progress
+        name = catalog.checkpoint_name(progress.epoch, progress.step)
+        pieces = tensor_files.copy_to_host(state.tensors)
+        run_state = RunState(identity=state.identity, progress=progress, recipe=state.recipe).model_copy(deep=True)
+        arguments = (name, pieces, run_state, dict(state.tokenizer_files), before_manifest)
+        # A daemon, so that a run that must stop at once can: an unfinished save is not a checkpoint.
+        self._thread = threading.Thread(target=self._write_or_fail, args=arguments, name="llmft-save", daemon=True)
+        self._thread.start()
+        return storage.join(self._folder.path, name)
+
+    def check(self) -> None:
+        """Raise if a save has failed on any rank. Not collective, and never waits."""
+        if self._failure:
+            raise self._failure
+        self._folder.require_claim()
+
+    def wait(self) -> None:
+        """Return when the last save is whole, or raise its error."""
+        if self._thread:
+            self._thread.join()
+            self._thread = None
+        self.check()
+
+    def _write_or_fail(self, name: str, *arguments: Any) -> None:
+        try:
+            self._write(name, *arguments)
+        except BaseException as error:
+            if self._channel.rank == 0 and self._folder.is_local:  # the disk may be full
+                with suppress(Exception):
+                    self._folder.require_claim(look=True)
+                    catalog.sweep(storage.join(self._folder.path, name))
+            self._failure = error
+
+    def _write(
+        self,
+        name: str,
+        pieces: list[HostPiece],
+        run_state: RunState,
+        tokenizer_files: dict[str, bytes],
+        before_manifest: Callable[[], None] | None,
+    ) -> None:
+        path = storage.join(self._folder.path, name)
+        take = on_first_rank(self._channel, lambda: self._prepare(path))
+
+        def write_my_files() -> dict[str, Any]:
+            files: dict[str, Any] = {}
+            for group, number, data in tensor_files.serialize(pieces):
+                files |= _write_file(path, manifest.tensor_file(group, self._channel.rank, number, take), data)
+            pieces.clear()
+            if self._channel.rank == 0:
+                files |= _write_file(path, manifest.state_file(take), run_state.model_dump_json(indent=1).encode())
+                files |= _write_file(path, manifest.tokenizer_file(take), manifest.pack_files(tokenizer_files))
+            return files
+
+        shares = on_every_rank(self._channel, write_my_files)
+
+        def finish() -> None:
+            listing = Manifest.of({file: record for share in shares for file, record in share.items()})
+            _require_whole_tensors(path, listing)
+            self._folder.require_claim(look=True)
+            if before_manifest:
+                before_manifest()
+            storage.write_bytes(storage.join(path, MANIFEST), listing.model_dump_json(indent=1).encode())
+            try:
+                catalog.sweep(path)
+                catalog.tidy(self._folder.path, name, self._keep, run_state.progress.best_step)
+            except LlmftError as error:
+                console.warn(f"{name} is saved, but older checkpoints were not removed: {error}")
+
+        on_first_rank(self._channel, finish)
+
+    def _prepare(self, path: str) -> int:
+        self._folder.require_claim(look=True)
+        if os.path.islink(path):  # writing through it would replace a checkpoint somewhere else
+            os.rename(path, f"{path}.link")
+        storage.make_folder(path)
+        return manifest.next_take([entry.name for entry in storage.list_folder(path)])
+
+
+def _write_file(checkpoint: str, name: str, data: bytes) -> dict[str, Any]:
+    storage.write_bytes(storage.join(checkpoint, name), data)
+    return {name: FileRecord.of(data).model_dump()}
+
+
+def _require_whole_tensors(checkpoint: str, listing: Manifest) -> None:
+    """Find out now, and not at the resume, if the ranks' pieces leave a gap."""
+    names = [name for name in listing.files if name.endswith(".safetensors")]
+    try:
+        with ThreadPoolExecutor(8) as pool:
+            headers = pool.map(lambda name: tensor_files.read_header(checkpoint, name, listing.files[name].size), names)
+            tensor_files.pieces_by_name(checkpoint, (piece for header in headers for piece in header))
+    except Damage as damage:
+        raise TrainingError(f"the save is not whole: {damage}.") from None

@@ -1,0 +1,160 @@
+"""Pieces of tensors in safetensors files: the key is `<name>@<offset>`, and the metadata has the whole shapes.
+
+safetensors writes the files. They are read by byte range, which its own reader cannot do on S3.
+"""
+
+import itertools
+import json
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from llmft import storage
+from llmft.checkpoint.manifest import Damage
+from llmft.shards import Box, Shard, box_at, shape_of, within
+
+FILE_BYTES = 256 * 2**20  # a file is built in memory, so this bounds what a save needs beyond its copy of the state
+_LOCAL_GAP, _REMOTE_GAP = 4096, 2**20  # fewer bytes than this are cheaper to read than to skip
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+class HostPiece(NamedTuple):
+    name: str
+    whole_shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    data: Tensor
+
+
+class StoredPiece(NamedTuple):
+    name: str
+    whole_shape: list[int]
+    offset: list[int]
+    shape: list[int]
+    dtype_code: str
+    file: str
+    first_byte: int
+
+    @property
+    def box(self) -> Box:
+        return box_at(tuple(self.offset), tuple(self.shape))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.dtype_code]
+
+
+def copy_to_host(tensors: dict[str, Shard]) -> list[HostPiece]:
+    """Copies of the pieces that this rank owns. A piece larger than a file is cut along its first dimension."""
+    copies = []
+    for name, shard in tensors.items():
+        if not shard.is_owner:
+            continue
+        if 0 in shard.shape:
+            dtype = shard.pieces[0].data.dtype if shard.pieces else torch.float32
+            copies.append(HostPiece(name, shard.shape, (0,) * len(shard.shape), torch.empty(shard.shape, dtype=dtype)))
+        for piece in shard.pieces:
+            data, offset = piece.data.detach(), tuple(side.start for side in piece.box)
+            if data.shape != shape_of(piece.box):
+                raise ValueError(f"{name}: a piece of shape {tuple(data.shape)} does not fill its box {piece.box}")
+            if not data.numel():
+                continue
+            parts = data.split(max(FILE_BYTES // data[0].nbytes, 1)) if data.ndim else (data,)
+            for part in parts:
+                copy = torch.empty(part.shape, dtype=part.dtype, device="cpu").copy_(part)
+                copies.append(HostPiece(name, shard.shape, offset, copy))
+                offset = (offset[0] + len(part), *offset[1:]) if data.ndim else offset
+    return copies
+
+
+def serialize(pieces: list[HostPiece]) -> Iterator[tuple[str, int, bytes]]:
+    """Each file's group (`model`, `optimizer`, ...), its number in the group, and its content."""
+    groups: dict[str, list[list[HostPiece]]] = {}
+    filled: dict[str, int] = {}
+    for piece in pieces:
+        prefix = piece.name.partition("/")[0]
+        group = prefix if prefix in ("model", "optimizer", "objective") else "other"
+        if group not in groups or filled[group] + piece.data.nbytes > FILE_BYTES:
+            groups.setdefault(group, []).append([])
+            filled[group] = 0
+        groups[group][-1].append(piece)
+        filled[group] += piece.data.nbytes
+    for group, files in groups.items():
+        for number, file in enumerate(files):
+            tensors = {f"{piece.name}@{','.join(map(str, piece.offset))}": piece.data for piece in file}
+            shapes = {piece.name: piece.whole_shape for piece in file}
+            yield group, number, safetensors.torch.save(tensors, {"shapes": json.dumps(shapes)})
+
+
+def read_header(checkpoint: str, file: str, size: int) -> list[StoredPiece]:
+    path = storage.join(checkpoint, file)
+    try:
+        data_start = 8 + int.from_bytes(storage.read_ranges(path, [(0, 8)])[0], "little")
+        if data_start > size:
+            raise ValueError("its header is longer than the file")
+        header = json.loads(storage.read_ranges(path, [(8, data_start)])[0])
+        shapes = json.loads(header.pop("__metadata__")["shapes"])
+        pieces = []
+        for key, entry in header.items():
+            name, _, place = key.rpartition("@")
+            offset = [int(start) for start in place.split(",") if start]
+            first_byte = data_start + entry["data_offsets"][0]
+            piece = StoredPiece(name, shapes[name], offset, entry["shape"], entry["dtype"], file, first_byte)
+            sides = zip(piece.box, piece.whole_shape, strict=True)
+            if not all(0 <= side.start <= side.stop <= length for side, length in sides):
+                raise ValueError(f"{key} lies outside its tensor")
+            if not data_start <= first_byte <= size - math.prod(piece.shape) * piece.dtype.itemsize:
+                raise ValueError(f"{key} lies outside the file")
+            pieces.append(piece)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise Damage(f"{path} is not a tensor file of llmft ({type(error).__name__}: {error})") from None
+    return pieces
+
+
+def pieces_by_name(checkpoint: str, pieces: Iterable[StoredPiece]) -> dict[str, list[StoredPiece]]:
+    """Each tensor's pieces, which must add up to it. Of copies of one piece, the first is used."""
+    by_box: dict[str, dict[tuple[int, ...], StoredPiece]] = {}
+    for piece in pieces:
+        by_box.setdefault(piece.name, {}).setdefault((*piece.offset, *piece.shape), piece)
+    by_name = {name: list(boxes.values()) for name, boxes in by_box.items()}
+    for name, parts in by_name.items():
+        if any(part.whole_shape != parts[0].whole_shape for part in parts):
+            raise Damage(f"the files of {checkpoint} disagree on the shape of {name}")
+        stored, needed = sum(math.prod(part.shape) for part in parts), math.prod(parts[0].whole_shape)
+        if stored != needed:
+            raise Damage(f"the files of {checkpoint} hold {stored} values of {name}, which has {needed}")
+    return by_name
+
+
+def read_box(checkpoint: str, piece: StoredPiece, box: Box) -> Tensor:
+    """A non-empty box of the whole tensor, from the one piece that holds it."""
+    path = storage.join(checkpoint, piece.file)
+    inner, shape = (within(piece.box, box), piece.shape) if box else ((slice(0, 1),), [1])
+    strides = [math.prod(shape[axis + 1 :]) * piece.dtype.itemsize for axis in range(len(shape))]
+    gaps = [(size - length) * stride for size, length, stride in zip(shape, shape_of(inner), strides, strict=True)]
+    least_gap = _REMOTE_GAP if storage.is_remote(path) else _LOCAL_GAP
+    # One range for each index of the axes before `cut`; the axes after it are read whole and sliced in memory.
+    cut = max((axis for axis, gap in enumerate(gaps) if gap >= least_gap), default=0)
+    ranges = []
+    for index in itertools.product(*(range(side.start, side.stop) for side in inner[:cut])):
+        row = piece.first_byte + sum(place * stride for place, stride in zip(index, strides, strict=False))
+        ranges.append((row + inner[cut].start * strides[cut], row + inner[cut].stop * strides[cut]))
+    data = bytearray().join(storage.read_ranges(path, ranges))
+    if len(data) != sum(stop - start for start, stop in ranges):
+        raise Damage(f"{path} was cut short while it was being read.")
+    values = torch.frombuffer(data, dtype=piece.dtype).view(*shape_of(inner)[: cut + 1], *shape[cut + 1 :])
+    return values[(..., *inner[cut + 1 :])].reshape(shape_of(box))

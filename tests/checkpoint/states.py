@@ -1,0 +1,89 @@
+"""Made-up training states, and ranks to save them on."""
+
+import os
+from types import SimpleNamespace
+
+import torch
+
+from llmft.checkpoint.run_folder import RunFolder
+from llmft.checkpoint.saving import Saver
+from llmft.checkpoint.state import BaseIdentity, Progress, RunIdentity, TrainState
+from llmft.config.parallel import PipelineParallel, TensorParallel
+from llmft.shards import Piece, Shard, whole
+from llmft.topology import Topology
+
+IDENTITY = RunIdentity(
+    run_id="abc",
+    run_name="test",
+    base=BaseIdentity(
+        name="org/model",
+        revision=None,
+        fingerprint="f",
+        pretrained=True,
+        config_overrides={},
+        trust_remote_code=False,
+        quantization=None,
+    ),
+    lora=None,
+    vocab_size=10,
+    new_token_ids=[],
+    stop_token_ids=[1],
+    prompt_format={},
+    data_fingerprint="d",
+    objective="sft",
+    optimizer="adamw",
+)
+TOKENIZER_FILES = {"tokenizer.json": '{"é": 1}'.encode(), "tokenizer.model": b"\xff\x00", "more/tool.jinja": b""}
+
+
+def tensors_at(step):
+    generator = torch.Generator().manual_seed(step)
+    return {
+        "model/matrix": torch.randn(7, 10, generator=generator),
+        "model/experts": torch.randn(3, 4, 5, generator=generator).bfloat16(),
+        "model/one_row": torch.randn(1, 6, generator=generator),
+        "model/nothing": torch.empty(0, 3),
+        "optimizer/exp_avg/matrix": torch.randn(7, 10, generator=generator),
+        "optimizer/step/matrix": torch.tensor(step),
+    }
+
+
+def shard_of(tensor, rank=0, ranks=1, axis=0):
+    """Uneven chunks, so that a rank may get an empty one. Scalars are replicated."""
+    shape = tuple(tensor.shape)
+    if not shape:
+        return Shard.of_whole(tensor, is_owner=rank == 0)
+    chunk = -(-shape[axis] // ranks)
+    box = list(whole(shape))
+    box[axis] = slice(min(rank * chunk, shape[axis]), min((rank + 1) * chunk, shape[axis]))
+    return Shard(shape, (Piece(tuple(box), tensor[tuple(box)]),))
+
+
+def state_at(step, tensors=None, rank=0, ranks=1, axis=0, **progress):
+    shards = tensors or {name: shard_of(tensor, rank, ranks, axis) for name, tensor in tensors_at(step).items()}
+    return TrainState(IDENTITY, Progress(step=step, **progress), {"seed": "${oc.env:SEED}"}, TOKENIZER_FILES, shards)
+
+
+def save_steps(folder, *steps, keep=-1, **progress):
+    saver = Saver(RunFolder(folder, Topology()), Topology(), keep)
+    paths = [saver.save(state_at(step, **progress)) for step in steps]
+    saver.wait()
+    return paths
+
+
+def assert_holds(checkpoint, step):
+    assert checkpoint.progress.step == step
+    assert set(checkpoint.shapes) == set(tensors_at(step))
+    for name, expected in tensors_at(step).items():
+        torch.testing.assert_close(checkpoint.read(name), expected, rtol=0, atol=0)
+
+
+def join():
+    layout = SimpleNamespace(
+        tp_config=TensorParallel(), pp_config=PipelineParallel(), fsdp_config=None, dist_timeout=60
+    )
+    return Topology.join(layout)
+
+
+def files_below(folder):
+    return sorted(os.path.relpath(f"{root}/{name}", folder) for root, _, names in os.walk(folder) for name in names)
