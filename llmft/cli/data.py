@@ -1,0 +1,124 @@
+"""`llmft data`: what the model will be trained on."""
+
+import json
+import os
+import sys
+from itertools import groupby
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from llmft import console
+from llmft.config.recipe import Recipe
+from llmft.data.examples import Example, Tokens
+from llmft.data.order import StepOrder
+from llmft.data.preparing import Data, prepare_data
+from llmft.data.store import ExampleSet
+from llmft.data.tokenizer import HfTokenizer, load_tokenizer
+
+_SIDES = ("chosen", "rejected")
+_NO_TARGET = -100
+_SHOWN_CHARACTERS = 600
+_BINS, _BAR_WIDTH = 10, 40
+
+
+def show_data(recipe: Recipe, as_json: bool) -> None:
+    for notice in recipe.notices:
+        console.notice(notice)
+    tokenizer = load_tokenizer(recipe).tokenizer
+    data = prepare_data(recipe, tokenizer)
+    for notice in data.notices:
+        console.notice(notice)
+    if not console.is_first_rank():
+        return
+    try:
+        if as_json:
+            _print_json(data.train)
+        else:
+            _print_report(recipe, tokenizer, data)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`; Python would otherwise complain again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _print_json(examples: ExampleSet) -> None:
+    print(f"train: {examples.summary()}", file=sys.stderr)
+    for index in range(len(examples)):
+        sides = [
+            {"input_ids": tokens.ids.tolist(), "labels": np.where(tokens.is_target, tokens.ids, _NO_TARGET).tolist()}
+            for tokens in examples[index]
+        ]
+        print(json.dumps(sides[0] if len(sides) == 1 else dict(zip(_SIDES, sides, strict=True))))
+
+
+def _print_report(recipe: Recipe, tokenizer: HfTokenizer, data: Data) -> None:
+    screen = Console(soft_wrap=True, markup=False, emoji=False, highlight=False)
+
+    def show(line: str | Text = "") -> None:
+        if screen.is_terminal:
+            screen.print(_encodable(line) if isinstance(line, str) else line)
+        else:
+            print(_encodable(str(line)))
+
+    train = data.train
+    show("The model learns the text between [[ and ]].")
+    for index in sorted({0, len(train) // 2, len(train) - 1}):
+        for line in _example_lines(tokenizer, train[index], f"Example {index + 1:,} of {len(train):,}"):
+            show(line)
+    show()
+    for line in _histogram(train, recipe.seq_len_of(recipe.train_loader)):
+        show(line)
+    show()
+    for label, examples in (("train", train), *data.evals.items()):
+        show(console.printable(f"{label}: {examples.summary()}"))
+    order = StepOrder.of(recipe, train.lengths)
+    show(
+        f"steps: {order.steps_in(recipe.max_duration):,} for {recipe.max_duration} "
+        f"({order.steps_per_epoch:,} an epoch, of up to {order.step_size:,} examples each)"
+    )
+
+
+def _example_lines(tokenizer: HfTokenizer, example: Example, title: str) -> list[Text]:
+    lines = []
+    for side, tokens in zip(_SIDES, example, strict=False):
+        name = f"{title}, {side}" if len(example) == 2 else title
+        heading = f"--- {name}: {len(tokens.ids):,} tokens, {int(tokens.is_target.sum()):,} targets"
+        lines += [Text(), Text(heading, style="bold"), _highlighted(tokenizer, tokens)]
+    return lines
+
+
+def _highlighted(tokenizer: HfTokenizer, tokens: Tokens) -> Text:
+    text, end, decoded = Text(), 0, ""
+    for is_target, run in groupby(tokens.is_target):
+        start, end = end, end + len(list(run))
+        # Decoded alone, a run would lose the space that SentencePiece puts on its first token.
+        before, decoded = decoded, tokenizer.decode(tokens.ids[:end].tolist(), clean_up_tokenization_spaces=False)
+        piece = decoded[len(before) :] if decoded.startswith(before) else tokenizer.decode(tokens.ids[start:end])
+        if len(piece) > _SHOWN_CHARACTERS + 100:
+            half = _SHOWN_CHARACTERS // 2
+            piece = f"{piece[:half]} (... {len(piece) - 2 * half:,} characters not shown ...) {piece[-half:]}"
+        piece = _encodable(console.printable(piece))
+        text.append(f"[[{piece}]]" if is_target else piece, style="bold green" if is_target else None)
+    return text
+
+
+def _histogram(examples: ExampleSet, max_seq_len: int) -> list[str]:
+    lengths = examples.sequence_lengths.ravel()
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    width = (longest - shortest) // _BINS + 1
+    counts = np.bincount((lengths - shortest) // width)
+    lines = [
+        f"Length in tokens: shortest {shortest:,}, median {np.median(lengths):,.0f}, longest {longest:,} "
+        f"(max_seq_len {max_seq_len:,})"
+    ]
+    for index, count in enumerate(counts):
+        low = shortest + index * width
+        bar = "#" * int(np.ceil(count / counts.max() * _BAR_WIDTH))
+        lines.append(f"{low:>8,} to {min(low + width - 1, longest):<8,}{bar:<{_BAR_WIDTH}} {count:,}")
+    return lines
+
+
+def _encodable(text: str) -> str:
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -1,0 +1,62 @@
+"""Makes each cache entry once, whole or not at all, however many ranks and runs ask for it together."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from llmft import storage
+from llmft.data.store import read_description
+from llmft.errors import StorageError
+
+
+@contextmanager
+def cache_folder() -> Iterator[Path]:
+    """Any `OSError` in the block is reported as the cache's."""
+    folder = Path(os.environ.get("LLMFT_CACHE") or "~/.cache/llmft").expanduser() / "data"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield folder
+    except OSError as error:
+        raise StorageError(
+            f"cannot write the token cache in {folder}: {error.strerror or error}. Free some space, or set LLMFT_CACHE "
+            "to another folder."
+        ) from error
+
+
+def cache_key(inputs: Any) -> str:
+    """Also covers the code that does the work, so that an upgrade never meets an old entry."""
+    digest = hashlib.sha256(json.dumps([inputs, version("transformers"), version("tokenizers")], default=str).encode())
+    for module in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(module.read_bytes())
+    return digest.hexdigest()[:32]
+
+
+def fill_once(entry: Path, write: Callable[[Path], None]) -> dict[str, Any]:
+    """The entry's description. Unless it is there and whole, `write` first fills a folder that then becomes it."""
+    if description := read_description(entry):
+        return description
+    with FileLock(entry.with_suffix(".lock")):
+        if description := read_description(entry):
+            return description
+        partial = entry.with_suffix(".partial")
+        for leftover in (entry, partial):
+            shutil.rmtree(leftover, ignore_errors=True)
+        partial.mkdir()
+        try:
+            write(partial)
+            for path in partial.iterdir():
+                storage.sync(path)
+            partial.rename(entry)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    if description := read_description(entry):
+        return description
+    raise StorageError(f"{entry} was removed as soon as it was written. Set LLMFT_CACHE to a folder that lasts.")

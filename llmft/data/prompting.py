@@ -1,0 +1,39 @@
+"""Turns a prompt into ids in one way, for training and for inference."""
+
+from typing import Any
+
+from llmft.data.messages import Message
+from llmft.data.rows import BadRow
+from llmft.data.shapes import alpaca_prompt, with_system
+from llmft.data.templates import Template
+from llmft.data.tokenizer import HfTokenizer
+from llmft.errors import DataError
+
+
+def encode_prompt(tokenizer: HfTokenizer, prompt_format: dict[str, Any], messages: list[Message]) -> list[int]:
+    """The ids after which a model that was trained with `prompt_format` gives its answer to `messages`."""
+    if prompt_format["kind"] == "chat":
+        try:
+            text = Template(tokenizer).render(with_system(messages, prompt_format.get("system")), prompt=True)
+        except BadRow as error:
+            raise DataError(f"The prompt cannot be formatted: {error}") from None
+        ids: list[int] = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return ids
+    if len(messages) != 1 or messages[0]["role"] != "user":
+        raise DataError("This model was trained on single prompts without a chat template; give it one user message.")
+    prompt = messages[0]["content"]
+    return encode_plain(tokenizer, [alpaca_prompt(prompt) if prompt_format["kind"] == "alpaca" else prompt])[0]
+
+
+def encode_plain(tokenizer: HfTokenizer, texts: list[str]) -> list[list[int]]:
+    """With the tokenizer's BOS, once, and without an EOS of its adding: more text follows."""
+    bos, is_closing = tokenizer.bos_token_id, appends_eos(tokenizer)
+    encoded = []
+    for ids in tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"] if texts else ():
+        ids = ids[:-1] if is_closing else ids
+        encoded.append(ids[1:] if ids[:2] == [bos, bos] else ids)
+    return encoded
+
+
+def appends_eos(tokenizer: HfTokenizer) -> bool:
+    return bool(tokenizer("a")["input_ids"][-1:] == [tokenizer.eos_token_id])

@@ -1,0 +1,90 @@
+"""A row as a file holds it, the ways in which one can fail, and the limits on its size."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+MAX_ROW_CHARACTERS = 8_000_000
+MAX_DEPTH = 64
+MAX_MESSAGES = 5_000
+TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it into several rows."
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
+
+
+class BadRow(Exception):
+    """A malformed row. The message gives the cause and the fix; whoever catches it adds the place."""
+
+
+class EmptyRow(Exception):
+    """A well-formed row with nothing in its prompt or its answer."""
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    place: str
+    """As in `train.jsonl, line 7`."""
+    content: dict[str, Any] | BadRow
+    """A reader hands a fault on instead of raising it, so that it can go on to the next row."""
+
+
+class WrittenNumber(float):
+    """A JSON number that remembers its spelling, so that `1.50` is not trained as `1.5`."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        repeated = next((key for key, value in pairs if found[key] != value), None)
+        if repeated is not None:
+            raise BadRow(f"the key '{repeated}' appears twice, with different values. Keep one.")
+    return found
+
+
+JSON_DECODER = json.JSONDecoder(
+    parse_float=WrittenNumber,
+    parse_int=lambda text: WrittenNumber(text) if text == "-0" or len(text) > 4000 else int(text),
+    parse_constant=lambda text: None if text == "NaN" else WrittenNumber(text),  # pandas writes NaN for a gap
+    object_pairs_hook=_without_repeats,
+)
+
+
+def parse_json(text: str) -> Any:
+    """Raises `json.JSONDecodeError`, or `BadRow`."""
+    try:
+        value = JSON_DECODER.decode(text)
+    except RecursionError:
+        raise BadRow(TOO_DEEP) from None
+    if text.count("[") + text.count("{") > MAX_DEPTH:
+        check_depth(value)
+    return value
+
+
+def check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nested = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if not nested:
+            return
+        level = [child for children in nested for child in children]
+    raise BadRow(TOO_DEEP)
+
+
+def kind_of(value: Any) -> str:
+    """What a value is, in JSON's words."""
+    kinds = ((str, "text"), (bool, "true or false"), (int | float, "a number"), (list, "a list"), (dict, "an object"))
+    fallback = "null" if value is None else f"of type {type(value).__name__}"
+    return next((name for kind, name in kinds if isinstance(value, kind)), fallback)
+
+
+def excerpt(value: Any, length: int = 60) -> str:
+    text = str(value)
+    return repr(text if len(text) <= length else text[:length] + "...")

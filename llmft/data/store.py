@@ -1,0 +1,156 @@
+"""Tokenised examples on disk: flat arrays, written once and memory-mapped by every rank."""
+
+import hashlib
+import json
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llmft.data.examples import Example, Tokens
+from llmft.data.tally import Counts
+
+_ARRAYS: dict[str, Any] = {
+    "ids": np.int32,
+    "is_target": np.bool_,
+    "sequence_ends": np.int64,
+    "target_counts": np.int64,
+    "digests": np.uint64,
+    "token_counts": np.int64,
+}
+_DESCRIPTION = "description.json"
+
+
+class ExampleWriter(ExitStack):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+        self._files = {name: self.enter_context((folder / name).open("wb")) for name in _ARRAYS}
+        self._tokens = 0
+        self._token_counts = np.zeros(0, np.int64)
+
+    def write(self, examples: list[Example]) -> None:
+        sequences = [tokens for example in examples for tokens in example]
+        if not sequences:
+            return
+        ids = np.concatenate([tokens.ids for tokens in sequences])
+        self._append("ids", ids)
+        self._append("is_target", np.concatenate([tokens.is_target for tokens in sequences]))
+        self._append("sequence_ends", self._tokens + np.cumsum([len(tokens.ids) for tokens in sequences]))
+        self._append("target_counts", [sum(np.count_nonzero(t.is_target) for t in example) for example in examples])
+        self._append("digests", [_digest(example) for example in examples])
+        self._tokens += len(ids)
+        counts = np.bincount(ids, minlength=len(self._token_counts))
+        counts[: len(self._token_counts)] += self._token_counts
+        self._token_counts = counts
+
+    def finish(self, description: dict[str, Any]) -> None:
+        self._append("token_counts", self._token_counts)
+        sizes = {name: file.tell() for name, file in self._files.items()}
+        self.close()
+        (self._folder / _DESCRIPTION).write_text(json.dumps({**description, "sizes": sizes}))
+
+    def _append(self, name: str, values: Any) -> None:
+        self._files[name].write(np.asarray(values, _ARRAYS[name]).tobytes())
+
+
+def _digest(example: Example) -> int:
+    digest = hashlib.blake2b(digest_size=8)
+    for tokens in example:
+        digest.update(len(tokens.ids).to_bytes(8) + tokens.ids.tobytes() + tokens.is_target.tobytes())
+    return int.from_bytes(digest.digest())
+
+
+def read_description(folder: Path) -> dict[str, Any] | None:
+    """None unless the folder is whole."""
+    try:
+        description: dict[str, Any] = json.loads((folder / _DESCRIPTION).read_text())
+        is_whole = all((folder / name).stat().st_size == description["sizes"][name] for name in _ARRAYS)
+    except (OSError, ValueError, KeyError):
+        return None
+    return description if is_whole else None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ExampleSet:
+    """Some or all of the examples in a store, in file order."""
+
+    _arrays: dict[str, NDArray[Any]]
+    _chosen: NDArray[np.int64]
+    counts: Counts
+    """What happened to the rows of the files, before any were held out."""
+
+    @classmethod
+    def open(cls, folder: Path, counts: Counts) -> "ExampleSet":
+        arrays = {name: np.asarray(np.memmap(folder / name, dtype, "r")) for name, dtype in _ARRAYS.items()}
+        return cls(arrays, np.arange(len(arrays["digests"])), counts)
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def __getitem__(self, index: int) -> Example:
+        ends, first = self._arrays["sequence_ends"], int(self._chosen[index]) * self._sides
+        spans = [slice(ends[at - 1] if at else 0, ends[at]) for at in range(first, first + self._sides)]
+        # Copies, because torch will not take a read-only array.
+        return tuple(Tokens(self._arrays["ids"][span].copy(), self._arrays["is_target"][span].copy()) for span in spans)
+
+    def select(self, indices: NDArray[np.int64]) -> "ExampleSet":
+        return replace(self, _chosen=self._chosen[indices])
+
+    @property
+    def sequence_lengths(self) -> NDArray[np.int64]:
+        """One row per example, one column per sequence."""
+        return np.diff(self._arrays["sequence_ends"], prepend=0).reshape(-1, self._sides)[self._chosen]
+
+    @cached_property
+    def lengths(self) -> NDArray[np.int64]:
+        return self.sequence_lengths.sum(axis=1)
+
+    @cached_property
+    def longest_sequence(self) -> int:
+        return int(self.sequence_lengths.max())
+
+    @cached_property
+    def target_counts(self) -> NDArray[np.int64]:
+        return self._arrays["target_counts"][self._chosen]
+
+    @property
+    def digests(self) -> NDArray[np.uint64]:
+        """Equal for equal examples."""
+        return self._arrays["digests"][self._chosen]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Depends on the ids and targets alone, so a moved or re-saved file keeps it."""
+        return hashlib.sha256(self.digests.tobytes()).hexdigest()
+
+    @cached_property
+    def used_token_ids(self) -> NDArray[np.int64]:
+        everything = replace(self, _chosen=np.arange(len(self._arrays["digests"])))
+        rest = everything.select(np.setdiff1d(everything._chosen, self._chosen, assume_unique=True))
+        # The store has the totals, so only the smaller part needs reading.
+        if len(rest) < len(self):
+            return np.flatnonzero(self._arrays["token_counts"] - rest._count_tokens())
+        return np.flatnonzero(self._count_tokens())
+
+    def summary(self) -> str:
+        noun = "pair" if self._sides == 2 else "example"
+        size = f"{len(self):,} {noun}{'' if len(self) == 1 else 's'}"
+        tokens = f"{int(self.lengths.sum()):,} tokens, {int(self.target_counts.sum()):,} targets"
+        share = "" if len(self) == self.counts.kept else "a share of the "
+        return f"{size}, {tokens} ({share}rows: {self.counts.line()})"
+
+    @property
+    def _sides(self) -> int:
+        return len(self._arrays["sequence_ends"]) // len(self._arrays["digests"])
+
+    def _count_tokens(self) -> NDArray[np.int64]:
+        counts = np.zeros_like(self._arrays["token_counts"])
+        for index in range(len(self)):
+            for tokens in self[index]:
+                np.add.at(counts, tokens.ids, 1)
+        return counts

@@ -1,0 +1,161 @@
+"""Loads the recipe's tokenizer, and carries one to and from the bytes that a checkpoint holds."""
+
+import hashlib
+import inspect
+import json
+import os
+import tempfile
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from transformers import AddedToken, AutoTokenizer
+
+from llmft.config.recipe import Recipe
+from llmft.errors import ModelError, RecipeError
+
+HfTokenizer = Any
+"""Any tokenizer of transformers."""
+
+
+@dataclass(frozen=True)
+class LoadedTokenizer:
+    tokenizer: HfTokenizer
+    new_token_ids: list[int]
+    """The ids that `tokenizer.add_tokens` added. A token that the vocabulary already had is not here."""
+
+
+def load_tokenizer(recipe: Recipe) -> LoadedTokenizer:
+    tokenizer = _from_pretrained(recipe)
+    if tokenizer.eos_token_id is None:
+        raise ModelError(
+            f"The tokenizer of '{tokenizer.name_or_path}' has no EOS token, so answers could not end. "
+            "Name one of its tokens in tokenizer.kwargs.eos_token."
+        )
+    if recipe.tokenizer.chat_template:
+        _replace_template(tokenizer, recipe.tokenizer.chat_template)
+    return LoadedTokenizer(tokenizer, _add_tokens(tokenizer, recipe.tokenizer.add_tokens))
+
+
+def template_texts(tokenizer: HfTokenizer) -> list[str]:
+    template = tokenizer.chat_template
+    return list(template.values()) if isinstance(template, dict) else [template] if template else []
+
+
+def tokenizer_files(tokenizer: HfTokenizer) -> dict[str, bytes]:
+    """All that is needed to load this tokenizer offline, by relative path."""
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        paths = [path for path in sorted(Path(folder).rglob("*")) if path.is_file()]
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    # transformers leaves the SentencePiece file behind, but converters such as llama.cpp's read it.
+    for source in (getattr(tokenizer, "vocab_file", None), tokenizer.init_kwargs.get("vocab_file")):
+        if isinstance(source, str) and source.endswith(".model") and os.path.isfile(source):
+            files.setdefault(Path(source).name, Path(source).read_bytes())
+    return files
+
+
+def tokenizer_from_files(files: dict[str, bytes], trust_remote_code: bool = False) -> HfTokenizer:
+    folder = tempfile.TemporaryDirectory()
+    for name, content in files.items():
+        path = Path(folder.name, name).resolve()
+        if not path.is_relative_to(Path(folder.name).resolve()):
+            raise ModelError(f"The saved tokenizer names a file outside its folder: '{name}'. It is damaged.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder.name, trust_remote_code=trust_remote_code)
+    except Exception as error:  # `tokenizers` raises a bare Exception for a damaged file
+        folder.cleanup()
+        raise ModelError(f"The saved tokenizer cannot be loaded: {_explain(error, 'model')}") from error
+    # Saving the tokenizer again copies its vocabulary file from here.
+    weakref.finalize(tokenizer, folder.cleanup)
+    return tokenizer
+
+
+def tokenizer_digest(tokenizer: HfTokenizer) -> str:
+    """Changes with anything that could change an id, and not with the place that the tokenizer came from."""
+    sample = tokenizer(" A sample,\n1 ")["input_ids"]  # also clears truncation and padding left by an earlier call
+    switches = {key: value for key, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
+    for key in ("is_local", "local_files_only"):
+        switches.pop(key, None)
+    switches |= {key: getattr(tokenizer, key, None) for key in ("split_special_tokens", "sanitize_control_tokens")}
+    settings = [type(tokenizer).__name__, tokenizer.special_tokens_map, tokenizer.chat_template, switches, sample]
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
+    if tokenizer.is_fast:
+        digest.update(tokenizer.backend_tokenizer.to_str().encode())
+    else:
+        for content in tokenizer_files(tokenizer).values():
+            digest.update(content)
+    digest.update(Path(inspect.getfile(type(tokenizer))).read_bytes())
+    return digest.hexdigest()
+
+
+def _from_pretrained(recipe: Recipe) -> HfTokenizer:
+    model = recipe.model
+    name = recipe.tokenizer.name or model.pretrained_model_name_or_path
+    key = "tokenizer.name" if recipe.tokenizer.name else "model.pretrained_model_name_or_path"
+    arguments: dict[str, Any] = {"trust_remote_code": model.trust_remote_code, "token": model.use_auth_token or None}
+    if model.revision and name == model.pretrained_model_name_or_path:  # a revision belongs to one repository
+        arguments["revision"] = model.revision
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(name), **arguments | recipe.tokenizer.kwargs)
+    except Exception as error:  # `tokenizers` raises a bare Exception for a damaged file
+        raise ModelError(f"{key}: no tokenizer can be loaded from '{name}': {_explain(error, name)}") from error
+    # Given a folder with only a config, transformers builds a tokenizer that knows nothing but its special tokens.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 2:
+        raise ModelError(f"{key}: '{name}' has no tokenizer files. Set tokenizer.name to a folder or id that has.")
+    return tokenizer
+
+
+def _explain(error: BaseException, name: str) -> str:
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, GatedRepoError):
+            return (
+                f"it is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login` or set "
+                "HF_TOKEN."
+            )
+        if isinstance(cause, RevisionNotFoundError):
+            return "the Hub has no such revision. Check model.revision."
+        if isinstance(cause, RepositoryNotFoundError):
+            return (
+                "it is neither a local folder nor a repository that the Hub shows you. Check the spelling; for a "
+                "private one, run `hf auth login` or set HF_TOKEN."
+            )
+        cause = cause.__cause__ or cause.__context__
+    if "trust_remote_code" in str(error):
+        return "it comes with Python code. Read the code, and set model.trust_remote_code: true to run it."
+    reason = str(error).strip().partition("\n")[0].rstrip(". ")
+    return f"{reason}. Check the name and the connection, or set tokenizer.name to a folder with tokenizer files."
+
+
+def _replace_template(tokenizer: HfTokenizer, path: str) -> None:
+    try:
+        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise RecipeError(f"tokenizer.chat_template: '{path}' is not a readable UTF-8 file: {error}.") from None
+    if "messages" not in text or "{" not in text:
+        raise RecipeError(f"tokenizer.chat_template: '{path}' never uses `messages`; give a Jinja chat template.")
+    tokenizer.chat_template = text
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
+    except jinja2.TemplateSyntaxError as error:
+        raise RecipeError(f"tokenizer.chat_template: {path}, line {error.lineno}: {error.message}") from None
+    except Exception:  # It compiles. Whether it suits the data is judged on the data, with the row's line.
+        return
+
+
+def _add_tokens(tokenizer: HfTokenizer, tokens: tuple[str, ...]) -> list[int]:
+    if not tokens:
+        return []
+    known = tokenizer.get_vocab()
+    templates = "".join(template_texts(tokenizer))
+    whole = {token.content for token in tokenizer.added_tokens_decoder.values()}
+    # A template's control tokens are special, so that decoding can leave them out. A new word is not.
+    wanted = [token for token in dict.fromkeys(tokens) if token not in whole]
+    tokenizer.add_tokens([AddedToken(token, special=token in templates, normalized=False) for token in wanted])
+    return sorted(tokenizer.convert_tokens_to_ids(token) for token in wanted if token not in known)
