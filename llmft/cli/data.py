@@ -67,8 +67,7 @@ def _print_report(recipe: Recipe, tokenizer: HfTokenizer, data: Data) -> None:
         for line in _example_lines(tokenizer, train[index], f"Example {index + 1:,} of {len(train):,}"):
             show(line)
     show()
-    for line in _histogram(train, recipe.seq_len_of(recipe.train_loader)):
-        show(line)
+    show("\n".join(_histogram(train, recipe.seq_len_of(recipe.train_loader))))
     show()
     for label, examples in (("train", train), *data.evals.items()):
         show(console.printable(f"{label}: {examples.summary()}"))

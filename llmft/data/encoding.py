@@ -1,7 +1,6 @@
 """From samples to ids and targets, a batch at a time, and no longer than `max_seq_len`."""
 
 import bisect
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from llmft.data.prompting import appends_eos, encode_plain
 from llmft.data.rows import BadRow
 from llmft.data.shapes import Completion, Document, Sample
 from llmft.data.tally import Tally
-from llmft.data.templates import Template
+from llmft.data.templates import Template, shared_length
 from llmft.data.tokenizer import HfTokenizer, template_texts
 from llmft.errors import DataError
 
@@ -65,8 +64,9 @@ class Encoder:
         documents = self._documents([sample for sample in samples if isinstance(sample, Document)])
         by_kind = {Rendered: chats, Completion: completions, Document: documents}
         for place, sides in batch:
-            example = tuple(self._with_targets(*next(by_kind[type(sample)])) for sample in sides)
-            if len(example) == 2 and not _share_their_prompt(*example):
+            encoded = [next(by_kind[type(sample)]) for sample in sides]
+            example = tuple(self._with_targets(ids, answers) for ids, answers in encoded)
+            if len(encoded) == 2 and not _share_their_prompt(encoded):
                 yield place, BadRow("the chat template renders the prompt differently for chosen and for rejected.")
             elif kept := self._fitted(example, place):
                 self._record(sides)
@@ -108,8 +108,8 @@ class Encoder:
 
     def _span_without_offsets(self, ids: list[int], text: str, start: int, end: int) -> tuple[int, int]:
         before, through = self._tokenize([text[:start], text[:end]])["input_ids"]
-        shared = len(os.path.commonprefix([through, ids]))
-        return len(os.path.commonprefix([before, ids])), shared + (shared < len(through))
+        shared = shared_length(through, ids)
+        return shared_length(before, ids), shared + (shared < len(through))
 
     def _completions(self, samples: list[Completion]) -> Iterator[tuple[list[int], list[_Span]]]:
         if appends_eos(self.tokenizer):
@@ -191,6 +191,7 @@ class Encoder:
                     )
 
 
-def _share_their_prompt(chosen: Tokens, rejected: Tokens) -> bool:
-    length = min(int(chosen.is_target.argmax()), int(rejected.is_target.argmax()))
-    return np.array_equal(chosen.ids[:length], rejected.ids[:length])
+def _share_their_prompt(sides: list[tuple[list[int], list[_Span]]]) -> bool:
+    length = min((first for _, answers in sides for first, _, is_learned in answers if is_learned), default=0)
+    (chosen, _), (rejected, _) = sides
+    return chosen[:length] == rejected[:length]

@@ -53,7 +53,7 @@ class AnswerFinder:
         self._call_end = _any_of(template.call_ends[0], unless_after=_QUOTED)
 
     def find(self, conversation: Conversation) -> Rendered:
-        messages, tools = conversation.messages, conversation.tools
+        messages, tools, eos = conversation.messages, conversation.tools, self.template.eos
         marked_messages = [self._marked(message, index) for index, message in enumerate(messages)]
         for _ in range(2):  # a template that prints the date differs once at midnight
             text = self.template.render(messages, tools)
@@ -83,6 +83,8 @@ class AnswerFinder:
                     text += end_text
                 end = len(text)
                 notes.add(f"the chat template does not end the last answer, so {end_text} is added to teach stopping")
+            elif index == len(messages) - 1 and end_text not in self.template.tokens and eos in text[end:]:
+                end, end_text = text.index(eos, end) + len(eos), eos  # generation can stop only at a whole token
             elif end_text is None and messages[index + 1]["role"] != "assistant":
                 notes.add("the chat template has no end token after earlier answers, so only the last teaches stopping")
             if start >= end or (answers and start < answers[-1].start):
@@ -196,8 +198,9 @@ class _MarkedText:
         return self._marks[at - 1] if (at := self._index(mark)) else None
 
     def after(self, mark: re.Match[str]) -> re.Match[str] | None:
-        at = self._index(mark) + 1
-        return self._marks[at] if at < len(self._marks) else None
+        """The next mark of another message."""
+        later = (self._marks[at] for at in range(self._index(mark) + 1, len(self._marks)))
+        return next((other for other in later if other[1] != mark[1]), None)
 
     def between(self, first: re.Match[str], last: re.Match[str]) -> list[re.Match[str]]:
         return self._marks[self._index(first) : self._index(last)]
@@ -235,7 +238,7 @@ def _left_out(conversation: Conversation, marked: _MarkedText) -> set[str]:
                 f"{OTHER_TEMPLATE} that renders it."
             )
     names = (tool.get("function", tool) for tool in conversation.tools)
-    unmarked = re.sub(rf"[\w.-]*{_STEM}\d+c\d+z", "", marked.text) if conversation.tools else ""
+    unmarked = re.sub(rf"(?<![\w.-])[\w.-]*{_STEM}\d+c\d+z", "", marked.text) if conversation.tools else ""
     if any(isinstance(tool, dict) and str(tool.get("name", "")) not in unmarked for tool in names):
         notes.add("the chat template leaves out the list of tools, so the model does not see it in training")
     return notes

@@ -41,6 +41,12 @@ def prepare_data(recipe: Recipe, tokenizer: HfTokenizer) -> Data:
     identity = tokenizer_digest(tokenizer)
     train, description = _prepare(recipe, recipe.train_loader, "train_loader", tokenizer, identity)
     notices = [f"train data: {notice}" for notice in description["notices"]]
+    is_plain = description["prompt_format"]["kind"] == "plain"
+    if is_plain and tokenizer.chat_template and "chat" not in recipe.train_loader.dataset.model_fields_set:
+        notices.append(
+            "train data: each response directly follows its prompt, without the tokenizer's chat template. For a chat "
+            "model, set train_loader.dataset.chat: true; to keep it so, set it to false"
+        )
     evals = {}
     for index, loader in enumerate(recipe.eval_loader):
         key = f"eval_loader.{index}" if len(recipe.eval_loader) > 1 else "eval_loader"

@@ -34,16 +34,19 @@ def read_rows(file: DataFile, is_header: HeaderTest | None, tally: Tally) -> Ite
     return read_table(file, is_header, tally) if format_ == "table" else _text(file, tally)
 
 
-def without_gaps(value: Any) -> Any:
+def _without_gaps(value: Any) -> Any:
     """Arrow gives every object the keys of all the others, set to null. Those were never in the data."""
     if isinstance(value, dict):
-        return {key: without_gaps(item) for key, item in value.items() if item is not None}
-    return [without_gaps(item) for item in value] if isinstance(value, list) else value
+        return {key: _without_gaps(item) for key, item in value.items() if item is not None}
+    return [_without_gaps(item) for item in value] if isinstance(value, list) else value
 
 
 def from_arrow(row: dict[str, Any]) -> dict[str, Any]:
-    is_nan = lambda value: isinstance(value, float) and math.isnan(value)  # noqa: E731
-    return {name: None if is_nan(value) else without_gaps(value) for name, value in row.items()}
+    """A missing cell may be NaN, as pandas writes it."""
+    return {
+        name: None if isinstance(value, float) and math.isnan(value) else _without_gaps(value)
+        for name, value in row.items()
+    }
 
 
 def _format_of(file: DataFile) -> str:

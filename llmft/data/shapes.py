@@ -115,6 +115,12 @@ class Shapes:
                 + (" Pairs need objective.name: dpo." if "chosen" in self._columns and not pairs else "")
             )
         self._layouts: dict[tuple[tuple[str, ...], tuple[str, ...]], dict[str, str]] = {}
+        self._unseen = set(map(_plain, self._columns.values()))
+
+    def check_columns_were_found(self) -> None:
+        """After the last row: an optional column may be missing from some rows, but not from all."""
+        for names, _ in self._layouts if self._unseen else ():
+            raise RecipeError(f"{self._key}: {self._advice(names)}")
 
     def fits(self, names: Iterable[str]) -> bool:
         """Whether these could be a table's header."""
@@ -169,7 +175,8 @@ class Shapes:
 
     def _layout(self, row: dict[str, Any]) -> dict[str, str]:
         """Which column holds each field."""
-        names, filled = tuple(row), tuple(name for name, value in row.items() if value is not None and value != "")
+        names = tuple(row)
+        filled = tuple(name for name, value in row.items() if (value if isinstance(value, str) else value is not None))
         if layout := self._layouts.get((names, filled)):
             return layout
         # A table that mixes kinds of row has every column in every row, so the filled ones decide.
@@ -179,7 +186,13 @@ class Shapes:
             is_only_text = layout and not (whole and set(whole.values()) & set(filled))
             layout = layout if is_only_text and not _NOT_BESIDE_TEXT & set(map(_plain, filled)) else whole
         if layout is None:
+            for earlier in self._layouts.values():
+                lacks = [column for column in earlier.values() if column not in names]
+                raise BadRow(
+                    f"the row lacks {_listed(map(repr, lacks))}, which earlier rows have. It has: {_listed(names)}."
+                )
             raise UnknownColumns(self._advice(names))
+        self._unseen -= set(map(_plain, names))
         if len(self._layouts) < 64:  # keys that differ in every row must not fill the memory, or the screen
             self._layouts[names, filled] = layout
             self._tell_unused([name for name in names if name not in layout.values()], layout, filled)
@@ -207,10 +220,8 @@ class Shapes:
                     layout[field] = column
             if not layout.keys() >= set(shape.needs):
                 continue
-            # Half a prompt/response row must not pass as plain text, nor a mistyped optional column go unnoticed.
-            if "text" in layout and not mapped and _NOT_BESIDE_TEXT & set(map(_plain, names)):
-                continue
-            if None not in mapped.values():
+            # Half a prompt/response row must not pass as plain text.
+            if "text" not in layout or mapped or not _NOT_BESIDE_TEXT & set(map(_plain, names)):
                 return layout
         return None
 
@@ -235,7 +246,7 @@ class Shapes:
         have = f"The columns are: {_listed(names)}."
         plain = set(map(_plain, names))
         for field, column in self._columns.items():
-            if _plain(column) not in plain:
+            if _plain(column) in self._unseen - plain:
                 suggestion = did_you_mean(column, map(str, names))
                 return f"there is no column '{column}', which {self._key}.columns.{field} names. {have}{suggestion}"
         if not self._pairs and plain >= {"chosen", "rejected"}:

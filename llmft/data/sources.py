@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import io
 import json
 import os
 import posixpath
@@ -12,7 +13,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -49,7 +50,8 @@ class Files:
         parts: list[Any] = [self.notices]
         for file in self.files:
             with storage.open_file(file.local) as content:
-                parts.append([file.name, file.format, hashlib.file_digest(content, "sha256").hexdigest()])  # type: ignore[arg-type]
+                digest = hashlib.file_digest(cast(io.BufferedReader, content), "sha256")
+            parts.append([file.name, file.format, digest.hexdigest()])
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def rows(self, is_header: HeaderTest | None, tally: Tally) -> Iterator[Row]:

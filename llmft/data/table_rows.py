@@ -109,9 +109,13 @@ def _find_header(file: DataFile, is_header: HeaderTest | None) -> tuple[_Dialect
             sample.extend(islice(_records(file, _Dialect(delimiter), strict=False), _SAMPLE))
         sample = [record for record in sample if record.cells]
         widths = Counter(len(record.cells) for record in sample)
+        filled_above: set[int] = set()
         for record in sample:
             names, width = [cell.strip() for cell in record.cells], len(record.cells)
             fits = bool(is_header and is_header(names))
+            if is_header and width > 1 and width in filled_above and any(is_header([name]) for name in names):
+                fits = False  # only a row in which some cell happens to say "text"
+            filled_above |= {width} if all(names) else set()
             is_table = width > 1 and all(len(name) < 100 for name in names)
             named = min(sum(map(bool, names)), 2)
             # One-column files, where a delimiter is only punctuation, fall to the last of these.
@@ -132,8 +136,9 @@ def _find_header(file: DataFile, is_header: HeaderTest | None) -> tuple[_Dialect
 def _refined(file: DataFile, dialect: _Dialect, header: _Record, tally: Tally) -> _Dialect:
     if len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:]):
         rows = [record for record in islice(_records(file, dialect, False), _SAMPLE) if record.line > header.line]
-        if all(cell[:1] in ("", " ") for record in rows for cell in record.cells[1:2]):
-            tally.tell(f"{file.name}: a space follows each {dialect.delimiter!r}, and is not read as part of the cell")
+        starts = [cell[0] for record in rows for cell in record.cells[1:2] if cell]
+        if starts.count(" ") * 2 > len(starts):
+            tally.tell(f"{file.name}: spaces after a {dialect.delimiter!r} are not read as part of the cell")
             dialect = replace(dialect, is_spaced=True)
     # Many programs write tab-separated files with no quoting at all, so that a cell may simply begin with a quote.
     if dialect.delimiter == "\t" and not _is_regular(file, dialect, header):

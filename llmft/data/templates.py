@@ -1,8 +1,9 @@
 """Renders a chat template, and learns its habits by trying it on short conversations."""
 
 import json
-import os
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +27,11 @@ _RETURNS = {"role": "tool", "name": "probe", "tool_call_id": "call00001", "conte
 _DONE = {"role": "assistant", "content": "Done."}
 
 
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    differences = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))
+
+
 class Template:
     def __init__(self, tokenizer: HfTokenizer) -> None:
         if not template_texts(tokenizer):
@@ -34,6 +40,7 @@ class Template:
                 f"model's instruct version, or {OTHER_TEMPLATE}."
             )
         self._tokenizer = tokenizer
+        self.eos: str = tokenizer.eos_token
         self.tokens = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items()}
         self.tokens = {text: id_ for text, id_ in self.tokens.items() if text.strip()}
         odd = sorted((text for text in self.tokens if not re.fullmatch(TAG, text)), key=len, reverse=True)
@@ -42,15 +49,15 @@ class Template:
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None, prompt: bool = False) -> str:
         """With `prompt`, the text after which the model answers."""
-        if any("tool_calls" in message for message in messages) and self._wants_json_strings:
-            messages = [_with_json_strings(message) for message in messages]
+        if any("tool_calls" in message for message in messages):
+            messages = [_respelled(message, *self._call_spelling) for message in messages]
         return self._apply(messages, tools, prompt)
 
     def shared_start(self, first: str, second: str) -> str:
         """What both begin with, without cutting a tag or a word in two."""
         if second.startswith(first):
             return first
-        length = len(os.path.commonprefix([first, second]))
+        length = shared_length(first, second)
         for piece in self._piece.finditer(first):
             other = self._piece.match(second, piece.start())
             if piece.end() > length or not other or other.end() != piece.end():
@@ -64,8 +71,9 @@ class Template:
             last = self._after(_ANSWER, [_ASKS, _ANSWERS])
             asked = self._after(_QUESTION, [_ASKS], prompt=True)
         except BadRow as error:
+            reason = str(error).partition(" Change the row")[0]
             raise DataError(
-                f"The chat template cannot be used, even for one question and one answer: {error} To use another, "
+                f"The chat template cannot be used, even for one question and one answer: {reason} To use another, "
                 f"{OTHER_TEMPLATE}."
             ) from None
         try:
@@ -79,14 +87,13 @@ class Template:
 
         if closing := self.shared_start(last, earlier).strip():
             tags = self._tag.findall(closing)
-            eos = self._tokenizer.eos_token
-            return [eos if eos in tags else tags[-1] if tags else closing], None
+            return [self.eos if self.eos in tags else tags[-1] if tags else closing], None
         following = [tag.group()] if (tag := self._tag.match(earlier.lstrip())) else []
         if tags := self._tag.findall(last):  # the last answer has an end token of its own
             return [tags[0], *following], None
         if following and following[0] in self.tokens:  # an answer ends where the model calls on the next speaker
             return following, following[0]
-        return [], self._tokenizer.eos_token
+        return [], self.eos
 
     @cached_property
     def call_ends(self) -> tuple[list[str], str | None]:
@@ -108,18 +115,22 @@ class Template:
         return [*self._tag.findall(last)[-1:], *ends], None
 
     @cached_property
-    def _wants_json_strings(self) -> bool:
-        """Most templates serialise a call's arguments themselves. The rest fail on an object, or print Python's."""
-        try:
-            with_object = self._apply([_ASKS, _CALLS], _TOOLS, False)
-        except BadRow:
-            with_object = ""
-        if _VALUE in with_object and f"'{_VALUE}'}}" not in with_object:
-            return False
-        try:
-            return f'"{_VALUE}"' in self._apply([_ASKS, _with_json_strings(_CALLS)], _TOOLS, False)
-        except BadRow:
-            return False
+    def _call_spelling(self) -> tuple[bool, bool]:
+        """Whether to give a call's arguments as a JSON string, and whether to leave out its empty content.
+
+        Most templates serialise the arguments themselves; the rest fail on an object, or print it as Python does.
+        Some fail without a content, and some write an empty block for an empty one.
+        """
+        for as_string in (False, True):
+            lengths = {}
+            for is_bare in (False, True):
+                with suppress(BadRow):
+                    text = self._apply([_ASKS, _respelled(_CALLS, as_string, is_bare)], _TOOLS, False)
+                    if _VALUE in text and f"'{_VALUE}'}}" not in text and f'\\"{_VALUE}' not in text:
+                        lengths[is_bare] = len(text)
+            if lengths:
+                return as_string, min(lengths, key=lengths.__getitem__)
+        return False, False
 
     def _after(self, text: str, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
         _, found, rest = self.render(messages, tools, prompt).rpartition(text)
@@ -134,13 +145,21 @@ class Template:
             )
         except Exception as error:  # a template is a program, and can raise anything
             reason = str(error).strip().rstrip(".")[:300]
-            raise BadRow(f"the chat template refuses the conversation: {reason}.") from None
+            uses_tools = any("tool_calls" in message or message["role"] == "tool" for message in messages)
+            hint = " It may not support tool calls." if uses_tools else ""
+            raise BadRow(
+                f"the chat template refuses the conversation: {reason}.{hint} Change the row, or {OTHER_TEMPLATE}."
+            ) from None
         return text
 
 
-def _with_json_strings(message: Message) -> Message:
+def _respelled(message: Message, as_string: bool, is_bare: bool) -> Message:
     def convert(function: dict[str, Any]) -> dict[str, Any]:
         return {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}
 
-    calls = [{**call, "function": convert(call["function"])} for call in message.get("tool_calls", ())]
-    return {**message, "tool_calls": calls} if calls else message
+    if "tool_calls" not in message:
+        return message
+    message = {key: value for key, value in message.items() if key != "content" or value or not is_bare}
+    if as_string:
+        message["tool_calls"] = [{**call, "function": convert(call["function"])} for call in message["tool_calls"]]
+    return message

@@ -79,7 +79,7 @@ def tokenizer_from_files(files: dict[str, bytes], trust_remote_code: bool = Fals
 def tokenizer_digest(tokenizer: HfTokenizer) -> str:
     """Changes with anything that could change an id, and not with the place that the tokenizer came from."""
     sample = tokenizer(" A sample,\n1 ")["input_ids"]  # also clears truncation and padding left by an earlier call
-    switches = {key: value for key, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
+    switches: dict[str, Any] = {key: value for key, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
     for key in ("is_local", "local_files_only"):
         switches.pop(key, None)
     switches |= {key: getattr(tokenizer, key, None) for key in ("split_special_tokens", "sanitize_control_tokens")}

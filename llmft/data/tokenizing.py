@@ -75,6 +75,7 @@ class Tokenizing:
             if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ROWS:
                 yield batch
                 batch, characters = [], 0
+        shapes.check_columns_were_found()
         yield batch
 
     def _formatted(self, row: Row, shapes: Shapes, encoder: Encoder) -> tuple[Formatted, ...] | None:
