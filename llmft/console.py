@@ -33,6 +33,13 @@ def warn(text: str) -> None:
         print(f"warning: {printable(text)}", file=sys.stderr, flush=True)
 
 
+def report(error: BaseException) -> None:
+    """The last words of a command that did not finish."""
+    label = "stopped" if getattr(error, "exit_status", 1) > 128 else "error"
+    show_cursor = "\x1b[?25h" if sys.stderr.isatty() else ""  # a progress bar may have been cut off
+    print(f"{show_cursor}{label}: {printable(str(error))}", file=sys.stderr, flush=True)
+
+
 def format_bytes(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:

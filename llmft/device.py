@@ -6,7 +6,6 @@ import platform
 import resource
 import sys
 
-import psutil
 import torch
 
 from llmft.errors import LayoutError
@@ -24,8 +23,13 @@ def claim_device(local_rank: int) -> torch.device:
         return torch.device("cpu")
     if local_rank >= visible_gpus():
         raise LayoutError(f"there are more ranks on this node than its {visible_gpus()} GPUs. Lower --nproc.")
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+    make_current(device := torch.device("cuda", local_rank))
+    return device
+
+
+def make_current(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 def backend_for(device: torch.device) -> str:
@@ -46,6 +50,12 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype if is_mixed else None, enabled=is_mixed, cache_enabled=False)
 
 
+def seed(device: torch.device, value: int) -> None:
+    torch.default_generator.manual_seed(value)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(value)
+
+
 def can_pin(device: torch.device) -> bool:
     return device.type == "cuda"
 
@@ -59,13 +69,6 @@ def return_freed_memory(device: torch.device) -> None:
 def dedicated_memory(device: torch.device) -> int | None:
     """The bytes that a rank can count on, or None on a CPU, whose memory is shared with everything else."""
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
-
-
-def free_memory(device: torch.device) -> int:
-    if device.type != "cuda":
-        return psutil.virtual_memory().available
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def peak_memory(device: torch.device) -> int:

@@ -45,11 +45,12 @@ class TrainingError(LlmftError):
 
 
 class Interrupted(LlmftError):
-    """A signal stopped the run, after it was saved."""
+    """A signal stopped the run. If training had begun, it was saved first."""
 
-    def __init__(self, message: str, signal_number: int = 15) -> None:
+    def __init__(self, message: str, signal_number: int = 15, is_saved: bool = True) -> None:
         super().__init__(message)
         self.exit_status = 128 + signal_number
+        self.is_saved = is_saved
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

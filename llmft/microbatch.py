@@ -1,10 +1,27 @@
-"""The tensors of one forward pass."""
+"""What goes into one forward pass, and what comes out."""
 
 import dataclasses
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Format:
+    """How the model and its layout need examples laid out."""
+
+    packed: bool = True
+    shares_prefixes: bool = True
+    whole_sequences: bool = False
+    """Also run the tokens that predict no target, for a loss or a position encoding that depends on them."""
+    length_multiple: int = 1
+    same_shapes: bool = False
+    """All of a step's microbatches have one shape, as a pipeline needs."""
+    fewest_microbatches: int = 1
+    most_examples: int | None = None
+    """In one microbatch."""
 
 
 @dataclass(frozen=True)
@@ -24,11 +41,12 @@ class Microbatch:
     position_ids: Tensor
     attention_mask: Tensor | None
     segments: tuple[Segment, ...] | None
-    multiplicity: Tensor
-    """For each position of the flattened rows, the sequences that have it: 0 for padding, over 1 in a shared prefix."""
+    sequences: int
+    sequence_at: Tensor
+    """For each position of the flattened rows, the first sequence that has it; -1 for padding."""
 
     predict_at: Tensor
-    """The flat positions whose next token is needed. There is always at least one."""
+    """The flat positions whose next token is needed. In order, and never empty."""
     labels: Tensor
     """The token that follows each of `predict_at`."""
     target_prediction: Tensor
@@ -48,3 +66,12 @@ class Microbatch:
 
     def _tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+
+class Scores(NamedTuple):
+    log_probs: Tensor
+    """Of each of the microbatch's `labels`, in fp32."""
+    likeliest: Tensor
+    """The model's own choice at each of `predict_at`. Not computed in training."""
+    balance_losses: Tensor | None = None
+    """Each sequence's expert load-balancing loss, when that is asked for."""

@@ -150,6 +150,10 @@ class Topology:
         assert self.mesh is not None
         return self.mesh.get_group(axis)
 
+    def use_device(self) -> None:
+        """Call this in each new thread, which would otherwise open a context on the first GPU."""
+        devices.make_current(self.device)
+
     def new_channel(self) -> Channel:
         """A channel of its own for a background thread."""
         return _open_channel(self.rank, self.world_size)

@@ -69,6 +69,7 @@ class Progress(_Record):
     eval_loss: float | None = None
     best_eval_loss: float | None = None
     best_step: int | None = None
+    best_epoch: int | None = None
     evals_since_best: int = 0
 
 

@@ -1,6 +1,8 @@
 """The `llmft` command. Each subcommand imports what it needs only after its arguments and recipe are checked."""
 
+import os
 import sys
+import time
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +13,7 @@ from llmft import console
 from llmft.config.loading import load_recipe
 from llmft.config.paths import check_paths
 from llmft.errors import LlmftError
+from llmft.launch.commands import run_training
 
 app = typer.Typer(
     help="Fine-tune Hugging Face causal language models from a YAML recipe.",
@@ -23,6 +26,7 @@ app = typer.Typer(
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
 Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A recipe, a run's save_folder or one checkpoint.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")]
+Ranks = Annotated[int | None, typer.Option("--nproc", metavar="N", help="Default: every GPU, or one CPU process.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, to standard output.")]
 
 
@@ -30,6 +34,12 @@ class Dtype(StrEnum):
     float32 = "float32"
     bfloat16 = "bfloat16"
     float16 = "float16"
+
+
+@app.command()
+def train(recipe: RecipePath, overrides: Overrides = None, nproc: Ranks = None) -> None:
+    """Fine-tune a model. Under torchrun, this joins that job."""
+    run_training(load_recipe(recipe, overrides or ()), nproc)
 
 
 @app.command()
@@ -62,5 +72,8 @@ def main() -> None:
     try:
         app(prog_name="llmft")
     except LlmftError as error:
-        print(f"error: {console.printable(str(error))}", file=sys.stderr)
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            console.report(error)
+        else:  # every rank has this error; torchrun would end the one that prints it as soon as another exits
+            time.sleep(2)
         sys.exit(error.exit_status)

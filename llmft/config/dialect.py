@@ -68,6 +68,10 @@ REFUSED_KEYS = {
         "run_timeout": "there is no such callback; send SIGTERM, which saves and stops",
         "load_checkpoint": "use load_path instead",
     },
+    "callbacks.generate_callback": dict.fromkeys(
+        ("do_sample", "temperature", "top_k", "top_p"),
+        "samples are greedy, so that they compare across steps; remove it",
+    ),
     "callbacks.hf_checkpointer": {"mlflow_registered_model_name": "MLflow is not supported"},
     "loggers": dict.fromkeys(
         ("mlflow", "tensorboard", "inmemory", "mosaicml"), "this logger is not supported; use wandb or metrics.jsonl"

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import field_validator
 
 from llmft.config.durations import Duration, Time
-from llmft.config.section import Count, Integer, NonNegative, Positive, Section, Text, Texts
+from llmft.config.section import Count, Integer, NonNegative, Section, Text, Texts
 
 TimeUnit = Literal["seconds", "minutes", "hours", "days"]
 
@@ -57,10 +57,6 @@ class GenerateCallback(Section):
     """Default: at each evaluation."""
     max_new_tokens: Count = 64
     """The longest answer."""
-    do_sample: bool = False
-    """Sample instead of taking the likeliest token."""
-    temperature: Positive = 1.0
-    """For sampling."""
 
 
 class Callbacks(Section):

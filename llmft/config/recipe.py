@@ -150,6 +150,8 @@ class Recipe(Section):
         for key, is_set in (("save_best", self.save_best), ("callbacks.early_stopper", self.callbacks.early_stopper)):
             if is_set and not ((holds_out or self.eval_loader) and self.eval_interval.amount):
                 raise ValueError(f"{key} needs evaluations; add eval_loader or train_loader.dataset.eval_fraction")
+        if self.model.router_aux_loss_coef and self.objective.name == "dpo":
+            raise ValueError("model.router_aux_loss_coef does not work with objective.name: dpo; remove it")
         if self.autoresume and (self.save_overwrite or self.save_weights_only):
             other = "save_overwrite" if self.save_overwrite else "save_weights_only"
             raise ValueError(f"autoresume needs the training state that {other} throws away; remove one of the two")

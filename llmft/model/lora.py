@@ -48,6 +48,11 @@ def config_as_json(config: LoraConfig) -> dict[str, Any]:
     return json.loads(json.dumps(config.to_dict(), default=sorted))
 
 
+def adapter_config(model: Any) -> dict[str, Any] | None:
+    """As PEFT has resolved it for this model; None without adapters."""
+    return config_as_json(model.peft_config[ADAPTER]) if isinstance(model, PeftModel) else None
+
+
 def train_new_tokens(config: LoraConfig, model: PreTrainedModel, token_ids: list[int]) -> None:
     """Make the new rows of the embedding, and of an untied head, trainable."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()

@@ -19,6 +19,7 @@ from transformers.core_model_loading import (
     WeightRenaming,
     dot_natural_key,
     rename_source_key,
+    revert_weight_conversion,
 )
 
 from llmft.model.tensor_files import TensorFiles
@@ -42,6 +43,11 @@ class Conversion:
     first_parameter: str
     stored: dict[str, list[str]]
     """The stored names, by the converter's source pattern."""
+
+
+def as_stored(model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Parameters of the plain model as `save_pretrained` would store them."""
+    return dict(revert_weight_conversion(model, tensors)) if tensors else {}
 
 
 class BaseWeights:
@@ -92,6 +98,29 @@ class BaseWeights:
                 part = tuple(s for dim, s in enumerate(within(placement.box, common)) if dim != placement.stacked_dim)
                 tensor[within(box, common)] = self.files.read(placement.stored, part).view(shape_of(common))
         return tensor
+
+    def parameters_by_stored(self) -> dict[str, tuple[str, ...]]:
+        """For each stored tensor that the model loads, the parameters that it becomes."""
+        parameters: dict[str, list[str]] = defaultdict(list)
+        for name, placements in self.placements.items():
+            for placement in placements:
+                parameters[placement.stored].append(name)
+        for name, conversion in self.conversions.items():
+            for stored in (stored for names in conversion.stored.values() for stored in names):
+                parameters[stored].append(name)
+        return {stored: tuple(names) for stored, names in parameters.items()}
+
+    def as_stored(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The reverse of `read`: whole parameters as the tensors of these files. An embedding may have grown."""
+        stored = as_stored(self._model, {name: tensor for name, tensor in tensors.items() if name in self.conversions})
+        for name, tensor in tensors.items():
+            placements = self.placements.get(name, [])
+            for placement in placements:
+                part = tensor[placement.box] if len(placements) > 1 else tensor
+                stored[placement.stored] = (
+                    part if placement.stacked_dim is None else part.squeeze(placement.stacked_dim)
+                )
+        return stored
 
     def close(self) -> None:
         self._converted = {}

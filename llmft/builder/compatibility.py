@@ -1,0 +1,100 @@
+"""Checks the data against the model, and chooses how its examples are laid out."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from llmft import console
+from llmft.builder.model import Blueprint
+from llmft.config.recipe import Recipe
+from llmft.data.preparing import Data
+from llmft.errors import ModelError, RecipeError
+from llmft.microbatch import Format
+from llmft.model.skeleton import meta_model
+from llmft.model.weights import BaseWeights
+from llmft.topology import Degrees
+
+
+def check_data_fits(blueprint: Blueprint, data: Data) -> None:
+    config = blueprint.base.config.get_text_config()
+    largest = max(int(examples.used_token_ids[-1]) for examples in (data.train, *data.evals.values()))
+    if largest >= blueprint.vocab_size:
+        raise ModelError(
+            f"the data has token id {largest}, but the model's embedding has {blueprint.vocab_size} rows. Use the "
+            "model's own tokenizer, or set model.allow_embedding_resizing: true."
+        )
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if limit and 0 < limit < (longest := longest_sequence(data)):
+        problem = f"an example has {longest} tokens, but the model has {limit} positions."
+        kinds = {rope.get("rope_type") for rope in _ropes(config)}
+        if not kinds or "dynamic" in kinds:  # dynamic scaling would make one example depend on those before it
+            raise RecipeError(f"max_seq_len: {problem} Set max_seq_len: {limit}.")
+        console.warn(f"{problem} It will be trained beyond what it knows; max_seq_len: {limit} avoids that")
+
+
+def longest_sequence(data: Data) -> int:
+    return max(examples.longest_sequence for examples in (data.train, *data.evals.values()))
+
+
+def choose_format(recipe: Recipe, blueprint: Blueprint, degrees: Degrees, longest: int) -> Format:
+    # LongRoPE switches its frequencies for a whole pass once any position in it is past the original length.
+    ropes = _ropes(blueprint.base.config.get_text_config())
+    switches = any(
+        r.get("rope_type") == "longrope" and longest > r.get("original_max_position_embeddings", 0) for r in ropes
+    )
+    if switches:
+        console.notice("this model's positions depend on the length of a pass, so each example runs alone")
+    per_token_loss = recipe.model.router_aux_loss_coef > 0
+    return Format(
+        packed=blueprint.shortcuts.packs,
+        shares_prefixes=recipe.share_prefixes and not per_token_loss,
+        whole_sequences=switches or per_token_loss,
+        length_multiple=1 if switches and not blueprint.shortcuts.packs else 8 * degrees.tensor,
+        same_shapes=degrees.pipeline > 1,
+        fewest_microbatches=degrees.pipeline if degrees.pipeline == 1 else 2 * degrees.pipeline,
+        most_examples=1 if switches else None,
+    )
+
+
+def warn_of_untrained_tokens(blueprint: Blueprint, trainable: set[str], tokenizer: Any, data: Data) -> None:
+    """Base models often carry chat tokens that pretraining never saw. With a frozen embedding they stay noise."""
+    base = blueprint.base
+    added = {index: str(token) for index, token in tokenizer.added_tokens_decoder.items()}
+    used = sorted(added.keys() & set(data.train.used_token_ids.tolist()) - set(blueprint.new_token_ids))
+    if not used or not base.pretrained:
+        return
+    model = meta_model(base.config, base.trust_remote_code)
+    weights, embedding = BaseWeights(base.files, model), model.get_input_embeddings()
+    names = [name for name, p in model.named_parameters(remove_duplicate=False) if p is embedding.weight]
+    layers = [name.split(".")[-2] for name in names]
+    if any(f".{layers[0]}." in f".{name}" for name in trainable):
+        return
+    name = next(name for name in names if name in weights)
+    rows, width = weights.shapes[name]
+    unused = [index for index in added if index not in used][-32:] + list(range(len(tokenizer), rows))[:32]
+
+    def read(indices: list[int]) -> torch.Tensor:
+        parts = [weights.read(name, (slice(i, i + 1), slice(0, width))) for i in indices if i < rows]
+        return torch.cat([torch.empty(0, width), *parts]).float()
+
+    own, ordinary = read(used), read(list(range(0, rows, max(rows // 64, 1))))
+    is_blank = own.norm(dim=1) < 0.05 * ordinary.norm(dim=1).median()
+    # Rows that never got a gradient of their own drift together.
+    is_like_unused = (F.normalize(own) @ F.normalize(read(unused)).T > 0.98).any(dim=1)
+    weights.close()
+    if untrained := [index for index, flag in zip(used, is_blank | is_like_unused, strict=False) if flag]:
+        head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
+        saved = ", ".join(dict.fromkeys([layers[0], head.rpartition(".")[2]]))
+        tying = " with ensure_weight_tying: true" if len(names) > 1 else ""
+        console.warn(
+            f"the data uses {', '.join(added[index] for index in untrained)}, which this base model seems never to "
+            "have trained, and the embedding is frozen, so it may not learn to use them or to stop. Set "
+            f"model.lora.args.modules_to_save: [{saved}]{tying}, or start from the model's instruct version"
+        )
+
+
+def _ropes(config: Any) -> list[dict[str, Any]]:
+    parameters = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
+    return by_layer_type or ([parameters] if parameters else [])

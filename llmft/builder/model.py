@@ -1,0 +1,138 @@
+"""What happens to a model, in order: first all that needs no weights, then the loading."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+from peft import LoraConfig
+
+from llmft import console
+from llmft import device as devices
+from llmft.builder.layout import check_layout_is_possible, lay_out_model, prove_layout
+from llmft.config.recipe import Recipe
+from llmft.errors import RecipeError
+from llmft.model.base import Base
+from llmft.model.initial_values import InitialValues
+from llmft.model.lora import adapter_repository, lora_config, train_new_tokens
+from llmft.model.probing import Twin, prove_shortcuts
+from llmft.model.quantizing import quantize_layers
+from llmft.model.scorer import Scorer, Shortcuts
+from llmft.model.skeleton import Skeleton, block_list, build_skeleton, meta_model
+from llmft.optim.optimizer import check_patterns_match
+from llmft.parallel.parameters import LocalParameters, local
+from llmft.parallel.passes import Passes
+from llmft.topology import Degrees, Topology
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that is decided from the model's config alone."""
+
+    base: Base
+    lora: LoraConfig | None
+    vocab_size: int
+    new_token_ids: list[int]
+    twin: Twin | None
+    shortcuts: Shortcuts
+
+
+@dataclass(frozen=True)
+class BuiltModel:
+    passes: Passes
+    parameters: LocalParameters
+    trainable_shapes: dict[str, tuple[int, ...]]
+    """Whole shapes, over all stages."""
+    total_parameters: int
+
+
+def draw_blueprint(
+    recipe: Recipe, base: Base, degrees: Degrees, tokenizer_size: int = 0, new_token_ids: list[int] | None = None
+) -> Blueprint:
+    plain = meta_model(base.config, base.trust_remote_code)
+    check_layout_is_possible(recipe, base, plain, degrees)
+    if recipe.model.router_aux_loss_coef and not hasattr(base.config, "output_router_logits"):
+        raise RecipeError(
+            f"model.router_aux_loss_coef: a {base.config.model_type} model has no router. Remove the key."
+        )
+    if recipe.model.config_overrides.keys() & {"output_router_logits", "router_aux_loss_coef"}:
+        raise RecipeError("model.config_overrides: set the router's loss with model.router_aux_loss_coef instead.")
+
+    rows, new_ids = plain.get_input_embeddings().weight.shape[0], list(new_token_ids or [])
+    if recipe.model.allow_embedding_resizing:
+        new_ids = sorted({*new_ids, *range(rows, tokenizer_size)})
+    lora = lora_config(recipe.model)
+    if lora and new_ids:
+        train_new_tokens(lora, plain, new_ids)
+
+    twin = Twin.of(base, degrees.tensor)
+    blocks = block_list(plain)
+    runs_plainly = degrees.tensor == degrees.pipeline == 1 and not (recipe.compile or recipe.model.router_aux_loss_coef)
+    shortcuts, notices = prove_shortcuts(
+        base, twin, may_trim=runs_plainly and hasattr(blocks[-1:] and blocks[-1], "mlp")
+    )
+    for notice in notices:
+        console.notice(notice)
+    return Blueprint(base, lora, max(rows, max(new_ids, default=0) + 1), new_ids, twin, shortcuts)
+
+
+def make_skeleton(recipe: Recipe, blueprint: Blueprint, dtype: torch.dtype, with_weights: bool) -> Skeleton:
+    """The meta model with its adapters: frozen weights in `dtype` or 4 bits, trainable ones in fp32."""
+    skeleton = build_skeleton(
+        blueprint.base,
+        blueprint.lora,
+        vocab_size=blueprint.vocab_size,
+        dtype=dtype,
+        attention=blueprint.shortcuts.attention,
+        with_weights=with_weights,
+    )
+    trainable = {name: parameter for name, parameter in skeleton.model.named_parameters() if parameter.requires_grad}
+    check_patterns_match(recipe.optimizer, trainable)
+    for name, parameter in trainable.items():
+        if any(re.search(pattern, name) for pattern in recipe.optimizer.disable_grad):
+            if not recipe.model.pretrained or name not in skeleton.origins:
+                raise RecipeError(
+                    f"optimizer.disable_grad: {name} is not in the base model, and frozen weights are not saved. "
+                    "Narrow the pattern; to choose layers for LoRA, use target_modules or exclude_modules."
+                )
+            parameter.requires_grad_(False)
+        else:
+            parameter.data = parameter.data.float()
+    if not any(parameter.requires_grad for parameter in trainable.values()):
+        raise RecipeError("optimizer.disable_grad freezes every parameter. Narrow the patterns.")
+    return skeleton
+
+
+def assemble(
+    recipe: Recipe, blueprint: Blueprint, skeleton: Skeleton, topology: Topology, dtype: torch.dtype
+) -> BuiltModel:
+    """The skeleton in its layout, still on meta."""
+    shapes = {name: tuple(p.shape) for name, p in skeleton.model.named_parameters() if p.requires_grad}
+    total = sum(
+        p.numel() * (2 if name.endswith(".codes") else not name.endswith(".scales"))
+        for name, p in skeleton.model.named_parameters()
+    )
+    scorer = Scorer(skeleton.model, skeleton.transformer, blueprint.shortcuts, recipe.model.router_aux_loss_coef > 0)
+    passes, parameters = lay_out_model(scorer.train(), blueprint.twin, recipe, topology, dtype)
+    return BuiltModel(passes, parameters, shapes, total)
+
+
+def build_model(recipe: Recipe, blueprint: Blueprint, topology: Topology) -> BuiltModel:
+    dtype = devices.compute_dtype(recipe.precision, topology.device)
+    prove_layout(blueprint.twin, blueprint.shortcuts, recipe, topology)
+    skeleton = make_skeleton(recipe, blueprint, dtype, with_weights=True)
+    for notice in quantize_layers(skeleton) if recipe.model.quantization else ():
+        console.notice(notice)
+    adapter = adapter_repository(recipe.model)
+    values = InitialValues(blueprint.base, skeleton, recipe.seed, blueprint.lora, adapter, blueprint.new_token_ids)
+    model = assemble(recipe, blueprint, skeleton, topology, dtype)
+
+    parameters = model.parameters
+    parameters.allocate(offloads=bool(recipe.fsdp_config and recipe.fsdp_config.cpu_offload))
+    values.fill({name: parameters.shard(name) for name in parameters.by_name}, topology.device)
+    for module in skeleton.model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(topology.device))
+    tensors = [*skeleton.model.named_parameters(), *skeleton.model.named_buffers()]
+    assert not (left := [name for name, tensor in tensors if local(tensor).is_meta]), f"still on meta: {left}"
+    topology.channel.barrier()  # ranks download and read at different speeds, which must not count as a hung step
+    return model

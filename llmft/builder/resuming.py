@@ -1,0 +1,104 @@
+"""Decides where a run starts from, and refuses a checkpoint that belongs to another run."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from llmft import console
+from llmft.checkpoint.reading import Checkpoint, newest_checkpoint, open_checkpoint
+from llmft.checkpoint.run_folder import RunFolder
+from llmft.checkpoint.state import RunIdentity
+from llmft.config.recipe import Recipe
+from llmft.errors import CheckpointError
+from llmft.topology import Channel
+
+_ADAPTER_KEYS = (
+    "r",
+    "lora_alpha",
+    "use_rslora",
+    "use_dora",
+    "rank_pattern",
+    "alpha_pattern",
+    "trainable_token_indices",
+)
+_START_ANEW = "To start a new run, choose another save_folder or set save_overwrite: true without autoresume."
+
+
+@dataclass(frozen=True)
+class Start:
+    resumed: Checkpoint | None = None
+    """The whole state continues from here."""
+    initial_weights: Checkpoint | None = None
+    """The trainable weights at step 0."""
+
+
+def find_start(recipe: Recipe, folder: RunFolder, channel: Channel) -> Start:
+    has_checkpoints = channel.from_first(folder.has_checkpoints)
+    if recipe.autoresume and has_checkpoints:
+        if newest := newest_checkpoint(folder.path, channel):
+            return Start(resumed=newest)
+        raise CheckpointError(f"autoresume: every checkpoint in {folder.path} is damaged. {_START_ANEW}")
+
+    loaded = open_checkpoint(recipe.load_path, channel) if recipe.load_path else None
+    start = Start(initial_weights=loaded) if recipe.load_weights_only else Start(resumed=loaded)
+    if has_checkpoints and not recipe.save_overwrite:
+        newest = newest_checkpoint(folder.path, channel) if start.resumed else None
+        if not (newest and start.resumed and os.path.realpath(newest.path) == os.path.realpath(start.resumed.path)):
+            raise CheckpointError(
+                f"save_folder: {folder.path} already holds checkpoints. Set autoresume: true to continue that run, "
+                "or save_overwrite: true to replace it, or choose another save_folder."
+            )
+    return start
+
+
+def check_same_model(checkpoint: Checkpoint, identity: RunIdentity, shapes: dict[str, tuple[int, ...]]) -> None:
+    saved, start = checkpoint.identity, f"{checkpoint.path} cannot be loaded"
+    if saved.base.fingerprint != identity.base.fingerprint:
+        was = saved.base.name + (f" at revision {saved.base.revision}" if saved.base.revision else "")
+        raise CheckpointError(
+            f"{start}: the base model has changed. It was trained on {was}, with other weights or another config than "
+            f"{identity.base.name} has now. Point model.pretrained_model_name_or_path at the original."
+        )
+    if (saved.lora is None) != (identity.lora is None):
+        raise CheckpointError(
+            f"{start}: one of it and the recipe has a LoRA adapter and the other is a full fine-tune. Export it with "
+            "`llmft export-hf`, and name the export as the base model."
+        )
+    for key in _ADAPTER_KEYS if saved.lora and identity.lora else ():
+        before, now = ((lora or {}).get(key) for lora in (saved.lora, identity.lora))
+        _require_same(f"{start}: the adapter's shape has changed", f"model.lora.args.{key}", before, now)
+    stored = {
+        name.removeprefix("model/"): shape for name, shape in checkpoint.shapes.items() if name.startswith("model/")
+    }
+    if differing := sorted(name for name in stored.keys() | shapes.keys() if stored.get(name) != shapes.get(name)):
+        name, what = differing[0], "the adapter's shape has" if identity.lora else "the trainable weights have"
+        raise CheckpointError(
+            f"{start}: {what} changed. {name} is {stored.get(name, 'absent')} there, and {shapes.get(name, 'absent')} "
+            "by the recipe. Restore the recipe's target modules, added tokens and frozen layers."
+        )
+
+
+def check_same_run(checkpoint: Checkpoint, identity: RunIdentity, order_seed: int | None) -> None:
+    saved, start = checkpoint.identity, f"{checkpoint.path} cannot be resumed"
+    from_weights = "To train on from its weights, set load_path and load_weights_only: true, with a new save_folder."
+    if not any(name.startswith("optimizer/") for name in checkpoint.shapes):
+        raise CheckpointError(f"{start}: it was saved with save_weights_only. {from_weights}")
+    _require_same(start, "objective.name", saved.objective, identity.objective)
+    if saved.data_fingerprint != identity.data_fingerprint:
+        raise CheckpointError(
+            f"{start}: the training data has changed (its rows, or the tokenizer, template or max_seq_len that turn "
+            f"them into tokens), so its place in the data means nothing. Restore the data. {from_weights}"
+        )
+    _require_same(start, "optimizer.name", saved.optimizer, identity.optimizer)
+    _require_same(
+        start, "the data order's seed (seed, shuffle, shuffle_seed)", checkpoint.progress.order_seed, order_seed
+    )
+    for key in ("quantization", "config_overrides"):
+        before, now = getattr(saved.base, key), getattr(identity.base, key)
+        _require_same(f"{start}: the base model has changed", f"model.{key}", before, now)
+    console.say(f"Resuming from {checkpoint.path}")
+
+
+def _require_same(start: str, key: str, before: Any, now: Any) -> None:
+    if before != now:
+        raise CheckpointError(f"{start}: {key} was {before} and is now {now}. Set it back. {_START_ANEW}")

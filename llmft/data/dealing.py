@@ -1,0 +1,94 @@
+"""Deals a step's examples to ranks and microbatches, so that the slowest rank finishes as early as it can."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from itertools import count, pairwise
+
+from llmft.examples import Example
+from llmft.microbatch import Format
+from llmft.packing import SHORTEST_SHARED, common_prefix, computed_tokens
+
+Hand = list[int]
+"""The places, in the step, of one microbatch's examples."""
+
+
+def deal(examples: Sequence[Example], ranks: int, capacity: int, form: Format) -> list[list[Hand]]:
+    """For each rank, equally many microbatches of at most `capacity` computed tokens. Some may be empty.
+
+    One example is never split, so a preference pair that is over the capacity gets a microbatch to itself.
+    """
+    sizes = [computed_tokens([example], form) for example in examples]
+    line = _Line(examples, sizes, form)
+
+    def cost(hand: Hand) -> int:
+        return computed_tokens((examples[place] for place in hand), form)
+
+    needed = len(line.cut(capacity))
+    at_least = math.ceil(computed_tokens(examples, form) / capacity) if form.packed else needed
+    for rounds in count(max(math.ceil(min(at_least, needed) / ranks), form.fewest_microbatches)):
+        fitting = []
+        for hands in (line.cut_into(rounds * ranks), _longest_first(sizes, rounds * ranks)):
+            by_cost = sorted(((cost(hand), hand) for hand in hands), reverse=True)
+            most = form.most_examples or len(examples)
+            if all(len(hand) <= most and (tokens <= capacity or len(hand) == 1) for tokens, hand in by_cost):
+                # Ranks wait for each other in every round under FSDP, so a round takes as long as its largest.
+                fitting.append((sum(tokens for tokens, _ in by_cost[::ranks]), [hand for _, hand in by_cost]))
+        if fitting:
+            return _to_ranks(min(fitting)[1], ranks, rounds)
+    raise AssertionError("unreachable: one example in each microbatch always fits")
+
+
+def _to_ranks(hands: list[Hand], ranks: int, rounds: int) -> list[list[Hand]]:
+    """Back and forth, largest first, which evens out the ranks' totals."""
+    hands = hands + [[] for _ in range(ranks * rounds - len(hands))]
+    return [
+        [hands[turn * ranks + (ranks - 1 - rank if turn % 2 else rank)] for turn in range(rounds)]
+        for rank in range(ranks)
+    ]
+
+
+def _longest_first(sizes: list[int], hands: int) -> list[Hand]:
+    """The most even split when there is little to share."""
+    heap: list[tuple[int, int, Hand]] = [(0, index, []) for index in range(hands)]
+    for place in sorted(range(len(sizes)), key=lambda place: -sizes[place]):
+        tokens, index, hand = heap[0]
+        hand.append(place)
+        heapq.heapreplace(heap, (tokens + sizes[place], index, hand))
+    return [hand for _, _, hand in heap]
+
+
+class _Line:
+    """The examples in an order in which neighbours go well together: by prefix when packed, by length when padded."""
+
+    def __init__(self, examples: Sequence[Example], sizes: list[int], form: Format) -> None:
+        self._sizes, self._form = sizes, form
+        self._saving = dict.fromkeys(range(len(examples)), 0)
+        if form.packed and form.shares_prefixes:
+            self._order = sorted(range(len(examples)), key=lambda place: examples[place][0].ids.tobytes())
+            for left, right in pairwise(self._order):
+                shared = min(common_prefix(examples[left][0].ids, examples[right][0].ids), sizes[right] - 1)
+                self._saving[right] = shared if shared >= SHORTEST_SHARED else 0
+        else:
+            self._order = sorted(range(len(examples)), key=lambda place: -sizes[place])
+
+    def cut(self, capacity: int) -> list[Hand]:
+        hands: list[Hand] = []
+        tokens = 0
+        for place in self._order:
+            if hands:
+                tokens += self._sizes[place] - self._saving[place] if self._form.packed else self._sizes[hands[-1][0]]
+            if hands and tokens <= capacity and len(hands[-1]) != self._form.most_examples:
+                hands[-1].append(place)
+            else:
+                hands.append([place])
+                tokens = self._sizes[place]
+        return hands
+
+    def cut_into(self, hands: int) -> list[Hand]:
+        """With the smallest capacity that needs no more than `hands` microbatches."""
+        low, high = 1, len(self._sizes) * max(self._sizes)
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if len(self.cut(middle)) <= hands else (middle + 1, high)
+        return self.cut(low)

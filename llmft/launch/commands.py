@@ -1,0 +1,50 @@
+"""Runs a job in this process, in the job that torchrun started, or on new ranks. Nothing here imports torch early."""
+
+import importlib
+import os
+from typing import Any
+
+from llmft import console
+from llmft.config.paths import check_paths
+from llmft.config.recipe import Recipe
+from llmft.errors import RecipeError
+
+TRAIN = "llmft.launch.commands:train_on_rank"
+
+
+def run_training(recipe: Recipe, nproc: int | None) -> str:
+    check_paths(recipe)
+    for notice in recipe.notices:
+        console.notice(notice)
+    return run_job(TRAIN, recipe, nproc)
+
+
+def train_on_rank(recipe: Recipe, topology: Any) -> str:
+    from llmft.builder.trainer import build_trainer
+
+    with build_trainer(recipe, topology) as trainer:
+        return trainer.run()
+
+
+def run_job(function: str, recipe: Recipe, nproc: int | None) -> Any:
+    """`function` names `module:function`, which takes the recipe and the topology and returns something JSON-able."""
+    if nproc is not None and nproc < 1:
+        raise RecipeError(f"--nproc must be 1 or more, not {nproc}.")
+    from llmft.device import visible_gpus
+    from llmft.launch import launcher, rank
+    from llmft.topology import Degrees
+
+    if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
+        if nproc and nproc != int(os.environ.get("LOCAL_WORLD_SIZE", nproc)):
+            raise RecipeError("--nproc disagrees with the job that torchrun started. Leave it out.")
+        return rank.run_rank(function_named(function), recipe)
+    nproc = nproc or max(visible_gpus(), 1)
+    if visible_gpus() and nproc > visible_gpus():
+        raise RecipeError(f"--nproc is {nproc}, but only {visible_gpus()} GPUs are visible.")
+    Degrees.of(recipe, nproc)
+    return rank.run_rank(function_named(function), recipe) if nproc == 1 else launcher.launch(function, recipe, nproc)
+
+
+def function_named(name: str) -> Any:
+    module, _, function = name.partition(":")
+    return getattr(importlib.import_module(module), function)

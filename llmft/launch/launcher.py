@@ -1,0 +1,86 @@
+"""Starts one node's ranks through torch's elastic launcher, passes signals on to them, and raises their failure."""
+
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch.distributed import TCPStore
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
+from llmft.config.recipe import Recipe
+from llmft.errors import Interrupted, TrainingError
+from llmft.launch.outcome import Failure, key
+from llmft.launch.rank import LAUNCHER_REPORTS
+from llmft.training import signals
+
+_LOOPBACK = "127.0.0.1"
+
+
+def launch(function: str, recipe: Recipe, nproc: int) -> Any:
+    listener = socket.create_server((_LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    store = TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+    received: list[int] = []
+    pids: list[int] = []
+
+    def pass_on(number: int) -> None:
+        received.append(number)
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    with tempfile.TemporaryDirectory(prefix="llmft-") as folder, signals.handled_by(pass_on):
+        job = Path(folder, "job.json")  # in a private folder, since the resolved recipe may hold secrets
+        keys = recipe.model_dump(mode="json", exclude_unset=True)
+        job.write_text(json.dumps({"function": function, "keys": keys, "written": recipe.written}))
+        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGHUP,SIGQUIT"  # its own handling gives ranks no time to save
+        ranks = start_processes(
+            name="llmft",
+            entrypoint=sys.executable,
+            args={rank: ("-u", "-m", "llmft.launch.worker", str(job), str(os.getpid())) for rank in range(nproc)},
+            envs={rank: _environment(rank, nproc, port) for rank in range(nproc)},
+            logs_specs=DefaultLogsSpecs(log_dir=folder),
+        )
+        try:
+            pids += ranks.pids().values()
+            for number in list(received):
+                pass_on(number)
+            result = ranks.wait(period=0.1)
+        finally:
+            ranks.close(signal.SIGKILL)
+
+    if not (result and result.is_failed()):
+        return json.loads(store.get(key("result")))
+    statuses = {rank: failure.exitcode for rank, failure in result.failures.items()}
+    if killed := [rank for rank, status in statuses.items() if status == -signal.SIGKILL]:
+        raise TrainingError(
+            f"rank {killed[0]} was killed, which usually means that the machine ran out of memory. "
+            "`llmft plan` estimates what a recipe needs, and autoresume=true continues from the last checkpoint."
+        )
+    if failure := Failure.posted(store):
+        raise failure.as_error()
+    if received or 128 + signal.SIGINT in statuses.values():
+        number = received[0] if received else signal.SIGINT
+        raise Interrupted(f"{signal.Signals(number).name} stopped the run at once; earlier checkpoints stand.", number)
+    raise TrainingError(f"the ranks ended with these exit statuses: {statuses}")
+
+
+def _environment(rank: int, nproc: int, port: int) -> dict[str, str]:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    defaults = {
+        "OMP_NUM_THREADS": max(cores // nproc, 1),
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    }
+    job = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": nproc, "LOCAL_WORLD_SIZE": nproc}
+    job |= {"MASTER_PORT": port, LAUNCHER_REPORTS: 1}
+    store = {"MASTER_ADDR": _LOOPBACK, "TORCHELASTIC_USE_AGENT_STORE": True}
+    return {name: str(value) for name, value in {**defaults, **os.environ, **job, **store}.items()}

@@ -1,0 +1,41 @@
+"""The program that the launcher starts for each rank."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+from llmft import console
+from llmft.config.recipe import Recipe
+from llmft.errors import LlmftError
+from llmft.launch.commands import function_named
+
+
+def _end_with_launcher(launcher: int) -> None:
+    """A launcher that is killed outright must not leave ranks that hold the GPUs and the run folder."""
+    while os.getppid() == launcher:
+        time.sleep(0.1)
+    os._exit(1)
+
+
+def main(job_file: str, launcher: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback from inside an import
+    threading.Thread(target=_end_with_launcher, args=(int(launcher),), daemon=True).start()
+    job = json.loads(Path(job_file).read_text())
+    recipe = Recipe.model_validate(job["keys"])
+    recipe._written = job["written"]
+    from llmft.launch.rank import run_rank
+
+    try:
+        run_rank(function_named(job["function"]), recipe)
+    except LlmftError as error:  # before the ranks had found each other
+        if error.exit_status < 128:
+            console.report(error)
+        sys.exit(error.exit_status)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,103 @@
+"""AdamW and Lion over named local tensors. Both are element-wise, so they need to know nothing of the layout."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from llmft.config import optim as config
+from llmft.errors import RecipeError
+
+
+@dataclass(frozen=True)
+class Group:
+    names: list[str]
+    lr: float
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+
+
+def check_patterns_match(settings: config.Optimizer, trainable: Iterable[str]) -> None:
+    names = list(trainable)
+    patterns = [("disable_grad", pattern) for pattern in settings.disable_grad]
+    patterns += [("param_groups", group.param_str_match) for group in settings.param_groups]
+    for key, pattern in patterns:
+        if not any(re.search(pattern, name) for name in names):
+            raise RecipeError(f"optimizer.{key}: '{pattern}' matches no trainable parameter. One is named {names[-1]}.")
+
+
+class Optimizer:
+    def __init__(self, settings: config.Optimizer, weights: dict[str, Tensor]) -> None:
+        self._settings = settings
+        self._is_lion = settings.name == "decoupled_lionw"
+        kinds = ["exp_avg"] + ["exp_avg_sq"] * (not self._is_lion) + ["max_exp_avg_sq"] * settings.amsgrad
+        self.moments = {kind: {name: torch.zeros_like(weight) for name, weight in weights.items()} for kind in kinds}
+
+        shared = {key: getattr(settings, key) for key in ("lr", "betas", "eps", "weight_decay")}
+        overrides = [
+            group.model_dump(exclude={"param_str_match"}, exclude_none=True) for group in settings.param_groups
+        ]
+        self.groups = [Group([], **{**shared, **own}) for own in [{}, *overrides]]
+        for name, weight in weights.items():
+            matches = (i + 1 for i, group in enumerate(settings.param_groups) if re.search(group.param_str_match, name))
+            if weight.numel():
+                self.groups[next(matches, 0)].names.append(name)
+
+    def update(self, weights: dict[str, Tensor], gradients: dict[str, Tensor], step: int, factor: float) -> None:
+        """Update number `step`, from 0, at `factor` times each group's learning rate. Overwrites the gradients."""
+        for group in self.groups:
+            if not group.names:
+                continue
+            own, grads = ([tensors[name] for name in group.names] for tensors in (weights, gradients))
+            moments = {kind: [tensors[name] for name in group.names] for kind, tensors in self.moments.items()}
+            decay = group.weight_decay * factor * (group.lr if self._settings.name == "adamw" else 1)
+            if decay:
+                torch._foreach_mul_(own, 1 - decay)
+            if self._is_lion:
+                _lion(own, grads, moments["exp_avg"], group.lr * factor, group.betas)
+                continue
+            adamw(
+                own,
+                grads,
+                moments["exp_avg"],
+                moments["exp_avg_sq"],
+                moments.get("max_exp_avg_sq", []),
+                list(torch.full((len(own),), float(step), device=own[0].device).unbind()),
+                fused=True,
+                amsgrad=self._settings.amsgrad,
+                beta1=group.betas[0],
+                beta2=group.betas[1],
+                lr=group.lr * factor,
+                weight_decay=0.0,
+                eps=group.eps,
+                maximize=False,
+            )
+
+
+def _lion(
+    weights: list[Tensor], grads: list[Tensor], momenta: list[Tensor], lr: float, betas: tuple[float, float]
+) -> None:
+    for start in range(0, len(weights), 64):  # the directions are a copy, so bound how many exist at once
+        part = slice(start, start + 64)
+        directions = torch._foreach_lerp(momenta[part], grads[part], 1 - betas[0])
+        torch._foreach_sign_(directions)
+        torch._foreach_add_(weights[part], directions, alpha=-lr)
+    torch._foreach_lerp_(momenta, grads, 1 - betas[1])
+
+
+def unscale_and_clip(
+    gradients: dict[str, Tensor], loss_scale: float, norm: float, clipping: config.GradientClipping | None
+) -> None:
+    """`norm` is the whole gradient's, without the loss scale."""
+    tensors, factor = list(gradients.values()), 1 / loss_scale
+    if clipping and clipping.clipping_type == "norm":
+        factor *= min(clipping.clipping_threshold / (norm + 1e-6), 1.0)
+    if tensors and factor != 1:
+        torch._foreach_mul_(tensors, factor)
+    if tensors and clipping and clipping.clipping_type == "value":
+        torch._foreach_clamp_min_(tensors, -clipping.clipping_threshold)
+        torch._foreach_clamp_max_(tensors, clipping.clipping_threshold)

@@ -1,0 +1,43 @@
+"""The factor on the learning rate, as a function of the update's number from 0."""
+
+import math
+from collections.abc import Callable
+
+from llmft.config.durations import Duration
+from llmft.config.optim import Scheduler
+
+Schedule = Callable[[int], float]
+
+
+def make_schedule(settings: Scheduler, steps_in: Callable[[Duration], int]) -> Schedule:
+    warmup, end = steps_in(settings.t_warmup), steps_in(settings.t_max)
+
+    def progress(step: int) -> float:
+        return min((step - warmup) / (end - warmup), 1.0) if end > warmup else 0.0
+
+    def constant(step: int) -> float:
+        return settings.alpha
+
+    def cosine(step: int) -> float:
+        return settings.alpha_f + (1 - settings.alpha_f) * (1 + math.cos(math.pi * progress(step))) / 2
+
+    def linear(step: int) -> float:
+        return settings.alpha_i + progress(step) * (settings.alpha_f - settings.alpha_i)
+
+    scale = max(steps_in(settings.t_scale), 1) if settings.t_scale else 1
+    cooldown = steps_in(settings.t_cooldown)
+
+    def inverse_square_root(step: int) -> float:
+        turn = max(warmup, end - cooldown) if cooldown else math.inf
+        floor = settings.alpha_f_decay
+        decayed = floor + (1 - floor) / math.sqrt((min(step, turn) + scale - warmup) / scale)
+        cooled = min((step - turn) / cooldown, 1.0) if step > turn else 0.0
+        return decayed + cooled * (settings.alpha_f_cooldown - decayed)
+
+    after_warmup = {
+        "constant_with_warmup": constant,
+        "cosine_with_warmup": cosine,
+        "linear_decay_with_warmup": linear,
+        "inv_sqrt_with_warmup": inverse_square_root,
+    }[settings.name]
+    return lambda step: after_warmup(warmup) * step / warmup if step < warmup else after_warmup(step)

@@ -1,0 +1,128 @@
+"""Lays examples out as one microbatch: a packed row in which shared prefixes stand once, or padded rows."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from llmft.examples import Example, Tokens
+from llmft.microbatch import Format, Microbatch, Segment
+
+SHORTEST_SHARED = 8  # a shorter run saves less than its own attention call costs
+
+Ids = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class _Node:
+    """Tokens `start` to `stop` of all of `members`."""
+
+    members: list[int]
+    start: int
+    stop: int
+    ancestors: tuple[int, ...]
+
+
+def common_prefix(first: Ids, second: Ids) -> int:
+    shorter = min(len(first), len(second))
+    differs = first[:shorter] != second[:shorter]
+    return int(differs.argmax()) if differs.any() else shorter
+
+
+def computed_tokens(examples: Iterable[Example], form: Format) -> int:
+    """The positions that a microbatch of these examples runs through the model, before rounding up."""
+    inputs = [_input_of(sequence, form) for example in examples for sequence in example]
+    if not form.packed:
+        return len(inputs) * max(map(len, inputs), default=0)
+    return sum(node.stop - node.start for node in _prefix_tree(inputs, form.shares_prefixes))
+
+
+def lay_out(
+    examples: Sequence[Example], indices: Iterable[int], form: Format, at_least: tuple[int, int] = (1, 1)
+) -> Microbatch:
+    """`at_least` is the smallest (rows, length). With no examples, the microbatch is all padding and has no weight."""
+    sequences = [sequence for example in examples for sequence in example]
+    inputs = [_input_of(sequence, form) for sequence in sequences]
+    nodes = _prefix_tree(inputs, form.packed and form.shares_prefixes)
+    lengths = [node.stop - node.start for node in nodes]
+    used = sum(lengths) if form.packed else max(lengths, default=0)
+    width = math.ceil(max(used, at_least[1], 2) / form.length_multiple) * form.length_multiple
+    rows = 1 if form.packed else max(len(sequences), at_least[0])
+
+    ids, positions = np.zeros((2, rows * width), np.int64)
+    sequence_at = np.full(rows * width, -1)
+    places = [np.empty(len(tokens), np.int64) for tokens in inputs]  # where each sequence's tokens went
+    starts = np.cumsum([0, *lengths]) if form.packed else np.arange(rows + 1) * width
+    for node, start in zip(nodes, starts, strict=False):
+        span = np.arange(start, start + node.stop - node.start)
+        ids[span] = inputs[node.members[0]][node.start : node.stop]
+        positions[span], sequence_at[span] = np.arange(node.start, node.stop), node.members[0]
+        for member in node.members:
+            places[member][node.start : node.stop] = span
+
+    segments, attention_mask = None, None
+    if form.packed:
+        padding = [Segment(width - used)] * (width > used)
+        segments = (*(Segment(node.stop - node.start, node.ancestors) for node in nodes), *padding)
+    else:
+        is_real = (sequence_at >= 0).reshape(rows, width)
+        is_real[:, 0] = True  # a row that sees nothing would give NaN
+        attention_mask = torch.from_numpy(is_real).long()
+    return Microbatch(
+        input_ids=torch.from_numpy(ids).view(rows, width),
+        position_ids=torch.from_numpy(positions).view(rows, width),
+        attention_mask=attention_mask,
+        segments=segments,
+        sequences=len(sequences),
+        sequence_at=torch.from_numpy(sequence_at),
+        examples=torch.tensor(list(indices), dtype=torch.int64),
+        **_predictions(sequences, places),
+    )
+
+
+def _input_of(sequence: Tokens, form: Format) -> Ids:
+    """The last target and what follows it predict nothing, so they need not be run."""
+    if form.whole_sequences:
+        return sequence.ids
+    return sequence.ids[: len(sequence.ids) - 1 - int(sequence.is_target[::-1].argmax())]
+
+
+def _prefix_tree(inputs: list[Ids], shares: bool) -> list[_Node]:
+    """Parents come before their children."""
+    if not shares or not inputs:
+        return [_Node([index], 0, len(tokens), ()) for index, tokens in enumerate(inputs)]
+    order = sorted(range(len(inputs)), key=lambda index: inputs[index].tobytes())
+    common = [common_prefix(inputs[left], inputs[right]) for left, right in pairwise(order)]
+    nodes: list[_Node] = []
+    pending: list[tuple[int, int, int, tuple[int, ...]]] = [(0, len(order), 0, ())]
+    while pending:
+        first, end, depth, ancestors = pending.pop()
+        is_alone = end - first == 1
+        shared = len(inputs[order[first]]) if is_alone else min(common[first : end - 1])
+        if shared - depth >= (1 if is_alone else SHORTEST_SHARED):
+            nodes.append(_Node(order[first:end], depth, shared, ancestors))
+            depth, ancestors = shared, (*ancestors, len(nodes) - 1)
+        if not is_alone:
+            forks = [first, *(index + 1 for index in range(first, end - 1) if common[index] == shared), end]
+            pending += reversed([(left, right, depth, ancestors) for left, right in pairwise(forks)])
+    return nodes
+
+
+def _predictions(sequences: list[Tokens], places: list[NDArray[np.int64]]) -> dict[str, torch.Tensor]:
+    """A target that several sequences share, with all that leads up to it, is predicted once."""
+    targets = [np.flatnonzero(sequence.is_target) for sequence in sequences]
+    keys = [
+        place[at - 1] << 32 | sequence.ids[at] for sequence, place, at in zip(sequences, places, targets, strict=True)
+    ]
+    unique, inverse = np.unique(np.concatenate(keys), return_inverse=True) if keys else (np.zeros(1), np.zeros(0))
+    unique = unique.astype(np.int64)
+    return {
+        "predict_at": torch.from_numpy(unique >> 32),
+        "labels": torch.from_numpy(unique & 0xFFFFFFFF),
+        "target_prediction": torch.from_numpy(inverse).long(),
+        "target_sequence": torch.from_numpy(np.repeat(np.arange(len(targets)), [len(at) for at in targets])).long(),
+    }

@@ -1,0 +1,162 @@
+"""Tensor and sequence parallelism, from the model's own plan.
+
+Each rank holds plain slices of the planned weights, so PEFT's layers run unchanged: a column-split layer splits B and
+keeps A whole, and a row-split layer splits A and keeps B whole. DTensor moves the activations.
+
+Each rank's loss is its share of the whole, and each collective's backward is its exact adjoint. So one rule covers all
+gradients: a split parameter's is complete, and any other parameter's is summed over the ranks.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from llmft.errors import LayoutError
+from llmft.parallel.wrapping import map_hidden, wrap_forward
+
+KEY = "tp_config.tensor_parallel_degree"
+_BY_COLUMN = ("colwise", "colwise_gather_output")
+_BY_ROW = ("rowwise", "rowwise_split_input")
+_LEFT_WHOLE = ("replicated_with_grad_allreduce", "replicate", "mla_kv_a_proj")
+_EXPERT_STYLES = ("grouped_gemm", "ep_dispatch_experts", "moe_tp_experts", "packed_colwise", "packed_rowwise")
+
+
+@dataclass(frozen=True)
+class Split:
+    """Dimension `dim` consists of `groups` equal parts (gate and up), and each rank holds a slice of each."""
+
+    dim: int
+    groups: int = 1
+
+
+def check_heads(config: Any, degree: int) -> None:
+    heads = config.get_text_config().num_attention_heads
+    key_heads = getattr(config.get_text_config(), "num_key_value_heads", None) or heads
+    if heads % degree or key_heads % degree:
+        works = ", ".join(str(n) for n in range(1, key_heads + 1) if heads % n == 0 and key_heads % n == 0)
+        raise LayoutError(
+            f"{KEY}: {degree} does not divide the model's {heads} query and {key_heads} key-value heads. "
+            f"Values that work: {works}."
+        )
+
+
+def check_plan(transformer: Any) -> None:
+    styles = set((transformer.tp_plan or {}).values())
+    if not styles & set(_BY_ROW):
+        raise LayoutError(
+            f"{KEY}: transformers has no tensor-parallel plan for {transformer.config.model_type} models, so only 1 "
+            "works. Use fsdp_config or pp_config instead."
+        )
+
+
+def split_layers(
+    transformer: Any, blocks: list[nn.Module], mesh: DeviceMesh, splits_sequence: bool
+) -> dict[nn.Parameter, Split]:
+    """Shrink the planned parameters of `blocks` to this rank's slices, and connect the ranks around them."""
+    plan = {re.escape(pattern).replace(r"\*", r"\d+"): style for pattern, style in transformer.tp_plan.items()}
+    names = {module: name for name, module in transformer.named_modules()}
+    splits: dict[nn.Parameter, Split] = {}
+    for block in blocks:
+        for part in block.children():  # attention, MLP or norm
+            before = len(splits)
+            for layer in part.modules():
+                style = next((style for pattern, style in plan.items() if re.fullmatch(pattern, names[layer])), None)
+                if names[layer].endswith(".experts"):
+                    splits |= _split_experts(layer, mesh)
+                elif style in _BY_COLUMN + _BY_ROW:
+                    splits |= _split_linear(layer, style, mesh)
+                elif style is not None and style not in _LEFT_WHOLE + _EXPERT_STYLES:
+                    raise LayoutError(f"{KEY}: the model's plan splits {names[layer]} as '{style}', so only 1 works.")
+            if len(splits) > before and splits_sequence:
+                map_hidden(part, partial(_gather, mesh, 1), partial(_sum_and_scatter, mesh, 1))
+            elif len(splits) > before:
+                map_hidden(part, None, partial(_sum, mesh))
+    if splits_sequence:
+        map_hidden(blocks[0], partial(_own_slice, mesh, 1), None)
+        map_hidden(blocks[-1], None, partial(_gather, mesh, 1))
+    return splits
+
+
+def divide_rows(mesh: DeviceMesh, score: Callable[[Tensor, Tensor], Tensor], rows: Tensor, labels: Tensor) -> Tensor:
+    """Each rank runs the output head on its share of the predictions."""
+    share = -(-len(rows) // mesh.size())
+    own = (torch.arange(share, device=rows.device) + mesh.get_local_rank() * share).clamp(max=len(rows) - 1)
+    return _gather(mesh, 0, score(rows[own], labels[own]))[: len(rows)]
+
+
+def _split_linear(layer: Any, style: str, mesh: DeviceMesh) -> dict[nn.Parameter, Split]:
+    by_column = style in _BY_COLUMN
+    if getattr(layer, "lora_variant", None) or any(getattr(layer, "lora_bias", {}).values()):
+        raise LayoutError(f"{KEY}: use_dora and lora_bias do not work with tensor parallelism. Use fsdp_config alone.")
+    if any(getattr(module, "rows_joined", 1) > 1 for module in layer.modules()):
+        raise LayoutError(f"{KEY}: model.quantization needs layer widths that 64 divides to be split, so only 1 works.")
+    whole_factor = "lora_A." if by_column else "lora_B."
+    splits = {}
+    for name, parameter in list(layer.named_parameters()):
+        if whole_factor not in name and (by_column or parameter.ndim > 1):
+            splits |= _shrink(layer, name, Split(0 if by_column else 1), mesh)
+    if style == "colwise_gather_output":
+        map_hidden(layer, None, partial(_gather, mesh, -1))
+    if style == "rowwise_split_input":
+        map_hidden(layer, partial(_own_slice, mesh, -1), None)
+    if not by_column and getattr(layer, "bias", None) is not None:  # every rank adds it, and their outputs are summed
+        extra = 1 - 1 / mesh.size()
+        wrap_forward(layer, lambda forward, x: (output := forward(x)) - (layer.bias * extra).to(output.dtype))
+    return splits
+
+
+def _split_experts(wrapped: Any, mesh: DeviceMesh) -> dict[nn.Parameter, Split]:
+    """Every expert is split like an MLP, so the ranks have equal work however the router chooses."""
+    experts = wrapped.get_base_layer() if hasattr(wrapped, "get_base_layer") else wrapped
+    is_plain = getattr(experts, "is_concatenated", False) and not (experts.has_bias or experts.is_transposed)
+    if not is_plain or {name for name, _ in experts.named_parameters()} != {"gate_up_proj", "down_proj"}:
+        raise LayoutError(f"{KEY}: this model's experts cannot be split, so only 1 works. Use fsdp_config instead.")
+    splits = _shrink(experts, "gate_up_proj", Split(1, groups=2), mesh) | _shrink(experts, "down_proj", Split(2), mesh)
+    for adapter in wrapped.modules():
+        if getattr(adapter, "parameter_name", None) == "gate_up_proj":
+            splits |= _shrink(adapter, "lora_B.default.weight", Split(0, groups=2), mesh)
+        elif getattr(adapter, "parameter_name", None) == "down_proj":
+            splits |= _shrink(adapter, "lora_A.default.weight", Split(1), mesh)
+    return splits
+
+
+def _shrink(module: nn.Module, name: str, split: Split, mesh: DeviceMesh) -> dict[nn.Parameter, Split]:
+    parameter = module.get_parameter(name)
+    size = parameter.shape[split.dim] // split.groups
+    if size % mesh.size():
+        works = ", ".join(str(n) for n in range(1, mesh.size()) if size % n == 0)
+        raise LayoutError(f"{KEY}: {mesh.size()} does not divide {name}, of size {size}. Values that do: {works}.")
+    groups = parameter.detach().unflatten(split.dim, (split.groups, size))
+    own = _own_slice(mesh, split.dim + 1, groups).flatten(split.dim, split.dim + 1)
+    shrunk = nn.Parameter(own.clone(memory_format=torch.contiguous_format), parameter.requires_grad)
+    owner, _, attribute = name.rpartition(".")
+    setattr(module.get_submodule(owner), attribute, shrunk)
+    return {shrunk: split}
+
+
+def _own_slice(mesh: DeviceMesh, dim: int, x: Tensor) -> Tensor:
+    return x.chunk(mesh.size(), dim)[mesh.get_local_rank()].contiguous()
+
+
+@torch.compiler.disable
+def _sum(mesh: DeviceMesh, x: Tensor) -> Tensor:
+    total = DTensor.from_local(x, mesh, [Partial()]).redistribute(mesh, [Replicate()])
+    return total.to_local(grad_placements=[Partial()])
+
+
+@torch.compiler.disable
+def _gather(mesh: DeviceMesh, dim: int, x: Tensor) -> Tensor:
+    joined = DTensor.from_local(x, mesh, [Shard(dim % x.ndim)]).redistribute(mesh, [Replicate()])
+    return joined.to_local(grad_placements=[Partial()])
+
+
+@torch.compiler.disable
+def _sum_and_scatter(mesh: DeviceMesh, dim: int, x: Tensor) -> Tensor:
+    return DTensor.from_local(x, mesh, [Partial()]).redistribute(mesh, [Shard(dim)]).to_local()

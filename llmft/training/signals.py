@@ -1,0 +1,53 @@
+"""SIGTERM and Ctrl-C ask a run to stop after its step. A second Ctrl-C stops it at once."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_received: list[int] = []
+
+
+@contextmanager
+def handled_by(handler: Callable[[int], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # Python delivers signals only there
+        yield
+        return
+
+    def handle(number: int, frame: Any) -> None:
+        handler(number)
+
+    previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, before in previous.items():
+            signal.signal(number, before)
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    _received.clear()
+    with handled_by(_note):
+        yield
+
+
+def votes() -> list[float]:
+    """To be summed over the ranks and given to `elected`."""
+    return [float(number in _received) for number in STOP_SIGNALS]
+
+
+def elected(summed_votes: Sequence[float]) -> int:
+    return next((int(number) for number, count in zip(STOP_SIGNALS, summed_votes, strict=True) if count), 0)
+
+
+def _note(number: int) -> None:
+    if number == signal.SIGINT and number in _received:
+        os._exit(128 + number)
+    if not _received and os.environ.get("LOCAL_RANK", "0") == "0":
+        os.write(sys.stderr.fileno(), b"\nStopping after this step, with a checkpoint. Ctrl-C again stops at once.\n")
+    _received.append(number)
