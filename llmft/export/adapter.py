@@ -1,0 +1,55 @@
+"""Writes the adapter as PEFT itself would."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import get_peft_model_state_dict
+from safetensors.torch import save_file
+from torch import Tensor
+
+from llmft.export.trained import TrainedModel, cast
+from llmft.model.lora import ADAPTER, config_as_json
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+class AdapterWeights:
+    def __init__(self, trained: TrainedModel, dtype: torch.dtype | None) -> None:
+        self._trained, self._dtype = trained, dtype or torch.float32
+        state = trained.skeleton.model.state_dict(keep_vars=True)
+        self._tensors: dict[str, Tensor] = get_peft_model_state_dict(
+            trained.skeleton.model, state, ADAPTER, save_embedding_layers=False
+        )
+        # PEFT leaves out what it takes for the base's own, and loads it if it is there.
+        included = set(map(id, self._tensors.values()))
+        left_out = set(map(id, (*filter(trained.is_saved, state.values()), *self._tables_to_carry()))) - included
+        self._tensors |= {name: tensor for name, tensor in state.items() if id(tensor) in left_out}
+        self.size = sum(tensor.numel() for tensor in self._tensors.values()) * self._dtype.itemsize
+
+    def write(self, folder: Path) -> None:
+        tensors = {}
+        for name, tensor in self._tensors.items():
+            value = self._trained.value(tensor)
+            tensors[name] = cast(name, value, self._dtype if value.is_floating_point() else value.dtype)
+        save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(self._config(), indent=2, sort_keys=True) + "\n")
+
+    def _tables_to_carry(self) -> list[Tensor]:
+        """Frozen tables with new rows that the adapter's own token rows do not replace."""
+        tables = []
+        for name in self._trained.table_names:
+            ingredients = self._trained.ingredients(name)
+            replaced = {
+                row for layer in ingredients.layers for row in vars(layer).get("token_indices", {}).get(ADAPTER, ())
+            }
+            if self._trained.new_rows - replaced:
+                tables.append(ingredients.start)
+        return tables
+
+    def _config(self) -> dict[str, Any]:
+        model: Any = self._trained.skeleton.model
+        base = self._trained.base
+        origin = {"base_model_name_or_path": base.name, "revision": base.repository.revision}
+        return config_as_json(model.peft_config[ADAPTER]) | origin | {"inference_mode": True}

@@ -1,0 +1,194 @@
+"""The model card. It quotes a fixed list of settings, and of any path only the last name, so it can be published."""
+
+import json
+import os
+import posixpath
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCardData
+
+from llmft import storage
+from llmft.checkpoint import catalog
+from llmft.checkpoint.reading import Checkpoint
+from llmft.config.data import Dataset
+from llmft.config.loading import recipe_from_keys
+from llmft.config.recipe import Recipe
+from llmft.data.shapes import alpaca_prompt
+from llmft.errors import LlmftError
+from llmft.export.companions import BASE_CONFIG_FOLDER
+from llmft.export.trained import TrainedModel
+
+_PLOT = "loss.png"
+_WITHHELD = "withheld"
+_LORA_SWITCHES = ("lora_dropout", "use_rslora", "use_dora", "lora_bias", "modules_to_save", "target_parameters")
+QLORA_NOTE = (
+    "The adapter was trained against a 4-bit (NF4) copy of the base and is merged into the original, unquantised "
+    "weights, so the outputs differ a little from those in training."
+)
+
+
+def write_card(trained: TrainedModel, folder: Path, is_adapter: bool, repo_id: str | None) -> None:
+    checkpoint = trained.checkpoint
+    identity, recipe = checkpoint.identity, _public_recipe(checkpoint)
+    base = identity.base
+    is_on_hub = not os.path.isabs(base.name)
+    credits_base = is_on_hub and base.pretrained
+    metadata = ModelCardData(
+        base_model=base.name if credits_base else None,
+        base_model_relation=("adapter" if is_adapter else "finetune") if credits_base else None,
+        library_name="peft" if is_adapter else "transformers",
+        pipeline_tag="text-generation",
+        tags=["llmft", identity.objective, *(["lora"] if identity.lora else [])],
+    )
+    origin = f"[{base.name}](https://huggingface.co/{base.name})" if is_on_hub else f"a local model, {_name(base.name)}"
+    if not base.pretrained:
+        summary = f"A model with the architecture of {origin}, trained from random weights with llmft."
+    else:
+        kind = (
+            "A LoRA adapter for"
+            if is_adapter
+            else "A merged LoRA fine-tune of"
+            if identity.lora
+            else "A full fine-tune of"
+        )
+        summary = f"{kind} {origin}, trained with llmft. See the base model and the data for their licences."
+    if base.quantization:
+        summary += (
+            " The adapter was trained against a 4-bit (NF4) copy of the base." if is_adapter else f" {QLORA_NOTE}"
+        )
+    title = repo_id.partition("/")[2] if repo_id else _name(recipe.run_name if recipe else _WITHHELD).strip("`")
+    parts = [
+        f"---\n{metadata.to_yaml()}\n---",
+        f"# {'Fine-tuned model' if _WITHHELD in title else title}",
+        summary,
+        "## Use",
+        f"```python\n{_usage(trained, recipe, is_adapter, repo_id)}\n```",
+        "## Training",
+        "\n".join(["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in _facts(checkpoint, recipe))]),
+    ]
+    if plot := _plot(checkpoint):
+        (folder / _PLOT).write_bytes(plot)
+        parts.append(f"![The run's loss by step]({_PLOT})")
+    (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def _public_recipe(checkpoint: Checkpoint) -> Recipe | None:
+    """With its defaults filled in, and nothing from the environment."""
+
+    def withhold(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: withhold(value) for key, value in node.items()}
+        if isinstance(node, list):
+            return [withhold(item) for item in node]
+        return _WITHHELD if isinstance(node, str) and "oc.env" in node else node
+
+    with suppress(LlmftError):
+        return recipe_from_keys({"run_name": _WITHHELD} | withhold(checkpoint.recipe))
+    return None
+
+
+def _facts(checkpoint: Checkpoint, recipe: Recipe | None) -> list[tuple[str, Any]]:
+    identity, progress = checkpoint.identity, checkpoint.progress
+    facts: list[tuple[str, Any]] = [("Base revision", identity.base.revision), ("Objective", identity.objective)]
+    if lora := identity.lora:
+        targets = lora.get("target_modules")
+        settings = {"r": lora["r"], "lora_alpha": lora["lora_alpha"], "target_modules": targets}
+        settings |= {key: lora.get(key) for key in _LORA_SWITCHES}
+        facts.append(("LoRA", ", ".join(f"`{key}: {json.dumps(value)}`" for key, value in settings.items() if value)))
+    if recipe:
+        started_from = recipe.model.pretrained_lora_id_or_path or recipe.load_path
+        facts += [
+            ("Started from", started_from and f"earlier training, {_name(started_from)}"),
+            ("Data", _data(recipe.train_loader.dataset)),
+            ("Optimizer", f"{identity.optimizer}, learning rate {recipe.optimizer.lr:g}"),
+            ("Schedule", recipe.scheduler.name),
+            ("Batch size", recipe.global_train_batch_size),
+            ("Packing ratio", recipe.train_loader.dataset.packing_ratio),
+            ("Longest example", f"{recipe.seq_len_of(recipe.train_loader)} tokens"),
+            ("Precision", recipe.precision),
+            ("Seed", recipe.seed),
+        ]
+    facts += [
+        ("Trained for", f"{progress.step:,} steps, {progress.examples:,} examples, {progress.tokens:,} tokens"),
+        ("Training loss, last step", None if progress.loss is None else f"{progress.loss:.4f}"),
+        ("Eval loss, last evaluation", None if progress.eval_loss is None else f"{progress.eval_loss:.4f}"),
+    ]
+    return [(name, str(value).replace("|", "\\|")) for name, value in facts if value is not None]
+
+
+def _data(dataset: Dataset) -> str:
+    files = dataset.path or dataset.hf_kwargs.get("data_files") or ()
+    files = files.get(dataset.split or "train", ()) if isinstance(files, dict) else files
+    names = [_name(str(path)) for path in ([files] if isinstance(files, str) else files)]
+    if name := dataset.hf_name:
+        is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not os.path.exists(name)
+        names = [f"`{name}`", *names] if is_hub_id else names or [_name(name)]
+    return ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
+
+
+def _name(path: str) -> str:
+    """The last part only, and without the query of a signed address."""
+    return f"`{posixpath.basename(path.partition('?')[0].rstrip('/')).rpartition('@')[2]}`"
+
+
+def _usage(trained: TrainedModel, recipe: Recipe | None, is_adapter: bool, repo_id: str | None) -> str:
+    identity = trained.checkpoint.identity
+    base = identity.base
+    trust = ", trust_remote_code=True" * base.trust_remote_code
+    lines = [
+        "from transformers import AutoModelForCausalLM, AutoTokenizer",
+        "",
+        f'name = "{repo_id or "path/to/this/folder"}"',
+    ]
+    lines.append(f"tokenizer = AutoTokenizer.from_pretrained(name{trust})")
+    if is_adapter:
+        classes = ["AutoConfig"] * bool(base.config_overrides) + [
+            "AutoModelForCausalLM, AutoTokenizer, GenerationConfig"
+        ]
+        lines[:1] = ["from peft import PeftModel", f"from transformers import {', '.join(classes)}"]
+        arguments = '"path/to/the/base"' if os.path.isabs(base.name) else f'"{base.name}", revision="{base.revision}"'
+        if base.config_overrides:
+            lines.append(f'config = AutoConfig.from_pretrained(name, subfolder="{BASE_CONFIG_FOLDER}"{trust})')
+            arguments += ", config=config"
+        lines.append(f"base = AutoModelForCausalLM.from_pretrained({arguments}{trust})")
+        if trained.is_grown:
+            lines.append(f"base.resize_token_embeddings({trained.vocab_size}, mean_resizing=False)")
+        lines.append("base.generation_config = GenerationConfig.from_pretrained(name)")
+        lines.append("model = PeftModel.from_pretrained(base, name)")
+    else:
+        lines.append(f"model = AutoModelForCausalLM.from_pretrained(name{trust})")
+    return "\n".join(
+        [
+            *lines,
+            "",
+            *_prompt_lines(identity.prompt_format, recipe),
+            "output = model.generate(**inputs, max_new_tokens=128)",
+            'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
+        ]
+    )
+
+
+def _prompt_lines(prompt_format: dict[str, Any], recipe: Recipe | None) -> list[str]:
+    if prompt_format.get("kind") != "chat":
+        prompt = alpaca_prompt("Your instruction") if prompt_format.get("kind") == "alpaca" else "Your prompt"
+        return [f'inputs = tokenizer({json.dumps(prompt)}, return_tensors="pt", return_token_type_ids=False)']
+    messages = [{"role": "user", "content": "Your question"}]
+    if system := prompt_format.get("system"):
+        is_public = recipe and recipe.train_loader.dataset.system == system
+        messages.insert(0, {"role": "system", "content": system if is_public else "The system message of training"})
+    return [
+        f"messages = {json.dumps(messages, ensure_ascii=False)}",
+        'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
+    ]
+
+
+def _plot(checkpoint: Checkpoint) -> bytes | None:
+    """The run folder's, unless the checkpoint has left that folder or a later run has taken it."""
+    folder, name = posixpath.split(checkpoint.path)
+    with suppress(LlmftError):
+        if name in (slot.name for slot in catalog.current_slots(folder or ".")):
+            return storage.read_bytes(storage.join(folder, _PLOT))
+    return None

@@ -1,0 +1,137 @@
+"""Where an export goes. It is written aside first, so that the folder never loads as half an export."""
+
+import fcntl
+import os
+import re
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from llmft import console, storage
+from llmft.errors import ExportError, StorageError
+
+_CONFIGS = ("config.json", "adapter_config.json")
+_STAGING = re.compile(r"\.llmft-export-[0-9a-f]{8}")
+_IDLE_SECONDS = 1800
+_MODEL_FILE = re.compile(
+    r"(model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|(adapter_|generation_|tokenizer_|base_config/)?config\.json"
+    r"|(tokenizer|special_tokens_map|added_tokens|vocab|chat_template)\.json|tokenizer\.model|merges\.txt"
+    r"|(chat_template|additional_chat_templates/[^/]+)\.jinja|loss\.png"
+)
+
+
+def is_model_file(name: str) -> bool:
+    """Whether a file of an earlier export would be loaded together with, or instead of, a new one's."""
+    return bool(_MODEL_FILE.fullmatch(name))
+
+
+def files_in(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+class Destination:
+    def __init__(self, out: str | os.PathLike[str], overwrite: bool) -> None:
+        self.path = storage.normalize(re.sub(r"^(\w+):/(?!/)", r"\1://", os.fspath(out)))  # a Path drops one slash
+        self.is_remote = storage.is_remote(self.path)
+        self._overwrite = overwrite
+        self._require_free()
+
+    def require_apart_from(self, what: str, folder: str) -> None:
+        is_local = not self.is_remote and os.path.isdir(folder) and os.path.isdir(self.path)
+        if os.path.samefile(self.path, folder) if is_local else self.is_remote and self.path == folder:
+            raise ExportError(f"{self.path} is {what}, which an export must not replace. Name another folder.")
+
+    @contextmanager
+    def staged(self, size: int) -> Iterator[Path]:
+        """An empty folder with room for `size` bytes, on the destination's own disk where that is local."""
+        try:
+            if self.is_remote:
+                home = Path(tempfile.gettempdir())
+            else:  # inside, if it exists: it may be a mount point or the working directory
+                home = Path(self.path) if os.path.isdir(self.path) else Path(self.path).absolute().parent
+                storage.make_folder(str(home))
+            _remove_abandoned(home)
+            disk = shutil.disk_usage(home)
+            if disk.total and disk.free < size:
+                raise StorageError(
+                    f"the export needs {console.format_bytes(size)}, and {home} has {console.format_bytes(disk.free)} "
+                    f"free. Free some space, or {'set TMPDIR to' if self.is_remote else 'export to'} another disk."
+                )
+            staging = home / f".llmft-export-{secrets.token_hex(4)}"
+            staging.mkdir()
+            descriptor = os.open(staging, os.O_RDONLY)
+            try:
+                with suppress(OSError):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX)
+                yield staging
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+                os.close(descriptor)
+        except (OSError, SafetensorError) as error:
+            raise StorageError(f"cannot write the export for {self.path}: {error}.") from error
+
+    def publish(self, staging: Path) -> Path:
+        """Put the staged files in place, and return a local folder that holds them."""
+        self._require_free()  # once more, since a merge can take an hour
+        names = sorted(files_in(staging), key=lambda name: name in _CONFIGS)
+        if not self.is_remote:
+            for name in names:
+                os.chmod(staging / name, staging.stat().st_mode & 0o666)  # safetensors ignores the umask
+                storage.sync(staging / name)
+            if not os.path.exists(self.path):
+                os.rename(staging, self.path)
+                storage.sync(staging.parent)
+                return Path(self.path)
+        # Without its config a folder does not load, so the old one goes first and the new one comes last.
+        for name in sorted(filter(is_model_file, self._old_files()), key=lambda name: name not in _CONFIGS):
+            storage.remove_file(storage.join(self.path, name))
+        for name in names:
+            target = storage.join(self.path, name)
+            if self.is_remote:
+                storage.upload(str(staging / name), target)
+            else:
+                storage.make_folder(os.path.dirname(target))
+                os.replace(staging / name, target)
+        if self.is_remote:
+            return staging
+        storage.sync(self.path)
+        return Path(self.path)
+
+    def _old_files(self) -> list[str]:
+        names = []
+        for entry in storage.list_folder(self.path):
+            if not entry.is_folder:
+                names.append(entry.name)
+            elif entry.name in ("base_config", "additional_chat_templates"):
+                names += [
+                    f"{entry.name}/{file.name}" for file in storage.list_folder(storage.join(self.path, entry.name))
+                ]
+        return names
+
+    def _require_free(self) -> None:
+        entry = storage.stat(self.path)
+        if entry and not entry.is_folder:
+            raise ExportError(f"{self.path} is a file. Name a folder.")
+        if not self._overwrite and any(not _STAGING.fullmatch(entry.name) for entry in storage.list_folder(self.path)):
+            raise ExportError(f"{self.path} is not empty. Name another folder, or replace its model with --overwrite.")
+
+
+def _remove_abandoned(home: Path) -> None:
+    """What killed exports left. A live one holds a lock on its folder or, seen from another machine, keeps writing."""
+    for path in home.glob(".llmft-export-*"):
+        with suppress(OSError):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_idle = all(time.time() - file.stat().st_mtime > _IDLE_SECONDS for file in (path, *path.iterdir()))
+                if _STAGING.fullmatch(path.name) and is_idle:
+                    shutil.rmtree(path)
+            finally:
+                os.close(descriptor)

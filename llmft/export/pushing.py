@@ -1,0 +1,100 @@
+"""Uploads an export to the Hugging Face Hub in one commit. What can be checked is checked before the merge."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from llmft.errors import ExportError, LlmftError
+from llmft.export.adapter import ADAPTER_CONFIG
+from llmft.export.destination import is_model_file
+
+_LOGIN = "Run `hf auth login` with a write token, or set HF_TOKEN to one."
+
+
+class HubTarget:
+    def __init__(self, repo_id: str, public: bool) -> None:
+        """Checks the name and the token, and changes nothing on the Hub."""
+        try:
+            validate_repo_id(repo_id)
+            _, _ = repo_id.split("/")
+        except (HFValidationError, ValueError):
+            raise ExportError(f"--push: '{repo_id}' is not a repository's name. Write it as USER/REPO.") from None
+        self.repo_id, self._public, self._existed = repo_id, public, False
+        if not get_token():
+            raise ExportError(f"--push needs a Hugging Face token, and none was found. {_LOGIN}")
+        self._api = HfApi(library_name="llmft")
+        with self._explained():
+            account = self._api.whoami()
+        if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
+            raise ExportError(f"--push: the token of {account.get('name')} may only read. {_LOGIN}")
+
+    def open(self) -> None:
+        """Create the repository, or check that the existing one is writable and as visible as was asked."""
+        with self._explained():
+            try:
+                self._api.create_repo(self.repo_id, private=not self._public)
+                return
+            except HfHubHTTPError as error:
+                # A token that is limited to one repository may write to it and still not create it.
+                status = error.response.status_code
+                if status != 409 and not (status == 403 and self._api.repo_exists(self.repo_id)):
+                    raise
+            self._existed = True
+            is_private = self._api.model_info(self.repo_id).private
+            if is_private is False and not self._public:
+                raise ExportError(
+                    f"--push: {self.repo_id} already exists and is public. Add --public to publish this model there, "
+                    "or name another repository."
+                )
+            if is_private and self._public:
+                raise ExportError(
+                    f"--push: {self.repo_id} already exists and is private, and --public would also publish its "
+                    "history. Make it public in its settings on the Hub first, or name another repository."
+                )
+            try:
+                self._api.auth_check(self.repo_id, write=True)
+            except HfHubHTTPError as error:
+                if error.response.status_code != 404:  # a mirror that lacks this call
+                    raise
+
+    def upload(self, folder: Path, names: list[str], message: str, kept_in: str) -> str:
+        """Returns the repository's address. Files of an earlier model there go in the same commit."""
+        with self._explained(f" The export itself is whole, in {kept_in}."):
+            additions = [CommitOperationAdd(name, _content(folder, name)) for name in names]
+            old = self._api.list_repo_files(self.repo_id) if self._existed else []
+            removals = [CommitOperationDelete(name) for name in old if is_model_file(name) and name not in names]
+            self._api.create_commit(self.repo_id, [*removals, *additions], commit_message=message)
+        return f"{self._api.endpoint}/{self.repo_id}"
+
+    @contextmanager
+    def _explained(self, comfort: str = "") -> Iterator[None]:
+        try:
+            yield
+        except LlmftError:
+            raise
+        except Exception as error:  # the HTTP and Xet clients share no base class
+            status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
+            if status == 401:
+                problem = f"the Hub does not accept the token. {_LOGIN}"
+            elif status == 403:
+                detail = getattr(error, "server_message", None) or "forbidden"
+                problem = f"the token may not write there ({detail}). Check the user's name. {_LOGIN}"
+            else:
+                detail = " ".join(str(error).split()).rstrip(".")
+                problem = f"{detail:.300}. Check the connection to {self._api.endpoint}, and try again."
+            raise ExportError(f"cannot push to {self.repo_id}: {problem}{comfort}") from error
+
+
+def _content(folder: Path, name: str) -> Path | bytes:
+    if name != ADAPTER_CONFIG:
+        return folder / name
+    config = json.loads((folder / name).read_text())
+    if os.path.isabs(config["base_model_name_or_path"]):  # of use on this machine alone, and it may be private
+        config["base_model_name_or_path"] = None
+    return (json.dumps(config, indent=2) + "\n").encode()

@@ -1,0 +1,100 @@
+"""From what the user names to a checkpoint, and from a checkpoint to the base model that it was trained on."""
+
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from llmft import console, storage
+from llmft.checkpoint.reading import Checkpoint, newest_checkpoint, open_checkpoint
+from llmft.config.loading import load_recipe
+from llmft.config.model import Model
+from llmft.config.recipe import Recipe
+from llmft.errors import CheckpointError, ModelError
+from llmft.model.base import Base
+
+
+def recipe_at(source: str | os.PathLike[str]) -> Recipe | None:
+    """The recipe, if the source is one and not a folder."""
+    path = storage.normalize(source)
+    if not path.endswith((".yaml", ".yml")):
+        entry = storage.stat(path)
+        if entry is None or entry.is_folder or path.endswith((".json", ".jsonl", ".safetensors")):
+            return None
+    if not storage.is_remote(path):
+        return None if os.path.isdir(path) else load_recipe(path)
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, Path(path).name)
+        copy.write_bytes(storage.read_bytes(path))
+        return load_recipe(copy)
+
+
+def checkpoint_of(source: str | os.PathLike[str]) -> Checkpoint:
+    """One checkpoint, or the newest whole one of a run folder or of a recipe's `save_folder`."""
+    recipe = recipe_at(source)
+    if recipe is None:
+        return open_checkpoint(source)
+    if checkpoint := newest_checkpoint(recipe.save_folder):
+        return checkpoint
+    raise CheckpointError(
+        f"the save_folder of {source}, {recipe.save_folder}, holds no whole checkpoint. Train it first with "
+        f"`llmft train {source}`; if the run saved elsewhere, name that folder instead of the recipe."
+    )
+
+
+def base_of(checkpoint: Checkpoint, recipe: Recipe | None = None) -> Base:
+    """The very model that the run started from. If its folder has moved, `recipe` can say where it is now."""
+    known = checkpoint.identity.base
+    written = _written(checkpoint, "model.pretrained_model_name_or_path")
+    names = _places(checkpoint, recipe.model.pretrained_model_name_or_path if recipe else None, written)
+    token = recipe.model.use_auth_token if recipe else _written(checkpoint, "model.use_auth_token")
+    problems = []
+    for name in names:
+        model = Model(
+            pretrained_model_name_or_path=name,
+            revision=known.revision,
+            pretrained=known.pretrained,
+            config_overrides=known.config_overrides,
+            trust_remote_code=known.trust_remote_code,
+            use_auth_token=token or None,
+        )
+        try:
+            base = Base.find(model)
+            if base.fingerprint == known.fingerprint:
+                if base.name != known.name:
+                    console.notice(f"using the base model in {base.name}; the run found the same one in {known.name}")
+                return base
+            problems.append(
+                f"the base model {name} has changed since {checkpoint.path} was trained on it, so the result would "
+                "be wrong. Restore the original."
+            )
+        except ModelError as error:
+            problems.append(str(error))
+    problem = problems[0] if problems else f"the base model of {checkpoint.path} is no longer in {known.name}."
+    raise ModelError(
+        f"{problem} If it is somewhere else now, give a recipe as the source, with that folder as "
+        "model.pretrained_model_name_or_path and the run's folder as save_folder."
+    )
+
+
+def _places(checkpoint: Checkpoint, named: str | None, written: str | None) -> list[str]:
+    """Where the base may be. Guessing is safe, because its fingerprint decides."""
+    recorded = checkpoint.identity.base.name
+    folders = [os.path.expanduser(name) for name in (named, recorded, written) if name]
+    if not os.path.isabs(recorded):
+        return [*filter(os.path.isdir, folders[:1] if named else ()), recorded]
+    # Reading a config may run the code beside it, so only folders that the user named are tried then.
+    if not storage.is_remote(checkpoint.path) and not checkpoint.identity.base.trust_remote_code:
+        for parent in Path(checkpoint.path).absolute().parents:
+            folders += [os.path.join(parent, name) for name in (written, os.path.basename(recorded)) if name]
+    return list(dict.fromkeys(os.path.abspath(name) for name in folders if Path(name, "config.json").is_file()))
+
+
+def _written(checkpoint: Checkpoint, key: str) -> Any:
+    with suppress(OmegaConfBaseException):  # such as a variable that is not set here
+        return OmegaConf.select(OmegaConf.create(checkpoint.recipe), key)
+    return None

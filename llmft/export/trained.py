@@ -1,0 +1,172 @@
+"""The trained model, one parameter at a time: the checkpoint's values over the base's, with adapters merged in.
+
+The model stays on meta. To merge, one of PEFT's own layers is copied, given real values and asked to merge itself.
+"""
+
+import copy
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
+from torch import Tensor, nn
+
+from llmft.checkpoint.reading import Checkpoint
+from llmft.errors import ExportError
+from llmft.model.base import Base
+from llmft.model.initial_values import InitialValues
+from llmft.model.lora import ADAPTER
+from llmft.model.skeleton import build_skeleton, meta_model
+from llmft.shards import Shard
+
+
+@dataclass(frozen=True)
+class Ingredients:
+    """What one tensor of the plain model is made of."""
+
+    start: Tensor
+    """The meta tensor under the adapters."""
+    leaf: str
+    layers: tuple[nn.Module, ...]
+    """PEFT's layers that change it, innermost first."""
+
+    @property
+    def identity(self) -> frozenset[int]:
+        """Equal for two tensors that were one and the same throughout training."""
+        adapters = (parameter for layer in self.layers for parameter in _adapter_parameters(layer).values())
+        return frozenset(map(id, (self.start, *adapters)))
+
+
+class TrainedModel:
+    def __init__(self, checkpoint: Checkpoint, base: Base) -> None:
+        identity = checkpoint.identity
+        self.checkpoint, self.base = checkpoint, base
+        known = {field.name for field in dataclasses.fields(LoraConfig)}
+        self.lora = identity.lora and LoraConfig(**{key: value for key, value in identity.lora.items() if key in known})
+        self.skeleton = build_skeleton(base, self.lora, vocab_size=identity.vocab_size)
+        self.plain = meta_model(base.config, base.trust_remote_code)
+        """The base as transformers builds it, for its names and ties."""
+        seed = checkpoint.progress.rng_seed
+        self._initial = InitialValues(base, self.skeleton, seed, self.lora, None, identity.new_token_ids)
+
+        state = self.skeleton.model.state_dict(keep_vars=True)
+        self._names = {id(tensor): name for name, tensor in reversed(state.items())}
+        saved = {
+            name.removeprefix("model/"): shape for name, shape in checkpoint.shapes.items() if name.startswith("model/")
+        }
+        self._saved = {id(state[name]): f"model/{name}" for name in saved if name in state}
+        misfits = [name for name, shape in saved.items() if name not in state or state[name].shape != shape]
+        if self.lora:  # a full fine-tune may have kept anything frozen
+            misfits += [name for name, tensor in state.items() if tensor.requires_grad and not self.is_saved(tensor)]
+        if misfits:
+            raise ExportError(
+                f"{checkpoint.path} does not fit the model that its settings build here: {misfits[0]} is missing, "
+                "unknown or of another shape. Export with the versions of transformers and peft that trained it."
+            )
+
+        self.vocab_size: int = self.skeleton.transformer.get_input_embeddings().weight.shape[0]
+        old_size = self.plain.get_input_embeddings().weight.shape[0]
+        self.is_grown = self.vocab_size > old_size
+        self.new_rows = {*identity.new_token_ids, *range(old_size, self.vocab_size)}
+        """The rows of the embedding and the head that did not start as the base's."""
+        tables = [table for table in (self.plain.get_input_embeddings(), self.plain.get_output_embeddings()) if table]
+        in_tables = {id(parameter) for table in tables for parameter in table.parameters()}
+        self.table_names = [
+            name for name, tensor in self.plain.state_dict(keep_vars=True).items() if id(tensor) in in_tables
+        ]
+
+    def is_saved(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._saved
+
+    def value(self, tensor: Tensor) -> Tensor:
+        """What a meta tensor of the skeleton held at the checkpoint, in fp32."""
+        name, weights = self._names[id(tensor)], self.skeleton.weights
+        origins = self.skeleton.origins.get(name, ())
+        if self.is_saved(tensor):
+            value = self.checkpoint.read(self._saved[id(tensor)])
+        elif (stored := next((o for o in origins if weights and o in weights), None)) and not self._has_new_rows(
+            stored
+        ):
+            assert weights
+            value = weights.read(stored)
+        elif not tensor.is_meta:  # a buffer that the model computes
+            value = tensor.detach().clone()
+        else:
+            value = torch.empty(tensor.shape, dtype=torch.float32)
+            self._initial.fill({name: Shard.of_whole(value)}, value.device)
+        return value.float() if value.is_floating_point() else value
+
+    def ingredients(self, plain_name: str) -> Ingredients:
+        *path, leaf = plain_name.split(".")
+        module: nn.Module = self.skeleton.transformer
+        layers: list[nn.Module] = []
+        for step in path:
+            module, layers = module.get_submodule(step), []
+            while True:
+                if isinstance(module, ModulesToSaveWrapper):
+                    module = module.modules_to_save[ADAPTER]
+                elif isinstance(module, TrainableTokensWrapper):
+                    module = module.token_adapter
+                elif isinstance(module, BaseTunerLayer):
+                    layers.insert(0, module)
+                    module = module.get_submodule("base_layer")
+                else:
+                    break
+        return Ingredients(getattr(module, leaf), leaf, tuple(layer for layer in layers if _changes(layer, leaf)))
+
+    def is_changed(self, plain_name: str) -> bool:
+        ingredients = self.ingredients(plain_name)
+        return bool(ingredients.layers) or self.is_saved(ingredients.start) or self._has_new_rows(plain_name)
+
+    @torch.no_grad()
+    def merged(self, plain_name: str) -> Tensor:
+        """A tensor of the plain model, by its name in memory, in fp32."""
+        ingredients = self.ingredients(plain_name)
+        value = self.value(ingredients.start)
+        for layer in ingredients.layers:
+            values = {name: self.value(parameter) for name, parameter in _adapter_parameters(layer).items()}
+            twin: Any = copy.deepcopy(layer)
+            twin.load_state_dict(values, strict=False, assign=True)
+            inner = twin.get_base_layer()
+            if isinstance(inner, nn.Linear):  # the config has one flag for all layers, and GPT-2 has both kinds
+                twin.fan_in_fan_out = False
+            if has_lora_bias(layer):  # PEFT merges the weight and the bias together
+                for leaf in {"weight", "bias"} - {ingredients.leaf}:
+                    setattr(inner, leaf, nn.Parameter(torch.zeros(getattr(inner, leaf).shape)))
+            setattr(inner, ingredients.leaf, nn.Parameter(value))
+            twin.merge()
+            value = getattr(inner, ingredients.leaf).data
+            setattr(inner, ingredients.leaf, None)  # or it would live until the twin's cycles are collected
+        return value
+
+    def _has_new_rows(self, plain_name: str) -> bool:
+        return bool(self.new_rows) and plain_name in self.table_names
+
+
+def has_lora_bias(layer: nn.Module) -> bool:
+    return bool(getattr(layer, "lora_bias", {}).get(ADAPTER))
+
+
+def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Never to infinity, and never a trained weight that is not a number."""
+    result = tensor.to(dtype).contiguous()
+    if result.is_floating_point() and not _is_finite(result):
+        if not _is_finite(tensor):
+            raise ExportError(f"{name} holds values that are not finite. Export an earlier checkpoint.")
+        raise ExportError(f"{name} has values that are too large for {dtype}. Use --dtype bfloat16 or float32.")
+    return result
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return not tensor.numel() or all(extreme.isfinite() for extreme in tensor.aminmax())
+
+
+def _changes(layer: nn.Module, leaf: str) -> bool:
+    return leaf == getattr(layer, "parameter_name", "weight") or (leaf == "bias" and has_lora_bias(layer))
+
+
+def _adapter_parameters(layer: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in layer.named_parameters() if not name.startswith("base_layer.")}
