@@ -43,6 +43,11 @@ from llmft.training.samples import Sampler
 from llmft.training.step import Stepper, first_loss_scale
 
 
+def train(recipe: Recipe, topology: Topology) -> str:
+    with build_trainer(recipe, topology) as trainer:
+        return trainer.run()
+
+
 @contextmanager
 def build_trainer(recipe: Recipe, topology: Topology) -> Iterator[Trainer]:
     if not topology.is_first:

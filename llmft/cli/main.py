@@ -13,7 +13,7 @@ from llmft import console
 from llmft.config.loading import load_recipe
 from llmft.config.paths import check_paths
 from llmft.errors import LlmftError
-from llmft.launch.commands import run_training
+from llmft.launch.commands import run_training, run_verification
 
 app = typer.Typer(
     help="Fine-tune Hugging Face causal language models from a YAML recipe.",
@@ -25,6 +25,7 @@ app = typer.Typer(
 
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
 Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A recipe, a run's save_folder or one checkpoint.")]
+Trained = Annotated[str, typer.Argument(metavar="SOURCE", help="A recipe, run folder, checkpoint or exported folder.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")]
 Ranks = Annotated[int | None, typer.Option("--nproc", metavar="N", help="Default: every GPU, or one CPU process.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, to standard output.")]
@@ -66,6 +67,68 @@ def export_hf(
     from llmft.export.exporting import export_hf
 
     export_hf(source, out, adapter=adapter, dtype=dtype and dtype.value, push=push, public=public, overwrite=overwrite)
+
+
+@app.command()
+def plan(
+    recipe: RecipePath,
+    overrides: Overrides = None,
+    world_size: Annotated[int, typer.Option(metavar="N", min=1, help="The GPUs to plan for.")] = 1,
+    memory: Annotated[float | None, typer.Option(metavar="GIB", min=0.001, help="Each GPU's memory.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate memory, traffic and steps, and say whether the run fits. Needs only the model's config."""
+    loaded = load_recipe(recipe, overrides or ())
+    from llmft.cli.plan import show_plan
+
+    show_plan(loaded, world_size, memory, as_json)
+
+
+@app.command()
+def verify(
+    recipe: RecipePath,
+    overrides: Overrides = None,
+    nproc: Annotated[
+        int | None, typer.Option(metavar="N", help="Default: the fewest that exercise the layout.")
+    ] = None,
+) -> None:
+    """Check the recipe's layout against a plain transformers + PEFT loop, on a tiny copy of its model."""
+    if not run_verification(load_recipe(recipe, overrides or ()), nproc):
+        raise typer.Exit(1)
+
+
+@app.command("eval")
+def evaluate(source: Trained, overrides: Overrides = None) -> None:
+    """Score the trained model on the eval set, beside the base model."""
+    from llmft.inference.scoring import compare_with_base
+
+    compare_with_base(source, overrides or [])
+
+
+@app.command()
+def generate(
+    source: Trained,
+    prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="Default: standard input.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The longest answer.")] = 512,
+) -> None:
+    """Answer a prompt, formatted as in training. With no prompt, chat on the terminal."""
+    from llmft.inference.chat import answer_or_chat
+
+    answer_or_chat(source, prompt, max_new_tokens)
+
+
+@app.command()
+def recipes(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The recipe to copy.")] = None,
+    out: Annotated[Path | None, typer.Argument(metavar="[OUT]", help="Default: this folder.")] = None,
+) -> None:
+    """List the recipes that come with llmft, or copy one out."""
+    from llmft.cli.recipes import copy_recipe, list_recipes
+
+    if name is None:
+        list_recipes()
+    else:
+        copy_recipe(name, out)
 
 
 def main() -> None:

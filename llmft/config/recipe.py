@@ -65,8 +65,6 @@ class Recipe(Section):
     """The microbatch size in evaluation. Default: as in training."""
     eval_exact_match: bool = False
     """`llmft eval` also generates each answer and compares it with the data's."""
-    max_new_tokens: Count = 256
-    """The longest answer of `llmft generate` and `llmft eval`."""
 
     save_folder: Text = "runs/{run_name}"
     """Where checkpoints and `metrics.jsonl` go; local or `s3://`."""

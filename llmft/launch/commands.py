@@ -5,25 +5,26 @@ import os
 from typing import Any
 
 from llmft import console
-from llmft.config.paths import check_paths
+from llmft.config.paths import check_model_paths, check_paths
 from llmft.config.recipe import Recipe
 from llmft.errors import RecipeError
-
-TRAIN = "llmft.launch.commands:train_on_rank"
 
 
 def run_training(recipe: Recipe, nproc: int | None) -> str:
     check_paths(recipe)
     for notice in recipe.notices:
         console.notice(notice)
-    return run_job(TRAIN, recipe, nproc)
+    return run_job("llmft.builder.trainer:train", recipe, nproc)
 
 
-def train_on_rank(recipe: Recipe, topology: Any) -> str:
-    from llmft.builder.trainer import build_trainer
-
-    with build_trainer(recipe, topology) as trainer:
-        return trainer.run()
+def run_verification(recipe: Recipe, nproc: int | None) -> bool:
+    check_model_paths(recipe)
+    if nproc is None and "WORLD_SIZE" not in os.environ:
+        nproc = recipe.tp_config.tensor_parallel_degree * recipe.pp_config.pipeline_parallel_degree
+        if fsdp := recipe.fsdp_config:
+            shards = fsdp.data_parallel_shard_degree
+            nproc *= (2 if shards < 0 else shards) * max(fsdp.data_parallel_replicate_degree or 1, 1)
+    return run_job("llmft.verify.comparison:verify", recipe, nproc)
 
 
 def run_job(function: str, recipe: Recipe, nproc: int | None) -> Any:

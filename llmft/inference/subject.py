@@ -1,0 +1,131 @@
+"""A trained model to try out: a checkpoint over its base, or an exported folder."""
+
+import copy
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers.utils import logging
+
+from llmft import device as devices
+from llmft.checkpoint.reading import Checkpoint, open_checkpoint
+from llmft.config import reading
+from llmft.config.loading import recipe_from_keys
+from llmft.config.model import Model
+from llmft.data.tokenizer import tokenizer_from_files
+from llmft.errors import ModelError
+from llmft.export.source import base_of, checkpoint_of, recipe_at
+from llmft.export.usage import read_usage
+from llmft.model.base import Base
+from llmft.model.probing import quietly
+
+
+@dataclass(frozen=True)
+class Subject:
+    tokenizer: Any
+    prompt_format: dict[str, Any]
+    stop_token_ids: list[int]
+    vocab_size: int
+    recipe_keys: dict[str, Any]
+    """As much of the run's recipe as is known."""
+    base: Base | None
+    checkpoint: Checkpoint | None = None
+    folder: Path | None = None
+    trust_remote_code: bool = False
+
+    @classmethod
+    def at(cls, source: str, overrides: Sequence[str] = ()) -> "Subject":
+        logging.disable_progress_bar()
+        folder = Path(source).expanduser()
+        if (folder / "config.json").is_file() or (folder / "adapter_config.json").is_file():
+            return cls._exported(folder, overrides)
+        written = recipe_at(source)
+        recipe = written and recipe_from_keys(written.written, overrides) if overrides else written
+        checkpoint = open_checkpoint(recipe.save_folder) if recipe and overrides else checkpoint_of(source)
+        identity, keys = checkpoint.identity, written.written if written else checkpoint.recipe
+        tokenizer = tokenizer_from_files(checkpoint.tokenizer_files, identity.base.trust_remote_code)
+        stops, base = identity.stop_token_ids, base_of(checkpoint, recipe)
+        return cls(tokenizer, identity.prompt_format, stops, identity.vocab_size, keys, base, checkpoint)
+
+    @classmethod
+    def _exported(cls, folder: Path, overrides: Sequence[str]) -> "Subject":
+        usage = read_usage(folder)
+        keys = usage.get("recipe", {})
+        model = reading.apply_overrides(keys, [o for o in overrides if o.startswith("model.")]).get("model") or {}
+        if (adapter := folder / "adapter_config.json").is_file():
+            model.setdefault(
+                "pretrained_model_name_or_path", json.loads(adapter.read_text())["base_model_name_or_path"]
+            )
+        trust = bool(model.get("trust_remote_code"))
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
+        except (OSError, ValueError) as error:
+            raise ModelError(f"{folder} has no tokenizer that loads: {str(error).splitlines()[0]}") from None
+        generation = folder / "generation_config.json"
+        stops = json.loads(generation.read_text()).get("eos_token_id") if generation.is_file() else None
+        prompt_format = usage.get("prompt_format") or {"kind": "chat" if tokenizer.chat_template else "plain"}
+        name = model.get("pretrained_model_name_or_path")
+        base = (
+            Base.find(Model(**model)) if name and (adapter.is_file() or overrides) else None
+        )  # a merged model needs none
+        stops = stops if isinstance(stops, list) else [stops] * (stops is not None)
+        return cls(tokenizer, prompt_format, stops, usage.get("vocab_size", 0), keys, base, None, folder, trust)
+
+    @property
+    def stops(self) -> list[int]:
+        return list(dict.fromkeys([*self.stop_token_ids, self.tokenizer.eos_token_id]))
+
+    def load_base(self) -> Any:
+        """As the run saw it: in 4 bits for QLoRA, and with rows for any new tokens."""
+        assert self.base is not None
+        base, is_nf4 = self.base, bool(self.checkpoint and self.checkpoint.identity.base.quantization)
+        options = {**_placement(), "trust_remote_code": base.trust_remote_code}
+        if is_nf4:
+            options["quantization_config"] = BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=options["dtype"]
+            )
+        with quietly():
+            if base.pretrained:
+                options |= {"revision": base.repository.revision, "token": base.repository.token or None}
+                model = AutoModelForCausalLM.from_pretrained(base.name, config=copy.deepcopy(base.config), **options)
+            else:
+                model = AutoModelForCausalLM.from_config(base.config, trust_remote_code=base.trust_remote_code)
+                model.to(devices.claim_device(0))
+            if self.vocab_size > (rows := len(model.get_input_embeddings().weight)):
+                model.resize_token_embeddings(self.vocab_size, mean_resizing=False)
+                for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+                    table.weight.data[rows:] = table.weight.data[:rows].mean(0)
+        return model.eval()
+
+    def load_trained(self) -> Any:
+        if self.checkpoint:
+            return _with_checkpoint(self.load_base(), self.checkpoint).eval()
+        assert self.folder is not None
+        if (self.folder / "adapter_config.json").is_file():
+            return PeftModel.from_pretrained(self.load_base(), self.folder).eval()
+        model = AutoModelForCausalLM.from_pretrained(
+            self.folder, trust_remote_code=self.trust_remote_code, **_placement()
+        )
+        return model.eval()
+
+
+def _placement() -> dict[str, Any]:
+    """Spread over all GPUs, if there are any."""
+    device = devices.claim_device(0)
+    return {"dtype": devices.compute_dtype(None, device), "device_map": "auto" if devices.visible_gpus() else None}
+
+
+@torch.no_grad()
+def _with_checkpoint(model: Any, checkpoint: Checkpoint) -> Any:
+    if checkpoint.identity.lora:
+        with quietly():
+            model = get_peft_model(model, LoraConfig.from_peft_type(**checkpoint.identity.lora))
+    for name in checkpoint.shapes:
+        if name.startswith("model/"):
+            model.get_parameter(name.removeprefix("model/")).copy_(checkpoint.read(name))
+    return model

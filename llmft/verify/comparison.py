@@ -1,0 +1,91 @@
+"""Trains the miniature in the recipe's layout and in the plain loop, and prints how far apart they end."""
+
+import io
+import json
+import tempfile
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
+
+from transformers.utils import logging
+
+from llmft import console
+from llmft.builder.layout import check_layout_is_possible
+from llmft.builder.summary import describe_layout
+from llmft.builder.trainer import train
+from llmft.checkpoint.reading import open_checkpoint
+from llmft.config.recipe import Recipe
+from llmft.model.base import Base
+from llmft.model.probing import quietly
+from llmft.model.skeleton import meta_model
+from llmft.topology import Degrees, Topology
+from llmft.verify import miniature, reference
+from llmft.verify.reference import Trajectory
+
+_TOLERANCES = {"loss": 1e-5, "gradient norm": 1e-4, "weights": 1e-4}
+
+
+def verify(recipe: Recipe, topology: Topology) -> bool:
+    logging.disable_progress_bar()
+    base, degrees = Base.find(recipe.model), topology.degrees
+    check_layout_is_possible(recipe, base, meta_model(base.config, base.trust_remote_code), degrees)
+    with ExitStack() as cleanup:
+
+        def prepare() -> str:
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="llmft-verify-"))
+            with quietly():
+                miniature.write_files(recipe, degrees, Path(folder))
+            return folder
+
+        folder = Path(topology.channel.from_first(prepare))
+        method = "QLoRA" if recipe.model.quantization else "LoRA" if recipe.model.uses_lora else "full fine-tune"
+        console.say(f"Model   a tiny random {base.config.model_type}, {method}, {recipe.objective.name.upper()}")
+        console.say(f"Layout  {describe_layout(recipe, degrees)}")
+        console.say(f"Method  {miniature.STEPS} AdamW steps in fp32, with no dropout and no router loss")
+        with redirect_stdout(io.StringIO()):
+            train(miniature.miniature_recipe(recipe, degrees, folder), topology)
+        return topology.channel.from_first(lambda: _judge(_trained(folder / "run"), _plain(recipe, degrees, folder)))
+
+
+def _trained(run: Path) -> Trajectory:
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    checkpoint = open_checkpoint(run)
+    weights = {
+        name.removeprefix("model/"): checkpoint.read(name) for name in checkpoint.shapes if name.startswith("model/")
+    }
+    return Trajectory([line["loss"] for line in lines], [line["grad_norm"] for line in lines], weights)
+
+
+def _plain(recipe: Recipe, degrees: Degrees, folder: Path) -> Trajectory:
+    settings, adapter = recipe.model, folder / "adapter" if recipe.model.uses_lora else None
+    dpo = recipe.objective.model_dump(exclude={"name"}) if recipe.objective.name == "dpo" else None
+    with quietly():
+        model = reference.load(folder / "model", adapter, bool(settings.quantization), settings.trust_remote_code)
+        return reference.train(model, miniature.make_rows(degrees), dpo)
+
+
+def _judge(found: Trajectory, expected: Trajectory) -> bool:
+    console.say(f"\n{'step':<6}{'loss':>12}{'plain loop':>12}{'grad norm':>14}{'plain loop':>12}")
+    for step, row in enumerate(zip(found.losses, expected.losses, found.norms, expected.norms, strict=True), 1):
+        console.say(f"{step:<6}{row[0]:>12.6f}{row[1]:>12.6f}{row[2]:>14.6f}{row[3]:>12.6f}")
+
+    has_same_names = found.weights.keys() == expected.weights.keys()
+    gaps = {
+        name: (found.weights[name] - expected.weights[name]).abs().max().item()
+        for name in found.weights
+        if has_same_names
+    }
+    differences = {
+        "loss": max(abs(a - b) / abs(b) for a, b in zip(found.losses, expected.losses, strict=True)),
+        "gradient norm": max(abs(a - b) / abs(b) for a, b in zip(found.norms, expected.norms, strict=True)),
+        "weights": max(gaps.values(), default=float("inf")),
+    }
+    console.say("\nLargest difference (relative; absolute for weights)")
+    failed = [name for name, difference in differences.items() if not difference <= _TOLERANCES[name]]
+    for name, difference in differences.items():
+        console.say(f"{name:<15}{difference:>9.1e}  {'OVER' if name in failed else 'within'} {_TOLERANCES[name]:.0e}")
+    if failed:
+        worst = f" The weight that is furthest off is {max(gaps, key=lambda name: gaps[name])}." if gaps else ""
+        console.say(f"\nFAIL: this layout does not match the plain loop. Do not train with it.{worst}")
+    else:
+        console.say("\nPASS: this layout matches the plain loop.")
+    return not failed
