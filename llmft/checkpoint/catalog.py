@@ -12,7 +12,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
-from llmft import storage
+from llmft import console, storage
 from llmft.checkpoint.manifest import MANIFEST, Damage, is_own_file, read_manifest
 from llmft.errors import CheckpointError
 
@@ -72,6 +72,8 @@ def discard_after(folder: str, step: int) -> list[str]:
     marked = discarded_slots(folder)
     marks: dict[str, str | None] = {}
     for slot in slots(folder):
+        if not has_manifest(slot) and _has_own_files(slot.path):
+            console.notice(f"removing what an unfinished save left in {slot.path}")
         sweep(slot.path)
         if (slot.step > step or step == 0 or slot in marked) and (digest := _manifest_digest(slot)):
             marks[slot.name] = digest
@@ -122,10 +124,14 @@ def _remove(checkpoint: str) -> None:
     """The manifest goes first, so that a kill leaves an unfinished save and not a damaged checkpoint."""
     if os.path.islink(checkpoint):
         return
-    if any(is_own_file(entry.name) for entry in storage.list_folder(checkpoint)):
+    if _has_own_files(checkpoint):
         storage.remove_file(storage.join(checkpoint, MANIFEST))
         _remove_unlisted(checkpoint, ())
     storage.remove_folder_if_empty(checkpoint)
+
+
+def _has_own_files(checkpoint: str) -> bool:
+    return any(is_own_file(entry.name) for entry in storage.list_folder(checkpoint))
 
 
 def _is_complete(checkpoint: str) -> bool:

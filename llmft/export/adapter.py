@@ -9,7 +9,7 @@ from peft import get_peft_model_state_dict
 from safetensors.torch import save_file
 from torch import Tensor
 
-from llmft.export.trained import TrainedModel, cast
+from llmft.export.trained import TrainedModel, copy_finite
 from llmft.model.lora import ADAPTER, config_as_json
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -31,8 +31,9 @@ class AdapterWeights:
     def write(self, folder: Path) -> None:
         tensors = {}
         for name, tensor in self._tensors.items():
-            value = self._trained.value(tensor)
-            tensors[name] = cast(name, value, self._dtype if value.is_floating_point() else value.dtype)
+            dtype = self._dtype if tensor.is_floating_point() else tensor.dtype
+            tensors[name] = torch.empty(tensor.shape, dtype=dtype, device="cpu")
+            copy_finite(name, tensors[name], self._trained.value(tensor))
         save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
         (folder / ADAPTER_CONFIG).write_text(json.dumps(self._config(), indent=2, sort_keys=True) + "\n")
 

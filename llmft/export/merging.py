@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from llmft.errors import ExportError
-from llmft.export.trained import TrainedModel, cast, has_lora_bias
+from llmft.export.trained import TrainedModel, copy_finite, has_lora_bias, is_finite
 from llmft.model.skeleton import meta_model
 from llmft.model.weights import BaseWeights, as_stored
 
@@ -137,32 +137,33 @@ class MergedWeights:
         return shards
 
     def _tensors(self, shard: list[Output]) -> dict[str, Tensor]:
+        # All at once: allocated between the merge's temporaries, they would fragment the heap.
+        tensors = {output.stored: torch.empty(output.shape, dtype=output.dtype, device="cpu") for output in shard}
         by_source = defaultdict(list)
         for output in shard:
-            by_source[output.parameters].append(output)
-        tensors = {}
-        for output in by_source.pop((), []):
-            tensor = self._trained.base.files.read(output.stored)
-            tensors[output.stored] = (
-                tensor if tensor.dtype == output.dtype else cast(output.stored, tensor, output.dtype)
-            )
-        for parameters, outputs in by_source.items():
-            tensors |= self._merge(parameters, outputs)
+            by_source[output.parameters].append(output.stored)
+        for stored in by_source.pop((), []):
+            self._copy(stored, tensors[stored])
+        for parameters, names in by_source.items():
+            self._merge(parameters, {stored: tensors[stored] for stored in names})
         return tensors
 
-    def _merge(self, parameters: tuple[str, ...], outputs: list[Output]) -> dict[str, Tensor]:
+    def _copy(self, stored: str, target: Tensor) -> None:
+        value = self._trained.base.files.read(stored)
+        if value.dtype == target.dtype or not is_finite(value):  # a stored mask may be infinite on purpose
+            target.copy_(value)
+        else:
+            copy_finite(stored, target, value)
+
+    def _merge(self, parameters: tuple[str, ...], targets: dict[str, Tensor]) -> None:
         merged = self._as_stored({name: self._trained.merged(name) for name in parameters})
-        tensors = {}
-        for output in outputs:
-            if output.stored not in merged or merged[output.stored].shape != output.shape:
+        for stored, target in targets.items():
+            if stored not in merged or merged[stored].shape != target.shape:
                 raise ExportError(
-                    f"transformers cannot turn {parameters[0]} back into the base's {output.stored}. "
+                    f"transformers cannot turn {parameters[0]} back into the base's {stored}. "
                     + ("Export with --adapter." if self._trained.lora else "Try a newer transformers.")
                 )
-            tensor = cast(output.stored, merged[output.stored], output.dtype)
-            is_view = tensor.untyped_storage().nbytes() != tensor.nbytes  # one expert of a fused parameter
-            tensors[output.stored] = tensor.clone() if is_view else tensor
-        return tensors
+            copy_finite(stored, target, merged[stored])
 
 
 def _require_mergeable(trained: TrainedModel) -> None:

@@ -49,8 +49,8 @@ class TrainedModel:
         self.skeleton = build_skeleton(base, self.lora, vocab_size=identity.vocab_size)
         self.plain = meta_model(base.config, base.trust_remote_code)
         """The base as transformers builds it, for its names and ties."""
-        seed = checkpoint.progress.rng_seed
-        self._initial = InitialValues(base, self.skeleton, seed, self.lora, None, identity.new_token_ids)
+        # Only asked for the rows of new tokens, which depend on no seed.
+        self._initial = InitialValues(base, self.skeleton, 0, self.lora, None, identity.new_token_ids)
 
         state = self.skeleton.model.state_dict(keep_vars=True)
         self._names = {id(tensor): name for name, tensor in reversed(state.items())}
@@ -59,8 +59,8 @@ class TrainedModel:
         }
         self._saved = {id(state[name]): f"model/{name}" for name in saved if name in state}
         misfits = [name for name, shape in saved.items() if name not in state or state[name].shape != shape]
-        if self.lora:  # a full fine-tune may have kept anything frozen
-            misfits += [name for name, tensor in state.items() if tensor.requires_grad and not self.is_saved(tensor)]
+        unsaved = [name for name, tensor in state.items() if tensor.requires_grad and not self.is_saved(tensor)]
+        misfits += [name for name in unsaved if not (base.pretrained and name in self.skeleton.origins)]  # or frozen
         if misfits:
             raise ExportError(
                 f"{checkpoint.path} does not fit the model that its settings build here: {misfits[0]} is missing, "
@@ -150,17 +150,15 @@ def has_lora_bias(layer: nn.Module) -> bool:
     return bool(getattr(layer, "lora_bias", {}).get(ADAPTER))
 
 
-def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Never to infinity, and never a trained weight that is not a number."""
-    result = tensor.to(dtype).contiguous()
-    if result.is_floating_point() and not _is_finite(result):
-        if not _is_finite(tensor):
+def copy_finite(name: str, target: Tensor, value: Tensor) -> None:
+    """Refuses a value that is not a number, or that the target's type would round to infinity."""
+    if not is_finite(target.copy_(value)):
+        if not is_finite(value):
             raise ExportError(f"{name} holds values that are not finite. Export an earlier checkpoint.")
-        raise ExportError(f"{name} has values that are too large for {dtype}. Use --dtype bfloat16 or float32.")
-    return result
+        raise ExportError(f"{name} has values that are too large for {target.dtype}. Use --dtype bfloat16 or float32.")
 
 
-def _is_finite(tensor: Tensor) -> bool:
+def is_finite(tensor: Tensor) -> bool:
     return not tensor.numel() or all(extreme.isfinite() for extreme in tensor.aminmax())
 
 

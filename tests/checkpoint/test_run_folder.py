@@ -192,7 +192,8 @@ def test_a_resume_clears_leftovers_and_sets_damaged_checkpoints_aside(claim, cap
         Path("run", name).touch()
     folder = claim("run")
     folder.discard_after(1)
-    assert "ep0-ba2 in run will be removed once" in capsys.readouterr().err
+    notices = capsys.readouterr().err
+    assert "ep0-ba2 in run will be removed once" in notices and "an unfinished save left in run/ep0-ba3" in notices
     assert_holds(newest_checkpoint("run"), 1)
     assert "ep0-ba2" not in capsys.readouterr().err
     save_steps("run", 4)

@@ -16,7 +16,7 @@ from llmft.checkpoint.state import BaseIdentity, Progress, RunIdentity, TrainSta
 from llmft.config.model import Model
 from llmft.data.tokenizer import tokenizer_files
 from llmft.model.base import Base
-from llmft.model.lora import config_as_json
+from llmft.model.lora import adapter_config
 from llmft.shards import Shard
 from llmft.topology import Topology
 
@@ -48,7 +48,6 @@ def save_run(
     if new_token_ids:
         _add_mean_rows(model, new_token_ids, vocab_size)
     rows = model.get_input_embeddings().weight.shape[0]
-    settings = lora and config_as_json(LoraConfig(task_type="CAUSAL_LM", **lora))
     if lora:
         model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **copy.deepcopy(lora)))  # PEFT edits its lists
     trained = {n: p for n, p in model.named_parameters() if p.requires_grad and not (frozen and re.search(frozen, n))}
@@ -64,7 +63,7 @@ def save_run(
         run_id="abc",
         run_name="test",
         base=BaseIdentity(**known | (base_changes or {})),
-        lora=settings,
+        lora=adapter_config(model),
         vocab_size=rows,
         new_token_ids=list(new_token_ids),
         stop_token_ids=[3],

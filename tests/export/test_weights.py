@@ -167,8 +167,14 @@ def test_a_model_from_random_weights_needs_only_the_config(tiny, family):
     assert "from random weights" in Path("merged/README.md").read_text()
 
 
-def test_frozen_parameters_of_a_full_fine_tune_come_from_the_base(tiny):
-    check_both_exports(tiny(), save_run(tiny(), None, frozen="embed_tokens"))
+@pytest.mark.parametrize("lora", [None, {**LORA, "modules_to_save": TABLES}], ids=["full", "lora"])
+def test_frozen_parameters_come_from_the_base(tiny, lora):
+    check_both_exports(tiny(), save_run(tiny(), lora, frozen="embed_tokens"))
+
+
+def test_a_parameter_that_is_split_on_loading_is_joined_again(tiny):
+    base = tiny("hrm_text", head_dim=8)
+    check_both_exports(base, save_run(base))
 
 
 @pytest.mark.parametrize("settings", [{"layer_replication": [(0, 2), (1, 2)]}, {"lora_bias": True}], ids=str)

@@ -1,0 +1,14 @@
+model:
+  pretrained_model_name_or_path: base
+  lora:
+    args: {r: 2, lora_alpha: 4, target_modules: [q_proj, down_proj]}
+train_loader:
+  dataset: {path: train.jsonl, chat: true}
+max_seq_len: 64
+max_duration: 4ba
+global_train_batch_size: 3
+optimizer: {name: adamw, lr: 0.01, eps: 0.001}
+precision: fp32
+save_folder: run
+save_interval: 2ba
+autoresume: true
