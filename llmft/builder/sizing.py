@@ -13,7 +13,7 @@ from llmft.microbatch import Format
 from llmft.packing import lay_out
 
 CPU_TOKENS = 2048  # larger microbatches are no faster on a CPU
-_USABLE_SHARE = 0.85  # the rest is for fragmentation, the CUDA context and NCCL
+USABLE_SHARE = 0.85  # the rest is for fragmentation, the CUDA context and NCCL
 
 
 def microbatch_tokens(recipe: Recipe, model: BuiltModel, form: Format, longest: int, step_tokens: int) -> int:
@@ -27,9 +27,9 @@ def microbatch_tokens(recipe: Recipe, model: BuiltModel, form: Format, longest: 
     def headroom_after(examples: int) -> float:
         devices.restart_peak_memory(topology.device)
         _try_microbatch(model, form, examples, min(longest, recipe.seq_len_of(recipe.train_loader)))
-        return min(topology.channel.gather(_USABLE_SHARE * memory - devices.peak_memory(topology.device)))
+        return min(topology.channel.gather(USABLE_SHARE * memory - devices.peak_memory(topology.device)))
 
-    at_rest = min(topology.channel.gather(_USABLE_SHARE * memory - devices.restart_peak_memory(topology.device)))
+    at_rest = min(topology.channel.gather(USABLE_SHARE * memory - devices.restart_peak_memory(topology.device)))
     length = min(longest, recipe.seq_len_of(recipe.train_loader))
     most = math.ceil(step_tokens / topology.degrees.data / length)
     return largest_that_fits(headroom_after, at_rest, most) * length

@@ -66,7 +66,7 @@ def shard_model(
     mesh = topology.mesh["replicate", "shard"] if topology.degrees.replicate > 1 else topology.mesh["shard"]
     offload = CPUOffloadPolicy(devices.can_pin(topology.device)) if config.cpu_offload else OffloadPolicy()
     reshards = config.sharding_strategy in ("FULL_SHARD", "HYBRID_SHARD")
-    sharding = _choose(root, config, devices.dedicated_memory(topology.device), has_adapters)
+    sharding = choose_sharding(root, config, devices.dedicated_memory(topology.device), has_adapters)
     scalars = {parameter for parameter in root.parameters() if parameter.ndim == 0}  # FSDP cannot split these
 
     def make_unit(
@@ -79,8 +79,8 @@ def shard_model(
             module,
             mesh=mesh,
             reshard_after_forward=reshards and not is_outer and not is_held,
-            shard_placement_fn=lambda parameter: _placement(parameter, topology.degrees.shard),
-            mp_policy=_precision_policy(config, dtype) if trains else MixedPrecisionPolicy(cast_forward_inputs=False),
+            shard_placement_fn=lambda parameter: placement(parameter, topology.degrees.shard),
+            mp_policy=precision_policy(config, dtype) if trains else MixedPrecisionPolicy(cast_forward_inputs=False),
             offload_policy=offload,
             ignored_params=elsewhere | scalars,
         )
@@ -97,7 +97,7 @@ def shard_model(
     outside = [module for module in root.modules() if module not in in_blocks]
     root.adapter_units = nn.ModuleList()
     for module, members in [*((block, list(block.modules())) for block in own_blocks), (root, outside)]:
-        layers = [member for member in members if _is_trainable_leaf(member)] if has_adapters else []
+        layers = [member for member in members if is_trainable_leaf(member)] if has_adapters else []
         adapters = AdapterUnit(layers)
         if layers:
             make_unit(adapters, list(adapters.parameters()), set(), is_outer=module is root)
@@ -108,7 +108,7 @@ def shard_model(
     return sharding
 
 
-def _choose(root: nn.Module, config: Fsdp, memory: int | None, has_adapters: bool) -> Sharding:
+def choose_sharding(root: nn.Module, config: Fsdp, memory: int | None, has_adapters: bool) -> Sharding:
     """From sizes alone, never from the memory that happens to be free, so that a resumed run chooses the same."""
     frozen = sum(parameter.nbytes for parameter in root.parameters() if not parameter.requires_grad)
     trainable = sum(parameter.nbytes for parameter in root.parameters() if parameter.requires_grad)
@@ -128,18 +128,18 @@ def _own_parameters(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
     return [parameter for module in modules for parameter in module.parameters(recurse=False)]
 
 
-def _is_trainable_leaf(module: nn.Module) -> bool:
+def is_trainable_leaf(module: nn.Module) -> bool:
     own = _own_parameters([module])
     return bool(own) and len(own) == len(list(module.parameters())) and all(p.requires_grad for p in own)
 
 
-def _placement(parameter: nn.Parameter, shards: int) -> Shard:
+def placement(parameter: nn.Parameter, shards: int) -> Shard:
     """There may be fewer fused experts than ranks, and FSDP pads the first dimension up to the ranks."""
     is_awkward = parameter.ndim > 2 and parameter.shape[0] % shards != 0
     return Shard(1) if is_awkward and parameter.shape[1] % shards == 0 else Shard(0)
 
 
-def _precision_policy(config: Fsdp, dtype: torch.dtype) -> MixedPrecisionPolicy:
+def precision_policy(config: Fsdp, dtype: torch.dtype) -> MixedPrecisionPolicy:
     mode = config.mixed_precision
     if isinstance(mode, MixedPrecision):
         gathered, reduced = (devices.DTYPES[name or "fp32"] for name in (mode.param_dtype, mode.reduce_dtype))
