@@ -1,0 +1,33 @@
+"""`llmft plan`."""
+
+import json
+import math
+import sys
+from contextlib import redirect_stdout
+
+from llmft import console
+from llmft.config.paths import check_model_paths
+from llmft.config.recipe import Recipe
+from llmft.errors import LayoutError, RecipeError
+
+
+def show_plan(recipe: Recipe, world_size: int, memory_gib: float | None, as_json: bool) -> None:
+    if world_size < 1:
+        raise RecipeError(f"--world-size must be 1 or more, not {world_size}.")
+    if memory_gib is not None and not 0 < memory_gib < math.inf:
+        raise RecipeError(f"--memory is one GPU's memory in GiB, such as 80, not {memory_gib:g}.")
+    check_model_paths(recipe.model_copy(update={"tokenizer": type(recipe.tokenizer)()}))  # it can do without one
+    for notice in recipe.notices:
+        console.notice(notice)
+    from llmft.plan.hardware import GIB, Hardware
+    from llmft.plan.report import make_plan
+
+    hardware = Hardware(world_size, None if memory_gib is None else math.ceil(memory_gib * GIB))
+    try:
+        with redirect_stdout(sys.stderr):
+            plan = make_plan(recipe, hardware)
+    except LayoutError as error:
+        raise LayoutError(str(error).replace("--nproc", "--world-size")) from None
+    for notice in plan.estimate.outline.notices:
+        console.notice(notice)
+    console.say(json.dumps(plan.as_json(), indent=2) if as_json else plan.as_text())

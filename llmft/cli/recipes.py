@@ -1,0 +1,41 @@
+"""`llmft recipes`: lists the recipes that come with llmft, and copies one out."""
+
+import shlex
+from pathlib import Path
+
+from llmft import console
+from llmft.errors import RecipeError, StorageError, did_you_mean
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def shipped_recipes() -> dict[str, Path]:
+    """A wheel has them inside the package, and a checkout beside it."""
+    folder = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def list_recipes() -> None:
+    recipes = shipped_recipes()
+    width = max(map(len, recipes), default=0)
+    for name, path in recipes.items():
+        title = path.read_text(encoding="utf-8").partition("\n")[0]
+        console.say(f"{name:<{width}}  {title.removeprefix('#').strip() if title.startswith('#') else ''}")
+    console.say("\nCopy one out with: llmft recipes NAME [OUT]")
+
+
+def copy_recipe(name: str, out: Path | None) -> None:
+    recipes = shipped_recipes()
+    if (source := recipes.get(name.removesuffix(".yaml"))) is None:
+        raise RecipeError(
+            f"there is no recipe '{name}'.{did_you_mean(name, recipes) or ' `llmft recipes` lists them.'}"
+        )
+    target = Path(source.name) if out is None else out / source.name if out.is_dir() else out
+    try:
+        with target.open("xb") as file:
+            file.write(source.read_bytes())
+    except FileExistsError:
+        raise StorageError(f"{target} already exists. Give another OUT, or remove it.") from None
+    except OSError as error:
+        raise StorageError(f"cannot write {target}: {error.strerror}. Give another OUT.") from None
+    console.say(f"Wrote {target}. Edit it, then run: llmft train {shlex.quote(str(target))}")

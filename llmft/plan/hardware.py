@@ -1,0 +1,32 @@
+"""The machines that a plan is for."""
+
+from dataclasses import dataclass
+
+import torch
+
+from llmft import device as devices
+from llmft.builder.sizing import USABLE_SHARE
+from llmft.config.recipe import Recipe
+from llmft.topology import Degrees
+
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Hardware:
+    world_size: int = 1
+    memory: int | None = None
+    """Each GPU's bytes, if known. A CPU has none of its own."""
+    is_gpu: bool = True
+    ranks_per_node: int = 8
+
+    @property
+    def usable(self) -> int | None:
+        return None if self.memory is None else int(USABLE_SHARE * self.memory)
+
+    def degrees(self, recipe: Recipe) -> Degrees:
+        return Degrees.of(recipe, self.world_size, min(self.ranks_per_node, self.world_size))
+
+    def dtype(self, recipe: Recipe) -> torch.dtype:
+        """A GPU is taken to have bf16."""
+        return devices.compute_dtype(recipe.precision or ("amp_bf16" if self.is_gpu else None), torch.device("cpu"))

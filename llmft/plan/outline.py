@@ -1,0 +1,82 @@
+"""The recipe's model on meta, as one tensor-parallel rank holds it, and its parameters by pipeline stage."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from llmft.builder.model import Blueprint, make_skeleton
+from llmft.config.recipe import Recipe
+from llmft.model.quantizing import quantize_layers
+from llmft.model.scorer import Scorer
+from llmft.model.skeleton import block_list
+from llmft.parallel import tensor
+from llmft.parallel.fsdp import is_trainable_leaf
+
+
+@dataclass(frozen=True)
+class StageParts:
+    is_first: bool
+    is_last: bool
+    blocks: dict[int, list[nn.Parameter]]
+    """By index in the whole model."""
+    outside: list[nn.Parameter]
+    on_every_stage: set[nn.Parameter]
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return [*self.outside, *(parameter for block in self.blocks.values() for parameter in block)]
+
+
+@dataclass(frozen=True)
+class Outline:
+    blueprint: Blueprint
+    scorer: Scorer
+    blocks: list[nn.Module]
+    dtype: torch.dtype
+    total_parameters: int
+    trainable_parameters: int
+    adapters: set[nn.Parameter]
+    """What FSDP puts in units of their own."""
+    split: set[nn.Parameter]
+    """What tensor parallelism has sliced."""
+    tensor_ranks: int
+    notices: list[str]
+
+    @classmethod
+    def of(cls, recipe: Recipe, blueprint: Blueprint, dtype: torch.dtype, mesh: DeviceMesh | None) -> "Outline":
+        skeleton = make_skeleton(recipe, blueprint, dtype, with_weights=False)
+        total = sum(parameter.numel() for parameter in skeleton.model.parameters())
+        trainable = sum(parameter.numel() for parameter in skeleton.model.parameters() if parameter.requires_grad)
+        notices = quantize_layers(skeleton) if recipe.model.quantization else []
+        scorer = Scorer(
+            skeleton.model, skeleton.transformer, blueprint.shortcuts, recipe.model.router_aux_loss_coef > 0
+        ).train()
+        blocks = list(block_list(skeleton.transformer))
+        split: set[nn.Parameter] = set()
+        if mesh is not None:
+            split = set(tensor.split_layers(skeleton.transformer, blocks, mesh, recipe.tp_config.sequence_parallel))
+            scorer.divide_rows = partial(tensor.divide_rows, mesh)
+        leaves = filter(is_trainable_leaf, scorer.modules()) if recipe.model.uses_lora else ()
+        adapters = {parameter for leaf in leaves for parameter in leaf.parameters()}
+        ranks = 1 if mesh is None else mesh.size()
+        return cls(blueprint, scorer, blocks, dtype, total, trainable, adapters, split, ranks, notices)
+
+    def stages(self, count: int) -> list[StageParts]:
+        transformer = self.scorer.transformer
+        by_block = [list(block.parameters()) for block in self.blocks]
+        outside = set(self.scorer.parameters()).difference(*by_block)
+        embedding = set(transformer.get_input_embeddings().parameters())
+        head = set(transformer.get_output_embeddings().parameters())
+        is_shared = any(parameter.requires_grad for parameter in embedding & head)
+        everywhere = outside if is_shared else outside - embedding - head
+        stages = []
+        for index in range(count):
+            is_first, is_last = index == 0, index == count - 1
+            start, stop = (len(by_block) * boundary // count for boundary in (index, index + 1))
+            own = everywhere.union(embedding if is_first else (), head if is_last else ())
+            blocks = {place: by_block[place] for place in range(start, stop)}
+            stages.append(StageParts(is_first, is_last, blocks, list(own), everywhere))
+        return stages

@@ -1,0 +1,152 @@
+"""A plan as JSON and as text."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from llmft.builder.sizing import USABLE_SHARE
+from llmft.builder.summary import describe_layout
+from llmft.config.recipe import Recipe
+from llmft.console import format_bytes
+from llmft.plan.changes import Change, changes_that_fit
+from llmft.plan.estimate import Estimate, open_planner
+from llmft.plan.hardware import Hardware
+from llmft.plan.workload import Inputs
+
+_SENT = {
+    "gathers": "weight gathers",
+    "gradients": "gradient sums",
+    "tensor": "tensor-parallel activations",
+    "pipeline": "activations between stages",
+}
+
+
+def make_plan(recipe: Recipe, hardware: Hardware) -> "Plan":
+    hardware.degrees(recipe)  # an impossible layout is refused before anything is read
+    inputs = Inputs.read(recipe)
+    with open_planner(recipe, inputs) as planner:
+        estimate = planner.estimate(recipe, hardware)
+        changes = list(changes_that_fit(planner, estimate)) if estimate.fits is False else []
+    return Plan(estimate, changes, inputs.problem)
+
+
+@dataclass(frozen=True)
+class Plan:
+    estimate: Estimate
+    changes: list[Change]
+    why_no_data: str | None
+
+    def as_json(self) -> dict[str, Any]:
+        estimate = self.estimate
+        return {
+            "total_parameters": estimate.outline.total_parameters,
+            "trainable_parameters": estimate.outline.trainable_parameters,
+            "world_size": estimate.hardware.world_size,
+            "degrees": asdict(estimate.degrees),
+            "layout": describe_layout(estimate.recipe, estimate.degrees),
+            "wrapping": self._wrapping,
+            "dtype": self._dtype,
+            "keeps_base_gathered": bool(estimate.sharding and estimate.sharding.keeps_base_gathered),
+            "microbatch_tokens": estimate.microbatch_tokens,
+            "microbatches_per_step": estimate.microbatches,
+            "peak_bytes_per_rank": estimate.peak,
+            "peak_bytes_by_kind": estimate.memory,
+            "host_bytes_per_rank": estimate.host_bytes,
+            "sent_bytes_per_step": sum(estimate.sent.values()),
+            "sent_bytes_by_kind": estimate.sent,
+            "checkpoint_bytes": estimate.checkpoint_bytes,
+            "steps": estimate.workload.steps,
+            "usable_bytes_per_rank": estimate.hardware.usable,
+            "fits": estimate.fits,
+            "changes": [
+                {
+                    "overrides": change.overrides,
+                    "world_size": change.world_size or estimate.hardware.world_size,
+                    "peak_bytes_per_rank": change.peak,
+                    "changes_result": bool(change.costs),
+                }
+                for change in self.changes
+            ],
+            "assumptions": self._assumptions,
+        }
+
+    def as_text(self) -> str:
+        estimate, outline, work = self.estimate, self.estimate.outline, self.estimate.workload
+        trainable, total = outline.trainable_parameters, outline.total_parameters
+        kinds = [f"  {kind:<12}{format_bytes(size):>10}" for kind, size in estimate.memory.items()]
+        sent = [f"  {_SENT[kind]}: {format_bytes(size)}" for kind, size in estimate.sent.items()]
+        microbatches = f"{estimate.microbatches} microbatch{'es' * (estimate.microbatches > 1)}"
+        rows = {
+            "Model": [f"{estimate.recipe.model.pretrained_model_name_or_path}, {self._dtype}"],
+            "Trainable": [f"{trainable:,} of {total:,} parameters ({trainable / total:.2%})"],
+            "Layout": [describe_layout(estimate.recipe, estimate.degrees)],
+            "Wrapping": [self._wrapping],
+            "Step": [
+                f"{work.step_size} examples; {microbatches} a rank, of up to {estimate.microbatch_tokens:,} tokens"
+            ],
+            "Steps": [] if work.steps is None else [f"{work.steps:,}"],
+            "Memory": [f"{format_bytes(estimate.peak)} a rank at its peak", *kinds],
+            "Offloaded": [f"{format_bytes(estimate.host_bytes)} a rank, in host memory"] if estimate.host_bytes else [],
+            "Sent": [f"{format_bytes(sum(estimate.sent.values()))} a step by each rank", *sent] if sent else [],
+            "Checkpoint": [format_bytes(estimate.checkpoint_bytes)],
+            "Assumed": self._assumptions,
+            "Fits": self._verdict,
+        }
+        return "\n".join(
+            f"{'' if i else name:<11} {line}" for name, lines in rows.items() for i, line in enumerate(lines)
+        )
+
+    @property
+    def _dtype(self) -> str:
+        return str(self.estimate.outline.dtype).removeprefix("torch.")
+
+    @property
+    def _wrapping(self) -> str:
+        estimate, sharding = self.estimate, self.estimate.sharding
+        if sharding is None:
+            return "no FSDP units" + "; gradients are summed once a step" * (estimate.degrees.data > 1)
+        adapters = ", and one for each block's adapters" * bool(estimate.outline.adapters)
+        return (
+            f"a unit for each of {len(estimate.outline.blocks)} blocks, one for the rest{adapters}; "
+            + "the base stays gathered; " * sharding.keeps_base_gathered
+            + f"gradients are summed once a {'step' if sharding.reduces_once else 'microbatch'}"
+        )
+
+    @property
+    def _verdict(self) -> list[str]:
+        hardware = self.estimate.hardware
+        if hardware.memory is None or hardware.usable is None:
+            return ["give --memory to find out"]
+        room = f"{format_bytes(hardware.usable)} of {format_bytes(hardware.memory)} are usable"
+        if self.estimate.fits:
+            return [f"yes: {room}"]
+        if not self.changes:
+            return [f"no: {room}, and no change that was tried is enough. Use larger GPUs, or tp_config."]
+        return [f"no: {room}. Each of these would fit:", *(f"  {change}" for change in self.changes)]
+
+    @property
+    def _assumptions(self) -> list[str]:
+        recipe, hardware, fsdp = self.estimate.recipe, self.estimate.hardware, self.estimate.recipe.fsdp_config
+        longest, sharding = f"{self.estimate.workload.longest:,}", self.estimate.sharding
+        unsized = hardware.is_gpu and hardware.memory is None
+        is_auto = recipe.device_train_microbatch_size == "auto"
+        holds = {
+            "GPUs that have bf16, since precision is not set": hardware.is_gpu and not recipe.precision,
+            f"{hardware.ranks_per_node} ranks a node": fsdp
+            and "HYBRID" in fsdp.sharding_strategy
+            and hardware.world_size > hardware.ranks_per_node,
+            f"every sequence has {longest} tokens, as the data's longest does": not self.why_no_data,
+            f"every sequence has {longest} tokens, and the steps are not counted, since the data could not be read:": (
+                self.why_no_data
+            ),
+            f"  {self.why_no_data}": self.why_no_data,
+            "every token is a target, and no prefix is shared": True,
+            f"{1 - USABLE_SHARE:.0%} of a GPU is left for fragmentation, CUDA and NCCL": hardware.memory,
+            "the automatic microbatch is one example; with --memory it grows, as in training": is_auto and unsized,
+            "the base is not kept gathered; with --memory the `auto` rule decides": unsized
+            and sharding
+            and recipe.model.uses_lora
+            and fsdp
+            and fsdp.keep_base_gathered == "auto",
+            "compile saves no memory, though it usually saves some": recipe.compile,
+        }
+        return [text for text, is_true in holds.items() if is_true]

@@ -1,0 +1,74 @@
+"""What a step holds: from the data where it can be read, and otherwise the most that the recipe allows."""
+
+import math
+from dataclasses import dataclass
+
+from llmft.config.paths import check_paths
+from llmft.config.recipe import Recipe
+from llmft.data.order import StepOrder
+from llmft.data.preparing import Data, prepare_data
+from llmft.data.tokenizer import load_tokenizer
+from llmft.errors import LlmftError
+from llmft.microbatch import Format
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The tokenizer's and the data's part in a plan."""
+
+    data: Data | None = None
+    tokenizer_size: int | None = None
+    new_token_ids: tuple[int, ...] = ()
+    problem: str | None = None
+    """Why there is no data."""
+
+    @classmethod
+    def read(cls, recipe: Recipe) -> "Inputs":
+        size, new_ids = None, ()
+        try:
+            check_paths(recipe.model_copy(update={"load_path": None}))
+            loaded = load_tokenizer(recipe)
+            size, new_ids = len(loaded.tokenizer), tuple(loaded.new_token_ids)
+            return cls(prepare_data(recipe, loaded.tokenizer), size, new_ids)
+        except LlmftError as error:
+            return cls(None, size, new_ids, str(error))
+
+
+@dataclass(frozen=True)
+class Workload:
+    step_size: int
+    sequences_per_example: int
+    longest: int
+    """The tokens of the longest sequence."""
+    mean: float
+    steps: int | None
+
+    @classmethod
+    def of(cls, recipe: Recipe, data: Data | None) -> "Workload":
+        limit, sequences = recipe.seq_len_of(recipe.train_loader), 2 if recipe.objective.name == "dpo" else 1
+        if data is None:
+            ratio = recipe.train_loader.dataset.packing_ratio
+            step_size = recipe.global_train_batch_size * (1 if ratio is None or ratio == "auto" else ratio)
+            return cls(math.floor(round(step_size, 6)), sequences, limit, limit, None)
+        order = StepOrder.of(recipe, data.train.lengths)
+        longest = min(data.train.longest_sequence, limit)
+        mean = min(float(data.train.lengths.mean()) / sequences, longest)
+        step_size = min(order.step_size, order.epoch_size)
+        return cls(step_size, sequences, longest, mean, order.steps_in(recipe.max_duration))
+
+    def examples_per_rank(self, ranks: int) -> int:
+        return math.ceil(self.step_size / ranks)
+
+    def fullest_microbatch(self, ranks: int, capacity: int, form: Format) -> tuple[int, ...]:
+        """The lengths of its sequences."""
+        examples = min(math.ceil(self.examples_per_rank(ranks) / form.fewest_microbatches), form.most_examples or 2**31)
+        example = self.sequences_per_example * self.longest
+        whole, rest = divmod(max(min(capacity, examples * example), example), self.longest)
+        is_filled_up = rest > 1 and self.mean < self.longest  # by shorter sequences
+        return (self.longest,) * whole + (rest,) * is_filled_up
+
+    def microbatches(self, ranks: int, lengths: tuple[int, ...], form: Format, typical: bool) -> int:
+        """On one rank, in a typical step or in one of the longest examples."""
+        example = self.sequences_per_example * (self.mean if typical else self.longest)
+        at_once = min(max(int(sum(lengths) / example), 1), form.most_examples or 2**31)
+        return max(math.ceil(self.examples_per_rank(ranks) / at_once), form.fewest_microbatches)
