@@ -11,11 +11,11 @@ from rich.text import Text
 
 from llmft import console
 from llmft.config.recipe import Recipe
-from llmft.data.examples import Example, Tokens
 from llmft.data.order import StepOrder
 from llmft.data.preparing import Data, prepare_data
 from llmft.data.store import ExampleSet
 from llmft.data.tokenizer import HfTokenizer, load_tokenizer
+from llmft.examples import Example, Tokens
 
 _SIDES = ("chosen", "rejected")
 _NO_TARGET = -100

@@ -1,5 +1,6 @@
 """Makes each cache entry once, whole or not at all, however many ranks and runs ask for it together."""
 
+import functools
 import hashlib
 import json
 import os
@@ -32,11 +33,16 @@ def cache_folder() -> Iterator[Path]:
 
 
 def cache_key(inputs: Any) -> str:
-    """Also covers the code that does the work, so that an upgrade never meets an old entry."""
-    digest = hashlib.sha256(json.dumps([inputs, version("transformers"), version("tokenizers")], default=str).encode())
+    return hashlib.sha256(json.dumps([inputs, _code_digest()], default=str).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def _code_digest() -> str:
+    """Of the code that does the work, so that an upgrade never meets an old entry."""
+    digest = hashlib.sha256(f"{version('transformers')} {version('tokenizers')}".encode())
     for module in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(module.read_bytes())
-    return digest.hexdigest()[:32]
+    return digest.hexdigest()
 
 
 def fill_once(entry: Path, write: Callable[[Path], None]) -> dict[str, Any]:

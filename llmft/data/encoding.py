@@ -10,7 +10,6 @@ from functools import cached_property
 import numpy as np
 
 from llmft.config.data import Dataset
-from llmft.data.examples import Example, Tokens
 from llmft.data.masks import AnswerFinder, Rendered
 from llmft.data.messages import Conversation
 from llmft.data.prompting import appends_eos, encode_plain
@@ -20,6 +19,7 @@ from llmft.data.tally import Tally
 from llmft.data.templates import Template, shared_length
 from llmft.data.tokenizer import HfTokenizer, template_texts
 from llmft.errors import DataError
+from llmft.examples import Example, Tokens
 
 Formatted = Rendered | Completion | Document
 """A sample as the text that the tokenizer gets."""

@@ -30,6 +30,8 @@ from llmft.errors import DataError, LlmftError, did_you_mean
 _FORMAT_OF_BUILDER = {"json": "json", "csv": "table", "parquet": "parquet", "text": "text"}
 _CHOOSE_FILES = {"data_files", "data_dir", "name", "token", "cache_dir", "keep_in_memory", "num_proc", "streaming"}
 _ONLY_FOR_LOADING = {"streaming", "num_proc", "keep_in_memory", "verification_mode", "save_infos"}
+_MAX_COLUMNS = 1000
+"""pandas keeps a cell as text only if it is told so for that column."""
 _READING_DEFAULTS = {"field": None, "sep": ",", "column_names": None, "sample_by": "line", "columns": None}
 
 
@@ -49,18 +51,18 @@ def hf_source(dataset: Dataset, default_split: str, key: str, token: bool | str 
             name, **{k: v for k, v in arguments.items() if k not in _ONLY_FOR_LOADING}
         )
         splits = {str(found): files for found, files in (builder.config.data_files or {}).items()}
-        wanted = split.partition("[")[0]
-        if splits and wanted not in splits and "+" not in split and split != "all":
-            raise _no_split(key, name, wanted, list(splits))
-        if wanted in splits and "+" not in split and _is_plain(builder, dataset, splits[wanted]):
-            files = Files([_data_file(path, builder.name) for path in splits[wanted]], [])
-            return files if wanted == split else _Slice(files, datasets.ReadInstruction.from_spec(split), wanted)
-        if builder.name == "csv":
-            arguments = {"keep_default_na": False, **arguments}
+        wanted = list(splits) if split == "all" else [part.partition("[")[0].strip() for part in split.split("+")]
+        for part in wanted if splits else ():
+            if part not in splits:
+                raise _no_split(key, name, part, list(splits))
+        if splits and all(_is_plain(builder, dataset, splits[part]) for part in wanted):
+            files = {part: Files([_data_file(path, builder.name) for path in splits[part]], []) for part in wanted}
+            if "[" in split:
+                return _Slices(files, datasets.ReadInstruction.from_spec(split))
+            return Files([file for part in wanted for file in files[part].files], [])
+        if builder.name == "csv" and "features" not in arguments:
+            arguments = {"converters": dict.fromkeys(range(_MAX_COLUMNS), str), **arguments}
         table = datasets.load_dataset(name, split=split, **arguments)
-        as_text = datasets.Features(dict.fromkeys(table.column_names, datasets.Value("string")))
-        if builder.name == "csv" and table.features != as_text and "features" not in arguments:
-            table = datasets.load_dataset(name, split=split, features=as_text, **arguments)
     return _Table(f"{name} ({split})", table, is_retyped=builder.name == "json")
 
 
@@ -126,23 +128,27 @@ def _explained(name: str, key: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class _Slice:
+class _Slices:
     """A split such as `train[:10%]`."""
 
-    files: Files
+    splits: dict[str, Files]
     instruction: Any
-    split: str
 
     @property
     def name(self) -> str:
-        return self.files.name
+        return " + ".join(files.name for files in self.splits.values())
 
     def digest(self) -> str:
-        return f"{self.files.digest()} {self.instruction}"
+        return f"{[files.digest() for files in self.splits.values()]} {self.instruction}"
 
     def rows(self, is_header: HeaderTest | None, tally: Tally) -> Iterator[Row]:
-        (bounds,) = self.instruction.to_absolute({self.split: sum(1 for _ in self.files.rows(is_header, Tally()))})
-        return islice(self.files.rows(is_header, tally), bounds.from_, bounds.to)
+        sizes = {split: sum(1 for _ in files.rows(is_header, Tally())) for split, files in self.splits.items()}
+        try:
+            parts = self.instruction.to_absolute(sizes)
+        except ValueError as error:
+            raise DataError(f"split: '{self.instruction}' cannot be taken from {self.name}: {error}") from None
+        for part in parts:
+            yield from islice(self.splits[part.splitname].rows(is_header, tally), part.from_, part.to)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ its last mark. What cannot be shown in this way is refused.
 
 import bisect
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,16 +56,7 @@ class AnswerFinder:
     def find(self, conversation: Conversation) -> Rendered:
         messages, tools, eos = conversation.messages, conversation.tools, self.template.eos
         marked_messages = [self._marked(message, index) for index, message in enumerate(messages)]
-        for _ in range(2):  # a template that prints the date differs once at midnight
-            text = self.template.render(messages, tools)
-            if len(text) > MAX_ROW_CHARACTERS:
-                raise BadRow(TOO_LARGE)
-            marked = _MarkedText(self.template.render(marked_messages, tools))
-            if _MARK.sub("", marked.text) == text:
-                break
-        else:
-            raise BadRow(_NOT_FOUND)
-        check_characters(text, "the conversation")
+        text, marked = self._render(conversation, marked_messages)
         notes = _left_out(conversation, marked)
 
         answers: list[Answer] = []
@@ -74,7 +66,10 @@ class AnswerFinder:
             if message["role"] != "assistant":
                 continue
             start = self._start(marked, marked_messages, tools, index, openings, notes)
-            end, end_text = self._end(marked, messages, index)
+            *earlier_parts, (start, end, end_text) = self._parts(marked, marked_messages[index], index, start)
+            for part in earlier_parts:
+                answers.append(Answer(part[0], part[1], message.get("weight") != 0))
+                end_texts |= {part[2]} if part[2] else set()
             if end_text is None and index == len(messages) - 1:
                 end_text = (self.template.call_ends if "tool_calls" in message else self.template.answer_ends)[1]
                 if end_text is None:
@@ -93,6 +88,17 @@ class AnswerFinder:
             end_texts |= {end_text} if end_text else set()
             notes |= _changes(message, text[answers[-2].end if len(answers) > 1 else 0 : end])
         return Rendered(text, answers, end_texts, notes)
+
+    def _render(self, conversation: Conversation, marked_messages: list[Message]) -> tuple[str, "_MarkedText"]:
+        for _ in range(2):  # a template that prints the date differs once at midnight
+            text = self.template.render(conversation.messages, conversation.tools)
+            if len(text) > MAX_ROW_CHARACTERS:
+                raise BadRow(TOO_LARGE)
+            check_characters(text, "the conversation")
+            marked = _MarkedText(self.template.render(marked_messages, conversation.tools))
+            if _MARK.sub("", marked.text) == text:
+                return text, marked
+        raise BadRow(_NOT_FOUND)
 
     def _marked(self, message: Message, index: int) -> Message:
         marked = dict(message)
@@ -128,10 +134,7 @@ class AnswerFinder:
         notes: set[str],
     ) -> int:
         first = marked.own[index][0]
-        content = messages[index]["content"].lstrip().partition(f"{_STEM}{index}z")[0]
-        is_verbatim = bool(content) and first[2] is None and marked.text.endswith(content, 0, first.start())
-        content_start = first.start() - len(content) if is_verbatim else None
-
+        content_start = _content_start(marked, first, messages[index])
         before = marked.before(first)
         if before is None:  # the conversation opens with this answer
             if content_start is None:
@@ -159,13 +162,26 @@ class AnswerFinder:
                 )
         return marked.plain(start)
 
-    def _end(self, marked: "_MarkedText", messages: list[Message], index: int) -> tuple[int, str | None]:
-        last = marked.own[index][-1]
-        if any(int(mark[1]) != index for mark in marked.between(marked.own[index][0], last)):
+    def _parts(
+        self, marked: "_MarkedText", message: Message, index: int, start: int
+    ) -> list[tuple[int, int, str | None]]:
+        """Each part's start, end and end token. There are two if the text beside a call is moved past its result."""
+        own = marked.own[index]
+        if len(own) == 1 or own[-1][2] is not None or marked.after(own[-2]) is marked.after(own[-1]):
+            return [(start, *self._end(marked, own, self._call_end if "tool_calls" in message else self._answer_end))]
+        if (moved_to := _content_start(marked, own[-1], message)) is None:
+            raise BadRow(_NOT_FOUND)
+        return [
+            (start, *self._end(marked, own[:-1], self._call_end)),
+            (marked.plain(moved_to), *self._end(marked, own[-1:], self._answer_end)),
+        ]
+
+    def _end(self, marked: "_MarkedText", own: list[re.Match[str]], pattern: re.Pattern[str]) -> tuple[int, str | None]:
+        last = own[-1]
+        if any(mark[1] != last[1] for mark in marked.between(own[0], last)):
             raise BadRow(_NOT_FOUND)
         following = marked.after(last)
         limit = following.start() if following else len(marked.text)
-        pattern = self._call_end if "tool_calls" in messages[index] else self._answer_end
         if found := pattern.search(marked.text, last.end(), limit):
             return marked.plain(found.end()), found.group()
         if last[2] is not None and following:  # nothing says where the call's arguments stop
@@ -209,7 +225,13 @@ class _MarkedText:
         return bisect.bisect_left(self._marks, mark.start(), key=re.Match.start)
 
 
-def _any_of(texts: Any, unless_after: str = "") -> re.Pattern[str]:
+def _content_start(marked: _MarkedText, mark: re.Match[str], message: Message) -> int | None:
+    """Where the text that ends at this mark begins, if the template wrote it unchanged."""
+    content, is_its_mark, _ = message["content"].lstrip().partition(mark.group())
+    return mark.start() - len(content) if is_its_mark and marked.text.endswith(content, 0, mark.start()) else None
+
+
+def _any_of(texts: Iterable[str], unless_after: str = "") -> re.Pattern[str]:
     choices = "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
     return re.compile(f"(?<!{unless_after})(?:{choices})" if unless_after else choices)
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llmft.data.examples import Example, Tokens
 from llmft.data.tally import Counts
+from llmft.examples import Example, Tokens
 
 _ARRAYS: dict[str, Any] = {
     "ids": np.int32,

@@ -1,0 +1,126 @@
+import sys
+from pathlib import Path
+
+import datasets
+import pytest
+
+from llmft.errors import DataError, RecipeError
+from tests.data.support import prepare, shown, told
+from tests.support.running import write_jsonl
+
+pytest_plugins = ["tests.support.s3"]
+
+
+@pytest.fixture(autouse=True)
+def _datasets_stays_here(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.delitem(sys.modules, "my_prep", raising=False)
+
+
+def write_texts(path, *texts):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    write_jsonl(path, [{"text": text} for text in texts])
+
+
+def texts_of(examples):
+    return [text.removeprefix("<s>⟦").removesuffix("</s>⟧") for text in shown(examples)]
+
+
+def test_a_folder_a_glob_and_a_list():
+    write_texts("d/b.jsonl", "b")
+    write_texts("d/a[1].jsonl", "a")
+    write_texts("d/.ipynb_checkpoints/b.jsonl", "hidden")
+    Path("d/sub").mkdir()
+    Path("d/sub/c.csv").write_text("text\nc\n")
+    Path("d/LICENSE.txt").write_text("Not data")
+    data = prepare("d/")
+    assert texts_of(data.train) == ["a", "b", "c"]
+    assert told(data, "not read as data: d/LICENSE.txt")
+    assert texts_of(prepare("d/*.jsonl").train) == ["a", "b"]
+    assert texts_of(prepare(["d/b.jsonl", "d/a[1].jsonl"]).train) == ["b", "a"]
+
+
+def test_a_folder_that_also_holds_the_test_split_is_told():
+    write_texts("d/train.jsonl", "a")
+    write_texts("d/test.jsonl", "b")
+    assert told(prepare("d"), "takes in d/test.jsonl")
+
+
+def test_paths_that_name_nothing():
+    write_texts("train.jsonl", "a")
+    with pytest.raises(DataError, match=r"Did you mean 'train.jsonl'"):
+        prepare("trian.jsonl")
+    with pytest.raises(DataError, match="has no data files"):
+        prepare("*.csv")
+
+
+def test_s3(bucket, s3_server):
+    def put(key, text):
+        s3_server.client().put_object(Bucket=bucket.removeprefix("s3://"), Key=key, Body=text.encode())
+
+    put("d/train.jsonl", '{"text": "a"}\n')
+    put("d/test.csv", "text\n007\n")
+    assert texts_of(prepare(f"{bucket}/d").train) == ["007", "a"]
+    assert texts_of(prepare(None, hf_name=f"{bucket}/d", split="test").train) == ["007"]
+    put("d/train.jsonl", '{"text": "a"}\n{"text"\n')
+    with pytest.raises(DataError, match=f"{bucket}/d/train.jsonl, line 2"):
+        prepare(f"{bucket}/d/*.jsonl")
+
+
+def test_hf_name_with_a_local_folder_keeps_cells_as_text():
+    Path("d").mkdir()
+    Path("d/train.csv").write_text("text\n007\n008\n")
+    Path("d/test.csv").write_text("text\nNA\n")
+    data = prepare(None, keys={"eval_loader": {"dataset": {"hf_name": "d"}}}, hf_name="d")
+    assert (texts_of(data.train), texts_of(data.evals["eval"])) == (["007", "008"], ["NA"])
+    assert texts_of(prepare(None, hf_name="d", split="train[1:]").train) == ["008"]
+    assert texts_of(prepare(None, hf_name="d", split="test+train").train) == ["NA", "007", "008"]
+    assert texts_of(prepare(None, hf_name="d", split="train[:50%]+test").train) == ["007", "NA"]
+    with pytest.raises(DataError, match=r"no split 'tset'. It has: train, test. Did you mean 'test'"):
+        prepare(None, hf_name="d", split="tset")
+
+
+def test_hf_name_with_a_builder():
+    write_texts("d/train.jsonl", "2020-01-01")
+    for arguments in ({"data_dir": "d"}, {"data_files": {"train": "d/train.jsonl"}}):
+        assert texts_of(prepare(None, hf_name="json", hf_kwargs=arguments).train) == ["2020-01-01"]
+    Path("a.csv").write_text("007:x\n010:y\n")
+    arguments = {"data_files": "a.csv", "sep": ":", "column_names": ["text", "other"]}
+    assert texts_of(prepare(None, hf_name="csv", hf_kwargs=arguments).train) == ["007", "010"]
+    with pytest.raises(DataError, match="hf_name: 'json' cannot be loaded"):
+        prepare(None, hf_name="json", hf_kwargs={"data_files": "missing.jsonl"})
+
+
+def test_hf_name_with_a_saved_data_set():
+    for text in ("a", "b"):
+        datasets.DatasetDict(train=datasets.Dataset.from_dict({"text": [text]})).save_to_disk("saved")
+        assert texts_of(prepare(None, hf_name="saved").train) == [text]
+
+
+def test_preprocessing_fn_is_never_stale_whatever_it_reads():
+    Path("my_prep.py").write_text("def shape(row):\n    return {'text': open('prefix').read() + str(row['n'] * 2)}\n")
+    for prefix in ("a", "b"):
+        Path("prefix").write_text(prefix)
+        assert texts_of(prepare([{"n": 1.5}], preprocessing_fn="my_prep:shape").train) == [f"{prefix}3.0"]
+
+
+def test_a_random_preprocessing_fn_follows_the_seed():
+    Path("my_prep.py").write_text(
+        "import random, uuid\n"
+        "def draw(row):\n    return {'text': str(random.random())}\n"
+        "def unrepeatable(row):\n    return {'text': uuid.uuid4().hex}\n"
+    )
+    draws = [prepare([{"n": 1}], keys={"seed": seed}, preprocessing_fn="my_prep:draw") for seed in (1, 1, 2)]
+    assert draws[0].train.fingerprint == draws[1].train.fingerprint != draws[2].train.fingerprint
+    with pytest.raises(DataError, match="must give the same result each time"):
+        prepare([{"n": 1}], preprocessing_fn="my_prep:unrepeatable")
+
+
+def test_faults_of_a_preprocessing_fn():
+    Path("my_prep.py").write_text("def shape(row):\n    return {'text': row['body']}\n")
+    with pytest.raises(DataError, match="line 2: preprocessing_fn raised KeyError: 'body'"):
+        prepare([{"body": "a"}, {"other": "b"}], preprocessing_fn="my_prep:shape")
+    for name, message in [("my_prep:shap", "Did you mean 'shape'"), ("nowhere:f", "cannot be"), ("a/b", "module:func")]:
+        with pytest.raises(RecipeError, match=message):
+            prepare([{"body": "a"}], preprocessing_fn=name)
