@@ -14,15 +14,14 @@ from llmft import storage
 from llmft.checkpoint import catalog
 from llmft.checkpoint.reading import Checkpoint
 from llmft.config.data import Dataset
-from llmft.config.loading import recipe_from_keys
 from llmft.config.recipe import Recipe
 from llmft.data.shapes import alpaca_prompt
 from llmft.errors import LlmftError
 from llmft.export.companions import BASE_CONFIG_FOLDER
+from llmft.export.source import WITHHELD, public_recipe
 from llmft.export.trained import TrainedModel
 
 _PLOT = "loss.png"
-_WITHHELD = "withheld"
 _LORA_SWITCHES = ("lora_dropout", "use_rslora", "use_dora", "lora_bias", "modules_to_save", "target_parameters")
 QLORA_NOTE = (
     "The adapter was trained against a 4-bit (NF4) copy of the base and is merged into the original, unquantised "
@@ -32,7 +31,7 @@ QLORA_NOTE = (
 
 def write_card(trained: TrainedModel, folder: Path, is_adapter: bool, repo_id: str | None) -> None:
     checkpoint = trained.checkpoint
-    identity, recipe = checkpoint.identity, _public_recipe(checkpoint)
+    identity, recipe = checkpoint.identity, public_recipe(checkpoint)
     base = identity.base
     is_on_hub = not os.path.isabs(base.name)
     credits_base = is_on_hub and base.pretrained
@@ -59,13 +58,13 @@ def write_card(trained: TrainedModel, folder: Path, is_adapter: bool, repo_id: s
         summary += (
             " The adapter was trained against a 4-bit (NF4) copy of the base." if is_adapter else f" {QLORA_NOTE}"
         )
-    title = repo_id.partition("/")[2] if repo_id else _name(recipe.run_name if recipe else _WITHHELD).strip("`")
+    title = repo_id.partition("/")[2] if repo_id else _name(recipe.run_name if recipe else WITHHELD).strip("`")
     parts = [
         f"---\n{metadata.to_yaml()}\n---",
-        f"# {'Fine-tuned model' if _WITHHELD in title else title}",
+        f"# {'Fine-tuned model' if WITHHELD in title else title}",
         summary,
         "## Use",
-        f"```python\n{_usage(trained, recipe, is_adapter, repo_id)}\n```",
+        f"```python\n{_example(trained, recipe, is_adapter, repo_id)}\n```",
         "## Training",
         "\n".join(["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in _facts(checkpoint, recipe))]),
     ]
@@ -75,26 +74,13 @@ def write_card(trained: TrainedModel, folder: Path, is_adapter: bool, repo_id: s
     (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
-def _public_recipe(checkpoint: Checkpoint) -> Recipe | None:
-    """With its defaults filled in, and nothing from the environment."""
-
-    def withhold(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {key: withhold(value) for key, value in node.items()}
-        if isinstance(node, list):
-            return [withhold(item) for item in node]
-        return _WITHHELD if isinstance(node, str) and "oc.env" in node else node
-
-    with suppress(LlmftError):
-        return recipe_from_keys({"run_name": _WITHHELD} | withhold(checkpoint.recipe))
-    return None
-
-
 def _facts(checkpoint: Checkpoint, recipe: Recipe | None) -> list[tuple[str, Any]]:
     identity, progress = checkpoint.identity, checkpoint.progress
     facts: list[tuple[str, Any]] = [("Base revision", identity.base.revision), ("Objective", identity.objective)]
     if lora := identity.lora:
         targets = lora.get("target_modules")
+        if isinstance(targets, list):  # PEFT spells out all-linear, layer by layer
+            targets = sorted({re.sub(r"(?<=\.)\d+(?=\.)", "*", target) for target in targets})
         settings = {"r": lora["r"], "lora_alpha": lora["lora_alpha"], "target_modules": targets}
         settings |= {key: lora.get(key) for key in _LORA_SWITCHES}
         facts.append(("LoRA", ", ".join(f"`{key}: {json.dumps(value)}`" for key, value in settings.items() if value)))
@@ -134,7 +120,7 @@ def _name(path: str) -> str:
     return f"`{posixpath.basename(path.partition('?')[0].rstrip('/')).rpartition('@')[2]}`"
 
 
-def _usage(trained: TrainedModel, recipe: Recipe | None, is_adapter: bool, repo_id: str | None) -> str:
+def _example(trained: TrainedModel, recipe: Recipe | None, is_adapter: bool, repo_id: str | None) -> str:
     identity = trained.checkpoint.identity
     base = identity.base
     trust = ", trust_remote_code=True" * base.trust_remote_code

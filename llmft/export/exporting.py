@@ -15,6 +15,7 @@ from llmft.export.merging import MergedWeights
 from llmft.export.pushing import HubTarget
 from llmft.export.source import base_of, checkpoint_of, recipe_at
 from llmft.export.trained import TrainedModel
+from llmft.export.usage import write_usage
 
 __all__ = ["base_of", "checkpoint_of", "export_hf"]
 
@@ -65,6 +66,7 @@ def export_hf(
         else:
             companions.write_overridden_base_config(trained, staging)
         write_card(trained, staging, adapter, push)
+        write_usage(checkpoint, staging, is_pushed=hub is not None)
         if hub:
             hub.open()
         kind = "adapter" if adapter else "merged model" if checkpoint.identity.lora else "model"

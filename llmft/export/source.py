@@ -11,11 +11,13 @@ from omegaconf.errors import OmegaConfBaseException
 
 from llmft import console, storage
 from llmft.checkpoint.reading import Checkpoint, newest_checkpoint, open_checkpoint
-from llmft.config.loading import load_recipe
+from llmft.config.loading import load_recipe, recipe_from_keys
 from llmft.config.model import Model
 from llmft.config.recipe import Recipe
-from llmft.errors import CheckpointError, ModelError
+from llmft.errors import CheckpointError, LlmftError, ModelError
 from llmft.model.base import Base
+
+WITHHELD = "withheld"
 
 
 def recipe_at(source: str | os.PathLike[str]) -> Recipe | None:
@@ -79,6 +81,21 @@ def base_of(checkpoint: Checkpoint, recipe: Recipe | None = None) -> Base:
         f"{problem} If it is somewhere else now, give a recipe as the source, with that folder as "
         "model.pretrained_model_name_or_path and the run's folder as save_folder."
     )
+
+
+def public_recipe(checkpoint: Checkpoint) -> Recipe | None:
+    """The run's recipe with its defaults filled in, and nothing from the environment, which may hold secrets."""
+
+    def withhold(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: withhold(value) for key, value in node.items()}
+        if isinstance(node, list):
+            return [withhold(item) for item in node]
+        return WITHHELD if isinstance(node, str) and "oc.env" in node else node
+
+    with suppress(LlmftError):
+        return recipe_from_keys({"run_name": WITHHELD} | withhold(checkpoint.recipe))
+    return None
 
 
 def _places(checkpoint: Checkpoint, named: str | None, written: str | None) -> list[str]:

@@ -1,31 +1,35 @@
-"""`llmft.json` in an export: how training formatted its data, so that `llmft generate` and `llmft eval` can do the same."""
+"""`llmft.json` in an export: how training formatted its data, for `llmft generate` and `llmft eval` to follow."""
 
 import json
 import os
 from pathlib import Path
 from typing import Any
 
+from llmft import console
 from llmft.checkpoint.reading import Checkpoint
-from llmft.config.loading import recipe_from_keys
-from llmft.errors import RecipeError
+from llmft.export.source import WITHHELD, public_recipe
 
 NAME = "llmft.json"
 FORMAT_KEYS = {"columns", "chat", "system", "max_seq_len", "overlong", "target_responses", "target_prompts"}
 
 
-def write_usage(checkpoint: Checkpoint, folder: Path) -> None:
+def write_usage(checkpoint: Checkpoint, folder: Path, is_pushed: bool) -> None:
     """It is pushed with the weights, so it names no local path."""
     identity, base = checkpoint.identity, checkpoint.identity.base
     keys: dict[str, Any] = {"objective": {"name": identity.objective}}
-    try:
-        recipe = recipe_from_keys(json.loads(json.dumps(checkpoint.recipe).replace("${oc.env:", "${unresolved:")))
+    prompt_format, recipe = identity.prompt_format, public_recipe(checkpoint)
+    system = prompt_format.get("system")
+    if system and is_pushed and not (recipe and recipe.train_loader.dataset.system == system):
+        console.notice("dataset.system may come from the environment, so the pushed export leaves it out")
+        prompt_format = prompt_format | {"system": None}
+    if recipe:
         dataset = recipe.train_loader.dataset.model_dump(mode="json", include=FORMAT_KEYS, exclude_unset=True)
+        dataset |= {"system": prompt_format.get("system")} if system else {}
+        dataset = {key: value for key, value in dataset.items() if key == "system" or WITHHELD not in str(value)}
         keys |= {"max_seq_len": recipe.max_seq_len, "train_loader": {"dataset": dataset}}
-    except RecipeError:  # it reads the environment, whose values may be secrets
-        pass
     if not os.path.isabs(base.name) and base.pretrained:
         keys["model"] = {"pretrained_model_name_or_path": base.name, "revision": base.revision}
-    usage = {"prompt_format": identity.prompt_format, "vocab_size": identity.vocab_size, "recipe": keys}
+    usage = {"prompt_format": prompt_format, "vocab_size": identity.vocab_size, "recipe": keys}
     (folder / NAME).write_text(json.dumps(usage, indent=2) + "\n")
 
 

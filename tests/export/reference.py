@@ -35,6 +35,7 @@ def save_run(
     recipe=None,
     base_changes=None,
     prepare=None,
+    system=None,
     **model_keys,
 ):
     """Move every trainable weight at random, save a checkpoint of it, and return the model."""
@@ -67,7 +68,7 @@ def save_run(
         vocab_size=rows,
         new_token_ids=list(new_token_ids),
         stop_token_ids=[3],
-        prompt_format={"kind": "chat"},
+        prompt_format={"kind": "chat", "system": system},
         data_fingerprint="d",
         objective="sft",
         optimizer="adamw",

@@ -112,7 +112,8 @@ def test_nothing_pushed_holds_a_secret_or_a_local_path(tiny, hub, monkeypatch, t
         "optimizer": {"lr": 0.003},
         "load_path": str(tmp_path / "earlier"),
     }
-    save_run(tiny(), recipe=recipe)
+    recipe["train_loader"]["dataset"] |= {"system": "${variables.hidden}", "columns": {"prompt": "question"}}
+    save_run(tiny(), recipe=recipe, system="hunter2")
     Path("run/loss.png").write_bytes(b"plot")
     export_hf("run", "out", adapter=adapter, push="ada/tuned")
     files = hub.repos["ada/tuned"].files
@@ -123,6 +124,9 @@ def test_nothing_pushed_holds_a_secret_or_a_local_path(tiny, hub, monkeypatch, t
     assert card.data.base_model is None and card.data.datasets is None
     for fact in ("`train.jsonl`", "learning rate 0.003", "`r: 4`", "1.2500", "1.5000", "3 steps", "(loss.png)"):
         assert fact in card.text
+    assert card.text.count("q_proj") == 1
     assert files["loss.png"] == b"plot"
+    assert json.loads(files["llmft.json"])["recipe"]["train_loader"]["dataset"]["columns"] == {"prompt": "question"}
+    assert read_json(export_hf("run", "unpushed"), "llmft.json")["prompt_format"]["system"] == "hunter2"
     if adapter:
         assert read_json("out/adapter_config.json")["base_model_name_or_path"] == str(tiny())
