@@ -80,7 +80,7 @@ REFUSED_KEYS = {
 }
 """Keys for what llmft lacks, by section, each with the way out. Null and false are accepted."""
 
-_ALWAYS_TRUE = {
+ALWAYS_TRUE = {
     "": {"accumulate_train_batch_on_tokens": "a mean of microbatch means would depend on the layout"},
     f"{_LOADER}.dataset": {"decoder_only_format": "only causal language models are supported"},
 }
@@ -93,7 +93,7 @@ def to_schema_keys(keys: dict[str, Any]) -> list[str]:
         for path, value in _pop(keys, section, list(reasons)):
             if value or (value == {} and section in ("loggers", "callbacks")):
                 raise RecipeError(f"{path}: {reasons[path.rpartition('.')[2]]}.")
-    for section, reasons in _ALWAYS_TRUE.items():
+    for section, reasons in ALWAYS_TRUE.items():
         for path, value in _pop(keys, section, list(reasons)):
             if value is False:
                 raise RecipeError(f"{path}: false is not supported: {reasons[path.rpartition('.')[2]]}. Remove it.")
