@@ -7,7 +7,7 @@ from llmft.builder.sizing import USABLE_SHARE
 from llmft.builder.summary import describe_layout
 from llmft.config.recipe import Recipe
 from llmft.console import format_bytes
-from llmft.plan.changes import Change, changes_that_fit
+from llmft.plan.changes import Change, Search
 from llmft.plan.estimate import Estimate, open_planner
 from llmft.plan.hardware import Hardware
 from llmft.plan.workload import Inputs
@@ -25,13 +25,16 @@ def make_plan(recipe: Recipe, hardware: Hardware) -> "Plan":
     inputs = Inputs.read(recipe)
     with open_planner(recipe, inputs) as planner:
         estimate = planner.estimate(recipe, hardware)
-        changes = list(changes_that_fit(planner, estimate)) if estimate.fits is False else []
-    return Plan(estimate, changes, inputs.problem)
+        changes = Search(planner, estimate).changes_that_fit() if estimate.fits is False else []
+        least = planner.estimate(recipe, hardware, grows=False).peak
+    return Plan(estimate, least, changes, inputs.problem)
 
 
 @dataclass(frozen=True)
 class Plan:
     estimate: Estimate
+    least_peak: int
+    """Before an automatic microbatch grows into the free memory."""
     changes: list[Change]
     why_no_data: str | None
 
@@ -49,6 +52,7 @@ class Plan:
             "microbatch_tokens": estimate.microbatch_tokens,
             "microbatches_per_step": estimate.microbatches,
             "peak_bytes_per_rank": estimate.peak,
+            "least_peak_bytes_per_rank": self.least_peak,
             "peak_bytes_by_kind": estimate.memory,
             "host_bytes_per_rank": estimate.host_bytes,
             "sent_bytes_per_step": sum(estimate.sent.values()),
@@ -62,7 +66,7 @@ class Plan:
                     "overrides": change.overrides,
                     "world_size": change.world_size or estimate.hardware.world_size,
                     "peak_bytes_per_rank": change.peak,
-                    "changes_result": bool(change.costs),
+                    "changes_result": bool(change.effects),
                 }
                 for change in self.changes
             ],
@@ -75,6 +79,7 @@ class Plan:
         kinds = [f"  {kind:<12}{format_bytes(size):>10}" for kind, size in estimate.memory.items()]
         sent = [f"  {_SENT[kind]}: {format_bytes(size)}" for kind, size in estimate.sent.items()]
         microbatches = f"{estimate.microbatches} microbatch{'es' * (estimate.microbatches > 1)}"
+        least = f" ({format_bytes(self.least_peak)} before the microbatch grows into the free memory)"
         rows = {
             "Model": [f"{estimate.recipe.model.pretrained_model_name_or_path}, {self._dtype}"],
             "Trainable": [f"{trainable:,} of {total:,} parameters ({trainable / total:.2%})"],
@@ -84,7 +89,10 @@ class Plan:
                 f"{work.step_size} examples; {microbatches} a rank, of up to {estimate.microbatch_tokens:,} tokens"
             ],
             "Steps": [] if work.steps is None else [f"{work.steps:,}"],
-            "Memory": [f"{format_bytes(estimate.peak)} a rank at its peak", *kinds],
+            "Memory": [
+                f"{format_bytes(estimate.peak)} a rank at its peak{least * (self.least_peak < estimate.peak)}",
+                *kinds,
+            ],
             "Offloaded": [f"{format_bytes(estimate.host_bytes)} a rank, in host memory"] if estimate.host_bytes else [],
             "Sent": [f"{format_bytes(sum(estimate.sent.values()))} a step by each rank", *sent] if sent else [],
             "Checkpoint": [format_bytes(estimate.checkpoint_bytes)],
@@ -116,7 +124,7 @@ class Plan:
         hardware = self.estimate.hardware
         if hardware.memory is None or hardware.usable is None:
             return ["give --memory to find out"]
-        room = f"{format_bytes(hardware.usable)} of {format_bytes(hardware.memory)} are usable"
+        room = f"the limit is {format_bytes(hardware.usable)} on a GPU of {format_bytes(hardware.memory)}"
         if self.estimate.fits:
             return [f"yes: {room}"]
         if not self.changes:

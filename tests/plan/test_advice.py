@@ -1,0 +1,42 @@
+import time
+
+import torch
+
+from llmft import device as devices
+from llmft.config.loading import recipe_from_keys
+from llmft.launch.rank import run_rank
+from llmft.plan.advice import out_of_memory_advice
+from llmft.plan.hardware import GIB
+from llmft.topology import Degrees, Topology
+from tests.support.running import on_ranks
+
+
+def test_on_a_gpu_it_names_the_changes_that_fit(recipe, monkeypatch):
+    monkeypatch.setattr(devices, "dedicated_memory", lambda device: int(1.5 * GIB))
+    advice = out_of_memory_advice(
+        recipe("model.lora=null"), Topology(Degrees(replicate=8), device=torch.device("cuda"))
+    )
+    assert "Each of these would fit:\n  fsdp_config.sharding_strategy=FULL_SHARD" in advice
+
+
+def test_it_still_helps_when_no_plan_can_be_made(recipe, tmp_path):
+    advice = out_of_memory_advice(recipe(f"model.pretrained_model_name_or_path={tmp_path}"), Topology())
+    assert "may help" in advice and "activation_checkpointing=true" in advice
+    assert "more ranks" in out_of_memory_advice(recipe("tp_config.tensor_parallel_degree=2"), Topology())
+
+
+def _second_rank_runs_out(recipe, topology):
+    if topology.rank == 1:
+        raise torch.OutOfMemoryError
+    time.sleep(60)  # it answers no collective
+
+
+def _job(keys):
+    run_rank(_second_rank_runs_out, recipe_from_keys(keys, ["tp_config.tensor_parallel_degree=2"]))
+
+
+def test_a_failing_rank_gives_figures_while_the_others_do_not_answer(keys):
+    started = time.monotonic()
+    result = on_ranks(_job, keys, ranks=2)
+    result.refused("rank 1 ran out of memory", "a rank needs about", "tp_config.sequence_parallel=true  (")
+    assert time.monotonic() - started < 55

@@ -1,0 +1,42 @@
+import json
+
+import pytest
+
+from tests.support.running import llmft, write_jsonl, write_yaml
+
+
+@pytest.fixture
+def plan(keys):
+    return lambda *arguments: llmft("plan", write_yaml("recipe.yaml", keys), *arguments)
+
+
+def test_a_config_is_enough_and_the_text_says_what_was_assumed(plan):
+    text = plan("--world-size", 2, "--memory", 0.6).ok().stdout
+    for fragment in ("262,144 of", "DDP over 2 ranks", "bf16", "'missing.jsonl' does not exist", "Fits        no"):
+        assert fragment in text
+    assert "  activation_checkpointing=true" in text
+    assert "\nSteps" not in text
+
+
+def test_json_counts_the_steps_and_uses_the_longest_example(plan, tiny):
+    write_jsonl("rows.jsonl", [{"prompt": "ab", "response": "c" * n} for n in range(1, 41)])
+    overrides = [f"tokenizer.name={tiny()}", "train_loader.dataset.path=rows.jsonl", "max_duration=2ep"]
+    found = json.loads(plan(*overrides, "--json").ok().stdout)
+    assert (found["steps"], found["microbatch_tokens"], found["fits"]) == (6, 16 * 44, None)
+    assert found["trainable_parameters"] == 262_144
+    assert found["peak_bytes_per_rank"] == sum(found["peak_bytes_by_kind"].values())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fragments"),
+    [
+        (["tp_config.tensor_parallel_degree=3", "--world-size", 4], ["Values that work: 1, 2, 4", "--world-size"]),
+        (["tp_config.tensor_parallel_degree=3", "--world-size", 3], ["8 query", "Values that work: 1, 2, 4, 8"]),
+        (["pp_config.pipeline_parallel_degree=9", "--world-size", 9], ["pipeline_parallel_degree", "1 to 8"]),
+        (["model.lora.args.target_modules=[q_prj]"], ["target_modules", "q_proj"]),
+        (["model.pretrained_model_name_or_path=./nowhere"], ["pretrained_model_name_or_path", "does not exist"]),
+        (["--memory", "inf"], ["--memory"]),
+    ],
+)
+def test_what_training_would_refuse_is_refused(plan, arguments, fragments):
+    assert plan(*arguments, "--json").refused(*fragments).stdout == ""

@@ -1,0 +1,135 @@
+"""A plan's figures against arithmetic that is done here, and the changes that it proposes."""
+
+import pytest
+
+from llmft.plan import tracing
+from llmft.plan.changes import Search
+from llmft.plan.estimate import open_planner
+from llmft.plan.hardware import GIB, Hardware
+from llmft.plan.report import make_plan
+from llmft.plan.workload import Inputs
+from tests.support.models import tiny_config
+
+BLOCK = 4 * 1024**2 + 3 * 1024 * 4096 + 2 * 1024
+OUTSIDE = 2 * 8192 * 1024 + 1024
+BASE = 8 * BLOCK + OUTSIDE
+ADAPTERS = 8 * 2 * 8 * 2 * 1024
+FULL, FSDP = "model.lora=null", "fsdp_config={}"
+
+
+@pytest.fixture(scope="module")
+def planner(recipe):
+    with open_planner(recipe(), Inputs()) as planner:
+        yield planner
+
+
+@pytest.fixture
+def estimate(planner, recipe):
+    return lambda *overrides, ranks=4, gib=None: planner.estimate(
+        recipe(*overrides), Hardware(ranks, gib and int(gib * GIB))
+    )
+
+
+def test_lora_keeps_a_16_bit_base_and_sums_only_the_adapters(estimate):
+    found = estimate()
+    assert (found.outline.trainable_parameters, found.outline.total_parameters) == (ADAPTERS, BASE + ADAPTERS)
+    assert found.memory["weights"] == 2 * BASE + 4 * ADAPTERS
+    assert found.memory["optimizer"] == 8 * ADAPTERS
+    assert found.sent == {"gradients": 2 * 4 * ADAPTERS * 3 // 4}
+    assert found.checkpoint_bytes == 12 * ADAPTERS
+    assert estimate("save_weights_only=true").checkpoint_bytes == 4 * ADAPTERS
+    assert estimate("precision=fp32").memory["weights"] == 4 * (BASE + ADAPTERS)
+
+
+def test_nf4_takes_four_and_a_half_bits(estimate):
+    matrices = 8 * (BLOCK - 2048)
+    expected = matrices * 9 // 16 + 2 * (BASE - matrices) + 4 * ADAPTERS
+    assert estimate("model.quantization=nf4").memory["weights"] == expected
+
+
+def test_each_strategy_gathers_as_often_as_it_should(estimate):
+    once = 2 * 3 / 4 * 4  # bytes, the others' share, microbatches
+    full_shard, zero2 = estimate(FULL, FSDP), estimate(FULL, "fsdp_config.sharding_strategy=SHARD_GRAD_OP")
+    assert full_shard.sent == {"gathers": once * (BASE + 8 * BLOCK), "gradients": 2 * once * BASE}
+    assert zero2.sent["gathers"] == once * BASE
+    assert zero2.peak > full_shard.peak
+    assert (full_shard.memory["weights"], full_shard.memory["optimizer"]) == (BASE, 2 * BASE)
+    hybrid = estimate(FULL, "fsdp_config.sharding_strategy=HYBRID_SHARD", ranks=32)
+    assert (hybrid.degrees.replicate, hybrid.degrees.shard, hybrid.memory["optimizer"]) == (4, 8, BASE)
+
+
+def test_the_base_stays_gathered_where_it_clearly_fits(estimate):
+    roomy, tight = estimate(FSDP, gib=2), estimate(FSDP, gib=0.9)
+    assert (roomy.sharding.keeps_base_gathered, tight.sharding.keeps_base_gathered) == (True, False)
+    assert roomy.memory["weights"] - tight.memory["weights"] == 2 * BASE
+    assert roomy.sent["gathers"] == 2 * ADAPTERS * 3 / 4
+
+
+def test_offloading_moves_bytes_to_the_host(estimate):
+    state = estimate(FULL, "fsdp_config.cpu_offload=true")
+    assert (state.memory["weights"], state.memory["optimizer"], state.host_bytes) == (0, 0, 16 * BASE // 4)
+    kept, moved = estimate(FSDP), estimate("fsdp_config.activation_cpu_offload=true")
+    assert moved.memory["activations"] < kept.memory["activations"] / 2 < moved.host_bytes
+
+
+def test_an_automatic_microbatch_is_the_largest_that_fits(estimate):
+    grown = estimate("device_train_microbatch_size=auto", ranks=1, gib=2)
+    size = grown.microbatch_tokens // 1024
+    assert grown.fits and size > 1
+    assert not estimate(f"device_train_microbatch_size={size + 1}", ranks=1, gib=2).fits
+
+
+def test_a_preference_pair_is_never_split(estimate):
+    assert (estimate().microbatch_tokens, estimate("objective.name=dpo").microbatch_tokens) == (1024, 2048)
+
+
+def test_tensor_parallelism_splits_the_blocks_and_sums_their_outputs(recipe):
+    plain, sequence = (
+        make_plan(
+            recipe(FULL, f"tp_config={{tensor_parallel_degree: 2, sequence_parallel: {on}}}"), Hardware(2)
+        ).estimate
+        for on in ("false", "true")
+    )
+    assert plain.memory["weights"] == 4 * (BASE - 8 * (BLOCK - 2048) // 2)
+    sums = 16 * 8 * 4  # microbatches, blocks, and attention and MLP in each direction
+    assert plain.sent["tensor"] == pytest.approx(sums * 2 * 1024 * 1024, rel=0.01)
+    assert sequence.peak < plain.peak
+
+
+def test_a_stage_holds_its_own_blocks(recipe):
+    found = make_plan(recipe(FULL, "pp_config.pipeline_parallel_degree=2"), Hardware(2)).estimate
+    assert found.memory["weights"] == 4 * (4 * BLOCK + 8192 * 1024 + 1024)
+    assert found.sent["pipeline"] == 16 * 4 * 1024 * 1024
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt2"])
+def test_skipping_like_blocks_changes_nothing(recipe, monkeypatch, family):
+    tiny_config(family, num_hidden_layers=7).save_pretrained(family)
+    own = recipe(f"model.pretrained_model_name_or_path={family}", "max_seq_len=128")
+    quick = make_plan(own, Hardware()).estimate.peak
+    monkeypatch.setattr(tracing, "_first_of_each_kind", lambda outline: list(range(7)))
+    assert quick == pytest.approx(make_plan(own, Hardware()).estimate.peak, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "ranks", "gib", "first"),
+    [
+        (["device_train_microbatch_size=4"], 4, 1.2, ["device_train_microbatch_size=1"]),
+        ([FULL], 8, 1.5, ["fsdp_config.sharding_strategy=FULL_SHARD"]),
+        ([FULL], 4, 1.1, ["fsdp_config.sharding_strategy=FULL_SHARD", "activation_checkpointing=true"]),
+    ],
+)
+def test_changes_fit_and_hold_nothing_needless(planner, estimate, overrides, ranks, gib, first):
+    found = estimate(*overrides, ranks=ranks, gib=gib)
+    changes = Search(planner, found).changes_that_fit()
+    assert found.fits is False
+    assert changes[0].overrides == first
+    for change in changes:
+        assert estimate(*overrides, *change.overrides, ranks=ranks, gib=gib).fits
+        for needed in change.levers:
+            others = [override for lever in change.levers if lever != needed for override in lever.overrides]
+            assert not estimate(*overrides, *others, ranks=ranks, gib=gib).fits
+
+
+def test_nothing_is_proposed_when_nothing_is_enough(planner, estimate):
+    assert Search(planner, estimate("max_seq_len=128", "model.quantization=nf4", gib=0.01)).changes_that_fit() == []
