@@ -137,7 +137,7 @@ def _trace(outline: Outline, settings: Pass, microbatch: Microbatch, stand_ins: 
     step = _Step(outline)
     used = {*outline.stages(1)[0].outside, *(p for index in set(stand_ins) for p in outline.blocks[index].parameters())}
     with without_data(), torch.enable_grad():
-        weights = {
+        weights: dict[str, Tensor] = {
             name: nn.Parameter(
                 torch.empty(p.shape, dtype=settings.trainable_dtype if p.requires_grad else p.dtype), p.requires_grad
             )

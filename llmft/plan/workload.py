@@ -24,7 +24,7 @@ class Inputs:
 
     @classmethod
     def read(cls, recipe: Recipe) -> "Inputs":
-        size, new_ids = None, ()
+        size, new_ids = None, tuple[int, ...]()
         try:
             check_paths(recipe.model_copy(update={"load_path": None}))
             loaded = load_tokenizer(recipe)

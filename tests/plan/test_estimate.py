@@ -2,6 +2,7 @@
 
 import pytest
 
+from llmft.errors import ModelError
 from llmft.plan import tracing
 from llmft.plan.changes import Search
 from llmft.plan.estimate import open_planner
@@ -109,6 +110,12 @@ def test_skipping_like_blocks_changes_nothing(recipe, monkeypatch, family):
     quick = make_plan(own, Hardware()).estimate.peak
     monkeypatch.setattr(tracing, "_first_of_each_kind", lambda outline: list(range(7)))
     assert quick == pytest.approx(make_plan(own, Hardware()).estimate.peak, rel=0.01)
+
+
+def test_a_model_whose_shapes_depend_on_its_weights_is_refused(recipe):
+    tiny_config("jetmoe", kv_channels=8).save_pretrained("jetmoe")  # it splits the tokens by each expert's count
+    with pytest.raises(ModelError, match="cannot be planned"):
+        make_plan(recipe(FULL, "model.pretrained_model_name_or_path=jetmoe"), Hardware())
 
 
 @pytest.mark.parametrize(
