@@ -54,8 +54,8 @@ def export_hf(
     push: str | None = None,
     public: bool = False,
     overwrite: bool = False,
-) -> Path:
-    """Do what `llmft export-hf` does. Returns the folder."""
+) -> Path | str:
+    """Do what `llmft export-hf` does. Returns the folder: a `Path`, or a string for `s3://`."""
     from llmft.export import exporting
 
     return exporting.export_hf(source, out, adapter=adapter, dtype=dtype, push=push, public=public, overwrite=overwrite)

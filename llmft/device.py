@@ -61,7 +61,10 @@ def can_pin(device: torch.device) -> bool:
 
 
 def return_freed_memory(device: torch.device) -> None:
-    """FSDP's gather buffers fragment glibc's heap, to twice the size; mapping large blocks hands them back."""
+    """FSDP's gather buffers fragment glibc's heap, to twice the size; mapping large blocks hands them back.
+
+    Call this before any model is built: a heap that has once grown is reused, whatever the threshold.
+    """
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 

@@ -119,6 +119,8 @@ class Topology:
         needs_mesh = world_size > 1 or bool(recipe.fsdp_config and recipe.fsdp_config.cpu_offload)
         if not needs_mesh:
             return cls(device=device)
+        if degrees.shard > 1:
+            devices.return_freed_memory(device)
         timeout = timedelta(seconds=recipe.dist_timeout)
         if not dist.is_initialized():
             store = dist.HashStore() if world_size == 1 else None

@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from llmft import device as devices
 from llmft.config.recipe import Recipe
 from llmft.errors import LayoutError
 from llmft.microbatch import Format
@@ -45,8 +44,8 @@ def lay_out_model(
             each_block.offload_activations(block)
     sharding = Sharding()
     if fsdp and (topology.degrees.shard > 1 or fsdp.cpu_offload):
-        devices.return_freed_memory(topology.device)
-        sharding = shard_model(scorer, parts.blocks, fsdp, topology, dtype, recipe.model.uses_lora)
+        embedding = scorer.transformer.get_input_embeddings()
+        sharding = shard_model(scorer, embedding, parts.blocks, fsdp, topology, dtype, recipe.model.uses_lora)
 
     shared = parts.stage.on_every_stage if parts.stage else set()
     parameters = LocalParameters(dict(scorer.model.named_parameters()), parts.splits, shared, topology)

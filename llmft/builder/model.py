@@ -1,7 +1,7 @@
 """What happens to a model, in order: first all that needs no weights, then the loading."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from peft import LoraConfig
@@ -43,6 +43,8 @@ class BuiltModel:
     trainable_shapes: dict[str, tuple[int, ...]]
     """Whole shapes, over all stages."""
     total_parameters: int
+    frozen_but_changed: set[str] = field(default_factory=set)
+    """Base weights that a pretrained adapter replaced. They are saved with the trainable ones."""
 
 
 def draw_blueprint(
@@ -124,7 +126,8 @@ def build_model(recipe: Recipe, blueprint: Blueprint, topology: Topology) -> Bui
         console.notice(notice)
     adapter = adapter_repository(recipe.model)
     values = InitialValues(blueprint.base, skeleton, recipe.seed, blueprint.lora, adapter, blueprint.new_token_ids)
-    model = assemble(recipe, blueprint, skeleton, topology, dtype)
+    changed = values.replaced_base_weights()
+    model = replace(assemble(recipe, blueprint, skeleton, topology, dtype), frozen_but_changed=changed)
 
     parameters = model.parameters
     parameters.allocate(offloads=bool(recipe.fsdp_config and recipe.fsdp_config.cpu_offload))

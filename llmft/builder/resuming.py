@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from llmft import console
 from llmft.checkpoint.reading import Checkpoint, newest_checkpoint, open_checkpoint
 from llmft.checkpoint.run_folder import RunFolder
@@ -30,17 +32,20 @@ class Start:
     """The whole state continues from here."""
     initial_weights: Checkpoint | None = None
     """The trainable weights at step 0."""
+    is_in_folder: bool = False
+    """Whether `resumed` is one of the run folder's own checkpoints, so that the folder's past is this run's."""
 
 
 def find_start(recipe: Recipe, folder: RunFolder, channel: Channel) -> Start:
     has_checkpoints = channel.from_first(folder.has_checkpoints)
     if recipe.autoresume and has_checkpoints:
         if newest := newest_checkpoint(folder.path, channel):
-            return Start(resumed=newest)
+            return Start(resumed=newest, is_in_folder=True)
         raise CheckpointError(f"autoresume: every checkpoint in {folder.path} is damaged. {_START_ANEW}")
 
     loaded = open_checkpoint(recipe.load_path, channel) if recipe.load_path else None
-    start = Start(initial_weights=loaded) if recipe.load_weights_only else Start(resumed=loaded)
+    is_own = loaded is not None and os.path.dirname(os.path.realpath(loaded.path)) == os.path.realpath(folder.path)
+    start = Start(initial_weights=loaded) if recipe.load_weights_only else Start(loaded, is_in_folder=is_own)
     if has_checkpoints and not recipe.save_overwrite:
         newest = newest_checkpoint(folder.path, channel) if start.resumed else None
         if not (newest and start.resumed and os.path.realpath(newest.path) == os.path.realpath(start.resumed.path)):
@@ -51,7 +56,7 @@ def find_start(recipe: Recipe, folder: RunFolder, channel: Channel) -> Start:
     return start
 
 
-def check_same_model(checkpoint: Checkpoint, identity: RunIdentity, shapes: dict[str, tuple[int, ...]]) -> None:
+def check_same_model(checkpoint: Checkpoint, identity: RunIdentity, model: nn.Module) -> None:
     saved, start = checkpoint.identity, f"{checkpoint.path} cannot be loaded"
     if saved.base.fingerprint != identity.base.fingerprint:
         was = saved.base.name + (f" at revision {saved.base.revision}" if saved.base.revision else "")
@@ -70,6 +75,9 @@ def check_same_model(checkpoint: Checkpoint, identity: RunIdentity, shapes: dict
     stored = {
         name.removeprefix("model/"): shape for name, shape in checkpoint.shapes.items() if name.startswith("model/")
     }
+    may_be_saved = stored.keys() if identity.lora else ()  # frozen weights that came with a pretrained adapter
+    parameters = {name: p for name, p in model.named_parameters() if p.requires_grad or name in may_be_saved}
+    shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
     if differing := sorted(name for name in stored.keys() | shapes.keys() if stored.get(name) != shapes.get(name)):
         name, what = differing[0], "the adapter's shape has" if identity.lora else "the trainable weights have"
         raise CheckpointError(

@@ -31,7 +31,7 @@ def microbatch_tokens(recipe: Recipe, model: BuiltModel, form: Format, longest: 
 
     at_rest = min(topology.channel.gather(USABLE_SHARE * memory - devices.restart_peak_memory(topology.device)))
     length = min(longest, recipe.seq_len_of(recipe.train_loader))
-    most = math.ceil(step_tokens / topology.degrees.data / length)
+    most = math.ceil(step_tokens / topology.degrees.data / form.fewest_microbatches / length)
     return largest_that_fits(headroom_after, at_rest, most) * length
 
 

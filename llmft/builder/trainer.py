@@ -1,46 +1,60 @@
 """Builds a run, and fails as early as it can: all that is cheap to check comes before the weights load."""
 
 import math
-import secrets
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import date
 
-import numpy as np
 from transformers.utils import logging as transformers_logging
 
-from llmft import console, storage
+from llmft import console
 from llmft import device as devices
 from llmft.builder import compatibility, resuming
+from llmft.builder.identity import identify
 from llmft.builder.model import Blueprint, BuiltModel, build_model, draw_blueprint, make_skeleton
 from llmft.builder.sizing import microbatch_tokens
 from llmft.builder.summary import print_summary
-from llmft.checkpoint.reading import Checkpoint, open_checkpoint
+from llmft.checkpoint.reading import open_checkpoint
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.saving import Saver
-from llmft.checkpoint.state import BaseIdentity, Progress, RunIdentity
+from llmft.checkpoint.state import Progress, RunIdentity
 from llmft.config.recipe import Recipe
 from llmft.data.order import Position, StepOrder
 from llmft.data.preparing import Data, prepare_data
 from llmft.data.stream import BatchStream
-from llmft.data.tokenizer import load_tokenizer, tokenizer_files
-from llmft.errors import CheckpointError
+from llmft.data.tokenizer import HfTokenizer, load_tokenizer, tokenizer_files
+from llmft.errors import DataError
 from llmft.export.exporting import export_hf
+from llmft.microbatch import Format
 from llmft.model.base import Base
-from llmft.model.lora import adapter_config
 from llmft.optim.optimizer import Optimizer
 from llmft.optim.schedule import make_schedule
-from llmft.parallel.parameters import local
 from llmft.topology import Topology
 from llmft.training import wandb_logger
 from llmft.training.checkpoints import Checkpoints
+from llmft.training.dpo import Dpo
 from llmft.training.evaluation import Evaluator
 from llmft.training.loop import Trainer
-from llmft.training.dpo import Dpo
 from llmft.training.objective import Sft
 from llmft.training.reporting import Reporter
 from llmft.training.samples import Sampler
 from llmft.training.step import Stepper, first_loss_scale
+
+
+@dataclass(frozen=True)
+class _Run:
+    """All that is settled before the weights load."""
+
+    start: resuming.Start
+    tokenizer: HfTokenizer
+    data: Data
+    blueprint: Blueprint
+    form: Format
+    identity: RunIdentity
+    progress: Progress
+    order: StepOrder
+    total_steps: int
 
 
 def train(recipe: Recipe, topology: Topology) -> str:
@@ -50,124 +64,111 @@ def train(recipe: Recipe, topology: Topology) -> str:
 
 @contextmanager
 def build_trainer(recipe: Recipe, topology: Topology) -> Iterator[Trainer]:
-    if not topology.is_first:
+    if topology.is_first:
+        wandb_logger.check_login(recipe.loggers.wandb)
+    else:
         transformers_logging.set_verbosity_error()
-    with ExitStack() as cleanup:
-        if topology.is_first:
-            wandb_logger.check_login(recipe.loggers.wandb)
-        base = Base.find(recipe.model)
-        folder = RunFolder(recipe.save_folder, topology)
-        cleanup.callback(folder.release)
+    base = Base.find(recipe.model)
+    folder = RunFolder(recipe.save_folder, topology)
+    try:
         folder.claim()
-        start = resuming.find_start(recipe, folder, topology.channel)
-
-        loaded = load_tokenizer(recipe)
-        data = prepare_data(recipe, loaded.tokenizer)
-        for notice in data.notices:
-            console.notice(notice)
-        if len(set(topology.channel.gather(data.train.fingerprint))) > 1:
-            raise CheckpointError("train_loader.dataset: the nodes read different data. Give them the same files.")
-        order = StepOrder.of(recipe, data.train.lengths)
-
-        blueprint = draw_blueprint(recipe, base, topology.degrees, len(loaded.tokenizer), loaded.new_token_ids)
-        compatibility.check_data_fits(blueprint, data)
-        form = compatibility.choose_format(recipe, blueprint, topology.degrees, compatibility.longest_sequence(data))
-        dtype = devices.compute_dtype(recipe.precision, topology.device)
-        outline = make_skeleton(recipe, blueprint, dtype, with_weights=False)  # a wrong name should not cost a download
-        identity = _identity(recipe, blueprint, adapter_config(outline.model), data, topology)
-
-        progress = Progress(order_seed=order.seed, rng_seed=recipe.seed, loss_scale=first_loss_scale(dtype))
-        if start.resumed:
-            progress = start.resumed.progress
-            identity = identity.model_copy(update={"run_id": start.resumed.identity.run_id})
-            order = replace(order, first_step=progress.step, start=Position(progress.epoch, progress.offset))
-        total_steps = order.steps_in(recipe.max_duration)
-
-        model = build_model(recipe, blueprint, topology)
-        if checkpoint := start.resumed or start.initial_weights:
-            resuming.check_same_model(checkpoint, identity, model.trainable_shapes)
-        if start.resumed:
-            resuming.check_same_run(start.resumed, identity, order.seed)
-        if topology.is_first and blueprint.lora:
-            compatibility.warn_of_untrained_tokens(blueprint, set(model.trainable_shapes), loaded.tokenizer, data)
-        optimizer = Optimizer(recipe.optimizer, {name: local(p) for name, p in model.parameters.trainable.items()})
-        longest = int(data.train.lengths.max())
-        capacity = microbatch_tokens(recipe, model, form, longest, longest * order.step_size)
-        stream = BatchStream(topology, form, capacity)
-        eval_capacity = (recipe.device_eval_batch_size or 0) * recipe.seq_len_of(recipe.train_loader) or capacity
-        evaluator = Evaluator(recipe, model.passes, replace(stream, capacity=eval_capacity), data.evals)
-
-        is_dpo = recipe.objective.name == "dpo"
-        objective = Dpo(recipe, data.train, evaluator) if is_dpo else Sft(recipe.model.router_aux_loss_coef)
-        checkpoints = Checkpoints(
-            recipe,
-            Saver(folder, topology, recipe.save_num_checkpoints_to_keep),
-            identity,
-            tokenizer_files(loaded.tokenizer),
-            model.parameters,
-            optimizer,
-            objective,
-            export=export_hf,
-        )
-        folder.require_space(*_space_needed(recipe, model, optimizer))
-        if start.resumed:
-            checkpoints.restore_objective(start.resumed)
-        if needed := objective.unprepared(_examples_to_come(order, total_steps)):
-            if initial := start.initial_weights or _initial_weights(recipe, start, topology):
-                checkpoints.restore_weights(initial)
-            objective.prepare(needed)
-        elif start.initial_weights:
-            checkpoints.restore_weights(start.initial_weights)
-        if start.resumed:
-            checkpoints.restore(start.resumed)
-        folder.discard_after(progress.step)
-
-        print_summary(recipe, blueprint, model, data, order, total_steps, capacity)
-        schedule = make_schedule(recipe.scheduler, lambda duration: order.steps_in(duration, total_steps))
-        stepper = Stepper(model.passes, model.parameters, objective, optimizer, schedule, recipe.algorithms)
-        reporter = cleanup.enter_context(Reporter(recipe, folder, identity, progress, total_steps, stepper))
-        sampler = Sampler(recipe, model.passes, stream, loaded.tokenizer, identity, data.evals)
-        batches = stream.batches(data.train, (order.indices(step) for step in range(progress.step, total_steps)))
-        yield Trainer(recipe, order, total_steps, batches, stepper, evaluator, sampler, checkpoints, reporter, progress)
+        run = _settle(recipe, base, folder, topology)
+        model = build_model(recipe, run.blueprint, topology)
+        trainer = _connect(recipe, run, model, folder, topology)
+        with trainer.reporter:
+            yield trainer
+    finally:
+        folder.release()
 
 
-def _identity(recipe: Recipe, blueprint: Blueprint, lora: dict | None, data: Data, topology: Topology) -> RunIdentity:
-    base, settings = blueprint.base, recipe.model
-    return RunIdentity(
-        run_id=topology.channel.from_first(lambda: secrets.token_hex(8)),
-        run_name=recipe.run_name,
-        base=BaseIdentity(
-            name=base.name,
-            revision=base.repository.revision,
-            fingerprint=topology.channel.from_first(lambda: base.fingerprint),
-            pretrained=settings.pretrained,
-            config_overrides=settings.config_overrides,
-            trust_remote_code=settings.trust_remote_code,
-            quantization=settings.quantization,
-        ),
-        lora=lora,
-        vocab_size=blueprint.vocab_size,
-        new_token_ids=blueprint.new_token_ids,
-        stop_token_ids=data.stop_token_ids,
-        prompt_format=data.prompt_format,
-        data_fingerprint=data.train.fingerprint,
-        objective=recipe.objective.name,
-        optimizer=recipe.optimizer.name,
+def _settle(recipe: Recipe, base: Base, folder: RunFolder, topology: Topology) -> _Run:
+    channel = topology.channel
+    start = resuming.find_start(recipe, folder, channel)
+    earlier = start.resumed.identity if start.resumed else None
+
+    loaded = load_tokenizer(recipe)
+    first_day = (earlier and earlier.prompt_format.get("date")) or channel.from_first(lambda: str(date.today()))
+    data = prepare_data(recipe, loaded.tokenizer, date.fromisoformat(first_day))
+    for notice in data.notices:
+        console.notice(notice)
+    if len(set(channel.gather(str([examples.fingerprint for examples in (data.train, *data.evals.values())])))) > 1:
+        raise DataError("the nodes read different data. Give every node the same files.")
+    order = StepOrder.of(recipe, data.train.lengths)
+
+    blueprint = draw_blueprint(recipe, base, topology.degrees, len(loaded.tokenizer), loaded.new_token_ids)
+    compatibility.check_data_fits(blueprint, data)
+    form = compatibility.choose_format(recipe, blueprint, topology.degrees, compatibility.longest_sequence(data))
+    dtype = devices.compute_dtype(recipe.precision, topology.device)
+    outline = make_skeleton(recipe, blueprint, dtype, with_weights=False)  # a wrong name should not cost a download
+    identity = identify(recipe, blueprint, outline, data, earlier.run_id if earlier else None, channel)
+
+    progress = Progress(order_seed=order.seed, rng_seed=recipe.seed, loss_scale=first_loss_scale(dtype))
+    if checkpoint := start.resumed or start.initial_weights:
+        resuming.check_same_model(checkpoint, identity, outline.model)
+    if start.resumed:
+        resuming.check_same_run(start.resumed, identity, order.seed)
+        progress = start.resumed.progress
+        order = replace(order, first_step=progress.step, start=Position(progress.epoch, progress.offset))
+    total_steps = order.steps_in(recipe.max_duration)
+    return _Run(start, loaded.tokenizer, data, blueprint, form, identity, progress, order, total_steps)
+
+
+def _connect(recipe: Recipe, run: _Run, model: BuiltModel, folder: RunFolder, topology: Topology) -> Trainer:
+    data, order, progress, total_steps = run.data, run.order, run.progress, run.total_steps
+    if topology.is_first and run.blueprint.lora:
+        compatibility.warn_of_untrained_tokens(run.blueprint, set(model.trainable_shapes), run.tokenizer, data)
+    optimizer = Optimizer(recipe.optimizer, model.parameters.weights)
+    longest = int(data.train.lengths.max())
+    stream = BatchStream(
+        topology, run.form, microbatch_tokens(recipe, model, run.form, longest, longest * order.step_size)
     )
+    eval_capacity = (recipe.device_eval_batch_size or 0) * recipe.seq_len_of(recipe.train_loader) or stream.capacity
+    evaluator = Evaluator(recipe, model.passes, replace(stream, capacity=eval_capacity), data.evals)
+    sampler = Sampler(recipe, model.passes, stream, run.tokenizer, run.identity, data.evals)
+    is_dpo = recipe.objective.name == "dpo"
+    objective = Dpo(recipe, data.train, evaluator) if is_dpo else Sft(recipe.model.router_aux_loss_coef)
+    checkpoints = Checkpoints(
+        recipe,
+        Saver(folder, topology, recipe.save_num_checkpoints_to_keep),
+        run.identity,
+        tokenizer_files(run.tokenizer),
+        model.parameters,
+        model.frozen_but_changed,
+        optimizer,
+        objective,
+        export=export_hf,
+    )
+    print_summary(recipe, run.blueprint, model, data, order, total_steps, stream.capacity)
+    _restore(recipe, run, checkpoints, topology)
+    folder.discard_after(progress.step if run.start.is_in_folder else 0)
+    folder.require_space(*_space_needed(recipe, run, model, optimizer))
+
+    schedule = make_schedule(recipe.scheduler, lambda duration: order.steps_in(duration, total_steps))
+    stepper = Stepper(model.passes, model.parameters, objective, optimizer, schedule, recipe.algorithms)
+    reporter = Reporter(recipe, folder, run.identity, progress.step, run.start.is_in_folder, total_steps, stepper)
+    batches = stream.batches(data.train, map(order.indices, range(progress.step, total_steps)))
+    return Trainer(recipe, order, total_steps, batches, stepper, evaluator, sampler, checkpoints, reporter, progress)
 
 
-def _space_needed(recipe: Recipe, model: BuiltModel, optimizer: Optimizer) -> tuple[int, int]:
+def _restore(recipe: Recipe, run: _Run, checkpoints: Checkpoints, topology: Topology) -> None:
+    """First the weights of step 0, for the objective to see, and then the state to continue from."""
+    resumed, initial, objective = run.start.resumed, run.start.initial_weights, checkpoints.objective
+    if resumed:
+        checkpoints.restore_objective(resumed)
+    needed = objective.unprepared(map(run.order.indices, range(run.progress.step, run.total_steps)))
+    if needed and resumed and recipe.load_path and recipe.load_weights_only:  # it goes further than was planned
+        initial = open_checkpoint(recipe.load_path, topology.channel)
+    if initial:
+        checkpoints.restore_weights(initial)
+    if needed:
+        objective.prepare(needed)
+    if resumed:
+        checkpoints.restore(resumed)
+
+
+def _space_needed(recipe: Recipe, run: _Run, model: BuiltModel, optimizer: Optimizer) -> tuple[int, int]:
     """One checkpoint's bytes, and how many the folder must hold: an old one goes only once a newer one is whole."""
     tensors = 1 if recipe.save_weights_only else 1 + len(optimizer.moments)
-    return 4 * tensors * sum(map(math.prod, model.trainable_shapes.values())), 1
-
-
-def _examples_to_come(order: StepOrder, total_steps: int) -> Iterator[np.ndarray]:
-    return (order.indices(step) for step in range(order.first_step, total_steps))
-
-
-def _initial_weights(recipe: Recipe, start: resuming.Start, topology: Topology) -> Checkpoint | None:
-    """A resumed run that goes further than was planned needs its step-0 weights once more."""
-    if start.resumed and recipe.load_path and recipe.load_weights_only:
-        return open_checkpoint(storage.normalize(recipe.load_path), topology.channel)
-    return None
+    saves = math.ceil(run.total_steps / (run.order.steps_in(recipe.save_interval, run.total_steps) or run.total_steps))
+    copies = min(saves, max(recipe.save_num_checkpoints_to_keep, 1) + 1) + recipe.save_best
+    return 4 * tensors * sum(map(math.prod, model.trainable_shapes.values())), copies

@@ -2,8 +2,8 @@
 
 import re
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
@@ -33,29 +33,29 @@ def read_yaml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         line = text[: error.start].count(b"\n") + 1
         raise RecipeError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
-    with _explained(str(path)):
+
+    def parse() -> dict[str, Any]:
         _refuse_misread_numbers(source, str(path))
         if not isinstance(yaml.compose(source, yaml.SafeLoader), yaml.MappingNode):
             raise RecipeError(f"{path} must hold keys and values, such as `model:` and `train_loader:`.")
         return _plain(OmegaConf.create(source), resolve=False)
 
+    return _guarded(str(path), parse)
+
 
 def apply_overrides(keys: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    with _explained("the recipe"):
-        config = OmegaConf.create(keys)
+    config = _guarded("the recipe", OmegaConf.create, keys)
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals or not re.fullmatch(r"\w[^\s=]*", key):
             raise RecipeError(f"'{override}' is not an override. Write key=value, as in optimizer.lr=1e-4.")
-        with _explained(f"the override '{override}'"):
-            _refuse_misread_numbers(value, f"the override of {key}")
-            config.merge_with_dotlist([override])
+        _guarded(f"the override '{override}'", _refuse_misread_numbers, value, f"the override of {key}")
+        _guarded(f"the override '{override}'", config.merge_with_dotlist, [override])
     return _plain(config, resolve=False)
 
 
 def resolve(keys: dict[str, Any]) -> dict[str, Any]:
-    with _explained("the recipe"):
-        return _plain(OmegaConf.create(keys), resolve=True)
+    return _guarded("the recipe", lambda: _plain(OmegaConf.create(keys), resolve=True))
 
 
 def interpolated_paths(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
@@ -90,9 +90,8 @@ class _BlewUp(BaseException):
     """Not an Exception, so that OmegaConf does not catch and wrap it."""
 
 
-@contextmanager
-def _explained(where: str) -> Iterator[None]:
-    """Bound the work of the block, and turn what the parsers raise into one message.
+def _guarded(where: str, work: Callable[..., Any], *args: Any) -> Any:
+    """Bound the work, and turn what the parsers raise into one message.
 
     Anchors and interpolations can multiply. Counting calls stops every such form, nested and computed keys included.
     """
@@ -104,10 +103,16 @@ def _explained(where: str) -> Iterator[None]:
         if calls > _MAX_CALLS or (isinstance(result, str) and len(result) > _MAX_RESOLVED_CHARACTERS):
             raise _BlewUp
 
-    profiler = sys.getprofile()
-    sys.setprofile(count)
+    def counted() -> Any:
+        sys.setprofile(count)
+        try:
+            return work(*args)
+        finally:
+            sys.setprofile(None)
+
     try:
-        yield
+        with ThreadPoolExecutor(1) as thread:  # of its own, so that the caller's profiler is left alone
+            return thread.submit(counted).result()
     except (_BlewUp, RecursionError):
         raise RecipeError(
             f"{where} expands without bound: its interpolations or anchors multiply or nest too deeply. "
@@ -118,8 +123,6 @@ def _explained(where: str) -> Iterator[None]:
     except (OmegaConfBaseException, ValueError) as error:
         key = getattr(error, "full_key", None)
         raise RecipeError(f"{key or where}: {str(error).splitlines()[0]}") from None
-    finally:
-        sys.setprofile(profiler)
 
 
 def _yaml_message(where: str, error: yaml.YAMLError) -> str:

@@ -31,7 +31,9 @@ def deal(examples: Sequence[Example], ranks: int, capacity: int, form: Format) -
         for hands in (line.cut_into(rounds * ranks), _longest_first(sizes, rounds * ranks)):
             by_cost = sorted(((cost(hand), hand) for hand in hands), reverse=True)
             most = form.most_examples or len(examples)
-            if all(len(hand) <= most and (tokens <= capacity or len(hand) == 1) for tokens, hand in by_cost):
+            if len(hands) <= rounds * ranks and all(
+                len(hand) <= most and (tokens <= capacity or len(hand) == 1) for tokens, hand in by_cost
+            ):
                 # Ranks wait for each other in every round under FSDP, so a round takes as long as its largest.
                 fitting.append((sum(tokens for tokens, _ in by_cost[::ranks]), [hand for _, hand in by_cost]))
         if fitting:

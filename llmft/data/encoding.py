@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import date
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +18,7 @@ from llmft.data.rows import BadRow
 from llmft.data.shapes import Completion, Document, Sample
 from llmft.data.tally import Tally
 from llmft.data.templates import Template, shared_length
-from llmft.data.tokenizer import HfTokenizer, template_texts
+from llmft.data.tokenizer import HfTokenizer
 from llmft.errors import DataError
 from llmft.examples import Example, Tokens
 
@@ -34,6 +35,7 @@ class Encoder:
     dataset: Dataset
     max_seq_len: int
     tally: Tally
+    day: date | None = None
     kinds: Counter[str] = field(default_factory=Counter)
     stop_token_ids: set[int] = field(default_factory=set)
 
@@ -74,9 +76,7 @@ class Encoder:
 
     @cached_property
     def _finder(self) -> AnswerFinder:
-        if any("strftime_now" in text for text in template_texts(self.tokenizer)):
-            self.tally.tell("the chat template can print today's date; cached examples keep the day they were made")
-        return AnswerFinder(Template(self.tokenizer))
+        return AnswerFinder(Template(self.tokenizer, self.day))
 
     @cached_property
     def _special(self) -> re.Pattern[str]:

@@ -90,14 +90,13 @@ class AnswerFinder:
         return Rendered(text, answers, end_texts, notes)
 
     def _render(self, conversation: Conversation, marked_messages: list[Message]) -> tuple[str, "_MarkedText"]:
-        for _ in range(2):  # a template that prints the date differs once at midnight
-            text = self.template.render(conversation.messages, conversation.tools)
-            if len(text) > MAX_ROW_CHARACTERS:
-                raise BadRow(TOO_LARGE)
-            check_characters(text, "the conversation")
-            marked = _MarkedText(self.template.render(marked_messages, conversation.tools))
-            if _MARK.sub("", marked.text) == text:
-                return text, marked
+        text = self.template.render(conversation.messages, conversation.tools)
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise BadRow(TOO_LARGE)
+        check_characters(text, "the conversation")
+        marked = _MarkedText(self.template.render(marked_messages, conversation.tools))
+        if _MARK.sub("", marked.text) == text:
+            return text, marked
         raise BadRow(_NOT_FOUND)
 
     def _marked(self, message: Message, index: int) -> Message:

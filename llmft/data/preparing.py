@@ -4,6 +4,7 @@ import sys
 import tempfile
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from llmft.data.cache import cache_folder, cache_key, fill_once
 from llmft.data.sources import Preprocessed, Source, find_files, import_function
 from llmft.data.store import ExampleSet
 from llmft.data.tally import Counts
+from llmft.data.templates import prints_date
 from llmft.data.tokenizer import HfTokenizer, tokenizer_digest
 from llmft.data.tokenizing import Tokenizing
 from llmft.errors import DataError, RecipeError
@@ -36,10 +38,14 @@ class Data:
     notices: list[str]
 
 
-def prepare_data(recipe: Recipe, tokenizer: HfTokenizer) -> Data:
-    """Safe to call on every rank at once: one tokenises, and the others wait and map its result."""
+def prepare_data(recipe: Recipe, tokenizer: HfTokenizer, day: date | None = None) -> Data:
+    """Safe to call on every rank at once: one tokenises, and the others wait and map its result.
+
+    `day` is for a template that prints the date. A run keeps its first day, so that it resumes on the same tokens.
+    """
+    day = (day or date.today()) if prints_date(tokenizer) else None
     identity = tokenizer_digest(tokenizer)
-    train, description = _prepare(recipe, recipe.train_loader, "train_loader", tokenizer, identity)
+    train, description = _prepare(recipe, recipe.train_loader, "train_loader", tokenizer, identity, day)
     notices = [f"train data: {notice}" for notice in description["notices"]]
     is_plain = description["prompt_format"]["kind"] == "plain"
     if is_plain and tokenizer.chat_template and "chat" not in recipe.train_loader.dataset.model_fields_set:
@@ -51,7 +57,7 @@ def prepare_data(recipe: Recipe, tokenizer: HfTokenizer) -> Data:
     for index, loader in enumerate(recipe.eval_loader):
         key = f"eval_loader.{index}" if len(recipe.eval_loader) > 1 else "eval_loader"
         label = loader.label or "eval"
-        evals[label], about = _prepare(recipe, loader, key, tokenizer, identity)
+        evals[label], about = _prepare(recipe, loader, key, tokenizer, identity, day)
         notices += [f"{label} data: {notice}" for notice in about["notices"]]
         if (kind := about["prompt_format"]["kind"]) != (trained := description["prompt_format"]["kind"]):
             notices.append(f"{label} data: its rows are formatted as {kind}, but the training rows as {trained}")
@@ -62,11 +68,12 @@ def prepare_data(recipe: Recipe, tokenizer: HfTokenizer) -> Data:
     for label, examples in evals.items():
         if seen := int(np.isin(examples.digests, train.digests).sum()):
             notices.append(f"{label} data: {seen:,} of its {len(examples):,} examples are also in the training data")
-    return Data(train, evals, description["stop_token_ids"], description["prompt_format"], notices)
+    prompt_format = description["prompt_format"] | ({"date": str(day)} if day else {})
+    return Data(train, evals, description["stop_token_ids"], prompt_format, notices)
 
 
 def _prepare(
-    recipe: Recipe, loader: Loader, loader_key: str, tokenizer: HfTokenizer, identity: str
+    recipe: Recipe, loader: Loader, loader_key: str, tokenizer: HfTokenizer, identity: str, day: date | None
 ) -> tuple[ExampleSet, dict[str, Any]]:
     dataset, key = loader.dataset, f"{loader_key}.dataset"
     pairs, max_seq_len = recipe.objective.name == "dpo", recipe.seq_len_of(loader)
@@ -77,7 +84,7 @@ def _prepare(
         content = source.digest()
 
         def write(folder: Path) -> None:
-            Tokenizing(source, tokenizer, dataset, key, max_seq_len, pairs).write(folder)
+            Tokenizing(source, tokenizer, dataset, key, max_seq_len, pairs, day).write(folder)
             if source.digest() != content:
                 raise DataError(
                     f"{key}: the rows of {source.name} changed while they were read. Start again once the files are "
@@ -85,7 +92,7 @@ def _prepare(
                 )
 
         settings = dataset.model_dump(exclude=_NOT_ABOUT_TOKENS)
-        entry = cache / cache_key([content, identity, settings, key, max_seq_len, pairs])
+        entry = cache / cache_key([content, identity, settings, key, max_seq_len, pairs, day])
         description = fill_once(entry, write)
         return ExampleSet.open(entry, Counts(**description["counts"])), description
 

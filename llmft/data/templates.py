@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import date
 from functools import cached_property
 from typing import Any
 
@@ -32,14 +33,19 @@ def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
+def prints_date(tokenizer: HfTokenizer) -> bool:
+    return any("strftime_now" in text for text in template_texts(tokenizer))
+
+
 class Template:
-    def __init__(self, tokenizer: HfTokenizer) -> None:
+    def __init__(self, tokenizer: HfTokenizer, day: date | None = None) -> None:
+        """`day` is what a template that prints the date takes for today."""
         if not template_texts(tokenizer):
             raise DataError(
                 f"The data needs a chat template, and the tokenizer of '{tokenizer.name_or_path}' has none. Use the "
                 f"model's instruct version, or {OTHER_TEMPLATE}."
             )
-        self._tokenizer = tokenizer
+        self._tokenizer, self._day = tokenizer, day or date.today()
         self.eos: str = tokenizer.eos_token
         self.tokens = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items()}
         self.tokens = {text: id_ for text, id_ in self.tokens.items() if text.strip()}
@@ -141,7 +147,11 @@ class Template:
     def _apply(self, messages: list[Message], tools: list[dict[str, Any]] | None, prompt: bool) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
-                messages, tools=tools or None, add_generation_prompt=prompt, tokenize=False
+                messages,
+                tools=tools or None,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                strftime_now=self._day.strftime,
             )
         except Exception as error:  # a template is a program, and can raise anything
             reason = str(error).strip().rstrip(".")[:300]

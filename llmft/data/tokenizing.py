@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from datetime import date
 from pathlib import Path
 
 from rich.console import Console
@@ -33,12 +34,13 @@ class Tokenizing:
     key: str
     max_seq_len: int
     pairs: bool
+    day: date | None
     _tally: Tally = field(default_factory=Tally)
     _first_fault: str = ""
 
     def write(self, folder: Path) -> None:
         tally = self._tally
-        encoder = Encoder(self.tokenizer, self.dataset, self.max_seq_len, tally)
+        encoder = Encoder(self.tokenizer, self.dataset, self.max_seq_len, tally, self.day)
         with ExampleWriter(folder) as writer, _progress(self.source.name) as advance:
             for batch in self._batches(encoder):
                 examples = []

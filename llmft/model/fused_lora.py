@@ -4,9 +4,11 @@ PEFT's forward makes three more tensors of the output's size, and under mixed pr
 input for each adapter. This keeps the input itself, which sibling layers share, and a one-byte dropout mask.
 """
 
+import copy
 from typing import Any
 
 import torch
+from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor, nn
 
@@ -19,6 +21,12 @@ def working_dtype(inputs: Tensor) -> torch.dtype:
 
 
 class FusedLora(lora.Linear):
+    def __init__(self, layer: nn.Module, name: str, config: LoraConfig, **kwargs: Any) -> None:
+        # The config has one flag for all layers, and GPT-2's Conv1D layers set it.
+        own = copy.copy(config)
+        own.fan_in_fan_out = False
+        super().__init__(layer, name, config=own, **kwargs)
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs or not self._is_plain() or torch.compiler.is_compiling():
             return super().forward(x, *args, **kwargs)

@@ -74,6 +74,17 @@ class InitialValues:
                 buffer.copy_(self._stored.read(stored))
         self._stored.close()
 
+    def replaced_base_weights(self) -> set[str]:
+        """PEFT saves a frozen embedding with an adapter that grew or targeted it. Those that are not the base's."""
+        frozen = [name for name, parameter in self._skeleton.model.named_parameters() if not parameter.requires_grad]
+        replaced = set()
+        for name in frozen:
+            if self._saved and name in self._saved:
+                saved = self._saved.read(name)
+                own = self._from_base(self._skeleton.origins[name], whole(saved.shape), saved.shape)
+                replaced |= set() if torch.equal(saved, own.to(saved.dtype)) else {name}
+        return replaced
+
     def _value(self, name: str, box: Box) -> Tensor:
         if self._saved and name in self._saved:
             return self._saved.read(name)[box]

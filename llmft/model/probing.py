@@ -24,7 +24,7 @@ from llmft.model.base import Base
 from llmft.model.head import LogitTransform
 from llmft.model.scorer import Scorer, Shortcuts
 from llmft.model.shrinking import random_model, small_configs
-from llmft.model.skeleton import block_list, meta_model
+from llmft.model.skeleton import block_list, decoder_of, meta_model
 from llmft.packing import lay_out
 
 _TOLERANCE = 2e-4  # on log-probabilities; rounding gives under 1e-5, and a wrong mask over 1e-2
@@ -60,7 +60,7 @@ class Twin:
         expected, outputs, block_outputs = [], [None], []
         for block in block_list(model)[:1]:
             block.register_forward_hook(lambda *call: block_outputs.append(call[2]))
-        with torch.no_grad(), model.get_decoder().register_forward_hook(lambda *call: outputs.append(call[2])):
+        with torch.no_grad(), decoder_of(model).register_forward_hook(lambda *call: outputs.append(call[2])):
             for sequence in sequences:
                 ids = torch.tensor(sequence.ids).long()
                 log_probs = model(input_ids=ids[None], use_cache=False).logits[0, :-1].float().log_softmax(-1)
@@ -133,7 +133,7 @@ def _fit_transform(model: PreTrainedModel, twin: Twin) -> LogitTransform | None:
     tiny, huge = 2.0**-20, 2.0**40
     emitted = torch.randn(1, ids.shape[1], head.weight.shape[0], generator=torch.Generator().manual_seed(0)) * 40
     emitted[0, 0, :2] = torch.tensor([tiny, huge])
-    model.get_decoder().forward = lambda *args, **kwargs: twin.decoder_output
+    decoder_of(model).forward = lambda *args, **kwargs: twin.decoder_output
     head.forward = lambda hidden: emitted.clone()
     head.weight = torch.nn.Parameter(torch.empty(0))  # some models read its device
     logits = model(input_ids=ids, use_cache=False).logits

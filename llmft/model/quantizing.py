@@ -48,7 +48,7 @@ class Nf4Linear(nn.Module):
     @torch.compiler.disable
     def forward(self, x: Tensor) -> Tensor:
         output = _Nf4Product.apply(x.reshape(-1, x.shape[-1]).to(working_dtype(x)), self).view(*x.shape[:-1], -1)
-        return output if self.bias is None else output + self.bias.to(output.dtype)  # type: ignore[union-attr]
+        return output if self.bias is None else output + self.bias.to(output.dtype)
 
 
 class _Nf4Product(torch.autograd.Function):

@@ -45,7 +45,7 @@ class Scorer(nn.Module):
         self.balances_experts = balances_experts
         self.divide_rows: Callable[[ScoreRows, Tensor, Tensor], Tensor] = lambda score, *rows: score(*rows)
         """Tensor parallelism replaces this to share the head's work."""
-        self._trim = _Trim(block_list(transformer)[-1].mlp) if shortcuts.trims_last_block else None
+        self._trim = _Trim(block_list(transformer)[-1].get_submodule("mlp")) if shortcuts.trims_last_block else None
 
     @property
     def transformer(self) -> PreTrainedModel:
@@ -63,7 +63,7 @@ class Scorer(nn.Module):
             self._trim.rows = microbatch.predict_at
 
         head, transform = self.transformer.get_output_embeddings(), self.shortcuts.head
-        with packed_as(microbatch.segments or ()), _diverted(head) if transform else nullcontext([]) as hidden:
+        with packed_as(microbatch.segments or ()), _diverted(head if transform else None) as hidden:
             outputs = self.transformer(**inputs)
         rows = (hidden[0] if transform else outputs.logits).flatten(0, -2).index_select(0, microbatch.predict_at)
         score = partial(score_hidden, head, transform) if transform else score_logits
@@ -73,11 +73,11 @@ class Scorer(nn.Module):
             if self.balances_experts
             else None
         )
-        return Scores(log_probs, best.detach().long(), balance)
+        return Scores(log_probs.clone(), best.detach().long(), balance)
 
 
 @contextmanager
-def _diverted(head: nn.Module) -> Iterator[list[Tensor]]:
+def _diverted(head: nn.Module | None) -> Iterator[list[Tensor]]:
     """Keep what the model passes to its head, and let the head run on no positions at all."""
     hidden: list[Tensor] = []
 
@@ -85,7 +85,7 @@ def _diverted(head: nn.Module) -> Iterator[list[Tensor]]:
         hidden.append(args[0])
         return args[0][..., :0, :].detach()
 
-    with head.register_forward_pre_hook(divert):
+    with nullcontext() if head is None else head.register_forward_pre_hook(divert):
         yield hidden
 
 

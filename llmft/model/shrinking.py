@@ -55,7 +55,7 @@ def random_model(config: PreTrainedConfig, trust_remote_code: bool, attention: s
 def _shrink(config: PreTrainedConfig, split: int, layers: int | None, unit: int, head_width: int | None) -> None:
     width, heads = getattr(config, "hidden_size", None), getattr(config, "num_attention_heads", None)
     depth = getattr(config, "num_hidden_layers", None)
-    small_heads = min(heads, 2 * max(split, 2)) if heads else None
+    small_heads = min(heads, 2 * max(split, 2)) if heads else 0
     if heads and width:
         small_width = small_heads * (head_width or width // heads)
         config.num_attention_heads = small_heads

@@ -90,6 +90,12 @@ def block_list(transformer: PreTrainedModel) -> nn.ModuleList:
     return max(in_decoder or lists, key=lambda m: sum(p.numel() for p in m.parameters()), default=nn.ModuleList())
 
 
+def decoder_of(transformer: PreTrainedModel) -> nn.Module:
+    """The module that runs the blocks. `get_decoder()` gives the whole model for some families."""
+    blocks = block_list(transformer)
+    return next((module for module in transformer.modules() if blocks in module.children()), transformer.get_decoder())
+
+
 def _untie_if_stored_apart(model: PreTrainedModel, weights: BaseWeights) -> None:
     """As transformers does when the config says tied and the file has two different tensors."""
     head = model.get_output_embeddings()

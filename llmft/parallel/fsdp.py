@@ -6,7 +6,7 @@ Apart, the frozen base is never reduced and can stay gathered, while the adapter
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -60,7 +60,13 @@ class Sharding:
 
 
 def shard_model(
-    root: nn.Module, blocks: list[nn.Module], config: Fsdp, topology: Topology, dtype: torch.dtype, has_adapters: bool
+    root: nn.Module,
+    embedding: nn.Module,
+    blocks: list[nn.Module],
+    config: Fsdp,
+    topology: Topology,
+    dtype: torch.dtype,
+    has_adapters: bool,
 ) -> Sharding:
     assert topology.mesh is not None
     mesh = topology.mesh["replicate", "shard"] if topology.degrees.replicate > 1 else topology.mesh["shard"]
@@ -92,7 +98,8 @@ def shard_model(
         unit.set_reduce_scatter_unused_params(True, recurse=False)
         (sharding.trainable_units if trains else sharding.frozen_units).append(unit)
 
-    own_blocks = _sharing_nothing(root, blocks)
+    apart = [embedding] if stands_apart(embedding, root) else []
+    own_blocks = apart + _sharing_nothing(root, blocks)
     in_blocks = {module for block in own_blocks for module in block.modules()}
     outside = [module for module in root.modules() if module not in in_blocks]
     root.adapter_units = nn.ModuleList()
@@ -105,7 +112,15 @@ def shard_model(
             wrap_forward(module, adapters)
         elsewhere = set(adapters.parameters())
         make_unit(module, [p for p in _own_parameters(members) if p not in elsewhere], elsewhere, module is root)
+    for module in apart:
+        cast(FSDPModule, module).set_unshard_in_backward(False)
     return sharding
+
+
+def stands_apart(embedding: nn.Module, root: nn.Module) -> bool:
+    """A frozen, untied embedding is needed for one look-up, so it need not stay gathered with the head."""
+    parameters = list(embedding.parameters())
+    return bool(parameters and _sharing_nothing(root, [embedding])) and not any(p.requires_grad for p in parameters)
 
 
 def choose_sharding(root: nn.Module, config: Fsdp, memory: int | None, has_adapters: bool) -> Sharding:

@@ -32,6 +32,15 @@ class LocalParameters:
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.by_name.items() if parameter.requires_grad}
 
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """The local parts of the trainable parameters."""
+        return {name: local(parameter) for name, parameter in self.trainable.items()}
+
+    def norm_of_weights(self) -> float:
+        """Collective."""
+        return self.topology.sum(self.squared_norm(self.weights).double()).sqrt().item()
+
     def allocate(self, offloads: bool) -> None:
         """Give the meta parameters storage. They stay the same objects, so ties hold, and buffers are not touched."""
         for parameter in self.by_name.values():

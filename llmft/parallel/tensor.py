@@ -98,7 +98,7 @@ def _split_linear(layer: Any, style: str, mesh: DeviceMesh) -> dict[nn.Parameter
     if any(getattr(module, "rows_joined", 1) > 1 for module in layer.modules()):
         raise LayoutError(f"{KEY}: model.quantization needs layer widths that 64 divides to be split, so only 1 works.")
     whole_factor = "lora_A." if by_column else "lora_B."
-    splits = {}
+    splits: dict[nn.Parameter, Split] = {}
     for name, parameter in list(layer.named_parameters()):
         if whole_factor not in name and (by_column or parameter.ndim > 1):
             splits |= _shrink(layer, name, Split(0 if by_column else 1), mesh)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from llmft.config.parallel import Fsdp
-from llmft.parallel.fsdp import Sharding, placement, precision_policy
+from llmft.parallel.fsdp import Sharding, placement, precision_policy, stands_apart
 from llmft.plan.ledger import Ledger
 from llmft.plan.outline import Outline, StageParts
 from llmft.plan.tracing import INPUT
@@ -13,6 +13,7 @@ from llmft.topology import Degrees
 
 ROOT = INPUT
 """The group of the parameters outside the blocks. A block's group is its index."""
+_EMBEDDING = ROOT - 1
 
 
 def local_elements(parameter: nn.Parameter, shards: int) -> int:
@@ -95,8 +96,11 @@ class Sharded:
             ledger.add("weights", size * for_good)
             return _Unit(size, trainable, stays, for_good, is_gathered=for_good)
 
+        embedding = outline.scorer.transformer.get_input_embeddings()
+        apart = set(embedding.parameters()) if stage.is_first and stands_apart(embedding, outline.scorer) else set()
         self._units: dict[int, list[_Unit]] = {}
-        for group, parameters in {ROOT: stage.outside, **stage.blocks}.items():
+        groups = {ROOT: [p for p in stage.outside if p not in apart], _EMBEDDING: list(apart), **stage.blocks}
+        for group, parameters in groups.items():
             by_kind = {kind: [p for p in parameters if (p in outline.adapters) == kind] for kind in (False, True)}
             self._units[group] = [unit(group, own, is_adapter) for is_adapter, own in by_kind.items() if own]
 
@@ -111,6 +115,9 @@ class Sharded:
                 self._ledger.add("buffers", -self._gather_buffer)
                 self._ledger.add("buffers", unit.size)
                 self._gather_buffer, unit.is_gathered = unit.size, True
+        if group == ROOT:
+            self.before_forward(_EMBEDDING)
+            self.after_forward(_EMBEDDING)
 
     def after_forward(self, group: int) -> None:
         for unit in self._units[group]:

@@ -1,5 +1,6 @@
 """Moves a run's state into checkpoints and back."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from llmft.checkpoint.state import Progress, RunIdentity, TrainState
 from llmft.config.recipe import Recipe
 from llmft.errors import CheckpointError, TrainingError
 from llmft.optim.optimizer import Optimizer
-from llmft.parallel.parameters import LocalParameters, local
+from llmft.parallel.parameters import LocalParameters
 from llmft.shards import Shard
 from llmft.training.objective import Objective
 
@@ -23,6 +24,7 @@ class Checkpoints:
     identity: RunIdentity
     tokenizer_files: dict[str, bytes]
     parameters: LocalParameters
+    frozen_but_changed: set[str]
     optimizer: Optimizer
     objective: Objective
     export: Callable[..., Any]
@@ -34,8 +36,7 @@ class Checkpoints:
         if progress.step == self.latest_step:
             return
         tensors = self._weights() | ({} if self.recipe.save_weights_only else self._moments() | self._objective())
-        weights = {name: local(parameter) for name, parameter in self.parameters.trainable.items()}
-        if not self.parameters.topology.sum(self.parameters.squared_norm(weights).double()).isfinite():
+        if not math.isfinite(self.parameters.norm_of_weights()):
             raise TrainingError(
                 f"the weights are not finite after step {progress.step}, so they were not saved. Lower optimizer.lr."
             )
@@ -64,6 +65,9 @@ class Checkpoints:
         self.latest, self.latest_step = checkpoint.path, checkpoint.progress.step
 
     def restore_weights(self, checkpoint: Checkpoint) -> None:
+        self.frozen_but_changed |= {
+            name.removeprefix("model/") for name in checkpoint.shapes if name.startswith("model/")
+        } - self.parameters.trainable.keys()
         for name, shard in self._weights().items():
             checkpoint.read_into(name, shard)
 
@@ -73,7 +77,8 @@ class Checkpoints:
                 checkpoint.read_into(name, shard)
 
     def _weights(self) -> dict[str, Shard]:
-        return {f"model/{name}": self.parameters.shard(name) for name in self.parameters.trainable}
+        names = [*self.parameters.trainable, *sorted(self.frozen_but_changed & self.parameters.by_name.keys())]
+        return {f"model/{name}": self.parameters.shard(name) for name in names}
 
     def _moments(self) -> dict[str, Shard]:
         return {

@@ -4,6 +4,7 @@ import math
 import signal
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from llmft.checkpoint.state import Progress
@@ -11,7 +12,7 @@ from llmft.config.durations import Duration
 from llmft.config.recipe import Recipe
 from llmft.data.order import StepOrder
 from llmft.data.stream import Batch
-from llmft.errors import Interrupted
+from llmft.errors import Interrupted, LlmftError
 from llmft.training import signals
 from llmft.training.checkpoints import Checkpoints
 from llmft.training.evaluation import Evaluator
@@ -41,8 +42,13 @@ class Trainer:
             stop_signal = 0
             if self.recipe.eval_first and self.progress.step == 0:
                 self._evaluate()
-            while not self._is_done() and not stop_signal:
-                stop_signal = self._step()
+            try:
+                while not self._is_done() and not stop_signal:
+                    stop_signal = self._step()
+            except Exception:
+                with suppress(LlmftError, RuntimeError):  # let a save that is under way become whole
+                    self.checkpoints.saver.wait()
+                raise
             self._save()
             self.checkpoints.saver.wait()
             self.reporter.finish(self.progress, self.checkpoints.latest, is_interrupted=bool(stop_signal))

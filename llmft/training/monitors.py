@@ -38,7 +38,10 @@ class Monitors:
                 max(topology.channel.gather(devices.peak_memory(topology.device))) / 1e9
             )
         if callbacks.optimizer_monitor:
-            columns |= {"l2_norm/grad/global": line["grad_norm"], "l2_norm/param/global": self._stepper.weight_norm()}
+            columns |= {
+                "l2_norm/grad/global": line["grad_norm"],
+                "l2_norm/param/global": self._stepper.parameters.norm_of_weights(),
+            }
         if (estimator := callbacks.runtime_estimator) and self._steps > estimator.skip_batches:
             self._timed_seconds += line["step_seconds"]
             each = self._timed_seconds / (self._steps - max(estimator.skip_batches, 0))

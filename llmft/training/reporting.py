@@ -24,16 +24,17 @@ class Reporter:
         recipe: Recipe,
         folder: RunFolder,
         identity: RunIdentity,
-        start: Progress,
+        start_step: int,
+        keeps_lines: bool,
         total_steps: int,
         stepper: Stepper,
     ) -> None:
-        self._recipe, self._folder, self._start_step, self._total_steps = recipe, folder, start.step, total_steps
+        self._recipe, self._folder, self._start_step, self._total_steps = recipe, folder, start_step, total_steps
         self._monitors = Monitors(recipe.callbacks, stepper, total_steps)
         is_first, wandb = stepper.passes.topology.is_first, recipe.loggers.wandb
-        self._file = MetricsFile(folder, start.step) if is_first else None
+        self._file = MetricsFile(folder, start_step if keeps_lines else 0) if is_first else None
         self._wandb = WandbLogger(wandb, recipe, identity) if is_first and wandb else None
-        self._display = Display(recipe, start.step, total_steps) if is_first else None
+        self._display = Display(recipe, start_step, total_steps) if is_first else None
 
     def __enter__(self) -> Self:
         return self

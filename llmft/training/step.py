@@ -14,7 +14,7 @@ from llmft.microbatch import Microbatch, Scores
 from llmft.model.initial_values import seed_of
 from llmft.optim.optimizer import Optimizer, unscale_and_clip
 from llmft.optim.schedule import Schedule
-from llmft.parallel.parameters import LocalParameters, local
+from llmft.parallel.parameters import LocalParameters
 from llmft.parallel.passes import Passes
 from llmft.training import signals
 from llmft.training.objective import TRAIN, Objective
@@ -45,10 +45,6 @@ class Stepper:
     schedule: Schedule
     algorithms: Algorithms
 
-    @property
-    def weights(self) -> dict[str, Tensor]:
-        return {name: local(parameter) for name, parameter in self.parameters.trainable.items()}
-
     def step(self, batch: Batch, progress: Progress) -> StepResult:
         is_scaled = self.passes.dtype == torch.float16
         scale, steady = (progress.loss_scale, progress.steps_at_loss_scale) if is_scaled else (1.0, 0)
@@ -67,15 +63,11 @@ class Stepper:
 
         factor = self.schedule(progress.step)
         unscale_and_clip(gradients, scale, metrics["grad_norm"], self.algorithms.gradient_clipping)
-        self.optimizer.update(self.weights, gradients, progress.step, factor)
+        self.optimizer.update(self.parameters.weights, gradients, progress.step, factor)
         if is_scaled:
             metrics["loss_scale"] = scale
             scale, steady = (scale * 2, 0) if steady + 1 == _STEPS_BEFORE_GROWTH else (scale, steady + 1)
         return StepResult({**metrics, "lr": self.optimizer.groups[0].lr * factor}, scale, steady, signal)
-
-    def weight_norm(self) -> float:
-        """Collective."""
-        return self.passes.topology.sum(self.parameters.squared_norm(self.weights).double()).sqrt().item()
 
     def _gradients(
         self, batch: Batch, progress: Progress, scale: float

@@ -31,7 +31,7 @@ class WandbLogger:
         import wandb
 
         is_local = not storage.is_remote(recipe.save_folder) and "WANDB_DIR" not in os.environ
-        arguments = {
+        arguments: dict[str, Any] = {
             "project": settings.project or os.environ.get("WANDB_PROJECT", "llmft"),
             "entity": settings.entity,
             "group": settings.group,

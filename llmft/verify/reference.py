@@ -52,7 +52,9 @@ def train(model: Any, steps: list[list[Row]], dpo: dict[str, float] | None) -> T
     losses, norms = [], []
     for rows, references in zip(steps, at_start, strict=True):
         if dpo:
-            loss = torch.stack([_dpo_loss(model, *pair, **dpo) for pair in zip(rows, references, strict=True)]).mean()
+            loss = torch.stack(
+                [_dpo_loss(model, row, start, **dpo) for row, start in zip(rows, references, strict=True)]
+            ).mean()
         else:
             total = torch.stack([_log_prob(model, row.prompt, row.answer) for row in rows]).sum()
             loss = -total / sum(len(row.answer) for row in rows)

@@ -1,11 +1,20 @@
-"""What the fork server imports once for all ranks. None of llmft is here, so each run imports it as a user's does."""
+"""What the fork server imports once for all ranks."""
 
-import datasets  # noqa: F401
-import peft  # noqa: F401
-import torch._dynamo
-import torch.distributed.fsdp
-import torch.distributed.pipelining
-import torch.distributed.tensor  # noqa: F401
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM, PreTrainedTokenizerFast  # noqa: F401
-import matplotlib.backends.backend_agg
-import matplotlib.figure  # noqa: F401
+import gc
+import importlib
+
+for module in (
+    "llmft.cli.main",
+    "llmft.builder.trainer",
+    "llmft.launch.launcher",
+    "bitsandbytes",
+    "peft.tuners.lora.bnb",
+    "peft.utils.transformers_weight_conversion",
+    "datasets",
+    "matplotlib.backends.backend_agg",
+    "matplotlib.figure",
+    "transformers.models.llama.modeling_llama",
+    "tests.support.reference",
+):
+    importlib.import_module(module)
+gc.freeze()  # or each rank's collector would walk, and so copy, all of it

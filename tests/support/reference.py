@@ -59,7 +59,7 @@ def saved_weights(source):
 def initial_weights(recipe, *overrides):
     """The trainable weights at step 0: one step at a learning rate of zero."""
     quiet = ["optimizer.lr=0", "max_duration=1ba", "save_folder=start", "save_overwrite=true"]
-    llmft("train", recipe, *overrides, *quiet).ok()
+    llmft("train", recipe, *overrides, *quiet, "--nproc", 1).ok()
     return saved_weights("start")
 
 
@@ -131,6 +131,6 @@ def assert_parity(folder, lora, *overrides, ranks=1):
     key = (str(folder), repr(lora))
     if key not in _EXPECTED:
         _EXPECTED[key] = plain_training(plain_model(folder, lora, initial_weights(recipe) if lora else None), folder)
-    result = llmft("train", recipe, *overrides, ranks=ranks).ok()
+    result = llmft("train", recipe, *overrides, "--nproc", ranks, ranks=ranks).ok()
     Trajectory.of_run().assert_matches(_EXPECTED[key])
     return result

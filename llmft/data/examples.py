@@ -1,3 +1,0 @@
-from llmft.examples import Example, Examples, Tokens
-
-__all__ = ["Example", "Examples", "Tokens"]

@@ -1,0 +1,144 @@
+import shutil
+from datetime import date, timedelta
+from pathlib import Path
+
+import pytest
+import torch
+
+from llmft import CheckpointError, load_recipe, train
+from tests.support.models import CHATML
+from tests.support.reference import LORA, Trajectory, saved_weights, text_rows, write_recipe
+from tests.support.running import llmft, read_metrics, write_jsonl
+
+SHUFFLED = {
+    "train_loader": {"dataset": {"path": "train.jsonl"}},
+    "scheduler": {"name": "cosine_with_warmup", "t_warmup": "2ba"},
+    "max_duration": "3ep",
+    "save_interval": "1ba",
+    "fsdp_config": {},
+}
+
+
+def lines_without_times(folder):
+    return [
+        {key: value for key, value in line.items() if key != "step_seconds"} for line in read_metrics(folder, "step")
+    ]
+
+
+def cut_back(folder, step):
+    """As a kill leaves it: later steps are in the log, the last of them torn, but they were never saved."""
+    shutil.copytree("unbroken", folder)
+    for path in Path(folder).glob("ep*"):
+        if int(path.name.partition("ba")[2]) > step:
+            shutil.rmtree(path)
+    with open(f"{folder}/metrics.jsonl", "a") as file:
+        file.write('{"step": 10, "lo')
+
+
+def test_the_same_layout_continues_bit_for_bit_with_dropout(tiny):
+    evals = {"eval_loader": {"dataset": {"path": "train.jsonl"}}, "eval_first": True}
+    recipe = write_recipe(tiny(attention_dropout=0.1), LORA | {"lora_dropout": 0.2}, **SHUFFLED, **evals)
+    llmft("train", recipe, "save_folder=unbroken", ranks=2).ok()
+    for step in (3, 4):  # an epoch's edge, and inside the second epoch
+        cut_back(f"moved{step}", step)
+        llmft("train", recipe, f"save_folder=moved{step}", "autoresume=true", ranks=2).ok()
+        assert lines_without_times(f"moved{step}") == lines_without_times("unbroken")
+        torch.testing.assert_close(saved_weights(f"moved{step}"), saved_weights("unbroken"), atol=0, rtol=0)
+
+
+def test_another_layout_sees_the_same_examples(tiny):
+    recipe = write_recipe(tiny(), None, **SHUFFLED)
+    llmft("train", recipe, "save_folder=unbroken", "fsdp_config=null", ranks=2).ok()
+    for ranks in (1, 3):
+        cut_back(f"on{ranks}", 4)
+        llmft("train", recipe, f"save_folder=on{ranks}", "autoresume=true", ranks=ranks).ok()
+        Trajectory.of_run(f"on{ranks}").assert_matches(Trajectory.of_run("unbroken"))
+
+
+@pytest.fixture
+def trained(tiny):
+    train(write_recipe(tiny(), save_interval="1ba"))
+
+
+def run(*overrides):
+    return train(load_recipe("recipe.yaml", overrides))
+
+
+def test_load_path_continues_in_a_new_folder_or_takes_the_weights_alone(trained):
+    assert run("load_path=run/ep0-ba2", "save_folder=on") == "on/ep1-ba3"
+    assert lines_without_times("on") == lines_without_times("run")[2:]
+    run("load_path=run", "load_weights_only=true", "save_folder=anew", "optimizer.lr=0", "max_duration=1ba")
+    assert read_metrics("anew")[0]["step"] == 1
+    torch.testing.assert_close(saved_weights("anew"), saved_weights("run"), atol=0, rtol=0)
+
+
+def test_a_folder_with_checkpoints_needs_a_decision(trained):
+    before = lines_without_times("run")
+    with pytest.raises(CheckpointError, match=r"autoresume.*save_overwrite"):
+        run()
+    assert run("autoresume=true") == "run/ep1-ba3"
+    assert lines_without_times("run") == before
+    run("save_overwrite=true", "max_duration=1ba")
+    assert [path.name for path in Path("run").glob("ep*")] == ["ep0-ba1"]
+    assert len(read_metrics("run")) == 1
+
+
+def test_a_damaged_newest_checkpoint_is_passed_over(trained, capsys):
+    expected = Trajectory.of_run()
+    shard = next(Path("run/ep1-ba3").glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-1] + b"!")
+    run("autoresume=true")
+    assert shard.name in capsys.readouterr().err
+    Trajectory.of_run().assert_matches(expected)
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("model.lora.args.r=2", "adapter's shape has changed: model.lora.args.r was 4"),
+        ("model.lora.args.lora_alpha=2", "lora_alpha was 8"),
+        ("model.lora.args.target_modules=[q_proj]", "adapter's shape has changed"),
+        ("model.lora=null", "full fine-tune"),
+        ("model.pretrained_model_name_or_path=OTHER", "base model has changed"),
+        ("model.config_overrides.rms_norm_eps=0.1", "base model has changed"),
+        ("train_loader.dataset.path=other.jsonl", "training data has changed"),
+        ("train_loader.dataset.shuffle=true", "data order's seed"),
+        ("optimizer.name=decoupled_lionw", "optimizer.name was adamw"),
+    ],
+)
+def test_a_changed_run_is_refused_and_says_what_changed(trained, tiny, override, expected):
+    write_jsonl("other.jsonl", text_rows()[::-1])
+    before = Path("run/metrics.jsonl").read_text()
+    with pytest.raises(CheckpointError, match=expected):
+        run("autoresume=true", override.replace("OTHER", str(tiny(initializer_range=0.2))))
+    assert Path("run/metrics.jsonl").read_text() == before
+
+
+def test_a_template_that_prints_the_date_resumes_on_another_day(tiny, monkeypatch):
+    class Tomorrow(date):
+        @classmethod
+        def today(cls):
+            return date.today() + timedelta(days=1)
+
+    Path("dated.jinja").write_text("{{ strftime_now('%d %b') }}" + CHATML)
+    write_recipe(tiny(), tokenizer={"chat_template": "dated.jinja"}, max_seq_len=200, autoresume=True)
+    run("train_loader.dataset.chat=true", "save_folder=unbroken")
+    run("train_loader.dataset.chat=true", "max_duration=1ba")
+    monkeypatch.setattr("llmft.builder.trainer.date", Tomorrow)
+    run("train_loader.dataset.chat=true")
+    assert lines_without_times("run") == lines_without_times("unbroken")
+    run("train_loader.dataset.chat=true", "save_folder=later")
+    assert lines_without_times("later") != lines_without_times("unbroken")
+
+
+def test_save_overwrite_with_another_runs_checkpoint_leaves_nothing_of_the_old_run(trained):
+    run("save_folder=other", "max_duration=2ba", "optimizer.lr=0.5")
+    run("load_path=other", "save_overwrite=true")
+    assert [path.name for path in Path("run").glob("ep*")] == ["ep1-ba3"]
+    assert [line["step"] for line in read_metrics("run")] == [3]
+
+
+def test_a_checkpoint_of_weights_only_does_not_pretend_to_resume(tiny):
+    train(write_recipe(tiny(), save_weights_only=True))
+    with pytest.raises(CheckpointError, match="save_weights_only"):
+        run("load_path=run", "save_folder=on", "save_weights_only=false")

@@ -1,0 +1,74 @@
+"""`llmft eval` and `llmft generate`, on a tiny model that has learned four answers by heart."""
+
+import os
+import pty
+import re
+import shutil
+import sys
+
+import pytest
+
+from tests.support.reference import LORA, write_recipe
+from tests.support.running import command_line, llmft, on_ranks, read_metrics, write_jsonl
+
+ANSWERS = {"sky?": "blue", "grass?": "green", "coal?": "black", "milk?": "white"}
+ROWS = [{"q": question, "a": answer} for question, answer in ANSWERS.items()]
+
+
+@pytest.fixture(scope="module")
+def learned(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("learned")
+    dataset = {"path": "train.jsonl", "columns": {"prompt": "q", "response": "a"}, "system": "Name the colour."}
+    keys = {"train_loader": {"dataset": dataset}, "eval_loader": {"dataset": dataset}, "eval_first": True}
+    keys |= {"max_duration": "120ba", "eval_interval": "120ba", "optimizer": {"lr": 5e-3}}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        llmft("train", write_recipe(tiny(), LORA | {"r": 16, "modules_to_save": ["lm_head"]}, ROWS, **keys)).ok()
+        llmft("export-hf", "run", "merged").ok()
+        llmft("export-hf", "run", "adapter", "--adapter").ok()
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy(learned, _in_own_folder_on_own_device):
+    shutil.copytree(learned, ".", dirs_exist_ok=True)
+
+
+def table(*arguments):
+    rows = re.findall(r"^([a-z ]+?)((?: +[\d.]+%?)+)$", llmft("eval", *arguments).ok().stdout, re.MULTILINE)
+    return {name: [float(value.rstrip("%")) for value in values.split()] for name, values in rows}
+
+
+@pytest.mark.parametrize("source", ["recipe.yaml", "run"])
+def test_eval_gives_the_trainers_numbers_beside_the_bases(source):
+    found, evals = table(source, "eval_exact_match=true"), read_metrics("run", "eval_loss")
+    assert found["loss"] == pytest.approx([line["eval_loss"] for line in evals], abs=1e-4)
+    assert found["token accuracy"] == pytest.approx([100 * line["eval_token_accuracy"] for line in evals], abs=0.1)
+    assert found["exact match"] == [0, 100]
+
+
+@pytest.mark.parametrize(("source", "columns"), [("merged", [75]), ("adapter", [0, 75])])
+def test_eval_reads_a_new_file_for_an_export_as_training_did(source, columns):
+    write_jsonl("new.jsonl", [*ROWS[:3], {"q": "milk?", "a": "whit"}])
+    assert table(source, "eval_loader.dataset.path=new.jsonl", "eval_exact_match=true")["exact match"] == columns
+
+
+def test_eval_without_data_says_how_to_name_some():
+    llmft("eval", "merged").refused("eval_loader.dataset.path=")
+
+
+@pytest.mark.parametrize("source", ["run", "merged", "adapter"])
+def test_generate_formats_the_prompt_as_training_did_and_stops(source):
+    result = llmft("generate", source, "grass?").ok()
+    assert (result.stdout, result.stderr) == ("green\n", "")
+
+
+def chat_on_a_terminal():
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"sky?\n\ncoal?\n\x04")
+    sys.stdin = open(terminal)  # noqa: SIM115
+    command_line("generate", "run")
+
+
+def test_generate_chats_on_a_terminal():
+    assert "> blue\n> > black\n" in on_ranks(chat_on_a_terminal).ok().stdout

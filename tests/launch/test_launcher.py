@@ -1,0 +1,167 @@
+"""The real launcher, torchrun and signals, in fresh interpreters."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from llmft import load_recipe, train
+from llmft.training.step import Stepper
+from tests.support.reference import Trajectory, write_recipe
+from tests.support.running import Job, command_line, free_port, fresh_llmft, llmft, on_ranks, read_metrics
+
+ENDLESS = {"max_duration": "100000ba", "fsdp_config": {}}
+
+
+def wait_for_a_step(is_alive):
+    metrics = Path("run/metrics.jsonl")
+    while not (metrics.exists() and metrics.stat().st_size):
+        assert is_alive()
+        time.sleep(0.05)
+
+
+def assert_saved_at_the_last_step():
+    (checkpoint,) = Path("run").glob("ep*/manifest.json")
+    assert checkpoint.parent.name.endswith(f"-ba{read_metrics('run')[-1]['step']}")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_to_the_launcher_saves_and_leaves_no_process(tiny, number):
+    command = [
+        sys.executable,
+        "-m",
+        "llmft",
+        "train",
+        write_recipe(tiny(), **ENDLESS),
+        "log_to_console=false",
+        "--nproc",
+        "2",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as launcher:
+        try:
+            wait_for_a_step(lambda: launcher.poll() is None)
+            ranks = psutil.Process(launcher.pid).children(recursive=True)
+            launcher.send_signal(number)
+            errors = launcher.communicate(timeout=120)[1]
+        finally:
+            launcher.kill()
+    assert launcher.returncode == 128 + number, errors
+    assert (errors.count("stopped:"), "Traceback" in errors) == (1, False), errors
+    assert len(ranks) == 2
+    assert not any(process.is_running() for process in ranks)
+    assert_saved_at_the_last_step()
+
+
+def test_a_signal_to_one_rank_stops_all_and_a_second_run_cannot_take_the_folder(tiny):
+    job = Job(command_line, "train", write_recipe(tiny(), **ENDLESS), ranks=2)
+    try:
+        wait_for_a_step(job.processes[0].is_alive)
+        llmft("train", "recipe.yaml", "autoresume=true").refused("run")
+    finally:
+        os.kill(job.processes[1].pid, signal.SIGTERM)
+        result = job.wait()
+    assert result.statuses == [143, 143]
+    assert_saved_at_the_last_step()
+
+
+def train_with(fault):
+    """`fault` runs on the last rank, in its second step."""
+    step = Stepper.step
+
+    def faulty(self, batch, progress):
+        if progress.step == 1 and os.environ.get("RANK", "1") == "1":
+            fault()
+        return step(self, batch, progress)
+
+    Stepper.step = faulty
+    command_line("train", "recipe.yaml")
+
+
+def press_ctrl_c_twice():
+    signal.raise_signal(signal.SIGINT)
+    signal.raise_signal(signal.SIGINT)
+
+
+def crash():
+    raise ZeroDivisionError("planted")
+
+
+def test_a_second_ctrl_c_stops_at_once(tiny):
+    write_recipe(tiny())
+    assert on_ranks(train_with, press_ctrl_c_twice).status == 130
+    assert (len(read_metrics("run")), list(Path("run").glob("ep*"))) == (1, [])
+
+
+def test_one_ranks_crash_ends_all_with_that_error(tiny):
+    write_recipe(tiny(), fsdp_config={})
+    result = on_ranks(train_with, crash, ranks=3)
+    assert result.statuses == [1, 1, 1]
+    assert result.stderr.count("Traceback") == result.stderr.count("ZeroDivisionError: planted") == 1
+    assert "rank 1 crashed" in result.stderr
+
+
+def test_a_mistake_that_the_ranks_find_is_printed_once_by_the_launcher(tiny):
+    fresh_llmft("train", write_recipe(tiny()), "model.lora.args.target_modules=[nope]", "--nproc", 2).refused("'nope'")
+
+
+def test_two_nodes_resume_what_the_python_api_began(tiny):
+    recipe = write_recipe(tiny(), fsdp_config={}, autoresume=True)
+    train(load_recipe(recipe, ["save_folder=alone"]))
+    assert train(load_recipe(recipe, ["max_duration=1ba"]), nproc=2) == "run/ep0-ba1"
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--nproc-per-node=1",
+        "--master-addr=127.0.0.1",
+    ]
+    torchrun += [f"--master-port={free_port()}"]
+    agents = [subprocess.Popen([*torchrun, f"--node-rank={node}", "-m", "llmft", "train", recipe]) for node in (0, 1)]
+    try:
+        assert [agent.wait(timeout=240) for agent in agents] == [0, 0]
+    finally:
+        for agent in agents:
+            agent.terminate()
+    Trajectory.of_run().assert_matches(Trajectory.of_run("alone"))
+    llmft("export-hf", "run", "merged").ok()
+
+
+def train_in_a_folder_of_its_own():
+    command_line("train", "recipe.yaml", f"save_folder=node{os.environ['RANK']}")
+
+
+def test_nodes_that_do_not_share_the_folder_are_told_before_step_1(tiny):
+    write_recipe(tiny())
+    assert "step 1" not in on_ranks(train_in_a_folder_of_its_own, ranks=2).refused("save_folder").stdout
+
+
+def train_on_a_terminal():
+    reader, terminal = pty.openpty()
+    os.dup2(terminal, 1)
+    os.environ |= {"TERM": "xterm", "COLUMNS": "100"}
+    sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
+    train("recipe.yaml")
+    os.set_blocking(reader, False)
+    Path("screen").write_bytes(os.read(reader, 1 << 16))
+
+
+def test_a_terminal_gets_a_progress_bar(tiny):
+    write_recipe(tiny())
+    on_ranks(train_on_a_terminal).ok()
+    screen = Path("screen").read_text()
+    assert "━" in screen and "tokens/s" in screen and "left" in screen
+    assert "step 1/3  loss" not in screen
+
+
+def test_sigkill_at_random_moments_loses_nothing():
+    script = Path(__file__).parents[2] / "scripts" / "kill_test.py"
+    done = subprocess.run([sys.executable, script, "--kills", "3", "--seed", "1"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "3 kills" in done.stdout

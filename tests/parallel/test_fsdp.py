@@ -1,0 +1,144 @@
+"""The wrapping, the bytes on the wire, and the memory."""
+
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from llmft import load_recipe
+from llmft.builder.trainer import build_trainer, train
+from llmft.parallel.fsdp import AdapterUnit
+from llmft.topology import Topology
+from tests.support.models import save_tiny_model
+from tests.support.reference import LORA, assert_parity, saved_weights, write_recipe
+from tests.support.running import llmft, on_ranks, read_metrics
+
+
+class Collectives(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.bytes, self.dtypes = Counter(), Counter(), {}
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        for kind, whole in (("allgather_base", 0), ("reduce_scatter_base", 1)):
+            if kind in str(function):
+                self.calls[kind] += 1
+                self.bytes[kind] += args[whole].nbytes
+                self.dtypes[kind] = args[whole].dtype
+        return function(*args, **(kwargs or {}))
+
+
+def record_second_step(*overrides):
+    recipe = load_recipe("recipe.yaml", ["fsdp_config={}", "share_prefixes=false", "max_seq_len=80", *overrides])
+    topology = Topology.join(recipe)
+    with build_trainer(recipe, topology) as trainer:
+        scorer = trainer.stepper.passes.scorer
+        units = [module for module in scorer.modules() if isinstance(module, FSDPModule)]
+        held = [
+            [p.sharded_param for group in fully_shard.state(u)._fsdp_param_groups for p in group.fsdp_params]
+            for u in units
+        ]
+        batch = next(trainer.batches)
+        trainer.stepper.step(batch, trainer.progress)
+        with Collectives() as seen:
+            trainer.stepper.step(batch, trainer.progress)
+        found = {
+            "units": [
+                [isinstance(unit, AdapterUnit), [p.requires_grad for p in own]]
+                for unit, own in zip(units, held, strict=True)
+            ],
+            "adapter_bytes": sum(p.nbytes for own in held for p in own if p.requires_grad),
+            "base_bytes": sum(p.nbytes for own in held for p in own if not p.requires_grad),
+            "microbatches": len(batch.microbatches),
+            "calls": seen.calls,
+            "bytes": seen.bytes,
+            "dtypes": {kind: str(dtype) for kind, dtype in seen.dtypes.items()},
+        }
+        if topology.is_first:
+            Path("found.json").write_text(json.dumps(found))
+        topology.channel.barrier()
+
+
+def second_step(*overrides):
+    on_ranks(record_second_step, *overrides, ranks=2).ok()
+    return json.loads(Path("found.json").read_text())
+
+
+def test_adapters_have_their_own_units_and_only_they_are_reduced_once_a_step(tiny):
+    write_recipe(tiny())
+    found = second_step()
+    assert [trains for is_adapter, trains in found["units"] if is_adapter] == [[True] * 14] * 2
+    assert [any(trains) for is_adapter, trains in found["units"] if not is_adapter] == [False] * 4
+    assert found["microbatches"] > 1
+    assert (found["calls"]["reduce_scatter_base"], found["bytes"]["reduce_scatter_base"]) == (2, found["adapter_bytes"])
+    assert found["bytes"]["allgather_base"] > found["base_bytes"] * found["microbatches"]
+
+    kept_for_backward = second_step("fsdp_config.sharding_strategy=SHARD_GRAD_OP")["bytes"]["allgather_base"]
+    assert kept_for_backward == found["base_bytes"] * found["microbatches"] + found["adapter_bytes"]
+
+    kept = second_step("fsdp_config.keep_base_gathered=true")
+    assert kept["calls"] == {"allgather_base": 2, "reduce_scatter_base": 2}
+    assert kept["bytes"] == dict.fromkeys(kept["calls"], found["adapter_bytes"])
+
+
+@pytest.mark.parametrize(
+    ("mode", "gathered", "reduced"),
+    [("DEFAULT", "bfloat16", "float32"), ("PURE", "bfloat16", "bfloat16"), ("FULL", "float32", "float32")],
+)
+def test_mixed_precision_modes(tiny, mode, gathered, reduced):
+    write_recipe(tiny(), None)
+    found = second_step("precision=amp_bf16", f"fsdp_config.mixed_precision={mode}")
+    assert found["dtypes"] == {"allgather_base": f"torch.{gathered}", "reduce_scatter_base": f"torch.{reduced}"}
+
+
+def test_a_gathered_base_keeps_the_result_across_evaluations_and_is_never_saved(tiny):
+    evaluate = ["eval_loader.dataset.path=train.jsonl", "eval_interval=1ba", "eval_first=true"]
+    assert_parity(tiny(), LORA | {"bias": "all"}, "fsdp_config.keep_base_gathered=true", *evaluate, ranks=2)
+    assert all(".lora_" in name for name in saved_weights("run"))
+
+
+def test_no_shard_is_ddp(tiny):
+    assert "DDP over 2" in assert_parity(tiny(), LORA, "fsdp_config.sharding_strategy=NO_SHARD", ranks=2).stdout
+
+
+def test_a_rank_with_nothing_to_do_changes_nothing(tiny):
+    recipe = write_recipe(tiny("mixtral"), global_train_batch_size=1)
+    llmft("train", recipe, "save_folder=alone").ok()
+    llmft("train", recipe, "fsdp_config={}", ranks=3).ok()
+    torch.testing.assert_close(saved_weights("run"), saved_weights("alone"), atol=1e-5, rtol=0)
+    assert [line["examples"] for line in read_metrics("run")] == [1, 1, 1]
+
+
+def memory(key):
+    return next(
+        int(line.split()[1]) << 10 for line in Path("/proc/self/status").read_text().splitlines() if key in line
+    )
+
+
+def record_growth():
+    recipe = load_recipe("recipe.yaml")
+    topology = Topology.join(recipe)
+    before = memory("VmRSS")
+    train(recipe, topology)
+    Path(f"growth{topology.rank}").write_text(str(memory("VmHWM") - before))
+    topology.channel.barrier()
+
+
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads Linux's peak memory")
+def test_no_rank_of_four_grows_by_over_70_percent_of_a_1_6_gb_model(tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 22, "vocab_size": 32000}
+    folder = save_tiny_model(tmp_path / "large", **sizes, initializer_range=0.02)
+    model_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    assert model_bytes > 1.6e9
+    write_recipe(folder, fsdp_config={}, max_duration="1ba", global_train_batch_size=4)
+    result = on_ranks(record_growth, ranks=4)
+    shutil.rmtree(folder)
+    result.ok()
+    shares = [int(Path(f"growth{rank}").read_text()) / model_bytes for rank in range(4)]
+    print("peak growth, as shares of the model:", shares)
+    assert max(shares) < 0.7

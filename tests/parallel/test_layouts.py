@@ -1,0 +1,168 @@
+"""QLoRA, experts, and what tensor and pipeline parallelism add to `test_parity.py`."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from llmft import LayoutError, load_recipe
+from llmft.builder.trainer import build_trainer
+from llmft.model.skeleton import block_list
+from llmft.topology import Degrees, Topology
+from tests.support.reference import (
+    LORA,
+    Trajectory,
+    assert_parity,
+    initial_weights,
+    plain_model,
+    plain_training,
+    write_recipe,
+)
+from tests.support.running import llmft, on_ranks, read_metrics
+from tests.test_parity import FSDP, LAYOUTS, PP, SP, TP
+
+NF4 = "model.quantization=nf4"
+EXPERTS = LORA | {"target_modules": ["q_proj", "k_proj", "o_proj", "w1", "w2", "w3"]}
+_QLORA = {}
+
+
+def bitsandbytes_model(folder, lora, weights):
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=config)
+    model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **lora))
+    model.load_state_dict(weights, strict=False)
+    return model.train()  # in eval mode, bitsandbytes repacks its weights for a bf16 CPU kernel
+
+
+def assert_qlora_parity(folder, lora, *overrides, ranks):
+    recipe, key = write_recipe(folder, lora), (str(folder), repr(lora))
+    if key not in _QLORA:
+        _QLORA[key] = plain_training(bitsandbytes_model(folder, lora, initial_weights(recipe, NF4)), folder)
+    llmft("train", recipe, NF4, *overrides, ranks=ranks).ok()
+    Trajectory.of_run().assert_matches(_QLORA[key])
+
+
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name not in ("fsdp2", "zero2")])
+def test_qlora_equals_bitsandbytes_own_layers(tiny, layout):
+    ranks, *overrides = LAYOUTS[layout]
+    assert_qlora_parity(tiny(hidden_size=128, intermediate_size=256), LORA, *overrides, ranks=ranks)
+
+
+def test_qlora_with_dora_on_layers_that_are_narrower_than_a_block(tiny):
+    assert_qlora_parity(tiny(), LORA | {"use_dora": True}, FSDP, ranks=3)
+
+
+@pytest.mark.parametrize(("lora", "layout"), [(EXPERTS, "fsdp3"), (EXPERTS, "fsdp-tp-sp"), (None, "tp")])
+def test_experts(tiny, lora, layout):
+    ranks, *overrides = LAYOUTS[layout]
+    assert_parity(tiny("mixtral"), lora, *overrides, ranks=ranks)
+
+
+def test_the_router_loss_is_transformers_own_on_each_example(tiny):
+    def loss_of(model, tokenizer, rows):
+        total, targets = 0, 0
+        for row in rows:
+            prompt, answer = tokenizer(row["prompt"]).input_ids, tokenizer(row["response"] + "</s>").input_ids[1:]
+            labels = torch.tensor([[-100] * len(prompt) + answer])
+            total += model(torch.tensor([prompt + answer]), labels=labels, output_router_logits=True).loss * len(answer)
+            targets += len(answer)
+        return total / targets
+
+    folder = tiny("mixtral", router_aux_loss_coef=0.5)
+    llmft("train", write_recipe(folder, None), "model.router_aux_loss_coef=0.5", TP, SP, ranks=2).ok()
+    Trajectory.of_run().assert_matches(plain_training(plain_model(folder), folder, loss_of))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "lora"),
+    [("llama", {"attention_bias": True, "mlp_bias": True}, None), ("qwen3", {}, None), ("phi3", {}, LORA)],
+    ids=["biases", "head-norms", "fused-projections"],
+)
+def test_tensor_parallel_plans(tiny, family, settings, lora):
+    assert_parity(tiny(family, **settings), lora, TP, SP, ranks=2)
+
+
+@pytest.mark.parametrize(("family", "lora", "ranks"), [("gpt2", None, 2), ("bloom", LORA, 2), ("gemma2", None, 3)])
+def test_pipelines_with_tied_embeddings(tiny, family, lora, ranks):
+    folder = tiny(family, num_hidden_layers=3) if ranks == 3 else tiny(family)
+    assert_parity(folder, lora, f"pp_config.pipeline_parallel_degree={ranks}", ranks=ranks)
+
+
+def check_stage_holds_only_its_layers():
+    recipe = load_recipe("recipe.yaml", [PP])
+    topology = Topology.join(recipe)
+    with build_trainer(recipe, topology) as trainer:
+        names = " ".join(trainer.stepper.parameters.by_name)
+        held = [part in names for part in ("embed_tokens", "layers.0.", "layers.1.", "lm_head")]
+        assert held == ([True, True, False, False] if topology.is_first else [False, False, True, True])
+        topology.channel.barrier()
+
+
+def test_a_stage_loads_only_its_own_layers(tiny):
+    write_recipe(tiny())
+    on_ranks(check_stage_holds_only_its_layers, ranks=2).ok()
+
+
+def check_replicated_activations_agree():
+    recipe = load_recipe("recipe.yaml", [TP])
+    topology = Topology.join(recipe)
+    with build_trainer(recipe, topology) as trainer:
+        outputs = []
+        last = block_list(trainer.stepper.passes.scorer.transformer)[-1]
+        last.register_forward_hook(lambda *call: outputs.append(call[2].double().sum().item()))
+        batch = next(trainer.batches)
+        trainer.stepper.passes.train(batch.microbatches[:1] * 2, lambda _, scores: scores.log_probs.sum(), [1, 2])
+        assert outputs[0] != outputs[1], "dropout is off"
+        assert topology.channel.gather(outputs) == [outputs, outputs]
+
+
+def test_dropout_agrees_across_tensor_parallel_ranks(tiny):
+    write_recipe(tiny("phi3", resid_pdrop=0.3, embd_pdrop=0.3), LORA | {"lora_dropout": 0.3})
+    on_ranks(check_replicated_activations_agree, ranks=2).ok()
+
+
+def test_a_checkpoint_moves_through_every_layout(tiny):
+    folder = tiny("mixtral")
+    recipe = write_recipe(folder, EXPERTS, autoresume=True, eval_loader={"dataset": {"path": "train.jsonl"}})
+    llmft("train", recipe, "max_duration=4ba", "save_folder=unbroken").ok()
+    for steps, layout in enumerate(["fsdp-tp-sp", "pp-fsdp", "hsdp", "tp"], 1):
+        ranks, *overrides = LAYOUTS[layout]
+        llmft("train", recipe, f"max_duration={steps}ba", *overrides, ranks=ranks).ok()
+    Trajectory.of_run().assert_matches(Trajectory.of_run("unbroken"))
+    evals = [[line["eval_loss"] for line in read_metrics(run, "eval_loss")][-2:] for run in ("run", "unbroken")]
+    assert evals[0] == pytest.approx(evals[1], rel=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("tp_config.tensor_parallel_degree=4", "tensor_parallel_degree: 4 .* Values that work: 1, 2, 3, 6"),
+        ("pp_config.pipeline_parallel_degree=5", "pipeline_parallel_degree: 5 .* Values that work: 1, 2, 3, 6"),
+        ("fsdp_config.data_parallel_shard_degree=4", "data_parallel_shard_degree: 4"),
+        ("fsdp_config={data_parallel_shard_degree: 2, data_parallel_replicate_degree: 2}", "Set it to 3"),
+    ],
+)
+def test_degrees_that_do_not_divide_the_ranks(override, expected):
+    with pytest.raises(LayoutError, match=expected):
+        Degrees.of(load_recipe(write_recipe("org/model"), [override]), 6)
+
+
+def test_a_hybrid_strategy_shards_within_a_node():
+    recipe = load_recipe(write_recipe("org/model"), ["fsdp_config.sharding_strategy=HYBRID_SHARD", TP])
+    assert Degrees.of(recipe, 16, ranks_per_node=8) == Degrees(replicate=2, shard=4, tensor=2)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "overrides", "expected"),
+    [
+        ("llama", {"num_key_value_heads": 1}, [TP], "1 key-value heads. Values that work: 1."),
+        ("bloom", {}, [TP], "no tensor-parallel plan"),
+        ("llama", {}, [TP, "model.lora.args.use_dora=true"], "use_dora"),
+        ("llama", {"num_hidden_layers": 1}, [PP], "1 blocks"),
+    ],
+)
+def test_an_impossible_layout_is_refused_once(tiny, family, settings, overrides, expected):
+    result = llmft("train", write_recipe(tiny(family, **settings)), *overrides, ranks=2).refused(
+        expected, "_parallel_degree"
+    )
+    assert result.statuses == [2, 2]

@@ -1,0 +1,106 @@
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from peft import PeftModel
+
+from tests.parallel.test_layouts import NF4, bitsandbytes_model
+from tests.support.reference import (
+    EPS,
+    LORA,
+    LR,
+    Trajectory,
+    answer_log_prob,
+    encode,
+    initial_weights,
+    plain_model,
+    plain_training,
+    text_rows,
+    write_recipe,
+)
+from tests.support.running import llmft, read_metrics
+from tests.test_parity import LAYOUTS
+
+PAIRS = [
+    {"prompt": row["prompt"], "chosen": row["response"], "rejected": other["response"]}
+    for row, other in zip(text_rows(), text_rows(seed=5), strict=True)
+]
+SETTINGS = {"name": "dpo", "beta": 0.2, "label_smoothing": 0.1, "sft_weight": 0.3}
+
+
+def plain_dpo(model, folder):
+    reference = copy.deepcopy(model)
+
+    def loss_of(policy, tokenizer, rows):
+        losses = []
+        for row in rows:
+            sides = [encode(tokenizer, row["prompt"], row[side]) for side in ("chosen", "rejected")]
+            chosen, rejected = (answer_log_prob(policy, *s) - answer_log_prob(reference, *s).detach() for s in sides)
+            margin = 0.2 * (chosen - rejected)
+            sft = -answer_log_prob(policy, *sides[0]) / len(sides[0][1])
+            losses.append(-0.9 * F.logsigmoid(margin) - 0.1 * F.logsigmoid(-margin) + 0.3 * sft)
+        return torch.stack(losses).mean()
+
+    return plain_training(model, folder, loss_of)
+
+
+@pytest.mark.parametrize(("layout", "lora"), [("one", LORA), ("ddp", None), ("fsdp2", LORA), ("pp-tp-sp", LORA)])
+def test_it_equals_the_formula(tiny, layout, lora):
+    ranks, *overrides = LAYOUTS[layout]
+    recipe = write_recipe(tiny(), lora, PAIRS, objective=SETTINGS)
+    expected = plain_dpo(plain_model(tiny(), lora, initial_weights(recipe) if lora else None), tiny())
+    llmft("train", recipe, *overrides, ranks=ranks).ok()
+    Trajectory.of_run().assert_matches(expected)
+
+
+def test_it_equals_the_formula_on_a_4_bit_base(tiny):
+    recipe = write_recipe(tiny(), LORA, PAIRS, objective=SETTINGS)
+    expected = plain_dpo(bitsandbytes_model(tiny(), LORA, initial_weights(recipe, NF4)), tiny())
+    llmft("train", recipe, NF4, "fsdp_config={}", ranks=2).ok()
+    Trajectory.of_run().assert_matches(expected)
+
+
+def test_it_agrees_with_trl(tiny):
+    from datasets import Dataset
+    from transformers import AutoTokenizer
+    from trl import DPOConfig, DPOTrainer
+
+    keys = {"objective": {"name": "dpo", "beta": 0.2}, "optimizer": {"lr": LR, "eps": EPS}}
+    recipe = write_recipe(tiny(), None, PAIRS[:5], **keys)
+    llmft("train", recipe).ok()
+    steps = {"max_steps": 3, "per_device_train_batch_size": 5, "logging_steps": 1, "lr_scheduler_type": "constant"}
+    updates = {"learning_rate": LR, "adam_epsilon": EPS, "max_grad_norm": 0.5, "beta": 0.2}
+    config = DPOConfig("trl", **steps, **updates, bf16=False, use_cpu=True, save_strategy="no", report_to="none")
+    tokenizer, data = AutoTokenizer.from_pretrained(tiny()), Dataset.from_list(PAIRS[:5])
+    trainer = DPOTrainer(
+        plain_model(tiny()), plain_model(tiny()), config, train_dataset=data, processing_class=tokenizer
+    )
+    trainer.train()
+    for ours, theirs in zip(read_metrics("run"), trainer.state.log_history, strict=False):
+        found = [ours[key] for key in ("loss", "grad_norm", "reward_margin")]
+        assert found == pytest.approx(
+            [theirs[key] for key in ("loss", "grad_norm", "rewards/margins")], rel=1e-4, abs=1e-5
+        )
+
+
+@pytest.mark.parametrize("start", ["model.pretrained_lora_id_or_path=adapter", "load_path=sft"])
+def test_the_reference_is_the_sft_adapter_also_after_a_resume(tiny, start):
+    llmft("train", write_recipe(tiny()), "save_folder=sft").ok()
+    llmft("export-hf", "sft", "adapter", "--adapter").ok()
+    keys = {"objective": SETTINGS, "autoresume": True, "load_weights_only": True, "eval_first": True}
+    recipe = write_recipe(tiny(), LORA, PAIRS, **keys, eval_loader={"dataset": {"path": "train.jsonl"}})
+    llmft("train", recipe, start, "max_duration=1ba").ok()
+    llmft("train", recipe, start, "fsdp_config={}", ranks=2).ok()
+    policy = PeftModel.from_pretrained(plain_model(tiny()), "adapter", is_trainable=True)
+    Trajectory.of_run().assert_matches(plain_dpo(policy, tiny()))
+    first, *_, last = read_metrics("run", "eval_loss")
+    assert (first["eval_reward_accuracy"], first["eval_reward_margin"]) == (0.5, pytest.approx(0, abs=1e-5))
+    assert last["eval_reward_margin"] > 0
+
+
+def test_the_first_loss_is_ln_2(tiny):
+    lora = LORA | {"init_lora_weights": False}
+    llmft("train", write_recipe(tiny(), lora, PAIRS, objective={"name": "dpo"}, max_duration="1ba")).ok()
+    assert read_metrics("run")[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)

@@ -1,0 +1,65 @@
+"""With the real client, offline."""
+
+import json
+import struct
+from pathlib import Path
+
+from wandb.proto import wandb_internal_pb2
+
+from llmft import load_recipe
+from llmft.builder.trainer import build_trainer
+from llmft.topology import Topology
+from tests.support.reference import write_recipe
+from tests.support.running import fresh_llmft, llmft, on_ranks, read_metrics
+
+
+def records(path):
+    """wandb's file is a LevelDB log: 32 KiB blocks of fragments, each with a checksum, a length and a kind."""
+    data, at, parts = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if (left := -at % 32768) and left < 7:
+            at += left
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, at)
+        parts, at = parts + data[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4):
+            yield wandb_internal_pb2.Record.FromString(parts)
+            parts = b""
+
+
+def test_a_resumed_run_goes_on_in_the_same_wandb_run(tiny):
+    recipe = write_recipe(tiny(), loggers={"wandb": {"project": "birds", "tags": ["a"]}}, autoresume=True)
+    llmft("train", recipe, "max_duration=2ba", ranks=2).ok()
+    llmft("train", recipe).ok()
+    found = [record for path in sorted(Path("run/wandb").glob("offline-run-*/run-*.wandb")) for record in records(path)]
+    runs = [record.run for record in found if record.HasField("run")]
+    assert len(runs) >= 2
+    assert len({(run.run_id, run.project, run.display_name, tuple(run.tags)) for run in runs}) == 1
+    assert (runs[0].project, runs[0].display_name, list(runs[0].tags)) == ("birds", "recipe", ["a"])
+    rows = [
+        {i.key or i.nested_key[0]: json.loads(i.value_json) for i in r.history.item}
+        for r in found
+        if r.HasField("history")
+    ]
+    assert [(row["step"], row["loss"]) for row in rows] == [
+        (line["step"], line["loss"]) for line in read_metrics("run")
+    ]
+
+
+def test_a_missing_key_is_reported_before_anything_loads(tiny, tmp_path, monkeypatch):
+    for name, value in {"WANDB_MODE": "online", "WANDB_BASE_URL": "http://127.0.0.1:9", "HOME": tmp_path}.items():
+        monkeypatch.setenv(name, str(value))
+    fresh_llmft("train", write_recipe(tiny(), loggers={"wandb": {}})).refused("wandb login")
+    assert not Path("run").exists()
+
+
+def train_while_wandb_fails():
+    with build_trainer(load_recipe("recipe.yaml"), Topology()) as trainer:
+        trainer.reporter._wandb._run.finish()  # from here on, the client raises on every call
+        trainer.run()
+
+
+def test_a_failing_client_does_not_stop_training(tiny):
+    write_recipe(tiny(), loggers={"wandb": {}})
+    assert on_ranks(train_while_wandb_fails).ok().stderr.count("wandb failed") == 1
+    assert len(read_metrics("run")) == 3

@@ -1,0 +1,51 @@
+import ast
+from pathlib import Path
+
+import pytest
+from transformers import AutoConfig
+
+import llmft as package
+from llmft.parallel import parameters
+from tests.support.reference import LORA, write_recipe
+from tests.support.running import command_line, llmft, on_ranks
+from tests.test_parity import FSDP, PP, SP, TP
+
+
+def recipe_for(family, lora=LORA, **keys):
+    """A full-size config, with no weights, tokenizer or data."""
+    AutoConfig.for_model(family).save_pretrained("config-only")
+    recipe = write_recipe("./config-only", lora, precision="amp_bf16", **keys)
+    Path("train.jsonl").unlink()
+    return recipe
+
+
+@pytest.mark.parametrize(
+    ("family", "lora", "overrides", "ranks"),
+    [
+        ("mixtral", LORA | {"target_modules": ["q_proj", "w1", "w2", "w3"]}, [FSDP, TP, SP], 4),
+        ("gpt2", None, [PP], 2),
+        ("llama", LORA | {"lora_dropout": 0.1}, [FSDP, "model.quantization=nf4", "objective.name=dpo"], 2),
+    ],
+)
+def test_a_right_layout_passes_from_the_config_alone(family, lora, overrides, ranks):
+    assert "PASS" in llmft("verify", recipe_for(family, lora), *overrides, ranks=ranks).ok().stdout
+
+
+def verify_with_unsynchronised_gradients():
+    parameters._sum_in_buckets = lambda tensors, group: None
+    command_line("verify", "recipe.yaml")
+
+
+def test_a_planted_fault_is_caught():
+    recipe_for("llama")
+    result = on_ranks(verify_with_unsynchronised_gradients, ranks=2)
+    assert result.statuses == [1, 1]
+    assert "FAIL" in result.stdout
+    assert "Traceback" not in result.stderr
+
+
+def test_the_reference_imports_nothing_from_llmft():
+    tree = ast.parse(Path(package.__file__).with_name("verify").joinpath("reference.py").read_text())
+    imports = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+    assert imports
+    assert not any("llmft" in line or "from ." in line for line in imports)
