@@ -257,9 +257,7 @@ def compare(work: Work, shared: dict, rate_per_token: float) -> None:
         result["speed"] = sum(result["tokens"][skipped:]) / (result["ends"][-1] - start)
     fastest = max(result["speed"] for name, result in results.items() if name.startswith("TRL"))
     print(f"\n### {work.title}\n")
-    print(
-        "| | Tokens/s | Against TRL's fastest | Peak memory, GiB | First step ends, s | Share of matmul rate | First loss |"
-    )
+    print("| | Tokens/s | Against TRL's fastest | Peak GiB | Seconds to step 1 | Share of matmul rate | First loss |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name, r in results.items():
         speeds = f"{r['speed']:,.0f} | {r['speed'] / fastest:.2f}x"

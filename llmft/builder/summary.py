@@ -30,7 +30,7 @@ def print_summary(
     recipe: Recipe, blueprint: Blueprint, model: BuiltModel, data: Data, order: StepOrder, steps: int, capacity: int
 ) -> None:
     passes, fsdp = model.passes, recipe.fsdp_config
-    trainable = sum(map(math.prod, model.trainable_shapes.values()))
+    trainable, total = sum(map(math.prod, model.trainable_shapes.values())), model.total_parameters
     method = f"{'Q' * bool(recipe.model.quantization)}LoRA r={blueprint.lora.r}" if blueprint.lora else "full fine-tune"
     options = {
         passes.topology.device.type: True,
@@ -43,7 +43,7 @@ def print_summary(
     }
     rows = {
         "Model": f"{recipe.model.pretrained_model_name_or_path}, {method}, {recipe.objective.name.upper()}",
-        "Trainable": f"{trainable:,} of {model.total_parameters:,} parameters ({trainable / model.total_parameters:.2%})",
+        "Trainable": f"{trainable:,} of {total:,} parameters ({trainable / total:.2%})",
         "Layout": ", ".join(
             [describe_layout(recipe, passes.topology.degrees), *(k for k, on in options.items() if on)]
         ),

@@ -81,8 +81,8 @@ def _refuse_misread_numbers(source: str, where: str) -> None:
             and re.fullmatch(r"0[0-7]+|\d+(:[0-5]?\d)+", token.value)
         ):
             raise RecipeError(
-                f"{where}, line {token.start_mark.line + 1}: YAML reads {token.value} as {yaml.safe_load(token.value)}. "
-                "Write the number without a leading zero, or put it in quotes if it is text."
+                f"{where}, line {token.start_mark.line + 1}: YAML reads {token.value} as "
+                f"{yaml.safe_load(token.value)}. Drop the leading zero, or put it in quotes if it is text."
             )
 
 

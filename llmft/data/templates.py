@@ -17,6 +17,7 @@ OTHER_TEMPLATE = "set tokenizer.chat_template to a Jinja file"
 TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]"
 """What a control token looks like, whether or not this tokenizer has it as one token."""
 
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _QUESTION, _ANSWER, _NEXT, _VALUE = "probeQuestion", "probeAnswer", "probeNext", "probeValue"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 _TOOLS = [{"type": "function", "function": {"name": "probe", "description": "A tool.", "parameters": _PARAMETERS}}]
@@ -46,6 +47,7 @@ class Template:
                 f"model's instruct version, or {OTHER_TEMPLATE}."
             )
         self._tokenizer, self._day = tokenizer, day or date.today()
+        self._dated: dict[str, str] = {}
         self.eos: str = tokenizer.eos_token
         self.tokens = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items()}
         self.tokens = {text: id_ for text, id_ in self.tokens.items() if text.strip()}
@@ -144,6 +146,13 @@ class Template:
             raise BadRow("it leaves out or rewrites the text of a message; it may be meant for images.")
         return rest
 
+    def _source(self, tools: list[dict[str, Any]] | None) -> str:
+        """With the date written in, since transformers passes nothing callable to a template."""
+        source = self._tokenizer.get_chat_template(None, tools or None)
+        if source not in self._dated:
+            self._dated[source] = _TODAY.sub(lambda call: json.dumps(self._day.strftime(call[2])), source)
+        return self._dated[source]
+
     def _apply(self, messages: list[Message], tools: list[dict[str, Any]] | None, prompt: bool) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
@@ -151,7 +160,7 @@ class Template:
                 tools=tools or None,
                 add_generation_prompt=prompt,
                 tokenize=False,
-                strftime_now=self._day.strftime,
+                chat_template=self._source(tools),
             )
         except Exception as error:  # a template is a program, and can raise anything
             reason = str(error).strip().rstrip(".")[:300]

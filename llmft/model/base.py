@@ -102,7 +102,7 @@ def _read_config(repository: Repository, trust_remote_code: bool) -> PreTrainedC
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise ModelError(
-                f"'{repository.name}' comes with its own Python code. If you trust it, set model.trust_remote_code: true."
+                f"'{repository.name}' has its own Python code. If you trust it, set model.trust_remote_code: true."
             ) from None
         raise ModelError(f"{repository.key}: cannot use the config of '{repository.name}': {error}") from None
     if getattr(config, "quantization_config", None):

@@ -56,8 +56,9 @@ class Repository:
         except hub_errors.RevisionNotFoundError:
             raise ModelError(f"{start} has no revision '{self.revision}'. Correct model.revision.") from None
         except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
+            cause = str(error).partition("\n")[0]
             raise ModelError(
-                f"{start} is not a folder here, and could not be fetched from the Hub ({str(error).splitlines()[0]:.120}). "
+                f"{start} is not a folder here, and could not be fetched from the Hub ({cause:.120}). "
                 "Check the spelling and the connection. If it is private or gated, get access on huggingface.co and "
                 "run `hf auth login` or set HF_TOKEN."
             ) from None

@@ -25,7 +25,7 @@ class Skeleton:
     transformer: PreTrainedModel
     """The transformers model inside `model`."""
     origins: dict[str, tuple[str, ...]]
-    """For each name of a parameter or buffer that starts from the base: its names in the plain model (tied: several)."""
+    """For each parameter or buffer that starts from the base: its names in the plain model (tied: several)."""
     weights: BaseWeights | None
 
 

@@ -1,7 +1,8 @@
 """Pipeline parallelism on torch's 1F1B schedule.
 
 Every stage runs the model's own forward, so masks and positions are made where they are needed and only hidden states
-travel. What belongs to other stages is hollowed out: earlier blocks return what arrived, and a later block ends the pass.
+travel. What belongs to other stages is hollowed out: earlier blocks return what arrived, and a later one ends
+the pass.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Puts code around one module's forward. No wrapper module is added, so names, types and checkpoints stay as they are."""
+"""Puts code around one module's forward. No wrapper module is added, so names and types stay as they are."""
 
 from collections.abc import Callable
 from functools import partial

@@ -90,5 +90,5 @@ def _round_to_nf4(model: Any) -> None:
         if type(layer) in (torch.nn.Linear, Conv1D) and layer not in head and not layer.weight.requires_grad:
             weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
             if weight.numel() % 64 == 0:
-                rounded = dequantize_4bit(*quantize_4bit(weight.contiguous(), blocksize=64, quant_type="nf4"))
+                rounded = dequantize_4bit(*quantize_4bit(weight.reshape(-1, 64), blocksize=64, quant_type="nf4"))
                 weight.copy_(rounded.view(weight.shape))

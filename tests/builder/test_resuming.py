@@ -65,8 +65,8 @@ def run(*overrides):
 
 
 def test_load_path_continues_in_a_new_folder_or_takes_the_weights_alone(trained):
-    assert run("load_path=run/ep0-ba2", "save_folder=on") == "on/ep1-ba3"
-    assert lines_without_times("on") == lines_without_times("run")[2:]
+    assert run("load_path=run/ep0-ba2", "save_folder=next") == "next/ep1-ba3"
+    assert lines_without_times("next") == lines_without_times("run")[2:]
     run("load_path=run", "load_weights_only=true", "save_folder=anew", "optimizer.lr=0", "max_duration=1ba")
     assert read_metrics("anew")[0]["step"] == 1
     torch.testing.assert_close(saved_weights("anew"), saved_weights("run"), atol=0, rtol=0)
@@ -141,4 +141,4 @@ def test_save_overwrite_with_another_runs_checkpoint_leaves_nothing_of_the_old_r
 def test_a_checkpoint_of_weights_only_does_not_pretend_to_resume(tiny):
     train(write_recipe(tiny(), save_weights_only=True))
     with pytest.raises(CheckpointError, match="save_weights_only"):
-        run("load_path=run", "save_folder=on", "save_weights_only=false")
+        run("load_path=run", "save_folder=next", "save_weights_only=false")

@@ -1,5 +1,7 @@
 """QLoRA, experts, and what tensor and pipeline parallelism add to `test_parity.py`."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -49,7 +51,21 @@ def test_qlora_equals_bitsandbytes_own_layers(tiny, layout):
 
 
 def test_qlora_with_dora_on_layers_that_are_narrower_than_a_block(tiny):
-    assert_qlora_parity(tiny(), LORA | {"use_dora": True}, FSDP, ranks=3)
+    """bitsandbytes' own CPU kernel misreads such layers, so the reference rounds them as rows of one block."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    model = plain_model(tiny())
+    for name, weight in model.state_dict().items():
+        if name.endswith("_proj.weight"):
+            weight.copy_(dequantize_4bit(*quantize_4bit(weight.view(-1, 64), quant_type="nf4")).view_as(weight))
+    model.save_pretrained("rounded")
+    lora = LORA | {"use_dora": True}
+    expected = plain_training(plain_model("rounded", lora, initial_weights(write_recipe(tiny(), lora), NF4)), tiny())
+    llmft("train", "recipe.yaml", NF4, FSDP, ranks=3).ok()
+    Trajectory.of_run().assert_matches(expected)
+    assert expected.losses[0] == pytest.approx(plain_training(plain_model("rounded"), tiny(), steps=1).losses[0])
+    llmft("export-hf", "run", "merged").ok()
+    assert "NF4" in Path("merged/README.md").read_text().upper()
 
 
 @pytest.mark.parametrize(("lora", "layout"), [(EXPERTS, "fsdp3"), (EXPERTS, "fsdp-tp-sp"), (None, "tp")])

@@ -56,8 +56,9 @@ def test_it_equals_the_formula(tiny, layout, lora):
 
 
 def test_it_equals_the_formula_on_a_4_bit_base(tiny):
-    recipe = write_recipe(tiny(), LORA, PAIRS, objective=SETTINGS)
-    expected = plain_dpo(bitsandbytes_model(tiny(), LORA, initial_weights(recipe, NF4)), tiny())
+    folder = tiny(hidden_size=128, intermediate_size=256)
+    recipe = write_recipe(folder, LORA, PAIRS, objective=SETTINGS)
+    expected = plain_dpo(bitsandbytes_model(folder, LORA, initial_weights(recipe, NF4)), folder)
     llmft("train", recipe, NF4, "fsdp_config={}", ranks=2).ok()
     Trajectory.of_run().assert_matches(expected)
 

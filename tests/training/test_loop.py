@@ -34,7 +34,12 @@ def checkpoints(folder="run"):
 
 
 def test_a_steps_line_and_the_summary(tiny):
-    result = llmft("train", write_recipe(tiny()), "scheduler={name: linear_decay_with_warmup, t_warmup: 1ba}").ok()
+    result = llmft(
+        "train",
+        write_recipe(tiny()),
+        "scheduler={name: linear_decay_with_warmup, t_warmup: 1ba}",
+        "train_loader.dataset.chat=false",
+    ).ok()
     tokenizer, lines = AutoTokenizer.from_pretrained(tiny()), read_metrics("run")
     pairs = [encode(tokenizer, **row) for row in text_rows()[:5]]
     assert lines[0].keys() == {"step", "loss", "grad_norm", "lr", "examples", "tokens", "target_tokens", "step_seconds"}
@@ -211,7 +216,7 @@ seed: ${global_seed}
 device_eval_batch_size: 2
 device_train_microbatch_size: auto
 precision: amp_bf16
-fsdp_config: {sharding_strategy: FULL_SHARD, mixed_precision: PURE, activation_checkpointing: true, limit_all_gathers: true}
+fsdp_config: {sharding_strategy: FULL_SHARD, mixed_precision: PURE, activation_checkpointing: true, verbose: false}
 progress_bar: false
 callbacks:
   speed_monitor: {window_size: 2}
