@@ -2,7 +2,8 @@
 """llmft against TRL on the same rows, each in a fresh process, on one CPU process or one GPU.
 
 --data is a JSON Lines file with `question` and `answer`, such as GSM8K's training set. The first step is left out of
-the speed. DPO is timed over all of its steps instead, since llmft scores the reference before its first one.
+the speed. DPO is timed over all of its steps instead, since llmft scores the reference before its first one, and
+the memory runs have only one step.
 """
 
 import argparse
@@ -58,7 +59,7 @@ def make_work(name: str, data: list[dict], options: argparse.Namespace) -> Work:
     def theirs(step_size: int) -> dict[str, dict]:
         sizes = sorted({min(size, step_size) for size in options.trl_microbatches})
         tuned = {f"TRL, microbatch {size}": {"microbatch": size, "gradient_checkpointing": False} for size in sizes}
-        return tuned | {"TRL, defaults": {"microbatch": 8}}
+        return tuned | {"TRL, defaults": {"microbatch": 8, "steps": 2}}
 
     if name == "chat":
         return Work("Chats, 16 a step", chats(data[: 16 * steps], []), 16, ours | theirs(16))
@@ -70,10 +71,8 @@ def make_work(name: str, data: list[dict], options: argparse.Namespace) -> Work:
         parts = [[text(3 * pair + part, 96) for part in range(3)] for pair in range(8 * steps)]
         rows = [{"prompt": f"{p}\n", "chosen": c, "rejected": r} for p, c, r in parts]
         return Work("DPO, prompt and answers of 96 tokens each, 8 pairs a step", rows, 8, ours | theirs(8), is_dpo=True)
-    length, count = (2048, 2) if name == "memory" else (4096, 2)
-    rows = chats(
-        [{"question": text(i, length // 4), "answer": text(i + 9, length * 3 // 4 - 45)} for i in range(count)], []
-    )
+    length = 2048 if name == "memory" else 4096
+    rows = chats([{"question": text(0, length // 4), "answer": text(9, length * 3 // 4 - 45)}], [])
     contenders = {
         "llmft": {"overrides": [*options.set, "device_train_microbatch_size=1"]},
         "TRL": {"microbatch": 1, "gradient_checkpointing": False},
@@ -252,8 +251,9 @@ def compare(work: Work, shared: dict, rate_per_token: float) -> None:
     results = {}
     for name, settings in work.contenders.items():
         job = {**shared, **settings, **vars(work), "function": "run_llmft" if name.startswith("llmft") else "run_trl"}
+        job["rows"] = work.rows[: settings.get("steps", len(work.rows)) * work.step_size]
         result = results[name] = in_fresh_process(job)
-        start, skipped = (result["began"], 0) if work.is_dpo else (result["ends"][0], 1)
+        start, skipped = (result["began"], 0) if work.is_dpo or len(result["ends"]) == 1 else (result["ends"][0], 1)
         result["speed"] = sum(result["tokens"][skipped:]) / (result["ends"][-1] - start)
     fastest = max(result["speed"] for name, result in results.items() if name.startswith("TRL"))
     print(f"\n### {work.title}\n")
@@ -265,7 +265,10 @@ def compare(work: Work, shared: dict, rate_per_token: float) -> None:
         print(f"| {name} | {speeds} | {costs} | {r['speed'] / rate_per_token:.0%} | {r['loss']:.5f} |", flush=True)
     ours, tolerance = results["llmft"], 2e-2 if shared["bf16"] else 1e-4
     for name, result in results.items():
-        if result["tokens"] != ours["tokens"] or abs(result["loss"] / ours["loss"] - 1) > tolerance:
+        if (
+            result["tokens"] != ours["tokens"][: len(result["tokens"])]
+            or abs(result["loss"] / ours["loss"] - 1) > tolerance
+        ):
             sys.exit(
                 f"{name} did not do the same work: tokens {result['tokens']} against {ours['tokens']}, or its loss"
             )
@@ -276,9 +279,11 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--work", nargs="+", choices=WORKS, default=WORKS)
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--bf16", action="store_true", help="the default is fp32")
-    parser.add_argument("--trl-microbatches", type=int, nargs="+", default=[1, 2], help="on a GPU, try 4 8 16")
+    parser.add_argument(
+        "--trl-microbatches", type=int, nargs="+", default=[1], help="1 is the fastest on a CPU; on a GPU, try 4 8 16"
+    )
     parser.add_argument("--compile", action="store_true", help="add a row with compile: true")
     parser.add_argument("--ablations", action="store_true", help="add rows with single speed-ups switched off")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for llmft")

@@ -80,8 +80,8 @@ def warn_of_untrained_tokens(blueprint: Blueprint, trainable: set[str], tokenize
 
     own, ordinary = read(used), read(list(range(0, rows, max(rows // 64, 1))))
     is_blank = own.norm(dim=1) < 0.05 * ordinary.norm(dim=1).median()
-    # Rows that never got a gradient of their own drift together.
-    is_like_unused = (F.normalize(own) @ F.normalize(read(unused)).T > 0.98).any(dim=1)
+    # Rows that never got a gradient of their own drift together: 0.9998 in SmolLM2, 0.993 after its chat training.
+    is_like_unused = (F.normalize(own) @ F.normalize(read(unused)).T > 0.998).any(dim=1)
     weights.close()
     if untrained := [index for index, flag in zip(used, is_blank | is_like_unused, strict=False) if flag]:
         head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())

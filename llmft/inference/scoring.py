@@ -1,33 +1,24 @@
 """`llmft eval`: the trained model beside its base, on the same examples."""
 
 import copy
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
-import torch
-from rich.console import Console
-from rich.progress import track
 
 from llmft import console
 from llmft.config.loading import recipe_from_keys
 from llmft.config.recipe import Recipe
-from llmft.data.dealing import deal
 from llmft.data.preparing import prepare_data
+from llmft.device import visible_gpus
 from llmft.errors import RecipeError
-from llmft.examples import Example, Tokens
+from llmft.examples import Example
 from llmft.export.usage import FORMAT_KEYS
-from llmft.inference.generation import greedy
+from llmft.inference.metrics import measure
 from llmft.inference.subject import Subject
-from llmft.microbatch import Format
-from llmft.model.probing import quietly
-from llmft.model.scorer import Scorer, Shortcuts
-from llmft.packing import lay_out
+from llmft.model.base import Base
+from llmft.model.hub import Repository
+from llmft.model.probing import Twin, prove_shortcuts
+from llmft.model.scorer import Shortcuts
 
-_PADDED = Format(packed=False, whole_sequences=True)
-_TOKENS_AT_ONCE = 1024
-_PROMPTS_AT_ONCE = 32
 _NO_EVAL_SET = "there is no eval set. Name one, as in: llmft eval SOURCE eval_loader.dataset.path=test.jsonl"
 
 
@@ -43,10 +34,9 @@ def compare_with_base(source: str, overrides: Sequence[str]) -> None:
     results: dict[str, dict[str, dict[str, float]]] = {label: {} for label in sets}
     for name, load in (loaders | {"trained": subject.load_trained}).items():
         model = load()
+        shortcuts = _shortcuts(model, subject)
         for label, examples in sets.items():
-            results[label][name] = _likelihood(model, examples, f"{name}: scoring")
-            if recipe.eval_exact_match:
-                results[label][name]["exact match"] = _exact_match(model, subject, examples, f"{name}: generating")
+            results[label][name] = measure(model, shortcuts, subject, examples, recipe.eval_exact_match, name)
         del model
     for label, columns in results.items():
         console.say(f"{f'{label}: {len(sets[label]):,} examples':<26}" + "".join(f"{name:>12}" for name in columns))
@@ -87,56 +77,9 @@ def _eval_sets(recipe: Recipe, subject: Subject) -> dict[str, list[Example]]:
     return {label: [held[i] for i in range(len(held))[: most if most > 0 else None]] for label, held in sets.items()}
 
 
-@torch.no_grad()
-def _likelihood(model: Any, examples: list[Example], doing: str) -> dict[str, float]:
-    """For preference pairs: of the chosen answers, and how often they are the likelier per token."""
-    scorer = Scorer(model, model.get_base_model() if hasattr(model, "get_base_model") else model, Shortcuts())
-    width = len(examples[0])
-    totals = np.zeros((len(examples), width, 3))  # log-probability, right tokens, targets
-    hands = [
-        [start + place for place in hand]
-        for start in range(0, len(examples), 256)
-        for hand in deal(examples[start : start + 256], 1, _TOKENS_AT_ONCE, _PADDED)[0]
-        if hand
-    ]
-    for hand in _with_progress(hands, doing):
-        microbatch = lay_out([examples[index] for index in hand], hand, _PADDED).to(model.device)
-        scores = scorer(microbatch)
-        columns = torch.stack(
-            [scores.log_probs, scores.likeliest == microbatch.labels, torch.ones_like(scores.log_probs)], 1
-        )
-        sums = torch.zeros(microbatch.sequences, 3, device=columns.device)
-        sums.index_add_(0, microbatch.target_sequence, columns[microbatch.target_prediction])
-        totals[hand] = sums.view(len(hand), width, 3).cpu().numpy()
-    log_prob, right, targets = totals[:, 0].sum(0)
-    loss = -log_prob / targets
-    metrics = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "token accuracy": right / targets}
-    if width == 2:
-        per_token = totals[..., 0] / totals[..., 2]
-        metrics["prefers chosen"] = (per_token[:, 0] > per_token[:, 1]).mean()
-    return metrics
-
-
-def _exact_match(model: Any, subject: Subject, examples: list[Example], doing: str) -> float:
-    """The share of last answers that greedy decoding reproduces, apart from white space at the ends."""
-    cases = sorted((_last_answer(example[0], subject.stops) for example in examples), key=lambda case: len(case[0]))
-    matches = 0
-    for start in _with_progress(range(0, len(cases), _PROMPTS_AT_ONCE), doing):
-        prompts, wanted = zip(*cases[start : start + _PROMPTS_AT_ONCE], strict=True)
-        with quietly():  # an answer that runs on past the longest right one is wrong already
-            answers = greedy(model, list(prompts), subject.stops, max(map(len, wanted)) + 8)
-        decode = subject.tokenizer.decode
-        matches += sum(decode(a).strip() == decode(w).strip() for a, w in zip(answers, wanted, strict=True))
-    return matches / len(cases)
-
-
-def _last_answer(sequence: Tokens, stops: list[int]) -> tuple[list[int], list[int]]:
-    stop = int(np.flatnonzero(sequence.is_target)[-1]) + 1
-    start = int(np.flatnonzero(~sequence.is_target[:stop])[-1]) + 1
-    ids = sequence.ids.tolist()
-    return ids[:start], ids[start : stop - (ids[stop - 1] in stops)]
-
-
-def _with_progress(items: Sequence[Any], doing: str) -> Iterable[Any]:
-    terminal = Console(stderr=True)
-    return track(items, doing, console=terminal, transient=True, disable=not terminal.is_terminal)
+def _shortcuts(model: Any, subject: Subject) -> Shortcuts:
+    """A model that is spread over several GPUs runs on its own padded forward."""
+    if visible_gpus() > 1:
+        return Shortcuts()
+    base = Base(Repository("", ""), model.config, subject.trust_remote_code, pretrained=False)
+    return prove_shortcuts(base, Twin.of(base), may_trim=False)[0]

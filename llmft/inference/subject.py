@@ -50,7 +50,17 @@ class Subject:
         identity, keys = checkpoint.identity, written.written if written else checkpoint.recipe
         tokenizer = tokenizer_from_files(checkpoint.tokenizer_files, identity.base.trust_remote_code)
         stops, base = identity.stop_token_ids, base_of(checkpoint, recipe)
-        return cls(tokenizer, identity.prompt_format, stops, identity.vocab_size, keys, base, checkpoint)
+        return cls(
+            tokenizer,
+            identity.prompt_format,
+            stops,
+            identity.vocab_size,
+            keys,
+            base,
+            checkpoint,
+            None,
+            base.trust_remote_code,
+        )
 
     @classmethod
     def _exported(cls, folder: Path, overrides: Sequence[str]) -> "Subject":

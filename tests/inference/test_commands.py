@@ -53,6 +53,13 @@ def test_eval_reads_a_new_file_for_an_export_as_training_did(source, columns):
     assert table(source, "eval_loader.dataset.path=new.jsonl", "eval_exact_match=true")["exact match"] == columns
 
 
+def test_exact_match_is_that_of_generating_every_answer():
+    answers = ["blue", "blue ", " blue", "blu", "blues", "green"]
+    write_jsonl("near.jsonl", [{"q": "sky?", "a": answer} for answer in answers])
+    found = table("merged", "eval_loader.dataset.path=near.jsonl", "eval_exact_match=true")["exact match"]
+    assert found == [50]
+
+
 def test_eval_without_data_says_how_to_name_some():
     llmft("eval", "merged").refused("eval_loader.dataset.path=")
 

@@ -100,6 +100,18 @@ def test_changing_one_packed_example_leaves_the_other_bit_for_bit():
     assert torch.equal(scores_of_second(first), scores_of_second(Tokens(first.ids + 1, first.is_target)))
 
 
+def test_the_last_mlp_runs_only_where_there_is_a_target():
+    base = Base(Repository("unused", "model"), tiny_config(), trust_remote_code=False, pretrained=False)
+    shortcuts, _ = prove_shortcuts(base, Twin.of(base), may_trim=True)
+    _, model = models(tiny_config(), shortcuts.attention)
+    microbatch, rows = lay_out([(sequence,) for sequence in sequences()], range(3), Format()), []
+    for block in model.model.layers:
+        block.mlp.up_proj.register_forward_hook(lambda module, inputs, output: rows.append(output.shape[1]))
+    Scorer(model, model, shortcuts)(microbatch)
+    assert rows == [microbatch.input_ids.numel(), len(microbatch.predict_at)]
+    assert rows[1] < rows[0] / 2
+
+
 @pytest.mark.parametrize("is_frozen", [True, False])
 def test_the_head_runs_in_chunks_and_keeps_no_logits(is_frozen):
     torch.manual_seed(0)
