@@ -90,6 +90,12 @@ def add_adapters(model: PreTrainedModel, config: LoraConfig) -> PeftModel:
             "model.lora.args.ensure_weight_tying: an adapter that the embedding and the head share cannot be sharded. "
             "Remove this key to adapt them apart, or move the embedding to modules_to_save."
         )
+    for name, layer in model.named_modules():
+        if isinstance(layer, FusedLora) and "Router" in type(layer.base_layer).__name__:
+            raise RecipeError(
+                f"model.lora.args.target_modules: PEFT cannot adapt the router {name}, which returns more than a "
+                f"linear layer does. Add exclude_modules: [{name.rpartition('.')[2]}]."
+            )
     for wrapper in adapted.modules():
         if isinstance(wrapper, AuxiliaryTrainingWrapper):  # a snapshot of rows that only PEFT's unmerge reads
             for layer in wrapper.modules():

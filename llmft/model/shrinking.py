@@ -16,6 +16,10 @@ _INNER_WIDTH = re.compile(r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|d_
 _HEAD_WIDTH = re.compile(r"(^|_)head_dim$|^d_head$|^kv_channels$|_lora_rank$")
 _KEY_HEADS = re.compile(r"num_key_value_heads|num_kv_heads|kv_n_heads|n_head_kv")
 _WINDOW = re.compile(r"^(sliding_window|attention_chunk_size|window_size)$")
+_STATE_SPACE_KEYS = (
+    ("mamba_n_heads", "mamba_d_head", "mamba_n_groups", "mamba_expand"),
+    ("num_heads", "head_dim", "n_groups", "expand"),
+)
 
 
 def small_configs(
@@ -65,7 +69,7 @@ def _shrink(config: PreTrainedConfig, split: int, layers: int | None, unit: int,
         is_size = type(value) is int and value > 0
         if isinstance(value, PreTrainedConfig):
             _shrink(value, split, layers, unit, head_width)
-        elif isinstance(value, list) and layers and len(value) == depth and not key.endswith("token_id"):
+        elif isinstance(value, list) and len(value) == depth and not key.endswith("token_id"):
             setattr(config, key, [2 * unit * split if _INNER_WIDTH.search(key) else item for item in value[:layers]])
         elif key.endswith(("token_id", "token_index")) and value is not None:
             setattr(config, key, value if type(value) is int and value < VOCAB_SIZE else 0)
@@ -81,9 +85,15 @@ def _shrink(config: PreTrainedConfig, split: int, layers: int | None, unit: int,
             setattr(config, key, head_width)
         elif head_width and key == "rotary_dim":
             setattr(config, key, head_width // 2)
+        elif layers and key == "first_k_dense_replace":  # so that a block with experts is left
+            setattr(config, key, 1)
         elif _WINDOW.search(key):
             setattr(config, key, 7)
         elif value == width and _WIDTH.search(key):
             setattr(config, key, small_width)
+    for count, each, groups, expand in _STATE_SPACE_KEYS:  # their heads must fill the expanded width exactly
+        if all(key in vars(config) for key in (count, each, groups, expand)):
+            for key, size in {count: 4, each: getattr(config, expand) * small_width // 4, groups: 1}.items():
+                setattr(config, key, size)
     if layers and depth and depth > layers:
         config.num_hidden_layers = layers

@@ -4,11 +4,13 @@ import copy
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from peft import LoraConfig
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from llmft import console
@@ -16,6 +18,8 @@ from llmft.errors import ModelError
 from llmft.model.base import Base
 from llmft.model.lora import add_adapters
 from llmft.model.weights import BaseWeights
+
+_LARGER_THAN_ANY_BUFFER = 1 << 26  # elements
 
 
 @dataclass(frozen=True)
@@ -29,12 +33,24 @@ class Skeleton:
     weights: BaseWeights | None
 
 
+class _LargeOnMeta(TorchFunctionMode):
+    """accelerate moves a parameter to meta only after it is allocated, and one layer's experts can exceed the host."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.empty, torch.zeros, torch.randn) and "out" not in kwargs:
+            on_meta = function(*args, **kwargs | {"device": "meta"})
+            if on_meta.numel() >= _LARGER_THAN_ANY_BUFFER:
+                return on_meta
+        return function(*args, **kwargs)
+
+
 def meta_model(
     config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype = torch.float32, attention: str | None = None
 ) -> PreTrainedModel:
     """Parameters are on meta. Buffers are real, since those that are computed (rotary frequencies) are on no disk."""
     try:
-        with init_empty_weights(include_buffers=False):
+        with init_empty_weights(include_buffers=False), _LargeOnMeta():
             model = AutoModelForCausalLM.from_config(
                 copy.deepcopy(config), dtype=dtype, attn_implementation=attention, trust_remote_code=trust_remote_code
             )

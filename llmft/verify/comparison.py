@@ -21,7 +21,7 @@ from llmft.topology import Degrees, Topology
 from llmft.verify import miniature, reference
 from llmft.verify.reference import Trajectory
 
-_TOLERANCES = {"loss": 1e-5, "gradient norm": 1e-4, "weights": 1e-4}
+_TOLERANCES = {"loss": 1e-5, "gradient norm": 1e-4, "weights": 1e-5}
 
 
 def verify(recipe: Recipe, topology: Topology) -> bool:

@@ -124,6 +124,7 @@ def _tiny_model(base: Base, degrees: Degrees, unit: int) -> Any:
         for config in small_configs(base.config, degrees.tensor, depth, unit):
             try:
                 _switch_off_dropout(config)
+                config = type(config).from_dict(config.to_dict())  # it must also load again
                 model = random_model(config, base.trust_remote_code)
                 model(input_ids=torch.arange(3, 20)[None], use_cache=False)
                 return model

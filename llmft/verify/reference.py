@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-LR = 1e-2
+LR = 1e-3  # a larger one lets a random model amplify rounding from step to step
 EPS = 1e-3  # with Adam's default, a gradient that is only rounding would move a weight by the whole learning rate
 CLIP = 1.0
 

@@ -119,6 +119,13 @@ def test_an_embedding_that_came_with_the_adapter_reaches_the_export(tiny):
     assert torch.equal(plain_model("merged").get_input_embeddings().weight, saved.get_input_embeddings().weight)
 
 
+def test_a_router_that_peft_cannot_adapt_is_named(tiny):
+    write_recipe(tiny("phimoe", num_local_experts=4))
+    with pytest.raises(RecipeError, match=r"exclude_modules: \[router\]"):
+        build()
+    assert build("model.lora.args.exclude_modules=[router]").trainable_shapes
+
+
 def test_dora_on_both_of_gpt2s_kinds_of_layer(tiny):
     assert_parity(
         tiny("gpt2", tie_word_embeddings=False), LORA | {"target_modules": ["c_fc", "lm_head"], "use_dora": True}

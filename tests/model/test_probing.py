@@ -73,7 +73,7 @@ def test_other_families_keep_their_own_log_probabilities_and_gradients(family, s
     torch.testing.assert_close(*({name: p.grad for name, p in model.named_parameters()} for model in (fast, plain)))
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral", "qwen3", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral", "qwen3", "gpt2", "deepseek_v3"])
 def test_a_full_size_config_is_shrunk_and_keeps_every_shortcut(family):
     config = AutoConfig.for_model(family)
     shortcuts, notices = prove(config)
