@@ -2,7 +2,21 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
+
+SAFETENSORS_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
 
 Box = tuple[slice, ...]
 """A rectangular part of a tensor: one slice with a start and a stop for each dimension."""

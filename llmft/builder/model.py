@@ -1,7 +1,7 @@
 """What happens to a model, in order: first all that needs no weights, then the loading."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 import torch
 from peft import LoraConfig
@@ -43,7 +43,7 @@ class BuiltModel:
     trainable_shapes: dict[str, tuple[int, ...]]
     """Whole shapes, over all stages."""
     total_parameters: int
-    frozen_but_changed: set[str] = field(default_factory=set)
+    frozen_but_changed: set[str]
     """Base weights that a pretrained adapter replaced. They are saved with the trainable ones."""
 
 
@@ -69,9 +69,8 @@ def draw_blueprint(
     twin = Twin.of(base, degrees.tensor)
     blocks = block_list(plain)
     runs_plainly = degrees.tensor == degrees.pipeline == 1 and not (recipe.compile or recipe.model.router_aux_loss_coef)
-    shortcuts, notices = prove_shortcuts(
-        base, twin, may_trim=runs_plainly and hasattr(blocks[-1:] and blocks[-1], "mlp")
-    )
+    has_mlp = len(blocks) > 0 and hasattr(blocks[-1], "mlp")
+    shortcuts, notices = prove_shortcuts(base, twin, may_trim=runs_plainly and has_mlp)
     for notice in notices:
         console.notice(notice)
     return Blueprint(base, lora, max(rows, max(new_ids, default=0) + 1), new_ids, twin, shortcuts)
@@ -104,32 +103,20 @@ def make_skeleton(recipe: Recipe, blueprint: Blueprint, dtype: torch.dtype, with
     return skeleton
 
 
-def assemble(
-    recipe: Recipe, blueprint: Blueprint, skeleton: Skeleton, topology: Topology, dtype: torch.dtype
-) -> BuiltModel:
-    """The skeleton in its layout, still on meta."""
-    shapes = {name: tuple(p.shape) for name, p in skeleton.model.named_parameters() if p.requires_grad}
-    total = sum(
-        p.numel() * (2 if name.endswith(".codes") else not name.endswith(".scales"))
-        for name, p in skeleton.model.named_parameters()
-    )
-    scorer = Scorer(skeleton.model, skeleton.transformer, blueprint.shortcuts, recipe.model.router_aux_loss_coef > 0)
-    passes, parameters = lay_out_model(scorer.train(), blueprint.twin, recipe, topology, dtype)
-    return BuiltModel(passes, parameters, shapes, total)
-
-
 def build_model(recipe: Recipe, blueprint: Blueprint, topology: Topology) -> BuiltModel:
     dtype = devices.compute_dtype(recipe.precision, topology.device)
     prove_layout(blueprint.twin, blueprint.shortcuts, recipe, topology)
     skeleton = make_skeleton(recipe, blueprint, dtype, with_weights=True)
+    shapes = {name: tuple(p.shape) for name, p in skeleton.model.named_parameters() if p.requires_grad}
+    total = sum(parameter.numel() for parameter in skeleton.model.parameters())
     for notice in quantize_layers(skeleton) if recipe.model.quantization else ():
         console.notice(notice)
     adapter = adapter_repository(recipe.model)
     values = InitialValues(blueprint.base, skeleton, recipe.seed, blueprint.lora, adapter, blueprint.new_token_ids)
     changed = values.replaced_base_weights()
-    model = replace(assemble(recipe, blueprint, skeleton, topology, dtype), frozen_but_changed=changed)
+    scorer = Scorer(skeleton.model, skeleton.transformer, blueprint.shortcuts, recipe.model.router_aux_loss_coef > 0)
+    passes, parameters = lay_out_model(scorer.train(), blueprint.twin, recipe, topology, dtype)
 
-    parameters = model.parameters
     parameters.allocate(offloads=bool(recipe.fsdp_config and recipe.fsdp_config.cpu_offload))
     values.fill({name: parameters.shard(name) for name in parameters.by_name}, topology.device)
     for module in skeleton.model.modules():
@@ -138,4 +125,4 @@ def build_model(recipe: Recipe, blueprint: Blueprint, topology: Topology) -> Bui
     tensors = [*skeleton.model.named_parameters(), *skeleton.model.named_buffers()]
     assert not (left := [name for name, tensor in tensors if local(tensor).is_meta]), f"still on meta: {left}"
     topology.channel.barrier()  # ranks download and read at different speeds, which must not count as a hung step
-    return model
+    return BuiltModel(passes, parameters, shapes, total, changed)

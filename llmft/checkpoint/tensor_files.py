@@ -15,22 +15,10 @@ from torch import Tensor
 
 from llmft import storage
 from llmft.checkpoint.manifest import Damage
-from llmft.shards import Box, Shard, box_at, shape_of, within
+from llmft.shards import SAFETENSORS_DTYPES, Box, Shard, box_at, shape_of, within
 
 FILE_BYTES = 256 * 2**20  # a file is built in memory, so this bounds what a save needs beyond its copy of the state
 _LOCAL_GAP, _REMOTE_GAP = 4096, 2**20  # fewer bytes than this are cheaper to read than to skip
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
 
 
 class HostPiece(NamedTuple):
@@ -55,7 +43,7 @@ class StoredPiece(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        return _DTYPES[self.dtype_code]
+        return SAFETENSORS_DTYPES[self.dtype_code]
 
 
 def copy_to_host(tensors: dict[str, Shard]) -> list[HostPiece]:

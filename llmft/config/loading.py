@@ -22,6 +22,7 @@ def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
 
 
 def recipe_from_keys(keys: dict[str, Any], overrides: Sequence[str] = (), default_name: str = "run") -> Recipe:
+    keys = _with_bare_names_on(keys)
     written = reading.apply_overrides(keys, [_in_spelling_of(keys, override) for override in overrides])
     # A helper stays a helper when an override replaces the value that used it.
     helpers = {*reading.interpolated_paths(keys), *reading.interpolated_paths(written)}
@@ -51,6 +52,12 @@ def recipe_from_keys(keys: dict[str, Any], overrides: Sequence[str] = (), defaul
     recipe._written = _without_secrets(written)
     recipe._notices = tuple(notices)
     return recipe
+
+
+def _with_bare_names_on(keys: dict[str, Any]) -> dict[str, Any]:
+    """In a file, `wandb:` with nothing after it asks for wandb. As an override, `loggers.wandb=null` removes it."""
+    sections = {name: keys[name] for name in ("callbacks", "loggers") if isinstance(keys.get(name), dict)}
+    return keys | {name: {k: {} if v is None else v for k, v in own.items()} for name, own in sections.items()}
 
 
 def _uses_peft_config(keys: dict[str, Any]) -> bool:

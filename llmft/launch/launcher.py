@@ -42,7 +42,7 @@ def launch(function: str, recipe: Recipe, nproc: int) -> Any:
         job = Path(folder, "job.json")  # in a private folder, since the resolved recipe may hold secrets
         keys = recipe.model_dump(mode="json", exclude_unset=True)
         job.write_text(json.dumps({"function": function, "keys": keys, "written": recipe.written}))
-        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGHUP,SIGQUIT"  # its own handling gives ranks no time to save
+        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ""  # its own handlers give ranks no time to save, and undo nohup
         ranks = start_processes(
             name="llmft",
             entrypoint=sys.executable,

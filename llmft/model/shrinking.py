@@ -85,7 +85,7 @@ def _shrink(config: PreTrainedConfig, split: int, layers: int | None, unit: int,
             setattr(config, key, head_width)
         elif head_width and key == "rotary_dim":
             setattr(config, key, head_width // 2)
-        elif layers and key == "first_k_dense_replace":  # so that a block with experts is left
+        elif layers and key in ("first_k_dense_replace", "num_kv_shared_layers"):  # leave blocks of both sorts
             setattr(config, key, 1)
         elif _WINDOW.search(key):
             setattr(config, key, 7)

@@ -10,21 +10,9 @@ import torch
 from safetensors import safe_open
 
 from llmft.errors import ModelError
-from llmft.shards import Box
+from llmft.shards import SAFETENSORS_DTYPES, Box
 
 _REMAP_AFTER_BYTES = 32 << 20  # pages that were read count as this process's memory until the file is unmapped
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
 
 
 @dataclass(frozen=True)
@@ -74,7 +62,10 @@ class TensorFiles:
             tensors = {name: value for name, value in file.items() if isinstance(value, torch.Tensor)}
             return {name: StoredTensor(path, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        return {name: StoredTensor(path, tuple(s.get_shape()), _DTYPES[s.get_dtype()]) for name, s in slices.items()}
+        return {
+            name: StoredTensor(path, tuple(s.get_shape()), SAFETENSORS_DTYPES[s.get_dtype()])
+            for name, s in slices.items()
+        }
 
     def _file(self, path: Path) -> Any:
         if self._open is None or self._open[0] != path or self.bytes_read > self._remap_at:

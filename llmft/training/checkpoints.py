@@ -29,11 +29,11 @@ class Checkpoints:
     objective: Objective
     export: Callable[..., Any]
     latest: str = ""
-    latest_step: int = -1
+    _latest_progress: Progress | None = None
 
     def save(self, progress: Progress, before_manifest: Callable[[], None]) -> None:
         """Returns once the state is copied; the writing goes on in the background. Collective."""
-        if progress.step == self.latest_step:
+        if progress == self._latest_progress:
             return
         tensors = self._weights() | ({} if self.recipe.save_weights_only else self._moments() | self._objective())
         if not math.isfinite(self.parameters.norm_of_weights()):
@@ -41,7 +41,7 @@ class Checkpoints:
                 f"the weights are not finite after step {progress.step}, so they were not saved. Lower optimizer.lr."
             )
         state = TrainState(self.identity, progress, self.recipe.written, self.tokenizer_files, tensors)
-        self.latest, self.latest_step = self.saver.save(state, before_manifest), progress.step
+        self.latest, self._latest_progress = self.saver.save(state, before_manifest), progress
 
     def export_latest(self, progress: Progress) -> None:
         """The `hf_checkpointer` callback. Collective."""
@@ -62,7 +62,7 @@ class Checkpoints:
             if name not in checkpoint.shapes:
                 raise CheckpointError(f"{checkpoint.path} has no {name}. Set optimizer.amsgrad as it was.")
             checkpoint.read_into(name, shard)
-        self.latest, self.latest_step = checkpoint.path, checkpoint.progress.step
+        self.latest, self._latest_progress = checkpoint.path, checkpoint.progress
 
     def restore_weights(self, checkpoint: Checkpoint) -> None:
         self.frozen_but_changed |= {

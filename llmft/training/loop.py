@@ -81,6 +81,8 @@ class Trainer:
         self.checkpoints.saver.check()
 
         if self._is_due(recipe.eval_interval, before):
+            if result.signal:  # the evaluation may outlast a scheduler's grace period
+                self._save()
             self._evaluate()
         sampling, exporting = recipe.callbacks.generate_callback, recipe.callbacks.hf_checkpointer
         if sampling and not result.signal and self._is_due(sampling.interval or recipe.eval_interval, before):

@@ -3,9 +3,12 @@
 import io
 import json
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack, redirect_stdout
+from functools import partial
 from pathlib import Path
 
+import torch
 from transformers.utils import logging
 
 from llmft import console
@@ -43,7 +46,8 @@ def verify(recipe: Recipe, topology: Topology) -> bool:
         console.say(f"Method  {miniature.STEPS} AdamW steps in fp32, with no dropout and no router loss")
         with redirect_stdout(io.StringIO()):
             train(miniature.miniature_recipe(recipe, degrees, folder), topology)
-        return topology.channel.from_first(lambda: _judge(_trained(folder / "run"), _plain(recipe, degrees, folder)))
+        plain = partial(_plain, recipe, degrees, folder)
+        return topology.channel.from_first(lambda: _judge(_trained(folder / "run"), plain))
 
 
 def _trained(run: Path) -> Trajectory:
@@ -55,37 +59,43 @@ def _trained(run: Path) -> Trajectory:
     return Trajectory([line["loss"] for line in lines], [line["grad_norm"] for line in lines], weights)
 
 
-def _plain(recipe: Recipe, degrees: Degrees, folder: Path) -> Trajectory:
+def _plain(recipe: Recipe, degrees: Degrees, folder: Path, nudges: bool) -> Trajectory:
     settings, adapter = recipe.model, folder / "adapter" if recipe.model.uses_lora else None
     dpo = recipe.objective.model_dump(exclude={"name"}) if recipe.objective.name == "dpo" else None
     with quietly():
         model = reference.load(folder / "model", adapter, bool(settings.quantization), settings.trust_remote_code)
+        for parameter in model.parameters() if nudges else ():
+            parameter.data *= 1 + 1e-7 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
         return reference.train(model, miniature.make_rows(degrees), dpo)
 
 
-def _judge(found: Trajectory, expected: Trajectory) -> bool:
+def _judge(found: Trajectory, plain: Callable[[bool], Trajectory]) -> bool:
+    expected = plain(False)
     console.say(f"\n{'step':<6}{'loss':>12}{'plain loop':>12}{'grad norm':>14}{'plain loop':>12}")
     for step, row in enumerate(zip(found.losses, expected.losses, found.norms, expected.norms, strict=True), 1):
         console.say(f"{step:<6}{row[0]:>12.6f}{row[1]:>12.6f}{row[2]:>14.6f}{row[3]:>12.6f}")
 
-    has_same_names = found.weights.keys() == expected.weights.keys()
-    gaps = {
-        name: (found.weights[name] - expected.weights[name]).abs().max().item()
-        for name in found.weights
-        if has_same_names
-    }
-    differences = {
-        "loss": max(abs(a - b) / abs(b) for a, b in zip(found.losses, expected.losses, strict=True)),
-        "gradient norm": max(abs(a - b) / abs(b) for a, b in zip(found.norms, expected.norms, strict=True)),
-        "weights": max(gaps.values(), default=float("inf")),
-    }
-    console.say("\nLargest difference (relative; absolute for weights)")
+    differences = _differences(found, expected)
     failed = [name for name, difference in differences.items() if not difference <= _TOLERANCES[name]]
+    console.say("\nLargest difference (relative; absolute for weights)")
     for name, difference in differences.items():
         console.say(f"{name:<15}{difference:>9.1e}  {'OVER' if name in failed else 'within'} {_TOLERANCES[name]:.0e}")
-    if failed:
-        worst = f" The weight that is furthest off is {max(gaps, key=lambda name: gaps[name])}." if gaps else ""
-        console.say(f"\nFAIL: this layout does not match the plain loop. Do not train with it.{worst}")
-    else:
+    if not failed:
         console.say("\nPASS: this layout matches the plain loop.")
-    return not failed
+        return True
+    rounding = _differences(plain(True), expected)
+    if all(differences[name] < 10 * rounding[name] for name in failed):
+        console.say("\nUNDECIDED: this tiny model amplifies rounding, and the plain loop differs from itself as much.")
+    else:
+        console.say("\nFAIL: this layout does not match the plain loop. Do not train with it.")
+    return False
+
+
+def _differences(found: Trajectory, expected: Trajectory) -> dict[str, float]:
+    names = found.weights.keys() if found.weights.keys() == expected.weights.keys() else ()
+    gaps = [(found.weights[name] - expected.weights[name]).abs().max().item() for name in names]
+    return {
+        "loss": max(abs(a - b) / abs(b) for a, b in zip(found.losses, expected.losses, strict=True)),
+        "gradient norm": max(abs(a - b) / abs(b) for a, b in zip(found.norms, expected.norms, strict=True)),
+        "weights": max(gaps, default=float("inf")),
+    }

@@ -119,6 +119,7 @@ def _tiny_model(base: Base, degrees: Degrees, unit: int) -> Any:
     """Deep enough for two blocks a stage, and for one block of each kind."""
     kinds = getattr(base.config.get_text_config(), "layer_types", None) or [None]
     layers = max(2 * degrees.pipeline, *(kinds.index(kind) + 1 for kind in kinds))
+    layers += bool(getattr(base.config.get_text_config(), "num_kv_shared_layers", 0))  # one that reuses keys
     problem = ""
     for depth in (layers, None):
         for config in small_configs(base.config, degrees.tensor, depth, unit):

@@ -41,7 +41,7 @@ def load(model_folder: Path, adapter_folder: Path | None, is_quantized: bool, tr
         model = PeftModel.from_pretrained(model, adapter_folder, is_trainable=True, torch_device="cpu")
     if is_quantized:
         _round_to_nf4(model)
-    return model.eval()
+    return model.train()
 
 
 def train(model: Any, steps: list[list[Row]], dpo: dict[str, float] | None) -> Trajectory:

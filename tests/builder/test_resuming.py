@@ -1,3 +1,4 @@
+import json
 import shutil
 from datetime import date, timedelta
 from pathlib import Path
@@ -5,11 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from llmft import CheckpointError, load_recipe, train
+from llmft import CheckpointError, load_recipe, storage, train
 from tests.support.models import CHATML
 from tests.support.reference import LORA, Trajectory, saved_weights, text_rows, write_recipe
 from tests.support.running import llmft, read_metrics, write_jsonl
 
+pytest_plugins = ["tests.support.s3"]
 SHUFFLED = {
     "train_loader": {"dataset": {"path": "train.jsonl"}},
     "scheduler": {"name": "cosine_with_warmup", "t_warmup": "2ba"},
@@ -53,6 +55,20 @@ def test_another_layout_sees_the_same_examples(tiny):
         cut_back(f"on{ranks}", 4)
         llmft("train", recipe, f"save_folder=on{ranks}", "autoresume=true", ranks=ranks).ok()
         Trajectory.of_run(f"on{ranks}").assert_matches(Trajectory.of_run("unbroken"))
+
+
+def test_a_run_with_its_data_and_folder_on_s3_resumes_on_other_ranks_and_exports(tiny, bucket):
+    recipe = write_recipe(tiny(), fsdp_config={}, autoresume=True)
+    llmft("train", recipe).ok()
+    storage.upload("train.jsonl", f"{bucket}/train.jsonl")
+    on_s3 = [f"save_folder={bucket}/run", f"train_loader.dataset.path={bucket}/train.jsonl"]
+    llmft("train", recipe, *on_s3, "max_duration=2ba", ranks=2).ok()
+    llmft("train", recipe, *on_s3).ok()
+    torch.testing.assert_close(saved_weights(f"{bucket}/run"), saved_weights("run"), atol=1e-5, rtol=0)
+    lines = storage.read_bytes(f"{bucket}/run/metrics.jsonl").splitlines()
+    assert [json.loads(line)["step"] for line in lines] == [1, 2, 3]
+    llmft("export-hf", f"{bucket}/run", "merged").ok()
+    assert not Path("s3:").exists()
 
 
 @pytest.fixture

@@ -114,6 +114,12 @@ def test_a_recipe_saved_on_windows_reads_the_same(encoding):
     assert load_recipe("windows.yaml").model_dump() == load("run_name=café").model_dump()
 
 
+def test_a_bare_logger_or_callback_is_on_until_an_override_removes_it():
+    text = MINIMAL + "loggers:\n  wandb:\ncallbacks:\n  lr_monitor:\n"
+    assert None not in (load(text=text).loggers.wandb, load(text=text).callbacks.lr_monitor)
+    assert load("loggers.wandb=null", text=text).loggers.wandb is None
+
+
 def test_a_helper_key_is_allowed_only_while_it_is_used():
     text = MINIMAL + "my_seed: 5\nseed: ${my_seed}\nvariables: {anything: 1}\n"
     assert load(text=text).seed == 5

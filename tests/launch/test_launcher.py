@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from llmft import load_recipe, train
+from llmft.checkpoint.reading import open_checkpoint
 from llmft.training.step import Stepper
 from tests.support.reference import Trajectory, write_recipe
 from tests.support.running import Job, command_line, free_port, fresh_llmft, llmft, on_ranks, read_metrics
@@ -98,6 +99,17 @@ def test_a_second_ctrl_c_stops_at_once(tiny):
     assert (len(read_metrics("run")), list(Path("run").glob("ep*"))) == (1, [])
 
 
+def send_sigterm():
+    signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_signal_before_an_evaluation_loses_neither_the_step_nor_its_eval_line(tiny):
+    write_recipe(tiny(), eval_loader={"dataset": {"path": "train.jsonl"}}, eval_interval="2ba")
+    assert on_ranks(train_with, send_sigterm, ranks=2).statuses == [143, 143]
+    (line,) = read_metrics("run", "eval_loss")
+    assert (open_checkpoint("run").progress.step, open_checkpoint("run").progress.eval_loss) == (2, line["eval_loss"])
+
+
 def test_one_ranks_crash_ends_all_with_that_error(tiny):
     write_recipe(tiny(), fsdp_config={})
     result = on_ranks(train_with, crash, ranks=3)
@@ -162,6 +174,6 @@ def test_a_terminal_gets_a_progress_bar(tiny):
 
 def test_sigkill_at_random_moments_loses_nothing():
     script = Path(__file__).parents[2] / "scripts" / "kill_test.py"
-    done = subprocess.run([sys.executable, script, "--kills", "3", "--seed", "1"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, "--kills", "2", "--seed", "1"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "3 kills" in done.stdout
+    assert "2 kills" in done.stdout

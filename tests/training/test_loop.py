@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch._dynamo.utils import counters
 from transformers import AutoTokenizer
@@ -178,6 +179,9 @@ def test_compiled_blocks_match_and_are_not_recompiled_for_each_length(tiny):
     expected = plain_training(plain_model(tiny(), LORA, initial_weights(write_recipe(tiny()))), tiny())
     on_ranks(count_graphs_after_each_step, ranks=2).ok()
     Trajectory.of_run().assert_matches(expected)
+    llmft("export-hf", "run", "adapter", "--adapter").ok()
+    exported = PeftModel.from_pretrained(plain_model(tiny()), "adapter").state_dict()
+    assert all(torch.equal(exported[name], weight) for name, weight in Trajectory.of_run().weights.items())
 
 
 FOUNDRY = """
