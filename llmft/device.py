@@ -18,11 +18,16 @@ def visible_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
+def hide_gpus() -> None:
+    """For the processes that this one starts."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def claim_device(local_rank: int) -> torch.device:
     if not visible_gpus():
         return torch.device("cpu")
-    if local_rank >= visible_gpus():
-        raise LayoutError(f"there are more ranks on this node than its {visible_gpus()} GPUs. Lower --nproc.")
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > visible_gpus():
+        raise LayoutError(f"there are more ranks on this node than its {visible_gpus()} GPUs. Start fewer.")
     make_current(device := torch.device("cuda", local_rank))
     return device
 

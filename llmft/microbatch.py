@@ -14,6 +14,8 @@ class Format:
 
     packed: bool = True
     shares_prefixes: bool = True
+    shared_token_cost: float = 0.0
+    """The memory of a shared token for each further sequence, which copies its keys. A computed one's is 1."""
     whole_sequences: bool = False
     """Also run the tokens that predict no target, for a loss or a position encoding that depends on them."""
     length_multiple: int = 1

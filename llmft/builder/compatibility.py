@@ -46,9 +46,11 @@ def choose_format(recipe: Recipe, blueprint: Blueprint, degrees: Degrees, longes
     if switches:
         console.notice("this model's positions depend on the length of a pass, so each example runs alone")
     per_token_loss = recipe.model.router_aux_loss_coef > 0
+    shares = blueprint.shortcuts.packs and recipe.share_prefixes and not per_token_loss
     return Format(
         packed=blueprint.shortcuts.packs,
-        shares_prefixes=recipe.share_prefixes and not per_token_loss,
+        shares_prefixes=shares,
+        shared_token_cost=_key_share(blueprint.base.config.get_text_config()) if shares else 0.0,
         whole_sequences=switches or per_token_loss,
         length_multiple=1 if switches and not blueprint.shortcuts.packs else 8 * degrees.tensor,
         same_shapes=degrees.pipeline > 1,
@@ -92,6 +94,12 @@ def warn_of_untrained_tokens(blueprint: Blueprint, trainable: set[str], tokenize
             "have trained, and the embedding is frozen, so it may not learn to use them or to stop. Set "
             f"model.lora.args.modules_to_save: [{saved}]{tying}, or start from the model's instruct version"
         )
+
+
+def _key_share(config: Any) -> float:
+    """A token's keys and values, over the twenty or so widths that a block keeps of it for backward."""
+    heads = getattr(config, "num_attention_heads", None) or 1
+    return 2 * (getattr(config, "num_key_value_heads", None) or heads) / heads / 20
 
 
 def _ropes(config: Any) -> list[dict[str, Any]]:

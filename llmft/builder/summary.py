@@ -59,6 +59,8 @@ def print_summary(
         console.notice("fsdp_config.keep_base_gathered has no effect: a full fine-tune has no frozen base")
     if fsdp and "HYBRID" in fsdp.sharding_strategy and passes.topology.degrees.replicate == 1:
         console.notice("fsdp_config: there is one replica; set data_parallel_replicate_degree for more on one node")
+    if recipe.objective.name == "dpo" and blueprint.lora and blueprint.lora.lora_dropout:
+        console.notice("lora_dropout has no effect: DPO trains without dropout, as its reference is scored")
     if not data.evals and recipe.eval_first:
         console.notice("eval_first has no effect without eval_loader or train_loader.dataset.eval_fraction")
     if order.steps_in(recipe.scheduler.t_warmup, steps) >= steps:

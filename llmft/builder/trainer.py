@@ -30,6 +30,7 @@ from llmft.microbatch import Format
 from llmft.model.base import Base
 from llmft.optim.optimizer import Optimizer
 from llmft.optim.schedule import make_schedule
+from llmft.parallel.passes import Passes
 from llmft.topology import Topology
 from llmft.training import wandb_logger
 from llmft.training.checkpoints import Checkpoints
@@ -139,7 +140,7 @@ def _connect(recipe: Recipe, run: _Run, model: BuiltModel, folder: RunFolder, to
         export=export_hf,
     )
     print_summary(recipe, run.blueprint, model, data, order, total_steps, stream.capacity)
-    _restore(recipe, run, checkpoints, topology)
+    _restore(recipe, run, checkpoints, model.passes)
     folder.discard_after(progress.step if run.start.is_in_folder else 0)
     folder.require_space(*_space_needed(recipe, run, model, optimizer))
 
@@ -150,20 +151,22 @@ def _connect(recipe: Recipe, run: _Run, model: BuiltModel, folder: RunFolder, to
     return Trainer(recipe, order, total_steps, batches, stepper, evaluator, sampler, checkpoints, reporter, progress)
 
 
-def _restore(recipe: Recipe, run: _Run, checkpoints: Checkpoints, topology: Topology) -> None:
+def _restore(recipe: Recipe, run: _Run, checkpoints: Checkpoints, passes: Passes) -> None:
     """First the weights of step 0, for the objective to see, and then the state to continue from."""
     resumed, initial, objective = run.start.resumed, run.start.initial_weights, checkpoints.objective
     if resumed:
         checkpoints.restore_objective(resumed)
     needed = objective.unprepared(map(run.order.indices, range(run.progress.step, run.total_steps)))
     if needed and resumed and recipe.load_path and recipe.load_weights_only:  # it goes further than was planned
-        initial = open_checkpoint(recipe.load_path, topology.channel)
+        initial = open_checkpoint(recipe.load_path, passes.topology.channel)
     if initial:
         checkpoints.restore_weights(initial)
+        passes.sharding.after_loading()
     if needed:
         objective.prepare(needed)
     if resumed:
         checkpoints.restore(resumed)
+        passes.sharding.after_loading()
 
 
 def _space_needed(recipe: Recipe, run: _Run, model: BuiltModel, optimizer: Optimizer) -> tuple[int, int]:

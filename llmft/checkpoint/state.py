@@ -70,6 +70,8 @@ class Progress(_Record):
     best_eval_loss: float | None = None
     best_step: int | None = None
     best_epoch: int | None = None
+    eval_loss_to_beat: float | None = None
+    """The last eval loss that counted as a gain for early stopping."""
     evals_since_best: int = 0
 
 

@@ -24,16 +24,18 @@ def deal(examples: Sequence[Example], ranks: int, capacity: int, form: Format) -
     def cost(hand: Hand) -> int:
         return computed_tokens((examples[place] for place in hand), form)
 
+    def fits(hand: Hand, tokens: int) -> bool:
+        shared = max(sum(len(sequence.ids) - 1 for place in hand for sequence in examples[place]) - tokens, 0)
+        has_room = tokens + form.shared_token_cost * shared <= capacity
+        return len(hand) <= 1 or (has_room and len(hand) <= (form.most_examples or len(hand)))
+
     needed = len(line.cut(capacity))
     at_least = math.ceil(computed_tokens(examples, form) / capacity) if form.packed else needed
     for rounds in count(max(math.ceil(min(at_least, needed) / ranks), form.fewest_microbatches)):
         fitting = []
         for hands in (line.cut_into(rounds * ranks), _longest_first(sizes, rounds * ranks)):
             by_cost = sorted(((cost(hand), hand) for hand in hands), reverse=True)
-            most = form.most_examples or len(examples)
-            if len(hands) <= rounds * ranks and all(
-                len(hand) <= most and (tokens <= capacity or len(hand) == 1) for tokens, hand in by_cost
-            ):
+            if len(hands) <= rounds * ranks and all(fits(hand, tokens) for tokens, hand in by_cost):
                 # Ranks wait for each other in every round under FSDP, so a round takes as long as its largest.
                 fitting.append((sum(tokens for tokens, _ in by_cost[::ranks]), [hand for _, hand in by_cost]))
         if fitting:
@@ -70,7 +72,7 @@ class _Line:
             self._order = sorted(range(len(examples)), key=lambda place: examples[place][0].ids.tobytes())
             for left, right in pairwise(self._order):
                 shared = min(common_prefix(examples[left][0].ids, examples[right][0].ids), sizes[right] - 1)
-                self._saving[right] = shared if shared >= SHORTEST_SHARED else 0
+                self._saving[right] = int(shared * (1 - form.shared_token_cost)) if shared >= SHORTEST_SHARED else 0
         else:
             self._order = sorted(range(len(examples)), key=lambda place: -sizes[place])
 

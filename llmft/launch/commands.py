@@ -24,14 +24,14 @@ def run_verification(recipe: Recipe, nproc: int | None) -> bool:
         if fsdp := recipe.fsdp_config:
             shards = fsdp.data_parallel_shard_degree
             nproc *= (2 if shards < 0 else shards) * max(fsdp.data_parallel_replicate_degree or 1, 1)
-    return run_job("llmft.verify.comparison:verify", recipe, nproc)
+    return run_job("llmft.verify.comparison:verify", recipe, nproc, may_use_cpus=True)
 
 
-def run_job(function: str, recipe: Recipe, nproc: int | None) -> Any:
+def run_job(function: str, recipe: Recipe, nproc: int | None, may_use_cpus: bool = False) -> Any:
     """`function` names `module:function`, which takes the recipe and the topology and returns something JSON-able."""
     if nproc is not None and nproc < 1:
         raise RecipeError(f"--nproc must be 1 or more, not {nproc}.")
-    from llmft.device import visible_gpus
+    from llmft.device import hide_gpus, visible_gpus
     from llmft.launch import launcher, rank
     from llmft.topology import Degrees
 
@@ -41,7 +41,10 @@ def run_job(function: str, recipe: Recipe, nproc: int | None) -> Any:
         return rank.run_rank(function_named(function), recipe)
     nproc = nproc or max(visible_gpus(), 1)
     if visible_gpus() and nproc > visible_gpus():
-        raise RecipeError(f"--nproc is {nproc}, but only {visible_gpus()} GPUs are visible.")
+        if not may_use_cpus:
+            raise RecipeError(f"--nproc is {nproc}, but only {visible_gpus()} GPUs are visible.")
+        console.notice(f"there are fewer than {nproc} GPUs, so the ranks run on the CPU")
+        hide_gpus()
     Degrees.of(recipe, nproc)
     return rank.run_rank(function_named(function), recipe) if nproc == 1 else launcher.launch(function, recipe, nproc)
 

@@ -60,18 +60,21 @@ def launch(function: str, recipe: Recipe, nproc: int) -> Any:
 
     if not (result and result.is_failed()):
         return json.loads(store.get(key("result")))
-    statuses = {rank: failure.exitcode for rank, failure in result.failures.items()}
-    if killed := [rank for rank, status in statuses.items() if status == -signal.SIGKILL]:
-        raise TrainingError(
-            f"rank {killed[0]} was killed, which usually means that the machine ran out of memory. "
-            "`llmft plan` estimates what a recipe needs, and autoresume=true continues from the last checkpoint."
-        )
-    if failure := Failure.posted(store):
-        raise failure.as_error()
-    if received or 128 + signal.SIGINT in statuses.values():
+    rank, first = next(iter(result.failures.items()))  # the later ones may be the launcher's own doing
+    posted = Failure.posted(store)
+    if not posted and (received or first.exitcode == 128 + signal.SIGINT):
         number = received[0] if received else signal.SIGINT
         raise Interrupted(f"{signal.Signals(number).name} stopped the run at once; earlier checkpoints stand.", number)
-    raise TrainingError(f"the ranks ended with these exit statuses: {statuses}")
+    if posted and (first.exitcode >= 0 or posted.status != 1):
+        raise posted.as_error()
+    ending = (
+        f"was ended by {signal.Signals(-first.exitcode).name}"
+        if first.exitcode < 0
+        else f"exited with {first.exitcode}"
+    )
+    if first.exitcode == -signal.SIGKILL:
+        ending += ", which usually means that the machine ran out of memory (see `llmft plan`)"
+    raise TrainingError(f"rank {rank} {ending}. autoresume=true continues from the last checkpoint.")
 
 
 def _environment(rank: int, nproc: int, port: int) -> dict[str, str]:

@@ -15,7 +15,7 @@ _WIDTH = re.compile(r"(hidden_size|_dim|_width|n_embd|n_embed|d_model|embedding_
 _INNER_WIDTH = re.compile(r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|d_ff$|dff$")
 _HEAD_WIDTH = re.compile(r"(^|_)head_dim$|^d_head$|^kv_channels$|_lora_rank$")
 _KEY_HEADS = re.compile(r"num_key_value_heads|num_kv_heads|kv_n_heads|n_head_kv")
-_WINDOW = re.compile(r"^(sliding_window|attention_chunk_size|window_size)$")
+_WINDOW = re.compile(r"^(sliding_window|attention_chunk_size|window_size|floor_scale)$")
 _STATE_SPACE_KEYS = (
     ("mamba_n_heads", "mamba_d_head", "mamba_n_groups", "mamba_expand"),
     ("num_heads", "head_dim", "n_groups", "expand"),

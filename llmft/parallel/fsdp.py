@@ -53,6 +53,11 @@ class Sharding:
                 unit.set_requires_gradient_sync(is_last, recurse=False)
                 unit.set_reshard_after_backward(is_last, recurse=False)
 
+    def after_loading(self) -> None:
+        """The shards have been overwritten, so every gathered copy is stale."""
+        for unit in self.trainable_units + self.frozen_units:
+            unit.reshard()
+
     def after_inference(self) -> None:
         """With no backward to free them, gathered copies would outlive the weights that they were made from."""
         for unit in self.trainable_units + ([] if self.keeps_base_gathered else self.frozen_units):
@@ -72,7 +77,7 @@ def shard_model(
     mesh = topology.mesh["replicate", "shard"] if topology.degrees.replicate > 1 else topology.mesh["shard"]
     offload = CPUOffloadPolicy(devices.can_pin(topology.device)) if config.cpu_offload else OffloadPolicy()
     reshards = config.sharding_strategy in ("FULL_SHARD", "HYBRID_SHARD")
-    sharding = choose_sharding(root, config, devices.dedicated_memory(topology.device), has_adapters)
+    sharding = choose_sharding(root, config, devices.dedicated_memory(topology.device), dtype, has_adapters)
     scalars = {parameter for parameter in root.parameters() if parameter.ndim == 0}  # FSDP cannot split these
 
     def make_unit(
@@ -86,7 +91,9 @@ def shard_model(
             mesh=mesh,
             reshard_after_forward=reshards and not is_outer and not is_held,
             shard_placement_fn=lambda parameter: placement(parameter, topology.degrees.shard),
-            mp_policy=precision_policy(config, dtype) if trains else MixedPrecisionPolicy(cast_forward_inputs=False),
+            mp_policy=precision_policy(config, dtype, has_adapters)
+            if trains
+            else MixedPrecisionPolicy(cast_forward_inputs=False),
             offload_policy=offload,
             ignored_params=elsewhere | scalars,
         )
@@ -123,14 +130,19 @@ def stands_apart(embedding: nn.Module, root: nn.Module) -> bool:
     return bool(parameters and _sharing_nothing(root, [embedding])) and not any(p.requires_grad for p in parameters)
 
 
-def choose_sharding(root: nn.Module, config: Fsdp, memory: int | None, has_adapters: bool) -> Sharding:
+def choose_sharding(
+    root: nn.Module, config: Fsdp, memory: int | None, dtype: torch.dtype, has_adapters: bool
+) -> Sharding:
     """From sizes alone, never from the memory that happens to be free, so that a resumed run chooses the same."""
     frozen = sum(parameter.nbytes for parameter in root.parameters() if not parameter.requires_grad)
     trainable = sum(parameter.nbytes for parameter in root.parameters() if parameter.requires_grad)
     clearly_fits = memory is not None and frozen <= _BASE_SHARE * memory and not config.cpu_offload
     keeps = clearly_fits if config.keep_base_gathered == "auto" else config.keep_base_gathered
     budget = _TRAINABLE_SHARE * memory if memory else _TRAINABLE_BYTES_ON_CPU
-    return Sharding(keeps_base_gathered=bool(keeps) and has_adapters, reduces_once=2 * trainable <= budget)
+    # FSDP cannot reduce gradients that it has accumulated in one type together with an unused weight's in another.
+    policy = precision_policy(config, dtype, has_adapters)
+    reduces_once = 2 * trainable <= budget and policy.param_dtype == policy.reduce_dtype
+    return Sharding(keeps_base_gathered=bool(keeps) and has_adapters, reduces_once=reduces_once)
 
 
 def _sharing_nothing(root: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
@@ -154,10 +166,11 @@ def placement(parameter: nn.Parameter, shards: int) -> Shard:
     return Shard(1) if is_awkward and parameter.shape[1] % shards == 0 else Shard(0)
 
 
-def precision_policy(config: Fsdp, dtype: torch.dtype) -> MixedPrecisionPolicy:
+def precision_policy(config: Fsdp, dtype: torch.dtype, has_adapters: bool) -> MixedPrecisionPolicy:
+    """Adapters are small, so they are gathered in the type of their gradients' sum, which lets it wait for the step."""
     mode = config.mixed_precision
     if isinstance(mode, MixedPrecision):
         gathered, reduced = (devices.DTYPES[name or "fp32"] for name in (mode.param_dtype, mode.reduce_dtype))
     else:
         gathered, reduced = torch.float32 if mode == "FULL" else dtype, dtype if mode == "PURE" else torch.float32
-    return MixedPrecisionPolicy(gathered, reduced, cast_forward_inputs=False)
+    return MixedPrecisionPolicy(reduced if has_adapters else gathered, reduced, cast_forward_inputs=False)

@@ -23,9 +23,11 @@ class Passes:
         is_last_stage = self.topology.index("pipeline") == self.topology.degrees.pipeline - 1
         return is_last_stage and self.topology.index("tensor") == 0
 
-    def train(self, microbatches: Sequence[Microbatch], loss_of: LossOf, seeds: Sequence[int]) -> None:
+    def train(
+        self, microbatches: Sequence[Microbatch], loss_of: LossOf, seeds: Sequence[int], dropout: bool = True
+    ) -> None:
         """Add the gradient of the summed losses. Each microbatch's dropout starts from its seed."""
-        self._set_training(True)
+        self._set_training(dropout)
         self._train(microbatches, lambda *scored: loss_of(*scored) / self.topology.degrees.tensor, seeds)
 
     def infer(self, microbatches: Sequence[Microbatch], consume: Callable[[Microbatch, Scores], object]) -> None:

@@ -81,7 +81,11 @@ class Planner:
         form, fsdp = self._formats[work.longest], recipe.fsdp_config
         stages = outline.stages(degrees.pipeline)
         ranks = [Rank(recipe, hardware, degrees, outline, stage, index) for index, stage in enumerate(stages)]
-        gathered = precision_policy(fsdp, outline.dtype).param_dtype if fsdp and uses_fsdp(recipe, degrees) else None
+        gathered = (
+            precision_policy(fsdp, outline.dtype, recipe.model.uses_lora).param_dtype
+            if fsdp and uses_fsdp(recipe, degrees)
+            else None
+        )
 
         def trace_of(lengths: tuple[int, ...]) -> Trace:
             offloads = bool(fsdp and fsdp.activation_cpu_offload)

@@ -78,7 +78,7 @@ class Sharded:
     ) -> None:
         self._ledger, self._degrees, self._on_host = ledger, degrees, on_host
         self._reduces_once = sharding.reduces_once
-        policy = precision_policy(config, outline.dtype)
+        policy = precision_policy(config, outline.dtype, bool(outline.adapters))
         assert policy.param_dtype and policy.reduce_dtype
         self._gathered_width, self._reduced_width = policy.param_dtype.itemsize, policy.reduce_dtype.itemsize
         self._gather_buffer = self._reduce_buffer = 0

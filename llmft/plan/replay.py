@@ -44,7 +44,9 @@ class Rank:
         if not (self.recipe.fsdp_config and uses_fsdp(self.recipe, self.degrees)):
             return None
         own = nn.ParameterList(self.stage.parameters)
-        return choose_sharding(own, self.recipe.fsdp_config, self.hardware.memory, self.recipe.model.uses_lora)
+        return choose_sharding(
+            own, self.recipe.fsdp_config, self.hardware.memory, self.outline.dtype, self.recipe.model.uses_lora
+        )
 
     def replay(self, trace: Trace, microbatches: int) -> Ledger:
         ledger, fsdp, shards = Ledger(), self.recipe.fsdp_config, self.degrees.shard

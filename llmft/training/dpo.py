@@ -17,12 +17,16 @@ from llmft import console
 from llmft.config.recipe import Recipe
 from llmft.data.store import ExampleSet
 from llmft.data.stream import Batch
+from llmft.errors import CheckpointError
 from llmft.microbatch import Microbatch, Scores
 from llmft.training.evaluation import Evaluator
 from llmft.training.objective import TRAIN, Needed, Objective
 
+_PAIRS_RESCORED = 4
+
 
 class Dpo(Objective):
+    uses_dropout = False  # the reference has none, so the policy would differ from it before any update
     train_metrics = eval_metrics = ("loss", "reward_accuracy", "reward_margin")
 
     def __init__(self, recipe: Recipe, train: ExampleSet, evaluator: Evaluator) -> None:
@@ -59,8 +63,22 @@ class Dpo(Objective):
 
     def prepare(self, needed: Needed) -> None:
         console.say(f"Scoring {sum(map(len, needed.values())):,} pairs with the reference model")
+        self._check_reference_is_unchanged()
         for key, indices in needed.items():
             self.state[key][indices] = self._score(self._sets[key], indices)[indices]
+
+    def _check_reference_is_unchanged(self) -> None:
+        """A resumed run that needs more scores must get them from the weights that gave it the earlier ones."""
+        known = np.flatnonzero(~self.state[TRAIN][:, 0].isnan().cpu().numpy())[:_PAIRS_RESCORED]
+        tolerance = 1e-3 if self._evaluator.passes.dtype == torch.float32 else 2e-2
+        if len(known) and not torch.allclose(
+            self._score(self._sets[TRAIN], known)[known], self.state[TRAIN][known], tolerance
+        ):
+            raise CheckpointError(
+                "this run needs reference scores for more pairs, but the recipe no longer gives the weights that it "
+                "started from. Continue it in its own folder with autoresume: true, and with the first run's "
+                "load_path or model.pretrained_lora_id_or_path; or keep its max_duration and eval set."
+            )
 
     def _score(self, pairs: ExampleSet, indices: NDArray[np.int64]) -> Tensor:
         passes = self._evaluator.passes

@@ -103,8 +103,10 @@ class Trainer:
         self.reporter.evaluation(self.progress.step, results)
         loss, best = next(iter(results.values()))["loss"], self.progress.best_eval_loss
         stopper = self.recipe.callbacks.early_stopper
-        has_improved = best is None or loss < best - (stopper.min_delta if stopper else 0)
-        self._advance(eval_loss=loss, evals_since_best=0 if has_improved else self.progress.evals_since_best + 1)
+        to_beat = self.progress.eval_loss_to_beat
+        self._advance(eval_loss=loss, evals_since_best=self.progress.evals_since_best + 1)
+        if to_beat is None or loss < to_beat - (stopper.min_delta if stopper else 0):
+            self._advance(eval_loss_to_beat=loss, evals_since_best=0)
         if best is None or loss < best:
             self._advance(best_eval_loss=loss)
             if self.recipe.save_best and self.progress.step:

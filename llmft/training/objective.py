@@ -18,6 +18,7 @@ class Objective(ABC):
     train_metrics: tuple[str, ...]
     """The keys of `sums`, `loss` first."""
     eval_metrics: tuple[str, ...]
+    uses_dropout = True
 
     def __init__(self) -> None:
         self.state: dict[str, Tensor] = {}

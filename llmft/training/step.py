@@ -83,7 +83,8 @@ class Stepper:
 
         # Tensor-parallel ranks get the same seeds, so their dropout agrees wherever they hold the same activations.
         place = (progress.rng_seed, progress.step, topology.data_rank, topology.index("pipeline"))
-        self.passes.train(batch.microbatches, loss_of, [seed_of(*place, i) for i in range(len(batch.microbatches))])
+        seeds = [seed_of(*place, i) for i in range(len(batch.microbatches))]
+        self.passes.train(batch.microbatches, loss_of, seeds, self.objective.uses_dropout)
         gradients = self.parameters.reduce_gradients()
 
         # The step's only wait for the device, and its only message besides the gradients.

@@ -102,6 +102,13 @@ def test_examples_with_one_prefix_go_to_one_rank():
     assert computed_tokens(examples, Format(shares_prefixes=False)) == 8 * 109
 
 
+def test_the_keys_that_each_example_copies_from_a_prefix_count_against_the_capacity():
+    examples = [answer_after([0] * 500, 3, 3 * index + 1) for index in range(100)]
+    assert len(deal(examples, 1, 1000, Format())[0]) == 1
+    hands = deal(examples, 1, 1000, Format(shared_token_cost=0.1))[0]
+    assert (len(hands), max(map(len, hands))) == (10, 10)
+
+
 def test_ranks_are_balanced_by_tokens():
     examples = [answer_after([], length + 1, 100 * index) for index, length in enumerate([50, 40, 30, 20, 10, 10])]
     assert [computed_tokens([examples[i] for i in hand], Format()) for (hand,) in deal(examples, 2, 100, Format())] == [

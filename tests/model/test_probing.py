@@ -15,6 +15,9 @@ from llmft.model.scorer import Scorer
 from llmft.packing import lay_out
 from tests.support.models import tiny_config
 
+LLAMA4 = {"head_dim": 8, "attention_chunk_size": 6, "num_local_experts": 2, "intermediate_size_mlp": 48}
+LLAMA4 |= {"num_hidden_layers": 4}
+
 
 def prove(config):
     base = Base(Repository("unused", "model"), config, trust_remote_code=False, pretrained=False)
@@ -45,9 +48,10 @@ def models(config, attention):
         ("gpt_oss", {"head_dim": 8, "sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2}, True),
         (
             "llama4_text",
-            {"head_dim": 8, "attention_chunk_size": 6, "num_local_experts": 2, "intermediate_size_mlp": 48},
-            True,
-        ),
+            LLAMA4,
+            False,
+        ),  # it scales queries by their place in the row
+        ("llama4_text", {**LLAMA4, "attn_temperature_tuning": False}, True),
         ("phi3", {}, True),
         ("gpt_neox", {}, True),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),

@@ -101,7 +101,14 @@ def test_the_reference_is_the_sft_adapter_also_after_a_resume(tiny, start):
     assert last["eval_reward_margin"] > 0
 
 
+def test_more_pairs_are_never_scored_by_another_reference(tiny):
+    llmft("train", write_recipe(tiny()), "save_folder=sft").ok()
+    recipe = write_recipe(tiny(), LORA, PAIRS, objective=SETTINGS)
+    llmft("train", recipe, "load_path=sft", "load_weights_only=true", "max_duration=1ba").ok()
+    llmft("train", recipe, "load_path=run", "save_folder=further").refused("weights that it started from")
+
+
 def test_the_first_loss_is_ln_2(tiny):
-    lora = LORA | {"init_lora_weights": False}
+    lora = LORA | {"init_lora_weights": False, "lora_dropout": 0.3}
     llmft("train", write_recipe(tiny(), lora, PAIRS, objective={"name": "dpo"}, max_duration="1ba")).ok()
     assert read_metrics("run")[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)

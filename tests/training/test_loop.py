@@ -2,6 +2,7 @@ import json
 import math
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -110,6 +111,14 @@ def test_sixteen_bits_track_fp32(tiny, precision, tolerance):
     assert found.losses + found.norms == pytest.approx(exact.losses + exact.norms, rel=tolerance)
 
 
+def test_bf16_under_a_sharded_pipeline_whose_stages_have_unused_weights(tiny):
+    recipe = write_recipe(tiny(), None)
+    llmft("train", recipe, "save_folder=exact").ok()
+    llmft("train", recipe, "precision=amp_bf16", "fsdp_config={}", "pp_config.pipeline_parallel_degree=2", ranks=4).ok()
+    found, exact = Trajectory.of_run(), Trajectory.of_run("exact")
+    assert found.losses + found.norms == pytest.approx(exact.losses + exact.norms, rel=0.03)
+
+
 def scaled_copy(folder, name, factor):
     shutil.copytree(folder, "base")
     tensors = load_file("base/model.safetensors")
@@ -151,6 +160,18 @@ def test_early_stopping_keeps_the_best_checkpoint(tiny):
     assert sorted(int(name.partition("ba")[2]) for name in checkpoints()) == [best, best + 2]
     assert "Stopped early" in output
     assert f"-ba{best} (eval loss {min(losses):.4f})" in output
+
+
+def test_gains_below_min_delta_add_up(tiny):
+    recipe = write_recipe(
+        tiny(), eval_loader={"dataset": {"path": "train.jsonl"}}, eval_interval="1ba", max_duration="9ba"
+    )
+    overrides = ["callbacks.early_stopper={patience: 2, min_delta: 0.01}"]
+    losses = iter([1.0, 0.994, 0.988, 0.982, 0.976, 0.975, 0.974, 0.9])
+    with build_trainer(load_recipe(recipe, overrides), Topology()) as trainer:
+        trainer.evaluator = SimpleNamespace(evaluate=lambda _: {"eval": {"loss": next(losses), "examples": 1}})
+        trainer.run()
+    assert len(read_metrics("run")) == 7
 
 
 def test_samples_are_the_models_greedy_answers_on_a_split_model(tiny):
