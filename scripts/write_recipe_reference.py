@@ -158,7 +158,7 @@ def _closed(node: Schema, path: str) -> Schema:
     for option in _options(node):
         if "properties" in option:
             closed["properties"] = {key: _closed(value, key) for key, value in option["properties"].items()}
-            closed["additionalProperties"] = {"type": "null"} if path in ("callbacks", "loggers") else False
+            closed["additionalProperties"] = False
         if isinstance(option.get("items"), dict) and (items := _closed(option["items"], path)):
             closed["items"] = items
     return closed

@@ -64,7 +64,7 @@ def test_the_schema_is_one_and_accepts_the_shipped_recipes():
         "{variables: {n: 8, f: {}}, max_seq_len: '${variables.n}', fsdp_config: '${variables.f}'}",
         "{global_seed: 3, seed: '${global_seed}'}",
         "optimizer: {beta: 0.9, betas: ['${..beta}', '${optimizer.beta}'], lr: 1e-4}",
-        "{callbacks: {lr_monitor: true, speed_monitor: false, other: null}, loggers: {wandb: {}, mlflow: null}}",
+        "{callbacks: {lr_monitor: true, speed_monitor: false, memory_monitor: null}, loggers: {wandb: null}}",
         "train_loader: {dataset: {packing_ratio: 2.5, target_responses: LAST, columns: {prompt: q}}}",
     ],
 )

@@ -24,6 +24,9 @@ def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
 def recipe_from_keys(keys: dict[str, Any], overrides: Sequence[str] = (), default_name: str = "run") -> Recipe:
     keys = _with_bare_names_on(keys)
     written = reading.apply_overrides(keys, [_in_spelling_of(keys, override) for override in overrides])
+    for name in ("callbacks", "loggers"):
+        if isinstance(written.get(name), dict):
+            written[name] = {key: value for key, value in written[name].items() if value is not None}
     # A helper stays a helper when an override replaces the value that used it.
     helpers = {*reading.interpolated_paths(keys), *reading.interpolated_paths(written)}
     fallback_name = os.environ.get("RUN_NAME") or default_name
@@ -75,9 +78,6 @@ def _in_spelling_of(keys: dict[str, Any], override: str) -> str:
 
 def _fill_in(keys: dict[str, Any]) -> None:
     """The defaults that depend on other keys."""
-    for name in ("callbacks", "loggers"):
-        if isinstance(keys.get(name), dict):
-            keys[name] = {key: value for key, value in keys[name].items() if value is not None}
     for name, field in Recipe.model_fields.items():
         if name in keys and keys[name] is None and not field.is_required():
             del keys[name]

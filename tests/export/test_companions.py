@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -136,6 +137,7 @@ def export_custom_code():
     from transformers import dynamic_module_utils
 
     dynamic_module_utils.HF_MODULES_CACHE = str(Path("modules").absolute())
+    sys.path.insert(0, dynamic_module_utils.HF_MODULES_CACHE)  # ahead of any cache that an earlier test added
     model = save_run("base", LORA, trust_remote_code=True)
     export_hf("run", "out")
     shutil.rmtree("base")

@@ -63,7 +63,7 @@ def test_the_base_stays_gathered_where_it_clearly_fits(estimate):
     roomy, tight = estimate(FSDP, gib=2), estimate(FSDP, gib=0.9)
     assert (roomy.sharding.keeps_base_gathered, tight.sharding.keeps_base_gathered) == (True, False)
     assert roomy.memory["weights"] - tight.memory["weights"] == 2 * BASE
-    assert roomy.sent["gathers"] == 2 * ADAPTERS * 3 / 4
+    assert roomy.sent["gathers"] == 4 * ADAPTERS * 3 / 4
 
 
 def test_offloading_moves_bytes_to_the_host(estimate):
