@@ -1,5 +1,6 @@
 """The `llmft` command. Each subcommand imports what it needs only after its arguments and recipe are checked."""
 
+import io
 import os
 import sys
 import time
@@ -132,6 +133,8 @@ def recipes(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an answer that the locale cannot spell must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="llmft")
     except LlmftError as error:

@@ -34,6 +34,10 @@ def read_yaml(path: Path) -> dict[str, Any]:
         line = text[: error.start].count(b"\n") + 1
         raise RecipeError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
 
+    if spaced := re.search(r"^ *([\w-]+:)?\xa0", source, re.MULTILINE):
+        line = source[: spaced.start()].count("\n") + 1
+        raise RecipeError(f"{path}, line {line}: this has a no-break space, as pasted text can. Type a plain one.")
+
     def parse() -> dict[str, Any]:
         _refuse_misread_numbers(source, str(path))
         if not isinstance(yaml.compose(source, yaml.SafeLoader), yaml.MappingNode):

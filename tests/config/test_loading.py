@@ -103,7 +103,9 @@ def test_a_misspelt_required_key_is_one_problem():
     ]
 
 
-@pytest.mark.parametrize(("extra", "line"), [("seed: [1\n", 8), ("a: 1\n\tb: 2\n", 8), ("seed: 1\nseed: 2\n", 8)])
+@pytest.mark.parametrize(
+    ("extra", "line"), [("seed: [1\n", 8), ("a: 1\n\tb: 2\n", 8), ("seed: 1\nseed: 2\n", 8), ("seed:\xa01\n", 7)]
+)
 def test_a_syntax_error_gives_the_line(extra, line):
     assert f"my-run.yaml, line {line}:" in message(text=MINIMAL + extra)
 
