@@ -15,7 +15,7 @@ train_loader:
     eval_fraction: 0.02            # to watch during training; test.csv stays unseen until the end
 
 max_seq_len: 256
-max_duration: 300ba                # about half of the rows; 1ep is better, and twice as long
+max_duration: 300ba                # about half of the rows; 1ep takes them all
 global_train_batch_size: 16
 optimizer: {lr: 1.0e-3}
 scheduler: {name: linear_decay_with_warmup, t_warmup: 20ba}
