@@ -54,7 +54,7 @@ def make_work(name: str, data: list[dict], options: argparse.Namespace) -> Work:
         ours["llmft, compile"] = {"overrides": [*options.set, "compile=true"]}
     if options.ablations:
         ours["llmft, share_prefixes: false"] = {"overrides": [*options.set, "share_prefixes=false"]}
-        ours["llmft, without oneDNN"] = {"overrides": options.set, "onednn": False}
+        ours["llmft, PEFT's own LoRA layer"] = {"overrides": options.set, "fused_lora": False}
 
     def theirs(step_size: int) -> dict[str, dict]:
         sizes = sorted({min(size, step_size) for size in options.trl_microbatches})
@@ -92,11 +92,12 @@ def load_tokenizer(model: str):
 
 
 def run_llmft(job: dict) -> dict:
-    import torch
-
     import llmft
 
-    torch.backends.mkldnn.enabled = job.get("onednn", True)
+    if not job.get("fused_lora", True):
+        from llmft.model.fused_lora import FusedLora
+
+        del FusedLora.forward
     rows = job["rows"]
     if not job["is_dpo"]:
         rows = [{"messages": row["prompt"] + row["completion"]} for row in rows]
@@ -255,6 +256,7 @@ def compare(work: Work, shared: dict, rate_per_token: float) -> None:
         result = results[name] = in_fresh_process(job)
         start, skipped = (result["began"], 0) if work.is_dpo or len(result["ends"]) == 1 else (result["ends"][0], 1)
         result["speed"] = sum(result["tokens"][skipped:]) / (result["ends"][-1] - start)
+        print(f"{name}: {result['speed']:,.0f} tokens/s", file=sys.stderr)
     fastest = max(result["speed"] for name, result in results.items() if name.startswith("TRL"))
     print(f"\n### {work.title}\n")
     print("| | Tokens/s | Against TRL's fastest | Peak GiB | Seconds to step 1 | Share of matmul rate | First loss |")
@@ -279,7 +281,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--work", nargs="+", choices=WORKS, default=WORKS)
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--bf16", action="store_true", help="the default is fp32")
     parser.add_argument(
         "--trl-microbatches", type=int, nargs="+", default=[1], help="1 is the fastest on a CPU; on a GPU, try 4 8 16"

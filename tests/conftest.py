@@ -20,6 +20,11 @@ for name in ("RUN_NAME", "HF_TOKEN", "WANDB_API_KEY"):
     os.environ.pop(name, None)
 
 
+def pytest_collection_modifyitems(items):
+    """A long test that starts last would leave the other workers idle."""
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["LLMFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))

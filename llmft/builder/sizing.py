@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from transformers import PreTrainedConfig
 
 from llmft import device as devices
 from llmft.builder.model import BuiltModel
@@ -12,17 +13,20 @@ from llmft.examples import Tokens
 from llmft.microbatch import Format
 from llmft.packing import lay_out
 
-CPU_TOKENS = 2048  # larger microbatches are no faster on a CPU
+_CPU_ACTIVATION_BYTES = 4 << 30
+_MOST_CPU_TOKENS = 4096  # a CPU multiplies no faster beyond 1,000 or so, but each microbatch repeats a shared prefix
 USABLE_SHARE = 0.85  # the rest is for fragmentation, the CUDA context and NCCL
 
 
-def microbatch_tokens(recipe: Recipe, model: BuiltModel, form: Format, longest: int, step_tokens: int) -> int:
+def microbatch_tokens(
+    recipe: Recipe, config: PreTrainedConfig, model: BuiltModel, form: Format, longest: int, step_tokens: int
+) -> int:
     """`longest` is the longest example, and `step_tokens` the most that a step can hold. Collective."""
     if recipe.device_train_microbatch_size != "auto":
         return recipe.device_train_microbatch_size * recipe.seq_len_of(recipe.train_loader)
     topology = model.passes.topology
     if (memory := devices.dedicated_memory(topology.device)) is None:
-        return max(CPU_TOKENS, longest)
+        return cpu_tokens(config, longest)
 
     def headroom_after(examples: int) -> float:
         devices.restart_peak_memory(topology.device)
@@ -33,6 +37,13 @@ def microbatch_tokens(recipe: Recipe, model: BuiltModel, form: Format, longest: 
     length = min(longest, recipe.seq_len_of(recipe.train_loader))
     most = math.ceil(step_tokens / topology.degrees.data / form.fewest_microbatches / length)
     return largest_that_fits(headroom_after, at_rest, most) * length
+
+
+def cpu_tokens(config: PreTrainedConfig, longest: int) -> int:
+    """From the model's shape, never from free memory. A block keeps twenty or so fp32 widths of each token."""
+    text = config.get_text_config()
+    token_bytes = 20 * 4 * getattr(text, "hidden_size", 1) * getattr(text, "num_hidden_layers", 1)
+    return max(min(_CPU_ACTIVATION_BYTES // token_bytes // 256 * 256, _MOST_CPU_TOKENS), longest)
 
 
 def largest_that_fits(headroom_after: Callable[[int], float], at_rest: float, most: int) -> int:

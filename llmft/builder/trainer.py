@@ -120,10 +120,9 @@ def _connect(recipe: Recipe, run: _Run, model: BuiltModel, folder: RunFolder, to
         compatibility.warn_of_untrained_tokens(run.blueprint, set(model.trainable_shapes), run.tokenizer, data)
     optimizer = Optimizer(recipe.optimizer, model.parameters.weights)
     longest = int(data.train.lengths.max())
-    stream = BatchStream(
-        topology, run.form, microbatch_tokens(recipe, model, run.form, longest, longest * order.step_size)
-    )
-    eval_capacity = (recipe.device_eval_batch_size or 0) * recipe.seq_len_of(recipe.train_loader) or stream.capacity
+    capacity = microbatch_tokens(recipe, run.blueprint.base.config, model, run.form, longest, longest * order.step_size)
+    stream = BatchStream(topology, run.form, capacity)
+    eval_capacity = (recipe.device_eval_batch_size or 0) * recipe.seq_len_of(recipe.train_loader) or capacity
     evaluator = Evaluator(recipe, model.passes, replace(stream, capacity=eval_capacity), data.evals)
     sampler = Sampler(recipe, model.passes, stream, run.tokenizer, run.identity, data.evals)
     is_dpo = recipe.objective.name == "dpo"
@@ -139,7 +138,7 @@ def _connect(recipe: Recipe, run: _Run, model: BuiltModel, folder: RunFolder, to
         objective,
         export=export_hf,
     )
-    print_summary(recipe, run.blueprint, model, data, order, total_steps, stream.capacity)
+    print_summary(recipe, run.blueprint, model, data, order, total_steps, capacity)
     _restore(recipe, run, checkpoints, model.passes)
     folder.discard_after(progress.step if run.start.is_in_folder else 0)
     folder.require_space(*_space_needed(recipe, run, model, optimizer))

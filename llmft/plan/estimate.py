@@ -8,7 +8,7 @@ import torch
 
 from llmft.builder.compatibility import check_data_fits, choose_format
 from llmft.builder.model import Blueprint, draw_blueprint
-from llmft.builder.sizing import CPU_TOKENS, largest_that_fits
+from llmft.builder.sizing import cpu_tokens, largest_that_fits
 from llmft.config.recipe import Recipe
 from llmft.microbatch import Format
 from llmft.model.base import Base
@@ -105,7 +105,7 @@ class Planner:
         if recipe.device_train_microbatch_size != "auto":
             capacity = recipe.device_train_microbatch_size * recipe.seq_len_of(recipe.train_loader)
         elif not hardware.is_gpu:
-            capacity = max(CPU_TOKENS, work.longest)
+            capacity = cpu_tokens(self._base.config, work.longest)
         elif hardware.usable and grows:
             most = len(work.fullest_microbatch(degrees.data, work.step_size * work.longest * 2, form))
             at_rest = headroom_after(1) + max(ledger.at_peak["activations"] for ledger in replay((work.longest,), 1))

@@ -7,6 +7,7 @@ from llmft.builder.sizing import USABLE_SHARE
 from llmft.builder.summary import describe_layout
 from llmft.config.recipe import Recipe
 from llmft.console import format_bytes
+from llmft.parallel.fsdp import stands_apart
 from llmft.plan.changes import Change, Search
 from llmft.plan.estimate import Estimate, open_planner
 from llmft.plan.hardware import Hardware
@@ -113,8 +114,10 @@ class Plan:
         if sharding is None:
             return "no FSDP units" + "; gradients are summed once a step" * (estimate.degrees.data > 1)
         adapters = ", and one for each block's adapters" * bool(estimate.outline.adapters)
+        scorer = estimate.outline.scorer
+        embedding = "one for the embedding, " * stands_apart(scorer.transformer.get_input_embeddings(), scorer)
         return (
-            f"a unit for each of {len(estimate.outline.blocks)} blocks, one for the rest{adapters}; "
+            f"a unit for each of {len(estimate.outline.blocks)} blocks, {embedding}one for the rest{adapters}; "
             + "the base stays gathered; " * sharding.keeps_base_gathered
             + f"gradients are summed once a {'step' if sharding.reduces_once else 'microbatch'}"
         )

@@ -8,10 +8,11 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DTensor
+from transformers import LlamaConfig
 
 from llmft import RecipeError, load_recipe
 from llmft.builder.model import build_model, draw_blueprint
-from llmft.builder.sizing import largest_that_fits
+from llmft.builder.sizing import cpu_tokens, largest_that_fits
 from llmft.model.base import Base
 from llmft.topology import Topology
 from tests.support.reference import (
@@ -235,3 +236,11 @@ def test_the_automatic_microbatch_is_the_largest_that_fits_and_never_tries_more(
 
     assert largest_that_fits(headroom_after, 100, most) == expected
     assert max(tried) == expected
+
+
+@pytest.mark.parametrize(
+    ("width", "layers", "longest", "expected"),
+    [(64, 2, 100, 4096), (64, 2, 5000, 5000), (2048, 16, 100, 1536), (4096, 32, 100, 256), (8192, 80, 100, 100)],
+)
+def test_the_automatic_microbatch_on_a_cpu_shrinks_as_the_model_grows(width, layers, longest, expected):
+    assert cpu_tokens(LlamaConfig(hidden_size=width, num_hidden_layers=layers), longest) == expected

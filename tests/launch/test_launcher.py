@@ -172,6 +172,7 @@ def test_a_terminal_gets_a_progress_bar(tiny):
     assert "step 1/3  loss" not in screen
 
 
+@pytest.mark.long
 def test_sigkill_at_random_moments_loses_nothing():
     script = Path(__file__).parents[2] / "scripts" / "kill_test.py"
     done = subprocess.run([sys.executable, script, "--kills", "2", "--seed", "1"], capture_output=True, text=True)

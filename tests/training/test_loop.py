@@ -196,6 +196,7 @@ def count_graphs_after_each_step():
     topology.channel.barrier()
 
 
+@pytest.mark.long
 def test_compiled_blocks_match_and_are_not_recompiled_for_each_length(tiny):
     expected = plain_training(plain_model(tiny(), LORA, initial_weights(write_recipe(tiny()))), tiny())
     on_ranks(count_graphs_after_each_step, ranks=2).ok()
