@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llmft.checkpoint.reading import open_checkpoint
-from tests.support.running import llmft, read_metrics, write_jsonl, write_yaml
+from tests.support.running import command_line, llmft, on_ranks, read_metrics, write_jsonl, write_yaml
 
 STEPS = 3
 STEP_SIZE = 5
@@ -125,12 +125,12 @@ def plain_training(model, folder, loss_of=sft_loss, steps=STEPS):
 _EXPECTED = {}
 
 
-def assert_parity(folder, lora, *overrides, ranks=1):
+def assert_parity(folder, lora, *overrides, ranks=1, command=command_line):
     """Train through the real command, and compare each loss, each gradient norm and the final weights."""
     recipe = write_recipe(folder, lora)
     key = (str(folder), repr(lora))
     if key not in _EXPECTED:
         _EXPECTED[key] = plain_training(plain_model(folder, lora, initial_weights(recipe) if lora else None), folder)
-    result = llmft("train", recipe, *overrides, "--nproc", ranks, ranks=ranks).ok()
+    result = on_ranks(command, "train", recipe, *overrides, "--nproc", ranks, ranks=ranks).ok()
     Trajectory.of_run().assert_matches(_EXPECTED[key])
     return result
