@@ -17,8 +17,6 @@ from llmft.export.source import base_of, checkpoint_of, recipe_at
 from llmft.export.trained import TrainedModel
 from llmft.export.usage import write_usage
 
-__all__ = ["base_of", "checkpoint_of", "export_hf"]
-
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 

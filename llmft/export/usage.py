@@ -27,8 +27,10 @@ def write_usage(checkpoint: Checkpoint, folder: Path, is_pushed: bool) -> None:
         dataset |= {"system": prompt_format.get("system")} if system else {}
         dataset = {key: value for key, value in dataset.items() if key == "system" or WITHHELD not in str(value)}
         keys |= {"max_seq_len": recipe.max_seq_len, "train_loader": {"dataset": dataset}}
+    model: dict[str, Any] = {"config_overrides": base.config_overrides} if base.config_overrides else {}
     if not os.path.isabs(base.name) and base.pretrained:
-        keys["model"] = {"pretrained_model_name_or_path": base.name, "revision": base.revision}
+        model |= {"pretrained_model_name_or_path": base.name, "revision": base.revision}
+    keys |= {"model": model} if model else {}
     usage = {"prompt_format": prompt_format, "vocab_size": identity.vocab_size, "recipe": keys}
     (folder / NAME).write_text(json.dumps(usage, indent=2) + "\n")
 

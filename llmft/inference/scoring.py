@@ -48,7 +48,7 @@ def compare_with_base(source: str, overrides: Sequence[str]) -> None:
 def _recipe_for(subject: Subject, source: str, overrides: Sequence[str]) -> Recipe:
     """A new eval file is read as the training file was."""
     keys = copy.deepcopy(subject.recipe_keys)
-    keys.setdefault("model", {"pretrained_model_name_or_path": source})
+    keys.setdefault("model", {}).setdefault("pretrained_model_name_or_path", source)
     dataset = keys.setdefault("train_loader", {}).setdefault("dataset", {})
     if not (dataset.get("path") or dataset.get("hf_name")):
         dataset["path"] = source  # an export does not say where its training data was, and it is not read

@@ -16,7 +16,6 @@ from llmft import device as devices
 from llmft.checkpoint.reading import Checkpoint, open_checkpoint
 from llmft.config import reading
 from llmft.config.loading import recipe_from_keys
-from llmft.config.model import Model
 from llmft.data.tokenizer import tokenizer_from_files
 from llmft.errors import ModelError
 from llmft.export.source import base_of, checkpoint_of, recipe_at
@@ -47,19 +46,16 @@ class Subject:
         written = recipe_at(source)
         recipe = written and recipe_from_keys(written.written, overrides) if overrides else written
         checkpoint = open_checkpoint(recipe.save_folder) if recipe and overrides else checkpoint_of(source)
-        identity, keys = checkpoint.identity, written.written if written else checkpoint.recipe
-        tokenizer = tokenizer_from_files(checkpoint.tokenizer_files, identity.base.trust_remote_code)
-        stops, base = identity.stop_token_ids, base_of(checkpoint, recipe)
+        identity = checkpoint.identity
         return cls(
-            tokenizer,
-            identity.prompt_format,
-            stops,
-            identity.vocab_size,
-            keys,
-            base,
-            checkpoint,
-            None,
-            base.trust_remote_code,
+            tokenizer=tokenizer_from_files(checkpoint.tokenizer_files, identity.base.trust_remote_code),
+            prompt_format=identity.prompt_format,
+            stop_token_ids=identity.stop_token_ids,
+            vocab_size=identity.vocab_size,
+            recipe_keys=written.written if written else checkpoint.recipe,
+            base=base_of(checkpoint, recipe),
+            checkpoint=checkpoint,
+            trust_remote_code=identity.base.trust_remote_code,
         )
 
     @classmethod
@@ -67,10 +63,10 @@ class Subject:
         usage = read_usage(folder)
         keys = usage.get("recipe", {})
         model = reading.apply_overrides(keys, [o for o in overrides if o.startswith("model.")]).get("model") or {}
-        if (adapter := folder / "adapter_config.json").is_file():
-            model.setdefault(
-                "pretrained_model_name_or_path", json.loads(adapter.read_text())["base_model_name_or_path"]
-            )
+        adapter = folder / "adapter_config.json"
+        name = model.get("pretrained_model_name_or_path")
+        if adapter.is_file() and not (name := name or json.loads(adapter.read_text()).get("base_model_name_or_path")):
+            raise ModelError(f"{adapter} names no base model. Write its id or folder there as base_model_name_or_path.")
         trust = bool(model.get("trust_remote_code"))
         try:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
@@ -79,12 +75,17 @@ class Subject:
         generation = folder / "generation_config.json"
         stops = json.loads(generation.read_text()).get("eos_token_id") if generation.is_file() else None
         prompt_format = usage.get("prompt_format") or {"kind": "chat" if tokenizer.chat_template else "plain"}
-        name = model.get("pretrained_model_name_or_path")
-        base = (
-            Base.find(Model(**model)) if name and (adapter.is_file() or overrides) else None
-        )  # a merged model needs none
-        stops = stops if isinstance(stops, list) else [stops] * (stops is not None)
-        return cls(tokenizer, prompt_format, stops, usage.get("vocab_size", 0), keys, base, None, folder, trust)
+        needs_base = adapter.is_file() or bool(name and overrides)  # a merged model does only to be compared with it
+        return cls(
+            tokenizer=tokenizer,
+            prompt_format=prompt_format,
+            stop_token_ids=stops if isinstance(stops, list) else [stops] * (stops is not None),
+            vocab_size=usage.get("vocab_size", 0),
+            recipe_keys=keys,
+            base=_find_base(model | {"pretrained_model_name_or_path": name}) if needs_base else None,
+            folder=folder,
+            trust_remote_code=trust,
+        )
 
     @property
     def stops(self) -> list[int]:
@@ -118,10 +119,21 @@ class Subject:
         assert self.folder is not None
         if (self.folder / "adapter_config.json").is_file():
             return PeftModel.from_pretrained(self.load_base(), self.folder).eval()
-        model = AutoModelForCausalLM.from_pretrained(
-            self.folder, trust_remote_code=self.trust_remote_code, **_placement()
-        )
-        return model.eval()
+        options = {**_placement(), "trust_remote_code": self.trust_remote_code}
+        try:
+            return AutoModelForCausalLM.from_pretrained(self.folder, **options).eval()
+        except (OSError, ValueError) as error:
+            if "trust_remote_code" in str(error):
+                raise ModelError(
+                    f"{self.folder} has its own Python code, which llmft runs only if a recipe trusts it. Name the "
+                    "run's folder instead; `llmft eval` also takes model.trust_remote_code=true."
+                ) from None
+            raise ModelError(f"{self.folder} has no model that loads: {str(error).splitlines()[0]}") from None
+
+
+def _find_base(model: dict[str, Any]) -> Base:
+    """Through a whole recipe, so that a wrong override gets the usual message."""
+    return Base.find(recipe_from_keys({"model": model, "train_loader": {"dataset": {"path": "unread"}}}).model)
 
 
 def _placement() -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """`llmft eval` and `llmft generate`, on a tiny model that has learned four answers by heart."""
 
+import json
 import os
 import pty
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -79,3 +81,28 @@ def chat_on_a_terminal():
 
 def test_generate_chats_on_a_terminal():
     assert "> blue\n> > black\n" in on_ranks(chat_on_a_terminal).ok().stdout
+
+
+def test_an_exported_adapter_runs_on_the_base_as_training_configured_it():
+    changed = ["model.config_overrides.hidden_act=tanh", "max_duration=1ba", "save_folder=changed"]
+    llmft("train", "recipe.yaml", *changed).ok()
+    llmft("export-hf", "changed", "changed-adapter", "--adapter").ok()
+    expected = [line["eval_loss"] for line in read_metrics("changed", "eval_loss")]
+    assert table("changed-adapter", "eval_loader.dataset.path=train.jsonl")["loss"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "advice"),
+    [
+        ("adapter/adapter_config.json", {"base_model_name_or_path": None}, "names no base model"),
+        ("merged/config.json", {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "its own Python code"),
+        ("merged/config.json", {"model_type": "unheard_of"}, "no model that loads"),
+    ],
+)
+def test_an_export_that_cannot_be_run_says_why(file, changes, advice):
+    Path(file).write_text(json.dumps(json.loads(Path(file).read_text()) | changes))
+    llmft("generate", Path(file).parent, "sky?").refused(advice)
+
+
+def test_a_wrong_model_override_on_an_export_is_named():
+    llmft("eval", "adapter", "model.revison=main").refused("model.revison", "revision")
