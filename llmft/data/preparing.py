@@ -21,8 +21,6 @@ from llmft.data.tokenizer import HfTokenizer, tokenizer_digest
 from llmft.data.tokenizing import Tokenizing
 from llmft.errors import DataError, RecipeError
 
-__all__ = ["Data", "ExampleSet", "prepare_data"]
-
 _NOT_ABOUT_TOKENS = {"shuffle", "shuffle_seed", "packing_ratio", "eval_fraction", "eos_token_id", "bos_token_id"}
 
 

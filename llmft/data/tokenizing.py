@@ -12,9 +12,10 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from llmft.config.data import Dataset
 from llmft.console import printable
+from llmft.data.columns import UnknownColumns
 from llmft.data.encoding import Encoder, Formatted
 from llmft.data.rows import BadRow, EmptyRow, Row
-from llmft.data.shapes import Completion, Shapes, UnknownColumns
+from llmft.data.shapes import Completion, Shapes
 from llmft.data.sources import Source
 from llmft.data.store import ExampleWriter
 from llmft.data.tally import Tally
@@ -70,14 +71,14 @@ class Tokenizing:
         shapes = Shapes(self.dataset, self.key, pairs=self.pairs, has_template=has_template, tally=self._tally)
         batch: list[tuple[str, tuple[Formatted, ...]]] = []
         characters = 0
-        for row in self.source.rows(shapes.fits, self._tally):
+        for row in self.source.rows(shapes.columns.fits, self._tally):
             if sides := self._formatted(row, shapes, encoder):
                 batch.append((row.place, sides))
                 characters += sum(map(_characters, sides))
             if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ROWS:
                 yield batch
                 batch, characters = [], 0
-        shapes.check_columns_were_found()
+        shapes.columns.check_all_were_found()
         yield batch
 
     def _formatted(self, row: Row, shapes: Shapes, encoder: Encoder) -> tuple[Formatted, ...] | None:

@@ -1,0 +1,208 @@
+"""Matches a row's columns to the fields of one kind of example, and says what to write when they match none."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from llmft.config.data import Dataset
+from llmft.data.rows import BadRow
+from llmft.data.tally import Tally
+from llmft.errors import RecipeError, did_you_mean
+
+
+class UnknownColumns(BadRow):
+    """In a file's first row this is a fault of the recipe rather than of the row."""
+
+
+@dataclass(frozen=True)
+class _Shape:
+    needs: tuple[str, ...]
+    takes: tuple[str, ...] = ()
+
+
+_SFT_SHAPES = (
+    _Shape(("messages",), ("system", "tools")),
+    _Shape(("prompt", "response"), ("system", "tools")),
+    _Shape(("instruction", "output"), ("input", "system")),
+    _Shape(("text",)),
+)
+_PAIR_SHAPES = (
+    _Shape(("prompt", "chosen", "rejected"), ("system", "tools")),
+    _Shape(("instruction", "chosen", "rejected"), ("input", "system")),
+    _Shape(("messages", "chosen", "rejected"), ("system", "tools")),
+    _Shape(("chosen", "rejected"), ("system", "tools")),
+)
+_SYNONYMS = {
+    "messages": ("conversations", "conversation"),
+    "response": ("completion",),
+    "output": ("response",),
+    "input": ("context",),
+    "tools": ("functions",),
+    "system": ("system_prompt",),
+}
+_LIKELY = {
+    "prompt": ("prompt", "question", "instruction", "input", "query", "problem", "user", "source", "text"),
+    "response": ("response", "completion", "answer", "output", "solution", "assistant", "target", "label", "chosen"),
+}
+_NOT_BESIDE_TEXT = {"prompt", "response", "completion", "instruction", "output", "chosen", "rejected"}
+
+
+def _plain(name: object) -> str:
+    return "_".join(str(name).replace("\ufeff", "").lower().split())
+
+
+def _listed(names: Iterable[object]) -> str:
+    names = [str(name)[:40] for name in names]
+    return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "") if names else "none"
+
+
+def _in_yaml(name: str) -> str:
+    is_safe = name.isidentifier() and name.lower() not in ("no", "yes", "on", "off", "true", "false", "null")
+    return name if is_safe else json.dumps(name, ensure_ascii=False)
+
+
+class Columns:
+    def __init__(self, dataset: Dataset, key: str, *, pairs: bool, tally: Tally) -> None:
+        self._key, self._pairs, self._tally = key, pairs, tally
+        self._columns: dict[str, str] = {str(field): column for field, column in dataset.columns.items()}
+        if isinstance(dataset.preprocessing_fn, dict):
+            if self._columns:
+                raise RecipeError(f"{key}: columns, and preprocessing_fn as a map, are the same thing; keep one.")
+            self._columns = dict(dataset.preprocessing_fn)
+        self.is_chat = dataset.chat or bool(dataset.system) or bool(self._columns.keys() & {"system", "tools"})
+        self._shapes = [shape for shape in (_PAIR_SHAPES if pairs else _SFT_SHAPES) if self._uses_mapping(shape)]
+        if not self._shapes:
+            raise RecipeError(
+                f"{key}.columns: {_listed(self._columns)} do not belong to one kind of row. {self._kinds()}"
+                + (" Pairs need objective.name: dpo." if "chosen" in self._columns and not pairs else "")
+            )
+        self._layouts: dict[tuple[tuple[str, ...], tuple[str, ...]], dict[str, str]] = {}
+        self._unseen = set(map(_plain, self._columns.values()))
+
+    def check_all_were_found(self) -> None:
+        """After the last row: an optional column may be missing from some rows, but not from all."""
+        for names, _ in self._layouts if self._unseen else ():
+            raise RecipeError(f"{self._key}: {self._advice(names)}")
+
+    def fits(self, names: Iterable[str]) -> bool:
+        """Whether these could be a table's header."""
+        try:
+            return self._match(tuple(names)) is not None
+        except BadRow:
+            return True
+
+    def layout(self, row: dict[str, Any]) -> dict[str, str]:
+        """Which column holds each field."""
+        names = tuple(row)
+        filled = tuple(name for name, value in row.items() if (value if isinstance(value, str) else value is not None))
+        if layout := self._layouts.get((names, filled)):
+            return layout
+        # A table that mixes kinds of row has every column in every row, so the filled ones decide.
+        layout = self._match(filled)
+        if layout is None or "text" in layout:
+            whole = self._match(names)
+            is_only_text = layout and not (whole and set(whole.values()) & set(filled))
+            layout = layout if is_only_text and not _NOT_BESIDE_TEXT & set(map(_plain, filled)) else whole
+        if layout is None:
+            for earlier in self._layouts.values():
+                lacks = [column for column in earlier.values() if column not in names]
+                raise BadRow(
+                    f"the row lacks {_listed(map(repr, lacks))}, which earlier rows have. It has: {_listed(names)}."
+                )
+            raise UnknownColumns(self._advice(names))
+        self._unseen -= set(map(_plain, names))
+        if len(self._layouts) < 64:  # keys that differ in every row must not fill the memory, or the screen
+            self._layouts[names, filled] = layout
+            self._tell_unused([name for name in names if name not in layout.values()], layout, filled)
+        return layout
+
+    def _uses_mapping(self, shape: _Shape) -> bool:
+        fields = {*shape.needs, *shape.takes}
+        return self._columns.keys() <= fields | {name for field in fields for name in _SYNONYMS.get(field, ())}
+
+    def _match(self, names: tuple[str, ...]) -> dict[str, str] | None:
+        def find(wanted: str) -> str | None:
+            found = [wanted] if wanted in names else [name for name in names if _plain(name) == _plain(wanted)]
+            if len(found) > 1:
+                raise UnknownColumns(f"the columns {_listed(map(repr, found))} all mean '{wanted}'. Keep one.")
+            return found[0] if found else None
+
+        mapped = {field: find(column) for field, column in self._columns.items()}
+        for shape in self._shapes:
+            layout = {}
+            for field in (*shape.needs, *shape.takes):
+                spellings = (field, *_SYNONYMS.get(field, ()))
+                columns = [mapped[name] for name in spellings if name in mapped]
+                columns = columns or [found for found in map(find, spellings) if found not in mapped.values()]
+                if column := next((column for column in columns if column is not None), None):
+                    layout[field] = column
+            if not layout.keys() >= set(shape.needs):
+                continue
+            # Half a prompt/response row must not pass as plain text.
+            if "text" not in layout or mapped or not _NOT_BESIDE_TEXT & set(map(_plain, names)):
+                return layout
+        return None
+
+    def _tell_unused(self, unused: list[str], layout: dict[str, str], filled: tuple[str, ...]) -> None:
+        unused = [name for name in unused if name in filled]
+        if "text" in layout and self.is_chat:
+            self._tally.tell("chat and system have no effect on rows that have only a text")
+        if not self._pairs and {"chosen", "rejected"} <= set(map(_plain, unused)):
+            self._tally.tell(
+                "the rows have chosen and rejected, but the objective is sft, which does not use them. To train on "
+                "the pairs, set objective.name: dpo"
+            )
+        elif unused and "text" in layout and not self._columns:
+            self._tally.tell(
+                f"all of the column '{layout['text']}' is trained on, and these are not used: {_listed(unused)}. To "
+                f"learn an answer instead, add {self._columns_line(filled)}"
+            )
+        elif unused:
+            self._tally.tell(f"these columns are not used: {_listed(unused)}")
+
+    def _advice(self, names: tuple[str, ...]) -> str:
+        have = f"The columns are: {_listed(names)}."
+        plain = set(map(_plain, names))
+        for field, column in self._columns.items():
+            if _plain(column) in self._unseen - plain:
+                suggestion = did_you_mean(column, map(str, names))
+                return f"there is no column '{column}', which {self._key}.columns.{field} names. {have}{suggestion}"
+        if not self._pairs and plain >= {"chosen", "rejected"}:
+            field = "response" if plain & {"prompt", "instruction"} else "messages"
+            return (
+                f"these are preference pairs, but the objective is sft. {have} Set `objective: {{name: dpo}}`, or "
+                f"learn only the chosen answers with `columns: {{{field}: chosen}}` under {self._key}."
+            )
+        return (
+            f"the columns fit no kind of row. {have} {self._kinds()} To use other names, add a line like this under "
+            f"{self._key}: {self._columns_line(names)}"
+        )
+
+    def _kinds(self) -> str:
+        shapes = _PAIR_SHAPES if self._pairs else _SFT_SHAPES
+        kinds = "; or ".join(" + ".join(shape.needs) for shape in shapes)
+        return f"{'With objective dpo, a' if self._pairs else 'A'} row needs {kinds}."
+
+    def _guess(self, names: Iterable[str]) -> list[str]:
+        """The likeliest prompt, then the likeliest answers."""
+        left = [str(name) for name in names if _plain(name) not in ("id", "idx", "index", "")]
+        likely = [_LIKELY["prompt"], *([("chosen",), ("rejected",)] if self._pairs else [_LIKELY["response"]])]
+        picks = []
+        for words in likely:
+            picks.append(next((name for word in words for name in left if _plain(name) == word), None))
+            left = [name for name in left if name != picks[-1]]
+        return [_in_yaml(pick or (left.pop(0) if left else "YOUR_COLUMN")) for pick in picks]
+
+    def _columns_line(self, names: tuple[str, ...]) -> str:
+        fields = ("prompt", "chosen", "rejected") if self._pairs else ("prompt", "response")
+        if len(names) == 1 and not self._pairs and _plain(names[0]) not in _NOT_BESIDE_TEXT:
+            return f"`columns: {{text: {_in_yaml(str(names[0]))}}}`"
+        pairs = ", ".join(f"{field}: {name}" for field, name in zip(fields, self._guess(names), strict=True))
+        return f"`columns: {{{pairs}}}`"
+
+    def without_prompt(self, names: Iterable[str]) -> UnknownColumns:
+        return UnknownColumns(
+            f"chosen and rejected are text, so they need a prompt beside them. The columns are: {_listed(names)}. "
+            f"Name the prompt's under {self._key}, as in `columns: {{prompt: {self._guess(names)[0]}}}`."
+        )
