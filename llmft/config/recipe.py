@@ -148,6 +148,8 @@ class Recipe(Section):
         for key, is_set in (("save_best", self.save_best), ("callbacks.early_stopper", self.callbacks.early_stopper)):
             if is_set and not ((holds_out or self.eval_loader) and self.eval_interval.amount):
                 raise ValueError(f"{key} needs evaluations; add eval_loader or train_loader.dataset.eval_fraction")
+        if (sampling := self.callbacks.generate_callback) and not (sampling.prompts or holds_out or self.eval_loader):
+            raise ValueError("callbacks.generate_callback has no eval set to take prompts from; list some as prompts")
         if self.model.router_aux_loss_coef and self.objective.name == "dpo":
             raise ValueError("model.router_aux_loss_coef does not work with objective.name: dpo; remove it")
         if self.autoresume and (self.save_overwrite or self.save_weights_only):

@@ -13,7 +13,6 @@ from llmft.config.recipe import Recipe
 from llmft.data.prompting import encode_prompt
 from llmft.data.store import ExampleSet
 from llmft.data.stream import BatchStream
-from llmft.errors import RecipeError
 from llmft.examples import Tokens
 from llmft.microbatch import Microbatch, Scores
 from llmft.parallel.passes import Passes
@@ -40,12 +39,10 @@ class Sampler:
         if settings and settings.prompts:
             conversations = [[{"role": "user", "content": prompt}] for prompt in settings.prompts]
             self._prompts = [encode_prompt(tokenizer, identity.prompt_format, turns) for turns in conversations]
-        elif settings and evals:
+        elif settings:
             held = next(iter(evals.values()))
             sequences = [held[index][0] for index in range(min(_DEFAULT_PROMPTS, len(held)))]
             self._prompts = [sequence.ids[: sequence.is_target.argmax()].tolist() for sequence in sequences]
-        elif settings:
-            raise RecipeError("callbacks.generate_callback.prompts: there is no eval set to take them from; list some.")
 
     def generate(self) -> list[tuple[str, str]]:
         """Each prompt and its answer. Collective."""

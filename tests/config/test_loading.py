@@ -83,6 +83,7 @@ def test_both_names_of_the_lora_section_reach_each_other(override):
         ("save_folder=gs://bucket/run", "gs:// is not supported"),
         ("save_folder=runs/{rank}", "{rank} is not a placeholder"),
         ("save_best=true", "needs evaluations"),
+        ("callbacks.generate_callback={}", "no eval set to take prompts from"),
         ("model.lora.args.init_lora_weights=pissa", "'pissa' is not supported"),
         ("model.lora.args.loftq_config={loftq_bits: 4}", "model.lora.args.loftq_config: "),
         ("model.load_in_8bit=true", "quantization: nf4"),
