@@ -5,13 +5,15 @@ import os
 import platform
 import resource
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from llmft.errors import LayoutError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def visible_gpus() -> int:
@@ -70,8 +72,30 @@ def return_freed_memory(device: torch.device) -> None:
 
     Call this before any model is built: a heap that has once grown is reused, whatever the threshold.
     """
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+    if glibc := _allocator_of(device):
+        glibc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+
+
+@contextmanager
+def reusing_freed_memory(device: torch.device) -> Iterator[None]:
+    """As CUDA's allocator does. glibc would hand a step's activations back, and fault them in again for the next."""
+    if glibc := _allocator_of(device):
+        glibc.mallopt(_M_MMAP_MAX, 0)
+        glibc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        if glibc:  # the values at which its own tuning ends
+            glibc.mallopt(_M_MMAP_MAX, 65536)
+            glibc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            glibc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+            glibc.malloc_trim(0)
+
+
+def _allocator_of(device: torch.device) -> ctypes.CDLL | None:
+    """glibc, if it holds this device's tensors and the user has not tuned it."""
+    is_tuned = any(name.startswith("MALLOC_MMAP_") or name == "MALLOC_TRIM_THRESHOLD_" for name in os.environ)
+    return ctypes.CDLL(None) if device.type == "cpu" and platform.libc_ver()[0] == "glibc" and not is_tuned else None
 
 
 def dedicated_memory(device: torch.device) -> int | None:

@@ -3,7 +3,8 @@
 
 --data is a JSON Lines file with `question` and `answer`, such as GSM8K's training set. The first step is left out of
 the speed. DPO is timed over all of its steps instead, since llmft scores the reference before its first one, and
-the memory runs have only one step.
+the memory runs have only one step. On a machine that is shared, use --rounds: the contenders take turns that many
+times, and each step counts with its shortest time.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 LORA = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.0, "target_modules": "all-linear"}
@@ -50,7 +51,7 @@ def make_work(name: str, data: list[dict], options: argparse.Namespace) -> Work:
         return tokenizer.decode(tokenizer(joined, verbose=False).input_ids[:tokens]).strip()
 
     ours = {"llmft": {"overrides": options.set}}
-    if options.compile:
+    if options.compile and name != "dpo":  # its timing would include the compilation
         ours["llmft, compile"] = {"overrides": [*options.set, "compile=true"]}
     if options.ablations:
         ours["llmft, share_prefixes: false"] = {"overrides": [*options.set, "share_prefixes=false"]}
@@ -59,7 +60,7 @@ def make_work(name: str, data: list[dict], options: argparse.Namespace) -> Work:
     def theirs(step_size: int) -> dict[str, dict]:
         sizes = sorted({min(size, step_size) for size in options.trl_microbatches})
         tuned = {f"TRL, microbatch {size}": {"microbatch": size, "gradient_checkpointing": False} for size in sizes}
-        return tuned | {"TRL, defaults": {"microbatch": 8, "steps": 2}}
+        return tuned | {"TRL, defaults": {"microbatch": 8, "steps": 2, "rounds": 1}}
 
     if name == "chat":
         return Work("Chats, 16 a step", chats(data[: 16 * steps], []), 16, ours | theirs(16))
@@ -202,9 +203,9 @@ def best_product_rate(job: dict) -> dict:
     device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
     left, right = torch.randn(2, size, size, device=device, dtype=torch.bfloat16 if job["bf16"] else torch.float32)
     seconds = []
-    for product in [torch.nn.functional.linear, linear] * 8:
+    for multiply in [torch.nn.functional.linear, linear] * 8:
         started = time.perf_counter()
-        product(left, right)[0, 0].item()
+        multiply(left, right)[0, 0].item()
         seconds.append(time.perf_counter() - started)
     return {"rate": 2 * size**3 / min(seconds)}
 
@@ -248,22 +249,34 @@ def operations_per_token(model: str) -> int:
     return 4 * sum(layer.weight.numel() for layer in built.modules() if hasattr(layer, "in_features"))
 
 
-def compare(work: Work, shared: dict, rate_per_token: float) -> None:
-    results = {}
-    for name, settings in work.contenders.items():
+def summarised(runs: list[dict], work: Work) -> dict:
+    seconds = [[end - start for start, end in pairwise([run["began"], *run["ends"]])] for run in runs]
+    shortest = list(map(min, zip(*seconds, strict=True)))
+    skipped = 0 if work.is_dpo or len(shortest) == 1 else 1
+    return runs[0] | {
+        "speed": sum(runs[0]["tokens"][skipped:]) / sum(shortest[skipped:]),
+        "peak": max(run["peak"] for run in runs),
+        "to_first_step": min(run["ends"][0] - run["started"] for run in runs),
+    }
+
+
+def compare(work: Work, shared: dict, rounds: int, rate_per_token: float) -> None:
+    runs = {name: [] for name in work.contenders}
+    for _, (name, settings) in product(range(rounds), work.contenders.items()):
+        if len(runs[name]) == settings.get("rounds"):
+            continue
         job = {**shared, **settings, **vars(work), "function": "run_llmft" if name.startswith("llmft") else "run_trl"}
         job["rows"] = work.rows[: settings.get("steps", len(work.rows)) * work.step_size]
-        result = results[name] = in_fresh_process(job)
-        start, skipped = (result["began"], 0) if work.is_dpo or len(result["ends"]) == 1 else (result["ends"][0], 1)
-        result["speed"] = sum(result["tokens"][skipped:]) / (result["ends"][-1] - start)
-        print(f"{name}: {result['speed']:,.0f} tokens/s", file=sys.stderr)
+        runs[name].append(in_fresh_process(job))
+        print(f"{name}: {summarised(runs[name][-1:], work)['speed']:,.0f} tokens/s", file=sys.stderr)
+    results = {name: summarised(own, work) for name, own in runs.items()}
     fastest = max(result["speed"] for name, result in results.items() if name.startswith("TRL"))
     print(f"\n### {work.title}\n")
     print("| | Tokens/s | Against TRL's fastest | Peak GiB | Seconds to step 1 | Share of matmul rate | First loss |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name, r in results.items():
         speeds = f"{r['speed']:,.0f} | {r['speed'] / fastest:.2f}x"
-        costs = f"{r['peak'] / 2**30:.2f} | {r['ends'][0] - r['started']:.0f}"
+        costs = f"{r['peak'] / 2**30:.2f} | {r['to_first_step']:.0f}"
         print(f"| {name} | {speeds} | {costs} | {r['speed'] / rate_per_token:.0%} | {r['loss']:.5f} |", flush=True)
     ours, tolerance = results["llmft"], 2e-2 if shared["bf16"] else 1e-4
     for name, result in results.items():
@@ -281,7 +294,8 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--work", nargs="+", choices=WORKS, default=WORKS)
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--bf16", action="store_true", help="the default is fp32")
     parser.add_argument(
         "--trl-microbatches", type=int, nargs="+", default=[1], help="1 is the fastest on a CPU; on a GPU, try 4 8 16"
@@ -296,7 +310,7 @@ def main() -> None:
     rate = in_fresh_process({**shared, "function": "best_product_rate"})["rate"]
     print(f"Best matrix-multiply rate: {rate / 1e9:,.0f} GFLOP/s")
     for name in options.work:
-        compare(make_work(name, data, options), shared, rate / operations_per_token(options.model))
+        compare(make_work(name, data, options), shared, options.rounds, rate / operations_per_token(options.model))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from llmft.examples import Tokens
 from llmft.microbatch import Format
 from llmft.packing import lay_out
 
-_CPU_ACTIVATION_BYTES = 4 << 30
+_CPU_ACTIVATION_BYTES = 3584 << 20
 _MOST_CPU_TOKENS = 4096  # a CPU multiplies no faster beyond 1,000 or so, but each microbatch repeats a shared prefix
 USABLE_SHARE = 0.85  # the rest is for fragmentation, the CUDA context and NCCL
 

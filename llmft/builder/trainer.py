@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import date
 
@@ -59,7 +59,8 @@ class _Run:
 
 
 def train(recipe: Recipe, topology: Topology) -> str:
-    with build_trainer(recipe, topology) as trainer:
+    allocation = devices.reusing_freed_memory(topology.device) if topology.degrees.shard == 1 else nullcontext()
+    with build_trainer(recipe, topology) as trainer, allocation:
         return trainer.run()
 
 

@@ -240,7 +240,7 @@ def test_the_automatic_microbatch_is_the_largest_that_fits_and_never_tries_more(
 
 @pytest.mark.parametrize(
     ("width", "layers", "longest", "expected"),
-    [(64, 2, 100, 4096), (64, 2, 5000, 5000), (2048, 16, 100, 1536), (4096, 32, 100, 256), (8192, 80, 100, 100)],
+    [(64, 2, 100, 4096), (64, 2, 5000, 5000), (2048, 16, 100, 1280), (4096, 32, 100, 256), (8192, 80, 100, 100)],
 )
 def test_the_automatic_microbatch_on_a_cpu_shrinks_as_the_model_grows(width, layers, longest, expected):
     assert cpu_tokens(LlamaConfig(hidden_size=width, num_hidden_layers=layers), longest) == expected
