@@ -16,8 +16,11 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo",
 )
-for name in ("RUN_NAME", "HF_TOKEN", "WANDB_API_KEY"):
+for name in ("RUN_NAME", "HF_TOKEN", "WANDB_API_KEY", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"):
     os.environ.pop(name, None)
+# A process that has seen a GPU cannot fork one that uses it, so only the ranks of `gpu` tests see any.
+_GPUS = os.environ.setdefault("LLMFT_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_collection_modifyitems(items):
@@ -34,10 +37,13 @@ def _private_cache(tmp_path_factory):
 def _in_own_folder_on_own_device(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if not request.node.get_closest_marker("gpu"):
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         return
     import torch
 
+    if _GPUS == "all":
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    else:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", _GPUS)
     if not torch.cuda.device_count():
         pytest.skip("needs a CUDA device")
 

@@ -1,7 +1,7 @@
 """Runs the real command line, or any function, on real ranks.
 
 The ranks are forked from a server that has already imported torch and transformers, which saves ten seconds a run.
-They get the environment that torchrun would give them.
+They get the environment that torchrun would give them. Ranks that may see a GPU start afresh, as CUDA needs.
 """
 
 import json
@@ -17,8 +17,7 @@ from pathlib import Path
 
 import yaml
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+multiprocessing.set_forkserver_preload(["tests.support.preload"])
 _TIMEOUT = 300
 
 
@@ -59,10 +58,11 @@ class Job:
         self._logs = tempfile.TemporaryDirectory()
         job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         job |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+        context = multiprocessing.get_context("forkserver" if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else "spawn")
         self.processes = []
         for rank in range(ranks):
             environment = {**os.environ, **({**job, "RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {})}
-            process = _CONTEXT.Process(target=_rank, args=(function, args, environment, os.getcwd(), self._logs.name))
+            process = context.Process(target=_rank, args=(function, args, environment, os.getcwd(), self._logs.name))
             process.start()
             self.processes.append(process)
 
