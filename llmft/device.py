@@ -1,6 +1,7 @@
 """All that differs between a CPU and a GPU, apart from the kernels in `model/kernels.py`."""
 
 import ctypes
+import gc
 import os
 import platform
 import resource
@@ -55,6 +56,18 @@ def compute_dtype(precision: str | None, device: torch.device) -> torch.dtype:
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     is_mixed = dtype != torch.float32
     return torch.autocast(device.type, dtype if is_mixed else None, enabled=is_mixed, cache_enabled=False)
+
+
+@contextmanager
+def exact_fp32() -> Iterator[None]:
+    """For comparisons with a CPU. Some containers turn TF32 on for products, and cuDNN has it on by default."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        with torch.backends.cudnn.flags(enabled=False):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def seed(device: torch.device, value: int) -> None:
@@ -115,5 +128,13 @@ def restart_peak_memory(device: torch.device) -> int:
     return torch.cuda.memory_allocated(device)
 
 
+def release_memory() -> None:
+    """After a model is dropped. Its hooks form cycles."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    """torch's pipeline stages wrap the error in one of their own."""
+    is_own = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    return is_own or (error.__cause__ is not None and is_out_of_memory(error.__cause__))

@@ -60,3 +60,15 @@ def test_the_start_up_check_catches_a_kernel_that_ignores_the_shared_prefix(alig
 
     with patch.object(kernels, "varlen_attn", kernel):
         assert kernels._flash_matches(torch.device("cpu"), torch.bfloat16, 8, 2, 64) == aligns_ends
+
+
+class NotOnCpu(torch.Tensor):
+    is_cpu = False
+
+
+@pytest.mark.parametrize("visible", [None, torch.ones(7, 7, dtype=torch.bool).tril().triu(-2)], ids=["all", "window"])
+def test_attention_with_repeated_heads_equals_attention_with_grouped_ones(visible):
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = (torch.randn(1, heads, 7, 8, generator=generator) for heads in (6, 2, 2))
+    found = kernels.attention(query.as_subclass(NotOnCpu), key, value, visible, 0.0, 0.3)
+    torch.testing.assert_close(found.as_subclass(torch.Tensor), kernels.attention(query, key, value, visible, 0.0, 0.3))

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from llmft import device as devices
 from llmft.config.recipe import Recipe
 from llmft.errors import LayoutError
 from llmft.microbatch import Format
@@ -75,11 +76,13 @@ def prove_layout(twin: Twin | None, shortcuts: Shortcuts, recipe: Recipe, topolo
     microbatch = twin.microbatch(Format(packed=shortcuts.packs, length_multiple=8 * degrees.tensor))
     found: list[Tensor] = []
     try:
-        with quietly():
+        with quietly(), devices.exact_fp32():
             scorer = twin.scorer(twin_shortcuts(twin, shortcuts)).to(topology.device)
             passes = _passes(scorer, _split(scorer, twin, recipe, topology), topology, torch.float32, Sharding())
             passes.infer([microbatch], lambda _, scores: found.append(scores.log_probs.cpu()))
     except (RuntimeError, TypeError, ValueError, AttributeError, IndexError, KeyError) as error:
+        if isinstance(error, torch.distributed.DistError) or devices.is_out_of_memory(error):  # not the model's fault
+            raise
         problem = str(error).partition("\n")[0]
         raise LayoutError(f"{refusal} fails when split ({problem:.150}). Use fsdp_config instead.") from error
     if not all(topology.channel.gather(all(twin.agrees(microbatch, log_probs) for log_probs in found))):

@@ -27,16 +27,24 @@ def microbatch_tokens(
     topology = model.passes.topology
     if (memory := devices.dedicated_memory(topology.device)) is None:
         return cpu_tokens(config, longest)
+    length, own_tokens = min(longest, recipe.seq_len_of(recipe.train_loader)), step_tokens / topology.degrees.data
+    if not may_grow(recipe):
+        return length
+    usable = USABLE_SHARE * memory - model.passes.held_bytes_per_token * own_tokens
 
     def headroom_after(examples: int) -> float:
         devices.restart_peak_memory(topology.device)
-        _try_microbatch(model, form, examples, min(longest, recipe.seq_len_of(recipe.train_loader)))
-        return min(topology.channel.gather(USABLE_SHARE * memory - devices.peak_memory(topology.device)))
+        _try_microbatch(model, form, examples, length)
+        return min(topology.channel.gather(usable - devices.peak_memory(topology.device)))
 
-    at_rest = min(topology.channel.gather(USABLE_SHARE * memory - devices.restart_peak_memory(topology.device)))
-    length = min(longest, recipe.seq_len_of(recipe.train_loader))
-    most = math.ceil(step_tokens / topology.degrees.data / form.fewest_microbatches / length)
+    at_rest = min(topology.channel.gather(usable - devices.restart_peak_memory(topology.device)))
+    most = math.ceil(own_tokens / form.fewest_microbatches / length)
     return largest_that_fits(headroom_after, at_rest, most) * length
+
+
+def may_grow(recipe: Recipe) -> bool:
+    """Offloaded activations look free to a GPU, and would fill the host."""
+    return not (recipe.fsdp_config and recipe.fsdp_config.activation_cpu_offload)
 
 
 def cpu_tokens(config: PreTrainedConfig, longest: int) -> int:

@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count, pairwise
 
 from llmft.examples import Example
@@ -19,6 +20,9 @@ def deal(examples: Sequence[Example], ranks: int, capacity: int, form: Format) -
     One example is never split, so a preference pair that is over the capacity gets a microbatch to itself.
     """
     sizes = [computed_tokens([example], form) for example in examples]
+    if form.same_shapes and not form.packed:  # every microbatch gets the most rows, at the longest length
+        most = max(capacity // max(sizes), 1)
+        form = replace(form, most_examples=min(most, form.most_examples or most))
     line = _Line(examples, sizes, form)
 
     def cost(hand: Hand) -> int:

@@ -64,4 +64,5 @@ class BatchStream:
         if self.form.packed:
             return 1, max(computed_tokens(examples, self.form) for examples in dealt)
         rows = [[sequence for example in examples for sequence in example] for examples in dealt]
-        return max(map(len, rows)), max((len(sequence.ids) for row in rows for sequence in row), default=1)
+        lengths = (computed_tokens([(sequence,)], self.form) for row in rows for sequence in row)
+        return max(map(len, rows)), max(lengths, default=1)

@@ -8,7 +8,7 @@ from llmft import console
 from llmft.config.loading import recipe_from_keys
 from llmft.config.recipe import Recipe
 from llmft.data.preparing import prepare_data
-from llmft.device import visible_gpus
+from llmft.device import release_memory, visible_gpus
 from llmft.errors import RecipeError
 from llmft.examples import Example
 from llmft.export.usage import FORMAT_KEYS
@@ -38,6 +38,7 @@ def compare_with_base(source: str, overrides: Sequence[str]) -> None:
         for label, examples in sets.items():
             results[label][name] = measure(model, shortcuts, subject, examples, recipe.eval_exact_match, name)
         del model
+        release_memory()
     for label, columns in results.items():
         console.say(f"{f'{label}: {len(sets[label]):,} examples':<26}" + "".join(f"{name:>12}" for name in columns))
         for metric in columns["trained"]:

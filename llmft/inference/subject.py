@@ -17,7 +17,7 @@ from llmft.checkpoint.reading import Checkpoint, open_checkpoint
 from llmft.config import reading
 from llmft.config.loading import recipe_from_keys
 from llmft.data.tokenizer import tokenizer_from_files
-from llmft.errors import ModelError
+from llmft.errors import LayoutError, ModelError
 from llmft.export.source import base_of, checkpoint_of, recipe_at
 from llmft.export.usage import read_usage
 from llmft.model.base import Base
@@ -79,7 +79,7 @@ class Subject:
         return cls(
             tokenizer=tokenizer,
             prompt_format=prompt_format,
-            stop_token_ids=stops if isinstance(stops, list) else [stops] * (stops is not None),
+            stop_token_ids=stops if isinstance(stops, list) else [] if stops is None else [stops],
             vocab_size=usage.get("vocab_size", 0),
             recipe_keys=keys,
             base=_find_base(model | {"pretrained_model_name_or_path": name}) if needs_base else None,
@@ -103,7 +103,7 @@ class Subject:
         with quietly():
             if base.pretrained:
                 options |= {"revision": base.repository.revision, "token": base.repository.token or None}
-                model = AutoModelForCausalLM.from_pretrained(base.name, config=copy.deepcopy(base.config), **options)
+                model = _load(base.name, config=copy.deepcopy(base.config), **options)
             else:
                 model = AutoModelForCausalLM.from_config(base.config, trust_remote_code=base.trust_remote_code)
                 model.to(devices.claim_device(0))
@@ -119,16 +119,27 @@ class Subject:
         assert self.folder is not None
         if (self.folder / "adapter_config.json").is_file():
             return PeftModel.from_pretrained(self.load_base(), self.folder).eval()
-        options = {**_placement(), "trust_remote_code": self.trust_remote_code}
-        try:
-            return AutoModelForCausalLM.from_pretrained(self.folder, **options).eval()
-        except (OSError, ValueError) as error:
-            if "trust_remote_code" in str(error):
-                raise ModelError(
-                    f"{self.folder} has its own Python code, which llmft runs only if a recipe trusts it. Name the "
-                    "run's folder instead; `llmft eval` also takes model.trust_remote_code=true."
-                ) from None
-            raise ModelError(f"{self.folder} has no model that loads: {str(error).splitlines()[0]}") from None
+        return _load(self.folder, trust_remote_code=self.trust_remote_code, **_placement()).eval()
+
+
+def _load(name: str | Path, **options: Any) -> Any:
+    too_large = LayoutError(
+        f"{name} does not fit on the visible GPUs. Use more of them, or run on the CPU with CUDA_VISIBLE_DEVICES=''."
+    )
+    try:
+        model = AutoModelForCausalLM.from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise ModelError(
+                f"{name} has its own Python code, which llmft runs only if a recipe trusts it. Name the run's folder "
+                "instead; `llmft eval` also takes model.trust_remote_code=true."
+            ) from None
+        if "offload" in str(error):
+            raise too_large from None
+        raise ModelError(f"{name} has no model that loads: {str(error).splitlines()[0]}") from None
+    if any(parameter.is_meta for parameter in model.parameters()):  # offloaded: trained values would not reach these
+        raise too_large
+    return model
 
 
 def _find_base(model: dict[str, Any]) -> Base:

@@ -112,9 +112,7 @@ def packed_attention(
     for own, path, visible in zip(queries, mask.paths, mask.visible, strict=True):
         q, k, v = (x.transpose(1, 2) for x in (own, _joined(keys, path), _joined(values, path)))
         if is_standard:
-            output = F.scaled_dot_product_attention(
-                q, k, v, visible, dropout, is_causal=visible is None, scale=scaling, enable_gqa=q.shape[1] != k.shape[1]
-            )
+            output = kernels.attention(q, k, v, visible, dropout, scaling)
         else:
             output = _written_out(q, k, v, visible, dropout, scaling, softcap, s_aux)
         outputs.append(output.transpose(1, 2))

@@ -12,6 +12,7 @@ from llmft.model.kernels import linear
 
 _CHUNK_LOGITS = 1 << 24  # 64 MiB in fp32
 _FEWEST_CHUNK_ROWS = 256  # with fewer, reading the head's weight takes longer than multiplying by it
+_FEWEST_ROUNDED_ROWS = 1024  # each chunk's gradient for a trainable head is rounded as it is added
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,9 @@ def score_logits(logits: Tensor, labels: Tensor) -> Tensor:
 
 def score_hidden(head: nn.Module, transform: LogitTransform, hidden: Tensor, labels: Tensor) -> Tensor:
     """`score_logits` of the head's output."""
-    rows = max(_CHUNK_LOGITS // transform.vocab_size, _FEWEST_CHUNK_ROWS)
     is_frozen = type(head) is nn.Linear and not any(parameter.requires_grad for parameter in head.parameters())
+    sums_in_16_bits = not is_frozen and working_dtype(hidden) != torch.float32
+    rows = max(_CHUNK_LOGITS // transform.vocab_size, _FEWEST_ROUNDED_ROWS if sums_in_16_bits else _FEWEST_CHUNK_ROWS)
 
     def score(hidden: Tensor, labels: Tensor) -> Tensor:
         if is_frozen and not hidden.requires_grad:

@@ -1,12 +1,13 @@
 """Kernels that only some devices have. Each is used only after it has matched the portable path on this device."""
 
 import platform
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 from llmft import console
@@ -43,6 +44,19 @@ def _prefers_onednn() -> bool:
         return torch.allclose(_onednn_linear(inputs, weight.T, addend), inputs @ weight + addend, atol=1e-4)
     except (RuntimeError, AttributeError):
         return False
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, dropout: float, scale: float | None
+) -> Tensor:
+    """Over (1, heads, tokens, width); causal where `visible` is None."""
+    run = partial(F.scaled_dot_product_attention, attn_mask=visible, dropout_p=dropout, is_causal=visible is None)
+    if query.is_cpu:
+        return run(query, key, value, scale=scale, enable_gqa=query.shape[1] != key.shape[1])
+    # With grouped heads and a mask, or in fp32, CUDA would keep the whole score matrix. cuDNN plans each length anew.
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return run(query, key, value, scale=scale)
 
 
 def flash_attention(

@@ -23,6 +23,11 @@ class Passes:
         is_last_stage = self.topology.index("pipeline") == self.topology.degrees.pipeline - 1
         return is_last_stage and self.topology.index("tensor") == 0
 
+    @property
+    def held_bytes_per_token(self) -> int:
+        """What stays allocated for each token of the whole step, however the step is cut."""
+        return 0
+
     def train(
         self, microbatches: Sequence[Microbatch], loss_of: LossOf, seeds: Sequence[int], dropout: bool = True
     ) -> None:

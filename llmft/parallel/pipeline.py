@@ -104,6 +104,12 @@ class PipelinePasses(Passes):
         self._stage, self._hidden_dtype = stage, hidden_dtype
         self._index, self._stages = topology.index("pipeline"), topology.degrees.pipeline
 
+    @property
+    def held_bytes_per_token(self) -> int:
+        """torch's schedule has a buffer for each microbatch that comes from each neighbour."""
+        neighbours = (self._index > 0) + (self._index < self._stages - 1)
+        return neighbours * self._stage.width * self._hidden_dtype.itemsize
+
     def _train(self, microbatches: Sequence[Microbatch], loss_of: LossOf, seeds: Sequence[int]) -> None:
         remaining = iter(enumerate(microbatches))
 

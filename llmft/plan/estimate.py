@@ -8,7 +8,7 @@ import torch
 
 from llmft.builder.compatibility import check_data_fits, choose_format
 from llmft.builder.model import Blueprint, draw_blueprint
-from llmft.builder.sizing import cpu_tokens, largest_that_fits
+from llmft.builder.sizing import cpu_tokens, largest_that_fits, may_grow
 from llmft.config.recipe import Recipe
 from llmft.microbatch import Format
 from llmft.model.base import Base
@@ -98,7 +98,9 @@ class Planner:
             return [rank.replay(trace_of(lengths), microbatches) for rank in ranks]
 
         def headroom_after(sequences: int) -> float:
-            ledgers = replay((work.longest,) * sequences, form.fewest_microbatches + 1)
+            lengths = (work.longest,) * sequences
+            in_step = work.microbatches(degrees.data, lengths, form, typical=False) if degrees.pipeline > 1 else 0
+            ledgers = replay(lengths, max(in_step, form.fewest_microbatches + 1))
             return (hardware.usable or 0) - max(ledger.peak for ledger in ledgers)
 
         capacity = work.longest
@@ -106,7 +108,7 @@ class Planner:
             capacity = recipe.device_train_microbatch_size * recipe.seq_len_of(recipe.train_loader)
         elif not hardware.is_gpu:
             capacity = cpu_tokens(self._base.config, work.longest)
-        elif hardware.usable and grows:
+        elif hardware.usable and grows and may_grow(recipe):
             most = len(work.fullest_microbatch(degrees.data, work.step_size * work.longest * 2, form))
             at_rest = headroom_after(1) + max(ledger.at_peak["activations"] for ledger in replay((work.longest,), 1))
             capacity *= largest_that_fits(headroom_after, at_rest, most)

@@ -17,6 +17,7 @@ from llmft.builder.summary import describe_layout
 from llmft.builder.trainer import train
 from llmft.checkpoint.reading import open_checkpoint
 from llmft.config.recipe import Recipe
+from llmft.device import exact_fp32
 from llmft.model.base import Base
 from llmft.model.probing import quietly
 from llmft.model.skeleton import meta_model
@@ -44,7 +45,7 @@ def verify(recipe: Recipe, topology: Topology) -> bool:
         console.say(f"Model   a tiny random {base.config.model_type}, {method}, {recipe.objective.name.upper()}")
         console.say(f"Layout  {describe_layout(recipe, degrees)}")
         console.say(f"Method  {miniature.STEPS} AdamW steps in fp32, with no dropout and no router loss")
-        with redirect_stdout(io.StringIO()):
+        with redirect_stdout(io.StringIO()), exact_fp32():
             train(miniature.miniature_recipe(recipe, degrees, folder), topology)
         plain = partial(_plain, recipe, degrees, folder)
         return topology.channel.from_first(lambda: _judge(_trained(folder / "run"), plain))

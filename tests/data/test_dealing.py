@@ -109,6 +109,12 @@ def test_the_keys_that_each_example_copies_from_a_prefix_count_against_the_capac
     assert (len(hands), max(map(len, hands))) == (10, 10)
 
 
+def test_padding_to_one_shape_stays_within_the_capacity():
+    examples = [answer_after([], length, 0) for length in [101] * 2 + [6] * 40]
+    stream = BatchStream(Topology(), Format(packed=False, same_shapes=True), 200)
+    assert {microbatch.input_ids.shape for microbatch in stream.batch(examples, range(42)).microbatches} == {(2, 100)}
+
+
 def test_ranks_are_balanced_by_tokens():
     examples = [answer_after([], length + 1, 100 * index) for index, length in enumerate([50, 40, 30, 20, 10, 10])]
     assert [computed_tokens([examples[i] for i in hand], Format()) for (hand,) in deal(examples, 2, 100, Format())] == [

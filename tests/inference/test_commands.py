@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from llmft.inference import subject
 from tests.support.reference import LORA, write_recipe
 from tests.support.running import command_line, llmft, on_ranks, read_metrics, write_jsonl
 
@@ -106,3 +107,13 @@ def test_an_export_that_cannot_be_run_says_why(file, changes, advice):
 
 def test_a_wrong_model_override_on_an_export_is_named():
     llmft("eval", "adapter", "model.revison=main").refused("model.revison", "revision")
+
+
+def generate_with_a_block_offloaded():
+    places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    subject._placement = lambda: {"device_map": places | {"model.layers.1": "disk"}, "offload_folder": "offloaded"}
+    command_line("generate", "run", "sky?")
+
+
+def test_a_model_that_does_not_fit_is_refused_and_not_run_without_its_trained_weights():
+    on_ranks(generate_with_a_block_offloaded).refused("does not fit on the visible GPUs")

@@ -27,7 +27,7 @@ def test_it_still_helps_when_no_plan_can_be_made(recipe, tmp_path):
 
 def _second_rank_runs_out(recipe, topology):
     if topology.rank == 1:
-        raise torch.OutOfMemoryError
+        raise RuntimeError("as a pipeline stage wraps it") from torch.OutOfMemoryError()
     time.sleep(60)  # it answers no collective
 
 

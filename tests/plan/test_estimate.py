@@ -80,6 +80,11 @@ def test_an_automatic_microbatch_is_the_largest_that_fits(estimate):
     assert not estimate(f"device_train_microbatch_size={size + 1}", ranks=1, gib=2).fits
 
 
+def test_an_automatic_microbatch_stays_at_one_example_when_activations_go_to_the_host(estimate):
+    offloaded = estimate("device_train_microbatch_size=auto", "fsdp_config.activation_cpu_offload=true", gib=80)
+    assert offloaded.microbatch_tokens == 1024
+
+
 def test_a_preference_pair_is_never_split(estimate):
     assert (estimate().microbatch_tokens, estimate("objective.name=dpo").microbatch_tokens) == (1024, 2048)
 

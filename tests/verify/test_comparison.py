@@ -49,3 +49,9 @@ def test_the_reference_imports_nothing_from_llmft():
     imports = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
     assert imports
     assert not any("llmft" in line or "from ." in line for line in imports)
+
+
+def test_several_nodes_are_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "16")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    llmft("verify", recipe_for("llama")).refused("one machine", "--nproc 16")
