@@ -110,10 +110,10 @@ class Sharded:
 
     def before_forward(self, group: int) -> None:
         for unit in self._units[group]:
-            if not unit.is_gathered:  # one gather's buffer is freed only once the next has begun
+            if not unit.is_gathered:  # one gather's buffer is freed only once the next is copied out
                 self._receive(unit)
-                self._ledger.add("buffers", -self._gather_buffer)
                 self._ledger.add("buffers", unit.size)
+                self._ledger.add("buffers", -self._gather_buffer)
                 self._gather_buffer, unit.is_gathered = unit.size, True
         if group == ROOT:
             self.before_forward(_EMBEDDING)

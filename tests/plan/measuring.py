@@ -132,7 +132,7 @@ def main():
             os.chdir(tempfile.mkdtemp(dir=root))
             plan, tracked = measuring.planned_and_tracked(model, ranks, overrides)
             planned = plan["peak_bytes_per_rank"]
-            figures = f"{planned / 2**20:.1f} | {tracked / 2**20:.1f} | {planned / tracked - 1:+.1%}"
+            figures = f"{planned / 2**20:.1f} | {tracked / 2**20:.1f} | {planned / tracked - 1:+z.1%}"
             print(f"| {name} | {family} | {ranks} | {figures} |", flush=True)
 
 
