@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from llmft import console
 from llmft.builder.model import Blueprint
+from llmft.builder.sizing import KEPT_WIDTHS
 from llmft.config.recipe import Recipe
 from llmft.data.preparing import Data
 from llmft.errors import ModelError, RecipeError
@@ -97,9 +98,9 @@ def warn_of_untrained_tokens(blueprint: Blueprint, trainable: set[str], tokenize
 
 
 def _key_share(config: Any) -> float:
-    """A token's keys and values, over the twenty or so widths that a block keeps of it for backward."""
+    """A token's keys and values, over all that a block keeps of it for backward."""
     heads = getattr(config, "num_attention_heads", None) or 1
-    return 2 * (getattr(config, "num_key_value_heads", None) or heads) / heads / 20
+    return 2 * (getattr(config, "num_key_value_heads", None) or heads) / heads / KEPT_WIDTHS
 
 
 def _ropes(config: Any) -> list[dict[str, Any]]:

@@ -13,6 +13,7 @@ from llmft.examples import Tokens
 from llmft.microbatch import Format
 from llmft.packing import lay_out
 
+KEPT_WIDTHS = 20  # roughly what a block keeps of each token for backward, in hidden sizes
 _CPU_ACTIVATION_BYTES = 3584 << 20
 _MOST_CPU_TOKENS = 4096  # a CPU multiplies no faster beyond 1,000 or so, but each microbatch repeats a shared prefix
 USABLE_SHARE = 0.85  # the rest is for fragmentation, the CUDA context and NCCL
@@ -48,9 +49,9 @@ def may_grow(recipe: Recipe) -> bool:
 
 
 def cpu_tokens(config: PreTrainedConfig, longest: int) -> int:
-    """From the model's shape, never from free memory. A block keeps twenty or so fp32 widths of each token."""
+    """From the model's shape, never from free memory."""
     text = config.get_text_config()
-    token_bytes = 20 * 4 * getattr(text, "hidden_size", 1) * getattr(text, "num_hidden_layers", 1)
+    token_bytes = KEPT_WIDTHS * 4 * getattr(text, "hidden_size", 1) * getattr(text, "num_hidden_layers", 1)
     return max(min(_CPU_ACTIVATION_BYTES // token_bytes // 256 * 256, _MOST_CPU_TOKENS), longest)
 
 

@@ -19,9 +19,10 @@ def run_training(recipe: Recipe, nproc: int | None) -> str:
 
 def run_verification(recipe: Recipe, nproc: int | None) -> bool:
     check_model_paths(recipe)
-    if os.environ.get("LOCAL_WORLD_SIZE", world_size := os.environ.get("WORLD_SIZE")) != world_size:
+    world_size = os.environ.get("WORLD_SIZE")
+    if os.environ.get("LOCAL_WORLD_SIZE", world_size) != world_size:
         raise RecipeError(f"verify runs on one machine. Without torchrun, --nproc {world_size} tries the same layout.")
-    if nproc is None and "WORLD_SIZE" not in os.environ:
+    if nproc is None and world_size is None:
         nproc = recipe.tp_config.tensor_parallel_degree * recipe.pp_config.pipeline_parallel_degree
         if fsdp := recipe.fsdp_config:
             shards = fsdp.data_parallel_shard_degree

@@ -141,7 +141,7 @@ def _written_out(
     sinks: Tensor | None,
 ) -> Tensor:
     """Attention with a soft cap or sinks, which SDPA does not have."""
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    key, value = kernels.ungrouped(query, key, value)
     scores = query @ key.mT * (scaling or query.shape[-1] ** -0.5)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap

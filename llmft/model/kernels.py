@@ -54,9 +54,15 @@ def attention(
     if query.is_cpu:
         return run(query, key, value, scale=scale, enable_gqa=query.shape[1] != key.shape[1])
     # With grouped heads and a mask, or in fp32, CUDA would keep the whole score matrix. cuDNN plans each length anew.
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    key, value = ungrouped(query, key, value)
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         return run(query, key, value, scale=scale)
+
+
+def ungrouped(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Keys and values with a head for each of the query's."""
+    repeats = query.shape[1] // key.shape[1]
+    return key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
 
 
 def flash_attention(
