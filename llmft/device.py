@@ -1,7 +1,8 @@
-"""All that differs between a CPU and a GPU, apart from the kernels in `model/kernels.py`."""
+"""All that differs between a CPU and a GPU, apart from the kernels in `model/kernels/`."""
 
 import ctypes
 import gc
+import math
 import os
 import platform
 import resource
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 
 import torch
 
+from llmft import console
 from llmft.errors import LayoutError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -31,6 +33,12 @@ def claim_device(local_rank: int) -> torch.device:
         return torch.device("cpu")
     if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > visible_gpus():
         raise LayoutError(f"there are more ranks on this node than its {visible_gpus()} GPUs. Start fewer.")
+    # Rows differ in length from step to step. Without this, the blocks that one length frees suit no other.
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    # cuBLAS would add up the parts of a long sum, such as an adapter's gradient over all tokens, in 16 bits.
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     make_current(device := torch.device("cuda", local_rank))
     return device
 
@@ -44,13 +52,30 @@ def backend_for(device: torch.device) -> str:
     return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
 
 
+def has_bf16(device: torch.device) -> bool:
+    """In hardware, on a GPU. T4 and V100 have none."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def compute_dtype(precision: str | None, device: torch.device) -> torch.dtype:
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if precision is None:
-        return torch.bfloat16 if has_bf16 else torch.float32
-    if precision == "amp_bf16" and device.type == "cuda" and not has_bf16:
-        raise LayoutError("precision: this GPU has no bf16. Set precision: amp_fp16.")
-    return DTYPES[precision.removeprefix("amp_")]
+        return torch.bfloat16 if has_bf16(device) else torch.float32
+    dtype = DTYPES[precision.removeprefix("amp_")]
+    if dtype == torch.bfloat16 and device.type == "cuda" and not has_bf16(device):
+        raise LayoutError("precision: this GPU has no bf16. Set it to fp16.")
+    return dtype
+
+
+def advise_fp16(precision: str | None, device: torch.device, setting: str) -> None:
+    """fp16 overflows in some models and changes the results of all, so it is never chosen unasked."""
+    if precision is None and device.type == "cuda" and not has_bf16(device):
+        console.notice(f"this GPU has no bf16, so it computes in fp32; {setting} is faster and takes half the memory")
+
+
+def working_dtype(inputs: torch.Tensor) -> torch.dtype:
+    """The type in which a matmul with these inputs would run."""
+    device = inputs.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
@@ -114,6 +139,13 @@ def _allocator_of(device: torch.device) -> ctypes.CDLL | None:
 def dedicated_memory(device: torch.device) -> int | None:
     """The bytes that a rank can count on, or None on a CPU, whose memory is shared with everything else."""
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+
+def available_memory(device: torch.device) -> float:
+    """What this process holds of a GPU and what is still free: the total, less other programs, CUDA and NCCL."""
+    if device.type != "cuda":
+        return math.inf
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
 
 
 def peak_memory(device: torch.device) -> int:

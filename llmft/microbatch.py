@@ -19,11 +19,18 @@ class Format:
     whole_sequences: bool = False
     """Also run the tokens that predict no target, for a loss or a position encoding that depends on them."""
     length_multiple: int = 1
-    same_shapes: bool = False
-    """All of a step's microbatches have one shape, as a pipeline needs."""
-    fewest_microbatches: int = 1
+    pipeline_stages: int = 1
     most_examples: int | None = None
     """In one microbatch."""
+
+    @property
+    def same_shapes(self) -> bool:
+        """Whether all of a step's microbatches have one shape, as a pipeline needs."""
+        return self.pipeline_stages > 1
+
+    @property
+    def fewest_microbatches(self) -> int:
+        return 2 * self.pipeline_stages if self.pipeline_stages > 1 else 1
 
 
 @dataclass(frozen=True)

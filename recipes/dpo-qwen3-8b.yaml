@@ -2,7 +2,7 @@
 #
 # First: llmft export-hf runs/lora-qwen3-8b sft-adapter --adapter
 #
-# llmft plan --world-size 1 --memory 40 predicts: fits, from 19 GiB a GPU; checkpoints of 499.5 MiB.
+# llmft plan --world-size 1 --memory 40 predicts: fits, from 18 GiB a GPU; checkpoints of 499.5 MiB.
 
 model:
   pretrained_model_name_or_path: Qwen/Qwen3-8B
@@ -20,4 +20,4 @@ optimizer: {lr: 5.0e-6}
 scheduler: {name: cosine_with_warmup, t_warmup: 0.1dur, alpha_f: 0.1}
 algorithms:
   gradient_clipping: {clipping_threshold: 1.0}
-activation_checkpointing: true
+activation_checkpointing: auto

@@ -17,5 +17,5 @@ algorithms:
   gradient_clipping: {clipping_threshold: 1.0}
 
 fsdp_config: {}
-activation_checkpointing: true
+activation_checkpointing: auto
 save_num_checkpoints_to_keep: 1   # each takes 12 bytes a parameter

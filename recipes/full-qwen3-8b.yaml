@@ -18,5 +18,5 @@ algorithms:
   gradient_clipping: {clipping_threshold: 1.0}
 
 fsdp_config: {}         # weights, gradients and AdamW take 16 bytes a parameter, split over the GPUs
-activation_checkpointing: true
+activation_checkpointing: auto
 save_num_checkpoints_to_keep: 1   # each takes 12 bytes a parameter

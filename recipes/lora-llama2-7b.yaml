@@ -28,7 +28,7 @@ max_duration: 2ep
 global_train_batch_size: 64        # examples in a step, over all GPUs
 device_train_microbatch_size: auto # as large as fits; it never changes the result
 precision: amp_bf16
-activation_checkpointing: true     # slower, and far less memory
+activation_checkpointing: auto     # recompute only as many blocks as memory demands
 
 optimizer:
   name: adamw

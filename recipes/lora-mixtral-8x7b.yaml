@@ -1,6 +1,6 @@
 # Mixtral 8x7B with LoRA, and tensor and sequence parallelism over 4 GPUs.
 #
-# llmft plan --world-size 4 --memory 40 predicts: fits, from 24 GiB a GPU; checkpoints of 156.0 MiB.
+# llmft plan --world-size 4 --memory 40 predicts: fits, from 23 GiB a GPU; checkpoints of 156.0 MiB.
 
 model:
   pretrained_model_name_or_path: mistralai/Mixtral-8x7B-v0.1
@@ -25,4 +25,4 @@ tp_config:
   tensor_parallel_degree: 4   # splits the heads and every expert
   sequence_parallel: true     # and the tokens between the layers
 fsdp_config: {}               # on 8 or more GPUs, also shards across the groups of 4
-activation_checkpointing: true
+activation_checkpointing: auto

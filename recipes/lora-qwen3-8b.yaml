@@ -1,6 +1,6 @@
 # Qwen3 8B with LoRA on chats, on one GPU or with DDP on several.
 #
-# llmft plan --world-size 1 --memory 40 predicts: fits, from 19 GiB a GPU; checkpoints of 499.5 MiB.
+# llmft plan --world-size 1 --memory 40 predicts: fits, from 18 GiB a GPU; checkpoints of 499.5 MiB.
 
 model:
   pretrained_model_name_or_path: Qwen/Qwen3-8B
@@ -18,4 +18,4 @@ optimizer: {lr: 2.0e-4}
 scheduler: {name: cosine_with_warmup, t_warmup: 0.03dur, alpha_f: 0.1}
 algorithms:
   gradient_clipping: {clipping_threshold: 1.0}
-activation_checkpointing: true
+activation_checkpointing: auto

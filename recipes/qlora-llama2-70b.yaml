@@ -20,4 +20,4 @@ algorithms:
   gradient_clipping: {clipping_threshold: 1.0}
 
 fsdp_config: {}
-activation_checkpointing: true
+activation_checkpointing: auto

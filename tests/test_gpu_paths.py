@@ -1,46 +1,18 @@
-"""The code that only a GPU reaches, run on a CPU: stand-ins report the memory and play the flash kernel."""
+"""The code that only a GPU reaches, run on a CPU: stand-ins report the memory and play the attention kernels."""
 
-from itertools import pairwise
 from unittest.mock import patch
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from llmft import device
-from llmft.model import kernels
-from tests.support.reference import LORA, assert_parity
-from tests.support.running import command_line
-from tests.test_parity import LAYOUTS
+from llmft.builder import sizing
+from tests.support.reference import LORA, assert_parity, write_recipe
+from tests.support.running import command_line, on_ranks, write_jsonl
+from tests.support.stand_ins import GIB, command_as_on_a_gpu
+from tests.test_parity import FSDP, LAYOUTS, PP
 
-GIB = 2**30
-
-
-def portable_varlen(query, key, value, query_ends, key_ends, max_q, max_k, *, scale, aligns_ends=True, **options):
-    """What torch documents for `varlen_attn` with a causal window."""
-    assert options == {"window_size": (-1, 0), "enable_gqa": True}
-    assert query_ends.dtype == key_ends.dtype == torch.int32
-    assert (query_ends[-1], key_ends[-1]) == (len(query), len(key))
-    assert query_ends.diff().max() <= max_q and key_ends.diff().max() <= max_k
-    outputs = []
-    for own, seen in zip(pairwise(query_ends.tolist()), pairwise(key_ends.tolist()), strict=True):
-        q, k, v = (x[slice(*run)].transpose(0, 1) for x, run in ((query, own), (key, seen), (value, seen)))
-        mask = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).tril((k.shape[1] - q.shape[1]) * aligns_ends)
-        outputs.append(F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(0, 1))
-    return torch.cat(outputs)
-
-
-def command_as_on_a_gpu(*arguments):
-    """With room to spare, so that the microbatch grows and the base stays gathered."""
-    with (
-        patch.multiple(device, dedicated_memory=lambda _: 80 * GIB, restart_peak_memory=lambda _: 0),
-        patch.object(device, "peak_memory", side_effect=range(GIB, 60 * GIB, GIB)) as trials,
-        patch.object(kernels, "has_flash_attention", return_value=True),
-        patch.object(kernels, "varlen_attn", side_effect=portable_varlen) as kernel,
-        pytest.raises(SystemExit) as ending,
-    ):
-        command_line(*arguments)
-    assert ending.value.code == 0 and trials.called and kernel.called
+AUTO = "device_train_microbatch_size=auto"
 
 
 @pytest.mark.parametrize(
@@ -48,27 +20,107 @@ def command_as_on_a_gpu(*arguments):
 )
 def test_trial_microbatches_and_the_flash_layout_leave_the_result_alone(tiny, layout, lora):
     ranks, *overrides = LAYOUTS[layout]
-    overrides.append("device_train_microbatch_size=auto")
-    result = assert_parity(tiny(), lora, *overrides, ranks=ranks, command=command_as_on_a_gpu)
+    result = assert_parity(tiny(), lora, *overrides, AUTO, ranks=ranks, command=command_as_on_a_gpu)
     assert ("base kept gathered" in result.stdout) == ("fsdp" in layout and lora is not None)
+    assert ("checkpointing in 0 of" in result.stdout) == ("activation_checkpointing=true" not in overrides)
 
 
-@pytest.mark.parametrize("aligns_ends", [True, False])
-def test_the_start_up_check_catches_a_kernel_that_ignores_the_shared_prefix(aligns_ends):
-    def kernel(*args, **options):
-        return portable_varlen(*args, **options, aligns_ends=aligns_ends)
-
-    with patch.object(kernels, "varlen_attn", kernel):
-        assert kernels._flash_matches(torch.device("cpu"), torch.bfloat16, 8, 2, 64) == aligns_ends
+EXPERTS = LORA | {"target_modules": ["q_proj", "w1", "w2", "w3"]}
 
 
-class NotOnCpu(torch.Tensor):
-    is_cpu = False
+@pytest.mark.parametrize(
+    ("family", "settings", "lora", "kernels"),
+    [
+        ("mistral", {}, LORA, ["FLASH"]),
+        ("gemma2", {}, LORA, ["FLEX"]),
+        ("gpt_oss", {}, None, ["FLEX", "GROUPED_MATMUL"]),
+        ("mixtral", {}, EXPERTS, ["FLASH", "GROUPED_MATMUL"]),
+    ],
+    ids=["window", "soft cap", "sinks", "experts"],
+)
+def test_what_needs_a_special_kernel_gets_it(tiny, family, settings, lora, kernels):
+    result = assert_parity(tiny(family, **settings), lora, AUTO, command=command_as_on_a_gpu)
+    assert f"kernels used: {kernels}" in result.stdout
 
 
-@pytest.mark.parametrize("visible", [None, torch.ones(7, 7, dtype=torch.bool).tril().triu(-2)], ids=["all", "window"])
-def test_attention_with_repeated_heads_equals_attention_with_grouped_ones(visible):
-    generator = torch.Generator().manual_seed(0)
-    query, key, value = (torch.randn(1, heads, 7, 8, generator=generator) for heads in (6, 2, 2))
-    found = kernels.attention(query.as_subclass(NotOnCpu), key, value, visible, 0.0, 0.3)
-    torch.testing.assert_close(found.as_subclass(torch.Tensor), kernels.attention(query, key, value, visible, 0.0, 0.3))
+def command_with_room_for(blocks, *arguments):
+    """A GPU on which one example takes 1 GiB for each block that is not recomputed, and 1 GiB besides."""
+    measure, peak = sizing._Trials.headroom_after, [0]
+    room = (blocks + 1.5) * GIB
+
+    def headroom_after(trials, examples):
+        recomputation = trials.model.recomputation
+        peak[0] = examples * (1 + recomputation.blocks - recomputation.recomputed) * GIB
+        assert peak[0] <= room + GIB, "a trial would have run out of memory"
+        print("trial", examples, trials.lengths)
+        return measure(trials, examples)
+
+    with (
+        patch.multiple(device, restart_peak_memory=lambda _: 0, peak_memory=lambda _: peak[0]),
+        patch.object(device, "dedicated_memory", lambda _: room / sizing.USABLE_SHARE),
+        patch.object(sizing._Trials, "headroom_after", headroom_after),
+    ):
+        command_line(*arguments)
+
+
+def with_room_for_three(*arguments):
+    command_with_room_for(3, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overrides", "expected"),
+    [(1, [], "5 of 8 blocks"), (2, [FSDP], "5 of 8 blocks"), (2, [PP], "1 of 4 blocks of the first stage")],
+)
+def test_by_default_only_as_many_blocks_are_recomputed_as_memory_demands(tiny, ranks, overrides, expected):
+    folder = tiny(num_hidden_layers=8)
+    result = assert_parity(folder, LORA, AUTO, *overrides, ranks=ranks, command=with_room_for_three)
+    assert f"activation checkpointing in {expected}" in result.stdout
+
+
+def test_the_trial_for_preference_pairs_is_a_pair(tiny):
+    recipe = write_recipe(tiny(), objective={"name": "dpo"}, max_duration="1ba", max_seq_len=32)
+    write_jsonl("train.jsonl", [{"prompt": "a", "chosen": "b" * 27, "rejected": "c" * 25}] * 5)
+    assert "trial 1 (30, 30)" in on_ranks(with_room_for_three, "train", recipe, AUTO).ok().stdout
+
+
+def test_a_microbatch_stops_growing_where_that_gains_nothing(tiny):
+    rows = [{"prompt": "a", "response": "b" * 997}] * 40
+    recipe = write_recipe(tiny(), rows=rows, max_duration="1ba", max_seq_len=1000, global_train_batch_size=40)
+    assert "up to 16,000 tokens" in on_ranks(command_as_on_a_gpu, "train", recipe, AUTO).ok().stdout
+
+
+@pytest.fixture
+def old_gpu():
+    with patch.object(torch.cuda, "is_bf16_supported", return_value=False):
+        yield torch.device("cuda")
+
+
+def test_a_gpu_without_bf16_stays_in_fp32_and_says_what_is_faster(old_gpu, capsys):
+    assert (device.compute_dtype(None, old_gpu), device.compute_dtype("fp16", old_gpu)) == (
+        torch.float32,
+        torch.float16,
+    )
+    device.advise_fp16("amp_fp16", old_gpu, "this")
+    assert not capsys.readouterr().err
+    device.advise_fp16(None, old_gpu, "precision: amp_fp16")
+    assert "precision: amp_fp16 is faster" in capsys.readouterr().err
+
+
+def claim_a_gpu(setting):
+    import os
+
+    os.environ.update(setting)
+    with patch.multiple(device, visible_gpus=lambda: 1, make_current=lambda _: None):
+        device.claim_device(0)
+    assert not torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+    print(os.environ.get("PYTORCH_CUDA_ALLOC_CONF"))
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [({}, "expandable_segments:True"), ({"PYTORCH_ALLOC_CONF": "max_split_size_mb:64"}, "None")],
+)
+def test_cudas_segments_expand_unless_the_user_has_tuned_the_allocator(monkeypatch, setting, expected):
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        monkeypatch.delenv(name, raising=False)
+    assert on_ranks(claim_a_gpu, setting).ok().stdout.strip() == expected

@@ -54,8 +54,7 @@ def choose_format(recipe: Recipe, blueprint: Blueprint, degrees: Degrees, longes
         shared_token_cost=_key_share(blueprint.base.config.get_text_config()) if shares else 0.0,
         whole_sequences=switches or per_token_loss,
         length_multiple=1 if switches and not blueprint.shortcuts.packs else 8 * degrees.tensor,
-        same_shapes=degrees.pipeline > 1,
-        fewest_microbatches=degrees.pipeline if degrees.pipeline == 1 else 2 * degrees.pipeline,
+        pipeline_stages=degrees.pipeline,
         most_examples=1 if switches else None,
     )
 

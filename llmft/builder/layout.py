@@ -14,9 +14,11 @@ from llmft.model.base import Base
 from llmft.model.probing import Twin, quietly, twin_shortcuts
 from llmft.model.scorer import Scorer, Shortcuts
 from llmft.model.skeleton import block_list
+from llmft.model.speedups import attention_that_keeps_scores
 from llmft.parallel import blocks as each_block
 from llmft.parallel import pipeline, tensor
 from llmft.parallel.fsdp import Sharding, shard_model
+from llmft.parallel.offloading import offload_activations
 from llmft.parallel.parameters import LocalParameters
 from llmft.parallel.passes import Passes
 from llmft.parallel.wrapping import wrap_forward
@@ -31,18 +33,21 @@ class _Parts:
 
 
 def lay_out_model(
-    scorer: Scorer, twin: Twin | None, recipe: Recipe, topology: Topology, dtype: torch.dtype
-) -> tuple[Passes, LocalParameters]:
-    """Pipeline split, tensor parallelism, compilation, recomputation, offload and FSDP, in that order, all on meta."""
+    scorer: Scorer, twin: Twin | None, head_cost: float, recipe: Recipe, topology: Topology, dtype: torch.dtype
+) -> tuple[Passes, LocalParameters, each_block.Recomputation]:
+    """Pipeline split, tensor parallelism, compilation, recomputation, offload and FSDP, in that order, all on meta.
+
+    No block is recomputed yet: how many must be is found out once the weights are there.
+    """
     fsdp = recipe.fsdp_config
-    parts = _split(scorer, twin, recipe, topology)
-    for block in parts.blocks:
-        if recipe.compile:
-            each_block.compile_block(block)
-        if recipe.recomputes_activations:
-            each_block.recompute_in_backward(block)
-        if fsdp and fsdp.activation_cpu_offload:
-            each_block.offload_activations(block)
+    for layer in attention_that_keeps_scores(scorer.transformer, scorer.shortcuts, topology.device.type == "cuda"):
+        each_block.recompute_in_backward(layer)
+    parts = _split(scorer, twin, head_cost, recipe, topology)
+    for block in parts.blocks if recipe.compile else ():
+        each_block.compile_block(block)
+    recomputation = each_block.Recomputation(parts.blocks, kept=len(parts.blocks))
+    if fsdp and fsdp.activation_cpu_offload:
+        offload_activations(parts.blocks)
     sharding = Sharding()
     if fsdp and (topology.degrees.shard > 1 or fsdp.cpu_offload):
         embedding = scorer.transformer.get_input_embeddings()
@@ -51,7 +56,7 @@ def lay_out_model(
     shared = parts.stage.on_every_stage if parts.stage else set()
     parameters = LocalParameters(dict(scorer.model.named_parameters()), parts.splits, shared, topology)
     hidden_dtype = dtype if recipe.model.uses_lora else torch.float32
-    return _passes(scorer, parts, topology, dtype, sharding, hidden_dtype), parameters
+    return _passes(scorer, parts, topology, dtype, sharding, hidden_dtype), parameters, recomputation
 
 
 def check_layout_is_possible(recipe: Recipe, base: Base, transformer: torch.nn.Module, degrees: Degrees) -> None:
@@ -64,7 +69,7 @@ def check_layout_is_possible(recipe: Recipe, base: Base, transformer: torch.nn.M
             raise LayoutError(f"{pipeline.KEY}: only 1 works with model.router_aux_loss_coef. Remove one of the two.")
 
 
-def prove_layout(twin: Twin | None, shortcuts: Shortcuts, recipe: Recipe, topology: Topology) -> None:
+def prove_layout(twin: Twin | None, shortcuts: Shortcuts, head_cost: float, recipe: Recipe, topology: Topology) -> None:
     """Tensor and pipeline parallelism reach into the model, so the twin runs under them first. Collective."""
     degrees = topology.degrees
     keys = [key for key, degree in ((tensor.KEY, degrees.tensor), (pipeline.KEY, degrees.pipeline)) if degree > 1]
@@ -78,7 +83,8 @@ def prove_layout(twin: Twin | None, shortcuts: Shortcuts, recipe: Recipe, topolo
     try:
         with quietly(), devices.exact_fp32():
             scorer = twin.scorer(twin_shortcuts(twin, shortcuts)).to(topology.device)
-            passes = _passes(scorer, _split(scorer, twin, recipe, topology), topology, torch.float32, Sharding())
+            parts = _split(scorer, twin, head_cost, recipe, topology)
+            passes = _passes(scorer, parts, topology, torch.float32, Sharding())
             passes.infer([microbatch], lambda _, scores: found.append(scores.log_probs.cpu()))
     except (RuntimeError, TypeError, ValueError, AttributeError, IndexError, KeyError) as error:
         if isinstance(error, torch.distributed.DistError) or devices.is_out_of_memory(error):  # not the model's fault
@@ -89,12 +95,12 @@ def prove_layout(twin: Twin | None, shortcuts: Shortcuts, recipe: Recipe, topolo
         raise LayoutError(f"{refusal} gives other results when split. Use fsdp_config instead.")
 
 
-def _split(scorer: Scorer, twin: Twin | None, recipe: Recipe, topology: Topology) -> _Parts:
+def _split(scorer: Scorer, twin: Twin | None, head_cost: float, recipe: Recipe, topology: Topology) -> _Parts:
     all_blocks = block_list(scorer.transformer)
     blocks, stage, splits = list(all_blocks), None, {}
     if topology.degrees.pipeline > 1:
         returns_tuple = bool(twin and twin.blocks_return_tuples)
-        stage = pipeline.cut_stage(scorer.model, scorer.transformer, all_blocks, topology, returns_tuple)
+        stage = pipeline.cut_stage(scorer.model, scorer.transformer, all_blocks, topology, returns_tuple, head_cost)
         wrap_forward(scorer, partial(pipeline.end_with_stage, stage))
         blocks = stage.blocks
     if topology.mesh is not None and topology.degrees.tensor > 1:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from peft import LoraConfig
+from transformers import PreTrainedConfig
 
 from llmft import console
 from llmft import device as devices
@@ -13,15 +14,21 @@ from llmft.config.recipe import Recipe
 from llmft.errors import RecipeError
 from llmft.model.base import Base
 from llmft.model.initial_values import InitialValues
+from llmft.model.kernels import Kernels
 from llmft.model.lora import adapter_repository, lora_config, train_new_tokens
 from llmft.model.probing import Twin, prove_shortcuts
 from llmft.model.quantizing import quantize_layers
 from llmft.model.scorer import Scorer, Shortcuts
 from llmft.model.skeleton import Skeleton, block_list, build_skeleton, meta_model
+from llmft.model.speedups import replace_forwards
 from llmft.optim.optimizer import check_patterns_match
+from llmft.parallel.blocks import Recomputation
 from llmft.parallel.parameters import LocalParameters, local
 from llmft.parallel.passes import Passes
+from llmft.parallel.pipeline import head_cost
 from llmft.topology import Degrees, Topology
+
+_SMALLEST_FUSED_ON_CPU = 8192  # width times depth; SmolLM2-135M has twice as much
 
 
 @dataclass(frozen=True)
@@ -34,12 +41,16 @@ class Blueprint:
     new_token_ids: list[int]
     twin: Twin | None
     shortcuts: Shortcuts
+    head_cost: float
+    """The time of the output head, in blocks."""
 
 
 @dataclass(frozen=True)
 class BuiltModel:
     passes: Passes
     parameters: LocalParameters
+    recomputation: Recomputation
+    kernels: Kernels
     trainable_shapes: dict[str, tuple[int, ...]]
     """Whole shapes, over all stages."""
     total_parameters: int
@@ -67,13 +78,23 @@ def draw_blueprint(
         train_new_tokens(lora, plain, new_ids)
 
     twin = Twin.of(base, degrees.tensor)
-    blocks = block_list(plain)
-    runs_plainly = degrees.tensor == degrees.pipeline == 1 and not (recipe.compile or recipe.model.router_aux_loss_coef)
-    has_mlp = len(blocks) > 0 and hasattr(blocks[-1], "mlp")
-    shortcuts, notices = prove_shortcuts(base, twin, may_trim=runs_plainly and has_mlp)
+    shortcuts, notices = prove_shortcuts(base, twin)
     for notice in notices:
         console.notice(notice)
-    return Blueprint(base, lora, max(rows, max(new_ids, default=0) + 1), new_ids, twin, shortcuts)
+    cost = head_cost(plain, block_list(plain)) if degrees.pipeline > 1 else 0.0
+    return Blueprint(base, lora, max(rows, max(new_ids, default=0) + 1), new_ids, twin, shortcuts, cost)
+
+
+def fusing_pays(config: PreTrainedConfig, is_gpu: bool) -> bool:
+    """A CPU takes half a minute to compile the fused kernels, in which a toy model would have finished."""
+    text = config.get_text_config()
+    return is_gpu or getattr(text, "hidden_size", 0) * getattr(text, "num_hidden_layers", 0) >= _SMALLEST_FUSED_ON_CPU
+
+
+def make_scorer(recipe: Recipe, blueprint: Blueprint, skeleton: Skeleton, kernels: Kernels) -> Scorer:
+    replace_forwards(skeleton.transformer, blueprint.shortcuts, kernels, recipe.compile)
+    balances_experts = recipe.model.router_aux_loss_coef > 0
+    return Scorer(skeleton.model, skeleton.transformer, blueprint.shortcuts, kernels, balances_experts).train()
 
 
 def make_skeleton(recipe: Recipe, blueprint: Blueprint, dtype: torch.dtype, with_weights: bool) -> Skeleton:
@@ -105,7 +126,7 @@ def make_skeleton(recipe: Recipe, blueprint: Blueprint, dtype: torch.dtype, with
 
 def build_model(recipe: Recipe, blueprint: Blueprint, topology: Topology) -> BuiltModel:
     dtype = devices.compute_dtype(recipe.precision, topology.device)
-    prove_layout(blueprint.twin, blueprint.shortcuts, recipe, topology)
+    prove_layout(blueprint.twin, blueprint.shortcuts, blueprint.head_cost, recipe, topology)
     skeleton = make_skeleton(recipe, blueprint, dtype, with_weights=True)
     shapes = {name: tuple(p.shape) for name, p in skeleton.model.named_parameters() if p.requires_grad}
     total = sum(parameter.numel() for parameter in skeleton.model.parameters())
@@ -114,8 +135,15 @@ def build_model(recipe: Recipe, blueprint: Blueprint, topology: Topology) -> Bui
     adapter = adapter_repository(recipe.model)
     values = InitialValues(blueprint.base, skeleton, recipe.seed, blueprint.lora, adapter, blueprint.new_token_ids)
     changed = values.replaced_base_weights()
-    scorer = Scorer(skeleton.model, skeleton.transformer, blueprint.shortcuts, recipe.model.router_aux_loss_coef > 0)
-    passes, parameters = lay_out_model(scorer.train(), blueprint.twin, recipe, topology, dtype)
+    kernels = Kernels()
+    if recipe.kernels == "auto":
+        kernels = Kernels.for_device(
+            topology.device, fusing_pays(blueprint.base.config, topology.device.type == "cuda")
+        )
+    scorer = make_scorer(recipe, blueprint, skeleton, kernels)
+    passes, parameters, recomputation = lay_out_model(
+        scorer, blueprint.twin, blueprint.head_cost, recipe, topology, dtype
+    )
 
     parameters.allocate(offloads=bool(recipe.fsdp_config and recipe.fsdp_config.cpu_offload))
     values.fill({name: parameters.shard(name) for name in parameters.by_name}, topology.device)
@@ -125,4 +153,4 @@ def build_model(recipe: Recipe, blueprint: Blueprint, topology: Topology) -> Bui
     tensors = [*skeleton.model.named_parameters(), *skeleton.model.named_buffers()]
     assert not (left := [name for name, tensor in tensors if local(tensor).is_meta]), f"still on meta: {left}"
     topology.channel.barrier()  # ranks download and read at different speeds, which must not count as a hung step
-    return BuiltModel(passes, parameters, shapes, total, changed)
+    return BuiltModel(passes, parameters, recomputation, kernels, shapes, total, changed)

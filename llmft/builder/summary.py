@@ -3,10 +3,12 @@
 import math
 
 from llmft import console
+from llmft import device as devices
 from llmft.builder.model import Blueprint, BuiltModel
 from llmft.config.recipe import Recipe
 from llmft.data.order import StepOrder
 from llmft.data.preparing import Data
+from llmft.model.kernels import FUSED
 from llmft.topology import Degrees
 
 
@@ -32,14 +34,20 @@ def print_summary(
     passes, fsdp = model.passes, recipe.fsdp_config
     trainable, total = sum(map(math.prod, model.trainable_shapes.values())), model.total_parameters
     method = f"{'Q' * bool(recipe.model.quantization)}LoRA r={blueprint.lora.r}" if blueprint.lora else "full fine-tune"
+    recomputes = recipe.recomputation(is_gpu=devices.dedicated_memory(passes.topology.device) is not None)
+    blocks = f"{model.recomputation.recomputed} of {model.recomputation.blocks} blocks"
+    if passes.topology.degrees.pipeline > 1:
+        blocks += " of the first stage"
     options = {
         passes.topology.device.type: True,
         str(passes.dtype).removeprefix("torch."): True,
         "base kept gathered": passes.sharding.keeps_base_gathered,
         "CPU offload": fsdp and fsdp.cpu_offload,
-        "activation checkpointing": recipe.recomputes_activations,
+        f"activation checkpointing in {blocks}": recomputes,
         "activation offload": fsdp and fsdp.activation_cpu_offload,
         "compiled": recipe.compile,
+        "fused kernels": model.kernels.enabled & FUSED,
+        "portable kernels": recipe.kernels == "portable",
     }
     rows = {
         "Model": f"{recipe.model.pretrained_model_name_or_path}, {method}, {recipe.objective.name.upper()}",

@@ -13,7 +13,7 @@ from llmft import device as devices
 from llmft.builder import compatibility, resuming
 from llmft.builder.identity import identify
 from llmft.builder.model import Blueprint, BuiltModel, build_model, draw_blueprint, make_skeleton
-from llmft.builder.sizing import microbatch_tokens
+from llmft.builder.sizing import fit_to_memory
 from llmft.builder.summary import print_summary
 from llmft.checkpoint.reading import open_checkpoint
 from llmft.checkpoint.run_folder import RunFolder
@@ -101,6 +101,7 @@ def _settle(recipe: Recipe, base: Base, folder: RunFolder, topology: Topology) -
     compatibility.check_data_fits(blueprint, data)
     form = compatibility.choose_format(recipe, blueprint, topology.degrees, compatibility.longest_sequence(data))
     dtype = devices.compute_dtype(recipe.precision, topology.device)
+    devices.advise_fp16(recipe.precision, topology.device, "precision: amp_fp16")
     outline = make_skeleton(recipe, blueprint, dtype, with_weights=False)  # a wrong name should not cost a download
     identity = identify(recipe, blueprint, outline, data, earlier.run_id if earlier else None, channel)
 
@@ -120,8 +121,7 @@ def _connect(recipe: Recipe, run: _Run, model: BuiltModel, folder: RunFolder, to
     if topology.is_first and run.blueprint.lora:
         compatibility.warn_of_untrained_tokens(run.blueprint, set(model.trainable_shapes), run.tokenizer, data)
     optimizer = Optimizer(recipe.optimizer, model.parameters.weights)
-    longest = int(data.train.lengths.max())
-    capacity = microbatch_tokens(recipe, run.blueprint.base.config, model, run.form, longest, longest * order.step_size)
+    capacity = fit_to_memory(recipe, run.blueprint.base.config, model, run.form, data.train, order.step_size)
     stream = BatchStream(topology, run.form, capacity)
     eval_capacity = (recipe.device_eval_batch_size or 0) * recipe.seq_len_of(recipe.train_loader) or capacity
     evaluator = Evaluator(recipe, model.passes, replace(stream, capacity=eval_capacity), data.evals)

@@ -15,6 +15,7 @@ from llmft.config.loading import load_recipe
 from llmft.config.paths import check_paths
 from llmft.errors import LlmftError
 from llmft.launch.commands import run_training, run_verification
+from llmft.version import VERSION
 
 app = typer.Typer(
     help="Fine-tune Hugging Face causal language models from a YAML recipe.",
@@ -36,6 +37,28 @@ class Dtype(StrEnum):
     float32 = "float32"
     bfloat16 = "bfloat16"
     float16 = "float16"
+
+
+class Precision(StrEnum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
+RunIn = Annotated[Precision | None, typer.Option("--precision", help="Default: bf16 on GPUs that have it, else fp32.")]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        console.say(f"llmft {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -98,12 +121,23 @@ def verify(
         raise typer.Exit(1)
 
 
+@app.command()
+def doctor(
+    nproc: Annotated[int | None, typer.Option(metavar="N", min=1, help="Default: every GPU, or two CPU ranks.")] = None,
+) -> None:
+    """Check that this machine is fit to train: versions, devices, kernels, ranks and bf16. Downloads nothing."""
+    from llmft.cli.doctor import examine_machine
+
+    if not examine_machine(nproc):
+        raise typer.Exit(1)
+
+
 @app.command("eval")
-def evaluate(source: Trained, overrides: Overrides = None) -> None:
+def evaluate(source: Trained, overrides: Overrides = None, precision: RunIn = None) -> None:
     """Score the trained model on the eval set, beside the base model."""
     from llmft.inference.scoring import compare_with_base
 
-    compare_with_base(source, overrides or [])
+    compare_with_base(source, overrides or [], precision)
 
 
 @app.command()
@@ -111,11 +145,12 @@ def generate(
     source: Trained,
     prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="Default: standard input.")] = None,
     max_new_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The longest answer.")] = 512,
+    precision: RunIn = None,
 ) -> None:
     """Answer a prompt, formatted as in training. With no prompt, chat on the terminal."""
     from llmft.inference.chat import answer_or_chat
 
-    answer_or_chat(source, prompt, max_new_tokens)
+    answer_or_chat(source, prompt, max_new_tokens, precision)
 
 
 @app.command()

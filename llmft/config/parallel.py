@@ -33,7 +33,7 @@ class Fsdp(Section):
     """The number of copies."""
     mixed_precision: Literal["DEFAULT", "PURE", "FULL"] | MixedPrecision = "DEFAULT"
     """`DEFAULT` gathers in `precision` and sums gradients in fp32; `PURE` does both in `precision`, `FULL` in fp32."""
-    activation_checkpointing: bool = False
+    activation_checkpointing: bool | Literal["auto"] | None = None
     """The same as the top-level key."""
     activation_cpu_offload: bool = False
     """Keep the activations saved for backward in host memory."""

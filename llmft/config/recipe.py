@@ -46,8 +46,11 @@ class Recipe(Section):
     """Leave out for DDP."""
     tp_config: TensorParallel = TensorParallel()
     pp_config: PipelineParallel = PipelineParallel()
-    activation_checkpointing: bool = False
-    """Recompute each block in backward: slower, and far less memory."""
+    activation_checkpointing: bool | Literal["auto"] | None = None
+    """Recompute blocks in backward: slower, and far less memory. `auto`, the default on GPUs, recomputes only as many
+    as memory demands. On a CPU the default is `false`."""
+    kernels: Literal["auto", "portable"] = "auto"
+    """`auto` uses each fast kernel that passes its check on the device. `portable` turns them all off."""
     compile: bool = False
     """Run each block through `torch.compile`."""
     share_prefixes: bool = True
@@ -106,9 +109,15 @@ class Recipe(Section):
     def notices(self) -> tuple[str, ...]:
         return self._notices
 
-    @property
-    def recomputes_activations(self) -> bool:
-        return self.activation_checkpointing or bool(self.fsdp_config and self.fsdp_config.activation_checkpointing)
+    def recomputation(self, is_gpu: bool) -> bool | Literal["auto"]:
+        """`activation_checkpointing`, which has two places in a recipe. The one that recomputes more wins."""
+        written = (self.activation_checkpointing, self.fsdp_config and self.fsdp_config.activation_checkpointing)
+        if True in written:
+            return True
+        if "auto" in written or (is_gpu and False not in written):
+            # Offloaded activations look free to a GPU, and would fill the host.
+            return True if self.fsdp_config and self.fsdp_config.activation_cpu_offload else "auto"
+        return False
 
     def seq_len_of(self, loader: Loader) -> int:
         return loader.dataset.max_seq_len or self.max_seq_len

@@ -2,13 +2,16 @@
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import count, pairwise
 
 from llmft.examples import Example
 from llmft.microbatch import Format
 from llmft.packing import SHORTEST_SHARED, common_prefix, computed_tokens
+
+_PASS_OVERHEAD = 256  # what a pass costs however short it is, in tokens
 
 Hand = list[int]
 """The places, in the step, of one microbatch's examples."""
@@ -33,18 +36,39 @@ def deal(examples: Sequence[Example], ranks: int, capacity: int, form: Format) -
         has_room = tokens + form.shared_token_cost * shared <= capacity
         return len(hand) <= 1 or (has_room and len(hand) <= (form.most_examples or len(hand)))
 
-    needed = len(line.cut(capacity))
-    at_least = math.ceil(computed_tokens(examples, form) / capacity) if form.packed else needed
-    for rounds in count(max(math.ceil(min(at_least, needed) / ranks), form.fewest_microbatches)):
+    def best_split(rounds: int) -> list[tuple[int, Hand]] | None:
+        """Into `rounds` microbatches a rank, each with its tokens, largest first. None if they would not fit."""
         fitting = []
         for hands in (line.cut_into(rounds * ranks), _longest_first(sizes, rounds * ranks)):
             by_cost = sorted(((cost(hand), hand) for hand in hands), reverse=True)
             if len(hands) <= rounds * ranks and all(fits(hand, tokens) for tokens, hand in by_cost):
-                # Ranks wait for each other in every round under FSDP, so a round takes as long as its largest.
-                fitting.append((sum(tokens for tokens, _ in by_cost[::ranks]), [hand for _, hand in by_cost]))
-        if fitting:
-            return _to_ranks(min(fitting)[1], ranks, rounds)
-    raise AssertionError("unreachable: one example in each microbatch always fits")
+                fitting.append(by_cost)
+        # Ranks wait for each other in every round under FSDP, so a round takes as long as its largest.
+        return min(fitting, key=lambda split: (sum(t for t, _ in split[::ranks]), [h for _, h in split]), default=None)
+
+    needed = len(line.cut(capacity))
+    at_least = math.ceil(computed_tokens(examples, form) / capacity) if form.packed else needed
+    fewest = max(math.ceil(min(at_least, needed) / ranks), form.fewest_microbatches)
+    split_in = cache(best_split)
+    rounds = next(filter(split_in, count(fewest)))  # one example in each microbatch always fits
+    rounds = quickest_count(rounds, form.pipeline_stages, lambda n: split[0][0] if (split := split_in(n)) else math.inf)
+    return _to_ranks([hand for _, hand in split_in(rounds) or ()], ranks, rounds)
+
+
+def quickest_count(fewest: int, stages: int, largest_of: Callable[[int], float]) -> int:
+    """How many microbatches a rank should run, given the tokens of the largest for each count.
+
+    A pipeline idles while it fills and drains, for as long as `stages - 1` microbatches take. More and smaller ones
+    shorten that, until each pass's overhead, repeated prefixes or padding to the longest example cost more.
+    """
+
+    def duration(microbatches: int) -> float:
+        return (microbatches + stages - 1) * (largest_of(microbatches) + _PASS_OVERHEAD)
+
+    best = fewest
+    while stages > 1 and duration(2 * best) < duration(best):
+        best *= 2
+    return best
 
 
 def _to_ranks(hands: list[Hand], ranks: int, rounds: int) -> list[list[Hand]]:

@@ -10,17 +10,17 @@ from llmft import console
 from llmft.data.prompting import encode_prompt
 from llmft.errors import DataError
 from llmft.inference.generation import greedy
-from llmft.inference.subject import Subject
+from llmft.inference.subject import Subject, inference_dtype
 from llmft.model.probing import quietly
 
 
-def answer_or_chat(source: str, prompt: str | None, most_tokens: int) -> None:
+def answer_or_chat(source: str, prompt: str | None, most_tokens: int, precision: str | None) -> None:
     subject = Subject.at(source)
     if prompt is None and not sys.stdin.isatty():
         prompt = sys.stdin.read().removesuffix("\n")
     if prompt is not None and not prompt.strip():
         raise DataError("the prompt is empty. Give it after SOURCE, or on standard input.")
-    model = subject.load_trained()
+    model = subject.load_trained(inference_dtype(precision))
     if prompt is not None:
         _answer(subject, model, [{"role": "user", "content": prompt}], most_tokens)
         return

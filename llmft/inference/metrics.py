@@ -35,10 +35,10 @@ class _Scored:
 
 
 def measure(
-    model: Any, shortcuts: Shortcuts, subject: Subject, examples: list[Example], exact_match: bool, name: str
+    scorer: Scorer, subject: Subject, examples: list[Example], exact_match: bool, name: str
 ) -> dict[str, float]:
     """For preference pairs: of the chosen answers, and how often they are the likelier per token."""
-    scored = _score(model, shortcuts, examples, f"{name}: scoring")
+    scored = _score(scorer, examples, f"{name}: scoring")
     sequences, firsts = [example[0] for example in examples], [sides[0] for sides in scored]
     loss = -float(np.concatenate([own.log_probs for own in firsts]).mean(dtype=np.float64))
     is_right = [
@@ -48,14 +48,14 @@ def measure(
     if len(examples[0]) == 2:
         metrics["prefers chosen"] = np.mean([a.log_probs.mean() > b.log_probs.mean() for a, b in scored])
     if exact_match:
-        metrics["exact match"] = _exact_match(model, subject, sequences, firsts, f"{name}: generating")
+        metrics["exact match"] = _exact_match(scorer.model, subject, sequences, firsts, f"{name}: generating")
     return metrics
 
 
 @torch.no_grad()
-def _score(model: Any, shortcuts: Shortcuts, examples: list[Example], doing: str) -> list[list[_Scored]]:
-    transformer = model.get_base_model() if hasattr(model, "get_base_model") else model
-    scorer, form = Scorer(model, transformer, shortcuts), Format(packed=shortcuts.packs, whole_sequences=True)
+def _score(scorer: Scorer, examples: list[Example], doing: str) -> list[list[_Scored]]:
+    transformer, shortcuts = scorer.transformer, scorer.shortcuts
+    form = Format(packed=shortcuts.packs, whole_sequences=True)
     hands = [
         [start + place for place in hand]
         for start in range(0, len(examples), _EXAMPLES_DEALT)
@@ -66,7 +66,7 @@ def _score(model: Any, shortcuts: Shortcuts, examples: list[Example], doing: str
     with _attention(transformer, shortcuts):
         for hand in _with_progress(hands, doing):
             microbatch = lay_out([examples[index] for index in hand], hand, form)
-            scores = scorer(microbatch.to(model.device))
+            scores = scorer(microbatch.to(transformer.device))
             log_probs, likeliest = (values.cpu()[microbatch.target_prediction].numpy() for values in scores[:2])
             for sequence in range(microbatch.sequences):
                 own = microbatch.target_sequence.numpy() == sequence

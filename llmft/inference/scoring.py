@@ -13,18 +13,22 @@ from llmft.errors import RecipeError
 from llmft.examples import Example
 from llmft.export.usage import FORMAT_KEYS
 from llmft.inference.metrics import measure
-from llmft.inference.subject import Subject
+from llmft.inference.subject import Subject, inference_dtype
 from llmft.model.base import Base
 from llmft.model.hub import Repository
+from llmft.model.kernels import Kernels
 from llmft.model.probing import Twin, prove_shortcuts
-from llmft.model.scorer import Shortcuts
+from llmft.model.scorer import Scorer, Shortcuts
 
 _NO_EVAL_SET = "there is no eval set. Name one, as in: llmft eval SOURCE eval_loader.dataset.path=test.jsonl"
 
 
-def compare_with_base(source: str, overrides: Sequence[str]) -> None:
+def compare_with_base(source: str, overrides: Sequence[str], precision: str | None) -> None:
     subject = Subject.at(source, overrides)
     recipe = _recipe_for(subject, source, overrides)
+    if precision is None and any(override.startswith("precision=") for override in overrides):
+        precision = recipe.precision
+    dtype = inference_dtype(precision)
     sets = _eval_sets(recipe, subject)
     loaders = {"base": subject.load_base} if subject.base and subject.base.pretrained else {}
     if not subject.base:
@@ -33,11 +37,11 @@ def compare_with_base(source: str, overrides: Sequence[str]) -> None:
         )
     results: dict[str, dict[str, dict[str, float]]] = {label: {} for label in sets}
     for name, load in (loaders | {"trained": subject.load_trained}).items():
-        model = load()
-        shortcuts = _shortcuts(model, subject)
+        model = load(dtype)
+        scorer = _scorer(model, subject, recipe)
         for label, examples in sets.items():
-            results[label][name] = measure(model, shortcuts, subject, examples, recipe.eval_exact_match, name)
-        del model
+            results[label][name] = measure(scorer, subject, examples, recipe.eval_exact_match, name)
+        del model, scorer
         release_memory()
     for label, columns in results.items():
         console.say(f"{f'{label}: {len(sets[label]):,} examples':<26}" + "".join(f"{name:>12}" for name in columns))
@@ -78,9 +82,9 @@ def _eval_sets(recipe: Recipe, subject: Subject) -> dict[str, list[Example]]:
     return {label: [held[i] for i in range(len(held))[: most if most > 0 else None]] for label, held in sets.items()}
 
 
-def _shortcuts(model: Any, subject: Subject) -> Shortcuts:
+def _scorer(model: Any, subject: Subject, recipe: Recipe) -> Scorer:
     """A model that is spread over several GPUs runs on its own padded forward."""
-    if visible_gpus() > 1:
-        return Shortcuts()
     base = Base(Repository("", ""), model.config, subject.trust_remote_code, pretrained=False)
-    return prove_shortcuts(base, Twin.of(base), may_trim=False)[0]
+    shortcuts = Shortcuts() if visible_gpus() > 1 else prove_shortcuts(base, Twin.of(base))[0]
+    kernels = Kernels.for_device(model.device, fuses=False) if recipe.kernels == "auto" else Kernels()
+    return Scorer(model, model.get_base_model() if hasattr(model, "get_base_model") else model, shortcuts, kernels)

@@ -91,21 +91,23 @@ class Subject:
     def stops(self) -> list[int]:
         return list(dict.fromkeys([*self.stop_token_ids, self.tokenizer.eos_token_id]))
 
-    def load_base(self) -> Any:
+    def load_base(self, dtype: torch.dtype) -> Any:
         """As the run saw it: in 4 bits for QLoRA, and with rows for any new tokens."""
         assert self.base is not None
         base, is_nf4 = self.base, bool(self.checkpoint and self.checkpoint.identity.base.quantization)
-        options = {**_placement(), "trust_remote_code": base.trust_remote_code}
+        options = {**_placement(dtype), "trust_remote_code": base.trust_remote_code}
         if is_nf4:
             options["quantization_config"] = BitsAndBytesConfig(
-                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=options["dtype"]
+                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
             )
         with quietly():
             if base.pretrained:
                 options |= {"revision": base.repository.revision, "token": base.repository.token or None}
                 model = _load(base.name, config=copy.deepcopy(base.config), **options)
             else:
-                model = AutoModelForCausalLM.from_config(base.config, trust_remote_code=base.trust_remote_code)
+                model = AutoModelForCausalLM.from_config(
+                    base.config, dtype=dtype, trust_remote_code=base.trust_remote_code
+                )
                 model.to(devices.claim_device(0))
             if self.vocab_size > (rows := len(model.get_input_embeddings().weight)):
                 model.resize_token_embeddings(self.vocab_size, mean_resizing=False)
@@ -113,13 +115,13 @@ class Subject:
                     table.weight.data[rows:] = table.weight.data[:rows].mean(0)
         return model.eval()
 
-    def load_trained(self) -> Any:
+    def load_trained(self, dtype: torch.dtype) -> Any:
         if self.checkpoint:
-            return _with_checkpoint(self.load_base(), self.checkpoint).eval()
+            return _with_checkpoint(self.load_base(dtype), self.checkpoint).eval()
         assert self.folder is not None
         if (self.folder / "adapter_config.json").is_file():
-            return PeftModel.from_pretrained(self.load_base(), self.folder).eval()
-        return _load(self.folder, trust_remote_code=self.trust_remote_code, **_placement()).eval()
+            return PeftModel.from_pretrained(self.load_base(dtype), self.folder).eval()
+        return _load(self.folder, trust_remote_code=self.trust_remote_code, **_placement(dtype)).eval()
 
 
 def _load(name: str | Path, **options: Any) -> Any:
@@ -147,10 +149,15 @@ def _find_base(model: dict[str, Any]) -> Base:
     return Base.find(recipe_from_keys({"model": model, "train_loader": {"dataset": {"path": "unread"}}}).model)
 
 
-def _placement() -> dict[str, Any]:
-    """Spread over all GPUs, if there are any."""
+def inference_dtype(precision: str | None) -> torch.dtype:
     device = devices.claim_device(0)
-    return {"dtype": devices.compute_dtype(None, device), "device_map": "auto" if devices.visible_gpus() else None}
+    devices.advise_fp16(precision, device, "--precision fp16")
+    return devices.compute_dtype(precision, device)
+
+
+def _placement(dtype: torch.dtype) -> dict[str, Any]:
+    """Spread over all GPUs, if there are any."""
+    return {"dtype": dtype, "device_map": "auto" if devices.visible_gpus() else None}
 
 
 @torch.no_grad()

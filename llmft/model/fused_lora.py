@@ -1,10 +1,11 @@
-"""A frozen linear layer and its adapter as one autograd node.
+"""A frozen linear layer and its adapter with one hand-written backward.
 
 PEFT's forward makes three more tensors of the output's size, and under mixed precision or dropout keeps a copy of the
 input for each adapter. This keeps the input itself, which sibling layers share, and a one-byte dropout mask.
 """
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,12 +13,8 @@ from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from llmft.model.kernels import linear
-
-
-def working_dtype(inputs: Tensor) -> torch.dtype:
-    device = inputs.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
+from llmft.device import working_dtype
+from llmft.model.kernels import Kernels
 
 
 class FusedLora(lora.Linear):
@@ -26,16 +23,27 @@ class FusedLora(lora.Linear):
         own = copy.copy(config)
         own.fan_in_fan_out = False
         super().__init__(layer, name, config=own, **kwargs)
+        self.kernels = Kernels()
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs or not self._is_plain() or torch.compiler.is_compiling():
             return super().forward(x, *args, **kwargs)
         (name,) = self.active_adapters
         dropout = getattr(self.lora_dropout[name], "p", 0.0) if self.training else 0.0
-        down, up, dtype = self.lora_A[name].weight, self.lora_B[name].weight, working_dtype(x)
-        rows = x.reshape(-1, x.shape[-1]).to(dtype)
-        output = _AdaptedLinear.apply(rows, down.to(dtype), up.to(dtype), self.base_layer, self.scaling[name], dropout)
-        return output.view(*x.shape[:-1], output.shape[-1])
+        dtype, base, kernels = working_dtype(x), self.base_layer, self.kernels
+        down, up = self.lora_A[name].weight.to(dtype), self.lora_B[name].weight.to(dtype)
+        rows, scale = x.reshape(-1, x.shape[-1]).to(dtype), self.scaling[name] / (1 - dropout)
+        with torch.no_grad():
+            kept = torch.empty_like(rows, dtype=torch.bool).bernoulli_(1 - dropout) if dropout else None
+            low_rank = kernels.linear(rows if kept is None else rows * kept, down).mul_(scale)
+
+        def compute_output() -> Tensor:
+            output = kernels.sum_of_linears(rows, base.weight.to(dtype), low_rank, up)
+            return output if base.bias is None else output.add_(base.bias)
+
+        # Recomputation stops at the last tensor that a block saves. Saving first spares it the block's last matmul.
+        placeholder = _SaveForBackward.apply(rows, down, up, low_rank, kept, scale, self)
+        return _ComputeOutput.apply(placeholder, compute_output).view(*x.shape[:-1], len(up))
 
     def _is_plain(self) -> bool:
         base = self.base_layer
@@ -45,28 +53,47 @@ class FusedLora(lora.Linear):
         return is_linear and is_frozen and is_lora
 
 
-class _AdaptedLinear(torch.autograd.Function):
+class _SaveForBackward(torch.autograd.Function):
+    """All of the layer's backward. Its forward only saves, and returns the output's shape with no memory behind it."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, down: Tensor, up: Tensor, base: nn.Linear, scale: float, dropout: float) -> Tensor:
-        kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - dropout) if dropout else None
-        ctx.base, ctx.scale = base, scale / (1 - dropout)
-        narrow = linear(x if kept is None else x * kept, down).mul_(ctx.scale)
-        ctx.save_for_backward(x, down, up, narrow, kept)
-        output = linear(x, base.weight.to(x.dtype), add_to=linear(narrow, up))
-        return output if base.bias is None else output.add_(base.bias)
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        down: Tensor,
+        up: Tensor,
+        low_rank: Tensor,
+        kept: Tensor | None,
+        scale: float,
+        layer: FusedLora,
+    ) -> Tensor:
+        ctx.save_for_backward(x, down, up, low_rank, kept)
+        ctx.scale, ctx.layer = scale, layer
+        return x.new_empty_strided((len(x), len(up)), (0, 0))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, down, up, narrow, kept = ctx.saved_tensors
-        grad = grad.contiguous()
-        grad_narrow = linear(grad, up.T).mul_(ctx.scale)
-        grad_down = linear(grad_narrow.T, (x if kept is None else x * kept).T)
-        grad_up = linear(narrow.T, grad.T).T.contiguous()
+        x, down, up, low_rank, kept = ctx.saved_tensors
+        grad, kernels = grad.contiguous(), ctx.layer.kernels
+        grad_low_rank = kernels.linear(grad, up.T).mul_(ctx.scale)
+        grad_down = kernels.linear(grad_low_rank.T, (x if kept is None else x * kept).T)
+        grad_up = kernels.linear(low_rank.T, grad.T).T.contiguous()
         grad_x = None
         if ctx.needs_input_grad[0]:
-            through_adapter = linear(grad_narrow, down.T)
-            if kept is not None:
-                through_adapter *= kept
             # The weight is looked up again: FSDP has gathered it anew, and NF4 decodes it anew.
-            grad_x = linear(grad, ctx.base.weight.to(grad.dtype).T, add_to=through_adapter)
-        return grad_x, grad_down, grad_up, None, None, None
+            weight = ctx.layer.base_layer.weight.to(grad.dtype)
+            if kept is None:
+                grad_x = kernels.sum_of_linears(grad, weight.T, grad_low_rank, down.T)
+            else:
+                grad_x = kernels.linear(grad, weight.T).addcmul_(kernels.linear(grad_low_rank, down.T), kept)
+        return grad_x, grad_down, grad_up, None, None, None, None
+
+
+class _ComputeOutput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, placeholder: Tensor, compute_output: Callable[[], Tensor]) -> Tensor:
+        return compute_output()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None

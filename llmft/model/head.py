@@ -1,18 +1,22 @@
 """The output head, on the positions that have a target and a chunk at a time, so that the full logits never exist."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from llmft.model.fused_lora import working_dtype
-from llmft.model.kernels import linear
+from llmft.device import working_dtype
+from llmft.model.kernels import Kernels
+from llmft.model.kernels.softmax import Softmax, transformed
 
 _CHUNK_LOGITS = 1 << 24  # 64 MiB in fp32
-_FEWEST_CHUNK_ROWS = 256  # with fewer, reading the head's weight takes longer than multiplying by it
-_FEWEST_ROUNDED_ROWS = 1024  # each chunk's gradient for a trainable head is rounded as it is added
+_FEWEST_ROWS = 256  # with fewer, reading the head's weight takes longer than multiplying by it
+_FEWEST_16_BIT_ROWS = 1024  # 16-bit matmuls are that much faster
+_CHUNK_COLUMNS = 4096
 
 
 @dataclass(frozen=True)
@@ -24,10 +28,7 @@ class LogitTransform:
     cap: float | None = None
 
     def __call__(self, logits: Tensor) -> Tensor:
-        logits = logits.float()
-        if self.scale != 1:
-            logits = logits * self.scale
-        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+        return transformed(logits, self.scale, self.cap)
 
 
 def score_logits(logits: Tensor, labels: Tensor) -> Tensor:
@@ -37,48 +38,100 @@ def score_logits(logits: Tensor, labels: Tensor) -> Tensor:
     return torch.stack([log_probs, best], dim=1)
 
 
-def score_hidden(head: nn.Module, transform: LogitTransform, hidden: Tensor, labels: Tensor) -> Tensor:
+def score_hidden(head: Any, transform: LogitTransform, kernels: Kernels, hidden: Tensor, labels: Tensor) -> Tensor:
     """`score_logits` of the head's output."""
-    is_frozen = type(head) is nn.Linear and not any(parameter.requires_grad for parameter in head.parameters())
-    sums_in_16_bits = not is_frozen and working_dtype(hidden) != torch.float32
-    rows = max(_CHUNK_LOGITS // transform.vocab_size, _FEWEST_ROUNDED_ROWS if sums_in_16_bits else _FEWEST_CHUNK_ROWS)
+    if isinstance(head, ModulesToSaveWrapper):
+        head = head.modules_to_save[head.active_adapters[0]]
+    if type(head) is not nn.Linear:  # it has an adapter
 
-    def score(hidden: Tensor, labels: Tensor) -> Tensor:
-        if is_frozen and not hidden.requires_grad:
-            return score_logits(transform(_project(head, hidden.to(working_dtype(hidden)))), labels)
-        if is_frozen:
-            log_probs = _FrozenHead.apply(hidden.to(working_dtype(hidden)), labels, head, transform)
-            return torch.stack([log_probs, torch.zeros_like(log_probs)], dim=1)
-        return checkpoint(lambda: score_logits(transform(head(hidden)), labels), use_reentrant=False)
+        def score(hidden: Tensor, labels: Tensor) -> Tensor:
+            return score_logits(transform(head(hidden)), labels)
 
-    return torch.cat([score(*chunk) for chunk in zip(hidden.split(rows), labels.split(rows), strict=True)])
+        # As arguments, the tensors tell `checkpoint` which device's random state to restore for the adapter's dropout.
+        chunks = _row_chunks(hidden, labels, transform.vocab_size)
+        return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
+
+    hidden, softmax = hidden.to(working_dtype(hidden)), Softmax(kernels, transform.scale, transform.cap)
+    if not torch.is_grad_enabled():
+        weight, scores = head.weight.to(hidden.dtype), []
+        for rows, own_labels in _row_chunks(hidden, labels, len(weight)):
+            logits = _logits(kernels, rows, weight, head.bias)
+            scores.append(torch.stack([softmax.log_probs(logits, own_labels)[0], logits.argmax(-1).float()], dim=1))
+        return torch.cat(scores)
+    function = _TrainableHead if any(parameter.requires_grad for parameter in head.parameters()) else _FrozenHead
+    log_probs = function.apply(hidden, head.weight, head.bias, labels, softmax)
+    return torch.stack([log_probs, torch.zeros_like(log_probs)], dim=1)
 
 
-def _project(head: Any, hidden: Tensor) -> Tensor:
-    logits = linear(hidden, head.weight.to(hidden.dtype))
-    return logits if head.bias is None else logits.add_(head.bias)
+def _row_chunks(hidden: Tensor, labels: Tensor, vocab_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    fewest = _FEWEST_ROWS if working_dtype(hidden) == torch.float32 else _FEWEST_16_BIT_ROWS
+    rows = max(_CHUNK_LOGITS // vocab_size, fewest)
+    return zip(hidden.split(rows), labels.split(rows), strict=True)
+
+
+def _logits(kernels: Kernels, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    logits = kernels.linear(hidden, weight)
+    return logits if bias is None else logits.add_(bias)
 
 
 class _FrozenHead(torch.autograd.Function):
-    """A log-probability depends on its own row alone, so its slope is found while the logits are at hand.
+    """A log-probability depends on its own row alone, so its gradient is found while the logits are at hand.
 
-    That takes two products with the head's weight, where recomputing the logits in backward would take three.
+    That takes two matmuls with the head's weight, where recomputing the logits in backward would take three.
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, labels: Tensor, head: nn.Linear, transform: LogitTransform) -> Tensor:
-        logits = transform(_project(head, hidden))
-        through_cap = None if transform.cap is None else 1 - (logits / transform.cap).square_()
-        labels = labels[:, None]
-        log_probs = torch.log_softmax(logits, dim=1, out=logits).gather(1, labels)
-        error = logits.exp_().scatter_(1, labels, log_probs.expm1())
-        if through_cap is not None:
-            error *= through_cap
-        ctx.save_for_backward(linear(error.to(hidden.dtype), head.weight.to(hidden.dtype).T))
-        ctx.scale = transform.scale
-        return log_probs[:, 0]
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, softmax: Softmax) -> Any:
+        weight, all_log_probs, gradients = weight.to(hidden.dtype), [], []
+        for rows, own_labels in _row_chunks(hidden, labels, len(weight)):
+            logits = _logits(softmax.kernels, rows, weight, bias)
+            log_probs, label_logits = softmax.log_probs(logits, own_labels)
+            logits = softmax.gradient(logits, own_labels, log_probs, label_logits, torch.ones_like(log_probs))
+            gradients.append(softmax.kernels.linear(logits, weight.T))
+            all_log_probs.append(log_probs)
+            del logits  # before the next chunk's are made
+        ctx.save_for_backward(torch.cat(gradients))
+        return torch.cat(all_log_probs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        (slope,) = ctx.saved_tensors
-        return (slope * (grad[:, None] * -ctx.scale)).to(slope.dtype), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,) = ctx.saved_tensors
+        return torch.mul(gradient, grad[:, None], out=torch.empty_like(gradient)), None, None, None, None
+
+
+class _TrainableHead(torch.autograd.Function):
+    """The weight's gradient depends on how the loss weighs each row, so backward needs the logits again.
+
+    It takes them by slices of the vocabulary, not by rows. A slice's gradient is then one matmul over all rows: no
+    chunk adds to a tensor of the weight's size, and nothing is summed in 16 bits.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, softmax: Softmax) -> Any:
+        cast = weight.to(hidden.dtype)
+        chunks = [
+            softmax.log_probs(_logits(softmax.kernels, rows, cast, bias), own_labels)
+            for rows, own_labels in _row_chunks(hidden, labels, len(weight))
+        ]
+        log_probs, label_logits = (torch.cat(parts) for parts in zip(*chunks, strict=True))
+        ctx.save_for_backward(hidden, cast, bias, labels, log_probs, label_logits)
+        ctx.softmax, ctx.weight_dtype = softmax, weight.dtype
+        return log_probs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, labels, log_probs, label_logits = ctx.saved_tensors
+        softmax, kernels, grad = ctx.softmax, ctx.softmax.kernels, grad.contiguous()
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_weight = torch.empty_like(weight, dtype=ctx.weight_dtype) if ctx.needs_input_grad[1] else None
+        grad_bias = None if bias is None else torch.empty_like(bias)
+        for start in range(0, len(weight), _CHUNK_COLUMNS):
+            words = slice(start, start + _CHUNK_COLUMNS)
+            logits = _logits(kernels, hidden, weight[words], None if bias is None else bias[words])
+            grad_logits = softmax.gradient(logits, labels - start, log_probs, label_logits, grad)
+            grad_hidden += kernels.linear(grad_logits, weight[words].T)
+            if grad_weight is not None:
+                grad_weight[words] = grad_logits.T @ hidden
+            if grad_bias is not None:
+                grad_bias[words] = grad_logits.sum(0, dtype=torch.float32)
+        return grad_hidden, grad_weight, grad_bias, None, None

@@ -21,7 +21,10 @@ from llmft.examples import Tokens
 from llmft.microbatch import Format, Microbatch
 from llmft.model.attention import PACKED
 from llmft.model.base import Base
+from llmft.model.experts import group_experts
+from llmft.model.fusing import fuse_layers
 from llmft.model.head import LogitTransform
+from llmft.model.kernels import Kernels
 from llmft.model.scorer import Scorer, Shortcuts
 from llmft.model.shrinking import random_model, small_configs
 from llmft.model.skeleton import block_list, decoder_of, meta_model
@@ -72,7 +75,11 @@ class Twin:
 
     def scorer(self, shortcuts: Shortcuts) -> Scorer:
         model = random_model(self.config, self.trust_remote_code, shortcuts.attention)
-        return Scorer(model, model, shortcuts)
+        portable = Kernels()  # the kernels have checks of their own; this tries how they are wired in
+        if shortcuts.replaces_layers:
+            group_experts(model, portable)
+            fuse_layers(model, portable)
+        return Scorer(model, model, shortcuts, portable)
 
     def microbatch(self, form: Format) -> Microbatch:
         return lay_out([(sequence,) for sequence in self.sequences], range(len(self.sequences)), form)
@@ -89,7 +96,7 @@ class Twin:
             return False
 
 
-def prove_shortcuts(base: Base, twin: Twin | None, may_trim: bool) -> tuple[Shortcuts, list[str]]:
+def prove_shortcuts(base: Base, twin: Twin | None) -> tuple[Shortcuts, list[str]]:
     """The shortcuts that hold, and a notice for each one that does not."""
     kind = base.config.model_type
     if twin is None:
@@ -99,19 +106,21 @@ def prove_shortcuts(base: Base, twin: Twin | None, may_trim: bool) -> tuple[Shor
     twin_head, head = (_measure_head(config, twin) for config in (twin.config, base.config))
     if head is None or twin_head is None:
         head = twin_head = None
-    best = Shortcuts(PACKED, twin_head, may_trim)
+    best = Shortcuts(PACKED, twin_head, replaces_layers=True)
     if twin.passes(best):
         found = best
     else:
         attention = next((name for name in (PACKED, "sdpa") if twin.passes(Shortcuts(name))), "eager")
         found = Shortcuts(attention, twin_head if twin_head and twin.passes(Shortcuts(attention, twin_head)) else None)
-        if may_trim and not found.packs and twin.passes(trimmed := replace(found, trims_last_block=True)):
-            found = trimmed
+        if twin.passes(replaced := replace(found, replaces_layers=True)):
+            found = replaced
     notices = []
     if not found.packs:
         notices.append(f"this {kind} model cannot keep packed examples apart, so it runs on padded rows")
     if not found.head:
         notices.append(f"this {kind} model's output head cannot run in chunks, so its full logits take memory")
+    if not found.replaces_layers:
+        notices.append(f"this {kind} model's layers run as transformers has them, without fused kernels")
     return replace(found, head=head if found.head else None), notices
 
 

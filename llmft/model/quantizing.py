@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from llmft.device import working_dtype
 from llmft.errors import RecipeError
-from llmft.model.fused_lora import working_dtype
-from llmft.model.kernels import linear
 from llmft.model.skeleton import Skeleton
 
 BLOCK = 64
@@ -45,23 +44,39 @@ class Nf4Linear(nn.Module):
         rows, columns = self.codes.shape[0] * self.rows_joined, self.codes.shape[1] * 2 // self.rows_joined
         return decode(self.codes, self.scales, self.dtype).view(rows, columns)
 
-    @torch.compiler.disable
     def forward(self, x: Tensor) -> Tensor:
-        output = _Nf4Product.apply(x.reshape(-1, x.shape[-1]).to(working_dtype(x)), self).view(*x.shape[:-1], -1)
+        rows = x.reshape(-1, x.shape[-1]).to(working_dtype(x))
+        outputs = self.codes.shape[0] * self.rows_joined
+        output = _nf4_matmul(rows, self.codes, self.scales, self.dtype, outputs, True).view(*x.shape[:-1], outputs)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
 
-class _Nf4Product(torch.autograd.Function):
-    """Decodes the weight again in backward instead of keeping it."""
+@torch.library.custom_op("llmft::nf4_matmul", mutates_args=())
+def _nf4_matmul(x: Tensor, codes: Tensor, scales: Tensor, dtype: torch.dtype, rows: int, transposes: bool) -> Tensor:
+    """`x` times the weight of so many `rows`, or its transpose.
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: Nf4Linear) -> Tensor:
-        ctx.layer = layer
-        return linear(x, layer.decoded().to(x.dtype))
+    As an operator it stays inside a compiled block's graph, and backward decodes the weight again, not keeping it.
+    """
+    weight = decode(codes, scales, dtype).view(rows, -1).to(x.dtype)
+    return x @ (weight.T if transposes else weight)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return linear(grad, ctx.layer.decoded().to(grad.dtype).T), None
+
+@_nf4_matmul.register_fake
+def _(x: Tensor, codes: Tensor, scales: Tensor, dtype: torch.dtype, rows: int, transposes: bool) -> Tensor:
+    return x.new_empty(x.shape[0], rows if transposes else 2 * codes.numel() // rows)
+
+
+def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, codes, scales, ctx.dtype, ctx.rows, ctx.transposes = inputs
+    ctx.save_for_backward(codes, scales)
+
+
+def _input_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    codes, scales = ctx.saved_tensors
+    return _nf4_matmul(grad, codes, scales, ctx.dtype, ctx.rows, not ctx.transposes), None, None, None, None, None
+
+
+_nf4_matmul.register_autograd(_input_gradient, setup_context=_save_weight)
 
 
 def encode(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """Runs any causal LM on a microbatch, through its own forward, and returns the log-probability of each prediction."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,9 +12,10 @@ from transformers import PreTrainedModel
 
 from llmft.microbatch import Microbatch, Scores
 from llmft.model.attention import PACKED, packed_as
+from llmft.model.fp32_sums import select_rows
 from llmft.model.head import LogitTransform, score_hidden, score_logits
+from llmft.model.kernels import Kernels
 from llmft.model.router import balance_losses
-from llmft.model.skeleton import block_list
 
 ScoreRows = Callable[[Tensor, Tensor], Tensor]
 
@@ -27,7 +28,8 @@ class Shortcuts:
     """`PACKED`, or the transformers implementation to run padded rows with."""
     head: LogitTransform | None = None
     """None when only the model's own full logits are right."""
-    trims_last_block: bool = False
+    replaces_layers: bool = False
+    """Whether the model still gives its own results with llmft's forwards for its experts, gates, norms and RoPE."""
 
     @property
     def packs(self) -> bool:
@@ -36,16 +38,20 @@ class Shortcuts:
 
 class Scorer(nn.Module):
     def __init__(
-        self, model: nn.Module, transformer: PreTrainedModel, shortcuts: Shortcuts, balances_experts: bool = False
+        self,
+        model: nn.Module,
+        transformer: PreTrainedModel,
+        shortcuts: Shortcuts,
+        kernels: Kernels,
+        balances_experts: bool = False,
     ) -> None:
         super().__init__()
         self.model = model
         self._inner = (transformer,)  # in a tuple, so that it is not registered a second time
-        self.shortcuts = shortcuts
+        self.shortcuts, self.kernels = shortcuts, kernels
         self.balances_experts = balances_experts
         self.divide_rows: Callable[[ScoreRows, Tensor, Tensor], Tensor] = lambda score, *rows: score(*rows)
         """Tensor parallelism replaces this to share the head's work."""
-        self._trim = _Trim(block_list(transformer)[-1].get_submodule("mlp")) if shortcuts.trims_last_block else None
 
     @property
     def transformer(self) -> PreTrainedModel:
@@ -59,14 +65,13 @@ class Scorer(nn.Module):
             inputs |= {"position_ids": microbatch.position_ids, "attention_mask": torch.ones_like(microbatch.input_ids)}
         if hasattr(self.transformer.config, "output_router_logits"):
             inputs["output_router_logits"] = self.balances_experts
-        if self._trim:
-            self._trim.rows = microbatch.predict_at
 
         head, transform = self.transformer.get_output_embeddings(), self.shortcuts.head
-        with packed_as(microbatch.segments or ()), _diverted(head if transform else None) as hidden:
+        with packed_as(microbatch.segments or (), self.kernels), _diverted(head, transform) as hidden:
             outputs = self.transformer(**inputs)
-        rows = (hidden[0] if transform else outputs.logits).flatten(0, -2).index_select(0, microbatch.predict_at)
-        score = partial(score_hidden, head, transform) if transform else score_logits
+        # The end of a shared prefix is selected once for each token that follows it.
+        rows = select_rows((hidden[0] if transform else outputs.logits).flatten(0, -2), microbatch.predict_at)
+        score = partial(score_hidden, head, transform, self.kernels) if transform else score_logits
         log_probs, best = self.divide_rows(score, rows, microbatch.labels).unbind(1)
         balance = (
             balance_losses(outputs.router_logits, self.transformer.config, microbatch)
@@ -77,34 +82,19 @@ class Scorer(nn.Module):
 
 
 @contextmanager
-def _diverted(head: nn.Module | None) -> Iterator[list[Tensor]]:
-    """Keep what the model passes to its head, and let the head run on no positions at all."""
+def _diverted(head: nn.Module, transform: LogitTransform | None) -> Iterator[list[Tensor]]:
+    """With a transform: keep what the model passes to its head, and hand it the logits of no positions at all."""
     hidden: list[Tensor] = []
-
-    def divert(module: nn.Module, args: tuple[Tensor]) -> Tensor:
-        hidden.append(args[0])
-        return args[0][..., :0, :].detach()
-
-    with nullcontext() if head is None else head.register_forward_pre_hook(divert):
+    if transform is None:
         yield hidden
+        return
 
+    def divert(states: Tensor) -> Tensor:
+        hidden.append(states)
+        return states.new_empty(*states.shape[:-2], 0, transform.vocab_size)
 
-class _Trim:
-    """Nothing reads the last block's MLP except at the positions that predict a target."""
-
-    def __init__(self, mlp: nn.Module) -> None:
-        self.rows = torch.empty(0)
-        self._shape = torch.Size()
-        mlp.register_forward_pre_hook(self._select)
-        mlp.register_forward_hook(self._put_back)
-
-    def _select(self, module: nn.Module, args: tuple[Tensor]) -> Tensor:
-        (hidden,) = args
-        self._shape = hidden.shape
-        return hidden.flatten(0, -2).index_select(0, self.rows)[None]
-
-    def _put_back(self, module: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
-        # A position that two examples share and continue differently is selected twice; count it once.
-        is_first = self.rows.diff(prepend=self.rows[:1] - 1) != 0
-        full = output.new_zeros(self._shape[:-1].numel(), self._shape[-1])
-        return full.index_add(0, self.rows, output[0] * is_first[:, None]).view(self._shape)
+    own_forward, head.forward = head.forward, divert
+    try:
+        yield hidden
+    finally:
+        head.forward = own_forward

@@ -1,40 +1,47 @@
-"""What can be done to each decoder block under any layout: recompute it, offload its activations, compile it."""
+"""What can be done to each decoder block under any layout: recompute it in backward, or compile it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from llmft.device import can_pin
-from llmft.parallel.wrapping import wrap_forward
+from llmft.parallel.wrapping import hidden_input, wrap_forward
 
 
-def recompute_in_backward(block: nn.Module) -> None:
-    def around(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
+class Recomputation:
+    """Recomputes all blocks but the last `kept`, a number that may change between passes.
+
+    The last ones are the cheapest to keep: backward has freed their activations before it recomputes any other's.
+    """
+
+    def __init__(self, blocks: Sequence[nn.Module], kept: int) -> None:
+        self.blocks, self.kept = len(blocks), kept
+        for index, block in enumerate(blocks):
+            wrap_forward(block, partial(self._run, index))
+
+    @property
+    def recomputed(self) -> int:
+        return max(self.blocks - self.kept, 0)
+
+    def _run(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return _recomputed(forward, *args, **kwargs) if index < self.recomputed else forward(*args, **kwargs)
+
+
+def recompute_in_backward(module: nn.Module) -> None:
+    wrap_forward(module, _recomputed)
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    if args:
         return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
-
-    wrap_forward(block, around)
-
-
-def offload_activations(block: nn.Module) -> None:
-    """Unlike torch's `save_on_cpu`, this leaves the weights that backward needs where they are."""
-
-    def to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
-        if isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
-            return tensor, tensor.device
-        copy = torch.empty_like(tensor, device="cpu", pin_memory=can_pin(tensor.device))
-        return copy.copy_(tensor, non_blocking=True), tensor.device
-
-    def around(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with torch.autograd.graph.saved_tensors_hooks(to_host, lambda kept: kept[0].to(kept[1], non_blocking=True)):
-            return forward(*args, **kwargs)
-
-    wrap_forward(block, around)
+    # `checkpoint` restores the random state of its tensor arguments' devices. With none, a GPU's dropout would differ.
+    others = {name: value for name, value in kwargs.items() if name != "hidden_states"}
+    return checkpoint(lambda x: forward(hidden_states=x, **others), hidden_input(args, kwargs), use_reentrant=False)
 
 
 def compile_block(block: nn.Module) -> None:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
+from llmft import compat
 from llmft import device as devices
 from llmft.config.parallel import Fsdp, MixedPrecision
 from llmft.parallel.wrapping import wrap_forward
@@ -46,12 +47,17 @@ class Sharding:
     frozen_units: list[FSDPModule] = field(default_factory=list)
     keeps_base_gathered: bool = False
     reduces_once: bool = False
+    """Whole gradients add up through a step, and are reduced after its last microbatch."""
+    sums_replicas_once: bool = False
+    """Each microbatch's gradients are reduced over the shards, but only the step's sum over the replicas."""
 
     def before_backward(self, is_last: bool) -> None:
-        if self.reduces_once:
-            for unit in self.trainable_units:
+        for unit in self.trainable_units:
+            if self.reduces_once:
                 unit.set_requires_gradient_sync(is_last, recurse=False)
                 unit.set_reshard_after_backward(is_last, recurse=False)
+            elif self.sums_replicas_once:
+                unit.set_requires_all_reduce(is_last, recurse=False)
 
     def after_loading(self) -> None:
         """The shards have been overwritten, so every gathered copy is stale."""
@@ -80,10 +86,9 @@ def shard_model(
     sharding = choose_sharding(root, config, devices.dedicated_memory(topology.device), dtype, has_adapters)
     scalars = {parameter for parameter in root.parameters() if parameter.ndim == 0}  # FSDP cannot split these
 
-    def make_unit(
-        module: nn.Module, parameters: list[nn.Parameter], elsewhere: set[nn.Parameter], is_outer: bool
-    ) -> None:
-        trains = any(parameter.requires_grad for parameter in parameters)
+    def make_unit(module: nn.Module, holders: list[nn.Module], elsewhere: set[nn.Parameter], is_outer: bool) -> None:
+        """`holders` are the modules whose own parameters go in the unit."""
+        trains = any(parameter.requires_grad for parameter in _own_parameters(holders))
         stays = sharding.keeps_base_gathered and not trains
         is_held = stays or (trains and sharding.reduces_once and isinstance(module, AdapterUnit))
         unit = fully_shard(
@@ -101,8 +106,8 @@ def shard_model(
         # The loss is already divided by the step's global count, so gradients are summed.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
-        # Ranks must agree on what they reduce, though an expert may get tokens on one rank and not on another.
-        unit.set_reduce_scatter_unused_params(True, recurse=False)
+        if trains:  # an expert may get tokens on one rank and not on another
+            compat.reduce_unused_parameters(module, holders)
         (sharding.trainable_units if trains else sharding.frozen_units).append(unit)
 
     apart = [embedding] if stands_apart(embedding, root) else []
@@ -114,11 +119,12 @@ def shard_model(
         layers = [member for member in members if is_trainable_leaf(member)] if has_adapters else []
         adapters = AdapterUnit(layers)
         if layers:
-            make_unit(adapters, list(adapters.parameters()), set(), is_outer=module is root)
+            make_unit(adapters, layers, set(), is_outer=module is root)
             root.adapter_units.append(adapters)
             wrap_forward(module, adapters)
         elsewhere = set(adapters.parameters())
-        make_unit(module, [p for p in _own_parameters(members) if p not in elsewhere], elsewhere, module is root)
+        holders = [member for member in members if elsewhere.isdisjoint(member.parameters(recurse=False))]
+        make_unit(module, holders, elsewhere, module is root)
     for module in apart:
         cast(FSDPModule, module).set_unshard_in_backward(False)
     return sharding
@@ -139,10 +145,14 @@ def choose_sharding(
     clearly_fits = memory is not None and frozen <= _BASE_SHARE * memory and not config.cpu_offload
     keeps = clearly_fits if config.keep_base_gathered == "auto" else config.keep_base_gathered
     budget = _TRAINABLE_SHARE * memory if memory else _TRAINABLE_BYTES_ON_CPU
-    # FSDP cannot reduce gradients that it has accumulated in one type together with an unused weight's in another.
     policy = precision_policy(config, dtype, has_adapters)
-    reduces_once = 2 * trainable <= budget and policy.param_dtype == policy.reduce_dtype
-    return Sharding(keeps_base_gathered=bool(keeps) and has_adapters, reduces_once=reduces_once)
+    # Gradients that wait for the step's end add up in the type of the reduction, and 16 bits would lose small terms.
+    may_wait = policy.reduce_dtype == torch.float32
+    # FSDP cannot reduce gradients that it has accumulated in one type together with an unused weight's in another.
+    reduces_once = may_wait and policy.param_dtype == policy.reduce_dtype and 2 * trainable <= budget
+    return Sharding(
+        keeps_base_gathered=bool(keeps) and has_adapters, reduces_once=reduces_once, sums_replicas_once=may_wait
+    )
 
 
 def _sharing_nothing(root: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:

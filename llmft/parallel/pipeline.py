@@ -7,6 +7,7 @@ the pass.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from llmft.parallel.wrapping import hidden_input
 from llmft.topology import Topology
 
 KEY = "pp_config.pipeline_parallel_degree"
+_MATMUL_SHARE = 0.75  # of a block's time; the rest is attention and element-wise work
 
 
 @dataclass
@@ -44,12 +46,32 @@ def check_depth(blocks: int, stages: int) -> None:
         )
 
 
+def head_cost(transformer: Any, blocks: nn.ModuleList) -> float:
+    """The time of the output head, in blocks, from the weights that a token meets. For the plain model."""
+    config = transformer.config.get_text_config()
+    chosen = getattr(config, "num_experts_per_tok", None)
+    # Fused experts have three dimensions, and a token meets only the chosen ones.
+    met = sum(p.numel() * (chosen / len(p) if chosen and p.ndim == 3 else 1) for p in blocks.parameters())
+    return _MATMUL_SHARE * transformer.get_output_embeddings().weight.numel() * len(blocks) / max(met, 1)
+
+
+def stage_blocks(blocks: int, stages: int, head_cost: float) -> list[range]:
+    """Each stage's blocks, so that the stages take equally long with the head on the last. Each gets at least one.
+
+    32 blocks in 4 stages, with a head worth 1.8 blocks, are split 8, 9, 8 and 7.
+    """
+    share = (blocks + head_cost) / stages
+    bounds = [min(round(share * stage), blocks - (stages - stage)) for stage in range(stages + 1)]
+    return [range(start, stop) for start, stop in pairwise(bounds)]
+
+
 def cut_stage(
-    model: nn.Module, transformer: Any, blocks: nn.ModuleList, topology: Topology, returns_tuple: bool
+    model: nn.Module, transformer: Any, blocks: nn.ModuleList, topology: Topology, returns_tuple: bool, head_cost: float
 ) -> Stage:
     """Drop the parameters of other stages. `returns_tuple` says how this model's blocks return their output."""
     index, stages = topology.index("pipeline"), topology.degrees.pipeline
-    start, stop = (len(blocks) * boundary // stages for boundary in (index, index + 1))
+    own = stage_blocks(len(blocks), stages, head_cost)[index]
+    start, stop = own.start, own.stop
     embedding, head = transformer.get_input_embeddings(), transformer.get_output_embeddings()
     stage = Stage(list(blocks[start:stop]), transformer.config.get_text_config().hidden_size)
     width, dtype = embedding.weight.shape[1], embedding.weight.dtype

@@ -74,8 +74,8 @@ def levers(recipe: Recipe, hardware: Hardware) -> Iterator[Lever]:
         yield Lever(sharding if is_sharded else sharding + release)
     if degrees.tensor > 1 and not recipe.tp_config.sequence_parallel:
         yield Lever(("tp_config.sequence_parallel=true",))
-    if not recipe.recomputes_activations:
-        yield Lever(("activation_checkpointing=true",))
+    if not recipe.recomputation(hardware.is_gpu):
+        yield Lever((f"activation_checkpointing={'auto' if hardware.is_gpu else 'true'}",))
     for key in ("activation_cpu_offload", "cpu_offload"):
         if hardware.is_gpu and not getattr(fsdp, key, False):  # any fsdp_config shards, so say so
             yield Lever((*(() if is_sharded else sharding), f"fsdp_config.{key}=true"), is_slow=True)

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from llmft.builder.compatibility import check_data_fits, choose_format
 from llmft.builder.model import Blueprint, draw_blueprint
-from llmft.builder.sizing import cpu_tokens, largest_that_fits, may_grow
+from llmft.builder.sizing import MOST_GPU_TOKENS, cpu_kept_blocks, cpu_tokens, largest_that_fits, may_grow
 from llmft.config.recipe import Recipe
 from llmft.microbatch import Format
 from llmft.model.base import Base
@@ -31,6 +32,8 @@ class Estimate:
     outline: Outline
     workload: Workload
     sharding: Sharding | None
+    recomputed_blocks: int
+    """Over all stages."""
     microbatch_tokens: int
     microbatches: int
     memory: dict[str, int]
@@ -72,9 +75,9 @@ class Planner:
         self._traces: dict[tuple[int, Pass], Trace] = {}
 
     def estimate(self, recipe: Recipe, hardware: Hardware, grows: bool = True) -> Estimate:
-        """Unless it `grows`, an automatic microbatch on a GPU is the smallest, which is enough to tell what fits."""
+        """Unless it `grows`, whatever is automatic on a GPU takes the least memory, which tells whether it can fit."""
         degrees = hardware.degrees(recipe)
-        outline = self._outline(recipe, degrees, hardware.dtype(recipe))
+        outline = self._outline(recipe, degrees, hardware)
         work = Workload.of(recipe, self._inputs.data)
         if work.longest not in self._formats:
             self._formats[work.longest] = choose_format(recipe, outline.blueprint, degrees, work.longest)
@@ -87,37 +90,54 @@ class Planner:
             else None
         )
 
-        def trace_of(lengths: tuple[int, ...]) -> Trace:
-            offloads = bool(fsdp and fsdp.activation_cpu_offload)
-            settings = Pass(lengths, form, gathered or torch.float32, recipe.recomputes_activations, offloads)
+        def trace_of(lengths: tuple[int, ...], recomputes: bool) -> Trace:
+            settings = Pass(lengths, form, gathered or torch.float32, recomputes)
             if (key := (id(outline), settings)) not in self._traces:
                 self._traces[key] = trace_pass(outline, settings)
             return self._traces[key]
 
-        def replay(lengths: tuple[int, ...], microbatches: int) -> list[Ledger]:
-            return [rank.replay(trace_of(lengths), microbatches) for rank in ranks]
+        def recomputed(kept: int) -> list[int]:
+            return [block for stage in stages for block in list(stage.blocks)[: max(len(stage.blocks) - kept, 0)]]
 
-        def headroom_after(sequences: int) -> float:
-            lengths = (work.longest,) * sequences
+        def replay(lengths: tuple[int, ...], microbatches: int, kept: int) -> list[Ledger]:
+            trace = trace_of(lengths, recomputes=not kept)
+            if kept and recomputed(kept):
+                trace = trace.with_blocks_of(trace_of(lengths, recomputes=True), recomputed(kept))
+            return [rank.replay(trace, microbatches) for rank in ranks]
+
+        def headroom_after(lengths: tuple[int, ...], kept: int) -> float:
             in_step = work.microbatches(degrees.data, lengths, form, typical=False) if degrees.pipeline > 1 else 0
-            ledgers = replay(lengths, max(in_step, form.fewest_microbatches + 1))
+            ledgers = replay(lengths, max(in_step, form.fewest_microbatches + 1), kept)
             return (hardware.usable or 0) - max(ledger.peak for ledger in ledgers)
 
-        capacity = work.longest
+        example, is_auto = (work.longest,) * work.sequences_per_example, recipe.device_train_microbatch_size == "auto"
+        capacity = sum(example) if hardware.is_gpu else cpu_tokens(self._base.config, work.longest)
         if recipe.device_train_microbatch_size != "auto":
             capacity = recipe.device_train_microbatch_size * recipe.seq_len_of(recipe.train_loader)
-        elif not hardware.is_gpu:
-            capacity = cpu_tokens(self._base.config, work.longest)
-        elif hardware.usable and grows and may_grow(recipe):
-            most = len(work.fullest_microbatch(degrees.data, work.step_size * work.longest * 2, form))
-            at_rest = headroom_after(1) + max(ledger.at_peak["activations"] for ledger in replay((work.longest,), 1))
-            capacity *= largest_that_fits(headroom_after, at_rest, most)
-
         lengths = work.fullest_microbatch(degrees.data, capacity, form)
+
+        mode, deepest = recipe.recomputation(hardware.is_gpu), max(len(stage.blocks) for stage in stages)
+        kept = 0 if mode is True else deepest
+        if mode == "auto" and not hardware.is_gpu:
+            kept = cpu_kept_blocks(self._base.config, capacity, hardware.world_size)
+        elif mode == "auto" and not grows:
+            kept = 0
+        elif mode == "auto" and hardware.usable:
+            kept = largest_that_fits(partial(headroom_after, lengths), headroom_after(lengths, 0), deepest)
+
+        if is_auto and hardware.is_gpu and hardware.usable and grows and may_grow(recipe):
+            most = len(work.fullest_microbatch(degrees.data, MOST_GPU_TOKENS, form)) // len(example)
+            most = min(most, MOST_GPU_TOKENS // capacity)
+            activations = max(ledger.at_peak["activations"] for ledger in replay(example, 1, kept))
+            at_rest = headroom_after(example, kept) + activations
+            capacity *= max(largest_that_fits(lambda count: headroom_after(example * count, kept), at_rest, most), 1)
+            lengths = work.fullest_microbatch(degrees.data, capacity, form)
+
         most, usual = (work.microbatches(degrees.data, lengths, form, typical) for typical in (False, True))
-        ledgers = replay(lengths, most)
+        ledgers = replay(lengths, most, kept)
         fullest = max(range(len(ranks)), key=lambda index: ledgers[index].peak)
-        sent = max((ledger.sent for ledger in (ledgers if usual == most else replay(lengths, usual))), key=_total)
+        typical = ledgers if usual == most else replay(lengths, usual, kept)
+        sent = max((ledger.sent for ledger in typical), key=_total)
         tokens = work.examples_per_rank(degrees.data) * work.sequences_per_example * work.mean
         filled = min(tokens / (usual * sum(lengths)), 1)
         return Estimate(
@@ -127,6 +147,7 @@ class Planner:
             outline,
             work,
             ranks[fullest].sharding,
+            len(recomputed(kept)),
             sum(lengths),
             usual,
             ledgers[fullest].at_peak,
@@ -134,10 +155,11 @@ class Planner:
             {key: round(size * (filled if key in ("tensor", "pipeline") else 1)) for key, size in sent.items() if size},
         )
 
-    def _outline(self, recipe: Recipe, degrees: Degrees, dtype: torch.dtype) -> Outline:
-        key = (recipe.model.uses_lora, recipe.model.quantization, recipe.tp_config, dtype)
+    def _outline(self, recipe: Recipe, degrees: Degrees, hardware: Hardware) -> Outline:
+        dtype, is_gpu = hardware.dtype(recipe), hardware.is_gpu
+        key = (recipe.model.uses_lora, recipe.model.quantization, recipe.tp_config, recipe.kernels, dtype, is_gpu)
         if key not in self._outlines:
-            self._outlines[key] = Outline.of(recipe, self._blueprint(recipe, degrees), dtype, self._mesh)
+            self._outlines[key] = Outline.of(recipe, self._blueprint(recipe, degrees), dtype, self._mesh, is_gpu)
         return self._outlines[key]
 
     def _blueprint(self, recipe: Recipe, degrees: Degrees) -> Blueprint:

@@ -77,7 +77,7 @@ class Sharded:
         on_host: bool,
     ) -> None:
         self._ledger, self._degrees, self._on_host = ledger, degrees, on_host
-        self._reduces_once = sharding.reduces_once
+        self._reduces_once, self._sums_replicas_once = sharding.reduces_once, sharding.sums_replicas_once
         policy = precision_policy(config, outline.dtype, bool(outline.adapters))
         assert policy.param_dtype and policy.reduce_dtype
         self._gathered_width, self._reduced_width = policy.param_dtype.itemsize, policy.reduce_dtype.itemsize
@@ -149,7 +149,7 @@ class Sharded:
                 self._ledger.add("gradients", fresh)
                 unit.whole_gradients = fresh
             self._reshard(unit)
-            self._reduce(unit)
+            self._reduce(unit, is_last)
         if group == ROOT:
             self._ledger.add("buffers", -self._reduce_buffer)
             self._reduce_buffer = 0
@@ -165,7 +165,7 @@ class Sharded:
             self._ledger.add("buffers", -unit.size)
             unit.is_gathered = unit.is_prefetched = False
 
-    def _reduce(self, unit: _Unit) -> None:
+    def _reduce(self, unit: _Unit, is_last: bool) -> None:
         ledger, shards = self._ledger, self._degrees.shard
         size = unit.trainable * self._reduced_width
         ledger.add("buffers", size - self._reduce_buffer)
@@ -177,4 +177,5 @@ class Sharded:
             ledger.add("gradients", 4 * unit.trainable // shards, self._on_host)
             unit.has_gradient_shard = True
         ledger.sent["gradients"] += size - size // shards
-        ledger.all_reduce("gradients", size // shards, self._degrees.replicate)
+        if is_last or not self._sums_replicas_once:
+            ledger.all_reduce("gradients", size // shards, self._degrees.replicate)

@@ -7,13 +7,17 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from llmft.builder.model import Blueprint, make_skeleton
+from llmft.builder.model import Blueprint, fusing_pays, make_scorer, make_skeleton
 from llmft.config.recipe import Recipe
+from llmft.model.kernels import Kernels
 from llmft.model.quantizing import quantize_layers
 from llmft.model.scorer import Scorer
 from llmft.model.skeleton import block_list
+from llmft.model.speedups import attention_that_keeps_scores
 from llmft.parallel import tensor
+from llmft.parallel.blocks import recompute_in_backward
 from llmft.parallel.fsdp import is_trainable_leaf
+from llmft.parallel.pipeline import stage_blocks
 
 
 @dataclass(frozen=True)
@@ -46,14 +50,20 @@ class Outline:
     notices: list[str]
 
     @classmethod
-    def of(cls, recipe: Recipe, blueprint: Blueprint, dtype: torch.dtype, mesh: DeviceMesh | None) -> "Outline":
+    def of(
+        cls, recipe: Recipe, blueprint: Blueprint, dtype: torch.dtype, mesh: DeviceMesh | None, is_gpu: bool
+    ) -> "Outline":
         skeleton = make_skeleton(recipe, blueprint, dtype, with_weights=False)
         total = sum(parameter.numel() for parameter in skeleton.model.parameters())
         trainable = sum(parameter.numel() for parameter in skeleton.model.parameters() if parameter.requires_grad)
         notices = quantize_layers(skeleton) if recipe.model.quantization else []
-        scorer = Scorer(
-            skeleton.model, skeleton.transformer, blueprint.shortcuts, recipe.model.router_aux_loss_coef > 0
-        ).train()
+        kernels = Kernels(is_traced=True)
+        if recipe.kernels == "auto":
+            kernels = Kernels.for_tracing(is_gpu, fusing_pays(blueprint.base.config, is_gpu))
+        # The compiler cannot be traced. It fuses at least as much as the kernels that stand in for it here.
+        scorer = make_scorer(recipe.model_copy(update={"compile": False}), blueprint, skeleton, kernels)
+        for layer in attention_that_keeps_scores(skeleton.transformer, blueprint.shortcuts, is_gpu):
+            recompute_in_backward(layer)
         blocks = list(block_list(skeleton.transformer))
         split: set[nn.Parameter] = set()
         if mesh is not None:
@@ -73,10 +83,9 @@ class Outline:
         is_shared = any(parameter.requires_grad for parameter in embedding & head)
         everywhere = outside if is_shared else outside - embedding - head
         stages = []
-        for index in range(count):
+        for index, places in enumerate(stage_blocks(len(by_block), count, self.blueprint.head_cost)):
             is_first, is_last = index == 0, index == count - 1
-            start, stop = (len(by_block) * boundary // count for boundary in (index, index + 1))
             own = everywhere.union(embedding if is_first else (), head if is_last else ())
-            blocks = {place: by_block[place] for place in range(start, stop)}
+            blocks = {place: by_block[place] for place in places}
             stages.append(StageParts(is_first, is_last, blocks, list(own), everywhere))
         return stages

@@ -119,8 +119,9 @@ class _Passes:
         for block in self._stage.blocks:
             self._holding.before_forward(block)
             self._run(spans[block])
-            self._move_to_host(block, +1)
+            self._move_to_host(block - 1, +1)  # its copy has had this block's forward to finish in
             self._holding.after_forward(block)
+        self._move_to_host(max(self._stage.blocks), +1)
         if self._stage.is_last:
             self._run(spans[self._head])
         self._holding.after_forward(ROOT)
@@ -136,10 +137,11 @@ class _Passes:
         if self._stage.is_last:
             self._run(spans[self._head], keeps)
         ledger.add("gradients", of_head)
+        self._move_to_host(max(self._stage.blocks), -1)
         for block, following in pairwise(order):
             assert block is not None
             holding.before_backward(block, following)
-            self._move_to_host(block, -1)
+            self._move_to_host(block - 1, -1)
             self._run(spans[block], holding.keeps_new_gradients(block))
             holding.after_backward(block, is_last)
         if self._stage.is_first:
@@ -154,7 +156,7 @@ class _Passes:
         self._ledger.sent["tensor"] += span.sent
 
     def _move_to_host(self, block: int, direction: int) -> None:
-        if self._offloads:
+        if self._offloads and block in self._stage.blocks:
             size = direction * self._trace.forward[block].change
             self._ledger.add("activations", -size)
             self._ledger.add("activations", size, on_host=True)

@@ -35,7 +35,7 @@ def make_plan(recipe: Recipe, hardware: Hardware) -> "Plan":
 class Plan:
     estimate: Estimate
     least_peak: int
-    """Before an automatic microbatch grows into the free memory."""
+    """With an automatic microbatch at its smallest, and automatic recomputation in every block."""
     changes: list[Change]
     why_no_data: str | None
 
@@ -50,6 +50,8 @@ class Plan:
             "wrapping": self._wrapping,
             "dtype": self._dtype,
             "keeps_base_gathered": bool(estimate.sharding and estimate.sharding.keeps_base_gathered),
+            "blocks": len(estimate.outline.blocks),
+            "recomputed_blocks": estimate.recomputed_blocks,
             "microbatch_tokens": estimate.microbatch_tokens,
             "microbatches_per_step": estimate.microbatches,
             "peak_bytes_per_rank": estimate.peak,
@@ -80,7 +82,7 @@ class Plan:
         kinds = [f"  {kind:<12}{format_bytes(size):>10}" for kind, size in estimate.memory.items()]
         sent = [f"  {_SENT[kind]}: {format_bytes(size)}" for kind, size in estimate.sent.items()]
         microbatches = f"{estimate.microbatches} microbatch{'es' * (estimate.microbatches > 1)}"
-        least = f" ({format_bytes(self.least_peak)} before the microbatch grows into the free memory)"
+        least = f" ({format_bytes(self.least_peak)} if the `auto` settings used no free memory)"
         rows = {
             "Model": [f"{estimate.recipe.model.pretrained_model_name_or_path}, {self._dtype}"],
             "Trainable": [f"{trainable:,} of {total:,} parameters ({trainable / total:.2%})"],
@@ -89,6 +91,7 @@ class Plan:
             "Step": [
                 f"{work.step_size} examples; {microbatches} a rank, of up to {estimate.microbatch_tokens:,} tokens"
             ],
+            "Recomputed": [f"{estimate.recomputed_blocks} of {len(outline.blocks)} blocks"],
             "Steps": [] if work.steps is None else [f"{work.steps:,}"],
             "Memory": [
                 f"{format_bytes(estimate.peak)} a rank at its peak{least * (self.least_peak < estimate.peak)}",
@@ -153,11 +156,14 @@ class Plan:
             "every token is a target, and no prefix is shared": True,
             f"{1 - USABLE_SHARE:.0%} of a GPU is left for fragmentation, CUDA and NCCL": hardware.memory,
             "the automatic microbatch is one example; with --memory it grows, as in training": is_auto and unsized,
+            "no block is recomputed; with --memory the `auto` rule decides": unsized
+            and recipe.recomputation(is_gpu=True) == "auto",
             "the base is not kept gathered; with --memory the `auto` rule decides": unsized
             and sharding
             and recipe.model.uses_lora
             and fsdp
             and fsdp.keep_base_gathered == "auto",
-            "compile saves no memory, though it usually saves some": recipe.compile,
+            "the fast kernels pass their checks; `llmft doctor` tries them": recipe.kernels == "auto",
+            "compile keeps as much as the fused kernels do": recipe.compile,
         }
         return [text for text, is_true in holds.items() if is_true]

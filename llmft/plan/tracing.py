@@ -3,7 +3,7 @@
 Only one block of each kind runs, and the others take its figures, so a deep model costs no more than a shallow one.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -46,6 +46,12 @@ class Trace:
     backward: dict[int, Span]
     tokens: int
 
+    def with_blocks_of(self, other: "Trace", blocks: Iterable[int]) -> "Trace":
+        """As a pass in which these blocks run as they do in `other`."""
+        chosen = list(blocks)
+        forward = self.forward | {block: other.forward[block] for block in chosen}
+        return Trace(forward, self.backward | {block: other.backward[block] for block in chosen}, self.tokens)
+
 
 @dataclass(frozen=True)
 class Pass:
@@ -55,7 +61,6 @@ class Pass:
     form: Format
     trainable_dtype: torch.dtype
     recomputes: bool
-    offloads: bool
 
 
 def trace_pass(outline: Outline, settings: Pass) -> Trace:
@@ -181,8 +186,6 @@ def _watched_blocks(outline: Outline, settings: Pass, stand_ins: list[int], reco
         for index, block in enumerate(outline.blocks):
             if settings.recomputes:
                 each_block.recompute_in_backward(block)
-            if settings.offloads:
-                each_block.offload_activations(block)
             wrap_forward(block, partial(watch, index))
         yield
     finally:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from llmft.config.paths import check_paths
 from llmft.config.recipe import Recipe
+from llmft.data.dealing import quickest_count
 from llmft.data.order import StepOrder
 from llmft.data.preparing import Data, prepare_data
 from llmft.data.tokenizer import load_tokenizer
@@ -61,8 +62,10 @@ class Workload:
 
     def fullest_microbatch(self, ranks: int, capacity: int, form: Format) -> tuple[int, ...]:
         """The lengths of its sequences."""
-        examples = min(math.ceil(self.examples_per_rank(ranks) / form.fewest_microbatches), form.most_examples or 2**31)
         example = self.sequences_per_example * self.longest
+        count = self._quickest_count(ranks, example, max(capacity // example, 1), form)
+        fewest = count if form.pipeline_stages > 1 else 1  # without a pipeline, microbatches need not be alike
+        examples = min(math.ceil(self.examples_per_rank(ranks) / fewest), form.most_examples or 2**31)
         whole, rest = divmod(max(min(capacity, examples * example), example), self.longest)
         is_filled_up = rest > 1 and self.mean < self.longest  # by shorter sequences
         return (self.longest,) * whole + (rest,) * is_filled_up
@@ -70,5 +73,10 @@ class Workload:
     def microbatches(self, ranks: int, lengths: tuple[int, ...], form: Format, typical: bool) -> int:
         """On one rank, in a typical step or in one of the longest examples."""
         example = self.sequences_per_example * (self.mean if typical else self.longest)
-        at_once = min(max(int(sum(lengths) / example), 1), form.most_examples or 2**31)
-        return max(math.ceil(self.examples_per_rank(ranks) / at_once), form.fewest_microbatches)
+        return self._quickest_count(ranks, example, max(int(sum(lengths) / example), 1), form)
+
+    def _quickest_count(self, ranks: int, example: float, at_once: int, form: Format) -> int:
+        """The microbatches of a rank, when each holds at most `at_once` examples of `example` tokens."""
+        examples = self.examples_per_rank(ranks)
+        fewest = max(math.ceil(examples / min(at_once, form.most_examples or at_once)), form.fewest_microbatches)
+        return quickest_count(fewest, form.pipeline_stages, lambda count: math.ceil(examples / count) * example)

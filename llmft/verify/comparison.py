@@ -33,25 +33,30 @@ def verify(recipe: Recipe, topology: Topology) -> bool:
     base, degrees = Base.find(recipe.model), topology.degrees
     check_layout_is_possible(recipe, base, meta_model(base.config, base.trust_remote_code), degrees)
     with ExitStack() as cleanup:
-
-        def prepare() -> str:
-            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="llmft-verify-"))
-            with quietly():
-                miniature.write_files(recipe, degrees, Path(folder))
-            return folder
-
-        folder = Path(topology.channel.from_first(prepare))
+        folder = prepare_files(recipe, topology, cleanup)
         method = "QLoRA" if recipe.model.quantization else "LoRA" if recipe.model.uses_lora else "full fine-tune"
         console.say(f"Model   a tiny random {base.config.model_type}, {method}, {recipe.objective.name.upper()}")
         console.say(f"Layout  {describe_layout(recipe, degrees)}")
         console.say(f"Method  {miniature.STEPS} AdamW steps in fp32, with no dropout and no router loss")
         with redirect_stdout(io.StringIO()), exact_fp32():
             train(miniature.miniature_recipe(recipe, degrees, folder), topology)
-        plain = partial(_plain, recipe, degrees, folder)
-        return topology.channel.from_first(lambda: _judge(_trained(folder / "run"), plain))
+        plain = partial(plain_trajectory, recipe, degrees, folder)
+        return topology.channel.from_first(lambda: _judge(trained_trajectory(folder / "run"), plain))
 
 
-def _trained(run: Path) -> Trajectory:
+def prepare_files(recipe: Recipe, topology: Topology, cleanup: ExitStack) -> Path:
+    """The first rank writes the tiny model and its data to a folder that lasts as long as `cleanup`. Collective."""
+
+    def prepare() -> str:
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="llmft-verify-"))
+        with quietly():
+            miniature.write_files(recipe, topology.degrees, Path(folder))
+        return folder
+
+    return Path(topology.channel.from_first(prepare))
+
+
+def trained_trajectory(run: Path) -> Trajectory:
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     checkpoint = open_checkpoint(run)
     weights = {
@@ -60,7 +65,7 @@ def _trained(run: Path) -> Trajectory:
     return Trajectory([line["loss"] for line in lines], [line["grad_norm"] for line in lines], weights)
 
 
-def _plain(recipe: Recipe, degrees: Degrees, folder: Path, nudges: bool) -> Trajectory:
+def plain_trajectory(recipe: Recipe, degrees: Degrees, folder: Path, nudges: bool) -> Trajectory:
     settings, adapter = recipe.model, folder / "adapter" if recipe.model.uses_lora else None
     dpo = recipe.objective.model_dump(exclude={"name"}) if recipe.objective.name == "dpo" else None
     with quietly():
@@ -76,23 +81,23 @@ def _judge(found: Trajectory, plain: Callable[[bool], Trajectory]) -> bool:
     for step, row in enumerate(zip(found.losses, expected.losses, found.norms, expected.norms, strict=True), 1):
         console.say(f"{step:<6}{row[0]:>12.6f}{row[1]:>12.6f}{row[2]:>14.6f}{row[3]:>12.6f}")
 
-    differences = _differences(found, expected)
-    failed = [name for name, difference in differences.items() if not difference <= _TOLERANCES[name]]
+    gaps = differences(found, expected)
+    failed = [name for name, difference in gaps.items() if not difference <= _TOLERANCES[name]]
     console.say("\nLargest difference (relative; absolute for weights)")
-    for name, difference in differences.items():
+    for name, difference in gaps.items():
         console.say(f"{name:<15}{difference:>9.1e}  {'OVER' if name in failed else 'within'} {_TOLERANCES[name]:.0e}")
     if not failed:
         console.say("\nPASS: this layout matches the plain loop.")
         return True
-    rounding = _differences(plain(True), expected)
-    if all(differences[name] < 10 * rounding[name] for name in failed):
+    rounding = differences(plain(True), expected)
+    if all(gaps[name] < 10 * rounding[name] for name in failed):
         console.say("\nUNDECIDED: this tiny model amplifies rounding, and the plain loop differs from itself as much.")
     else:
         console.say("\nFAIL: this layout does not match the plain loop. Do not train with it.")
     return False
 
 
-def _differences(found: Trajectory, expected: Trajectory) -> dict[str, float]:
+def differences(found: Trajectory, expected: Trajectory) -> dict[str, float]:
     names = found.weights.keys() if found.weights.keys() == expected.weights.keys() else ()
     gaps = [(found.weights[name] - expected.weights[name]).abs().max().item() for name in names]
     return {

@@ -31,6 +31,7 @@ _LAYOUT_KEYS = {
     "pp_config",
     "activation_checkpointing",
     "compile",
+    "kernels",
     "share_prefixes",
     "objective",
 }

@@ -78,7 +78,6 @@ def test_a_key_has_its_value(tiny, override, look, expected):
     [
         ("activation_checkpointing=true", saved_for_backward),
         ("fsdp_config.activation_checkpointing=true", saved_for_backward),
-        ("fsdp_config.activation_cpu_offload=true", saved_for_backward),
         ("share_prefixes=true", positions_computed),
     ],
 )

@@ -65,9 +65,7 @@ def test_every_target_is_trained_once_in_its_own_context(seed):
     )
     flags = {name: bool(rng.integers(0, 3)) for name in ("packed", "shares_prefixes")}
     flags["most_examples"] = 1 if seed % 5 == 0 else None
-    form = Format(
-        **flags, length_multiple=int(rng.choice([1, 8])), same_shapes=seed % 3 == 0, fewest_microbatches=1 + seed % 3
-    )
+    form = Format(**flags, length_multiple=int(rng.choice([1, 8])), pipeline_stages=1 + seed % 3)
     streams = [BatchStream(Topology(Degrees(replicate=ranks), rank), form, capacity) for rank in range(ranks)]
     batches = [stream.batch(examples, range(len(examples))) for stream in streams]
 
@@ -111,7 +109,7 @@ def test_the_keys_that_each_example_copies_from_a_prefix_count_against_the_capac
 
 def test_padding_to_one_shape_stays_within_the_capacity():
     examples = [answer_after([], length, 0) for length in [101] * 2 + [6] * 40]
-    stream = BatchStream(Topology(), Format(packed=False, same_shapes=True), 200)
+    stream = BatchStream(Topology(), Format(packed=False, pipeline_stages=2), 200)
     assert {microbatch.input_ids.shape for microbatch in stream.batch(examples, range(42)).microbatches} == {(2, 100)}
 
 
@@ -146,3 +144,16 @@ def test_times_in_steps(time, steps):
 
 def test_the_order_is_part_of_the_checkpoint_format():
     assert StepOrder(np.ones(8, np.int64), 8, 8, 17).indices(1).tolist() == [1, 5, 4, 7, 0, 6, 2, 3]
+
+
+def test_a_pipeline_gets_more_microbatches_until_they_no_longer_shorten_the_step():
+    def microbatches(lengths, prefix=0):
+        rng = np.random.default_rng(0)
+        rows = [np.concatenate([np.zeros(prefix), rng.integers(1, 999, n)]).astype(np.int32) for n in lengths]
+        examples = [(Tokens(ids, np.arange(len(ids)) > 0),) for ids in rows]
+        return len(deal(examples, 1, 1 << 20, Format(pipeline_stages=4))[0])
+
+    assert microbatches([2048] * 64) == 32  # it idles for 3 of 35 turns, not 3 of 11
+    assert microbatches([32] * 64) == 8, "each pass has an overhead"
+    assert microbatches([8192] + [512] * 63) == 8, "all are padded to the longest"
+    assert microbatches([48] * 640, prefix=2000) == 8, "each repeats the prefix"

@@ -1,9 +1,7 @@
-import pytest
 import torch
 from peft import LoraConfig
 from peft.tuners import lora
 
-from llmft.model import kernels
 from llmft.model.fused_lora import FusedLora
 
 
@@ -50,14 +48,3 @@ def test_sibling_layers_keep_no_copy_of_their_input_in_bf16():
         return sum(tensor.nbytes for tensor in saved if tensor.data_ptr() not in shared)
 
     assert saved_bytes(FusedLora) < saved_bytes(lora.Linear) / 5
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize("transposed", [(), (0,), (1,), (0, 1)])
-def test_the_internal_onednn_product_is_a_plain_product(transposed):
-    x, weight = (
-        torch.randn(40, rows).T if i in transposed else torch.randn(rows, 40) for i, rows in enumerate((30, 50))
-    )
-    addend = torch.randn(30, 50)
-    torch.testing.assert_close(kernels._onednn_linear(x, weight, None), x @ weight.T)
-    torch.testing.assert_close(kernels._onednn_linear(x, weight, addend), x @ weight.T + addend)

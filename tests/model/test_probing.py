@@ -8,10 +8,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from llmft.examples import Tokens
 from llmft.microbatch import Format
 from llmft.model.base import Base
-from llmft.model.head import LogitTransform, score_hidden
+from llmft.model.head import LogitTransform
 from llmft.model.hub import Repository
+from llmft.model.kernels import Kernels
 from llmft.model.probing import Twin, prove_shortcuts
 from llmft.model.scorer import Scorer
+from llmft.model.speedups import replace_forwards
 from llmft.packing import lay_out
 from tests.support.models import tiny_config
 
@@ -21,7 +23,7 @@ LLAMA4 |= {"num_hidden_layers": 4}
 
 def prove(config):
     base = Base(Repository("unused", "model"), config, trust_remote_code=False, pretrained=False)
-    return prove_shortcuts(base, Twin.of(base), may_trim=False)
+    return prove_shortcuts(base, Twin.of(base))
 
 
 def sequences():
@@ -65,7 +67,8 @@ def test_other_families_keep_their_own_log_probabilities_and_gradients(family, s
     assert shortcuts.head is not None
     plain, fast = models(config, shortcuts.attention)
     microbatch = lay_out([(sequence,) for sequence in sequences()], range(3), Format(packed=packs, length_multiple=8))
-    found = Scorer(fast, fast, shortcuts)(microbatch).log_probs[microbatch.target_prediction]
+    replace_forwards(fast, shortcuts, Kernels(), is_compiled=False)
+    found = Scorer(fast, fast, shortcuts, Kernels())(microbatch).log_probs[microbatch.target_prediction]
     expected = []
     for sequence in sequences():
         ids = torch.tensor(sequence.ids).long()
@@ -98,33 +101,7 @@ def test_changing_one_packed_example_leaves_the_other_bit_for_bit():
 
     def scores_of_second(first):
         microbatch = lay_out([(first,), (second,)], range(2), Format(shares_prefixes=False))
-        log_probs = Scorer(model, model, shortcuts)(microbatch).log_probs[microbatch.target_prediction]
+        log_probs = Scorer(model, model, shortcuts, Kernels())(microbatch).log_probs[microbatch.target_prediction]
         return log_probs[microbatch.target_sequence == 1]
 
     assert torch.equal(scores_of_second(first), scores_of_second(Tokens(first.ids + 1, first.is_target)))
-
-
-def test_the_last_mlp_runs_only_where_there_is_a_target():
-    base = Base(Repository("unused", "model"), tiny_config(), trust_remote_code=False, pretrained=False)
-    shortcuts, _ = prove_shortcuts(base, Twin.of(base), may_trim=True)
-    _, model = models(tiny_config(), shortcuts.attention)
-    microbatch, rows = lay_out([(sequence,) for sequence in sequences()], range(3), Format()), []
-    for block in model.model.layers:
-        block.mlp.up_proj.register_forward_hook(lambda module, inputs, output: rows.append(output.shape[1]))
-    Scorer(model, model, shortcuts)(microbatch)
-    assert rows == [microbatch.input_ids.numel(), len(microbatch.predict_at)]
-    assert rows[1] < rows[0] / 2
-
-
-@pytest.mark.parametrize("is_frozen", [True, False])
-def test_the_head_runs_in_chunks_and_keeps_no_logits(is_frozen):
-    torch.manual_seed(0)
-    head, hidden = torch.nn.Linear(8, 70_000).requires_grad_(not is_frozen), torch.randn(600, 8, requires_grad=True)
-    labels, transform, saved = torch.randint(70_000, (600,)), LogitTransform(70_000, 0.5, 1.5), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
-        found = score_hidden(head, transform, hidden, labels)[:, 0]
-    assert sum(saved) < 70_000
-    expected = (torch.tanh(head(hidden) / 3) * 1.5).log_softmax(-1).gather(1, labels[:, None])[:, 0]
-    torch.testing.assert_close(found, expected)
-    weights = torch.randn(600)
-    torch.testing.assert_close(*(torch.autograd.grad(values @ weights, hidden) for values in (found, expected)))

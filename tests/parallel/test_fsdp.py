@@ -23,8 +23,10 @@ class Collectives(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls, self.bytes, self.dtypes = Counter(), Counter(), {}
+        self.all_reduces = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.all_reduces += "allreduce" in str(function)
         for kind, whole in (("allgather_base", 0), ("reduce_scatter_base", 1)):
             if kind in str(function):
                 self.calls[kind] += 1
@@ -55,6 +57,7 @@ def record_second_step(*overrides):
             "adapter_bytes": sum(p.nbytes for own in held for p in own if p.requires_grad),
             "base_bytes": sum(p.nbytes for own in held for p in own if not p.requires_grad),
             "microbatches": len(batch.microbatches),
+            "all_reduces": seen.all_reduces,
             "calls": seen.calls,
             "bytes": seen.bytes,
             "dtypes": {kind: str(dtype) for kind, dtype in seen.dtypes.items()},
@@ -64,8 +67,8 @@ def record_second_step(*overrides):
         topology.channel.barrier()
 
 
-def second_step(*overrides):
-    on_ranks(record_second_step, *overrides, ranks=2).ok()
+def second_step(*overrides, ranks=2):
+    on_ranks(record_second_step, *overrides, ranks=ranks).ok()
     return json.loads(Path("found.json").read_text())
 
 
@@ -94,6 +97,14 @@ def test_mixed_precision_modes(tiny, mode, gathered, reduced):
     write_recipe(tiny(), None)
     found = second_step("precision=amp_bf16", f"fsdp_config.mixed_precision={mode}")
     assert found["dtypes"] == {"allgather_base": f"torch.{gathered}", "reduce_scatter_base": f"torch.{reduced}"}
+
+
+def test_replicas_sum_gradients_once_a_step_though_shards_do_in_each_microbatch(tiny):
+    write_recipe(tiny(), None, global_train_batch_size=13, max_duration="1ba")
+    found = second_step("precision=amp_bf16", "fsdp_config.data_parallel_replicate_degree=2", ranks=4)
+    assert found["microbatches"] > 1
+    assert found["calls"]["reduce_scatter_base"] == len(found["units"]) * found["microbatches"]
+    assert found["all_reduces"] == len(found["units"]) + 1  # and the step's metrics
 
 
 def test_a_gathered_base_keeps_the_result_across_evaluations_and_is_never_saved(tiny):

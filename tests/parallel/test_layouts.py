@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from llmft import LayoutError, load_recipe
 from llmft.builder.trainer import build_trainer
-from llmft.model.skeleton import block_list
+from llmft.model.skeleton import block_list, meta_model
+from llmft.parallel.pipeline import head_cost, stage_blocks
 from llmft.topology import Degrees, Topology
 from tests.support.reference import (
     LORA,
@@ -20,7 +21,7 @@ from tests.support.reference import (
     plain_training,
     write_recipe,
 )
-from tests.support.running import llmft, on_ranks, read_metrics
+from tests.support.running import command_line, llmft, on_ranks, read_metrics
 from tests.test_parity import FSDP, LAYOUTS, PP, SP, TP
 
 NF4 = "model.quantization=nf4"
@@ -36,12 +37,13 @@ def bitsandbytes_model(folder, lora, weights):
     return model.train()  # in eval mode, bitsandbytes repacks its weights for a bf16 CPU kernel
 
 
-def assert_qlora_parity(folder, lora, *overrides, ranks):
+def assert_qlora_parity(folder, lora, *overrides, ranks, command=command_line):
     recipe, key = write_recipe(folder, lora), (str(folder), repr(lora))
     if key not in _QLORA:
         _QLORA[key] = plain_training(bitsandbytes_model(folder, lora, initial_weights(recipe, NF4)), folder)
-    llmft("train", recipe, NF4, *overrides, ranks=ranks).ok()
+    result = on_ranks(command, "train", recipe, NF4, *overrides, ranks=ranks).ok()
     Trajectory.of_run().assert_matches(_QLORA[key])
+    return result
 
 
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name not in ("fsdp2", "zero2")])
@@ -66,6 +68,20 @@ def test_qlora_with_dora_on_layers_that_are_narrower_than_a_block(tiny):
     assert expected.losses[0] == pytest.approx(plain_training(plain_model("rounded"), tiny(), steps=1).losses[0])
     llmft("export-hf", "run", "merged").ok()
     assert "NF4" in Path("merged/README.md").read_text().upper()
+
+
+def graphs_of_compiled_qlora(*arguments):
+    with pytest.raises(SystemExit):
+        command_line(*arguments)
+    print("graphs:", torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+@pytest.mark.long
+def test_4_bit_layers_stay_inside_a_compiled_blocks_graphs(tiny):
+    folder, lora = tiny(hidden_size=128, intermediate_size=256), LORA | {"target_modules": ["q_proj", "up_proj"]}
+    result = assert_qlora_parity(folder, lora, "compile=true", ranks=1, command=graphs_of_compiled_qlora)
+    assert 0 < int(result.stdout.rpartition("graphs:")[2]) <= 8  # up to four a block, with and without input gradients
+    assert "recompile_limit" not in result.stderr
 
 
 @pytest.mark.parametrize(("lora", "layout"), [(EXPERTS, "fsdp3"), (EXPERTS, "fsdp-tp-sp"), (None, "tp")])
@@ -182,3 +198,26 @@ def test_an_impossible_layout_is_refused_once(tiny, family, settings, overrides,
         expected, "_parallel_degree"
     )
     assert result.statuses == [2, 2]
+
+
+def test_the_head_counts_when_blocks_are_divided_among_stages():
+    sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    llama_3_8b = meta_model(AutoConfig.for_model("llama", **sizes), trust_remote_code=False)
+    cost = head_cost(llama_3_8b, block_list(llama_3_8b))
+    assert [len(stage) for stage in stage_blocks(32, 4, cost)] == [8, 9, 8, 7]
+
+
+@pytest.mark.parametrize("cost", [0, 0.4, 1.8, 7, 100])
+def test_every_block_is_in_one_stage_and_every_stage_has_one(cost):
+    for blocks in range(1, 20):
+        for stages in range(1, blocks + 1):
+            split = stage_blocks(blocks, stages, cost)
+            assert len(split) == stages and all(split)
+            assert [block for stage in split for block in stage] == list(range(blocks))
+
+
+def test_stages_of_different_depths(tiny):
+    result = assert_parity(
+        tiny(num_hidden_layers=4, vocab_size=640), None, PP, "activation_checkpointing=true", ranks=2
+    )
+    assert "3 of 3 blocks of the first stage" in result.stdout

@@ -22,6 +22,7 @@ def keys(tmp_path_factory):
         "train_loader": {"dataset": {"path": "missing.jsonl"}},
         "max_seq_len": 1024,
         "device_train_microbatch_size": 1,
+        "activation_checkpointing": False,
     }
 
 

@@ -14,7 +14,7 @@ def test_a_config_is_enough_and_the_text_says_what_was_assumed(plan):
     text = plan("--world-size", 2, "--memory", 0.6).ok().stdout
     for fragment in ("262,144 of", "DDP over 2 ranks", "bf16", "'missing.jsonl' does not exist", "Fits        no"):
         assert fragment in text
-    assert "  activation_checkpointing=true" in text
+    assert "  activation_checkpointing=auto" in text
     assert "\nSteps" not in text
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from llmft.builder.sizing import USABLE_SHARE
 from llmft.errors import ModelError
 from llmft.plan import tracing
 from llmft.plan.changes import Search
@@ -85,6 +86,27 @@ def test_an_automatic_microbatch_stays_at_one_example_when_activations_go_to_the
     assert offloaded.microbatch_tokens == 1024
 
 
+def test_auto_recomputes_only_as_many_blocks_as_memory_demands(estimate):
+    none, every = (estimate(f"activation_checkpointing={value}") for value in ("false", "true"))
+    assert (none.recomputed_blocks, every.recomputed_blocks) == (0, 8)
+    block, counts = (none.peak - every.peak) / 7, []
+    for limit in (none.peak + 1e4, none.peak - block / 2, none.peak - 3.5 * block, every.peak - 1e4):
+        found = estimate("activation_checkpointing=null", gib=limit / USABLE_SHARE / GIB)
+        assert found.fits == (limit > every.peak)
+        counts.append(found.recomputed_blocks)
+    assert counts == [0, 1, 4, 8]
+
+
+def test_the_fused_kernels_keep_less(estimate):
+    assert estimate().memory["activations"] < 0.8 * estimate("kernels=portable").memory["activations"]
+
+
+def test_replicas_sum_a_steps_gradients_once(estimate):
+    hybrid = estimate(FULL, "fsdp_config.data_parallel_replicate_degree=2")
+    over_shards, over_replicas = 4 * (4 * BASE // 2), 4 * BASE // 2  # in each of four microbatches; once
+    assert hybrid.sent["gradients"] == over_shards + over_replicas
+
+
 def test_a_preference_pair_is_never_split(estimate):
     assert (estimate().microbatch_tokens, estimate("objective.name=dpo").microbatch_tokens) == (1024, 2048)
 
@@ -128,7 +150,7 @@ def test_a_model_whose_shapes_depend_on_its_weights_is_refused(recipe):
     [
         (["device_train_microbatch_size=4"], 4, 1.2, ["device_train_microbatch_size=1"]),
         ([FULL], 8, 1.5, ["fsdp_config.sharding_strategy=FULL_SHARD"]),
-        ([FULL], 4, 1.1, ["fsdp_config.sharding_strategy=FULL_SHARD", "activation_checkpointing=true"]),
+        ([FULL], 4, 1.1, ["fsdp_config.sharding_strategy=FULL_SHARD", "activation_checkpointing=auto"]),
     ],
 )
 def test_changes_fit_and_hold_nothing_needless(planner, estimate, overrides, ranks, gib, first):

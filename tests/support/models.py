@@ -33,6 +33,7 @@ FAMILIES = {
         "final_logit_softcapping": 2.0,
     },
     "mixtral": {**_LLAMA, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "gpt_oss": {**_LLAMA, "head_dim": 8, "sliding_window": 9, "num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256, "initializer_range": 0.1, **_NO_DROPOUT},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.1},
     "opt": {

@@ -1,0 +1,89 @@
+"""RMSNorm in one kernel each way. Written out, it is seven passes over memory, and keeps two copies of its input."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from llmft.model.kernels.checking import CHECKED_ROWS, random_like, require_match
+from llmft.model.kernels.compiling import fused
+from llmft.model.kernels.selection import Kernel, Kernels
+
+
+@dataclass(frozen=True)
+class Formula:
+    """`x / sqrt(mean(x²) + eps) * (offset + weight)`."""
+
+    eps: float
+    offset: float = 0.0
+    promotes: bool = False
+    """Whether an fp32 weight makes the output of a 16-bit input fp32."""
+
+    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps) * (self.offset + weight)
+
+
+def rms_norm(kernels: Kernels, formula: Formula, x: Tensor, weight: Tensor, otherwise: Callable[..., Tensor]) -> Tensor:
+    """`otherwise(x)` is the module's own forward."""
+    # torch's own operator is fused on CUDA alone, for one type. And 1 + weight would lose the weight's digits in bf16.
+    torch_has_it = x.is_cuda and x.dtype == weight.dtype and not formula.offset
+    fast = partial(_with_torch if torch_has_it else _with_compiler, formula)
+    width = x.shape[-1]
+
+    def check() -> None:
+        rows, scale = random_like(x, CHECKED_ROWS, width), random_like(weight, width, seed=1)
+        if weight.requires_grad:
+            require_match(fast, formula, [rows, scale])
+        else:
+            require_match(lambda x: fast(x, scale), lambda x: formula(x, scale.float()), [rows])
+
+    case = (formula, x.dtype, weight.dtype, weight.requires_grad, width)
+    return fast(x, weight) if kernels.allows(Kernel.RMS_NORM, case, check) else otherwise(x)
+
+
+def _with_torch(formula: Formula, x: Tensor, weight: Tensor) -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):  # which would run it in fp32
+        return F.rms_norm(x, weight.shape, weight, formula.eps)
+
+
+def _with_compiler(formula: Formula, x: Tensor, weight: Tensor) -> Tensor:
+    return _RmsNorm.apply(x.reshape(-1, x.shape[-1]), weight, formula).view(x.shape)
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, formula: Formula) -> Tensor:
+        dtype = torch.promote_types(x.dtype, weight.dtype) if formula.promotes else x.dtype
+        output, inverse_rms = _rms_norm(x, weight[None], formula.eps, formula.offset, dtype)
+        ctx.save_for_backward(x, weight, inverse_rms)
+        ctx.offset = formula.offset
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight, inverse_rms = ctx.saved_tensors
+        grad = grad.contiguous()
+        grad_weight = _rms_norm_weight_gradient(grad, x, inverse_rms) if ctx.needs_input_grad[1] else None
+        return _rms_norm_gradient(grad, x, weight[None], inverse_rms, ctx.offset), grad_weight, None
+
+
+@fused
+def _rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    x = x.float()
+    inverse_rms = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    return (x * inverse_rms * (offset + weight.float())).to(dtype), inverse_rms
+
+
+@fused
+def _rms_norm_gradient(grad: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor, offset: float) -> Tensor:
+    normalized, scaled = x.float() * inverse_rms, grad.float() * (offset + weight.float())
+    return ((scaled - normalized * (scaled * normalized).mean(-1, keepdim=True)) * inverse_rms).to(x.dtype)
+
+
+@fused
+def _rms_norm_weight_gradient(grad: Tensor, x: Tensor, inverse_rms: Tensor) -> Tensor:
+    return (grad.float() * x.float() * inverse_rms).sum(0)

@@ -1,0 +1,89 @@
+"""Rotary position embeddings in one kernel each way, for models that pair each half of a head with the other."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmft.model.kernels.checking import CHECKED_ROWS, random_like, require_match
+from llmft.model.kernels.compiling import fused
+from llmft.model.kernels.selection import Kernel, Kernels
+
+ApplyRope = Callable[..., tuple[Tensor, Tensor]]
+"""Rotates queries and keys of (batch, heads, tokens, width) by a cosine and a sine of (batch, tokens, width)."""
+
+
+def is_computed_by(apply_rope: ApplyRope) -> bool:
+    fp32 = torch.empty(0)
+    query, key = random_like(fp32, 1, 3, 5, 8), random_like(fp32, 1, 2, 5, 8, seed=1)
+    cos, sin = random_like(fp32, 2, 1, 5, 8, seed=2)
+    try:
+        pairs = zip(apply_rope(query, key, cos, sin), (query, key), strict=True)
+        return all(torch.allclose(found, _rotated(x, cos[:, None], sin[:, None]), atol=1e-5) for found, x in pairs)
+    except Exception:  # it takes other arguments, or other shapes
+        return False
+
+
+def fuse(kernels: Kernels, apply_rope: ApplyRope) -> ApplyRope:
+    """A replacement for the model's own function, which still gets every call that is not of the plain kind."""
+
+    def apply_fused(*args: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+        if len(args) == 4 and not options:
+            query, key, cos, sin = args
+            rotates_whole_heads = cos.ndim == 3 and cos.shape[1:] == query.shape[2:] == key.shape[2:]
+            if rotates_whole_heads and not cos.requires_grad and all(_passes(kernels, x, cos) for x in (query, key)):
+                return _fast(query, cos, sin), _fast(key, cos, sin)
+        return apply_rope(*args, **options)
+
+    return apply_fused
+
+
+def _passes(kernels: Kernels, x: Tensor, table: Tensor) -> bool:
+    _, heads, _, width = x.shape
+
+    def check() -> None:
+        cos, sin = (random_like(table, 1, CHECKED_ROWS, width, seed=seed) for seed in (1, 2))
+        require_match(
+            lambda x: _fast(x, cos, sin),
+            lambda x: _rotated(x, cos[:, None], sin[:, None]),
+            [random_like(x, 1, CHECKED_ROWS, heads, width).transpose(1, 2)],
+        )
+
+    return kernels.allows(Kernel.ROPE, (x.dtype, table.dtype, heads, width), check)
+
+
+def _fast(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    batch, heads, tokens, width = x.shape
+    cos, sin = (table.expand(batch, tokens, width).reshape(-1, 1, width) for table in (cos, sin))
+    by_token = x.transpose(1, 2).reshape(-1, heads, width).contiguous()  # as it already lies in memory
+    return _Rope.apply(by_token, cos, sin).view(batch, tokens, heads, width).transpose(1, 2)
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rope(x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _rope_gradient(grad.contiguous(), *ctx.saved_tensors), None, None
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    (first, second), cosines, sines = (tensor.float().chunk(2, dim=-1) for tensor in (x, cos, sin))
+    halves = [first * cosines[0] - second * sines[0], second * cosines[1] + first * sines[1]]
+    return torch.cat([half.to(x.dtype) for half in halves], dim=-1)
+
+
+@fused
+def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return _rotated(x, cos, sin)
+
+
+@fused
+def _rope_gradient(grad: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    (first, second), cosines, sines = (tensor.float().chunk(2, dim=-1) for tensor in (grad, cos, sin))
+    halves = [first * cosines[0] + second * sines[1], second * cosines[1] - first * sines[0]]
+    return torch.cat([half.to(grad.dtype) for half in halves], dim=-1)
