@@ -2,6 +2,9 @@
 
 Every failure is a `StorageError` that names the path. "Not there" is only ever said when the store said so: a
 refused or broken connection is an error, so that nobody mistakes an outage for an empty folder.
+
+fsspec serves both stores. A local path is treated apart only where fsspec's local file system falls short, as in
+writing: it never syncs to disk, and it stages a file in the temporary folder, from where a move is not atomic.
 """
 
 import errno
@@ -13,7 +16,10 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, BinaryIO, cast
+
+import fsspec
 
 from llmft.errors import StorageError
 
@@ -51,12 +57,10 @@ def join(folder: str, *names: str) -> str:
 
 
 def stat(path: str) -> Entry | None:
-    name = posixpath.basename(path.rstrip("/"))
+    """What is at a path, following links."""
     with suppress(MissingFile), _explained("read", path):
-        if not is_remote(path):
-            return Entry(name, os.path.isdir(path), os.stat(path).st_size)
-        info = _s3().info(path)
-        return Entry(name, info["type"] == "directory", info["size"])
+        filesystem, location = _locate(path)
+        return _entry(path, filesystem.info(location))
     return None
 
 
@@ -73,13 +77,15 @@ def list_folder(path: str) -> list[Entry]:
     """What lies directly in a folder, by name. A folder that is not there is empty, as it is on S3."""
     entries = []
     with suppress(MissingFile), _explained("list", path):
-        if is_remote(path):
-            for info in _s3().ls(path, detail=True):
-                if (_S3 + info["name"]).rstrip("/") != path.rstrip("/"):  # consoles leave a marker for each folder
-                    name = posixpath.basename(info["name"].rstrip("/"))
-                    entries.append(Entry(name, info["type"] == "directory", info["size"]))
-        else:
-            entries = [entry for name in os.listdir(path) if (entry := stat(join(path, name)))]
+        filesystem, location = _locate(path)
+        for info in filesystem.ls(location, detail=True):
+            if info["name"].rstrip("/") == location.rstrip("/"):  # a file lists itself, as does a folder's marker on S3
+                continue
+            entry = _entry(info["name"], info)
+            if not info.get("islink"):
+                entries.append(entry)
+            elif target := stat(join(path, entry.name)):  # a listing does not say what a link leads to
+                entries.append(target)
     return sorted(entries, key=lambda entry: entry.name)
 
 
@@ -93,7 +99,7 @@ def list_files(folder: str) -> list[str]:
 
 def glob(pattern: str) -> list[str]:
     """The paths of the files that match, sorted. `**` spans folders."""
-    if not is_remote(pattern):
+    if not is_remote(pattern):  # unlike fsspec's glob, this follows links and leaves hidden files out, as a shell does
         return sorted(path for path in local_glob.glob(pattern, recursive=True) if os.path.isfile(path))
     # fsspec's glob finds nothing where it should report a missing bucket or a refusal.
     stat(posixpath.dirname(re.split(r"[*?\[]", pattern)[0]))
@@ -105,34 +111,31 @@ def glob(pattern: str) -> list[str]:
 @contextmanager
 def open_file(path: str) -> Iterator[BinaryIO]:
     """A seekable file for reading. Any `OSError` in the block is reported as this file's."""
-    with _explained("read", path), _s3().open(path, "rb") if is_remote(path) else open(path, "rb") as file:
-        yield cast(BinaryIO, file)
+    with _explained("read", path):
+        filesystem, location = _locate(path)
+        with filesystem.open(location, "rb") as file:
+            yield cast(BinaryIO, file)
 
 
 def read_bytes(path: str) -> bytes:
     with _explained("read", path):
-        if is_remote(path):
-            return cast(bytes, _s3().cat_file(path, max_concurrency=1))  # one request, so one version of the object
-        with open(path, "rb") as file:
-            return file.read()
+        filesystem, location = _locate(path)
+        return cast(bytes, filesystem.cat_file(location, max_concurrency=1))  # one request, so one version of an object
 
 
 def read_ranges(path: str, ranges: list[tuple[int, int]]) -> list[bytes]:
     """The bytes from each start to its stop."""
-    with _explained("read", path):
-        if is_remote(path):
-            starts, stops = [start for start, _ in ranges], [stop for _, stop in ranges]
-            parts = _s3().cat_ranges([path] * len(ranges), starts, stops, batch_size=16)
-            for part in parts:
-                if isinstance(part, Exception):
-                    raise part
-            return cast(list[bytes], parts)
-        parts = []
-        with open(path, "rb") as file:
-            for start, stop in ranges:
-                file.seek(start)
-                parts.append(file.read(stop - start))
-        return parts
+    if is_remote(path):
+        starts, stops = [start for start, _ in ranges], [stop for _, stop in ranges]
+        with _explained("read", path):
+            return list(_s3().cat_ranges([path] * len(ranges), starts, stops, batch_size=16, on_error="raise"))
+    # `cat_ranges` would open a local file anew for each range, and resharding reads a range for each row of a matrix.
+    parts = []
+    with open_file(path) as file:
+        for start, stop in ranges:
+            file.seek(start)
+            parts.append(file.read(stop - start))
+    return parts
 
 
 def make_folder(path: str) -> None:
@@ -185,10 +188,9 @@ def upload(local: str, path: str) -> None:
 
 def remove_file(path: str) -> None:
     with suppress(MissingFile), _explained("remove", path):
-        if is_remote(path):
-            _s3(_WRITE_ATTEMPTS).rm_file(path)
-        else:
-            os.unlink(path)
+        filesystem, location = _locate(path, _WRITE_ATTEMPTS)
+        filesystem.rm_file(location)
+        if not is_remote(path):
             sync(os.path.dirname(os.path.abspath(path)))
 
 
@@ -208,6 +210,18 @@ def sync(local: str | os.PathLike[str]) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def _locate(path: str, attempts: int = _READ_ATTEMPTS) -> tuple[fsspec.AbstractFileSystem, str]:
+    """The file system that holds a path, and the path as that file system's listings spell it."""
+    if is_remote(path):
+        return _s3(attempts), path.removeprefix(_S3)
+    # Absolute, or fsspec would take a name such as `local:run` for an address.
+    return fsspec.filesystem("file"), str(Path(path).absolute())
+
+
+def _entry(path: str, info: dict[str, Any]) -> Entry:
+    return Entry(posixpath.basename(path.rstrip("/")), info["type"] == "directory", info["size"])
 
 
 def _s3(attempts: int = _READ_ATTEMPTS) -> Any:

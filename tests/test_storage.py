@@ -46,6 +46,31 @@ def test_what_is_not_there(root):
         storage.read_ranges(f"{root}/absent", [(0, 1)])
 
 
+def test_a_file_is_not_a_folder_that_holds_itself(root):
+    storage.write_bytes(f"{root}/file", b"data")
+    assert storage.list_folder(f"{root}/file") == []
+    assert storage.list_folder(f"{root}/") == [storage.Entry("file", False, 4)]
+
+
+def test_a_link_counts_as_what_it_leads_to():
+    storage.write_bytes("elsewhere/deep/file", b"data")
+    os.mkdir("links")
+    for name, target in (("broken", "nowhere"), ("file", "elsewhere/deep/file"), ("folder", "elsewhere/deep")):
+        os.symlink(f"../{target}", f"links/{name}")
+    assert storage.list_files("links") == storage.glob("links/**") == ["links/file", "links/folder/file"]
+    assert storage.list_folder("links")[0] == storage.Entry("file", False, 4)
+    assert storage.read_bytes("links/folder/../deep/file") == b"data"
+
+
+@pytest.mark.parametrize("folder", ["local:run", "file:run", "a::b", "run[1]"])
+def test_a_local_name_is_taken_literally(folder):
+    storage.write_bytes(f"{folder}/only-here", b"data")
+    assert storage.list_files(folder) == [f"{folder}/only-here"]
+    assert storage.read_bytes(f"{folder}/only-here") == b"data"
+    storage.remove_file(f"{folder}/only-here")
+    assert os.listdir(folder) == []
+
+
 def test_a_failed_local_write_leaves_the_old_file_and_nothing_else(monkeypatch):
     storage.write_bytes("folder/file", b"old")
 

@@ -191,7 +191,7 @@ def test_the_folder_is_sound_at_every_moment_of_a_run(monkeypatch):
         return run
 
     with monkeypatch.context() as patch:
-        for name in ("replace", "unlink", "rmdir"):
+        for name in ("replace", "unlink", "remove", "rmdir"):
             patch.setattr(os, name, after_a_copy(getattr(os, name)))
         RunFolder("run", Topology()).discard_after(1)
         save_steps("run", 2, keep=1, loss=2.0)
