@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
+import filelock
 import fsspec
 
 from llmft.errors import StorageError
@@ -209,6 +210,24 @@ def sync(local: str | os.PathLike[str]) -> None:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some mounts cannot sync a folder
             raise
     finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def lock_folder(local: str | os.PathLike[str]) -> Iterator[None]:
+    """Hold the kernel's lock on a folder, which ends with the process however that ends.
+
+    Raises `BlockingIOError` if another process has it, and another `OSError` on a file system without locks. The lock
+    is on the folder itself, so no file is left behind, and a copy of the folder is not locked.
+    """
+    descriptor = os.open(local, os.O_RDONLY)
+    try:
+        if not filelock.lock_descriptor(descriptor, blocking=False):
+            raise BlockingIOError(f"{local} is locked")
+        yield
+    finally:
+        with suppress(OSError):
+            filelock.unlock_descriptor(descriptor)  # closing is not enough if a forked child has a copy
         os.close(descriptor)
 
 

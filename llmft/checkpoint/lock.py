@@ -3,16 +3,18 @@
 The holder rewrites a small file every few seconds. A run on the same machine asks the kernel whether the holder
 lives, so it knows at once. A run elsewhere watches whether the file still changes. A holder that finds another run's
 name in the file has lost the folder, and must not save there again.
+
+filelock's `SoftFileLease` is no substitute. It cannot work on S3, it gives away the folder of a suspended run, it waits
+out the lease in a copied folder or a restarted container, and it breaks a live lock of this format as malformed.
 """
 
-import fcntl
 import os
 import secrets
 import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -49,7 +51,8 @@ def read_holder(folder: str) -> Holder | None:
 class FolderLock:
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._descriptor: int | None = None
+        self._kernel_lock = ExitStack()
+        self._has_kernel_lock = False
         self._released = threading.Event()
         self._heartbeat = threading.Thread(target=self._keep_beating, name="llmft-lock", daemon=True)
         self.me = _this_process(folder)
@@ -61,12 +64,12 @@ class FolderLock:
             if (holder := read_holder(self._folder)) and self._is_live(holder):
                 raise self._taken(holder)
             self._beat()
-            if self._descriptor is None:  # of two runs that started together, the later write wins
+            if not self._has_kernel_lock:  # of two runs that started together, the later write wins
                 time.sleep(_SETTLE_SECONDS)
             if (holder := read_holder(self._folder)) and holder.token != self.me.token:
                 raise self._taken(holder)
         except BaseException:
-            self._unlock_in_kernel()
+            self._kernel_lock.close()
             raise
         self._heartbeat.start()
 
@@ -76,7 +79,7 @@ class FolderLock:
         with suppress(StorageError):  # a lock that stays behind goes stale
             if (holder := read_holder(self._folder)) and holder.token == self.me.token:
                 storage.remove_file(storage.join(self._folder, LOCK))
-        self._unlock_in_kernel()
+        self._kernel_lock.close()
 
     def look(self) -> None:
         """Read the lock, and note if it is another run's now."""
@@ -94,23 +97,21 @@ class FolderLock:
         if storage.is_remote(self._folder):
             return
         try:
-            descriptor = self._descriptor = os.open(self._folder, os.O_RDONLY)
-            is_locked = _happens_within(_DYING_SECONDS, lambda: _try_flock(descriptor))
+            self._has_kernel_lock = _happens_within(_DYING_SECONDS, self._try_kernel_lock)
         except OSError:  # the file system has no locks, so the file alone decides
-            self._unlock_in_kernel()
             return
-        if not is_locked:
+        if not self._has_kernel_lock:
             raise self._taken(read_holder(self._folder))
 
-    def _unlock_in_kernel(self) -> None:
-        if self._descriptor is not None:
-            with suppress(OSError):
-                fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # a forked child may have a copy of the descriptor
-            os.close(self._descriptor)
-            self._descriptor = None
+    def _try_kernel_lock(self) -> bool:
+        try:
+            self._kernel_lock.enter_context(storage.lock_folder(self._folder))
+        except BlockingIOError:
+            return False
+        return True
 
     def _is_live(self, holder: Holder) -> bool:
-        if holder.boot == self.me.boot and self._descriptor is not None:
+        if holder.boot == self.me.boot and self._has_kernel_lock:
             return False  # it would hold the kernel's lock: it is dead, or this folder is a copy of its own
         if (holder.boot, holder.pid_namespace) == (self.me.boot, self.me.pid_namespace):
             if _happens_within(_DYING_SECONDS, lambda: not _is_running(holder)):
@@ -169,14 +170,6 @@ def _is_running(holder: Holder) -> bool:
         is_same = abs(process.create_time() - psutil.boot_time() - holder.started) < 2  # ids are used again
         return is_same and process.status() != psutil.STATUS_ZOMBIE
     return False
-
-
-def _try_flock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _happens_within(seconds: float, condition: Callable[[], bool]) -> bool:

@@ -1,6 +1,5 @@
 """Where an export goes. It is written aside first, so that the folder never loads as half an export."""
 
-import fcntl
 import os
 import re
 import secrets
@@ -8,7 +7,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -66,14 +65,11 @@ class Destination:
                 )
             staging = home / f".llmft-export-{secrets.token_hex(4)}"
             staging.mkdir()
-            descriptor = os.open(staging, os.O_RDONLY)
-            try:
-                with suppress(OSError):
-                    fcntl.flock(descriptor, fcntl.LOCK_EX)
+            with ExitStack() as cleanup:
+                with suppress(OSError):  # on a file system without locks, nothing counts as abandoned
+                    cleanup.enter_context(storage.lock_folder(staging))
+                cleanup.callback(shutil.rmtree, staging, ignore_errors=True)
                 yield staging
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
-                os.close(descriptor)
         except (OSError, SafetensorError) as error:
             raise StorageError(f"cannot write the export for {self.path}: {error}.") from error
 
@@ -127,11 +123,7 @@ def _remove_abandoned(home: Path) -> None:
     """What killed exports left. A live one holds a lock on its folder or, seen from another machine, keeps writing."""
     for path in home.glob(".llmft-export-*"):
         with suppress(OSError):
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                is_idle = all(time.time() - file.stat().st_mtime > _IDLE_SECONDS for file in (path, *path.iterdir()))
-                if _STAGING.fullmatch(path.name) and is_idle:
+            last_write = max(file.stat().st_mtime for file in (path, *path.iterdir()))
+            if _STAGING.fullmatch(path.name) and time.time() - last_write > _IDLE_SECONDS:
+                with storage.lock_folder(path):
                     shutil.rmtree(path)
-            finally:
-                os.close(descriptor)

@@ -1,6 +1,8 @@
+import fcntl
 import json
 import os
 import shutil
+import signal
 import threading
 import time
 from pathlib import Path
@@ -62,6 +64,20 @@ def test_a_live_run_keeps_others_out_and_a_killed_one_does_not(path, claim):
     assert storage.list_folder(path) == []
 
 
+def test_a_suspended_run_keeps_its_folder(claim, monkeypatch):
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.02)  # so that a wait for a heartbeat would run out
+    job = Job(hold, "run")
+    try:
+        while not os.path.exists("held"):
+            assert job.processes[0].is_alive()
+            time.sleep(0.05)
+        os.kill(job.processes[0].pid, signal.SIGSTOP)
+        with pytest.raises(CheckpointError, match="in use by another run"):
+            claim("run")
+    finally:
+        job.kill()
+
+
 def test_a_copy_of_a_live_runs_folder_is_free(claim):
     claim("run")
     save_steps("run", 1)
@@ -121,7 +137,7 @@ def test_a_file_system_without_locks_still_keeps_two_runs_apart(claim, monkeypat
     def unsupported(*arguments):
         raise OSError(38, "Function not implemented")
 
-    monkeypatch.setattr(lock.fcntl, "flock", unsupported)
+    monkeypatch.setattr(fcntl, "flock", unsupported)
     claim("run")
     with pytest.raises(CheckpointError, match="in use"):
         claim("run")

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from llmft import storage
 from llmft.errors import CheckpointError, ExportError, ModelError, StorageError
 from llmft.export import merging
+from llmft.export.destination import Destination
 from llmft.export.exporting import export_hf
 from tests.export.reference import assert_same_logits, load_merged, save_run, stored_tensors
 from tests.support.running import llmft, write_yaml
@@ -111,6 +112,14 @@ def test_what_a_killed_export_left_is_cleared_later(tiny):
         os.utime(name, (time.time() - age,) * 2)
     export_hf("run", "out")
     assert sorted(os.listdir()) == [".llmft-export-0000bbbb", "out", "run"]
+
+
+def test_a_live_export_that_has_long_been_silent_is_left_alone():
+    with Destination("slow", overwrite=False).staged(0) as silent:
+        os.utime(silent, (time.time() - 3600,) * 2)
+        with Destination("other", overwrite=False).staged(0):
+            assert silent.is_dir()
+    assert os.listdir() == []
 
 
 def test_too_little_space_is_reported_before_the_merge(tiny, monkeypatch):
