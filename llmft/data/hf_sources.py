@@ -17,7 +17,7 @@ from typing import Any
 
 import datasets
 
-from llmft import storage
+from llmft import hub_errors, storage
 from llmft.config.data import Dataset
 from llmft.data.files import FORMATS, DataFile, suffix_of
 from llmft.data.reading import from_arrow
@@ -117,11 +117,12 @@ def _explained(name: str, key: str) -> Iterator[None]:
         raise
     except Exception as error:  # `datasets` passes on whatever its readers and the Hub's client raise
         cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else None
-        reason = " ".join(str(cause or error).split())[:500].rstrip(".")
-        raise DataError(
-            f"{key}.hf_name: '{name}' cannot be loaded: {reason}. Check the name, split and hf_kwargs; for a private "
-            f"data set, run `hf auth login`. Your own files are better given as {key}.path."
-        ) from error
+        fix = (
+            f"Check the name, split and hf_kwargs; for a private data set, {hub_errors.LOG_IN}. "
+            f"Your own files are better given as {key}.path."
+        )
+        reason = hub_errors.explain_download(cause or error, f"datasets/{name}", f"{key}.hf_kwargs.revision", fix)
+        raise DataError(f"{key}.hf_name: '{name}' cannot be loaded: {reason}") from error
     finally:
         if hides_bars:
             datasets.enable_progress_bars()

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from transformers import AddedToken, AutoTokenizer
 
+from llmft import hub_errors
 from llmft.config.recipe import Recipe
 from llmft.errors import ModelError, RecipeError
 
@@ -112,25 +112,10 @@ def _from_pretrained(recipe: Recipe) -> HfTokenizer:
 
 
 def _explain(error: BaseException, name: str) -> str:
-    cause: BaseException | None = error
-    while cause:
-        if isinstance(cause, GatedRepoError):
-            return (
-                f"it is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login` or set "
-                "HF_TOKEN."
-            )
-        if isinstance(cause, RevisionNotFoundError):
-            return "the Hub has no such revision. Check model.revision."
-        if isinstance(cause, RepositoryNotFoundError):
-            return (
-                "it is neither a local folder nor a repository that the Hub shows you. Check the spelling; for a "
-                "private one, run `hf auth login` or set HF_TOKEN."
-            )
-        cause = cause.__cause__ or cause.__context__
     if "trust_remote_code" in str(error):
         return "it comes with Python code. Read the code, and set model.trust_remote_code: true to run it."
-    reason = str(error).strip().partition("\n")[0].rstrip(". ")
-    return f"{reason}. Check the name and the connection, or set tokenizer.name to a folder with tokenizer files."
+    fix = "Check the name and the connection, or set tokenizer.name to a folder with tokenizer files."
+    return hub_errors.explain_download(error, name, "model.revision", fix)
 
 
 def _replace_template(tokenizer: HfTokenizer, path: str) -> None:

@@ -13,8 +13,7 @@ from huggingface_hub.utils import validate_repo_id
 from llmft.errors import ExportError, LlmftError
 from llmft.export.adapter import ADAPTER_CONFIG
 from llmft.export.destination import is_model_file
-
-_LOGIN = "Run `hf auth login` with a write token, or set HF_TOKEN to one."
+from llmft.hub_errors import LOG_IN_TO_WRITE, explain_upload
 
 
 class HubTarget:
@@ -27,12 +26,12 @@ class HubTarget:
             raise ExportError(f"--push: '{repo_id}' is not a repository's name. Write it as USER/REPO.") from None
         self.repo_id, self._public, self._existed = repo_id, public, False
         if not get_token():
-            raise ExportError(f"--push needs a Hugging Face token, and none was found. {_LOGIN}")
+            raise ExportError(f"--push needs a Hugging Face token, and none was found. {LOG_IN_TO_WRITE}")
         self._api = HfApi(library_name="llmft")
         with self._explained():
             account = self._api.whoami()
         if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
-            raise ExportError(f"--push: the token of {account.get('name')} may only read. {_LOGIN}")
+            raise ExportError(f"--push: the token of {account.get('name')} may only read. {LOG_IN_TO_WRITE}")
 
     def open(self) -> None:
         """Create the repository, or check that the existing one is writable and as visible as was asked."""
@@ -79,15 +78,7 @@ class HubTarget:
         except LlmftError:
             raise
         except Exception as error:  # the HTTP and Xet clients share no base class
-            status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
-            if status == 401:
-                problem = f"the Hub does not accept the token. {_LOGIN}"
-            elif status == 403:
-                detail = getattr(error, "server_message", None) or "forbidden"
-                problem = f"the token may not write there ({detail}). Check the user's name. {_LOGIN}"
-            else:
-                detail = " ".join(str(error).split()).rstrip(".")
-                problem = f"{detail:.300}. Check the connection to {self._api.endpoint}, and try again."
+            problem = explain_upload(error, self._api.endpoint)
             raise ExportError(f"cannot push to {self.repo_id}: {problem}{comfort}") from error
 
 

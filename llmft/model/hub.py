@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import errors as hub_errors
 from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 
+from llmft import hub_errors
 from llmft.errors import ModelError
 
 
@@ -31,9 +32,9 @@ class Repository:
         with self._explained():
             try:
                 return Path(hf_hub_download(self.name, filename, revision=self.revision, token=self.token or None))
-            except hub_errors.RemoteEntryNotFoundError:
+            except RemoteEntryNotFoundError:
                 return None
-            except hub_errors.LocalEntryNotFoundError:
+            except LocalEntryNotFoundError:
                 if self.revision and filename != "config.json":  # offline, and the cache has the model without it
                     return None
                 raise
@@ -45,20 +46,11 @@ class Repository:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
-        start = f"{self.key}: '{self.name}'"
         try:
             yield
-        except hub_errors.GatedRepoError:
+        except (OSError, ValueError, HfHubHTTPError) as error:
+            fix = f"Check the spelling and the connection. If it is private or gated, {hub_errors.LOG_IN}."
+            reason = hub_errors.explain_download(error, self.name, "model.revision", fix)
             raise ModelError(
-                f"{start} is gated. Accept its terms at https://huggingface.co/{self.name}, then run "
-                "`hf auth login` or set HF_TOKEN."
-            ) from None
-        except hub_errors.RevisionNotFoundError:
-            raise ModelError(f"{start} has no revision '{self.revision}'. Correct model.revision.") from None
-        except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
-            cause = str(error).partition("\n")[0]
-            raise ModelError(
-                f"{start} is not a folder here, and could not be fetched from the Hub ({cause:.120}). "
-                "Check the spelling and the connection. If it is private or gated, get access on huggingface.co and "
-                "run `hf auth login` or set HF_TOKEN."
+                f"{self.key}: '{self.name}' is not a folder here, and could not be fetched from the Hub: {reason}"
             ) from None

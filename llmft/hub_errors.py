@@ -1,0 +1,51 @@
+"""Puts a failure of the Hugging Face Hub into words: what went wrong, and the fix.
+
+Each function returns the end of a message. The caller starts it with the recipe key or option that is at fault.
+"""
+
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
+
+LOG_IN = "run `hf auth login` or set HF_TOKEN"
+LOG_IN_TO_WRITE = "Run `hf auth login` with a write token, or set HF_TOKEN to one."
+
+
+def explain_download(error: BaseException, page: str, revision_key: str, other_fix: str) -> str:
+    """Why a model, tokenizer or data set did not load.
+
+    `page` is its address on the Hub: `org/name`, or `datasets/org/name`. If the Hub did not refuse it, the result is
+    the error's own text, followed by `other_fix`.
+    """
+    for cause in _causes(error):
+        if isinstance(cause, GatedRepoError):
+            return f"it is gated. Accept its terms at https://huggingface.co/{page}, then {LOG_IN}."
+        if isinstance(cause, RevisionNotFoundError):
+            return f"the Hub has no such revision. Check {revision_key}."
+        if isinstance(cause, RepositoryNotFoundError):
+            return (
+                "it is neither a local folder nor a repository that the Hub shows you. Check the spelling; for a "
+                f"private one, {LOG_IN}."
+            )
+    return f"{_on_one_line(error)}. {other_fix}"
+
+
+def explain_upload(error: BaseException, endpoint: str) -> str:
+    """Why a push to the Hub at `endpoint` failed."""
+    if isinstance(error, HfHubHTTPError):
+        if error.response.status_code == 401:
+            return f"the Hub does not accept the token. {LOG_IN_TO_WRITE}"
+        if error.response.status_code == 403:
+            detail = error.server_message or "forbidden"
+            return f"the token may not write there ({detail}). Check the user's name. {LOG_IN_TO_WRITE}"
+    return f"{_on_one_line(error)}. Check the connection to {endpoint}, and try again."
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """The error and those behind it, since transformers and datasets wrap the Hub's errors in their own."""
+    causes = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+    return causes
+
+
+def _on_one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:500].rstrip(". ")
