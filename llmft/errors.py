@@ -1,7 +1,9 @@
 """The errors that llmft raises on purpose. Each message names the file, line or key, and the fix."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 
 class LlmftError(Exception):
@@ -30,6 +32,10 @@ class CheckpointError(LlmftError):
     """A checkpoint is missing, damaged or from another run, or the run folder is taken."""
 
 
+class Damage(CheckpointError):
+    """A checkpoint is not whole. An earlier one may be."""
+
+
 class StorageError(LlmftError):
     """A local or remote path cannot be read or written."""
 
@@ -51,6 +57,29 @@ class Interrupted(LlmftError):
         super().__init__(message)
         self.exit_status = 128 + signal_number
         self.is_saved = is_saved
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error as plain values, so that one rank can send it to the other ranks or to the launcher."""
+
+    kind: str
+    """The name of a class in this module."""
+    message: str
+    status: int
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> "Failure":
+        if not isinstance(error, LlmftError):
+            trace = "".join(traceback.format_exception(error)).rstrip()
+            return cls("TrainingError", f"rank {rank} crashed:\n{trace}", TrainingError.exit_status)
+        nearest_class_here = next(kind for kind in type(error).__mro__ if kind.__module__ == __name__)
+        return cls(nearest_class_here.__name__, str(error), error.exit_status)
+
+    def as_error(self) -> LlmftError:
+        error: LlmftError = globals()[self.kind](self.message)
+        error.exit_status = self.status
+        return error
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -1,14 +1,11 @@
 """Work that ranks do together, so that one rank's failure is every rank's, with the same message."""
 
-import traceback
 from collections.abc import Callable
+from dataclasses import asdict, replace
 from typing import Any
 
-from llmft.checkpoint.manifest import Damage
-from llmft.errors import CheckpointError, LlmftError, StorageError, TrainingError
+from llmft.errors import Failure, LlmftError
 from llmft.topology import Channel
-
-_KINDS = {kind.__name__: kind for kind in (Damage, CheckpointError, StorageError, TrainingError)}
 
 
 def on_every_rank(channel: Channel, compute: Callable[[], Any]) -> list[Any]:
@@ -17,15 +14,15 @@ def on_every_rank(channel: Channel, compute: Callable[[], Any]) -> list[Any]:
         return channel.gather(compute())
     try:
         outcome = {"value": compute()}
-    except LlmftError as error:
-        kind = next((name for name, known in _KINDS.items() if isinstance(error, known)), "TrainingError")
-        outcome = {"error": kind, "message": f"rank {channel.rank}: {error}" if channel.rank else str(error)}
-    except Exception:
-        outcome = {"error": "TrainingError", "message": f"rank {channel.rank} failed:\n{traceback.format_exc()}"}
+    except Exception as error:
+        failure = Failure.of(error, channel.rank)
+        if isinstance(error, LlmftError) and channel.rank > 0:  # the fault may lie with this rank's disk alone
+            failure = replace(failure, message=f"rank {channel.rank}: {error}")
+        outcome = {"failure": asdict(failure)}
     outcomes = channel.gather(outcome)
     for outcome in outcomes:
-        if "error" in outcome:
-            raise _KINDS[outcome["error"]](outcome["message"])
+        if "failure" in outcome:
+            raise Failure(**outcome["failure"]).as_error()
     return [outcome["value"] for outcome in outcomes]
 
 

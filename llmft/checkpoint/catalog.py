@@ -13,8 +13,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from llmft import console, storage
-from llmft.checkpoint.manifest import MANIFEST, Damage, is_own_file, read_manifest
-from llmft.errors import CheckpointError
+from llmft.checkpoint.manifest import MANIFEST, is_own_file, read_manifest
+from llmft.errors import CheckpointError, Damage
 
 DISCARDED = "discarded_checkpoints.json"
 _NAME = re.compile(r"ep(\d+)-ba(\d+)")

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from llmft import storage
 from llmft.checkpoint.state import Progress, RunIdentity
-from llmft.errors import CheckpointError
+from llmft.errors import CheckpointError, Damage
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -18,10 +18,6 @@ _STATE, _TOKENIZER = "run_state", "tokenizer_files"
 _OWN_FILE = re.compile(
     rf"(?:(?:{_STATE}|{_TOKENIZER})(?:\.take(\d+))?\.json|[a-z]+-rank\d{{5,}}-\d{{3,}}(?:\.take(\d+))?\.safetensors)"
 )
-
-
-class Damage(CheckpointError):
-    """A checkpoint is not whole. An earlier one may be."""
 
 
 class FileRecord(BaseModel):

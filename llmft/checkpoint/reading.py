@@ -18,7 +18,6 @@ from llmft.checkpoint import catalog
 from llmft.checkpoint.agreement import on_every_rank, on_first_rank
 from llmft.checkpoint.manifest import (
     MANIFEST,
-    Damage,
     FileRecord,
     Manifest,
     RunState,
@@ -29,7 +28,7 @@ from llmft.checkpoint.manifest import (
 )
 from llmft.checkpoint.state import Progress, RunIdentity
 from llmft.checkpoint.tensor_files import StoredPiece, pieces_by_name, read_box, read_header
-from llmft.errors import CheckpointError, did_you_mean
+from llmft.errors import CheckpointError, Damage, did_you_mean
 from llmft.shards import Box, Shard, overlap, shape_of, whole, within
 from llmft.topology import Channel
 

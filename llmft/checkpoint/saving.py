@@ -10,11 +10,11 @@ from typing import Any
 from llmft import console, storage
 from llmft.checkpoint import catalog, manifest, tensor_files
 from llmft.checkpoint.agreement import on_every_rank, on_first_rank
-from llmft.checkpoint.manifest import MANIFEST, Damage, FileRecord, Manifest, RunState
+from llmft.checkpoint.manifest import MANIFEST, FileRecord, Manifest, RunState
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.state import TrainState
 from llmft.checkpoint.tensor_files import HostPiece
-from llmft.errors import LlmftError, TrainingError
+from llmft.errors import Damage, LlmftError, TrainingError
 from llmft.topology import Topology
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from llmft import storage
-from llmft.checkpoint.manifest import Damage
+from llmft.errors import Damage
 from llmft.shards import SAFETENSORS_DTYPES, Box, Shard, box_at, shape_of, within
 
 FILE_BYTES = 256 * 2**20  # a file is built in memory, so this bounds what a save needs beyond its copy of the state

@@ -16,7 +16,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_pr
 
 from llmft.config.recipe import Recipe
 from llmft.errors import Interrupted, TrainingError
-from llmft.launch.outcome import Failure, key
+from llmft.launch.outcome import key, posted_failure
 from llmft.launch.rank import LAUNCHER_REPORTS
 from llmft.training import signals
 
@@ -61,7 +61,7 @@ def launch(function: str, recipe: Recipe, nproc: int) -> Any:
     if not (result and result.is_failed()):
         return json.loads(store.get(key("result")))
     rank, first = next(iter(result.failures.items()))  # the later ones may be the launcher's own doing
-    posted = Failure.posted(store)
+    posted = posted_failure(store)
     if not posted and (received or first.exitcode == 128 + signal.SIGINT):
         number = received[0] if received else signal.SIGINT
         raise Interrupted(f"{signal.Signals(number).name} stopped the run at once; earlier checkpoints stand.", number)

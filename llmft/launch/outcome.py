@@ -2,13 +2,11 @@
 
 import json
 import os
-import traceback
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
 from torch.distributed import Store
 
-from llmft import errors
-from llmft.errors import LlmftError, TrainingError
+from llmft.errors import Failure
 
 
 def key(name: str) -> str:
@@ -16,27 +14,10 @@ def key(name: str) -> str:
     return f"llmft/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
 
 
-@dataclass(frozen=True)
-class Failure:
-    kind: str
-    message: str
-    status: int
+def posted_failure(store: Store) -> Failure | None:
+    return Failure(**json.loads(store.get(key("failure")))) if store.check([key("failure")]) else None
 
-    @classmethod
-    def of(cls, error: BaseException, rank: int) -> "Failure":
-        if isinstance(error, LlmftError):
-            return cls(type(error).__name__, str(error), error.exit_status)
-        return cls("TrainingError", f"rank {rank} crashed:\n{''.join(traceback.format_exception(error)).rstrip()}", 1)
 
-    @classmethod
-    def posted(cls, store: Store) -> "Failure | None":
-        return cls(**json.loads(store.get(key("failure")))) if store.check([key("failure")]) else None
-
-    def post(self, store: Store) -> "Failure":
-        """The first failure to be posted is the job's: the later ones are its consequences."""
-        return Failure(**json.loads(store.compare_set(key("failure"), "", json.dumps(asdict(self)))))
-
-    def as_error(self) -> LlmftError:
-        error = getattr(errors, self.kind, TrainingError)(self.message)
-        error.exit_status = self.status
-        return error
+def post_failure(store: Store, failure: Failure) -> Failure:
+    """Returns the first failure to be posted, which is the job's: the later ones are its consequences."""
+    return Failure(**json.loads(store.compare_set(key("failure"), "", json.dumps(asdict(failure)))))

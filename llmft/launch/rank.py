@@ -16,8 +16,8 @@ import torch.distributed as dist
 from llmft import console
 from llmft.config.recipe import Recipe
 from llmft.device import is_out_of_memory
-from llmft.errors import Interrupted, LayoutError
-from llmft.launch.outcome import Failure, key
+from llmft.errors import Failure, Interrupted, LayoutError
+from llmft.launch.outcome import key, post_failure, posted_failure
 from llmft.topology import Topology
 from llmft.training import signals
 
@@ -93,7 +93,7 @@ class _Job:
                 "TrainingError", f"rank {self._topology.rank} lost contact with another ({cause:.200})", 1
             )
         with suppress(RuntimeError):
-            failure = failure.post(self._store)
+            failure = post_failure(self._store, failure)
         self._exit(failure)
 
     def _end_together(self) -> None:
@@ -105,7 +105,7 @@ class _Job:
     def _watch(self) -> None:
         with suppress(RuntimeError):  # the store has gone, and the next collective will say so
             while not self._is_over.wait(_POLL_SECONDS):
-                if failure := Failure.posted(self._store):
+                if failure := posted_failure(self._store):
                     self._exit(failure)
 
     def _exit(self, failure: Failure) -> NoReturn:
