@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from llmft.config import dialect, messages, reading
+from llmft.config import dialect, expansion, messages, reading
 from llmft.config.recipe import Recipe
 from llmft.errors import RecipeError
 
@@ -28,7 +28,7 @@ def recipe_from_keys(keys: dict[str, Any], overrides: Sequence[str] = (), defaul
         if isinstance(written.get(name), dict):
             written[name] = {key: value for key, value in written[name].items() if value is not None}
     # A helper stays a helper when an override replaces the value that used it.
-    helpers = {*reading.interpolated_paths(keys), *reading.interpolated_paths(written)}
+    helpers = {*expansion.interpolated_paths(keys), *expansion.interpolated_paths(written)}
     fallback_name = os.environ.get("RUN_NAME") or default_name
     if not written.get("run_name"):
         written["run_name"] = fallback_name

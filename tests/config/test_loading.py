@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -117,6 +118,20 @@ def test_a_recipe_saved_on_windows_reads_the_same(encoding):
     assert load_recipe("windows.yaml").model_dump() == load("run_name=café").model_dump()
 
 
+@pytest.mark.parametrize(
+    ("extra", "encoding", "expected"),
+    [
+        ("run_name: café\n", "cp1252", "line 7: this is not UTF-8"),
+        ("run_name: a\x07\n", "utf-8", "not valid YAML: unacceptable character #x0007"),
+        ("seed:\xa01\n", "utf-16", "line 7: this has a no-break space"),
+    ],
+)
+def test_a_stray_character_is_named(extra, encoding, expected):
+    Path("stray.yaml").write_bytes((MINIMAL + extra).encode(encoding))
+    with pytest.raises(RecipeError, match=expected):
+        load_recipe("stray.yaml")
+
+
 def test_a_bare_logger_or_callback_is_on_until_an_override_removes_it():
     text = MINIMAL + "loggers:\n  wandb:\ncallbacks:\n  lr_monitor:\n"
     assert None not in (load(text=text).loggers.wandb, load(text=text).callbacks.lr_monitor)
@@ -140,6 +155,34 @@ def test_multiplying_interpolations_and_anchors_are_refused(form):
             reference = f"${{variables.a{level - 1}}}"
             levels.append(f"  a{level}: " + form.format(reference * 10 if form[0] == '"' else f'"{reference}", ' * 10))
     assert "expan" in message(text=MINIMAL + "variables:\n" + "\n".join(levels))
+
+
+@pytest.mark.parametrize(
+    "reference",
+    ["${.aN}", "${variables[aN]}", "${oc.select:variables.aN}", "${variables.${variables.nameN}}", "${.aliasN.a}"],
+)
+def test_every_spelling_of_a_reference_counts_towards_the_limit(reference):
+    def recipe(levels):
+        variables = {"a0": "x" * 10}
+        for level in range(levels):
+            variables[f"name{level}"] = f"a{level}"
+            variables[f"section{level}"] = {"a": f"${{variables.a{level}}}"}
+            variables[f"alias{level}"] = f"${{variables.section{level}}}"
+            variables[f"a{level + 1}"] = reference.replace("N", str(level)) * 10
+        return MINIMAL + f"variables: {json.dumps(variables)}\n"
+
+    assert load("run_name=${variables.a1}", text=recipe(2)).run_name == "x" * 100
+    assert re.match(r"variables\.\S+ expands too far", message(text=recipe(7)))
+
+
+def test_many_references_that_do_not_multiply_are_fine():
+    chain = {f"a{link + 1}": f"${{variables.a{link}}}" for link in range(400)}
+    assert load("seed=${variables.a20}", text=MINIMAL + f"variables: {json.dumps({'a0': 7} | chain)}").seed == 7
+
+
+def test_a_cycle_or_endless_nesting_is_a_recipe_error():
+    assert "Recursive interpolation" in message("seed=${max_seq_len}", "max_seq_len=${seed}")
+    assert "too deeply" in message(text=MINIMAL + "variables: " + "[" * 2000)
 
 
 def test_engine_keys_are_listed_in_one_notice():
