@@ -1,0 +1,139 @@
+"""What is trained, and by which contenders."""
+
+import json
+from argparse import Namespace
+from dataclasses import dataclass
+
+from benchmarks import random_llama
+from benchmarks.trainers import Job, Llmft, Trl
+
+DATA_WORKLOADS = ("chat", "few-shot", "dpo", "memory", "memory-4096")
+DATA_STEPS = 3
+LLAMA_WORKLOAD = "llama-8b"
+LLAMA_STEPS = 10
+# The first step compiles kernels. The second is the first with the optimizer's state, so the allocator still grows.
+LLAMA_WARMUP_STEPS = 3
+_LLAMA_ROWS_PER_STEP = 4
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A row of the table. The limits are for one that is too slow to run in full."""
+
+    name: str
+    trainer: Llmft | Trl
+    max_steps: int | None = None
+    max_rounds: int | None = None
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    job: Job
+    contenders: list[Contender]
+    """llmft with its default settings comes first."""
+    warmup_steps: int
+    """The first steps, which are left out of the speed."""
+    loss_tolerance: float
+    """The relative difference between first losses that still counts as the same work."""
+
+
+def make_workload(name: str, options: Namespace) -> Workload:
+    return _llama_workload(options) if name == LLAMA_WORKLOAD else _data_workload(name, options)
+
+
+def llama_shape(tiny: bool) -> dict:
+    return random_llama.TINY_LLAMA if tiny else random_llama.LLAMA_3_8B
+
+
+def _llama_workload(options: Namespace) -> Workload:
+    shape, size = llama_shape(options.tiny), _LLAMA_ROWS_PER_STEP
+    tokens = random_llama.TINY_ROW_TOKENS if options.tiny else random_llama.ROW_TOKENS
+    rows = random_llama.random_rows(size * (options.steps or LLAMA_STEPS), tokens, shape["vocab_size"])
+    model = str(random_llama.model_folder(options.folder, shape))
+    job = Job(model, bf16=True, kind="text", rows=rows, rows_per_step=size, max_seq_len=tokens)
+    contenders = [
+        *_llmft_contenders(options, shares_prefixes=False),
+        *_trl_contenders(options, size),
+        *_trl_contenders(options, size, liger=True),
+    ]
+    model_name = "A tiny Llama" if options.tiny else "Llama 3 8B's shape"
+    title = f"{model_name} with random weights, bf16, rows of {tokens:,} tokens, {size} a step"
+    # Any random model has nearly the same loss on any random rows, so bf16's usual 2% would let everything pass.
+    return Workload(title, job, contenders, LLAMA_WARMUP_STEPS, loss_tolerance=1e-3)
+
+
+def _data_workload(name: str, options: Namespace) -> Workload:
+    from transformers import AutoTokenizer
+
+    data = [json.loads(line) for line in options.data.read_text(encoding="utf-8").splitlines()]
+    steps, tokenizer = options.steps or DATA_STEPS, AutoTokenizer.from_pretrained(options.model)
+    tolerance = 2e-2 if options.bf16 else 1e-4
+
+    def text(first_row: int, tokens: int) -> str:
+        joined = " ".join(f"{row['question']} {row['answer']}" for row in data[first_row : first_row + 80])
+        return tokenizer.decode(tokenizer(joined, verbose=False).input_ids[:tokens]).strip()
+
+    def speed_workload(title: str, kind: str, rows: list[dict], rows_per_step: int) -> Workload:
+        # llmft scores DPO's reference before the first step and TRL inside each, so no step of DPO can be left out.
+        is_dpo = kind == "dpo"
+        contenders = [
+            *_llmft_contenders(options, may_compile=not is_dpo),  # its timing would include the compilation
+            *_trl_contenders(options, rows_per_step),
+            Contender("TRL, defaults", Trl(microbatch=8, gradient_checkpointing=None), max_steps=2, max_rounds=1),
+        ]
+        job = Job(options.model, options.bf16, kind, rows, rows_per_step)
+        return Workload(title, job, contenders, warmup_steps=0 if is_dpo else 1, loss_tolerance=tolerance)
+
+    if name == "chat":
+        return speed_workload("Chats, 16 a step", "chat", _chats(data[: 16 * steps]), 16)
+    if name == "few-shot":
+        worked = "\n\n".join(f"Question: {row['question']}\nAnswer: {row['answer']}" for row in data[:3])
+        rows = _chats(data[3 : 3 + 8 * steps], system=f"Solve the problem as in these examples.\n\n{worked}")
+        return speed_workload("Chats with three worked examples as the system prompt, 8 a step", "chat", rows, 8)
+    if name == "dpo":
+        pairs = [[text(3 * pair + part, 96) for part in range(3)] for pair in range(8 * steps)]
+        rows = [{"prompt": f"{prompt}\n", "chosen": chosen, "rejected": rejected} for prompt, chosen, rejected in pairs]
+        return speed_workload("DPO, prompt and answers of 96 tokens each, 8 pairs a step", "dpo", rows, 8)
+
+    length = 2048 if name == "memory" else 4096
+    rows = _chats([{"question": text(0, length // 4), "answer": text(9, length * 3 // 4 - 45)}])
+    one_at_a_time = [*options.set, "device_train_microbatch_size=1"]
+    contenders = [
+        Contender("llmft", Llmft(one_at_a_time)),
+        Contender("TRL", Trl(microbatch=1)),
+        Contender("llmft, recompute", Llmft([*one_at_a_time, "activation_checkpointing=true"])),
+        Contender("TRL, recompute", Trl(microbatch=1, gradient_checkpointing=True)),
+    ]
+    job = Job(options.model, options.bf16, "chat", rows, rows_per_step=1, max_seq_len=length)
+    title = f"One example of about {length:,} tokens a microbatch"
+    return Workload(title, job, contenders, warmup_steps=0, loss_tolerance=tolerance)
+
+
+def _chats(data: list[dict], system: str | None = None) -> list[dict]:
+    opening = [{"role": "system", "content": system}] if system else []
+    return [
+        {
+            "prompt": [*opening, {"role": "user", "content": row["question"]}],
+            "completion": [{"role": "assistant", "content": row["answer"]}],
+        }
+        for row in data
+    ]
+
+
+def _llmft_contenders(options: Namespace, may_compile: bool = True, shares_prefixes: bool = True) -> list[Contender]:
+    contenders = [Contender("llmft", Llmft(options.set))]
+    if options.compile and may_compile:
+        contenders.append(Contender("llmft, compile", Llmft([*options.set, "compile=true"])))
+    if options.ablations:
+        if shares_prefixes:
+            contenders.append(Contender("llmft, share_prefixes: false", Llmft([*options.set, "share_prefixes=false"])))
+        contenders.append(Contender("llmft, kernels: portable", Llmft([*options.set, "kernels=portable"])))
+        contenders.append(Contender("llmft, PEFT's own LoRA layer", Llmft(options.set, fused_lora=False)))
+    return contenders
+
+
+def _trl_contenders(options: Namespace, rows_per_step: int, liger: bool = False) -> list[Contender]:
+    name = "TRL with Liger" if liger else "TRL"
+    sizes = sorted({min(size, rows_per_step) for size in options.trl_microbatches})
+    return [Contender(f"{name}, microbatch {size}", Trl(size, liger=liger)) for size in sizes]

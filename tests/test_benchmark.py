@@ -1,0 +1,83 @@
+"""`scripts/benchmark.py` at tiny size, through its command line."""
+
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def benchmark(*arguments):
+    """With llmft on a relative `PYTHONPATH`, as on a machine where it is not installed."""
+    command = [sys.executable, ROOT / "scripts" / "benchmark.py", *map(str, arguments)]
+    paths = [os.path.relpath(ROOT), os.environ.get("PYTHONPATH", "")]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def read_table(output):
+    """The Markdown table, as `{first cell: {column: cell}}`."""
+    lines = [line for line in output.splitlines() if line.startswith("| ")]
+    header, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+    return {row[0]: dict(zip(header[1:], row[1:], strict=True)) for row in rows}
+
+
+def speed(row):
+    return float(row["Tokens/s"].replace(",", ""))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Shared, so that the weights are written once."""
+    return tmp_path_factory.mktemp("weights")
+
+
+@pytest.mark.long
+def test_llmft_and_trl_do_the_same_work_on_the_random_llama(folder):
+    done = benchmark("--tiny", "--steps", 4, "--folder", folder)
+    assert done.returncode == 0, done.stderr
+    table = read_table(done.stdout)
+    assert list(table) == ["llmft", "TRL, microbatch 1", "TRL with Liger, microbatch 1"]
+    ours, theirs, liger = table.values()
+
+    assert liger["Tokens/s"] == "Liger needs a GPU"
+    assert theirs["Against TRL's fastest"] == "1.00x"
+    ratio = float(ours["Against TRL's fastest"].removesuffix("x"))
+    assert ratio == pytest.approx(speed(ours) / speed(theirs), rel=0.02, abs=0.01)
+    assert float(ours["First loss"]) == pytest.approx(float(theirs["First loss"]), rel=1e-3)
+    # Random logits of deviation s over V tokens cost ln(V) + s^2 / 2. Here s is 0.16 * sqrt(64).
+    assert float(ours["First loss"]) == pytest.approx(math.log(4096) + 1.28**2 / 2, abs=0.2)
+
+
+@pytest.mark.long
+def test_other_work_than_trls_fails_the_command_after_the_table(folder):
+    done = benchmark("--tiny", "--steps", 4, "--folder", folder, "--set", "max_seq_len=16")
+    assert done.returncode == 1
+    assert speed(read_table(done.stdout)["llmft"]) > 0
+    assert "same work as llmft: tokens [512, 512, 512, 512] against [64, 64, 64, 64]" in done.stderr
+    assert "same work as llmft: first loss" in done.stderr
+
+
+def test_the_suite_stops_a_part_at_its_time_limit_and_goes_on(tmp_path):
+    done = benchmark("--gpu-suite", "speed", "profile", "--tiny", "--part-seconds", 1, "--folder", tmp_path)
+    assert done.returncode == 1
+    outcomes = {part: row["Outcome"] for part, row in read_table(done.stdout).items()}
+    assert outcomes == dict.fromkeys(["speed", "profile"], "STOPPED at the limit of 1 seconds")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--work", "chat"], "needs --data"),
+        (["--tiny", "--steps", 3], "3 warm-up steps"),
+        ([], "needs a GPU"),
+    ],
+)
+def test_a_run_that_cannot_be_measured_is_refused(arguments, message):
+    done = benchmark(*arguments)
+    assert done.returncode == 2
+    assert message in done.stderr.splitlines()[-1]
