@@ -4,6 +4,7 @@
   benchmark.py --data train.jsonl   chats, DPO and memory on --model
   benchmark.py --work llama-8b      Llama 3 8B's shape with random weights; needs a GPU or --tiny, but no network
   benchmark.py --gpu-suite          `llmft doctor`, the GPU tests and llama-8b, in parts with a time limit
+  benchmark.py --count              count a GPU's operations for llama-8b and other shapes; needs no GPU
 
 Warm-up steps are left out of the speed: three for llama-8b and one for chats. DPO is timed over all of its steps,
 since llmft scores the reference before its first one, and the memory runs have only one step. On a machine that is
@@ -70,6 +71,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     modes = parser.add_argument_group("instead of the table").add_mutually_exclusive_group()
     modes.add_argument("--profile", action="store_true", help=f"the top operators in an llmft step of {LLAMA_WORKLOAD}")
+    modes.add_argument("--count", action="store_true", help="count a GPU's operations. Takes --tiny and --set")
     modes.add_argument("--weights-only", action="store_true", help="write the model into --folder, and stop")
     modes.add_argument(
         "--gpu-suite",
@@ -97,14 +99,14 @@ def parse_options() -> argparse.Namespace:
     if any(name in DATA_WORKLOADS for name in options.work):
         if not options.data:
             parser.error(f"every workload but {LLAMA_WORKLOAD} needs --data")
-        if options.profile or options.weights_only or is_suite:
-            parser.error(f"--profile, --weights-only and --gpu-suite work only on {LLAMA_WORKLOAD}; leave out --data")
+        if options.profile or options.count or options.weights_only or is_suite:
+            parser.error("--profile, --count, --weights-only and --gpu-suite use no data; leave out --data")
     if options.weights_only and not options.folder:
         parser.error("--weights-only needs a --folder to keep them in")
     if LLAMA_WORKLOAD in options.work:
         if options.steps and options.steps <= LLAMA_WARMUP_STEPS:
             parser.error(f"--steps must be more than the {LLAMA_WARMUP_STEPS} warm-up steps of {LLAMA_WORKLOAD}")
-        if not (options.tiny or is_suite or has_gpu()):
+        if not (options.tiny or options.count or is_suite or has_gpu()):
             parser.error(f"{LLAMA_WORKLOAD} needs a GPU. On a CPU, add --tiny, or give --data for the other workloads")
     return options
 
@@ -129,6 +131,10 @@ def run(options: argparse.Namespace) -> None:
     if options.gpu_suite is not None:
         if not gpu_suite.run_suite(options):
             sys.exit(1)
+    elif options.count:
+        from benchmarks.counting import print_counts  # it imports torch, which this process otherwise leaves alone
+
+        print_counts(options.tiny, options.set)
     elif options.weights_only:
         print(f"The model is in {model_folder(options.folder, workloads.llama_shape(options.tiny))}")
     elif options.profile:

@@ -81,3 +81,14 @@ def test_a_run_that_cannot_be_measured_is_refused(arguments, message):
     done = benchmark(*arguments)
     assert done.returncode == 2
     assert message in done.stderr.splitlines()[-1]
+
+
+def test_counting_needs_no_gpu_and_says_that_it_measured_nothing():
+    done = benchmark("--count", "--tiny")
+    assert done.returncode == 0, done.stderr
+    assert "Counted, not measured" in done.stdout
+    plain, shipped, recomputing = read_table(done.stdout).values()
+    assert [row["Blocks recomputed"] for row in (plain, shipped, recomputing)] == ["0", "0", "2"]
+    assert all(kind in plain["Where the ms go"] for kind in ("fused kernels", "attention", "matmuls"))
+    speeds = [float(row["Counted tokens/s"].replace(",", "")) for row in (plain, shipped, recomputing)]
+    assert speeds[0] == speeds[1] > speeds[2]

@@ -16,6 +16,7 @@ _PACKAGES = ("torch", "transformers", "peft", "accelerate", "triton", "bitsandby
 def examine_machine(nproc: int | None) -> bool:
     console.say(f"llmft       {VERSION}, Python {platform.python_version()}, {platform.platform()}")
     console.say(f"Packages    {', '.join(f'{name} {_version_of(name)}' for name in _PACKAGES)}")
+    os.environ["HF_HUB_OFFLINE"] = "1"  # libraries look for optional kernels on the Hub as they are imported
     try:
         from llmft.device import visible_gpus
         from llmft.doctor import trial_recipe

@@ -13,12 +13,12 @@ def best_product_rate(bf16: bool, tiny: bool) -> float:
     """FLOP/s of a large matrix multiplication, in the fastest kernel that either side has."""
     import torch
 
-    from llmft.model.kernels import linear
+    from llmft.model.kernels import Kernels
 
     device, size = ("cuda", 8192) if has_gpu() else ("cpu", 256 if tiny else 2048)
     left, right = torch.randn(2, size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
     seconds = []
-    for multiply in [torch.nn.functional.linear, linear] * 8:
+    for multiply in [torch.nn.functional.linear, Kernels.for_device(left.device).linear] * 8:
         started = time.perf_counter()
         multiply(left, right)[0, 0].item()
         seconds.append(time.perf_counter() - started)

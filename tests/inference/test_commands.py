@@ -117,3 +117,30 @@ def generate_with_a_block_offloaded():
 
 def test_a_model_that_does_not_fit_is_refused_and_not_run_without_its_trained_weights():
     on_ranks(generate_with_a_block_offloaded).refused("does not fit on the visible GPUs")
+
+
+def command_that_names_its_type(*arguments):
+    load = subject._load
+
+    def load_and_say(*args, **options):
+        model = load(*args, **options)
+        print(f"loaded in {model.dtype}", file=sys.stderr)
+        return model
+
+    subject._load = load_and_say
+    command_line(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "dtype", "output"),
+    [
+        (["generate", "run", "sky?"], "float32", "blue"),
+        (["generate", "merged", "sky?", "--precision", "fp16"], "float16", "blue"),
+        (["eval", "run", "--precision", "fp16"], "float16", "100.0%"),
+        (["eval", "run", "precision=bf16"], "bfloat16", "100.0%"),
+    ],
+)
+def test_the_precision_can_be_chosen(arguments, dtype, output):
+    result = on_ranks(command_that_names_its_type, *arguments).ok()
+    assert set(re.findall(r"loaded in torch\.(\w+)", result.stderr)) == {dtype}
+    assert output in result.stdout
