@@ -38,7 +38,11 @@ class FusedLora(lora.Linear):
             low_rank = kernels.linear(rows if kept is None else rows * kept, down).mul_(scale)
 
         def compute_output() -> Tensor:
-            output = kernels.sum_of_linears(rows, base.weight.to(dtype), low_rank, up)
+            weight = base.weight.to(dtype)
+            if kept is None and kernels.prefers_merged_weight(rows, weight):
+                output = kernels.linear(rows, torch.addmm(weight, up, down, alpha=scale))
+            else:
+                output = kernels.sum_of_linears(rows, weight, low_rank, up)
             return output if base.bias is None else output.add_(base.bias)
 
         # Recomputation stops at the last tensor that a block saves. Saving first spares it the block's last matmul.
@@ -82,10 +86,12 @@ class _SaveForBackward(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             # The weight is looked up again: FSDP has gathered it anew, and NF4 decodes it anew.
             weight = ctx.layer.base_layer.weight.to(grad.dtype)
-            if kept is None:
-                grad_x = kernels.sum_of_linears(grad, weight.T, grad_low_rank, down.T)
-            else:
+            if kept is not None:
                 grad_x = kernels.linear(grad, weight.T).addcmul_(kernels.linear(grad_low_rank, down.T), kept)
+            elif kernels.prefers_merged_weight(grad, weight):
+                grad_x = kernels.linear(grad, torch.addmm(weight, up, down, alpha=ctx.scale).T)
+            else:
+                grad_x = kernels.sum_of_linears(grad, weight.T, grad_low_rank, down.T)
         return grad_x, grad_down, grad_up, None, None, None, None
 
 

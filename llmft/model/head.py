@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from llmft.device import working_dtype
 from llmft.model.kernels import Kernels
-from llmft.model.kernels.softmax import Softmax, transformed
+from llmft.model.kernels.softmax import LabelScores, Softmax, transformed
 
 _CHUNK_LOGITS = 1 << 24  # 64 MiB in fp32
 _FEWEST_ROWS = 256  # with fewer, reading the head's weight takes longer than multiplying by it
@@ -56,7 +56,7 @@ def score_hidden(head: Any, transform: LogitTransform, kernels: Kernels, hidden:
         weight, scores = head.weight.to(hidden.dtype), []
         for rows, own_labels in _row_chunks(hidden, labels, len(weight)):
             logits = _logits(kernels, rows, weight, head.bias)
-            scores.append(torch.stack([softmax.log_probs(logits, own_labels)[0], logits.argmax(-1).float()], dim=1))
+            scores.append(torch.stack([softmax.score(logits, own_labels).log_probs, logits.argmax(-1).float()], dim=1))
         return torch.cat(scores)
     function = _TrainableHead if any(parameter.requires_grad for parameter in head.parameters()) else _FrozenHead
     log_probs = function.apply(hidden, head.weight, head.bias, labels, softmax)
@@ -85,10 +85,10 @@ class _FrozenHead(torch.autograd.Function):
         weight, all_log_probs, gradients = weight.to(hidden.dtype), [], []
         for rows, own_labels in _row_chunks(hidden, labels, len(weight)):
             logits = _logits(softmax.kernels, rows, weight, bias)
-            log_probs, label_logits = softmax.log_probs(logits, own_labels)
-            logits = softmax.gradient(logits, own_labels, log_probs, label_logits, torch.ones_like(log_probs))
+            scores = softmax.score(logits, own_labels)
+            softmax.to_gradient_(logits, own_labels, scores, torch.ones_like(scores.log_probs))
             gradients.append(softmax.kernels.linear(logits, weight.T))
-            all_log_probs.append(log_probs)
+            all_log_probs.append(scores.log_probs)
             del logits  # before the next chunk's are made
         ctx.save_for_backward(torch.cat(gradients))
         return torch.cat(all_log_probs)
@@ -110,17 +110,17 @@ class _TrainableHead(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, softmax: Softmax) -> Any:
         cast = weight.to(hidden.dtype)
         chunks = [
-            softmax.log_probs(_logits(softmax.kernels, rows, cast, bias), own_labels)
+            softmax.score(_logits(softmax.kernels, rows, cast, bias), own_labels)
             for rows, own_labels in _row_chunks(hidden, labels, len(weight))
         ]
-        log_probs, label_logits = (torch.cat(parts) for parts in zip(*chunks, strict=True))
-        ctx.save_for_backward(hidden, cast, bias, labels, log_probs, label_logits)
+        log_probs, log_sums = (torch.cat(parts) for parts in zip(*chunks, strict=True))
+        ctx.save_for_backward(hidden, cast, bias, labels, log_probs, log_sums)
         ctx.softmax, ctx.weight_dtype = softmax, weight.dtype
         return log_probs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, labels, log_probs, label_logits = ctx.saved_tensors
+        hidden, weight, bias, labels, log_probs, log_sums = ctx.saved_tensors
         softmax, kernels, grad = ctx.softmax, ctx.softmax.kernels, grad.contiguous()
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(weight, dtype=ctx.weight_dtype) if ctx.needs_input_grad[1] else None
@@ -128,7 +128,7 @@ class _TrainableHead(torch.autograd.Function):
         for start in range(0, len(weight), _CHUNK_COLUMNS):
             words = slice(start, start + _CHUNK_COLUMNS)
             logits = _logits(kernels, hidden, weight[words], None if bias is None else bias[words])
-            grad_logits = softmax.gradient(logits, labels - start, log_probs, label_logits, grad)
+            grad_logits = softmax.to_gradient_(logits, labels - start, LabelScores(log_probs, log_sums), grad)
             grad_hidden += kernels.linear(grad_logits, weight[words].T)
             if grad_weight is not None:
                 grad_weight[words] = grad_logits.T @ hidden

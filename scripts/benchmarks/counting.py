@@ -85,7 +85,7 @@ def make_cases(tiny: bool) -> list[Case]:
 
 def print_counts(tiny: bool, overrides: list[str]) -> None:
     tokens = TINY_ROW_TOKENS if tiny else ROW_TOKENS
-    print(f"\n### Counted, not measured: {tokens:,} tokens in bf16, forward and backward, at an H100's rates\n")
+    print(f"\n### Counted, not measured: {tokens:,} tokens, forward and backward in bf16, at H100 rates\n")
     print("| | Counted tokens/s | Counted ms | GiB kept for backward | Blocks recomputed | Where the ms go |")
     print("|---|--:|--:|--:|--:|---|")
     for case in make_cases(tiny):
@@ -98,7 +98,7 @@ def print_counts(tiny: bool, overrides: list[str]) -> None:
 
 
 def count(case: Case, tokens: int, overrides: list[str]) -> tuple[dict[str, float], int, int]:
-    """The seconds of each kind of operation, the bytes kept for backward, and the blocks that `plan` would recompute."""
+    """The seconds of each kind of operation, the bytes kept for backward, and the blocks that `plan` recomputes."""
     with tempfile.TemporaryDirectory() as folder:
         AutoConfig.for_model(case.family, **case.shape).save_pretrained(folder)
         fixed = [f"model.pretrained_model_name_or_path={folder}", f"max_seq_len={tokens}"]
@@ -145,6 +145,8 @@ class _Pricing(Meter):
             [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
             for values in ((args, options), result)
         )
+        if result is None:  # a kernel that overwrites its first argument
+            outputs = inputs[:1]
         moves_nothing = func.is_view or "empty" in name or name in ("_unsafe_view", "lift_fresh_copy")
         if moves_nothing or not any(output.numel() for output in outputs):
             return result

@@ -1,8 +1,10 @@
+import pytest
 import torch
 from peft import LoraConfig
 from peft.tuners import lora
 
 from llmft.model.fused_lora import FusedLora
+from llmft.model.kernels import Kernel, Kernels
 
 
 def layer_of(kind, dropout=0.0):
@@ -11,8 +13,8 @@ def layer_of(kind, dropout=0.0):
     return kind(torch.nn.Linear(192, 320).requires_grad_(False), "default", config, r=8, lora_alpha=24)
 
 
-def results(layer, forward):
-    x = torch.randn(2, 150, 192, generator=torch.Generator().manual_seed(1), requires_grad=True)
+def results(layer, forward, tokens=150):
+    x = torch.randn(2, tokens, 192, generator=torch.Generator().manual_seed(1), requires_grad=True)
     output = forward(x)
     return output, *torch.autograd.grad(
         output.square().mean(), [x, *(p for p in layer.parameters() if p.requires_grad)]
@@ -22,6 +24,15 @@ def results(layer, forward):
 def test_it_matches_pefts_layer():
     fused, plain = layer_of(FusedLora), layer_of(lora.Linear)
     torch.testing.assert_close(results(fused, fused), results(plain, plain))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("tokens", [50, 200], ids=["added to the output", "merged into the weight"])
+def test_it_matches_through_onednn(tokens):
+    fused, plain = layer_of(FusedLora), layer_of(lora.Linear)
+    fused.kernels = Kernels({Kernel.ONEDNN})
+    torch.testing.assert_close(results(fused, fused, tokens), results(plain, plain, tokens))
+    assert list(fused.kernels.problems.values()) == [None]
 
 
 def test_dropout_drops_the_adapters_input_alone():

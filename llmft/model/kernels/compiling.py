@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 
-def fused(function: Callable[..., Any], **inductor_options: Any) -> Callable[..., Any]:
+def fused(
+    function: Callable[..., Any], overwrites: tuple[str, ...] = (), **inductor_options: Any
+) -> Callable[..., Any]:
     """The function as a torch operator, without autograd. The first dimension of its tensors counts tokens.
 
     As an operator it also runs on tensors without data, where it shows as the one kernel that it is.
@@ -26,7 +28,8 @@ def fused(function: Callable[..., Any], **inductor_options: Any) -> Callable[...
         with torch.no_grad(), torch.autocast(args[0].device.type, enabled=False):
             return compiled()(*args)
 
-    schema = torch.library.infer_schema(function, mutates_args=())
-    operator = torch.library.custom_op(f"llmft::{function.__name__.lstrip('_')}", run, mutates_args=(), schema=schema)
+    schema = torch.library.infer_schema(function, mutates_args=overwrites)
+    name = f"llmft::{function.__name__.lstrip('_')}"
+    operator = torch.library.custom_op(name, run, mutates_args=overwrites, schema=schema)
     operator.register_fake(function)
     return operator

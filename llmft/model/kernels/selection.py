@@ -80,6 +80,13 @@ class Kernels:
             return onednn.linear(inputs, weight).addmm_(low_rank, up.T)
         return (low_rank @ up.T).addmm_(inputs, weight.T)  # the large matmul hides the time of reading the small one
 
+    def prefers_merged_weight(self, inputs: Tensor, weight: Tensor) -> bool:
+        """Whether `weight + up @ down` is the quicker way to add an adapter: it is smaller than a long output.
+
+        oneDNN cannot hide the addition as other matmuls do, and it runs in fp32, where the sum loses nothing.
+        """
+        return len(inputs) > inputs.shape[1] and self._uses_onednn(inputs, weight)
+
     def _uses_onednn(self, inputs: Tensor, weight: Tensor) -> bool:
         return onednn.suits(inputs, weight) and self.allows(Kernel.ONEDNN, (), onednn.check)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,12 @@ def transformed(logits: Tensor, scale: float, cap: float | None) -> Tensor:
     return logits if cap is None else torch.tanh(logits / cap) * cap
 
 
+class LabelScores(NamedTuple):
+    log_probs: Tensor
+    log_sums: Tensor
+    """The logarithm of each row's softmax denominator."""
+
+
 @dataclass(frozen=True)
 class Softmax:
     """Over `cap * tanh(scale * logits / cap)`, for logits of (rows, vocabulary)."""
@@ -27,18 +34,28 @@ class Softmax:
     scale: float
     cap: float | None
 
-    def log_probs(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Each label's log-probability, and its transformed logit, which `gradient` needs."""
-        return self._log_probs(_fused_label_log_probs if self._is_fused(logits) else _label_log_probs, logits, labels)
+    def score(self, logits: Tensor, labels: Tensor) -> LabelScores:
+        return self._score(_fused_label_log_probs if self._is_fused(logits) else _label_log_probs, logits, labels)
 
-    def gradient(self, logits: Tensor, labels: Tensor, log_probs: Tensor, label_logits: Tensor, grad: Tensor) -> Tensor:
-        """Of `(grad * log_probs).sum()`. `logits` may be a slice of the vocabulary, with `labels` shifted to it."""
-        function = _fused_logit_gradient if self._is_fused(logits) else _logit_gradient
-        return function(logits, labels, log_probs, label_logits, grad, self.scale, self.cap)
+    def to_gradient_(self, logits: Tensor, labels: Tensor, scores: LabelScores, grad: Tensor) -> Tensor:
+        """Overwrite the logits with their gradient, given that of the log-probabilities.
 
-    def _log_probs(self, function: Callable[..., Tensor], logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        They may be a slice of the vocabulary, with `labels` shifted to it.
+        """
+        function = _fused_overwrite_with_gradient if self._is_fused(logits) else _overwrite_with_gradient
+        return self._to_gradient_(function, logits, labels, scores, grad)
+
+    def _to_gradient_(
+        self, function: Callable[..., None], logits: Tensor, labels: Tensor, scores: LabelScores, grad: Tensor
+    ) -> Tensor:
+        label_error = scores.log_probs.expm1()  # the probability less 1, with the digits of a sure answer
+        function(logits, labels.int(), scores.log_sums, label_error, grad * -self.scale, self.scale, self.cap)
+        return logits
+
+    def _score(self, function: Callable[..., Tensor], logits: Tensor, labels: Tensor) -> LabelScores:
         label_logits = transformed(logits.gather(1, labels[:, None])[:, 0], self.scale, self.cap)
-        return function(logits, label_logits, self.scale, self.cap), label_logits
+        log_probs = function(logits, label_logits, self.scale, self.cap)
+        return LabelScores(log_probs, label_logits - log_probs)
 
     def _is_fused(self, logits: Tensor) -> bool:
         case = (logits.dtype, logits.shape[1], self.scale, self.cap)
@@ -54,10 +71,10 @@ class Softmax:
         def portable_gradient(logits: Tensor) -> Tensor:
             return torch.autograd.grad(portable(logits.requires_grad_()), logits, grad)[0]
 
-        log_probs, label_logits = self._log_probs(_fused_label_log_probs, logits, labels)
-        grad = random_like(log_probs, rows)
-        gradient = _fused_logit_gradient(logits, labels, log_probs, label_logits, grad, self.scale, self.cap)
-        require_match(lambda _: log_probs, portable, [logits], has_backward=False)
+        scores = self._score(_fused_label_log_probs, logits, labels)
+        grad = random_like(scores.log_probs, rows)
+        gradient = self._to_gradient_(_fused_overwrite_with_gradient, logits.clone(), labels, scores, grad)
+        require_match(lambda _: scores.log_probs, portable, [logits], has_backward=False)
         require_match(lambda _: gradient, portable_gradient, [logits], has_backward=False)
 
 
@@ -67,24 +84,17 @@ def _label_log_probs(logits: Tensor, label_logits: Tensor, scale: float, cap: fl
     return (label_logits - largest[:, 0]) - (logits - largest).exp_().sum(-1).log()
 
 
-def _logit_gradient(
-    logits: Tensor,
-    labels: Tensor,
-    log_probs: Tensor,
-    label_logits: Tensor,
-    grad: Tensor,
-    scale: float,
-    cap: float | None,
-) -> Tensor:
+def _overwrite_with_gradient(
+    logits: Tensor, labels: Tensor, log_sums: Tensor, label_error: Tensor, grad: Tensor, scale: float, cap: float | None
+) -> None:
     values = transformed(logits, scale, cap)
-    probabilities = (values - (label_logits - log_probs)[:, None]).exp_()
-    is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
-    error = torch.where(is_label, log_probs.expm1()[:, None], probabilities)  # expm1 keeps the digits of a sure answer
+    is_label = torch.arange(logits.shape[1], dtype=labels.dtype, device=logits.device) == labels[:, None]
+    error = torch.where(is_label, label_error[:, None], (values - log_sums[:, None]).exp_())
     if cap is not None:
-        error = error * (1 - (values / cap).square())
-    return error.mul_(-scale * grad[:, None]).to(logits.dtype)
+        error *= 1 - (values / cap).square()
+    logits.copy_(error.mul_(grad[:, None]))
 
 
 # The check has few rows, for which the compiler would split each row's sum over two kernels.
 _fused_label_log_probs = fused(_label_log_probs, split_reductions=False)
-_fused_logit_gradient = fused(_logit_gradient)
+_fused_overwrite_with_gradient = fused(_overwrite_with_gradient, overwrites=("logits",))

@@ -20,7 +20,7 @@ def try_every_kernel(kernels: Kernels, device: torch.device, dtype: torch.dtype)
     rms_norm(kernels, Formula(1e-6), hidden, ones(256), otherwise=lambda x: x)
     gated_activation(kernels, "silu", hidden, hidden)
     rope.fuse(kernels, lambda query, key, cos, sin: (query, key))(heads, heads, table, table)
-    Softmax(kernels, 1.0, None).log_probs(hidden, ones(256).long())
+    Softmax(kernels, 1.0, None).score(hidden, ones(256).long())
     grouped_matmul(kernels, hidden, ones(2, 256, 256).mT, torch.tensor([99, 256], dtype=torch.int32, device=device))
     for has_window in (False, True):
         flash.is_usable(kernels, ones(256, 4, 64), ones(256, 2, 64), ones(256, 2, 64), has_window)

@@ -23,14 +23,19 @@ CPU = torch.device("cpu")
     [
         (rms_norm, "_rms_norm_gradient", Kernel.RMS_NORM),
         (rope, "_rope_gradient", Kernel.ROPE),
-        (softmax, "_fused_logit_gradient", Kernel.SOFTMAX),
+        (softmax, "_fused_overwrite_with_gradient", Kernel.SOFTMAX),
         (softmax, "_fused_label_log_probs", Kernel.SOFTMAX),
         (gated_activation, "_gated_activation", Kernel.GATED_ACTIVATION),
     ],
 )
 def test_a_kernel_that_is_off_by_a_twentieth_is_left_out_with_a_notice(module, function, kernel, dtype, capsys):
     kernels, right = Kernels(set(FUSED)), getattr(module, function)
-    with patch.object(module, function, lambda *args: right(*args) * 1.05), torch.compiler.set_stance("force_eager"):
+
+    def wrong(*args):
+        result = right(*args)
+        return args[0].mul_(1.05) if result is None else result * 1.05
+
+    with patch.object(module, function, wrong), torch.compiler.set_stance("force_eager"):
         try_every_kernel(kernels, CPU, dtype)
     assert {tried for (tried, _), problem in kernels.problems.items() if problem} == {kernel}
     assert capsys.readouterr().err.count(f"notice: {kernel} is not used") == 1
