@@ -21,9 +21,9 @@ from llmft.config.loading import recipe_from_keys
 from llmft.config.recipe import Recipe
 from llmft.model.kernels import Kernel, Kernels
 from llmft.model.kernels.trying import try_every_kernel
-from llmft.model.probing import quietly
+from llmft.model.probing.tiny_model import quietly
 from llmft.topology import Topology
-from llmft.verify import comparison, miniature
+from llmft.verify import comparison, tiny_run
 
 _TOLERANCE = 0.03  # relative, on each loss and gradient norm; rounding to bf16 gives a few thousandths
 _TIMEOUT_SECONDS = 120
@@ -97,7 +97,7 @@ def _training_tracks_fp32(recipe: Recipe, topology: Topology, precision: str) ->
     with ExitStack() as cleanup, quietly():
         folder, is_fit = comparison.prepare_files(recipe, topology, cleanup), True
         expected = comparison.plain_trajectory(recipe, topology.degrees, folder, nudges=False)
-        keys = miniature.miniature_recipe(recipe, topology.degrees, folder).written
+        keys = tiny_run.tiny_recipe(recipe, topology.degrees, folder).written
         # One rank has nothing to shard over, but offloading takes it through FSDP all the same.
         for title, fsdp in (("DDP", None), ("FSDP", {"cpu_offload": topology.world_size == 1})):
             changes = {"fsdp_config": fsdp, "precision": precision, "save_folder": str(folder / title)}
@@ -107,7 +107,7 @@ def _training_tracks_fp32(recipe: Recipe, topology: Topology, precision: str) ->
             gaps = comparison.differences(comparison.trained_trajectory(folder / title), expected)
             tracks = gaps["loss"] <= _TOLERANCE and gaps["gradient norm"] <= _TOLERANCE
             figures = f"the loss is {gaps['loss']:.2%} and the gradient norm {gaps['gradient norm']:.2%} off"
-            steps = f"over {miniature.STEPS} steps in {precision}"
+            steps = f"over {tiny_run.STEPS} steps in {precision}"
             _show(title, [f"{'ok' if tracks else 'FAILED'}: {steps}, {figures} a plain fp32 loop"])
             is_fit &= tracks
         topology.channel.barrier()  # the first rank's folder must outlast the others' reading

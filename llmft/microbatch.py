@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Format:
+class PackingRules:
     """How the model and its layout need examples laid out."""
 
     packed: bool = True

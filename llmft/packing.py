@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from llmft.examples import Example, Tokens
-from llmft.microbatch import Format, Microbatch, Segment
+from llmft.microbatch import Microbatch, PackingRules, Segment
 
 SHORTEST_SHARED = 8  # a shorter run saves less than its own attention call costs
 
@@ -33,30 +33,30 @@ def common_prefix(first: Ids, second: Ids) -> int:
     return int(differs.argmax()) if differs.any() else shorter
 
 
-def computed_tokens(examples: Iterable[Example], form: Format) -> int:
+def computed_tokens(examples: Iterable[Example], rules: PackingRules) -> int:
     """The positions that a microbatch of these examples runs through the model, before rounding up."""
-    inputs = [_input_of(sequence, form) for example in examples for sequence in example]
-    if not form.packed:
+    inputs = [_input_of(sequence, rules) for example in examples for sequence in example]
+    if not rules.packed:
         return len(inputs) * max(map(len, inputs), default=0)
-    return sum(node.stop - node.start for node in _prefix_tree(inputs, form.shares_prefixes))
+    return sum(node.stop - node.start for node in _prefix_tree(inputs, rules.shares_prefixes))
 
 
-def lay_out(
-    examples: Sequence[Example], indices: Iterable[int], form: Format, at_least: tuple[int, int] = (1, 1)
+def pack(
+    examples: Sequence[Example], indices: Iterable[int], rules: PackingRules, at_least: tuple[int, int] = (1, 1)
 ) -> Microbatch:
     """`at_least` is the smallest (rows, length). With no examples, the microbatch is all padding and has no weight."""
     sequences = [sequence for example in examples for sequence in example]
-    inputs = [_input_of(sequence, form) for sequence in sequences]
-    nodes = _prefix_tree(inputs, form.packed and form.shares_prefixes)
+    inputs = [_input_of(sequence, rules) for sequence in sequences]
+    nodes = _prefix_tree(inputs, rules.packed and rules.shares_prefixes)
     lengths = [node.stop - node.start for node in nodes]
-    used = sum(lengths) if form.packed else max(lengths, default=0)
-    width = math.ceil(max(used, at_least[1], 2) / form.length_multiple) * form.length_multiple
-    rows = 1 if form.packed else max(len(sequences), at_least[0])
+    used = sum(lengths) if rules.packed else max(lengths, default=0)
+    width = math.ceil(max(used, at_least[1], 2) / rules.length_multiple) * rules.length_multiple
+    rows = 1 if rules.packed else max(len(sequences), at_least[0])
 
     ids, positions = np.zeros((2, rows * width), np.int64)
     sequence_at = np.full(rows * width, -1)
     places = [np.empty(len(tokens), np.int64) for tokens in inputs]  # where each sequence's tokens went
-    starts = np.cumsum([0, *lengths]) if form.packed else np.arange(rows + 1) * width
+    starts = np.cumsum([0, *lengths]) if rules.packed else np.arange(rows + 1) * width
     for node, start in zip(nodes, starts, strict=False):
         span = np.arange(start, start + node.stop - node.start)
         ids[span] = inputs[node.members[0]][node.start : node.stop]
@@ -65,7 +65,7 @@ def lay_out(
             places[member][node.start : node.stop] = span
 
     segments, attention_mask = None, None
-    if form.packed:
+    if rules.packed:
         padding = [Segment(width - used)] * (width > used)
         segments = (*(Segment(node.stop - node.start, node.ancestors) for node in nodes), *padding)
     else:
@@ -84,9 +84,9 @@ def lay_out(
     )
 
 
-def _input_of(sequence: Tokens, form: Format) -> Ids:
+def _input_of(sequence: Tokens, rules: PackingRules) -> Ids:
     """The last target and what follows it predict nothing, so they need not be run."""
-    if form.whole_sequences:
+    if rules.whole_sequences:
         return sequence.ids
     return sequence.ids[: len(sequence.ids) - 1 - int(sequence.is_target[::-1].argmax())]
 

@@ -11,7 +11,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from llmft.checkpoint.reading import open_checkpoint
+from llmft.checkpoint.opening import open_checkpoint
 from tests.support.reference import LORA, encode, write_recipe
 from tests.support.running import command_line, on_ranks
 from tests.support.stand_ins import command_as_on_a_gpu, command_with_fused_kernels

@@ -6,23 +6,23 @@ import torch
 import torch.nn.functional as F
 
 from llmft import console
-from llmft.builder.model import Blueprint
+from llmft.builder.model import ModelSpec
 from llmft.builder.sizing import KEPT_WIDTHS
 from llmft.config.recipe import Recipe
 from llmft.data.preparing import Data
 from llmft.errors import ModelError, RecipeError
-from llmft.microbatch import Format
-from llmft.model.skeleton import meta_model
-from llmft.model.weights import BaseWeights
+from llmft.microbatch import PackingRules
+from llmft.model.loading.meta_model import empty_transformer
+from llmft.model.loading.weights import BaseWeights
 from llmft.topology import Degrees
 
 
-def check_data_fits(blueprint: Blueprint, data: Data) -> None:
-    config = blueprint.base.config.get_text_config()
+def check_data_fits(spec: ModelSpec, data: Data) -> None:
+    config = spec.base.config.get_text_config()
     largest = max(int(examples.used_token_ids[-1]) for examples in (data.train, *data.evals.values()))
-    if largest >= blueprint.vocab_size:
+    if largest >= spec.vocab_size:
         raise ModelError(
-            f"the data has token id {largest}, but the model's embedding has {blueprint.vocab_size} rows. Use the "
+            f"the data has token id {largest}, but the model's embedding has {spec.vocab_size} rows. Use the "
             "model's own tokenizer, or set model.allow_embedding_resizing: true."
         )
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
@@ -38,35 +38,35 @@ def longest_sequence(data: Data) -> int:
     return max(examples.longest_sequence for examples in (data.train, *data.evals.values()))
 
 
-def choose_format(recipe: Recipe, blueprint: Blueprint, degrees: Degrees, longest: int) -> Format:
+def choose_packing_rules(recipe: Recipe, spec: ModelSpec, degrees: Degrees, longest: int) -> PackingRules:
     # LongRoPE switches its frequencies for a whole pass once any position in it is past the original length.
-    ropes = _ropes(blueprint.base.config.get_text_config())
+    ropes = _ropes(spec.base.config.get_text_config())
     switches = any(
         r.get("rope_type") == "longrope" and longest > r.get("original_max_position_embeddings", 0) for r in ropes
     )
     if switches:
         console.notice("this model's positions depend on the length of a pass, so each example runs alone")
     per_token_loss = recipe.model.router_aux_loss_coef > 0
-    shares = blueprint.shortcuts.packs and recipe.share_prefixes and not per_token_loss
-    return Format(
-        packed=blueprint.shortcuts.packs,
+    shares = spec.shortcuts.packs and recipe.share_prefixes and not per_token_loss
+    return PackingRules(
+        packed=spec.shortcuts.packs,
         shares_prefixes=shares,
-        shared_token_cost=_key_share(blueprint.base.config.get_text_config()) if shares else 0.0,
+        shared_token_cost=_key_share(spec.base.config.get_text_config()) if shares else 0.0,
         whole_sequences=switches or per_token_loss,
-        length_multiple=1 if switches and not blueprint.shortcuts.packs else 8 * degrees.tensor,
+        length_multiple=1 if switches and not spec.shortcuts.packs else 8 * degrees.tensor,
         pipeline_stages=degrees.pipeline,
         most_examples=1 if switches else None,
     )
 
 
-def warn_of_untrained_tokens(blueprint: Blueprint, trainable: set[str], tokenizer: Any, data: Data) -> None:
+def warn_of_untrained_tokens(spec: ModelSpec, trainable: set[str], tokenizer: Any, data: Data) -> None:
     """Base models often carry chat tokens that pretraining never saw. With a frozen embedding they stay noise."""
-    base = blueprint.base
+    base = spec.base
     added = {index: str(token) for index, token in tokenizer.added_tokens_decoder.items()}
-    used = sorted(added.keys() & set(data.train.used_token_ids.tolist()) - set(blueprint.new_token_ids))
+    used = sorted(added.keys() & set(data.train.used_token_ids.tolist()) - set(spec.new_token_ids))
     if not used or not base.pretrained:
         return
-    model = meta_model(base.config, base.trust_remote_code)
+    model = empty_transformer(base.config, base.trust_remote_code)
     weights, embedding = BaseWeights(base.files, model), model.get_input_embeddings()
     names = [name for name, p in model.named_parameters(remove_duplicate=False) if p is embedding.weight]
     layers = [name.split(".")[-2] for name in names]

@@ -2,20 +2,20 @@
 
 import secrets
 
-from llmft.builder.model import Blueprint
+from llmft.builder.model import ModelSpec
 from llmft.checkpoint.state import BaseIdentity, RunIdentity
 from llmft.config.recipe import Recipe
 from llmft.data.preparing import Data
-from llmft.model.lora import adapter_config
-from llmft.model.skeleton import Skeleton
+from llmft.model.adapters.lora import adapter_config
+from llmft.model.loading.meta_model import MetaModel
 from llmft.topology import Channel
 
 
 def identify(
-    recipe: Recipe, blueprint: Blueprint, outline: Skeleton, data: Data, run_id: str | None, channel: Channel
+    recipe: Recipe, spec: ModelSpec, outline: MetaModel, data: Data, run_id: str | None, channel: Channel
 ) -> RunIdentity:
     """The first rank fetches the base's weights here, to take their fingerprint. Collective."""
-    base, settings = blueprint.base, recipe.model
+    base, settings = spec.base, recipe.model
     return RunIdentity(
         run_id=run_id or channel.from_first(lambda: secrets.token_hex(8)),
         run_name=recipe.run_name,
@@ -29,8 +29,8 @@ def identify(
             quantization=settings.quantization,
         ),
         lora=adapter_config(outline.model),
-        vocab_size=blueprint.vocab_size,
-        new_token_ids=blueprint.new_token_ids,
+        vocab_size=spec.vocab_size,
+        new_token_ids=spec.new_token_ids,
         stop_token_ids=data.stop_token_ids,
         prompt_format=data.prompt_format,
         data_fingerprint=data.train.fingerprint,

@@ -9,12 +9,12 @@ from torch import Tensor
 from llmft import device as devices
 from llmft.config.recipe import Recipe
 from llmft.errors import LayoutError
-from llmft.microbatch import Format
-from llmft.model.base import Base
-from llmft.model.probing import Twin, quietly, twin_shortcuts
-from llmft.model.scorer import Scorer, Shortcuts
-from llmft.model.skeleton import block_list
-from llmft.model.speedups import attention_that_keeps_scores
+from llmft.microbatch import PackingRules
+from llmft.model.forward.scorer import Scorer, Shortcuts
+from llmft.model.forward.speedups import attention_that_keeps_scores
+from llmft.model.loading.base import Base
+from llmft.model.loading.meta_model import block_list
+from llmft.model.probing.tiny_model import TinyModel, quietly, twin_shortcuts
 from llmft.parallel import blocks as each_block
 from llmft.parallel import pipeline, tensor
 from llmft.parallel.fsdp import Sharding, shard_model
@@ -32,8 +32,8 @@ class _Parts:
     stage: pipeline.Stage | None
 
 
-def lay_out_model(
-    scorer: Scorer, twin: Twin | None, head_cost: float, recipe: Recipe, topology: Topology, dtype: torch.dtype
+def parallelize(
+    scorer: Scorer, twin: TinyModel | None, head_cost: float, recipe: Recipe, topology: Topology, dtype: torch.dtype
 ) -> tuple[Passes, LocalParameters, each_block.Recomputation]:
     """Pipeline split, tensor parallelism, compilation, recomputation, offload and FSDP, in that order, all on meta.
 
@@ -69,7 +69,9 @@ def check_layout_is_possible(recipe: Recipe, base: Base, transformer: torch.nn.M
             raise LayoutError(f"{pipeline.KEY}: only 1 works with model.router_aux_loss_coef. Remove one of the two.")
 
 
-def prove_layout(twin: Twin | None, shortcuts: Shortcuts, head_cost: float, recipe: Recipe, topology: Topology) -> None:
+def prove_layout(
+    twin: TinyModel | None, shortcuts: Shortcuts, head_cost: float, recipe: Recipe, topology: Topology
+) -> None:
     """Tensor and pipeline parallelism reach into the model, so the twin runs under them first. Collective."""
     degrees = topology.degrees
     keys = [key for key, degree in ((tensor.KEY, degrees.tensor), (pipeline.KEY, degrees.pipeline)) if degree > 1]
@@ -78,7 +80,7 @@ def prove_layout(twin: Twin | None, shortcuts: Shortcuts, head_cost: float, reci
     refusal = f"{' and '.join(keys)}: only 1 works for this model, since a tiny copy of it"
     if twin is None:
         raise LayoutError(f"{refusal} could not be made to try the layout on. Use fsdp_config instead.")
-    microbatch = twin.microbatch(Format(packed=shortcuts.packs, length_multiple=8 * degrees.tensor))
+    microbatch = twin.microbatch(PackingRules(packed=shortcuts.packs, length_multiple=8 * degrees.tensor))
     found: list[Tensor] = []
     try:
         with quietly(), devices.exact_fp32():
@@ -95,7 +97,7 @@ def prove_layout(twin: Twin | None, shortcuts: Shortcuts, head_cost: float, reci
         raise LayoutError(f"{refusal} gives other results when split. Use fsdp_config instead.")
 
 
-def _split(scorer: Scorer, twin: Twin | None, head_cost: float, recipe: Recipe, topology: Topology) -> _Parts:
+def _split(scorer: Scorer, twin: TinyModel | None, head_cost: float, recipe: Recipe, topology: Topology) -> _Parts:
     all_blocks = block_list(scorer.transformer)
     blocks, stage, splits = list(all_blocks), None, {}
     if topology.degrees.pipeline > 1:

@@ -9,18 +9,18 @@ from transformers import PreTrainedConfig
 
 from llmft import console
 from llmft import device as devices
-from llmft.builder.layout import check_layout_is_possible, lay_out_model, prove_layout
+from llmft.builder.layout import check_layout_is_possible, parallelize, prove_layout
 from llmft.config.recipe import Recipe
 from llmft.errors import RecipeError
-from llmft.model.base import Base
-from llmft.model.initial_values import InitialValues
+from llmft.model.adapters.lora import adapter_repository, lora_config, train_new_tokens
+from llmft.model.forward.scorer import Scorer, Shortcuts
+from llmft.model.forward.speedups import replace_forwards
 from llmft.model.kernels import Kernels
-from llmft.model.lora import adapter_repository, lora_config, train_new_tokens
-from llmft.model.probing import Twin, prove_shortcuts
-from llmft.model.quantizing import quantize_layers
-from llmft.model.scorer import Scorer, Shortcuts
-from llmft.model.skeleton import Skeleton, block_list, build_skeleton, meta_model
-from llmft.model.speedups import replace_forwards
+from llmft.model.loading.base import Base
+from llmft.model.loading.initial_values import InitialValues
+from llmft.model.loading.meta_model import MetaModel, block_list, build_meta_model, empty_transformer
+from llmft.model.loading.quantizing import quantize_layers
+from llmft.model.probing.tiny_model import TinyModel, prove_shortcuts
 from llmft.optim.optimizer import check_patterns_match
 from llmft.parallel.blocks import Recomputation
 from llmft.parallel.parameters import LocalParameters, local
@@ -32,14 +32,14 @@ _SMALLEST_FUSED_ON_CPU = 8192  # width times depth; SmolLM2-135M has twice as mu
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     """All that is decided from the model's config alone."""
 
     base: Base
     lora: LoraConfig | None
     vocab_size: int
     new_token_ids: list[int]
-    twin: Twin | None
+    twin: TinyModel | None
     shortcuts: Shortcuts
     head_cost: float
     """The time of the output head, in blocks."""
@@ -58,10 +58,10 @@ class BuiltModel:
     """Base weights that a pretrained adapter replaced. They are saved with the trainable ones."""
 
 
-def draw_blueprint(
+def specify_model(
     recipe: Recipe, base: Base, degrees: Degrees, tokenizer_size: int = 0, new_token_ids: list[int] | None = None
-) -> Blueprint:
-    plain = meta_model(base.config, base.trust_remote_code)
+) -> ModelSpec:
+    plain = empty_transformer(base.config, base.trust_remote_code)
     check_layout_is_possible(recipe, base, plain, degrees)
     if recipe.model.router_aux_loss_coef and not hasattr(base.config, "output_router_logits"):
         raise RecipeError(
@@ -77,12 +77,12 @@ def draw_blueprint(
     if lora and new_ids:
         train_new_tokens(lora, plain, new_ids)
 
-    twin = Twin.of(base, degrees.tensor)
+    twin = TinyModel.of(base, degrees.tensor)
     shortcuts, notices = prove_shortcuts(base, twin)
     for notice in notices:
         console.notice(notice)
     cost = head_cost(plain, block_list(plain)) if degrees.pipeline > 1 else 0.0
-    return Blueprint(base, lora, max(rows, max(new_ids, default=0) + 1), new_ids, twin, shortcuts, cost)
+    return ModelSpec(base, lora, max(rows, max(new_ids, default=0) + 1), new_ids, twin, shortcuts, cost)
 
 
 def fusing_pays(config: PreTrainedConfig, is_gpu: bool) -> bool:
@@ -91,27 +91,27 @@ def fusing_pays(config: PreTrainedConfig, is_gpu: bool) -> bool:
     return is_gpu or getattr(text, "hidden_size", 0) * getattr(text, "num_hidden_layers", 0) >= _SMALLEST_FUSED_ON_CPU
 
 
-def make_scorer(recipe: Recipe, blueprint: Blueprint, skeleton: Skeleton, kernels: Kernels) -> Scorer:
-    replace_forwards(skeleton.transformer, blueprint.shortcuts, kernels, recipe.compile)
+def make_scorer(recipe: Recipe, spec: ModelSpec, meta: MetaModel, kernels: Kernels) -> Scorer:
+    replace_forwards(meta.transformer, spec.shortcuts, kernels, recipe.compile)
     balances_experts = recipe.model.router_aux_loss_coef > 0
-    return Scorer(skeleton.model, skeleton.transformer, blueprint.shortcuts, kernels, balances_experts).train()
+    return Scorer(meta.model, meta.transformer, spec.shortcuts, kernels, balances_experts).train()
 
 
-def make_skeleton(recipe: Recipe, blueprint: Blueprint, dtype: torch.dtype, with_weights: bool) -> Skeleton:
+def make_meta_model(recipe: Recipe, spec: ModelSpec, dtype: torch.dtype, with_weights: bool) -> MetaModel:
     """The meta model with its adapters: frozen weights in `dtype` or 4 bits, trainable ones in fp32."""
-    skeleton = build_skeleton(
-        blueprint.base,
-        blueprint.lora,
-        vocab_size=blueprint.vocab_size,
+    meta = build_meta_model(
+        spec.base,
+        spec.lora,
+        vocab_size=spec.vocab_size,
         dtype=dtype,
-        attention=blueprint.shortcuts.attention,
+        attention=spec.shortcuts.attention,
         with_weights=with_weights,
     )
-    trainable = {name: parameter for name, parameter in skeleton.model.named_parameters() if parameter.requires_grad}
+    trainable = {name: parameter for name, parameter in meta.model.named_parameters() if parameter.requires_grad}
     check_patterns_match(recipe.optimizer, trainable)
     for name, parameter in trainable.items():
         if any(re.search(pattern, name) for pattern in recipe.optimizer.disable_grad):
-            if not recipe.model.pretrained or name not in skeleton.origins:
+            if not recipe.model.pretrained or name not in meta.origins:
                 raise RecipeError(
                     f"optimizer.disable_grad: {name} is not in the base model, and frozen weights are not saved. "
                     "Narrow the pattern; to choose layers for LoRA, use target_modules or exclude_modules."
@@ -121,36 +121,32 @@ def make_skeleton(recipe: Recipe, blueprint: Blueprint, dtype: torch.dtype, with
             parameter.data = parameter.data.float()
     if not any(parameter.requires_grad for parameter in trainable.values()):
         raise RecipeError("optimizer.disable_grad freezes every parameter. Narrow the patterns.")
-    return skeleton
+    return meta
 
 
-def build_model(recipe: Recipe, blueprint: Blueprint, topology: Topology) -> BuiltModel:
+def build_model(recipe: Recipe, spec: ModelSpec, topology: Topology) -> BuiltModel:
     dtype = devices.compute_dtype(recipe.precision, topology.device)
-    prove_layout(blueprint.twin, blueprint.shortcuts, blueprint.head_cost, recipe, topology)
-    skeleton = make_skeleton(recipe, blueprint, dtype, with_weights=True)
-    shapes = {name: tuple(p.shape) for name, p in skeleton.model.named_parameters() if p.requires_grad}
-    total = sum(parameter.numel() for parameter in skeleton.model.parameters())
-    for notice in quantize_layers(skeleton) if recipe.model.quantization else ():
+    prove_layout(spec.twin, spec.shortcuts, spec.head_cost, recipe, topology)
+    meta = make_meta_model(recipe, spec, dtype, with_weights=True)
+    shapes = {name: tuple(p.shape) for name, p in meta.model.named_parameters() if p.requires_grad}
+    total = sum(parameter.numel() for parameter in meta.model.parameters())
+    for notice in quantize_layers(meta) if recipe.model.quantization else ():
         console.notice(notice)
     adapter = adapter_repository(recipe.model)
-    values = InitialValues(blueprint.base, skeleton, recipe.seed, blueprint.lora, adapter, blueprint.new_token_ids)
+    values = InitialValues(spec.base, meta, recipe.seed, spec.lora, adapter, spec.new_token_ids)
     changed = values.replaced_base_weights()
     kernels = Kernels()
     if recipe.kernels == "auto":
-        kernels = Kernels.for_device(
-            topology.device, fusing_pays(blueprint.base.config, topology.device.type == "cuda")
-        )
-    scorer = make_scorer(recipe, blueprint, skeleton, kernels)
-    passes, parameters, recomputation = lay_out_model(
-        scorer, blueprint.twin, blueprint.head_cost, recipe, topology, dtype
-    )
+        kernels = Kernels.for_device(topology.device, fusing_pays(spec.base.config, topology.device.type == "cuda"))
+    scorer = make_scorer(recipe, spec, meta, kernels)
+    passes, parameters, recomputation = parallelize(scorer, spec.twin, spec.head_cost, recipe, topology, dtype)
 
     parameters.allocate(offloads=bool(recipe.fsdp_config and recipe.fsdp_config.cpu_offload))
     values.fill({name: parameters.shard(name) for name in parameters.by_name}, topology.device)
-    for module in skeleton.model.modules():
+    for module in meta.model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(topology.device))
-    tensors = [*skeleton.model.named_parameters(), *skeleton.model.named_buffers()]
+    tensors = [*meta.model.named_parameters(), *meta.model.named_buffers()]
     assert not (left := [name for name, tensor in tensors if local(tensor).is_meta]), f"still on meta: {left}"
     topology.channel.barrier()  # ranks download and read at different speeds, which must not count as a hung step
     return BuiltModel(passes, parameters, recomputation, kernels, shapes, total, changed)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from llmft import console
-from llmft.checkpoint.reading import Checkpoint, newest_checkpoint, open_checkpoint
+from llmft.checkpoint.opening import Checkpoint, newest_checkpoint, open_checkpoint
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.state import RunIdentity
 from llmft.config.recipe import Recipe

@@ -17,8 +17,8 @@ from llmft.builder.model import BuiltModel
 from llmft.config.recipe import Recipe
 from llmft.data.store import ExampleSet
 from llmft.examples import Tokens
-from llmft.microbatch import Format
-from llmft.packing import lay_out
+from llmft.microbatch import PackingRules
+from llmft.packing import pack
 
 KEPT_WIDTHS = 20  # roughly what a block keeps of each token for backward, in hidden sizes
 USABLE_SHARE = 0.85  # of a GPU; the rest is for fragmentation, the CUDA context and NCCL
@@ -30,7 +30,7 @@ _MOST_CPU_TOKENS = 4096  # a CPU multiplies no faster beyond 1,000 or so, but ea
 
 
 def fit_to_memory(
-    recipe: Recipe, config: PreTrainedConfig, model: BuiltModel, form: Format, data: ExampleSet, step_size: int
+    recipe: Recipe, config: PreTrainedConfig, model: BuiltModel, rules: PackingRules, data: ExampleSet, step_size: int
 ) -> int:
     """Sets how many blocks the model recomputes, and returns the most tokens in a microbatch. Collective."""
     topology, longest = model.passes.topology, int(data.lengths.max())
@@ -48,8 +48,8 @@ def fit_to_memory(
     # An example is never split, so a preference pair of two longest sequences is the smallest trial.
     lengths, own_examples = (data.longest_sequence,) * len(data[0]), math.ceil(step_size / topology.degrees.data)
     usable = min(USABLE_SHARE * memory, _AVAILABLE_SHARE * devices.available_memory(topology.device))
-    trials = _Trials(model, form, lengths, usable - model.passes.held_bytes_per_token * longest * own_examples)
-    most = math.ceil(own_examples / form.fewest_microbatches)
+    trials = _Trials(model, rules, lengths, usable - model.passes.held_bytes_per_token * longest * own_examples)
+    most = math.ceil(own_examples / rules.fewest_microbatches)
     if mode == "auto":
         examples = min(math.ceil(given / sum(lengths)), most) if given else 1
         blocks = max(topology.channel.gather(model.recomputation.blocks))  # the stages of a pipeline differ
@@ -107,7 +107,7 @@ class _Trials:
     """Measures the memory that is left on the fullest rank. Collective."""
 
     model: BuiltModel
-    form: Format
+    rules: PackingRules
     lengths: tuple[int, ...]
     """Of the sequences of one example."""
     usable: float
@@ -124,8 +124,8 @@ class _Trials:
             )
             for _ in range(examples)
         ]
-        count = self.form.fewest_microbatches + 1  # from the second on, the gradients take memory too
-        microbatches = [lay_out(rows, range(examples), self.form)] * count
+        count = self.rules.fewest_microbatches + 1  # from the second on, the gradients take memory too
+        microbatches = [pack(rows, range(examples), self.rules)] * count
         devices.restart_peak_memory(device)
         self.model.passes.train(microbatches, lambda _, scores: scores.log_probs.mean(), range(count))
         self.model.parameters.reduce_gradients()

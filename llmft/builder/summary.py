@@ -4,7 +4,7 @@ import math
 
 from llmft import console
 from llmft import device as devices
-from llmft.builder.model import Blueprint, BuiltModel
+from llmft.builder.model import BuiltModel, ModelSpec
 from llmft.config.recipe import Recipe
 from llmft.data.order import StepOrder
 from llmft.data.preparing import Data
@@ -29,11 +29,11 @@ def describe_layout(recipe: Recipe, degrees: Degrees) -> str:
 
 
 def print_summary(
-    recipe: Recipe, blueprint: Blueprint, model: BuiltModel, data: Data, order: StepOrder, steps: int, capacity: int
+    recipe: Recipe, spec: ModelSpec, model: BuiltModel, data: Data, order: StepOrder, steps: int, capacity: int
 ) -> None:
     passes, fsdp = model.passes, recipe.fsdp_config
     trainable, total = sum(map(math.prod, model.trainable_shapes.values())), model.total_parameters
-    method = f"{'Q' * bool(recipe.model.quantization)}LoRA r={blueprint.lora.r}" if blueprint.lora else "full fine-tune"
+    method = f"{'Q' * bool(recipe.model.quantization)}LoRA r={spec.lora.r}" if spec.lora else "full fine-tune"
     recomputes = recipe.recomputation(is_gpu=devices.dedicated_memory(passes.topology.device) is not None)
     blocks = f"{model.recomputation.recomputed} of {model.recomputation.blocks} blocks"
     if passes.topology.degrees.pipeline > 1:
@@ -58,16 +58,16 @@ def print_summary(
         "Train data": data.train.summary(),
         **{"Eval data" if label == "eval" else f"Eval {label}": held.summary() for label, held in data.evals.items()},
         "Steps": f"{steps:,} of {order.step_size} examples ({order.steps_per_epoch:,} an epoch), in "
-        f"{'packed' if blueprint.shortcuts.packs else 'padded'} microbatches of up to {capacity:,} tokens",
+        f"{'packed' if spec.shortcuts.packs else 'padded'} microbatches of up to {capacity:,} tokens",
         "Run folder": recipe.save_folder,
     }
     for name, text in rows.items():
         console.say(f"{name:<11} {text}")
-    if fsdp and fsdp.keep_base_gathered is True and not blueprint.lora:
+    if fsdp and fsdp.keep_base_gathered is True and not spec.lora:
         console.notice("fsdp_config.keep_base_gathered has no effect: a full fine-tune has no frozen base")
     if fsdp and "HYBRID" in fsdp.sharding_strategy and passes.topology.degrees.replicate == 1:
         console.notice("fsdp_config: there is one replica; set data_parallel_replicate_degree for more on one node")
-    if recipe.objective.name == "dpo" and blueprint.lora and blueprint.lora.lora_dropout:
+    if recipe.objective.name == "dpo" and spec.lora and spec.lora.lora_dropout:
         console.notice("lora_dropout has no effect: DPO trains without dropout, as its reference is scored")
     if not data.evals and recipe.eval_first:
         console.notice("eval_first has no effect without eval_loader or train_loader.dataset.eval_fraction")

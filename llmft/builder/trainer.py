@@ -12,10 +12,10 @@ from llmft import console
 from llmft import device as devices
 from llmft.builder import compatibility, resuming
 from llmft.builder.identity import identify
-from llmft.builder.model import Blueprint, BuiltModel, build_model, draw_blueprint, make_skeleton
+from llmft.builder.model import BuiltModel, ModelSpec, build_model, make_meta_model, specify_model
 from llmft.builder.sizing import fit_to_memory
 from llmft.builder.summary import print_summary
-from llmft.checkpoint.reading import open_checkpoint
+from llmft.checkpoint.opening import open_checkpoint
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.saving import Saver
 from llmft.checkpoint.state import Progress, RunIdentity
@@ -26,8 +26,8 @@ from llmft.data.stream import BatchStream
 from llmft.data.tokenizer import HfTokenizer, load_tokenizer, tokenizer_files
 from llmft.errors import DataError
 from llmft.export.exporting import export_hf
-from llmft.microbatch import Format
-from llmft.model.base import Base
+from llmft.microbatch import PackingRules
+from llmft.model.loading.base import Base
 from llmft.optim.optimizer import Optimizer
 from llmft.optim.schedule import make_schedule
 from llmft.parallel.passes import Passes
@@ -50,8 +50,8 @@ class _Run:
     start: resuming.Start
     tokenizer: HfTokenizer
     data: Data
-    blueprint: Blueprint
-    form: Format
+    spec: ModelSpec
+    rules: PackingRules
     identity: RunIdentity
     progress: Progress
     order: StepOrder
@@ -75,7 +75,7 @@ def build_trainer(recipe: Recipe, topology: Topology) -> Iterator[Trainer]:
     try:
         folder.claim()
         run = _settle(recipe, base, folder, topology)
-        model = build_model(recipe, run.blueprint, topology)
+        model = build_model(recipe, run.spec, topology)
         trainer = _connect(recipe, run, model, folder, topology)
         with trainer.reporter:
             yield trainer
@@ -97,13 +97,13 @@ def _settle(recipe: Recipe, base: Base, folder: RunFolder, topology: Topology) -
         raise DataError("the nodes read different data. Give every node the same files.")
     order = StepOrder.of(recipe, data.train.lengths)
 
-    blueprint = draw_blueprint(recipe, base, topology.degrees, len(loaded.tokenizer), loaded.new_token_ids)
-    compatibility.check_data_fits(blueprint, data)
-    form = compatibility.choose_format(recipe, blueprint, topology.degrees, compatibility.longest_sequence(data))
+    spec = specify_model(recipe, base, topology.degrees, len(loaded.tokenizer), loaded.new_token_ids)
+    compatibility.check_data_fits(spec, data)
+    rules = compatibility.choose_packing_rules(recipe, spec, topology.degrees, compatibility.longest_sequence(data))
     dtype = devices.compute_dtype(recipe.precision, topology.device)
     devices.advise_fp16(recipe.precision, topology.device, "precision: amp_fp16")
-    outline = make_skeleton(recipe, blueprint, dtype, with_weights=False)  # a wrong name should not cost a download
-    identity = identify(recipe, blueprint, outline, data, earlier.run_id if earlier else None, channel)
+    outline = make_meta_model(recipe, spec, dtype, with_weights=False)  # a wrong name should not cost a download
+    identity = identify(recipe, spec, outline, data, earlier.run_id if earlier else None, channel)
 
     progress = Progress(order_seed=order.seed, rng_seed=recipe.seed, loss_scale=first_loss_scale(dtype))
     if checkpoint := start.resumed or start.initial_weights:
@@ -113,16 +113,16 @@ def _settle(recipe: Recipe, base: Base, folder: RunFolder, topology: Topology) -
         progress = start.resumed.progress
         order = replace(order, first_step=progress.step, start=Position(progress.epoch, progress.offset))
     total_steps = order.steps_in(recipe.max_duration)
-    return _Run(start, loaded.tokenizer, data, blueprint, form, identity, progress, order, total_steps)
+    return _Run(start, loaded.tokenizer, data, spec, rules, identity, progress, order, total_steps)
 
 
 def _connect(recipe: Recipe, run: _Run, model: BuiltModel, folder: RunFolder, topology: Topology) -> Trainer:
     data, order, progress, total_steps = run.data, run.order, run.progress, run.total_steps
-    if topology.is_first and run.blueprint.lora:
-        compatibility.warn_of_untrained_tokens(run.blueprint, set(model.trainable_shapes), run.tokenizer, data)
+    if topology.is_first and run.spec.lora:
+        compatibility.warn_of_untrained_tokens(run.spec, set(model.trainable_shapes), run.tokenizer, data)
     optimizer = Optimizer(recipe.optimizer, model.parameters.weights)
-    capacity = fit_to_memory(recipe, run.blueprint.base.config, model, run.form, data.train, order.step_size)
-    stream = BatchStream(topology, run.form, capacity)
+    capacity = fit_to_memory(recipe, run.spec.base.config, model, run.rules, data.train, order.step_size)
+    stream = BatchStream(topology, run.rules, capacity)
     eval_capacity = (recipe.device_eval_batch_size or 0) * recipe.seq_len_of(recipe.train_loader) or capacity
     evaluator = Evaluator(recipe, model.passes, replace(stream, capacity=eval_capacity), data.evals)
     sampler = Sampler(recipe, model.passes, stream, run.tokenizer, run.identity, data.evals)
@@ -139,7 +139,7 @@ def _connect(recipe: Recipe, run: _Run, model: BuiltModel, folder: RunFolder, to
         objective,
         export=export_hf,
     )
-    print_summary(recipe, run.blueprint, model, data, order, total_steps, capacity)
+    print_summary(recipe, run.spec, model, data, order, total_steps, capacity)
     _restore(recipe, run, checkpoints, model.passes)
     folder.discard_after(progress.step if run.start.is_in_folder else 0)
     folder.require_space(*_space_needed(recipe, run, model, optimizer))

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from llmft.config import dialect, expansion, messages, reading
+from llmft.config import dialect, expansion, messages, yaml_parsing
 from llmft.config.recipe import Recipe
 from llmft.errors import RecipeError
 
@@ -18,12 +18,12 @@ _FULL_FINE_TUNE_LR = 2e-5
 
 def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
     """Read a YAML recipe and apply `key=value` overrides. Raises `RecipeError`."""
-    return recipe_from_keys(reading.read_yaml(Path(path)), overrides, default_name=Path(path).stem)
+    return recipe_from_keys(yaml_parsing.read_yaml(Path(path)), overrides, default_name=Path(path).stem)
 
 
 def recipe_from_keys(keys: dict[str, Any], overrides: Sequence[str] = (), default_name: str = "run") -> Recipe:
     keys = _with_bare_names_on(keys)
-    written = reading.apply_overrides(keys, [_in_spelling_of(keys, override) for override in overrides])
+    written = yaml_parsing.apply_overrides(keys, [_in_spelling_of(keys, override) for override in overrides])
     for name in ("callbacks", "loggers"):
         if isinstance(written.get(name), dict):
             written[name] = {key: value for key, value in written[name].items() if value is not None}
@@ -32,7 +32,7 @@ def recipe_from_keys(keys: dict[str, Any], overrides: Sequence[str] = (), defaul
     fallback_name = os.environ.get("RUN_NAME") or default_name
     if not written.get("run_name"):
         written["run_name"] = fallback_name
-    resolved = reading.resolve(written)
+    resolved = yaml_parsing.resolve(written)
     resolved["run_name"] = resolved["run_name"] or fallback_name
     resolved.pop("variables", None)
 

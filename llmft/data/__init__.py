@@ -1,1 +1,1 @@
-"""From the files of a user to the microbatches of a rank."""
+"""From the files of a user to tokenised examples, and the order in which they are trained on."""

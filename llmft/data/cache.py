@@ -40,7 +40,7 @@ def cache_key(inputs: Any) -> str:
 def _code_digest() -> str:
     """Of the code that does the work, so that an upgrade never meets an old entry."""
     digest = hashlib.sha256(f"{version('transformers')} {version('tokenizers')}".encode())
-    for module in sorted(Path(__file__).parent.glob("*.py")):
+    for module in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(module.read_bytes())
     return digest.hexdigest()
 

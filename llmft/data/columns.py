@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmft.config.data import Dataset
-from llmft.data.rows import BadRow
+from llmft.data.readers.rows import BadRow
 from llmft.data.tally import Tally
 from llmft.errors import RecipeError, did_you_mean
 

@@ -8,51 +8,53 @@ from functools import cache
 from itertools import count, pairwise
 
 from llmft.examples import Example
-from llmft.microbatch import Format
+from llmft.microbatch import PackingRules
 from llmft.packing import SHORTEST_SHARED, common_prefix, computed_tokens
 
 _PASS_OVERHEAD = 256  # what a pass costs however short it is, in tokens
 
-Hand = list[int]
+Bin = list[int]
 """The places, in the step, of one microbatch's examples."""
 
 
-def deal(examples: Sequence[Example], ranks: int, capacity: int, form: Format) -> list[list[Hand]]:
+def deal(examples: Sequence[Example], ranks: int, capacity: int, rules: PackingRules) -> list[list[Bin]]:
     """For each rank, equally many microbatches of at most `capacity` computed tokens. Some may be empty.
 
     One example is never split, so a preference pair that is over the capacity gets a microbatch to itself.
     """
-    sizes = [computed_tokens([example], form) for example in examples]
-    if form.same_shapes and not form.packed:  # every microbatch gets the most rows, at the longest length
+    sizes = [computed_tokens([example], rules) for example in examples]
+    if rules.same_shapes and not rules.packed:  # every microbatch gets the most rows, at the longest length
         most = max(capacity // max(sizes), 1)
-        form = replace(form, most_examples=min(most, form.most_examples or most))
-    line = _Line(examples, sizes, form)
+        rules = replace(rules, most_examples=min(most, rules.most_examples or most))
+    line = _Line(examples, sizes, rules)
 
-    def cost(hand: Hand) -> int:
-        return computed_tokens((examples[place] for place in hand), form)
+    def cost(places: Bin) -> int:
+        return computed_tokens((examples[place] for place in places), rules)
 
-    def fits(hand: Hand, tokens: int) -> bool:
-        shared = max(sum(len(sequence.ids) - 1 for place in hand for sequence in examples[place]) - tokens, 0)
-        has_room = tokens + form.shared_token_cost * shared <= capacity
-        return len(hand) <= 1 or (has_room and len(hand) <= (form.most_examples or len(hand)))
+    def fits(places: Bin, tokens: int) -> bool:
+        shared = max(sum(len(sequence.ids) - 1 for place in places for sequence in examples[place]) - tokens, 0)
+        has_room = tokens + rules.shared_token_cost * shared <= capacity
+        return len(places) <= 1 or (has_room and len(places) <= (rules.most_examples or len(places)))
 
-    def best_split(rounds: int) -> list[tuple[int, Hand]] | None:
+    def best_split(rounds: int) -> list[tuple[int, Bin]] | None:
         """Into `rounds` microbatches a rank, each with its tokens, largest first. None if they would not fit."""
         fitting = []
-        for hands in (line.cut_into(rounds * ranks), _longest_first(sizes, rounds * ranks)):
-            by_cost = sorted(((cost(hand), hand) for hand in hands), reverse=True)
-            if len(hands) <= rounds * ranks and all(fits(hand, tokens) for tokens, hand in by_cost):
+        for bins in (line.cut_into(rounds * ranks), _longest_first(sizes, rounds * ranks)):
+            by_cost = sorted(((cost(places), places) for places in bins), reverse=True)
+            if len(bins) <= rounds * ranks and all(fits(places, tokens) for tokens, places in by_cost):
                 fitting.append(by_cost)
         # Ranks wait for each other in every round under FSDP, so a round takes as long as its largest.
         return min(fitting, key=lambda split: (sum(t for t, _ in split[::ranks]), [h for _, h in split]), default=None)
 
     needed = len(line.cut(capacity))
-    at_least = math.ceil(computed_tokens(examples, form) / capacity) if form.packed else needed
-    fewest = max(math.ceil(min(at_least, needed) / ranks), form.fewest_microbatches)
+    at_least = math.ceil(computed_tokens(examples, rules) / capacity) if rules.packed else needed
+    fewest = max(math.ceil(min(at_least, needed) / ranks), rules.fewest_microbatches)
     split_in = cache(best_split)
     rounds = next(filter(split_in, count(fewest)))  # one example in each microbatch always fits
-    rounds = quickest_count(rounds, form.pipeline_stages, lambda n: split[0][0] if (split := split_in(n)) else math.inf)
-    return _to_ranks([hand for _, hand in split_in(rounds) or ()], ranks, rounds)
+    rounds = quickest_count(
+        rounds, rules.pipeline_stages, lambda n: split[0][0] if (split := split_in(n)) else math.inf
+    )
+    return _to_ranks([places for _, places in split_in(rounds) or ()], ranks, rounds)
 
 
 def quickest_count(fewest: int, stages: int, largest_of: Callable[[int], float]) -> int:
@@ -71,56 +73,56 @@ def quickest_count(fewest: int, stages: int, largest_of: Callable[[int], float])
     return best
 
 
-def _to_ranks(hands: list[Hand], ranks: int, rounds: int) -> list[list[Hand]]:
+def _to_ranks(bins: list[Bin], ranks: int, rounds: int) -> list[list[Bin]]:
     """Back and forth, largest first, which evens out the ranks' totals."""
-    hands = hands + [[] for _ in range(ranks * rounds - len(hands))]
+    bins = bins + [[] for _ in range(ranks * rounds - len(bins))]
     return [
-        [hands[turn * ranks + (ranks - 1 - rank if turn % 2 else rank)] for turn in range(rounds)]
+        [bins[turn * ranks + (ranks - 1 - rank if turn % 2 else rank)] for turn in range(rounds)]
         for rank in range(ranks)
     ]
 
 
-def _longest_first(sizes: list[int], hands: int) -> list[Hand]:
+def _longest_first(sizes: list[int], bins: int) -> list[Bin]:
     """The most even split when there is little to share."""
-    heap: list[tuple[int, int, Hand]] = [(0, index, []) for index in range(hands)]
+    heap: list[tuple[int, int, Bin]] = [(0, index, []) for index in range(bins)]
     for place in sorted(range(len(sizes)), key=lambda place: -sizes[place]):
-        tokens, index, hand = heap[0]
-        hand.append(place)
-        heapq.heapreplace(heap, (tokens + sizes[place], index, hand))
-    return [hand for _, _, hand in heap]
+        tokens, index, places = heap[0]
+        places.append(place)
+        heapq.heapreplace(heap, (tokens + sizes[place], index, places))
+    return [places for _, _, places in heap]
 
 
 class _Line:
     """The examples in an order in which neighbours go well together: by prefix when packed, by length when padded."""
 
-    def __init__(self, examples: Sequence[Example], sizes: list[int], form: Format) -> None:
-        self._sizes, self._form = sizes, form
+    def __init__(self, examples: Sequence[Example], sizes: list[int], rules: PackingRules) -> None:
+        self._sizes, self._rules = sizes, rules
         self._saving = dict.fromkeys(range(len(examples)), 0)
-        if form.packed and form.shares_prefixes:
+        if rules.packed and rules.shares_prefixes:
             self._order = sorted(range(len(examples)), key=lambda place: examples[place][0].ids.tobytes())
             for left, right in pairwise(self._order):
                 shared = min(common_prefix(examples[left][0].ids, examples[right][0].ids), sizes[right] - 1)
-                self._saving[right] = int(shared * (1 - form.shared_token_cost)) if shared >= SHORTEST_SHARED else 0
+                self._saving[right] = int(shared * (1 - rules.shared_token_cost)) if shared >= SHORTEST_SHARED else 0
         else:
             self._order = sorted(range(len(examples)), key=lambda place: -sizes[place])
 
-    def cut(self, capacity: int) -> list[Hand]:
-        hands: list[Hand] = []
+    def cut(self, capacity: int) -> list[Bin]:
+        bins: list[Bin] = []
         tokens = 0
         for place in self._order:
-            if hands:
-                tokens += self._sizes[place] - self._saving[place] if self._form.packed else self._sizes[hands[-1][0]]
-            if hands and tokens <= capacity and len(hands[-1]) != self._form.most_examples:
-                hands[-1].append(place)
+            if bins:
+                tokens += self._sizes[place] - self._saving[place] if self._rules.packed else self._sizes[bins[-1][0]]
+            if bins and tokens <= capacity and len(bins[-1]) != self._rules.most_examples:
+                bins[-1].append(place)
             else:
-                hands.append([place])
+                bins.append([place])
                 tokens = self._sizes[place]
-        return hands
+        return bins
 
-    def cut_into(self, hands: int) -> list[Hand]:
-        """With the smallest capacity that needs no more than `hands` microbatches."""
+    def cut_into(self, bins: int) -> list[Bin]:
+        """With the smallest capacity that needs no more than `bins` microbatches."""
         low, high = 1, len(self._sizes) * max(self._sizes)
         while low < high:
             middle = (low + high) // 2
-            low, high = (low, middle) if len(self.cut(middle)) <= hands else (middle + 1, high)
+            low, high = (low, middle) if len(self.cut(middle)) <= bins else (middle + 1, high)
         return self.cut(low)

@@ -13,12 +13,12 @@ import numpy as np
 from llmft.config.data import Dataset, Loader
 from llmft.config.recipe import Recipe
 from llmft.data.cache import cache_folder, cache_key, fill_once
-from llmft.data.sources import Preprocessed, Source, find_files, import_function
+from llmft.data.chat.templates import prints_date
+from llmft.data.readers.sources import Preprocessed, Source, find_files, import_function
 from llmft.data.store import ExampleSet
+from llmft.data.store_builder import StoreBuilder
 from llmft.data.tally import Counts
-from llmft.data.templates import prints_date
 from llmft.data.tokenizer import HfTokenizer, tokenizer_digest
-from llmft.data.tokenizing import Tokenizing
 from llmft.errors import DataError, RecipeError
 
 _NOT_ABOUT_TOKENS = {"shuffle", "shuffle_seed", "packing_ratio", "eval_fraction", "eos_token_id", "bos_token_id"}
@@ -82,7 +82,7 @@ def _prepare(
         content = source.digest()
 
         def write(folder: Path) -> None:
-            Tokenizing(source, tokenizer, dataset, key, max_seq_len, pairs, day).write(folder)
+            StoreBuilder(source, tokenizer, dataset, key, max_seq_len, pairs, day).write(folder)
             if source.digest() != content:
                 raise DataError(
                     f"{key}: the rows of {source.name} changed while they were read. Start again once the files are "
@@ -100,7 +100,7 @@ def _open_source(recipe: Recipe, dataset: Dataset, key: str, downloads: Path) ->
     if dataset.path:
         source = find_files(dataset.path, f"{key}.path", downloads)
     else:
-        from llmft.data.hf_sources import hf_source  # importing `datasets` takes a second
+        from llmft.data.readers.hf_sources import hf_source  # importing `datasets` takes a second
 
         split = "train" if key.startswith("train") else "test"
         source = hf_source(dataset, split, key, recipe.model.use_auth_token, downloads)

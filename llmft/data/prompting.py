@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from llmft.data.messages import Message
-from llmft.data.rows import BadRow
-from llmft.data.shapes import alpaca_prompt, with_system
-from llmft.data.templates import Template
+from llmft.data.chat.messages import Message
+from llmft.data.chat.templates import Template
+from llmft.data.readers.rows import BadRow
+from llmft.data.samples import alpaca_prompt, with_system
 from llmft.data.tokenizer import HfTokenizer
 from llmft.errors import DataError
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from llmft.data.dealing import deal
 from llmft.device import can_pin
 from llmft.examples import Example, Examples
-from llmft.microbatch import Format, Microbatch
-from llmft.packing import computed_tokens, lay_out
+from llmft.microbatch import Microbatch, PackingRules
+from llmft.packing import computed_tokens, pack
 from llmft.topology import Topology
 
 
@@ -25,17 +25,17 @@ class Batch:
 @dataclass(frozen=True)
 class BatchStream:
     topology: Topology
-    form: Format
+    rules: PackingRules
     capacity: int
     """The most tokens in a microbatch."""
 
     def batch(self, examples: Sequence[Example], indices: Sequence[int]) -> Batch:
-        hands = deal(examples, self.topology.degrees.data, self.capacity, self.form)[self.topology.data_rank]
-        dealt = [[examples[place] for place in hand] for hand in hands]
-        shape = self._common_shape(dealt) if self.form.same_shapes else (1, 1)
+        bins = deal(examples, self.topology.degrees.data, self.capacity, self.rules)[self.topology.data_rank]
+        dealt = [[examples[place] for place in places] for places in bins]
+        shape = self._common_shape(dealt) if self.rules.same_shapes else (1, 1)
         microbatches = [
-            lay_out(own, (indices[place] for place in hand), self.form, shape)
-            for own, hand in zip(dealt, hands, strict=True)
+            pack(own, (indices[place] for place in places), self.rules, shape)
+            for own, places in zip(dealt, bins, strict=True)
         ]
         if can_pin(self.topology.device):
             microbatches = [microbatch.pinned() for microbatch in microbatches]
@@ -61,8 +61,8 @@ class BatchStream:
                 yield current.result()
 
     def _common_shape(self, dealt: list[list[Example]]) -> tuple[int, int]:
-        if self.form.packed:
-            return 1, max(computed_tokens(examples, self.form) for examples in dealt)
+        if self.rules.packed:
+            return 1, max(computed_tokens(examples, self.rules) for examples in dealt)
         rows = [[sequence for example in examples for sequence in example] for examples in dealt]
-        lengths = (computed_tokens([(sequence,)], self.form) for row in rows for sequence in row)
+        lengths = (computed_tokens([(sequence,)], self.rules) for row in rows for sequence in row)
         return max(map(len, rows)), max(lengths, default=1)

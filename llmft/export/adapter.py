@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from llmft.export.trained import TrainedModel, copy_finite
-from llmft.model.lora import ADAPTER, config_as_json
+from llmft.model.adapters.lora import ADAPTER, config_as_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -18,9 +18,9 @@ ADAPTER_CONFIG = "adapter_config.json"
 class AdapterWeights:
     def __init__(self, trained: TrainedModel, dtype: torch.dtype | None) -> None:
         self._trained, self._dtype = trained, dtype or torch.float32
-        state = trained.skeleton.model.state_dict(keep_vars=True)
+        state = trained.meta.model.state_dict(keep_vars=True)
         self._tensors: dict[str, Tensor] = get_peft_model_state_dict(
-            trained.skeleton.model, state, ADAPTER, save_embedding_layers=False
+            trained.meta.model, state, ADAPTER, save_embedding_layers=False
         )
         # PEFT leaves out what it takes for the base's own, and loads it if it is there.
         included = set(map(id, self._tensors.values()))
@@ -41,16 +41,16 @@ class AdapterWeights:
         """Frozen tables with new rows that the adapter's own token rows do not replace."""
         tables = []
         for name in self._trained.table_names:
-            ingredients = self._trained.ingredients(name)
+            merge_inputs = self._trained.merge_inputs(name)
             replaced = {
-                row for layer in ingredients.layers for row in vars(layer).get("token_indices", {}).get(ADAPTER, ())
+                row for layer in merge_inputs.layers for row in vars(layer).get("token_indices", {}).get(ADAPTER, ())
             }
             if self._trained.new_rows - replaced:
-                tables.append(ingredients.start)
+                tables.append(merge_inputs.start)
         return tables
 
     def _config(self) -> dict[str, Any]:
-        model: Any = self._trained.skeleton.model
+        model: Any = self._trained.meta.model
         base = self._trained.base
         origin = {"base_model_name_or_path": base.name, "revision": base.repository.revision}
         return config_as_json(model.peft_config[ADAPTER]) | origin | {"inference_mode": True}

@@ -12,12 +12,12 @@ from huggingface_hub import ModelCardData
 
 from llmft import storage
 from llmft.checkpoint import catalog
-from llmft.checkpoint.reading import Checkpoint
+from llmft.checkpoint.opening import Checkpoint
 from llmft.config.data import Dataset
 from llmft.config.recipe import Recipe
-from llmft.data.shapes import alpaca_prompt
+from llmft.data.samples import alpaca_prompt
 from llmft.errors import LlmftError
-from llmft.export.companions import BASE_CONFIG_FOLDER
+from llmft.export.config_files import BASE_CONFIG_FOLDER
 from llmft.export.source import WITHHELD, public_recipe
 from llmft.export.trained import TrainedModel
 

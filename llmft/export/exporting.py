@@ -7,7 +7,7 @@ import torch
 
 from llmft import console
 from llmft.errors import ExportError
-from llmft.export import companions
+from llmft.export import config_files
 from llmft.export.adapter import AdapterWeights
 from llmft.export.card import QLORA_NOTE, write_card
 from llmft.export.destination import Destination, files_in
@@ -57,12 +57,12 @@ def export_hf(
         console.notice(f"QLoRA: {QLORA_NOTE}")
 
     with destination.staged(weights.size) as staging:
-        companions.write_tokenizer(trained, staging)
-        companions.write_generation_config(trained, staging)
+        config_files.write_tokenizer(trained, staging)
+        config_files.write_generation_config(trained, staging)
         if isinstance(weights, MergedWeights):
-            companions.write_merged_config(trained, staging, weight_type, weights.unties)
+            config_files.write_merged_config(trained, staging, weight_type, weights.unties)
         else:
-            companions.write_overridden_base_config(trained, staging)
+            config_files.write_overridden_base_config(trained, staging)
         write_card(trained, staging, adapter, push)
         write_usage(checkpoint, staging, is_pushed=hub is not None)
         if hub:

@@ -14,8 +14,8 @@ from transformers import AutoConfig
 
 from llmft.errors import ExportError
 from llmft.export.trained import TrainedModel, copy_finite, has_lora_bias, is_finite
-from llmft.model.skeleton import meta_model
-from llmft.model.weights import BaseWeights, as_stored
+from llmft.model.loading.meta_model import empty_transformer
+from llmft.model.loading.weights import BaseWeights, as_stored
 
 SHARD_BYTES = 2 * 10**9
 
@@ -39,12 +39,12 @@ class MergedWeights:
 
     def __init__(self, trained: TrainedModel, dtype: torch.dtype | None) -> None:
         _require_mergeable(trained)
-        self._trained, self._weights, self._dtype = trained, trained.skeleton.weights, dtype
+        self._trained, self._weights, self._dtype = trained, trained.meta.weights, dtype
         aliases = defaultdict(list)
         for name, tensor in trained.plain.state_dict(keep_vars=True).items():
             aliases[id(tensor)].append(name)
         self._aliases = list(aliases.values())
-        self.unties = any(len({trained.ingredients(name).identity for name in names}) > 1 for names in self._aliases)
+        self.unties = any(len({trained.merge_inputs(name).identity for name in names}) > 1 for names in self._aliases)
         """The base ties tensors that training moved apart."""
         self._outputs = self._in_base() + self._not_in_base()
         self.size = sum(output.size for output in self._outputs)
@@ -88,8 +88,8 @@ class MergedWeights:
             wanted = [name for name in names if name not in stored] if self.unties else [] if stored else names[:1]
             for name in wanted:
                 dtype = trained.base.config.dtype or torch.float32
-                if weights and stored and stored[0] in weights.placements:
-                    dtype = weights.files.tensors[weights.placements[stored[0]][0].stored].dtype
+                if weights and stored and stored[0] in weights.parts:
+                    dtype = weights.files.tensors[weights.parts[stored[0]][0].stored].dtype
                 for key, tensor in self._as_stored(self._on_meta((name,))).items():
                     own = self._dtype_of((name,), dtype if tensor.is_floating_point() else tensor.dtype)
                     last_file = max(path.name for path in weights.files.paths) if weights else ""
@@ -107,7 +107,7 @@ class MergedWeights:
             token=base.repository.token or None,
             trust_remote_code=base.trust_remote_code,
         )
-        whole = BaseWeights(base.files, meta_model(config, base.trust_remote_code))
+        whole = BaseWeights(base.files, empty_transformer(config, base.trust_remote_code))
         return set(whole.parameters_by_stored()) - set(sources)
 
     def _dtype_of(self, parameters: tuple[str, ...], stored: torch.dtype) -> torch.dtype:
@@ -117,7 +117,7 @@ class MergedWeights:
         return stored if is_kept else self._dtype or stored
 
     def _on_meta(self, parameters: tuple[str, ...]) -> dict[str, Tensor]:
-        return {name: self._trained.ingredients(name).start.detach().to("meta") for name in parameters}
+        return {name: self._trained.merge_inputs(name).start.detach().to("meta") for name in parameters}
 
     def _as_stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         if self._weights and all(name in self._weights for name in tensors):
@@ -172,7 +172,7 @@ def _require_mergeable(trained: TrainedModel) -> None:
             "model.lora.args.layer_replication makes a deeper model than the base's files describe, so it cannot be "
             "merged into them. Export with --adapter."
         )
-    for name, layer in trained.skeleton.transformer.named_modules():
+    for name, layer in trained.meta.transformer.named_modules():
         if (
             "lora_bias" in vars(layer)
             and has_lora_bias(layer)

@@ -10,12 +10,12 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from llmft import console, storage
-from llmft.checkpoint.reading import Checkpoint, newest_checkpoint, open_checkpoint
+from llmft.checkpoint.opening import Checkpoint, newest_checkpoint, open_checkpoint
 from llmft.config.loading import load_recipe, recipe_from_keys
 from llmft.config.model import Model
 from llmft.config.recipe import Recipe
 from llmft.errors import CheckpointError, LlmftError, ModelError
-from llmft.model.base import Base
+from llmft.model.loading.base import Base
 
 WITHHELD = "withheld"
 

@@ -14,17 +14,17 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 
-from llmft.checkpoint.reading import Checkpoint
+from llmft.checkpoint.opening import Checkpoint
 from llmft.errors import ExportError
-from llmft.model.base import Base
-from llmft.model.initial_values import InitialValues
-from llmft.model.lora import ADAPTER
-from llmft.model.skeleton import build_skeleton, meta_model
+from llmft.model.adapters.lora import ADAPTER
+from llmft.model.loading.base import Base
+from llmft.model.loading.initial_values import InitialValues
+from llmft.model.loading.meta_model import build_meta_model, empty_transformer
 from llmft.shards import Shard
 
 
 @dataclass(frozen=True)
-class Ingredients:
+class MergeInputs:
     """What one tensor of the plain model is made of."""
 
     start: Tensor
@@ -46,13 +46,13 @@ class TrainedModel:
         self.checkpoint, self.base = checkpoint, base
         known = {field.name for field in dataclasses.fields(LoraConfig)}
         self.lora = identity.lora and LoraConfig(**{key: value for key, value in identity.lora.items() if key in known})
-        self.skeleton = build_skeleton(base, self.lora, vocab_size=identity.vocab_size)
-        self.plain = meta_model(base.config, base.trust_remote_code)
+        self.meta = build_meta_model(base, self.lora, vocab_size=identity.vocab_size)
+        self.plain = empty_transformer(base.config, base.trust_remote_code)
         """The base as transformers builds it, for its names and ties."""
         # Only asked for the rows of new tokens, which depend on no seed.
-        self._initial = InitialValues(base, self.skeleton, 0, self.lora, None, identity.new_token_ids)
+        self._initial = InitialValues(base, self.meta, 0, self.lora, None, identity.new_token_ids)
 
-        state = self.skeleton.model.state_dict(keep_vars=True)
+        state = self.meta.model.state_dict(keep_vars=True)
         self._names = {id(tensor): name for name, tensor in reversed(state.items())}
         saved = {
             name.removeprefix("model/"): shape for name, shape in checkpoint.shapes.items() if name.startswith("model/")
@@ -60,14 +60,14 @@ class TrainedModel:
         self._saved = {id(state[name]): f"model/{name}" for name in saved if name in state}
         misfits = [name for name, shape in saved.items() if name not in state or state[name].shape != shape]
         unsaved = [name for name, tensor in state.items() if tensor.requires_grad and not self.is_saved(tensor)]
-        misfits += [name for name in unsaved if not (base.pretrained and name in self.skeleton.origins)]  # or frozen
+        misfits += [name for name in unsaved if not (base.pretrained and name in self.meta.origins)]  # or frozen
         if misfits:
             raise ExportError(
                 f"{checkpoint.path} does not fit the model that its settings build here: {misfits[0]} is missing, "
                 "unknown or of another shape. Export with the versions of transformers and peft that trained it."
             )
 
-        self.vocab_size: int = self.skeleton.transformer.get_input_embeddings().weight.shape[0]
+        self.vocab_size: int = self.meta.transformer.get_input_embeddings().weight.shape[0]
         old_size = self.plain.get_input_embeddings().weight.shape[0]
         self.is_grown = self.vocab_size > old_size
         self.new_rows = {*identity.new_token_ids, *range(old_size, self.vocab_size)}
@@ -82,9 +82,9 @@ class TrainedModel:
         return id(tensor) in self._saved
 
     def value(self, tensor: Tensor) -> Tensor:
-        """What a meta tensor of the skeleton held at the checkpoint, in fp32."""
-        name, weights = self._names[id(tensor)], self.skeleton.weights
-        origins = self.skeleton.origins.get(name, ())
+        """What a meta tensor of the model held at the checkpoint, in fp32."""
+        name, weights = self._names[id(tensor)], self.meta.weights
+        origins = self.meta.origins.get(name, ())
         if self.is_saved(tensor):
             value = self.checkpoint.read(self._saved[id(tensor)])
         elif (stored := next((o for o in origins if weights and o in weights), None)) and not self._has_new_rows(
@@ -99,9 +99,9 @@ class TrainedModel:
             self._initial.fill({name: Shard.of_whole(value)}, value.device)
         return value.float() if value.is_floating_point() else value
 
-    def ingredients(self, plain_name: str) -> Ingredients:
+    def merge_inputs(self, plain_name: str) -> MergeInputs:
         *path, leaf = plain_name.split(".")
-        module: nn.Module = self.skeleton.transformer
+        module: nn.Module = self.meta.transformer
         layers: list[nn.Module] = []
         for step in path:
             module, layers = module.get_submodule(step), []
@@ -115,18 +115,18 @@ class TrainedModel:
                     module = module.get_submodule("base_layer")
                 else:
                     break
-        return Ingredients(getattr(module, leaf), leaf, tuple(layer for layer in layers if _changes(layer, leaf)))
+        return MergeInputs(getattr(module, leaf), leaf, tuple(layer for layer in layers if _changes(layer, leaf)))
 
     def is_changed(self, plain_name: str) -> bool:
-        ingredients = self.ingredients(plain_name)
-        return bool(ingredients.layers) or self.is_saved(ingredients.start) or self._has_new_rows(plain_name)
+        merge_inputs = self.merge_inputs(plain_name)
+        return bool(merge_inputs.layers) or self.is_saved(merge_inputs.start) or self._has_new_rows(plain_name)
 
     @torch.no_grad()
     def merged(self, plain_name: str) -> Tensor:
         """A tensor of the plain model, by its name in memory, in fp32."""
-        ingredients = self.ingredients(plain_name)
-        value = self.value(ingredients.start)
-        for layer in ingredients.layers:
+        merge_inputs = self.merge_inputs(plain_name)
+        value = self.value(merge_inputs.start)
+        for layer in merge_inputs.layers:
             values = {name: self.value(parameter) for name, parameter in _adapter_parameters(layer).items()}
             twin: Any = copy.deepcopy(layer)
             twin.load_state_dict(values, strict=False, assign=True)
@@ -134,12 +134,12 @@ class TrainedModel:
             if isinstance(inner, nn.Linear):  # the config has one flag for all layers, and GPT-2 has both kinds
                 twin.fan_in_fan_out = False
             if has_lora_bias(layer):  # PEFT merges the weight and the bias together
-                for leaf in {"weight", "bias"} - {ingredients.leaf}:
+                for leaf in {"weight", "bias"} - {merge_inputs.leaf}:
                     setattr(inner, leaf, nn.Parameter(torch.zeros(getattr(inner, leaf).shape)))
-            setattr(inner, ingredients.leaf, nn.Parameter(value))
+            setattr(inner, merge_inputs.leaf, nn.Parameter(value))
             twin.merge()
-            value = getattr(inner, ingredients.leaf).data
-            setattr(inner, ingredients.leaf, None)  # or it would live until the twin's cycles are collected
+            value = getattr(inner, merge_inputs.leaf).data
+            setattr(inner, merge_inputs.leaf, None)  # or it would live until the twin's cycles are collected
         return value
 
     def _has_new_rows(self, plain_name: str) -> bool:

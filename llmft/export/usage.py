@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llmft import console
-from llmft.checkpoint.reading import Checkpoint
+from llmft.checkpoint.opening import Checkpoint
 from llmft.export.source import WITHHELD, public_recipe
 
 NAME = "llmft.json"

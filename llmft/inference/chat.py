@@ -10,12 +10,12 @@ from llmft import console
 from llmft.data.prompting import encode_prompt
 from llmft.errors import DataError
 from llmft.inference.generation import greedy
-from llmft.inference.subject import Subject, inference_dtype
-from llmft.model.probing import quietly
+from llmft.inference.model_source import ModelSource, inference_dtype
+from llmft.model.probing.tiny_model import quietly
 
 
 def answer_or_chat(source: str, prompt: str | None, most_tokens: int, precision: str | None) -> None:
-    subject = Subject.at(source)
+    subject = ModelSource.at(source)
     if prompt is None and not sys.stdin.isatty():
         prompt = sys.stdin.read().removesuffix("\n")
     if prompt is not None and not prompt.strip():
@@ -40,7 +40,7 @@ def answer_or_chat(source: str, prompt: str | None, most_tokens: int, precision:
     print()
 
 
-def _answer(subject: Subject, model: Any, messages: list[dict[str, Any]], most_tokens: int) -> str:
+def _answer(subject: ModelSource, model: Any, messages: list[dict[str, Any]], most_tokens: int) -> str:
     ids = encode_prompt(subject.tokenizer, subject.prompt_format, messages)
     with quietly():
         (answer,) = greedy(model, [ids], subject.stops, most_tokens, _Printer(subject.tokenizer, subject.stops))

@@ -15,11 +15,11 @@ from rich.progress import track
 from llmft.data.dealing import deal
 from llmft.examples import Example, Tokens
 from llmft.inference.generation import greedy
-from llmft.inference.subject import Subject
-from llmft.microbatch import Format
-from llmft.model.probing import quietly
-from llmft.model.scorer import Scorer, Shortcuts
-from llmft.packing import lay_out
+from llmft.inference.model_source import ModelSource
+from llmft.microbatch import PackingRules
+from llmft.model.forward.scorer import Scorer, Shortcuts
+from llmft.model.probing.tiny_model import quietly
+from llmft.packing import pack
 
 _TOKENS_AT_ONCE = 2048
 _EXAMPLES_DEALT = 256
@@ -35,7 +35,7 @@ class _Scored:
 
 
 def measure(
-    scorer: Scorer, subject: Subject, examples: list[Example], exact_match: bool, name: str
+    scorer: Scorer, source: ModelSource, examples: list[Example], exact_match: bool, name: str
 ) -> dict[str, float]:
     """For preference pairs: of the chosen answers, and how often they are the likelier per token."""
     scored = _score(scorer, examples, f"{name}: scoring")
@@ -48,29 +48,29 @@ def measure(
     if len(examples[0]) == 2:
         metrics["prefers chosen"] = np.mean([a.log_probs.mean() > b.log_probs.mean() for a, b in scored])
     if exact_match:
-        metrics["exact match"] = _exact_match(scorer.model, subject, sequences, firsts, f"{name}: generating")
+        metrics["exact match"] = _exact_match(scorer.model, source, sequences, firsts, f"{name}: generating")
     return metrics
 
 
 @torch.no_grad()
 def _score(scorer: Scorer, examples: list[Example], doing: str) -> list[list[_Scored]]:
     transformer, shortcuts = scorer.transformer, scorer.shortcuts
-    form = Format(packed=shortcuts.packs, whole_sequences=True)
-    hands = [
-        [start + place for place in hand]
+    rules = PackingRules(packed=shortcuts.packs, whole_sequences=True)
+    bins = [
+        [start + place for place in places]
         for start in range(0, len(examples), _EXAMPLES_DEALT)
-        for hand in deal(examples[start : start + _EXAMPLES_DEALT], 1, _TOKENS_AT_ONCE, form)[0]
-        if hand
+        for places in deal(examples[start : start + _EXAMPLES_DEALT], 1, _TOKENS_AT_ONCE, rules)[0]
+        if places
     ]
     scored: list[list[_Scored]] = [[] for _ in examples]
     with _attention(transformer, shortcuts):
-        for hand in _with_progress(hands, doing):
-            microbatch = lay_out([examples[index] for index in hand], hand, form)
+        for places in _with_progress(bins, doing):
+            microbatch = pack([examples[index] for index in places], places, rules)
             scores = scorer(microbatch.to(transformer.device))
             log_probs, likeliest = (values.cpu()[microbatch.target_prediction].numpy() for values in scores[:2])
             for sequence in range(microbatch.sequences):
                 own = microbatch.target_sequence.numpy() == sequence
-                scored[hand[sequence // len(examples[0])]].append(_Scored(log_probs[own], likeliest[own]))
+                scored[places[sequence // len(examples[0])]].append(_Scored(log_probs[own], likeliest[own]))
     return scored
 
 
@@ -85,22 +85,22 @@ def _attention(transformer: Any, shortcuts: Shortcuts) -> Iterator[None]:
         transformer.set_attn_implementation(own)
 
 
-def _exact_match(model: Any, subject: Subject, sequences: list[Tokens], scored: list[_Scored], doing: str) -> float:
+def _exact_match(model: Any, source: ModelSource, sequences: list[Tokens], scored: list[_Scored], doing: str) -> float:
     """The share of last answers that greedy decoding reproduces, apart from white space at the ends.
 
     Scoring has shown where greedy decoding first leaves each answer. That settles most; only the rest are generated.
     """
 
     def text(ids: list[int]) -> str:
-        return subject.tokenizer.decode(ids).strip()
+        return source.tokenizer.decode(ids).strip()
 
     matches, unsettled = 0, []
     for sequence, own in zip(sequences, scored, strict=True):
         prompt, answer = _last_answer(sequence)
-        is_ended, chosen = answer[-1] in subject.stops, own.likeliest[-len(answer) :].tolist()
+        is_ended, chosen = answer[-1] in source.stops, own.likeliest[-len(answer) :].tolist()
         wanted = answer[:-1] if is_ended else answer
         fork = next((at for at, token in enumerate(answer) if chosen[at] != token), len(answer) - 1)
-        if chosen[fork] in subject.stops:
+        if chosen[fork] in source.stops:
             matches += text(chosen[:fork]) == text(wanted)
         elif text(wanted).startswith(
             text(chosen[: fork + 1]).rstrip("\ufffd")
@@ -110,7 +110,7 @@ def _exact_match(model: Any, subject: Subject, sequences: list[Tokens], scored: 
     for start in _with_progress(range(0, len(unsettled), _PROMPTS_AT_ONCE), doing):
         prompts, begun, wanted_all = zip(*unsettled[start : start + _PROMPTS_AT_ONCE], strict=True)
         with quietly():  # an answer that runs on far past the right one is wrong already
-            rests = greedy(model, list(prompts), subject.stops, max(map(len, wanted_all)) + 8)
+            rests = greedy(model, list(prompts), source.stops, max(map(len, wanted_all)) + 8)
         matches += sum(text(a + b) == text(w) for a, b, w in zip(begun, rests, wanted_all, strict=True))
     return matches / len(sequences)
 

@@ -13,18 +13,18 @@ from llmft.errors import RecipeError
 from llmft.examples import Example
 from llmft.export.usage import FORMAT_KEYS
 from llmft.inference.metrics import measure
-from llmft.inference.subject import Subject, inference_dtype
-from llmft.model.base import Base
-from llmft.model.hub import Repository
+from llmft.inference.model_source import ModelSource, inference_dtype
+from llmft.model.forward.scorer import Scorer, Shortcuts
 from llmft.model.kernels import Kernels
-from llmft.model.probing import Twin, prove_shortcuts
-from llmft.model.scorer import Scorer, Shortcuts
+from llmft.model.loading.base import Base
+from llmft.model.loading.hub import Repository
+from llmft.model.probing.tiny_model import TinyModel, prove_shortcuts
 
 _NO_EVAL_SET = "there is no eval set. Name one, as in: llmft eval SOURCE eval_loader.dataset.path=test.jsonl"
 
 
 def compare_with_base(source: str, overrides: Sequence[str], precision: str | None) -> None:
-    subject = Subject.at(source, overrides)
+    subject = ModelSource.at(source, overrides)
     recipe = _recipe_for(subject, source, overrides)
     if precision is None and any(override.startswith("precision=") for override in overrides):
         precision = recipe.precision
@@ -50,7 +50,7 @@ def compare_with_base(source: str, overrides: Sequence[str], precision: str | No
             console.say(f"{metric:<26}" + "".join(f"{values[metric]:>12{style}}" for values in columns.values()))
 
 
-def _recipe_for(subject: Subject, source: str, overrides: Sequence[str]) -> Recipe:
+def _recipe_for(subject: ModelSource, source: str, overrides: Sequence[str]) -> Recipe:
     """A new eval file is read as the training file was."""
     keys = copy.deepcopy(subject.recipe_keys)
     keys.setdefault("model", {}).setdefault("pretrained_model_name_or_path", source)
@@ -65,7 +65,7 @@ def _recipe_for(subject: Subject, source: str, overrides: Sequence[str]) -> Reci
     return recipe_from_keys(keys, overrides)
 
 
-def _eval_sets(recipe: Recipe, subject: Subject) -> dict[str, list[Example]]:
+def _eval_sets(recipe: Recipe, subject: ModelSource) -> dict[str, list[Example]]:
     if recipe.eval_loader:
         alone = {loader.label or "eval": {"train_loader": loader, "eval_loader": ()} for loader in recipe.eval_loader}
         prepared = {
@@ -82,9 +82,9 @@ def _eval_sets(recipe: Recipe, subject: Subject) -> dict[str, list[Example]]:
     return {label: [held[i] for i in range(len(held))[: most if most > 0 else None]] for label, held in sets.items()}
 
 
-def _scorer(model: Any, subject: Subject, recipe: Recipe) -> Scorer:
+def _scorer(model: Any, subject: ModelSource, recipe: Recipe) -> Scorer:
     """A model that is spread over several GPUs runs on its own padded forward."""
     base = Base(Repository("", ""), model.config, subject.trust_remote_code, pretrained=False)
-    shortcuts = Shortcuts() if visible_gpus() > 1 else prove_shortcuts(base, Twin.of(base))[0]
+    shortcuts = Shortcuts() if visible_gpus() > 1 else prove_shortcuts(base, TinyModel.of(base))[0]
     kernels = Kernels.for_device(model.device, fuses=False) if recipe.kernels == "auto" else Kernels()
     return Scorer(model, model.get_base_model() if hasattr(model, "get_base_model") else model, shortcuts, kernels)

@@ -9,7 +9,7 @@ import torch
 from llmft import device as devices
 from llmft.config.recipe import Recipe
 from llmft.console import format_bytes
-from llmft.plan.changes import Search, levers
+from llmft.plan.changes import Search, remedies
 from llmft.plan.estimate import open_planner
 from llmft.plan.hardware import Hardware
 from llmft.plan.workload import Inputs
@@ -49,5 +49,5 @@ def _with_figures(recipe: Recipe, hardware: Hardware) -> str:
 
 
 def _without_figures(recipe: Recipe, hardware: Hardware) -> str:
-    lines = "".join(f"\n  {' '.join(lever.overrides)}" for lever in levers(recipe, hardware))
+    lines = "".join(f"\n  {' '.join(remedy.overrides)}" for remedy in remedies(recipe, hardware))
     return f"These may help, alone or together:{lines}" if lines else _LAST_RESORT

@@ -22,7 +22,7 @@ _SHORTEST_SUGGESTED = 128
 
 
 @dataclass(frozen=True)
-class Lever:
+class Remedy:
     overrides: tuple[str, ...]
     effect: str | None = None
     """What it does to the result, if anything."""
@@ -35,35 +35,35 @@ class Lever:
 
 @dataclass(frozen=True)
 class Change:
-    levers: tuple[Lever, ...]
+    remedies: tuple[Remedy, ...]
     peak: int
     world_size: int | None = None
     """Set when the change needs more ranks."""
 
     @property
     def overrides(self) -> list[str]:
-        return list(dict.fromkeys(override for lever in self.levers for override in lever.overrides))
+        return list(dict.fromkeys(override for remedy in self.remedies for override in remedy.overrides))
 
     @property
     def effects(self) -> list[str]:
-        return list(dict.fromkeys(lever.effect for lever in self.levers if lever.effect))
+        return list(dict.fromkeys(remedy.effect for remedy in self.remedies if remedy.effect))
 
     def __str__(self) -> str:
         words = [" ".join(self.overrides), f"on {self.world_size} ranks" if self.world_size else ""]
         return f"{' '.join(filter(None, words))}  ({'; '.join([format_bytes(self.peak), *self.effects])})"
 
 
-def levers(recipe: Recipe, hardware: Hardware) -> Iterator[Lever]:
+def remedies(recipe: Recipe, hardware: Hardware) -> Iterator[Remedy]:
     """All that might lower this recipe's peak, the cheapest first."""
     fsdp, degrees, size = recipe.fsdp_config, hardware.degrees(recipe), recipe.device_train_microbatch_size
     model, is_sharded = recipe.model, degrees.shard > 1
     if size != 1 and not (size == "auto" and hardware.is_gpu):
-        yield Lever(("device_train_microbatch_size=1",))
+        yield Remedy(("device_train_microbatch_size=1",))
     keeps_base = fsdp.keep_base_gathered if fsdp else "auto"
     may_keep_base = model.uses_lora and (keeps_base is True or (keeps_base == "auto" and hardware.is_gpu))
     release = ("fsdp_config.keep_base_gathered=false",) * may_keep_base
     if is_sharded and release:
-        yield Lever(release)
+        yield Remedy(release)
     is_needed = {
         "sharding_strategy=FULL_SHARD": not fsdp or fsdp.sharding_strategy != "FULL_SHARD",
         "data_parallel_shard_degree=-1": fsdp and fsdp.data_parallel_shard_degree not in (-1, degrees.data),
@@ -71,25 +71,25 @@ def levers(recipe: Recipe, hardware: Hardware) -> Iterator[Lever]:
     }
     sharding = tuple(f"fsdp_config.{key}" for key, needed in is_needed.items() if needed and degrees.data > 1)
     if sharding:
-        yield Lever(sharding if is_sharded else sharding + release)
+        yield Remedy(sharding if is_sharded else sharding + release)
     if degrees.tensor > 1 and not recipe.tp_config.sequence_parallel:
-        yield Lever(("tp_config.sequence_parallel=true",))
+        yield Remedy(("tp_config.sequence_parallel=true",))
     if not recipe.recomputation(hardware.is_gpu):
-        yield Lever((f"activation_checkpointing={'auto' if hardware.is_gpu else 'true'}",))
+        yield Remedy((f"activation_checkpointing={'auto' if hardware.is_gpu else 'true'}",))
     for key in ("activation_cpu_offload", "cpu_offload"):
         if hardware.is_gpu and not getattr(fsdp, key, False):  # any fsdp_config shards, so say so
-            yield Lever((*(() if is_sharded else sharding), f"fsdp_config.{key}=true"), is_slow=True)
+            yield Remedy((*(() if is_sharded else sharding), f"fsdp_config.{key}=true"), is_slow=True)
     if hardware.is_gpu and hardware.dtype(recipe) == torch.float32:
-        yield Lever(("precision=amp_bf16",), "computes in 16 bits")
+        yield Remedy(("precision=amp_bf16",), "computes in 16 bits")
     adapters = ("model.lora.args.target_modules=all-linear",) * (not model.uses_lora)
     if model.pretrained and adapters:
-        yield Lever(adapters, "trains adapters only")
+        yield Remedy(adapters, "trains adapters only")
     if model.pretrained and not model.quantization:
-        yield Lever((*adapters, "model.quantization=nf4"), "trains adapters on a 4-bit base")
+        yield Remedy((*adapters, "model.quantization=nf4"), "trains adapters on a 4-bit base")
     key = "train_loader.dataset.max_seq_len" if recipe.train_loader.dataset.max_seq_len else "max_seq_len"
     for divisor in (2, 4, 8):
         if (length := recipe.seq_len_of(recipe.train_loader) // divisor) >= _SHORTEST_SUGGESTED:
-            yield Lever((f"{key}={length}",), "cuts longer examples")
+            yield Remedy((f"{key}={length}",), "cuts longer examples")
 
 
 @dataclass(frozen=True)
@@ -102,43 +102,43 @@ class Search:
     def savings(self) -> list[Change]:
         """Levers that lower the peak by themselves."""
         hardware = self.estimate.hardware
-        tried = (self._try(hardware, [lever]) for lever in levers(self.estimate.recipe, hardware))
+        tried = (self._try(hardware, [remedy]) for remedy in remedies(self.estimate.recipe, hardware))
         return list(islice((change for change in tried if change and change.peak < self.estimate.peak), _MOST_CHANGES))
 
     def changes_that_fit(self) -> list[Change]:
-        """The cheapest lever or set of levers, and then single levers that would also do. Failing those, more ranks."""
+        """The cheapest remedy or set of them, and then single ones that would also do. Failing those, more ranks."""
         hardware = self.estimate.hardware
-        every = list(levers(self.estimate.recipe, hardware))
+        every = list(remedies(self.estimate.recipe, hardware))
         found: list[Change] = []
-        for price in sorted({lever.price for lever in every}):
-            for lever in (lever for lever in every if lever.price == price):
-                if len(found) < _MOST_CHANGES and not _goes_further(lever, found):
-                    found += filter(None, [self._fitting(hardware, [lever])])
+        for price in sorted({remedy.price for remedy in every}):
+            for remedy in (remedy for remedy in every if remedy.price == price):
+                if len(found) < _MOST_CHANGES and not _goes_further(remedy, found):
+                    found += filter(None, [self._fitting(hardware, [remedy])])
             if not found:
-                found += filter(None, [self._fewest(hardware, [lever for lever in every if lever.price <= price])])
+                found += filter(None, [self._fewest(hardware, [remedy for remedy in every if remedy.price <= price])])
         while not found and 2 * hardware.world_size <= _MOST_RANKS:
             hardware = replace(hardware, world_size=2 * hardware.world_size)
             with suppress(LlmftError):  # the recipe's degrees may name another number of ranks
-                if change := self._fewest(hardware, list(levers(self.estimate.recipe, hardware))):
+                if change := self._fewest(hardware, list(remedies(self.estimate.recipe, hardware))):
                     found.append(replace(change, world_size=hardware.world_size))
         return found
 
-    def _fewest(self, hardware: Hardware, every: list[Lever]) -> Change | None:
-        """Pull every lever, then take back each that is not needed, the dearest first."""
+    def _fewest(self, hardware: Hardware, every: list[Remedy]) -> Change | None:
+        """Apply every remedy, then take back each that is not needed, the dearest first."""
         best = self._try(hardware, every)
         if best is None:
-            best = self._try(hardware, [lever for lever in every if self._try(hardware, [lever])])
+            best = self._try(hardware, [remedy for remedy in every if self._try(hardware, [remedy])])
         if best is None or best.peak > (hardware.usable or 0):
             return None
-        for lever in reversed(best.levers):
-            best = self._fitting(hardware, [other for other in best.levers if other != lever]) or best
+        for remedy in reversed(best.remedies):
+            best = self._fitting(hardware, [other for other in best.remedies if other != remedy]) or best
         return best
 
-    def _fitting(self, hardware: Hardware, chosen: Sequence[Lever]) -> Change | None:
+    def _fitting(self, hardware: Hardware, chosen: Sequence[Remedy]) -> Change | None:
         change = self._try(hardware, chosen)
         return change if change and change.peak <= (hardware.usable or 0) else None
 
-    def _try(self, hardware: Hardware, chosen: Sequence[Lever]) -> Change | None:
+    def _try(self, hardware: Hardware, chosen: Sequence[Remedy]) -> Change | None:
         if time.monotonic() > self.deadline:
             return None
         try:
@@ -148,7 +148,7 @@ class Search:
             return None
 
 
-def _goes_further(lever: Lever, found: list[Change]) -> bool:
+def _goes_further(remedy: Remedy, found: list[Change]) -> bool:
     """Whether it sets all the keys of a change that is already enough."""
-    keys = {override.partition("=")[0] for override in lever.overrides}
+    keys = {override.partition("=")[0] for override in remedy.overrides}
     return any({override.partition("=")[0] for override in change.overrides} <= keys for change in found)

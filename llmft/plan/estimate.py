@@ -7,19 +7,19 @@ from functools import partial
 
 import torch
 
-from llmft.builder.compatibility import check_data_fits, choose_format
-from llmft.builder.model import Blueprint, draw_blueprint
+from llmft.builder.compatibility import check_data_fits, choose_packing_rules
+from llmft.builder.model import ModelSpec, specify_model
 from llmft.builder.sizing import MOST_GPU_TOKENS, cpu_kept_blocks, cpu_tokens, largest_that_fits, may_grow
 from llmft.config.recipe import Recipe
-from llmft.microbatch import Format
-from llmft.model.base import Base
+from llmft.microbatch import PackingRules
+from llmft.model.loading.base import Base
 from llmft.parallel.fsdp import Sharding, precision_policy
 from llmft.plan.fakes import pretend_mesh
 from llmft.plan.hardware import Hardware
 from llmft.plan.ledger import Ledger
 from llmft.plan.outline import Outline
 from llmft.plan.replay import Rank, moments, uses_fsdp
-from llmft.plan.tracing import Pass, Trace, trace_pass
+from llmft.plan.tracing import Trace, TraceSettings, trace_pass
 from llmft.plan.workload import Inputs, Workload
 from llmft.topology import Degrees
 
@@ -69,19 +69,19 @@ class Planner:
 
     def __init__(self, base: Base, inputs: Inputs, mesh: torch.distributed.DeviceMesh | None) -> None:
         self._base, self._inputs, self._mesh = base, inputs, mesh
-        self._blueprints: dict[bool, Blueprint] = {}
+        self._specs: dict[bool, ModelSpec] = {}
         self._outlines: dict[tuple[object, ...], Outline] = {}
-        self._formats: dict[int, Format] = {}
-        self._traces: dict[tuple[int, Pass], Trace] = {}
+        self._rules: dict[int, PackingRules] = {}
+        self._traces: dict[tuple[int, TraceSettings], Trace] = {}
 
     def estimate(self, recipe: Recipe, hardware: Hardware, grows: bool = True) -> Estimate:
         """Unless it `grows`, whatever is automatic on a GPU takes the least memory, which tells whether it can fit."""
         degrees = hardware.degrees(recipe)
         outline = self._outline(recipe, degrees, hardware)
         work = Workload.of(recipe, self._inputs.data)
-        if work.longest not in self._formats:
-            self._formats[work.longest] = choose_format(recipe, outline.blueprint, degrees, work.longest)
-        form, fsdp = self._formats[work.longest], recipe.fsdp_config
+        if work.longest not in self._rules:
+            self._rules[work.longest] = choose_packing_rules(recipe, outline.spec, degrees, work.longest)
+        rules, fsdp = self._rules[work.longest], recipe.fsdp_config
         stages = outline.stages(degrees.pipeline)
         ranks = [Rank(recipe, hardware, degrees, outline, stage, index) for index, stage in enumerate(stages)]
         gathered = (
@@ -91,7 +91,7 @@ class Planner:
         )
 
         def trace_of(lengths: tuple[int, ...], recomputes: bool) -> Trace:
-            settings = Pass(lengths, form, gathered or torch.float32, recomputes)
+            settings = TraceSettings(lengths, rules, gathered or torch.float32, recomputes)
             if (key := (id(outline), settings)) not in self._traces:
                 self._traces[key] = trace_pass(outline, settings)
             return self._traces[key]
@@ -106,15 +106,15 @@ class Planner:
             return [rank.replay(trace, microbatches) for rank in ranks]
 
         def headroom_after(lengths: tuple[int, ...], kept: int) -> float:
-            in_step = work.microbatches(degrees.data, lengths, form, typical=False) if degrees.pipeline > 1 else 0
-            ledgers = replay(lengths, max(in_step, form.fewest_microbatches + 1), kept)
+            in_step = work.microbatches(degrees.data, lengths, rules, typical=False) if degrees.pipeline > 1 else 0
+            ledgers = replay(lengths, max(in_step, rules.fewest_microbatches + 1), kept)
             return (hardware.usable or 0) - max(ledger.peak for ledger in ledgers)
 
         example, is_auto = (work.longest,) * work.sequences_per_example, recipe.device_train_microbatch_size == "auto"
         capacity = sum(example) if hardware.is_gpu else cpu_tokens(self._base.config, work.longest)
         if recipe.device_train_microbatch_size != "auto":
             capacity = recipe.device_train_microbatch_size * recipe.seq_len_of(recipe.train_loader)
-        lengths = work.fullest_microbatch(degrees.data, capacity, form)
+        lengths = work.fullest_microbatch(degrees.data, capacity, rules)
 
         mode, deepest = recipe.recomputation(hardware.is_gpu), max(len(stage.blocks) for stage in stages)
         kept = 0 if mode is True else deepest
@@ -126,14 +126,14 @@ class Planner:
             kept = largest_that_fits(partial(headroom_after, lengths), headroom_after(lengths, 0), deepest)
 
         if is_auto and hardware.is_gpu and hardware.usable and grows and may_grow(recipe):
-            most = len(work.fullest_microbatch(degrees.data, MOST_GPU_TOKENS, form)) // len(example)
+            most = len(work.fullest_microbatch(degrees.data, MOST_GPU_TOKENS, rules)) // len(example)
             most = min(most, MOST_GPU_TOKENS // capacity)
             activations = max(ledger.at_peak["activations"] for ledger in replay(example, 1, kept))
             at_rest = headroom_after(example, kept) + activations
             capacity *= max(largest_that_fits(lambda count: headroom_after(example * count, kept), at_rest, most), 1)
-            lengths = work.fullest_microbatch(degrees.data, capacity, form)
+            lengths = work.fullest_microbatch(degrees.data, capacity, rules)
 
-        most, usual = (work.microbatches(degrees.data, lengths, form, typical) for typical in (False, True))
+        most, usual = (work.microbatches(degrees.data, lengths, rules, typical) for typical in (False, True))
         ledgers = replay(lengths, most, kept)
         fullest = max(range(len(ranks)), key=lambda index: ledgers[index].peak)
         typical = ledgers if usual == most else replay(lengths, usual, kept)
@@ -159,19 +159,19 @@ class Planner:
         dtype, is_gpu = hardware.dtype(recipe), hardware.is_gpu
         key = (recipe.model.uses_lora, recipe.model.quantization, recipe.tp_config, recipe.kernels, dtype, is_gpu)
         if key not in self._outlines:
-            self._outlines[key] = Outline.of(recipe, self._blueprint(recipe, degrees), dtype, self._mesh, is_gpu)
+            self._outlines[key] = Outline.of(recipe, self._spec(recipe, degrees), dtype, self._mesh, is_gpu)
         return self._outlines[key]
 
-    def _blueprint(self, recipe: Recipe, degrees: Degrees) -> Blueprint:
-        if recipe.model.uses_lora not in self._blueprints:
+    def _spec(self, recipe: Recipe, degrees: Degrees) -> ModelSpec:
+        if recipe.model.uses_lora not in self._specs:
             inputs, rows = self._inputs, self._base.config.get_text_config().vocab_size
             unread = range(rows, rows + len(recipe.tokenizer.add_tokens))
             new_ids = list(inputs.new_token_ids if inputs.tokenizer_size else unread)
-            blueprint = draw_blueprint(recipe, self._base, degrees, inputs.tokenizer_size or 0, new_ids)
+            spec = specify_model(recipe, self._base, degrees, inputs.tokenizer_size or 0, new_ids)
             if inputs.data:
-                check_data_fits(blueprint, inputs.data)
-            self._blueprints[recipe.model.uses_lora] = blueprint
-        return self._blueprints[recipe.model.uses_lora]
+                check_data_fits(spec, inputs.data)
+            self._specs[recipe.model.uses_lora] = spec
+        return self._specs[recipe.model.uses_lora]
 
 
 def _total(sent: dict[str, int]) -> int:

@@ -7,13 +7,13 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from llmft.builder.model import Blueprint, fusing_pays, make_scorer, make_skeleton
+from llmft.builder.model import ModelSpec, fusing_pays, make_meta_model, make_scorer
 from llmft.config.recipe import Recipe
+from llmft.model.forward.scorer import Scorer
+from llmft.model.forward.speedups import attention_that_keeps_scores
 from llmft.model.kernels import Kernels
-from llmft.model.quantizing import quantize_layers
-from llmft.model.scorer import Scorer
-from llmft.model.skeleton import block_list
-from llmft.model.speedups import attention_that_keeps_scores
+from llmft.model.loading.meta_model import block_list
+from llmft.model.loading.quantizing import quantize_layers
 from llmft.parallel import tensor
 from llmft.parallel.blocks import recompute_in_backward
 from llmft.parallel.fsdp import is_trainable_leaf
@@ -36,7 +36,7 @@ class StageParts:
 
 @dataclass(frozen=True)
 class Outline:
-    blueprint: Blueprint
+    spec: ModelSpec
     scorer: Scorer
     blocks: list[nn.Module]
     dtype: torch.dtype
@@ -51,28 +51,28 @@ class Outline:
 
     @classmethod
     def of(
-        cls, recipe: Recipe, blueprint: Blueprint, dtype: torch.dtype, mesh: DeviceMesh | None, is_gpu: bool
+        cls, recipe: Recipe, spec: ModelSpec, dtype: torch.dtype, mesh: DeviceMesh | None, is_gpu: bool
     ) -> "Outline":
-        skeleton = make_skeleton(recipe, blueprint, dtype, with_weights=False)
-        total = sum(parameter.numel() for parameter in skeleton.model.parameters())
-        trainable = sum(parameter.numel() for parameter in skeleton.model.parameters() if parameter.requires_grad)
-        notices = quantize_layers(skeleton) if recipe.model.quantization else []
+        meta = make_meta_model(recipe, spec, dtype, with_weights=False)
+        total = sum(parameter.numel() for parameter in meta.model.parameters())
+        trainable = sum(parameter.numel() for parameter in meta.model.parameters() if parameter.requires_grad)
+        notices = quantize_layers(meta) if recipe.model.quantization else []
         kernels = Kernels(is_traced=True)
         if recipe.kernels == "auto":
-            kernels = Kernels.for_tracing(is_gpu, fusing_pays(blueprint.base.config, is_gpu))
+            kernels = Kernels.for_tracing(is_gpu, fusing_pays(spec.base.config, is_gpu))
         # The compiler cannot be traced. It fuses at least as much as the kernels that stand in for it here.
-        scorer = make_scorer(recipe.model_copy(update={"compile": False}), blueprint, skeleton, kernels)
-        for layer in attention_that_keeps_scores(skeleton.transformer, blueprint.shortcuts, is_gpu):
+        scorer = make_scorer(recipe.model_copy(update={"compile": False}), spec, meta, kernels)
+        for layer in attention_that_keeps_scores(meta.transformer, spec.shortcuts, is_gpu):
             recompute_in_backward(layer)
-        blocks = list(block_list(skeleton.transformer))
+        blocks = list(block_list(meta.transformer))
         split: set[nn.Parameter] = set()
         if mesh is not None:
-            split = set(tensor.split_layers(skeleton.transformer, blocks, mesh, recipe.tp_config.sequence_parallel))
+            split = set(tensor.split_layers(meta.transformer, blocks, mesh, recipe.tp_config.sequence_parallel))
             scorer.divide_rows = partial(tensor.divide_rows, mesh)
         leaves = filter(is_trainable_leaf, scorer.modules()) if recipe.model.uses_lora else ()
         adapters = {parameter for leaf in leaves for parameter in leaf.parameters()}
         ranks = 1 if mesh is None else mesh.size()
-        return cls(blueprint, scorer, blocks, dtype, total, trainable, adapters, split, ranks, notices)
+        return cls(spec, scorer, blocks, dtype, total, trainable, adapters, split, ranks, notices)
 
     def stages(self, count: int) -> list[StageParts]:
         transformer = self.scorer.transformer
@@ -83,7 +83,7 @@ class Outline:
         is_shared = any(parameter.requires_grad for parameter in embedding & head)
         everywhere = outside if is_shared else outside - embedding - head
         stages = []
-        for index, places in enumerate(stage_blocks(len(by_block), count, self.blueprint.head_cost)):
+        for index, places in enumerate(stage_blocks(len(by_block), count, self.spec.head_cost)):
             is_first, is_last = index == 0, index == count - 1
             own = everywhere.union(embedding if is_first else (), head if is_last else ())
             blocks = {place: by_block[place] for place in places}

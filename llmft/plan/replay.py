@@ -9,10 +9,10 @@ from torch import nn
 from llmft.config.recipe import Recipe
 from llmft.parallel.fsdp import Sharding, choose_sharding
 from llmft.plan.hardware import Hardware
-from llmft.plan.holding import ROOT, Replicated, Sharded, local_elements
 from llmft.plan.ledger import Ledger
 from llmft.plan.outline import Outline, StageParts
 from llmft.plan.tracing import INPUT, Span, Trace
+from llmft.plan.weight_memory import ROOT, Replicated, Sharded, local_elements
 from llmft.topology import Degrees
 
 _BUCKET_BYTES = 64 << 20
@@ -75,7 +75,7 @@ class Rank:
 
     @property
     def _hidden_bytes_per_token(self) -> int:
-        width = self.outline.blueprint.base.config.get_text_config().hidden_size
+        width = self.outline.spec.base.config.get_text_config().hidden_size
         return width * (self.outline.dtype.itemsize if self.recipe.model.uses_lora else 4)
 
     def _schedule(self, microbatches: int) -> Iterator[tuple[bool, int]]:

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from llmft import device as devices
 from llmft.errors import LlmftError, ModelError
 from llmft.examples import Tokens
-from llmft.microbatch import Format, Microbatch
-from llmft.model.probing import quietly
-from llmft.packing import lay_out
+from llmft.microbatch import Microbatch, PackingRules
+from llmft.model.probing.tiny_model import quietly
+from llmft.packing import pack
 from llmft.parallel import blocks as each_block
 from llmft.parallel.wrapping import hidden_input, wrap_forward
 from llmft.plan.fakes import Meter, without_data
@@ -54,19 +54,19 @@ class Trace:
 
 
 @dataclass(frozen=True)
-class Pass:
+class TraceSettings:
     """All that a trace depends on, besides the model."""
 
     lengths: tuple[int, ...]
-    form: Format
+    rules: PackingRules
     trainable_dtype: torch.dtype
     recomputes: bool
 
 
-def trace_pass(outline: Outline, settings: Pass) -> Trace:
+def trace_pass(outline: Outline, settings: TraceSettings) -> Trace:
     # Every token is a target, and no two sequences start alike.
     rows = [Tokens(np.full(n, i, np.int32), np.arange(n) > 0) for i, n in enumerate(settings.lengths)]
-    microbatch = lay_out([(row,) for row in rows], range(len(rows)), settings.form)
+    microbatch = pack([(row,) for row in rows], range(len(rows)), settings.rules)
     problem = None
     for stand_ins in (_first_of_each_kind(outline), list(range(len(outline.blocks)))):
         try:
@@ -76,7 +76,7 @@ def trace_pass(outline: Outline, settings: Pass) -> Trace:
             raise
         except Exception as error:  # a block may need what a skipped one makes, so run them all
             problem = error
-    kind, cause = outline.blueprint.base.config.model_type, str(problem).partition("\n")[0]
+    kind, cause = outline.spec.base.config.model_type, str(problem).partition("\n")[0]
     raise ModelError(
         f"model.pretrained_model_name_or_path: a {kind} model cannot run without weights ({cause:.150}), so it cannot "
         "be planned. Train with max_duration=1ba and callbacks.memory_monitor={} to measure it instead."
@@ -85,7 +85,7 @@ def trace_pass(outline: Outline, settings: Pass) -> Trace:
 
 def _first_of_each_kind(outline: Outline) -> list[int]:
     """For each block, the first that must behave like it."""
-    layer_types = getattr(outline.blueprint.base.config.get_text_config(), "layer_types", None) or []
+    layer_types = getattr(outline.spec.base.config.get_text_config(), "layer_types", None) or []
     firsts: dict[Any, int] = {}
     stand_ins, follows_trainable = [], False
     for index, block in enumerate(outline.blocks):
@@ -138,7 +138,7 @@ class _Step(nn.Module):
         recorder.begin({}, INPUT)
 
 
-def _trace(outline: Outline, settings: Pass, microbatch: Microbatch, stand_ins: list[int]) -> Trace:
+def _trace(outline: Outline, settings: TraceSettings, microbatch: Microbatch, stand_ins: list[int]) -> Trace:
     step = _Step(outline)
     used = {*outline.stages(1)[0].outside, *(p for index in set(stand_ins) for p in outline.blocks[index].parameters())}
     with without_data(), torch.enable_grad():
@@ -165,8 +165,10 @@ def _trace(outline: Outline, settings: Pass, microbatch: Microbatch, stand_ins: 
 
 
 @contextmanager
-def _watched_blocks(outline: Outline, settings: Pass, stand_ins: list[int], recorder: _Recorder) -> Iterator[None]:
-    twin = outline.blueprint.twin
+def _watched_blocks(
+    outline: Outline, settings: TraceSettings, stand_ins: list[int], recorder: _Recorder
+) -> Iterator[None]:
+    twin = outline.spec.twin
 
     def watch(index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         hidden = hidden_input(args, kwargs)

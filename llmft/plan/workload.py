@@ -10,7 +10,7 @@ from llmft.data.order import StepOrder
 from llmft.data.preparing import Data, prepare_data
 from llmft.data.tokenizer import load_tokenizer
 from llmft.errors import LlmftError
-from llmft.microbatch import Format
+from llmft.microbatch import PackingRules
 
 
 @dataclass(frozen=True)
@@ -60,23 +60,23 @@ class Workload:
     def examples_per_rank(self, ranks: int) -> int:
         return math.ceil(self.step_size / ranks)
 
-    def fullest_microbatch(self, ranks: int, capacity: int, form: Format) -> tuple[int, ...]:
+    def fullest_microbatch(self, ranks: int, capacity: int, rules: PackingRules) -> tuple[int, ...]:
         """The lengths of its sequences."""
         example = self.sequences_per_example * self.longest
-        count = self._quickest_count(ranks, example, max(capacity // example, 1), form)
-        fewest = count if form.pipeline_stages > 1 else 1  # without a pipeline, microbatches need not be alike
-        examples = min(math.ceil(self.examples_per_rank(ranks) / fewest), form.most_examples or 2**31)
+        count = self._quickest_count(ranks, example, max(capacity // example, 1), rules)
+        fewest = count if rules.pipeline_stages > 1 else 1  # without a pipeline, microbatches need not be alike
+        examples = min(math.ceil(self.examples_per_rank(ranks) / fewest), rules.most_examples or 2**31)
         whole, rest = divmod(max(min(capacity, examples * example), example), self.longest)
         is_filled_up = rest > 1 and self.mean < self.longest  # by shorter sequences
         return (self.longest,) * whole + (rest,) * is_filled_up
 
-    def microbatches(self, ranks: int, lengths: tuple[int, ...], form: Format, typical: bool) -> int:
+    def microbatches(self, ranks: int, lengths: tuple[int, ...], rules: PackingRules, typical: bool) -> int:
         """On one rank, in a typical step or in one of the longest examples."""
         example = self.sequences_per_example * (self.mean if typical else self.longest)
-        return self._quickest_count(ranks, example, max(int(sum(lengths) / example), 1), form)
+        return self._quickest_count(ranks, example, max(int(sum(lengths) / example), 1), rules)
 
-    def _quickest_count(self, ranks: int, example: float, at_once: int, form: Format) -> int:
+    def _quickest_count(self, ranks: int, example: float, at_once: int, rules: PackingRules) -> int:
         """The microbatches of a rank, when each holds at most `at_once` examples of `example` tokens."""
         examples = self.examples_per_rank(ranks)
-        fewest = max(math.ceil(examples / min(at_once, form.most_examples or at_once)), form.fewest_microbatches)
-        return quickest_count(fewest, form.pipeline_stages, lambda count: math.ceil(examples / count) * example)
+        fewest = max(math.ceil(examples / min(at_once, rules.most_examples or at_once)), rules.fewest_microbatches)
+        return quickest_count(fewest, rules.pipeline_stages, lambda count: math.ceil(examples / count) * example)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmft import storage
-from llmft.checkpoint.reading import Checkpoint
+from llmft.checkpoint.opening import Checkpoint
 from llmft.checkpoint.saving import Saver
 from llmft.checkpoint.state import Progress, RunIdentity, TrainState
 from llmft.config.recipe import Recipe

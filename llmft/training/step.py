@@ -11,7 +11,7 @@ from llmft.config.optim import Algorithms
 from llmft.data.stream import Batch
 from llmft.errors import TrainingError
 from llmft.microbatch import Microbatch, Scores
-from llmft.model.initial_values import seed_of
+from llmft.model.loading.initial_values import seed_of
 from llmft.optim.optimizer import Optimizer, unscale_and_clip
 from llmft.optim.schedule import Schedule
 from llmft.parallel.parameters import LocalParameters

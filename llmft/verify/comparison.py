@@ -15,14 +15,14 @@ from llmft import console
 from llmft.builder.layout import check_layout_is_possible
 from llmft.builder.summary import describe_layout
 from llmft.builder.trainer import train
-from llmft.checkpoint.reading import open_checkpoint
+from llmft.checkpoint.opening import open_checkpoint
 from llmft.config.recipe import Recipe
 from llmft.device import exact_fp32
-from llmft.model.base import Base
-from llmft.model.probing import quietly
-from llmft.model.skeleton import meta_model
+from llmft.model.loading.base import Base
+from llmft.model.loading.meta_model import empty_transformer
+from llmft.model.probing.tiny_model import quietly
 from llmft.topology import Degrees, Topology
-from llmft.verify import miniature, reference
+from llmft.verify import reference, tiny_run
 from llmft.verify.reference import Trajectory
 
 _TOLERANCES = {"loss": 1e-5, "gradient norm": 1e-4, "weights": 1e-5}
@@ -31,15 +31,15 @@ _TOLERANCES = {"loss": 1e-5, "gradient norm": 1e-4, "weights": 1e-5}
 def verify(recipe: Recipe, topology: Topology) -> bool:
     logging.disable_progress_bar()
     base, degrees = Base.find(recipe.model), topology.degrees
-    check_layout_is_possible(recipe, base, meta_model(base.config, base.trust_remote_code), degrees)
+    check_layout_is_possible(recipe, base, empty_transformer(base.config, base.trust_remote_code), degrees)
     with ExitStack() as cleanup:
         folder = prepare_files(recipe, topology, cleanup)
         method = "QLoRA" if recipe.model.quantization else "LoRA" if recipe.model.uses_lora else "full fine-tune"
         console.say(f"Model   a tiny random {base.config.model_type}, {method}, {recipe.objective.name.upper()}")
         console.say(f"Layout  {describe_layout(recipe, degrees)}")
-        console.say(f"Method  {miniature.STEPS} AdamW steps in fp32, with no dropout and no router loss")
+        console.say(f"Method  {tiny_run.STEPS} AdamW steps in fp32, with no dropout and no router loss")
         with redirect_stdout(io.StringIO()), exact_fp32():
-            train(miniature.miniature_recipe(recipe, degrees, folder), topology)
+            train(tiny_run.tiny_recipe(recipe, degrees, folder), topology)
         plain = partial(plain_trajectory, recipe, degrees, folder)
         return topology.channel.from_first(lambda: _judge(trained_trajectory(folder / "run"), plain))
 
@@ -50,7 +50,7 @@ def prepare_files(recipe: Recipe, topology: Topology, cleanup: ExitStack) -> Pat
     def prepare() -> str:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="llmft-verify-"))
         with quietly():
-            miniature.write_files(recipe, topology.degrees, Path(folder))
+            tiny_run.write_files(recipe, topology.degrees, Path(folder))
         return folder
 
     return Path(topology.channel.from_first(prepare))
@@ -72,7 +72,7 @@ def plain_trajectory(recipe: Recipe, degrees: Degrees, folder: Path, nudges: boo
         model = reference.load(folder / "model", adapter, bool(settings.quantization), settings.trust_remote_code)
         for parameter in model.parameters() if nudges else ():
             parameter.data *= 1 + 1e-7 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
-        return reference.train(model, miniature.make_rows(degrees), dpo)
+        return reference.train(model, tiny_run.make_rows(degrees), dpo)
 
 
 def _judge(found: Trajectory, plain: Callable[[bool], Trajectory]) -> bool:

@@ -19,10 +19,10 @@ from benchmarks.random_llama import LLAMA_3_8B, ROW_TOKENS, TINY_LLAMA, TINY_ROW
 from llmft import device as devices
 from llmft.cli.recipes import shipped_recipes
 from llmft.config.loading import recipe_from_keys
-from llmft.config.reading import read_yaml
+from llmft.config.yaml_parsing import read_yaml
 from llmft.examples import Tokens
-from llmft.microbatch import Format
-from llmft.packing import lay_out
+from llmft.microbatch import PackingRules
+from llmft.packing import pack
 from llmft.parallel.blocks import Recomputation
 from llmft.plan.estimate import open_planner
 from llmft.plan.fakes import Meter, without_data
@@ -109,7 +109,7 @@ def count(case: Case, tokens: int, overrides: list[str]) -> tuple[dict[str, floa
     scorer, blocks = estimate.outline.scorer, estimate.outline.blocks
     Recomputation(blocks, kept=len(blocks) - estimate.recomputed_blocks)
     row = Tokens(np.zeros(tokens + 1, np.int32), np.arange(tokens + 1) > 0)
-    microbatch = lay_out([(row,)], [0], Format())
+    microbatch = pack([(row,)], [0], PackingRules())
     with without_data():
         _give_empty_weights(scorer)
         weights = [tensor for weight in scorer.parameters() for tensor in (weight, weight.grad) if tensor is not None]

@@ -56,7 +56,7 @@ class Llmft:
         import llmft
 
         if not self.fused_lora:
-            from llmft.model.fused_lora import FusedLora
+            from llmft.model.adapters.fused_lora import FusedLora
 
             del FusedLora.forward  # which leaves the one that it inherits from PEFT
         Path("rows.jsonl").write_text("".join(json.dumps(_llmft_row(row, job.kind)) + "\n" for row in job.rows))

@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor
 from transformers import LlamaConfig
 
 from llmft import RecipeError, load_recipe
-from llmft.builder.model import build_model, draw_blueprint
+from llmft.builder.model import build_model, specify_model
 from llmft.builder.sizing import cpu_tokens, largest_that_fits
-from llmft.model.base import Base
+from llmft.model.loading.base import Base
 from llmft.topology import Topology
 from tests.support.reference import (
     LORA,
@@ -34,7 +34,7 @@ FSDP = "fsdp_config={}"
 def build(*overrides):
     recipe = load_recipe("recipe.yaml", overrides)
     topology = Topology.join(recipe)
-    return build_model(recipe, draw_blueprint(recipe, Base.find(recipe.model), topology.degrees), topology)
+    return build_model(recipe, specify_model(recipe, Base.find(recipe.model), topology.degrees), topology)
 
 
 def whole(tensor):

@@ -5,7 +5,7 @@ import torch
 
 from llmft import load_recipe
 from llmft.builder.trainer import build_trainer
-from llmft.model.skeleton import block_list
+from llmft.model.loading.meta_model import block_list
 from llmft.topology import Topology
 from tests.support.reference import write_recipe
 from tests.support.running import on_ranks

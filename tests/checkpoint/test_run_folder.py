@@ -11,7 +11,7 @@ import pytest
 
 from llmft import storage
 from llmft.checkpoint import lock, run_folder
-from llmft.checkpoint.reading import newest_checkpoint, open_checkpoint
+from llmft.checkpoint.opening import newest_checkpoint, open_checkpoint
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.errors import CheckpointError, StorageError
 from llmft.topology import Topology

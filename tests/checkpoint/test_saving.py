@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from llmft import storage
-from llmft.checkpoint.reading import newest_checkpoint, open_checkpoint
+from llmft.checkpoint.opening import newest_checkpoint, open_checkpoint
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.saving import Saver
 from llmft.errors import CheckpointError, StorageError, TrainingError

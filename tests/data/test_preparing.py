@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from llmft.data.store import ExampleWriter
-from llmft.data.tokenizing import Tokenizing
+from llmft.data.store_builder import StoreBuilder
 from llmft.errors import DataError, RecipeError, StorageError
 from tests.data.support import prepare, shown, told
 from tests.support.models import CHATML, tiny_tokenizer
@@ -24,7 +24,7 @@ def cache(tmp_path, monkeypatch):
 
 def test_a_second_start_skips_the_work_and_says_the_same(monkeypatch):
     first = prepare(ROWS, max_seq_len=6)
-    monkeypatch.delattr(Tokenizing, "write")
+    monkeypatch.delattr(StoreBuilder, "write")
     second = prepare(ROWS, max_seq_len=6, shuffle=False)
     assert told(first, "truncated")
     assert (second.notices, second.train.summary()) == (first.notices, first.train.summary())
@@ -76,8 +76,8 @@ def test_a_failed_write_leaves_no_entry(cache, monkeypatch):
 
 
 def prepare_and_report():
-    write = Tokenizing.write
-    Tokenizing.write = lambda *arguments: (os.write(1, b"tokenising\n"), write(*arguments))
+    write = StoreBuilder.write
+    StoreBuilder.write = lambda *arguments: (os.write(1, b"tokenising\n"), write(*arguments))
     os.write(1, f"{prepare('a.jsonl', eval_fraction=0.1).train.fingerprint}\n".encode())
 
 

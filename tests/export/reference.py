@@ -15,8 +15,8 @@ from llmft.checkpoint.saving import Saver
 from llmft.checkpoint.state import BaseIdentity, Progress, RunIdentity, TrainState
 from llmft.config.model import Model
 from llmft.data.tokenizer import tokenizer_files
-from llmft.model.base import Base
-from llmft.model.lora import adapter_config
+from llmft.model.adapters.lora import adapter_config
+from llmft.model.loading.base import Base
 from llmft.shards import Shard
 from llmft.topology import Topology
 

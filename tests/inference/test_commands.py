@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from llmft.inference import subject
+from llmft.inference import model_source
 from tests.support.reference import LORA, write_recipe
 from tests.support.running import command_line, llmft, on_ranks, read_metrics, write_jsonl
 
@@ -111,7 +111,7 @@ def test_a_wrong_model_override_on_an_export_is_named():
 
 def generate_with_a_block_offloaded():
     places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
-    subject._placement = lambda: {"device_map": places | {"model.layers.1": "disk"}, "offload_folder": "offloaded"}
+    model_source._placement = lambda: {"device_map": places | {"model.layers.1": "disk"}, "offload_folder": "offloaded"}
     command_line("generate", "run", "sky?")
 
 
@@ -120,14 +120,14 @@ def test_a_model_that_does_not_fit_is_refused_and_not_run_without_its_trained_we
 
 
 def command_that_names_its_type(*arguments):
-    load = subject._load
+    load = model_source._load
 
     def load_and_say(*args, **options):
         model = load(*args, **options)
         print(f"loaded in {model.dtype}", file=sys.stderr)
         return model
 
-    subject._load = load_and_say
+    model_source._load = load_and_say
     command_line(*arguments)
 
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from llmft import load_recipe, train
-from llmft.checkpoint.reading import open_checkpoint
+from llmft.checkpoint.opening import open_checkpoint
 from llmft.training.step import Stepper
 from tests.support.reference import Trajectory, write_recipe
 from tests.support.running import Job, command_line, free_port, fresh_llmft, llmft, on_ranks, read_metrics

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from llmft import LayoutError, load_recipe
 from llmft.builder.trainer import build_trainer
-from llmft.model.skeleton import block_list, meta_model
+from llmft.model.loading.meta_model import block_list, empty_transformer
 from llmft.parallel.pipeline import head_cost, stage_blocks
 from llmft.topology import Degrees, Topology
 from tests.support.reference import (
@@ -202,7 +202,7 @@ def test_an_impossible_layout_is_refused_once(tiny, family, settings, overrides,
 
 def test_the_head_counts_when_blocks_are_divided_among_stages():
     sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
-    llama_3_8b = meta_model(AutoConfig.for_model("llama", **sizes), trust_remote_code=False)
+    llama_3_8b = empty_transformer(AutoConfig.for_model("llama", **sizes), trust_remote_code=False)
     cost = head_cost(llama_3_8b, block_list(llama_3_8b))
     assert [len(stage) for stage in stage_blocks(32, 4, cost)] == [8, 9, 8, 7]
 

@@ -160,8 +160,8 @@ def test_changes_fit_and_hold_nothing_needless(planner, estimate, overrides, ran
     assert changes[0].overrides == first
     for change in changes:
         assert estimate(*overrides, *change.overrides, ranks=ranks, gib=gib).fits
-        for needed in change.levers:
-            others = [override for lever in change.levers if lever != needed for override in lever.overrides]
+        for needed in change.remedies:
+            others = [override for remedy in change.remedies if remedy != needed for override in remedy.overrides]
             assert not estimate(*overrides, *others, ranks=ranks, gib=gib).fits
 
 

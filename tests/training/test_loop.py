@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from llmft import load_recipe
 from llmft.builder.trainer import build_trainer
-from llmft.checkpoint.reading import open_checkpoint
+from llmft.checkpoint.opening import open_checkpoint
 from llmft.topology import Topology
 from tests.support.reference import (
     LORA,

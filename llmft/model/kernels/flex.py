@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as torch_flex
 
 from llmft.microbatch import Segment
+from llmft.model.forward.portable_attention import written_out
 from llmft.model.kernels.checking import random_like, require_match
 from llmft.model.kernels.selection import Kernel, Kernels
-from llmft.model.portable_attention import written_out
 
 BLOCK = 128
 

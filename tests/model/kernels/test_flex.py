@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from llmft.examples import Tokens
-from llmft.microbatch import Format
+from llmft.microbatch import PackingRules
+from llmft.model.forward.portable_attention import written_out
 from llmft.model.kernels import flex
-from llmft.model.portable_attention import written_out
-from llmft.packing import lay_out
+from llmft.packing import pack
 
 CPU = torch.device("cpu")
 
@@ -19,7 +19,7 @@ def random_segments(seed):
         stem = parent[: rng.integers(len(parent) + 1)]
         sequences.append(np.concatenate([stem, rng.integers(0, 99, rng.integers(70, 400))]))
     examples = [(Tokens(ids.astype(np.int32), np.arange(len(ids)) > 0),) for ids in sequences]
-    return lay_out(examples, range(len(examples)), Format(length_multiple=8)).segments
+    return pack(examples, range(len(examples)), PackingRules(length_multiple=8)).segments
 
 
 def who_sees_whom(segments, window):

@@ -1,0 +1,184 @@
+"""Renders a chat template, and learns its habits by trying it on short conversations."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import date
+from functools import cached_property
+from typing import Any
+
+from llmft.data.chat.messages import Message
+from llmft.data.readers.rows import BadRow
+from llmft.data.tokenizer import HfTokenizer, template_texts
+from llmft.errors import DataError
+
+OTHER_TEMPLATE = "set tokenizer.chat_template to a Jinja file"
+TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]"
+"""What a control token looks like, whether or not this tokenizer has it as one token."""
+
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_QUESTION, _ANSWER, _NEXT, _VALUE = "probeQuestion", "probeAnswer", "probeNext", "probeValue"
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
+_TOOLS = [{"type": "function", "function": {"name": "probe", "description": "A tool.", "parameters": _PARAMETERS}}]
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"key": _VALUE}}}
+_ASKS = {"role": "user", "content": _QUESTION}
+_ANSWERS = {"role": "assistant", "content": _ANSWER}
+_CALLS = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RETURNS = {"role": "tool", "name": "probe", "tool_call_id": "call00001", "content": _NEXT}
+_DONE = {"role": "assistant", "content": "Done."}
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    differences = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))
+
+
+def prints_date(tokenizer: HfTokenizer) -> bool:
+    return any("strftime_now" in text for text in template_texts(tokenizer))
+
+
+class Template:
+    def __init__(self, tokenizer: HfTokenizer, day: date | None = None) -> None:
+        """`day` is what a template that prints the date takes for today."""
+        if not template_texts(tokenizer):
+            raise DataError(
+                f"The data needs a chat template, and the tokenizer of '{tokenizer.name_or_path}' has none. Use the "
+                f"model's instruct version, or {OTHER_TEMPLATE}."
+            )
+        self._tokenizer, self._day = tokenizer, day or date.today()
+        self._dated: dict[str, str] = {}
+        self.eos: str = tokenizer.eos_token
+        self.tokens = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items()}
+        self.tokens = {text: id_ for text, id_ in self.tokens.items() if text.strip()}
+        odd = sorted((text for text in self.tokens if not re.fullmatch(TAG, text)), key=len, reverse=True)
+        self._tag = re.compile("|".join([*map(re.escape, odd), TAG]))
+        self._piece = re.compile(rf"{self._tag.pattern}|\w+|.", re.DOTALL)
+
+    def render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None, prompt: bool = False) -> str:
+        """With `prompt`, the text after which the model answers."""
+        if any("tool_calls" in message for message in messages):
+            messages = [_respelled(message, *self._call_spelling) for message in messages]
+        return self._apply(messages, tools, prompt)
+
+    def shared_start(self, first: str, second: str) -> str:
+        """What both begin with, without cutting a tag or a word in two."""
+        if second.startswith(first):
+            return first
+        length = shared_length(first, second)
+        for piece in self._piece.finditer(first):
+            other = self._piece.match(second, piece.start())
+            if piece.end() > length or not other or other.end() != piece.end():
+                return first[: piece.start()]
+        return first
+
+    @cached_property
+    def answer_ends(self) -> tuple[list[str], str | None]:
+        """The texts that end an answer; and, if the template leaves its last answer open, the token to add."""
+        try:
+            last = self._after(_ANSWER, [_ASKS, _ANSWERS])
+            asked = self._after(_QUESTION, [_ASKS], prompt=True)
+        except BadRow as error:
+            reason = str(error).partition(" Change the row")[0]
+            raise DataError(
+                f"The chat template cannot be used, even for one question and one answer: {reason} To use another, "
+                f"{OTHER_TEMPLATE}."
+            ) from None
+        try:
+            earlier = self._after(_ANSWER, [_ASKS, _ANSWERS, {"role": "user", "content": _NEXT}, _DONE])
+        except BadRow:  # a template for single turns
+            earlier = last
+        earlier = earlier.partition(_NEXT)[0]
+        # Some templates open the next answer whether or not they were asked to.
+        if len(self._tag.findall(last)) > 1 and last == asked:
+            last = last[: next(self._tag.finditer(last)).end()]
+
+        if closing := self.shared_start(last, earlier).strip():
+            tags = self._tag.findall(closing)
+            return [self.eos if self.eos in tags else tags[-1] if tags else closing], None
+        following = [tag.group()] if (tag := self._tag.match(earlier.lstrip())) else []
+        if tags := self._tag.findall(last):  # the last answer has an end token of its own
+            return [tags[0], *following], None
+        if following and following[0] in self.tokens:  # an answer ends where the model calls on the next speaker
+            return following, following[0]
+        return [], self.eos
+
+    @cached_property
+    def call_ends(self) -> tuple[list[str], str | None]:
+        """The same for an answer that ends in a tool call."""
+        ends, added = self.answer_ends
+        try:
+            last = self._after(_VALUE, [_ASKS, _CALLS], _TOOLS)
+        except BadRow:  # a row with a call will say why
+            return ends, added
+        if added:
+            try:
+                earlier = self._after(_VALUE, [_ASKS, _CALLS, _RETURNS, _DONE], _TOOLS)
+            except BadRow:
+                return ends, added
+            tag = self._tag.match(earlier.removeprefix(self.shared_start(last, earlier)).lstrip())
+            return ([tag.group(), *ends], tag.group()) if tag and tag.group() in self.tokens else (ends, added)
+        if any(end in last for end in ends):
+            return ends, None
+        return [*self._tag.findall(last)[-1:], *ends], None
+
+    @cached_property
+    def _call_spelling(self) -> tuple[bool, bool]:
+        """Whether to give a call's arguments as a JSON string, and whether to leave out its empty content.
+
+        Most templates serialise the arguments themselves; the rest fail on an object, or print it as Python does.
+        Some fail without a content, and some write an empty block for an empty one.
+        """
+        for as_string in (False, True):
+            lengths = {}
+            for is_bare in (False, True):
+                with suppress(BadRow):
+                    text = self._apply([_ASKS, _respelled(_CALLS, as_string, is_bare)], _TOOLS, False)
+                    if _VALUE in text and f"'{_VALUE}'}}" not in text and f'\\"{_VALUE}' not in text:
+                        lengths[is_bare] = len(text)
+            if lengths:
+                return as_string, min(lengths, key=lengths.__getitem__)
+        return False, False
+
+    def _after(self, text: str, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
+        _, found, rest = self.render(messages, tools, prompt).rpartition(text)
+        if not found:
+            raise BadRow("it leaves out or rewrites the text of a message; it may be meant for images.")
+        return rest
+
+    def _source(self, tools: list[dict[str, Any]] | None) -> str:
+        """With the date written in, since transformers passes nothing callable to a template."""
+        source = self._tokenizer.get_chat_template(None, tools or None)
+        if source not in self._dated:
+            self._dated[source] = _TODAY.sub(lambda call: json.dumps(self._day.strftime(call[2])), source)
+        return self._dated[source]
+
+    def _apply(self, messages: list[Message], tools: list[dict[str, Any]] | None, prompt: bool) -> str:
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                messages,
+                tools=tools or None,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                chat_template=self._source(tools),
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            reason = str(error).strip().rstrip(".")[:300]
+            uses_tools = any("tool_calls" in message or message["role"] == "tool" for message in messages)
+            hint = " It may not support tool calls." if uses_tools else ""
+            raise BadRow(
+                f"the chat template refuses the conversation: {reason}.{hint} Change the row, or {OTHER_TEMPLATE}."
+            ) from None
+        return text
+
+
+def _respelled(message: Message, as_string: bool, is_bare: bool) -> Message:
+    def convert(function: dict[str, Any]) -> dict[str, Any]:
+        return {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}
+
+    if "tool_calls" not in message:
+        return message
+    message = {key: value for key, value in message.items() if key != "content" or value or not is_bare}
+    if as_string:
+        message["tool_calls"] = [{**call, "function": convert(call["function"])} for call in message["tool_calls"]]
+    return message

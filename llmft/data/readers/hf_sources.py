@@ -1,0 +1,173 @@
+"""`hf_name`: a data set as `datasets` names it.
+
+`datasets` guesses a type for each column, which turns `007` into 7, and it cannot name a bad row's line. So where
+`hf_name` stands for plain local files, `datasets` only says which files make up the split, and llmft reads them.
+"""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from llmft import hub_errors, storage
+from llmft.config.data import Dataset
+from llmft.data.readers.files import FORMATS, DataFile, suffix_of
+from llmft.data.readers.formats import from_arrow
+from llmft.data.readers.rows import Row
+from llmft.data.readers.sources import Files, Source, find_files, has_word
+from llmft.data.readers.table_rows import HeaderTest
+from llmft.data.tally import Tally
+from llmft.errors import DataError, LlmftError, did_you_mean
+
+_FORMAT_OF_BUILDER = {"json": "json", "csv": "table", "parquet": "parquet", "text": "text"}
+_CHOOSE_FILES = {"data_files", "data_dir", "name", "token", "cache_dir", "keep_in_memory", "num_proc", "streaming"}
+_ONLY_FOR_LOADING = {"streaming", "num_proc", "keep_in_memory", "verification_mode", "save_infos"}
+_MAX_COLUMNS = 1000
+"""pandas keeps a cell as text only if it is told so for that column."""
+_READING_DEFAULTS = {"field": None, "sep": ",", "column_names": None, "sample_by": "line", "columns": None}
+
+
+def hf_source(dataset: Dataset, default_split: str, key: str, token: bool | str | None, downloads: Path) -> Source:
+    name, split = storage.normalize(dataset.hf_name or ""), dataset.split or default_split
+    if storage.is_remote(name) or os.path.isfile(name):
+        return _files_by_name(name, split, dataset, key, downloads)
+    if "split" in dataset.hf_kwargs:
+        raise DataError(f"{key}.hf_kwargs.split: write it as {key}.split instead.")
+    arguments = {"token": token or None, **dataset.hf_kwargs}
+    if arguments.pop("streaming", False):
+        raise DataError(f"{key}.hf_kwargs.streaming: all rows are tokenised before training starts. Remove it.")
+    with _explained(name, key):
+        if any(os.path.isfile(os.path.join(name, saved)) for saved in ("state.json", "dataset_dict.json")):
+            return _saved(name, split, dataset, key)
+        builder = datasets.load_dataset_builder(
+            name, **{k: v for k, v in arguments.items() if k not in _ONLY_FOR_LOADING}
+        )
+        splits = {str(found): files for found, files in (builder.config.data_files or {}).items()}
+        wanted = list(splits) if split == "all" else [part.partition("[")[0].strip() for part in split.split("+")]
+        for part in wanted if splits else ():
+            if part not in splits:
+                raise _no_split(key, name, part, list(splits))
+        if splits and all(_is_plain(builder, dataset, splits[part]) for part in wanted):
+            files = {part: Files([_data_file(path, builder.name) for path in splits[part]], []) for part in wanted}
+            if "[" in split:
+                return _Slices(files, datasets.ReadInstruction.from_spec(split))
+            return Files([file for part in wanted for file in files[part].files], [])
+        if builder.name == "csv" and "features" not in arguments:
+            arguments = {"converters": dict.fromkeys(range(_MAX_COLUMNS), str), **arguments}
+        table = datasets.load_dataset(name, split=split, **arguments)
+    return _Table(f"{name} ({split})", table, is_retyped=builder.name == "json")
+
+
+def _is_plain(builder: Any, dataset: Dataset, paths: list[str]) -> bool:
+    options = {option: getattr(builder.config, option, default) for option, default in _READING_DEFAULTS.items()}
+    options["sep"] = "," if options["sep"] == "\t" else options["sep"]  # which is what a .tsv gets
+    is_default = options == _READING_DEFAULTS and dataset.hf_kwargs.keys() <= _CHOOSE_FILES
+    are_local = all(os.path.isfile(path) and not path.endswith((".zip", ".zst", ".lz4")) for path in paths)
+    return builder.name in _FORMAT_OF_BUILDER and is_default and are_local
+
+
+def _data_file(path: str, builder_name: str) -> DataFile:
+    name = os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else str(path)
+    return DataFile(name, str(path), _FORMAT_OF_BUILDER[builder_name])
+
+
+def _files_by_name(name: str, split: str, dataset: Dataset, key: str, downloads: Path) -> Files:
+    """One file; or, as in llm-foundry, the files of a remote folder that are named after the split."""
+    is_folder = storage.is_folder(name)
+    if dataset.hf_kwargs or (not is_folder and dataset.split not in (None, "train")):
+        raise DataError(f"{key}: hf_kwargs and split have no meaning for '{name}'. Give its files as {key}.path.")
+    if not is_folder:
+        return find_files([name], f"{key}.hf_name", downloads)
+    files = [path for path in storage.list_files(name) if suffix_of(path) in FORMATS]
+    if not (found := [path for path in files if split.isidentifier() and has_word(path.removeprefix(name), split)]):
+        raise _no_split(key, name, split, sorted({Path(path).name.partition(".")[0] for path in files})[:20])
+    return find_files(found, f"{key}.hf_name", downloads)
+
+
+def _saved(name: str, split: str, dataset: Dataset, key: str) -> Source:
+    """A folder that `save_to_disk` wrote."""
+    table = datasets.load_from_disk(name, **dataset.hf_kwargs)
+    splits = table if isinstance(table, datasets.DatasetDict) else {"train": table}
+    if split not in splits:
+        raise _no_split(key, name, split, list(splits))
+    return _Table(f"{name} ({split})", splits[split], is_retyped=False)
+
+
+def _no_split(key: str, name: str, split: str, splits: list[str]) -> DataError:
+    have = f"It has: {', '.join(splits) or 'none'}.{did_you_mean(split, splits)}"
+    return DataError(f"{key}.split: '{name}' has no split '{split}'. {have}")
+
+
+@contextmanager
+def _explained(name: str, key: str) -> Iterator[None]:
+    hides_bars = not sys.stderr.isatty() and datasets.is_progress_bar_enabled()
+    if hides_bars:
+        datasets.disable_progress_bars()
+    try:
+        yield
+    except LlmftError:
+        raise
+    except Exception as error:  # `datasets` passes on whatever its readers and the Hub's client raise
+        cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else None
+        fix = (
+            f"Check the name, split and hf_kwargs; for a private data set, {hub_errors.LOG_IN}. "
+            f"Your own files are better given as {key}.path."
+        )
+        reason = hub_errors.explain_download(cause or error, f"datasets/{name}", f"{key}.hf_kwargs.revision", fix)
+        raise DataError(f"{key}.hf_name: '{name}' cannot be loaded: {reason}") from error
+    finally:
+        if hides_bars:
+            datasets.enable_progress_bars()
+
+
+@dataclass(frozen=True)
+class _Slices:
+    """A split such as `train[:10%]`."""
+
+    splits: dict[str, Files]
+    instruction: Any
+
+    @property
+    def name(self) -> str:
+        return " + ".join(files.name for files in self.splits.values())
+
+    def digest(self) -> str:
+        return f"{[files.digest() for files in self.splits.values()]} {self.instruction}"
+
+    def rows(self, is_header: HeaderTest | None, tally: Tally) -> Iterator[Row]:
+        sizes = {split: sum(1 for _ in files.rows(is_header, Tally())) for split, files in self.splits.items()}
+        try:
+            parts = self.instruction.to_absolute(sizes)
+        except ValueError as error:
+            raise DataError(f"split: '{self.instruction}' cannot be taken from {self.name}: {error}") from None
+        for part in parts:
+            yield from islice(self.splits[part.splitname].rows(is_header, tally), part.from_, part.to)
+
+
+@dataclass(frozen=True)
+class _Table:
+    name: str
+    table: Any
+    is_retyped: bool
+
+    def digest(self) -> str:
+        digest = hashlib.sha256(json.dumps([self.name, str(self.table.features), self.is_retyped]).encode())
+        for batch in self.table.with_format("arrow").iter(1024):
+            for part in batch.combine_chunks().to_batches():
+                digest.update(part.serialize())
+        return digest.hexdigest()
+
+    def rows(self, is_header: HeaderTest | None, tally: Tally) -> Iterator[Row]:
+        for column, feature in self.table.features.items():
+            if self.is_retyped and getattr(feature, "dtype", "").startswith(("float", "timestamp")):
+                tally.tell(f"`datasets` read the column '{column}' as {feature.dtype}, which may respell its values")
+        for number, row in enumerate(self.table.with_format(None), 1):
+            yield Row(f"{self.name}, row {number}", from_arrow(row))

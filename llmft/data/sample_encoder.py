@@ -1,0 +1,197 @@
+"""From samples to ids and targets, a batch at a time, and no longer than `max_seq_len`."""
+
+import bisect
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import date
+from functools import cached_property
+
+import numpy as np
+
+from llmft.config.data import Dataset
+from llmft.data.chat.masks import AnswerFinder, Rendered
+from llmft.data.chat.messages import Conversation
+from llmft.data.chat.templates import Template, shared_length
+from llmft.data.prompting import appends_eos, encode_plain
+from llmft.data.readers.rows import BadRow
+from llmft.data.samples import Completion, Document, Sample
+from llmft.data.tally import Tally
+from llmft.data.tokenizer import HfTokenizer
+from llmft.errors import DataError
+from llmft.examples import Example, Tokens
+
+RenderedSample = Rendered | Completion | Document
+"""A sample as the text that the tokenizer gets."""
+
+_Span = tuple[int, int, bool]
+"""An answer's first token, the token after its last, and whether it is learned."""
+
+
+@dataclass
+class Encoder:
+    tokenizer: HfTokenizer
+    dataset: Dataset
+    max_seq_len: int
+    tally: Tally
+    day: date | None = None
+    kinds: Counter[str] = field(default_factory=Counter)
+    stop_token_ids: set[int] = field(default_factory=set)
+
+    def format(self, sample: Sample, place: str) -> RenderedSample:
+        """Raises `BadRow`."""
+        if not isinstance(sample, Conversation):
+            return sample
+        rendered = self._finder.find(sample)
+        notes = set(rendered.notes)
+        if any(self._special.search(message["content"]) for message in sample.messages):
+            if getattr(self.tokenizer, "sanitize_control_tokens", False):
+                raise BadRow(
+                    "a message spells out a special token, which this tokenizer would escape. Remove it, or set "
+                    "tokenizer.kwargs.sanitize_control_tokens: false to read it as that token."
+                )
+            notes.add("a message spells out a special token, which is read as that token")
+        if rendered.answers and sample.messages[-1]["role"] != "assistant":
+            notes.add("the conversation goes on after its last answer, and nothing is learned from that part")
+        for note in sorted(notes):
+            self.tally.note(note, place)
+        return rendered
+
+    def encode(self, batch: list[tuple[str, tuple[RenderedSample, ...]]]) -> Iterator[tuple[str, Example | BadRow]]:
+        """The examples that are kept, with their places."""
+        samples = [sample for _, sides in batch for sample in sides]
+        chats = self._chats([sample for sample in samples if isinstance(sample, Rendered)])
+        completions = self._completions([sample for sample in samples if isinstance(sample, Completion)])
+        documents = self._documents([sample for sample in samples if isinstance(sample, Document)])
+        by_kind = {Rendered: chats, Completion: completions, Document: documents}
+        for place, sides in batch:
+            encoded = [next(by_kind[type(sample)]) for sample in sides]
+            example = tuple(self._with_targets(ids, answers) for ids, answers in encoded)
+            if len(encoded) == 2 and not _share_their_prompt(encoded):
+                yield place, BadRow("the chat template renders the prompt differently for chosen and for rejected.")
+            elif kept := self._fitted(example, place):
+                self._record(sides)
+                yield place, kept
+
+    @cached_property
+    def _finder(self) -> AnswerFinder:
+        return AnswerFinder(Template(self.tokenizer, self.day))
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        tokens = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+    @cached_property
+    def _eos(self) -> int:
+        return int(self.tokenizer.eos_token_id)
+
+    def _chats(self, samples: list[Rendered]) -> Iterator[tuple[list[int], list[_Span]]]:
+        encoded = self._tokenize([sample.text for sample in samples])
+        control = set(self._finder.template.tokens.values())
+        for index, sample in enumerate(samples):
+            ids = encoded["input_ids"][index]
+            offsets = encoded.encodings[index].offsets if self.tokenizer.is_fast else None
+            spans = []
+            for answer in sample.answers:
+                if offsets is None:
+                    first, last = self._span_without_offsets(ids, sample.text, answer.start, answer.end)
+                else:
+                    # A token that straddles an edge holds part of the answer, unless it only swallowed a space.
+                    first = bisect.bisect_right(offsets, answer.start, key=lambda offset: offset[1])
+                    last = bisect.bisect_left(offsets, answer.end, key=lambda offset: offset[0])
+                    if first < last and ids[first] in control and offsets[first][0] < answer.start:
+                        first += bool(sample.text[offsets[first][0] : answer.start].strip())
+                spans.append((first, last, answer.is_learned))
+            yield ids, spans
+
+    def _span_without_offsets(self, ids: list[int], text: str, start: int, end: int) -> tuple[int, int]:
+        before, through = self._tokenize([text[:start], text[:end]])["input_ids"]
+        shared = shared_length(through, ids)
+        return shared_length(before, ids), shared + (shared < len(through))
+
+    def _completions(self, samples: list[Completion]) -> Iterator[tuple[list[int], list[_Span]]]:
+        if appends_eos(self.tokenizer):
+            self.tally.tell("the tokenizer ends every text with EOS; that is left off prompts, so do the same later")
+        prompts = encode_plain(self.tokenizer, [sample.prompt for sample in samples])
+        responses = self._tokenize([sample.response for sample in samples])["input_ids"]
+        for prompt, response in zip(prompts, responses, strict=True):
+            ids = prompt + self._closed(response)
+            yield ids, [(len(prompt), len(ids), True)]
+
+    def _documents(self, samples: list[Document]) -> Iterator[tuple[list[int], list[_Span]]]:
+        for ids in map(self._closed, encode_plain(self.tokenizer, [sample.text for sample in samples])):
+            yield ids, [(0, len(ids), True)]
+
+    def _tokenize(self, texts: list[str]) -> HfTokenizer:
+        return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+
+    def _closed(self, ids: list[int]) -> list[int]:
+        return ids if ids[-1:] == [self._eos] else [*ids, self._eos]
+
+    def _with_targets(self, ids: list[int], answers: list[_Span]) -> Tokens:
+        is_target = np.zeros(len(ids), np.bool_)
+        learned = [(first, last) for first, last, is_learned in answers if is_learned]
+        for first, last in learned[-1:] if self.dataset.target_responses == "last" else learned:
+            is_target[first:last] = True
+        if (policy := self.dataset.target_prompts) != "none":
+            shortest, start = int(policy.partition(">=")[2] or 0), 0
+            for first, last, _ in answers:
+                is_target[start:first] |= first - start >= shortest
+                start = last
+        is_target[:1] = False
+        return Tokens(np.array(ids, np.int32), is_target)
+
+    def _fitted(self, example: Example, place: str) -> Example | None:
+        counts, limit = self.tally.counts, self.max_seq_len
+        length = max(len(tokens.ids) for tokens in example)
+        if length > limit and self.dataset.overlong == "error":
+            raise DataError(
+                f"{place}: the example has {length:,} tokens, and max_seq_len is {limit:,}. Raise max_seq_len, or set "
+                "overlong to truncate or drop."
+            )
+        if length > limit and self.dataset.overlong == "drop":
+            counts.overlong += 1
+            self.tally.note(f"dropped, because they are longer than max_seq_len ({limit:,})", place)
+            return None
+        cut = tuple(Tokens(tokens.ids[:limit], tokens.is_target[:limit]) for tokens in example)
+        if not all(tokens.is_target.any() for tokens in cut):
+            counts.without_targets += 1
+            if all(tokens.is_target.any() for tokens in example):
+                self.tally.note(f"dropped, because the prompt leaves no room in max_seq_len ({limit:,})", place)
+            else:
+                self.tally.note("dropped, because there is no assistant answer to learn", place)
+            return None
+        if len(cut) == 2 and np.array_equal(cut[0].ids, cut[1].ids):
+            counts.identical += 1
+            extent = "" if np.array_equal(example[0].ids, example[1].ids) else f" within max_seq_len ({limit:,})"
+            self.tally.note(f"dropped, because chosen and rejected are identical{extent}", place)
+            return None
+        if length > limit:
+            counts.truncated += 1
+            self.tally.note(f"truncated to max_seq_len ({limit:,}), so their end is not learned", place)
+        counts.kept += 1
+        return cut
+
+    def _record(self, sides: tuple[RenderedSample, ...]) -> None:
+        for sample in sides:
+            if not isinstance(sample, Rendered):
+                self.kinds["text" if isinstance(sample, Document) else "alpaca" if sample.is_alpaca else "plain"] += 1
+                self.stop_token_ids.add(self._eos)
+                continue
+            self.kinds["chat"] += 1
+            for text in sorted(sample.end_texts):
+                if text in self._finder.template.tokens:
+                    self.stop_token_ids.add(self._finder.template.tokens[text])
+                else:
+                    self.tally.tell(
+                        f"the chat template ends answers with {text!r}, which is not one token, so generation cannot "
+                        "stop there. List it, and the template's other control tokens, in tokenizer.add_tokens"
+                    )
+
+
+def _share_their_prompt(sides: list[tuple[list[int], list[_Span]]]) -> bool:
+    length = min((first for _, answers in sides for first, _, is_learned in answers if is_learned), default=0)
+    (chosen, _), (rejected, _) = sides
+    return chosen[:length] == rejected[:length]

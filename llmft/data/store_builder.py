@@ -1,0 +1,140 @@
+"""One pass over a source: each row is read, tokenised in a batch and written, or else counted."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from datetime import date
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from llmft.config.data import Dataset
+from llmft.console import printable
+from llmft.data.columns import UnknownColumns
+from llmft.data.readers.rows import BadRow, EmptyRow, Row
+from llmft.data.readers.sources import Source
+from llmft.data.sample_encoder import Encoder, RenderedSample
+from llmft.data.samples import Completion, SampleReader
+from llmft.data.store import ExampleWriter
+from llmft.data.tally import Tally
+from llmft.data.tokenizer import HfTokenizer
+from llmft.errors import DataError
+
+_BATCH_CHARACTERS = 200_000
+_BATCH_ROWS = 1000
+_BAD_ROWS_SHOWN = 3
+
+
+@dataclass
+class StoreBuilder:
+    source: Source
+    tokenizer: HfTokenizer
+    dataset: Dataset
+    key: str
+    max_seq_len: int
+    pairs: bool
+    day: date | None
+    _tally: Tally = field(default_factory=Tally)
+    _first_fault: str = ""
+
+    def write(self, folder: Path) -> None:
+        tally = self._tally
+        encoder = Encoder(self.tokenizer, self.dataset, self.max_seq_len, tally, self.day)
+        with ExampleWriter(folder) as writer, _progress(self.source.name) as advance:
+            for batch in self._batches(encoder):
+                examples = []
+                for place, example in encoder.encode(batch):
+                    if isinstance(example, BadRow):
+                        self._skip(place, example)
+                    else:
+                        examples.append(example)
+                writer.write(examples)
+                advance(len(batch))
+            if not tally.counts.kept:
+                raise self._nothing_left()
+            kinds = [kind for kind, _ in encoder.kinds.most_common()]
+            if len(kinds) > 1:
+                tally.tell(f"the rows are formatted in several ways ({', '.join(kinds)}); generation uses {kinds[0]}")
+            writer.finish(
+                {
+                    "counts": asdict(tally.counts),
+                    "notices": tally.notices(),
+                    "stop_token_ids": sorted(encoder.stop_token_ids),
+                    "prompt_format": {"kind": kinds[0], "system": self.dataset.system},
+                }
+            )
+
+    def _batches(self, encoder: Encoder) -> Iterator[list[tuple[str, tuple[RenderedSample, ...]]]]:
+        has_template = bool(self.tokenizer.chat_template)
+        shapes = SampleReader(self.dataset, self.key, pairs=self.pairs, has_template=has_template, tally=self._tally)
+        batch: list[tuple[str, tuple[RenderedSample, ...]]] = []
+        characters = 0
+        for row in self.source.rows(shapes.columns.fits, self._tally):
+            if sides := self._formatted(row, shapes, encoder):
+                batch.append((row.place, sides))
+                characters += sum(map(_characters, sides))
+            if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ROWS:
+                yield batch
+                batch, characters = [], 0
+        shapes.columns.check_all_were_found()
+        yield batch
+
+    def _formatted(self, row: Row, shapes: SampleReader, encoder: Encoder) -> tuple[RenderedSample, ...] | None:
+        try:
+            if isinstance(row.content, BadRow):
+                raise row.content
+            if not row.content:
+                raise EmptyRow
+            return tuple(encoder.format(sample, row.place) for sample in shapes.read(row.content, row.place))
+        except BadRow as fault:
+            self._skip(row.place, fault)
+        except EmptyRow:
+            self._tally.counts.empty += 1
+            self._tally.note("left out, because a prompt or an answer is empty", row.place)
+        return None
+
+    def _skip(self, place: str, fault: BadRow) -> None:
+        if not self.dataset.skip_bad_rows:
+            way_out = "" if isinstance(fault, UnknownColumns) else f" To skip such rows, set {self.key}.skip_bad_rows."
+            raise DataError(f"{place}: {fault}{way_out}") from None
+        self._first_fault = self._first_fault or f"{place}: {fault}"
+        self._tally.counts.skipped += 1
+        if self._tally.counts.skipped <= _BAD_ROWS_SHOWN:
+            self._tally.tell(f"skipped {place}: {fault}")
+        else:
+            self._tally.note("more bad rows were skipped", place)
+
+    def _nothing_left(self) -> DataError:
+        counts = self._tally.counts
+        if not (counts.empty or counts.dropped or counts.skipped):
+            return DataError(f"{self.key}: {self.source.name} has no rows.")
+        reasons = [notice for notice in self._tally.notices() if notice.startswith(("dropped", "left out"))]
+        reasons += [self._first_fault] if self._first_fault else []
+        fix = " Raise max_seq_len." if any("max_seq_len" in reason for reason in reasons) else ""
+        return DataError(
+            f"{self.key}: no row of {self.source.name} is left to learn from ({counts.line()}): "
+            f"{'; '.join(reasons).rstrip('.')}.{fix}"
+        )
+
+
+def _characters(sample: RenderedSample) -> int:
+    return len(sample.prompt) + len(sample.response) if isinstance(sample, Completion) else len(sample.text)
+
+
+@contextmanager
+def _progress(name: str) -> Iterator[Callable[[int], None]]:
+    # Whichever rank holds the lock draws this, so there is never more than one.
+    columns = (TextColumn("Tokenising {task.description}", markup=False), BarColumn())
+    with Progress(
+        *columns,
+        TextColumn("{task.completed:,} rows"),
+        TimeElapsedColumn(),
+        console=Console(stderr=True),
+        disable=not sys.stderr.isatty(),
+        transient=True,
+        redirect_stdout=False,
+    ) as progress:
+        task = progress.add_task(printable(name), total=None)
+        yield lambda rows: progress.advance(task, rows)

@@ -1,0 +1,184 @@
+"""The files that travel with the weights: config, generation config, tokenizer and the model's own code."""
+
+import copy
+import json
+import os
+import posixpath
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+
+from llmft.data.tokenizer import tokenizer_from_files
+from llmft.errors import ExportError
+from llmft.export.trained import TrainedModel
+from llmft.model.loading.base import Base
+from llmft.model.loading.hub import Repository
+from llmft.model.loading.meta_model import empty_transformer
+
+BASE_CONFIG_FOLDER = "base_config"
+_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.([\w.]*)\s+import\s+([\w, ]*)", re.MULTILINE)
+
+
+def write_tokenizer(trained: TrainedModel, folder: Path) -> None:
+    for name, content in trained.checkpoint.tokenizer_files.items():
+        _write(folder / name, content)
+
+
+def write_merged_config(trained: TrainedModel, folder: Path, dtype: torch.dtype | None, unties: bool) -> None:
+    config = copy.deepcopy(trained.base.config)
+    if trained.is_grown:
+        config.get_text_config().vocab_size = trained.vocab_size
+    for part in (config, config.get_text_config()) if unties else ():
+        part.tie_word_embeddings = False
+    _write_config(trained.base, config, folder, dtype)
+    if unties:
+        state = empty_transformer(config, trained.base.trust_remote_code).state_dict(keep_vars=True)
+        if len({(id(state[name]), trained.merge_inputs(name).identity) for name in state}) > len(
+            set(map(id, state.values()))
+        ):
+            raise ExportError(
+                "training moved the embedding and the head apart, and this architecture always ties them. "
+                "Export with --adapter."
+            )
+    for name in ("preprocessor_config.json", "processor_config.json") if hasattr(config, "vision_config") else ():
+        if path := trained.base.repository.find(name):
+            _write(folder / name, path.read_bytes())
+
+
+def write_overridden_base_config(trained: TrainedModel, folder: Path) -> None:
+    """In a folder of its own: beside an adapter, a config.json would pass for a whole model's."""
+    if trained.checkpoint.identity.base.config_overrides:
+        _write_config(trained.base, trained.base.config, folder / BASE_CONFIG_FOLDER, None)
+
+
+def write_generation_config(trained: TrainedModel, folder: Path) -> None:
+    """The base's, and it also stops at whatever ended an answer in training."""
+    base, checkpoint = trained.base, trained.checkpoint
+    if path := base.repository.find("generation_config.json"):
+        keys = json.loads(path.read_text(encoding="utf-8"))
+    else:
+        keys = GenerationConfig.from_model_config(base.config).to_diff_dict()
+    overrides = checkpoint.identity.base.config_overrides
+    keys |= {key: overrides[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in overrides}
+    old = keys.get("eos_token_id")
+    old = [] if old is None else old if isinstance(old, list) else [old]
+    kept = old
+    if (checkpoint.recipe.get("tokenizer") or {}).get("name"):  # in another vocabulary, these may be ordinary words
+        special = tokenizer_from_files(checkpoint.tokenizer_files, base.trust_remote_code).added_tokens_decoder
+        kept = [token for token in old if token in special]
+    stops = list(dict.fromkeys([*kept, *checkpoint.identity.stop_token_ids]))
+    if stops != old:
+        keys["eos_token_id"] = stops
+        keys.pop("_from_model_config", None)  # with this, transformers 4 may derive the ids from config.json again
+    _write_json(folder / "generation_config.json", keys)
+
+
+def _write_config(base: Base, wanted: PreTrainedConfig, folder: Path, dtype: torch.dtype | None) -> None:
+    """The base's own file, with only those keys changed that do not read back as `wanted`.
+
+    transformers would rewrite it in its newest dialect, which older readers silently misread.
+    """
+    keys = json.loads(base.repository.require("config.json").read_text(encoding="utf-8"))
+    if os.path.isabs(keys.get("_name_or_path") or ""):
+        del keys["_name_or_path"]
+    _carry_code(base, keys, folder)
+    target = _as_json(wanted)
+    for _ in range(4):  # a change can move what the config derives from it
+        _write_json(folder / "config.json", keys)
+        try:
+            found = _as_json(AutoConfig.from_pretrained(folder, trust_remote_code=base.trust_remote_code))
+        except Exception as error:
+            raise ExportError(f"model.config_overrides give a config that transformers refuses: {error}") from None
+        if not _apply_differences(keys, found, target):
+            break
+    for section, parsed in ((keys, wanted), (keys.get("text_config"), wanted.get_text_config())):
+        if isinstance(section, dict):
+            _spell_rope_for_both(section, parsed)
+    if dtype:
+        _set_dtype(keys, str(dtype).removeprefix("torch."), is_top=True)
+    _write_json(folder / "config.json", keys)
+
+
+def _as_json(config: PreTrainedConfig) -> dict[str, Any]:
+    keys = json.loads(config.to_json_string(use_diff=False))
+    for section in (keys, *(value for value in keys.values() if isinstance(value, dict))):
+        for name in ("_name_or_path", "transformers_version", "auto_map"):
+            section.pop(name, None)
+        for name in ("layer_types", "mlp_layer_types"):  # an override may have cut the last blocks off
+            if isinstance(section.get(name), list) and "num_hidden_layers" in section:
+                section[name] = section[name][: section["num_hidden_layers"]]
+    return dict(keys)
+
+
+def _apply_differences(keys: dict[str, Any], found: dict[str, Any], target: dict[str, Any]) -> bool:
+    different = [name for name, value in target.items() if found.get(name) != value]
+    for name in different:
+        if name.endswith("_config") and all(isinstance(source.get(name), dict) for source in (keys, found, target)):
+            _apply_differences(keys[name], found[name], target[name])
+            continue
+        keys[name] = target[name]
+        if name == "rope_parameters":  # the old spelling would win over the new
+            for old_name in ("rope_theta", "rope_scaling"):
+                keys.pop(old_name, None)
+    return bool(different)
+
+
+def _spell_rope_for_both(keys: dict[str, Any], config: PreTrainedConfig) -> None:
+    """transformers 4 does not know `rope_parameters`, and falls back to its default without a word."""
+    rope = keys.get("rope_parameters")
+    if not isinstance(rope, dict) or "rope_theta" not in rope:
+        return
+    if rope["rope_theta"] != config.default_theta:
+        keys.setdefault("rope_theta", rope["rope_theta"])
+    if rope.get("rope_type", "default") != "default" and not keys.get("rope_scaling"):
+        keys["rope_theta"] = rope["rope_theta"]
+        keys["rope_scaling"] = {name: value for name, value in rope.items() if name != "rope_theta"}
+
+
+def _set_dtype(keys: dict[str, Any], dtype: str, is_top: bool = False) -> None:
+    names = [name for name in ("dtype", "torch_dtype") if name in keys] or ["dtype"] * is_top
+    keys |= dict.fromkeys(names, dtype)
+    for name, section in keys.items():
+        if name.endswith("_config") and isinstance(section, dict):
+            _set_dtype(section, dtype)
+
+
+def _carry_code(base: Base, keys: dict[str, Any], folder: Path) -> None:
+    """Copy the modules that `auto_map` names, and point it at the copies."""
+
+    def localised(reference: Any) -> Any:
+        if not isinstance(reference, str):
+            return reference and [localised(item) for item in reference]
+        home, _, local = reference.rpartition("--")
+        if home and not base.trust_remote_code:  # it was never fetched, and is not needed
+            return reference
+        repository = replace(base.repository, name=home, revision=None) if home else base.repository
+        _copy_module(repository, local.rpartition(".")[0].replace(".", "/"), folder)
+        return local
+
+    if keys.get("auto_map"):
+        keys["auto_map"] = {name: localised(reference) for name, reference in keys["auto_map"].items()}
+
+
+def _copy_module(repository: Repository, module: str, folder: Path) -> None:
+    name = f"{module}.py"
+    if not re.fullmatch(r"[\w-]+(/[\w-]+)*", module) or (folder / name).exists():
+        return
+    if path := repository.find(name):
+        _write(folder / name, path.read_bytes())
+        for source, names in _RELATIVE_IMPORT.findall(path.read_text(encoding="utf-8")):
+            for imported in [source] if source else re.findall(r"\w+", names):
+                _copy_module(repository, posixpath.join(posixpath.dirname(module), imported.replace(".", "/")), folder)
+
+
+def _write_json(path: Path, keys: dict[str, Any]) -> None:
+    _write(path, (json.dumps(keys, indent=2) + "\n").encode())
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)

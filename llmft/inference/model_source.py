@@ -1,0 +1,171 @@
+"""A trained model to try out: a checkpoint over its base, or an exported folder."""
+
+import copy
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers.utils import logging
+
+from llmft import device as devices
+from llmft.checkpoint.opening import Checkpoint, open_checkpoint
+from llmft.config import yaml_parsing
+from llmft.config.loading import recipe_from_keys
+from llmft.data.tokenizer import tokenizer_from_files
+from llmft.errors import LayoutError, ModelError
+from llmft.export.source import base_of, checkpoint_of, recipe_at
+from llmft.export.usage import read_usage
+from llmft.model.loading.base import Base
+from llmft.model.probing.tiny_model import quietly
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    tokenizer: Any
+    prompt_format: dict[str, Any]
+    stop_token_ids: list[int]
+    vocab_size: int
+    recipe_keys: dict[str, Any]
+    """As much of the run's recipe as is known."""
+    base: Base | None
+    checkpoint: Checkpoint | None = None
+    folder: Path | None = None
+    trust_remote_code: bool = False
+
+    @classmethod
+    def at(cls, source: str, overrides: Sequence[str] = ()) -> "ModelSource":
+        logging.disable_progress_bar()
+        folder = Path(source).expanduser()
+        if (folder / "config.json").is_file() or (folder / "adapter_config.json").is_file():
+            return cls._exported(folder, overrides)
+        written = recipe_at(source)
+        recipe = written and recipe_from_keys(written.written, overrides) if overrides else written
+        checkpoint = open_checkpoint(recipe.save_folder) if recipe and overrides else checkpoint_of(source)
+        identity = checkpoint.identity
+        return cls(
+            tokenizer=tokenizer_from_files(checkpoint.tokenizer_files, identity.base.trust_remote_code),
+            prompt_format=identity.prompt_format,
+            stop_token_ids=identity.stop_token_ids,
+            vocab_size=identity.vocab_size,
+            recipe_keys=written.written if written else checkpoint.recipe,
+            base=base_of(checkpoint, recipe),
+            checkpoint=checkpoint,
+            trust_remote_code=identity.base.trust_remote_code,
+        )
+
+    @classmethod
+    def _exported(cls, folder: Path, overrides: Sequence[str]) -> "ModelSource":
+        usage = read_usage(folder)
+        keys = usage.get("recipe", {})
+        model = yaml_parsing.apply_overrides(keys, [o for o in overrides if o.startswith("model.")]).get("model") or {}
+        adapter = folder / "adapter_config.json"
+        name = model.get("pretrained_model_name_or_path")
+        if adapter.is_file() and not (name := name or json.loads(adapter.read_text()).get("base_model_name_or_path")):
+            raise ModelError(f"{adapter} names no base model. Write its id or folder there as base_model_name_or_path.")
+        trust = bool(model.get("trust_remote_code"))
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
+        except (OSError, ValueError) as error:
+            raise ModelError(f"{folder} has no tokenizer that loads: {str(error).splitlines()[0]}") from None
+        generation = folder / "generation_config.json"
+        stops = json.loads(generation.read_text()).get("eos_token_id") if generation.is_file() else None
+        prompt_format = usage.get("prompt_format") or {"kind": "chat" if tokenizer.chat_template else "plain"}
+        needs_base = adapter.is_file() or bool(name and overrides)  # a merged model does only to be compared with it
+        return cls(
+            tokenizer=tokenizer,
+            prompt_format=prompt_format,
+            stop_token_ids=stops if isinstance(stops, list) else [] if stops is None else [stops],
+            vocab_size=usage.get("vocab_size", 0),
+            recipe_keys=keys,
+            base=_find_base(model | {"pretrained_model_name_or_path": name}) if needs_base else None,
+            folder=folder,
+            trust_remote_code=trust,
+        )
+
+    @property
+    def stops(self) -> list[int]:
+        return list(dict.fromkeys([*self.stop_token_ids, self.tokenizer.eos_token_id]))
+
+    def load_base(self, dtype: torch.dtype) -> Any:
+        """As the run saw it: in 4 bits for QLoRA, and with rows for any new tokens."""
+        assert self.base is not None
+        base, is_nf4 = self.base, bool(self.checkpoint and self.checkpoint.identity.base.quantization)
+        options = {**_placement(dtype), "trust_remote_code": base.trust_remote_code}
+        if is_nf4:
+            options["quantization_config"] = BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+            )
+        with quietly():
+            if base.pretrained:
+                options |= {"revision": base.repository.revision, "token": base.repository.token or None}
+                model = _load(base.name, config=copy.deepcopy(base.config), **options)
+            else:
+                model = AutoModelForCausalLM.from_config(
+                    base.config, dtype=dtype, trust_remote_code=base.trust_remote_code
+                )
+                model.to(devices.claim_device(0))
+            if self.vocab_size > (rows := len(model.get_input_embeddings().weight)):
+                model.resize_token_embeddings(self.vocab_size, mean_resizing=False)
+                for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+                    table.weight.data[rows:] = table.weight.data[:rows].mean(0)
+        return model.eval()
+
+    def load_trained(self, dtype: torch.dtype) -> Any:
+        if self.checkpoint:
+            return _with_checkpoint(self.load_base(dtype), self.checkpoint).eval()
+        assert self.folder is not None
+        if (self.folder / "adapter_config.json").is_file():
+            return PeftModel.from_pretrained(self.load_base(dtype), self.folder).eval()
+        return _load(self.folder, trust_remote_code=self.trust_remote_code, **_placement(dtype)).eval()
+
+
+def _load(name: str | Path, **options: Any) -> Any:
+    too_large = LayoutError(
+        f"{name} does not fit on the visible GPUs. Use more of them, or run on the CPU with CUDA_VISIBLE_DEVICES=''."
+    )
+    try:
+        model = AutoModelForCausalLM.from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise ModelError(
+                f"{name} has its own Python code, which llmft runs only if a recipe trusts it. Name the run's folder "
+                "instead; `llmft eval` also takes model.trust_remote_code=true."
+            ) from None
+        if "offload" in str(error):
+            raise too_large from None
+        raise ModelError(f"{name} has no model that loads: {str(error).splitlines()[0]}") from None
+    if any(parameter.is_meta for parameter in model.parameters()):  # offloaded: trained values would not reach these
+        raise too_large
+    return model
+
+
+def _find_base(model: dict[str, Any]) -> Base:
+    """Through a whole recipe, so that a wrong override gets the usual message."""
+    return Base.find(recipe_from_keys({"model": model, "train_loader": {"dataset": {"path": "unread"}}}).model)
+
+
+def inference_dtype(precision: str | None) -> torch.dtype:
+    device = devices.claim_device(0)
+    devices.advise_fp16(precision, device, "--precision fp16")
+    return devices.compute_dtype(precision, device)
+
+
+def _placement(dtype: torch.dtype) -> dict[str, Any]:
+    """Spread over all GPUs, if there are any."""
+    return {"dtype": dtype, "device_map": "auto" if devices.visible_gpus() else None}
+
+
+@torch.no_grad()
+def _with_checkpoint(model: Any, checkpoint: Checkpoint) -> Any:
+    if checkpoint.identity.lora:
+        with quietly():
+            model = get_peft_model(model, LoraConfig.from_peft_type(**checkpoint.identity.lora))
+    for name in checkpoint.shapes:
+        if name.startswith("model/"):
+            model.get_parameter(name.removeprefix("model/")).copy_(checkpoint.read(name))
+    return model

@@ -1,0 +1,160 @@
+"""Turns the recipe into a PEFT config, and puts the adapters on a meta model."""
+
+import copy
+import json
+import os
+import re
+import warnings
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import Embedding as EmbeddingAdapter
+from peft.utils import AuxiliaryTrainingWrapper
+from pydantic import ValidationError
+from torch import nn
+from transformers import PreTrainedModel
+
+from llmft import console
+from llmft.config.dialect import REFUSED_KEYS
+from llmft.config.model import LoraArgs, Model
+from llmft.errors import ModelError, RecipeError, did_you_mean
+from llmft.model.adapters.fused_lora import FusedLora
+from llmft.model.loading.hub import Repository
+
+ADAPTER = "default"
+
+
+def adapter_repository(model: Model) -> Repository | None:
+    if not model.pretrained_lora_id_or_path:
+        return None
+    name = os.path.expanduser(model.pretrained_lora_id_or_path)
+    return Repository(name, "model.pretrained_lora_id_or_path", token=model.use_auth_token)
+
+
+def lora_config(model: Model) -> LoraConfig | None:
+    repository = adapter_repository(model)
+    arguments = _saved_arguments(repository) if repository else model.lora and model.lora.args
+    if arguments is None:
+        return None
+    try:
+        return LoraConfig(**arguments.model_dump(mode="json", exclude={"peft_type"}))
+    except (ValueError, TypeError) as error:
+        raise RecipeError(f"model.lora.args: {error}") from None
+
+
+def config_as_json(config: LoraConfig) -> dict[str, Any]:
+    """The contents of `adapter_config.json`."""
+    return json.loads(json.dumps(config.to_dict(), default=sorted))
+
+
+def adapter_config(model: Any) -> dict[str, Any] | None:
+    """As PEFT has resolved it for this model; None without adapters."""
+    return config_as_json(model.peft_config[ADAPTER]) if isinstance(model, PeftModel) else None
+
+
+def train_new_tokens(config: LoraConfig, model: PreTrainedModel, token_ids: list[int]) -> None:
+    """Make the new rows of the embedding, and of an untied head, trainable."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    names = {module: name for name, module in model.named_modules()}
+    tables = [names[embedding]] + ([names[head]] if head is not None and head.weight is not embedding.weight else [])
+    wanted = config.trainable_token_indices or []
+    rows = dict(wanted) if isinstance(wanted, dict) else {tables[0]: wanted}
+    for table in tables:
+        if not any(table.endswith(saved) for saved in config.modules_to_save or ()):
+            key = next((key for key in rows if table.endswith(key)), table)
+            rows[key] = sorted({*rows.get(key, ()), *token_ids})
+    config.trainable_token_indices = {key: ids for key, ids in rows.items() if ids} or None
+
+
+def add_adapters(model: PreTrainedModel, config: LoraConfig) -> PeftModel:
+    config = copy.deepcopy(config)
+    config._register_custom_module({nn.Linear: FusedLora})
+    layer_names = _layer_names(model)
+    _check_each_name_matches(model, config, layer_names)
+    try:
+        with torch.device("meta"), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            adapted = get_peft_model(model, config)
+    except (ValueError, TypeError, IndexError) as error:
+        problem = str(error).replace("`peft_config`", "the recipe").splitlines()[0]
+        raise RecipeError(
+            f"model.lora.args: {problem:.300} The model's layers are: {', '.join(layer_names)}."
+        ) from None
+    for warning in caught:
+        if "lora_bias" in str(warning.message) or "pattern" in str(warning.message):
+            console.warn(f"model.lora.args: {warning.message}")
+            break
+    if config.ensure_weight_tying and any(isinstance(module, EmbeddingAdapter) for module in adapted.modules()):
+        raise RecipeError(
+            "model.lora.args.ensure_weight_tying: an adapter that the embedding and the head share cannot be sharded. "
+            "Remove this key to adapt them apart, or move the embedding to modules_to_save."
+        )
+    for name, layer in model.named_modules():
+        if isinstance(layer, FusedLora) and "Router" in type(layer.base_layer).__name__:
+            raise RecipeError(
+                f"model.lora.args.target_modules: PEFT cannot adapt the router {name}, which returns more than a "
+                f"linear layer does. Add exclude_modules: [{name.rpartition('.')[2]}]."
+            )
+    for wrapper in adapted.modules():
+        if isinstance(wrapper, AuxiliaryTrainingWrapper):  # a snapshot of rows that only PEFT's unmerge reads
+            for layer in wrapper.modules():
+                getattr(layer, "trainable_tokens_original", {}).clear()
+    return adapted
+
+
+def _saved_arguments(repository: Repository) -> LoraArgs:
+    keys = json.loads(repository.require("adapter_config.json").read_text())
+    if refused := [key for key in REFUSED_KEYS["model.lora.args"] if keys.get(key)]:
+        raise ModelError(f"{repository.key}: this adapter uses {refused[0]}, which is not supported.")
+    known = {key: value for key, value in keys.items() if key in LoraArgs.model_fields and value is not None}
+    if known.get("init_lora_weights") == "eva":  # it leaves the base as it is, and the weights are here
+        known["init_lora_weights"] = True
+    try:
+        return LoraArgs.model_validate(known)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ModelError(f"{repository.key}: adapter_config.json: {first['loc'][0]}: {first['msg']}") from None
+
+
+def _layer_names(model: PreTrainedModel) -> list[str]:
+    names = []
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if parameter.ndim > 1:
+            names.append(".".join(name.split(".")[-2:]).removesuffix(".weight"))
+    return list(dict.fromkeys(names))
+
+
+def _check_each_name_matches(model: PreTrainedModel, config: LoraConfig, layer_names: list[str]) -> None:
+    """PEFT is content when any one name matches, so a typo among them would silently train less."""
+    from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+
+    # This turns the names that experts have on disk (w1, w2, w3) into their fused parameters.
+    converted = copy.deepcopy(config)
+    try:
+        convert_peft_config_for_transformers(converted, model, None)
+    except ValueError as error:
+        raise RecipeError(f"model.lora.args.target_modules: {error}") from None
+    modules = [name for name, _ in model.named_modules()]
+    parameters = [name for name, _ in model.named_parameters()]
+    for key, candidates in (
+        ("target_modules", modules),
+        ("exclude_modules", modules),
+        ("modules_to_save", modules),
+        ("target_parameters", parameters),
+    ):
+        wanted = getattr(converted, key) or ()
+        if isinstance(wanted, str):
+            is_found = wanted.lower() == "all-linear" or any(re.fullmatch(wanted, name) for name in candidates)
+            unmatched = [] if is_found else [wanted]
+        else:
+            dot = "" if key == "modules_to_save" else "."
+            unmatched = sorted(w for w in wanted if not any(f".{name}".endswith(dot + w) for name in candidates))
+        if unmatched:
+            hint = did_you_mean(unmatched[0], layer_names)
+            if isinstance(wanted, str):
+                hint = f" A single string is a regular expression over whole names; a list, [{wanted}], takes endings."
+            raise RecipeError(
+                f"model.lora.args.{key}: {', '.join(map(repr, unmatched))} matches nothing in this model.{hint} "
+                f"Its layers are: {', '.join(layer_names)}."
+            )

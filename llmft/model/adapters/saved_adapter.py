@@ -1,0 +1,46 @@
+"""The weights of an existing PEFT adapter, by the names that its parameters have in the model."""
+
+import re
+
+import torch
+from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
+
+from llmft.errors import ModelError
+from llmft.model.adapters.lora import ADAPTER
+from llmft.model.loading.hub import Repository
+from llmft.model.loading.meta_model import MetaModel
+from llmft.model.loading.weight_files import TensorFiles
+
+
+def _saved_name(name: str) -> str:
+    """PEFT saves without the adapter's name, and without its wrappers' own."""
+    name = re.sub(rf"\.lora_magnitude_vector(\.{ADAPTER})?\.weight$", ".lora_magnitude_vector", name)
+    return re.sub(rf"(\.modules_to_save)?\.{ADAPTER}\b", "", name)
+
+
+class SavedAdapter:
+    def __init__(self, repository: Repository, meta: MetaModel) -> None:
+        path = repository.find("adapter_model.safetensors") or repository.require("adapter_model.bin")
+        files = TensorFiles([path])
+        saved = {name: files.read(name) for name in files.tensors}
+        parameters = dict(meta.model.named_parameters())
+        names = {_saved_name(name): name for name in parameters}
+        if any(".lora_" in name and _saved_name(name) not in names for name in saved):  # experts from transformers 4
+            config = meta.model.peft_config[ADAPTER]  # type: ignore[index]
+            saved = convert_peft_adapter_state_dict_for_transformers(meta.model, config, saved, ADAPTER)
+        self._tensors = {names[_saved_name(name)]: t for name, t in saved.items() if _saved_name(name) in names}
+
+        start = f"{repository.key}: '{repository.name}' does not fit this base model"
+        for name, tensor in self._tensors.items():
+            if tensor.shape != parameters[name].shape:
+                raise ModelError(f"{start}: {name} is {tuple(tensor.shape)}, not {tuple(parameters[name].shape)}.")
+        if stray := [name for name in saved if ".lora_" in name and _saved_name(name) not in names]:
+            raise ModelError(f"{start}: the model has no place for {stray[0]}.")
+        if missing := [name for name in parameters if ".lora_" in name and name not in self._tensors]:
+            raise ModelError(f"{start}: it has no weights for {missing[0]}.")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def read(self, name: str) -> torch.Tensor:
+        return self._tensors[name]

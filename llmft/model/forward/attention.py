@@ -1,0 +1,141 @@
+"""Attention over a packed row, in which each example sees only its own tokens and the prefixes that it shares.
+
+Both halves plug into transformers' own registries. The mask half receives the model's own rule for who sees whom, and
+applies it in each example's own positions, so windows and chunks of any size are honoured without being known here.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import sdpa_mask
+
+from llmft.microbatch import Segment
+from llmft.model.forward.fp32_sums import select_rows
+from llmft.model.forward.portable_attention import Attention
+from llmft.model.kernels import Kernel, Kernels, flash, flex
+
+PACKED = "llmft_packed"
+_ROW: ContextVar[tuple[tuple[Segment, ...], Kernels]] = ContextVar("row")
+
+
+@contextmanager
+def packed_as(segments: tuple[Segment, ...], kernels: Kernels) -> Iterator[None]:
+    token = _ROW.set((segments, kernels))
+    try:
+        yield
+    finally:
+        _ROW.reset(token)
+
+
+class PackedMask:
+    """Stands in for the mask tensor. The model hands it to each block, so a recomputed block gets its own again."""
+
+    def __init__(self, **rule: Any) -> None:
+        self._segments, self.kernels = _ROW.get()
+        self._rule = rule
+        self._biases: dict[tuple[int, int, torch.dtype], Tensor] = {}
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        return [segment.length for segment in self._segments]
+
+    @cached_property
+    def key_lengths(self) -> list[int]:
+        return [sum(self.lengths[index] for index in path) for path in self._paths]
+
+    def is_causal(self, keys: int) -> bool:
+        """Whether the model's rule is plain causal attention over this many keys."""
+        reach = self._rule.get("local_size")
+        return bool(self._rule.get("allow_is_causal_skip")) and (reach is None or keys <= reach)
+
+    def is_sliding(self, window: int | None) -> bool:
+        """Whether the rule is the window that a layer names, and nothing more. Chunked layers name none."""
+        return window is not None and window == self._rule.get("local_size") and self.is_causal(window)
+
+    def visible(self, queries: range, keys: range) -> Tensor:
+        rule = {name: self._rule[name] for name in ("mask_function", "use_vmap", "device") if name in self._rule}
+        return sdpa_mask(1, len(queries), len(keys), queries.start, keys.start, allow_is_causal_skip=False, **rule)
+
+    def bias(self, queries: int, keys: int, dtype: torch.dtype) -> Tensor:
+        if (queries, keys, dtype) not in self._biases:
+            visible = self.visible(range(keys - queries, keys), range(keys))
+            self._biases[queries, keys, dtype] = torch.where(visible, 0.0, -torch.inf).to(dtype)
+        return self._biases[queries, keys, dtype]
+
+    def with_prefixes(self, keys: Tensor) -> Tensor:
+        """The row's keys or values by segment, each segment's after a copy of the prefixes that it shares."""
+        return keys if self.key_lengths == self.lengths else select_rows(keys, self._key_order)
+
+    @cached_property
+    def runs(self) -> flash.Runs:
+        return flash.Runs.of(self.lengths, self.key_lengths, self._rule["device"])
+
+    @cached_property
+    def blocks(self) -> BlockMask:
+        return flex.block_mask(self._segments, self._rule.get("local_size"), self._rule["device"])
+
+    @cached_property
+    def _paths(self) -> list[tuple[int, ...]]:
+        """For each segment, the segments whose keys it sees."""
+        return [(*segment.ancestors, index) for index, segment in enumerate(self._segments)]
+
+    @cached_property
+    def _key_order(self) -> Tensor:
+        starts = [0, *accumulate(self.lengths)]
+        order = torch.cat([torch.arange(starts[index], starts[index + 1]) for path in self._paths for index in path])
+        return order.to(self._rule["device"], non_blocking=True)
+
+
+@torch.compiler.disable  # the loop depends on the row, and the blocks around it must not be recompiled for each one
+def packed_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: PackedMask,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sliding_window: int | None = None,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    """Takes (1, heads, tokens, width), and returns (1, tokens, heads, width). `s_aux` is the heads' sinks."""
+    mask, kernels, sinks, scale = attention_mask, attention_mask.kernels, s_aux, scaling or query.shape[3] ** -0.5
+    query, key = query.to(value.dtype), key.to(value.dtype)  # fp32 rotary tables promote these under autocast
+    window = sliding_window if mask.is_sliding(sliding_window) else None
+    has_plain_rule = not dropout and (window is not None or mask.is_causal(max(mask.key_lengths)))
+    needs_flex = softcap is not None or sinks is not None
+    if needs_flex and kernels.is_traced and Kernel.FLEX in kernels.enabled:
+        needs_flex = False  # it cannot be traced without a GPU, and flash attention keeps the same tensors
+
+    if has_plain_rule and needs_flex and flex.is_usable(kernels, query, key, value, sinks, scale, softcap):
+        output = flex.flex_attention(query, key, value, sinks, mask.blocks, scale, softcap)
+        return output.transpose(1, 2).contiguous(), None
+
+    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    key, value = mask.with_prefixes(key), mask.with_prefixes(value)
+    if has_plain_rule and not needs_flex and flash.is_usable(kernels, query, key, value, window is not None):
+        return flash.flash_attention(query, key, value, mask.runs, window, scale)[None], None
+
+    attention = Attention(scale, dropout, softcap, window, mask.is_causal, mask.visible, mask.bias)
+    sinks = sinks if sinks is None else sinks.float()  # every segment adds to their gradient
+    # One split, not a slice for each segment: the backward of a slice allocates the whole row.
+    segments = zip(query.split(mask.lengths), key.split(mask.key_lengths), value.split(mask.key_lengths), strict=True)
+    outputs = []
+    for segment in segments:
+        q, k, v = (x[None].transpose(1, 2) for x in segment)
+        outputs.append(attention(q, k, v, sinks).transpose(1, 2))
+    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous(), None
+
+
+AttentionInterface.register(PACKED, packed_attention)
+AttentionMaskInterface.register(PACKED, PackedMask)

@@ -1,0 +1,108 @@
+"""A mixture's fused experts as grouped matmuls, in the run's precision, with LoRA kept in low rank.
+
+transformers' own grouped path ignores autocast, so it runs fp32 weights in fp32. And PEFT adapts fused experts by
+building W + BA for all of them in every pass, which backward then keeps: a second copy of nearly the whole model.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft.tuners.lora import ParamWrapper
+from torch import Tensor, nn
+
+from llmft.device import working_dtype
+from llmft.model.forward.fp32_sums import select_rows
+from llmft.model.kernels import Kernels
+from llmft.model.kernels.gated_activation import activation_computed_by, gated_activation
+from llmft.model.kernels.grouped_matmul import ALIGNMENT, grouped_matmul
+
+_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
+
+
+def group_experts(transformer: nn.Module, kernels: Kernels) -> None:
+    """Take over each module that follows transformers' interface for experts, along with its adapters."""
+    for parent in transformer.modules():
+        for outermost in () if isinstance(parent, ParamWrapper) else parent.children():
+            experts: Any = outermost
+            adapters = {}
+            while isinstance(experts, ParamWrapper):  # PEFT nests one for each parameter
+                adapters[experts.parameter_name], experts = experts, experts.base_layer
+            if "is_concatenated" in vars(experts) and adapters.keys() <= set(_MATRICES):
+                outermost.forward = _GroupedExperts(experts, adapters, kernels)
+
+
+class _GroupedExperts:
+    def __init__(self, experts: Any, adapters: dict[str, Any], kernels: Kernels) -> None:
+        self._experts, self._adapters, self._kernels = experts, adapters, kernels
+        self._activate = _activation_of(experts, kernels)
+
+    @torch.compiler.disable  # the shapes depend on the router's choices
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """(tokens, width), and each token's experts and their weights, to (tokens, width)."""
+        experts, dtype, (tokens, top_k) = self._experts, working_dtype(hidden_states), top_k_index.shape
+        # There is a row for each token's each choice. Sorted by expert, each expert's rows are one run.
+        expert_of_row, order = top_k_index.flatten().sort(stable=True)
+        inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+        every_expert = torch.arange(len(experts.down_proj), device=order.device)
+        ends = torch.searchsorted(expert_of_row, every_expert, right=True, out_int32=True)
+
+        with torch.autocast(hidden_states.device.type, enabled=False):
+            rows = _Reorder.apply(hidden_states.to(dtype), order, inverse)
+            rows = self._linear("gate_up_proj" if experts.has_gate else "up_proj", rows, expert_of_row, ends)
+            rows = self._linear("down_proj", self._activate(rows).to(dtype), expert_of_row, ends)
+            if getattr(experts, "has_post_expert_norm", False):
+                rows = experts._apply_post_expert_norm(rows, expert_of_row)
+            rows = _Reorder.apply(rows, inverse, order).view(tokens, top_k, -1)
+            return (rows * top_k_weights.to(dtype)[..., None]).sum(1).to(hidden_states.dtype)
+
+    def _linear(self, name: str, rows: Tensor, expert_of_row: Tensor, ends: Tensor) -> Tensor:
+        experts, multiply = self._experts, partial(grouped_matmul, self._kernels, ends=ends)
+        weight = getattr(experts, name).to(rows.dtype)
+        output = multiply(rows, weight if experts.is_transposed else weight.mT)
+        if name in self._adapters:
+            down, up, scale = _factors(self._adapters[name], len(weight), rows.dtype)
+            output = output + multiply(multiply(rows, down.mT) * scale, up.mT)
+        if experts.has_bias:
+            output = output + select_rows(getattr(experts, f"{name}_bias").to(rows.dtype), expert_of_row)
+        return output
+
+
+def _activation_of(experts: Any, kernels: Kernels) -> Callable[[Tensor], Tensor]:
+    if not experts.has_gate:
+        return experts.act_fn
+    up = 16.0  # large, so that a gate that clamps it is told apart
+    name = activation_computed_by(lambda x: experts._apply_gate(torch.cat([x, torch.full_like(x, up)], -1)) / up)
+    if name is None:
+        return experts._apply_gate
+    return lambda rows: gated_activation(kernels, name, *rows.chunk(2, dim=-1))
+
+
+def _factors(adapter: Any, experts: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, float]:
+    """A as (experts, rank, in), B as (experts, out, rank), and the scale. Zeros fill the rank up for the kernel."""
+    (name,) = adapter.active_adapters
+    down = adapter.lora_A[name].weight.to(dtype).unflatten(0, (experts, -1))
+    up = adapter.lora_B[name].weight.to(dtype).unflatten(1, (-1, experts)).permute(2, 0, 1)
+    if missing := -down.shape[1] % ALIGNMENT:
+        down, up = F.pad(down, (0, 0, 0, missing)), F.pad(up, (0, missing))
+    return down, up.contiguous(), adapter.scaling[name]
+
+
+class _Reorder(torch.autograd.Function):
+    """Repeats each row as often as it takes to fill `order`, and permutes the result.
+
+    Backward permutes back and sums each row's copies in fp32, where indexing would add them one by one in 16 bits.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        ctx.copies = len(order) // len(rows)
+        return rows.index_select(0, order // ctx.copies)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        grad = grad.index_select(0, ctx.saved_tensors[0])
+        return grad.unflatten(0, (-1, ctx.copies)).sum(1) if ctx.copies > 1 else grad, None, None

@@ -1,0 +1,100 @@
+"""Runs any causal LM on a microbatch, through its own forward, and returns the log-probability of each prediction."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from llmft.microbatch import Microbatch, Scores
+from llmft.model.forward.attention import PACKED, packed_as
+from llmft.model.forward.fp32_sums import select_rows
+from llmft.model.forward.head import LogitTransform, score_hidden, score_logits
+from llmft.model.forward.router import balance_losses
+from llmft.model.kernels import Kernels
+
+ScoreRows = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """What has been proven for the model in hand."""
+
+    attention: str | None = None
+    """`PACKED`, or the transformers implementation to run padded rows with."""
+    head: LogitTransform | None = None
+    """None when only the model's own full logits are right."""
+    replaces_layers: bool = False
+    """Whether the model still gives its own results with llmft's forwards for its experts, gates, norms and RoPE."""
+
+    @property
+    def packs(self) -> bool:
+        return self.attention == PACKED
+
+
+class Scorer(nn.Module):
+    def __init__(
+        self,
+        model: nn.Module,
+        transformer: PreTrainedModel,
+        shortcuts: Shortcuts,
+        kernels: Kernels,
+        balances_experts: bool = False,
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self._inner = (transformer,)  # in a tuple, so that it is not registered a second time
+        self.shortcuts, self.kernels = shortcuts, kernels
+        self.balances_experts = balances_experts
+        self.divide_rows: Callable[[ScoreRows, Tensor, Tensor], Tensor] = lambda score, *rows: score(*rows)
+        """Tensor parallelism replaces this to share the head's work."""
+
+    @property
+    def transformer(self) -> PreTrainedModel:
+        return self._inner[0]
+
+    def forward(self, microbatch: Microbatch) -> Scores:
+        inputs: dict[str, Any] = {"input_ids": microbatch.input_ids, "use_cache": False}
+        if microbatch.segments is None:
+            inputs["attention_mask"] = microbatch.attention_mask
+        else:  # with a mask of ones, transformers does not look for boundaries in the positions itself
+            inputs |= {"position_ids": microbatch.position_ids, "attention_mask": torch.ones_like(microbatch.input_ids)}
+        if hasattr(self.transformer.config, "output_router_logits"):
+            inputs["output_router_logits"] = self.balances_experts
+
+        head, transform = self.transformer.get_output_embeddings(), self.shortcuts.head
+        with packed_as(microbatch.segments or (), self.kernels), _diverted(head, transform) as hidden:
+            outputs = self.transformer(**inputs)
+        # The end of a shared prefix is selected once for each token that follows it.
+        rows = select_rows((hidden[0] if transform else outputs.logits).flatten(0, -2), microbatch.predict_at)
+        score = partial(score_hidden, head, transform, self.kernels) if transform else score_logits
+        log_probs, best = self.divide_rows(score, rows, microbatch.labels).unbind(1)
+        balance = (
+            balance_losses(outputs.router_logits, self.transformer.config, microbatch)
+            if self.balances_experts
+            else None
+        )
+        return Scores(log_probs.clone(), best.detach().long(), balance)
+
+
+@contextmanager
+def _diverted(head: nn.Module, transform: LogitTransform | None) -> Iterator[list[Tensor]]:
+    """With a transform: keep what the model passes to its head, and hand it the logits of no positions at all."""
+    hidden: list[Tensor] = []
+    if transform is None:
+        yield hidden
+        return
+
+    def divert(states: Tensor) -> Tensor:
+        hidden.append(states)
+        return states.new_empty(*states.shape[:-2], 0, transform.vocab_size)
+
+    own_forward, head.forward = head.forward, divert
+    try:
+        yield hidden
+    finally:
+        head.forward = own_forward

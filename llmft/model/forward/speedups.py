@@ -1,0 +1,37 @@
+"""Gives a model's layers the forwards that training runs them with. Call it before the model is split or wrapped."""
+
+import re
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from llmft.model.adapters.fused_lora import FusedLora
+from llmft.model.forward.experts import group_experts
+from llmft.model.forward.fp32_sums import sum_embedding_gradients_in_fp32
+from llmft.model.forward.fusing import fuse_layers
+from llmft.model.forward.scorer import Shortcuts
+from llmft.model.kernels import FUSED, Kernels
+from llmft.model.loading.meta_model import block_list
+
+
+def replace_forwards(transformer: PreTrainedModel, shortcuts: Shortcuts, kernels: Kernels, is_compiled: bool) -> None:
+    for module in transformer.modules():
+        if isinstance(module, FusedLora):
+            module.kernels = kernels
+        if isinstance(module, nn.Embedding) and module.weight.requires_grad:
+            sum_embedding_gradients_in_fp32(module)
+    if shortcuts.replaces_layers:
+        group_experts(transformer, kernels)
+        if kernels.enabled & FUSED and not is_compiled:  # the compiler fuses a whole block by itself
+            fuse_layers(transformer, kernels)
+
+
+def attention_that_keeps_scores(transformer: PreTrainedModel, shortcuts: Shortcuts, is_gpu: bool) -> list[nn.Module]:
+    """Padded rows run the model's own attention. These layers keep its score matrix unless they are recomputed."""
+    settings = vars(transformer.config.get_text_config())
+    has_dropout = any(value for key, value in settings.items() if re.fullmatch(r"att\w*_p?drop(out)?\w*", key))
+    if shortcuts.packs or (shortcuts.attention == "sdpa" and (is_gpu or not has_dropout)):
+        return []
+    return [
+        part for block in block_list(transformer) for part in block.children() if "Attention" in type(part).__name__
+    ]

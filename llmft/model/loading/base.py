@@ -1,0 +1,134 @@
+"""The base model: where it is, its config, and whether it is still the same one."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, PreTrainedConfig
+
+from llmft.config.model import Model
+from llmft.errors import ModelError, RecipeError, did_you_mean
+from llmft.model.loading.hub import Repository
+from llmft.model.loading.weight_files import TensorFiles
+from llmft.shards import whole
+
+_NOT_ARCHITECTURE = {"transformers_version", "_name_or_path", "torch_dtype", "dtype", "use_cache", "eos_token_id"}
+_HASHED_WHOLE = 1 << 18  # elements
+
+
+@dataclass(frozen=True)
+class Base:
+    repository: Repository
+    """Pinned to one commit, or a folder's absolute path."""
+    config: PreTrainedConfig
+    """With the recipe's overrides. Copy it before changing it."""
+    trust_remote_code: bool
+    pretrained: bool
+
+    @classmethod
+    def find(cls, model: Model) -> "Base":
+        """Reads the config only. The weights are fetched when `files` is first used."""
+        name = os.path.expanduser(model.pretrained_model_name_or_path)
+        repository = Repository(name, "model.pretrained_model_name_or_path", model.revision, model.use_auth_token)
+        if repository.is_local and not repository.find("config.json") and repository.find("adapter_config.json"):
+            raise ModelError(
+                f"{repository.key}: '{name}' is an adapter. Name its base model here, and give the adapter as "
+                "model.pretrained_lora_id_or_path."
+            )
+        folder = repository.require("config.json").parent
+        if repository.is_local:
+            repository = replace(repository, name=os.path.abspath(name), revision=None)
+        else:
+            repository = replace(repository, revision=folder.name)
+        config = _read_config(repository, model.trust_remote_code)
+        _override(config, model.config_overrides, "model.config_overrides")
+        return cls(repository, config, model.trust_remote_code, model.pretrained)
+
+    @property
+    def name(self) -> str:
+        return self.repository.name
+
+    @cached_property
+    def files(self) -> TensorFiles:
+        return TensorFiles(self._weight_paths() if self.pretrained else [])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of config.json, of every small tensor, and of three rows of every large one.
+
+        It notices any retraining or merge without reading 140 GB, and does not depend on how the files are split.
+        """
+        keys = json.loads(self.repository.require("config.json").read_text())
+        architecture = {key: value for key, value in keys.items() if key not in _NOT_ARCHITECTURE}
+        digest = hashlib.sha256(json.dumps(architecture, sort_keys=True).encode())
+        for name, stored in sorted(self.files.tensors.items()):
+            digest.update(f"{name}{stored.shape}".encode())
+            boxes = [whole(stored.shape)]
+            if stored.numel > _HASHED_WHOLE and len(stored.shape) > 1:
+                *rows, width = stored.shape
+                starts = [[int(share * (size - 1)) for size in rows] for share in (0, 0.5, 1)]
+                boxes = [(*(slice(i, i + 1) for i in start), slice(0, width)) for start in starts]
+            for box in boxes:
+                digest.update(self.files.read(name, box).to(torch.float32).numpy().tobytes())
+        self.files.close()
+        return digest.hexdigest()
+
+    def _weight_paths(self) -> list[Path]:
+        for single in ("model.safetensors", "pytorch_model.bin"):
+            if path := self.repository.find(single):
+                return [path]
+            if index := self.repository.find(f"{single}.index.json"):
+                shards = sorted(set(json.loads(index.read_text())["weight_map"].values()))
+                return [self.repository.require(shard) for shard in shards]
+        raise ModelError(
+            f"{self.repository.key}: '{self.name}' has no model.safetensors or pytorch_model.bin. Name a model in "
+            "transformers' format, or set model.pretrained: false to start from random weights."
+        )
+
+
+def _read_config(repository: Repository, trust_remote_code: bool) -> PreTrainedConfig:
+    try:
+        config = AutoConfig.from_pretrained(
+            repository.name,
+            revision=repository.revision,
+            token=repository.token or None,
+            trust_remote_code=trust_remote_code,
+        )
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise ModelError(
+                f"'{repository.name}' has its own Python code. If you trust it, set model.trust_remote_code: true."
+            ) from None
+        raise ModelError(f"{repository.key}: cannot use the config of '{repository.name}': {error}") from None
+    if getattr(config, "quantization_config", None):
+        raise ModelError(
+            f"{repository.key}: '{repository.name}' is already quantised. Name its 16-bit original, and set "
+            "model.quantization: nf4 if memory is short."
+        )
+    return config
+
+
+def _override(config: Any, overrides: dict[str, Any], path: str) -> None:
+    for key, value in overrides.items():
+        rope = getattr(config, "rope_parameters", None)
+        if key == "rope_theta" and isinstance(rope, dict) and key in rope:  # where transformers 4 kept it
+            rope[key] = value
+            continue
+        if key == "rope_scaling" and isinstance(rope, dict) and isinstance(value, dict):
+            rope.update({"rope_type" if name == "type" else name: item for name, item in value.items()})
+            continue
+        if not hasattr(config, key):
+            raise RecipeError(f"{path}.{key}: this model's config has no such key.{did_you_mean(key, vars(config))}")
+        current = getattr(config, key)
+        if isinstance(current, PreTrainedConfig) and isinstance(value, dict):
+            _override(current, value, f"{path}.{key}")
+            continue
+        try:
+            setattr(config, key, {**current, **value} if isinstance(current, dict) and value else value)
+        except Exception as error:
+            raise RecipeError(f"{path}.{key}: {' '.join(str(error).split())}") from None

@@ -1,0 +1,217 @@
+"""What each parameter starts as. A value depends on the seed and the parameter's name, never on the layout."""
+
+import copy
+import hashlib
+import math
+import re
+from functools import lru_cache
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+from llmft.errors import ModelError
+from llmft.model.adapters.lora import ADAPTER
+from llmft.model.adapters.saved_adapter import SavedAdapter
+from llmft.model.loading import quantizing
+from llmft.model.loading.base import Base
+from llmft.model.loading.hub import Repository
+from llmft.model.loading.meta_model import MetaModel, block_list, empty_transformer
+from llmft.shards import Box, Shard, overlap, shape_of, whole, within
+
+_ROWS_AT_ONCE = 4096
+
+
+def seed_of(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
+
+
+class InitialValues:
+    """Make this before the model is split: it notes the whole shapes."""
+
+    def __init__(
+        self,
+        base: Base,
+        meta: MetaModel,
+        seed: int,
+        lora: LoraConfig | None,
+        adapter: Repository | None,
+        new_token_ids: list[int],
+    ) -> None:
+        self._meta, self._seed, self._lora = meta, seed, lora
+        self._shapes = {name: tuple(p.shape) for name, p in meta.model.named_parameters(remove_duplicate=False)}
+        self._modules: dict[str, Any] = dict(meta.model.named_modules(remove_duplicate=False))
+        self._saved = SavedAdapter(adapter, meta) if adapter else None
+        self._stored: Any = meta.weights or _RandomWeights(base, seed)
+        self._new_token_ids = new_token_ids
+        tables = (meta.transformer.get_input_embeddings(), meta.transformer.get_output_embeddings())
+        in_tables = {parameter for table in tables if table is not None for parameter in table.parameters()}
+        self._tables = {
+            origin
+            for name, parameter in meta.model.named_parameters()
+            if parameter in in_tables
+            for origin in meta.origins.get(name, ())
+        }
+        self._mean_rows: dict[str, Tensor] = {}
+
+    @torch.no_grad()
+    def fill(self, shards: dict[str, Shard], device: torch.device) -> None:
+        """Read or compute this rank's pieces of every parameter, and load the buffers that the base saved."""
+        for name, shard in shards.items():
+            layer = self._modules[name.rpartition(".")[0]]
+            if isinstance(layer, quantizing.Nf4Linear) and not name.endswith(".bias"):
+                if name.endswith(".codes"):
+                    self._fill_quantized(layer, shard, shards[name.removesuffix("codes") + "scales"], device)
+                continue
+            for piece in shard.pieces:
+                piece.data.copy_(self._value(name, piece.box))
+        for name, buffer in self._meta.model.named_buffers():
+            if stored := next((origin for origin in self._meta.origins.get(name, ()) if origin in self._stored), None):
+                buffer.copy_(self._stored.read(stored))
+        self._stored.close()
+
+    def replaced_base_weights(self) -> set[str]:
+        """PEFT saves a frozen embedding with an adapter that grew or targeted it. Those that are not the base's."""
+        frozen = [name for name, parameter in self._meta.model.named_parameters() if not parameter.requires_grad]
+        replaced = set()
+        for name in frozen:
+            if self._saved and name in self._saved:
+                saved = self._saved.read(name)
+                own = self._from_base(self._meta.origins[name], whole(saved.shape), saved.shape)
+                replaced |= set() if torch.equal(saved, own.to(saved.dtype)) else {name}
+        return replaced
+
+    def _value(self, name: str, box: Box) -> Tensor:
+        if self._saved and name in self._saved:
+            return self._saved.read(name)[box]
+        if name in self._meta.origins:
+            return self._from_base(self._meta.origins[name], box, self._shapes[name])
+        return self._adapter(name)[box]
+
+    def _from_base(self, origin: tuple[str, ...], box: Box, shape: tuple[int, ...]) -> Tensor:
+        name = next(name for name in origin if name in self._stored)
+        if name not in self._tables or not self._new_token_ids:
+            return self._stored.read(name, box)
+        value = torch.empty(shape_of(box))
+        if stored := overlap(whole(self._stored.shapes[name]), box):
+            value[within(box, stored)] = self._stored.read(name, stored)
+        new_rows = sorted({*self._new_token_ids, *range(self._stored.shapes[name][0], shape[0])})
+        rows = [row - box[0].start for row in new_rows if box[0].start <= row < box[0].stop]
+        if rows:
+            value[rows] = self._mean_row(name)[box[1:]]
+        return value
+
+    def _mean_row(self, name: str) -> Tensor:
+        """A new token starts as the average old one, so that it takes almost no probability from the others."""
+        if name not in self._mean_rows:
+            rows, *rest = self._stored.shapes[name]
+            rows = min(rows, *self._new_token_ids)
+            boxes = [
+                (slice(i, min(i + _ROWS_AT_ONCE, rows)), *whole(tuple(rest))) for i in range(0, rows, _ROWS_AT_ONCE)
+            ]
+            self._mean_rows[name] = (
+                torch.stack([self._stored.read(name, b).double().sum(0) for b in boxes]).sum(0) / rows
+            )
+        return self._mean_rows[name].float()
+
+    def _base_weight(self, layer_name: str) -> Tensor:
+        """The whole weight under an adapter, as training sees it."""
+        layer = self._modules[f"{layer_name}.base_layer"]
+        if not isinstance(layer, quantizing.Nf4Linear):
+            name = f"{layer_name}.base_layer.weight"
+            return self._value(name, whole(self._shapes[name])).float()
+        rows, half = self._shapes[f"{layer_name}.base_layer.codes"]
+        weight = quantizing.decode(*quantizing.encode(self._rows_of(layer, whole((rows, half)))), layer.dtype)
+        weight = weight.view(rows * layer.rows_joined, -1).float()
+        return weight.T if layer.is_transposed else weight
+
+    def _adapter(self, name: str) -> Tensor:
+        match = re.fullmatch(rf"(.+)\.(\w+)\.{ADAPTER}(\.weight|\.bias)?", name)
+        if not match or not self._lora:
+            raise ModelError(f"{name} is neither in the base model's files nor part of an adapter.")
+        layer_name, part, suffix = match.groups()
+        layer, shape, method = self._modules[layer_name], self._shapes[name], self._lora.init_lora_weights
+        generator = torch.Generator().manual_seed(seed_of(self._seed, name))
+        if part == "trainable_tokens_delta":
+            table = f"{layer_name}.base_layer.weight"
+            rows = [(slice(i, i + 1), slice(0, shape[1])) for i in layer.token_indices[ADAPTER]]
+            return torch.cat([self._value(table, row) for row in rows])
+        if part == "lora_magnitude_vector":
+            return self._magnitude(layer_name, layer).view(shape)
+        if part.startswith("lora_embedding"):
+            return torch.zeros(shape) if part.endswith("A") and method else torch.randn(shape, generator=generator)
+        if method == "orthogonal" and suffix == ".weight":
+            return self._orthogonal(layer_name, part, shape, generator)
+        if part == "lora_B" and method:
+            return torch.zeros(shape)
+        if method == "gaussian":
+            return torch.randn(shape, generator=generator) / layer.r[ADAPTER]
+        bound = math.prod(shape[1:] or (layer.r[ADAPTER],)) ** -0.5  # nn.Linear's default, as in PEFT
+        return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+
+    def _orthogonal(self, layer_name: str, part: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        """A and B span the two halves of one orthogonal basis, so that both are random and their product is zero."""
+        rank = shape[0] if part == "lora_A" else shape[1]
+        shared = torch.Generator().manual_seed(seed_of(self._seed, layer_name))
+        basis = torch.linalg.qr(torch.randn(rank, rank, generator=shared)).Q
+        if part == "lora_A":
+            return basis[0::2].T @ torch.randn(rank // 2, shape[1], generator=generator) / 10
+        return torch.randn(shape[0], rank // 2, generator=generator) @ basis[1::2] / 10
+
+    def _magnitude(self, layer_name: str, layer: LoraLayer) -> Tensor:
+        """DoRA starts at the norm of each output's adapted weight."""
+        is_embedding = ADAPTER in layer.lora_embedding_A
+        pattern = (
+            f"{layer_name}.lora_embedding_{{}}.{ADAPTER}"
+            if is_embedding
+            else f"{layer_name}.lora_{{}}.{ADAPTER}.weight"
+        )
+        down, up = (self._adapter(pattern.format(side)) for side in "AB")
+        weight = self._base_weight(layer_name)
+        weight = weight.T if is_embedding or layer.fan_in_fan_out else weight
+        return (weight.flatten(1) + layer.scaling[ADAPTER] * up.flatten(1) @ down.flatten(1)).norm(dim=1)
+
+    def _rows_of(self, layer: quantizing.Nf4Linear, box: Box) -> Tensor:
+        """The weights behind a part of a layer's codes."""
+        joined = layer.rows_joined
+        rows = slice(box[0].start * joined, box[0].stop * joined)
+        columns = slice(box[1].start * 2 // joined, box[1].stop * 2 // joined)
+        part = self._stored.read(layer.origin[0], (columns, rows) if layer.is_transposed else (rows, columns))
+        return (part.T if layer.is_transposed else part).to(layer.dtype).reshape(shape_of(box)[0], -1)
+
+    def _fill_quantized(self, layer: quantizing.Nf4Linear, codes: Shard, scales: Shard, device: torch.device) -> None:
+        for code_piece, scale_piece in zip(codes.pieces, scales.pieces, strict=True):
+            encoded = quantizing.encode(self._rows_of(layer, code_piece.box).to(device))
+            code_piece.data.copy_(encoded[0])
+            scale_piece.data.copy_(encoded[1])
+
+
+class _RandomWeights:
+    """The architecture's own initialisation, for one block at a time."""
+
+    def __init__(self, base: Base, seed: int) -> None:
+        self._model, self._seed = empty_transformer(base.config, base.trust_remote_code), seed
+        self.shapes = {name: tuple(p.shape) for name, p in self._model.named_parameters()}
+        blocks = set(block_list(self._model))
+        self._blocks = [name for name, module in self._model.named_modules() if module in blocks]
+        self._initialised = lru_cache(maxsize=1)(self._initialise)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.shapes
+
+    def read(self, name: str, box: Box) -> Tensor:
+        owner = next((block for block in self._blocks if name.startswith(f"{block}.")), name.rpartition(".")[0])
+        return self._initialised(owner).get_parameter(name.removeprefix(f"{owner}.")).detach()[box]
+
+    def close(self) -> None:
+        self._initialised.cache_clear()
+
+    def _initialise(self, owner: str) -> nn.Module:
+        module = copy.deepcopy(self._model.get_submodule(owner)).to_empty(device="cpu")
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed_of(self._seed, owner))
+            for part in module.modules():  # the model's rules leave some layers at torch's defaults
+                getattr(part, "reset_parameters", lambda: None)()
+            return module.apply(self._model._init_weights)

@@ -1,0 +1,155 @@
+"""The model on the meta device, with its adapters: every shape and name, and no weights."""
+
+import copy
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from peft import LoraConfig
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from llmft import console
+from llmft.errors import ModelError
+from llmft.model.adapters.lora import add_adapters
+from llmft.model.loading.base import Base
+from llmft.model.loading.weights import BaseWeights
+
+_LARGER_THAN_ANY_BUFFER = 1 << 26  # elements
+
+
+@dataclass(frozen=True)
+class MetaModel:
+    model: nn.Module
+    """The PEFT model, or the transformers model for a full fine-tune. Its parameter names are the checkpoint's."""
+    transformer: PreTrainedModel
+    """The transformers model inside `model`."""
+    origins: dict[str, tuple[str, ...]]
+    """For each parameter or buffer that starts from the base: its names in the plain model (tied: several)."""
+    weights: BaseWeights | None
+
+
+class _LargeOnMeta(TorchFunctionMode):
+    """accelerate moves a parameter to meta only after it is allocated, and one layer's experts can exceed the host."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.empty, torch.zeros, torch.randn) and "out" not in kwargs:
+            on_meta = function(*args, **kwargs | {"device": "meta"})
+            if on_meta.numel() >= _LARGER_THAN_ANY_BUFFER:
+                return on_meta
+        return function(*args, **kwargs)
+
+
+def empty_transformer(
+    config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype = torch.float32, attention: str | None = None
+) -> PreTrainedModel:
+    """Parameters are on meta. Buffers are real, since those that are computed (rotary frequencies) are on no disk."""
+    try:
+        with init_empty_weights(include_buffers=False), _LargeOnMeta():
+            model = AutoModelForCausalLM.from_config(
+                copy.deepcopy(config), dtype=dtype, attn_implementation=attention, trust_remote_code=trust_remote_code
+            )
+    except ValueError as error:
+        if "Unrecognized configuration class" not in str(error):
+            raise ModelError(f"cannot build this {config.model_type} model: {error}") from error
+        raise ModelError(
+            f"model.pretrained_model_name_or_path: a {config.model_type} model is not a causal language model. "
+            "Name one that AutoModelForCausalLM loads."
+        ) from None
+    model.tie_weights()  # moving parameters to meta makes each one a new object
+    return model
+
+
+def build_meta_model(
+    base: Base,
+    lora: LoraConfig | None,
+    *,
+    vocab_size: int | None = None,
+    dtype: torch.dtype = torch.float32,
+    attention: str | None = None,
+    with_weights: bool = True,
+) -> MetaModel:
+    """Frozen parameters are `dtype`. `vocab_size` grows the embedding and the head, and never shrinks them."""
+    transformer = empty_transformer(base.config, base.trust_remote_code, dtype, attention)
+    weights = BaseWeights(base.files, transformer) if with_weights and base.pretrained else None
+    if weights:
+        _untie_if_stored_apart(transformer, weights)
+        _check_shapes(transformer, weights, base.name)
+    _keep_fragile_modules_in_fp32(transformer, dtype)
+    if vocab_size and vocab_size > transformer.get_input_embeddings().weight.shape[0]:
+        _grow_vocabulary(transformer, vocab_size)
+
+    plain = transformer.state_dict(keep_vars=True)
+    aliases = defaultdict(list)
+    for name, tensor in plain.items():
+        aliases[id(tensor)].append(name)
+    model = add_adapters(transformer, lora) if lora else transformer
+
+    origins = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        # PEFT copies modules_to_save, so those are found by name rather than by identity.
+        copied = re.sub(r"^base_model\.model\.|\.modules_to_save\.default|\.base_layer", "", name)
+        if names := aliases.get(id(tensor)) or (copied in plain and aliases[id(plain[copied])]):
+            origins[name] = tuple(names)
+    return MetaModel(model, transformer, origins, weights)
+
+
+def block_list(transformer: PreTrainedModel) -> nn.ModuleList:
+    """The decoder's blocks: the list that holds the most parameters."""
+    lists = [module for module in transformer.modules() if isinstance(module, nn.ModuleList)]
+    in_decoder = [module for module in transformer.get_decoder().modules() if isinstance(module, nn.ModuleList)]
+    return max(in_decoder or lists, key=lambda m: sum(p.numel() for p in m.parameters()), default=nn.ModuleList())
+
+
+def decoder_of(transformer: PreTrainedModel) -> nn.Module:
+    """The module that runs the blocks. `get_decoder()` gives the whole model for some families."""
+    blocks = block_list(transformer)
+    return next((module for module in transformer.modules() if blocks in module.children()), transformer.get_decoder())
+
+
+def _untie_if_stored_apart(model: PreTrainedModel, weights: BaseWeights) -> None:
+    """As transformers does when the config says tied and the file has two different tensors."""
+    head = model.get_output_embeddings()
+    names = [n for n, p in model.named_parameters(remove_duplicate=False) if head and p is head.weight and n in weights]
+    if len(names) == 2:
+        rows, width = weights.shapes[names[0]]
+        sample = (slice(0, min(rows, 512)), slice(0, width))
+        if not torch.equal(weights.read(names[0], sample), weights.read(names[1], sample)):
+            console.notice(f"the config ties {' and '.join(names)}, but the stored tensors differ; they stay apart")
+            head.weight = nn.Parameter(torch.empty_like(head.weight))
+            model.config.tie_word_embeddings = False
+
+
+def _check_shapes(model: PreTrainedModel, weights: BaseWeights, name: str) -> None:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    found = {id(parameter) for key, parameter in parameters.items() if key in weights}
+    if missing := [key for key, parameter in parameters.items() if id(parameter) not in found]:
+        raise ModelError(
+            f"the files of '{name}' lack {len(missing)} of the model's weights, such as {missing[0]}. "
+            "Check that the download is whole, and that model.config_overrides adds no layers."
+        )
+    for key, parameter in parameters.items():
+        if key in weights and weights.shapes[key] != tuple(parameter.shape):
+            raise ModelError(
+                f"{key} is {weights.shapes[key]} in the files of '{name}', but {tuple(parameter.shape)} by its config. "
+                "model.config_overrides cannot change the shape of pretrained weights."
+            )
+
+
+def _keep_fragile_modules_in_fp32(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    patterns = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype == torch.float16:
+        patterns += getattr(model, "_keep_in_fp32_modules", None) or ()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns):
+            tensor.data = tensor.data.float()
+
+
+def _grow_vocabulary(model: PreTrainedModel, size: int) -> None:
+    with torch.device("meta"):
+        model.resize_token_embeddings(size, mean_resizing=False)

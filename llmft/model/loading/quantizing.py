@@ -1,0 +1,114 @@
+"""A frozen base in 4 bits (QLoRA), with bitsandbytes' NF4 kernels.
+
+A layer is two integer matrices with one row per row of its weight, so FSDP and tensor parallelism split them like any
+weight, and each rank quantises just its own part. The bits equal those of quantising the whole matrix.
+"""
+
+import importlib.util
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from llmft.device import working_dtype
+from llmft.errors import RecipeError
+from llmft.model.loading.meta_model import MetaModel
+
+BLOCK = 64
+
+
+class Nf4Linear(nn.Module):
+    is_plain_linear = True
+
+    def __init__(self, layer: nn.Module, origin: tuple[str, ...]) -> None:
+        super().__init__()
+        weight: Any = layer.weight
+        self.origin, self.dtype, self.is_transposed = origin, weight.dtype, isinstance(layer, Conv1D)
+        outputs, inputs = reversed(weight.shape) if self.is_transposed else weight.shape
+        self.rows_joined = BLOCK // math.gcd(inputs, BLOCK)
+        """Rows that are stored as one, so that no block of 64 straddles two ranks. 1 in any real model."""
+        rows, columns = outputs // self.rows_joined, inputs * self.rows_joined
+        self.codes = nn.Parameter(torch.empty(rows, columns // 2, dtype=torch.uint8, device="meta"), False)
+        # fp32 bits in an integer type, which mixed precision leaves alone.
+        self.scales = nn.Parameter(torch.empty(rows, columns // BLOCK, dtype=torch.int32, device="meta"), False)
+        self.bias = layer.bias
+
+    @property
+    def weight(self) -> Tensor:
+        """Decoded, in the orientation of the layer that this replaces."""
+        return self.decoded().T if self.is_transposed else self.decoded()
+
+    def decoded(self) -> Tensor:
+        rows, columns = self.codes.shape[0] * self.rows_joined, self.codes.shape[1] * 2 // self.rows_joined
+        return decode(self.codes, self.scales, self.dtype).view(rows, columns)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1]).to(working_dtype(x))
+        outputs = self.codes.shape[0] * self.rows_joined
+        output = _nf4_matmul(rows, self.codes, self.scales, self.dtype, outputs, True).view(*x.shape[:-1], outputs)
+        return output if self.bias is None else output + self.bias.to(output.dtype)
+
+
+@torch.library.custom_op("llmft::nf4_matmul", mutates_args=())
+def _nf4_matmul(x: Tensor, codes: Tensor, scales: Tensor, dtype: torch.dtype, rows: int, transposes: bool) -> Tensor:
+    """`x` times the weight of so many `rows`, or its transpose.
+
+    As an operator it stays inside a compiled block's graph, and backward decodes the weight again, not keeping it.
+    """
+    weight = decode(codes, scales, dtype).view(rows, -1).to(x.dtype)
+    return x @ (weight.T if transposes else weight)
+
+
+@_nf4_matmul.register_fake
+def _(x: Tensor, codes: Tensor, scales: Tensor, dtype: torch.dtype, rows: int, transposes: bool) -> Tensor:
+    return x.new_empty(x.shape[0], rows if transposes else 2 * codes.numel() // rows)
+
+
+def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, codes, scales, ctx.dtype, ctx.rows, ctx.transposes = inputs
+    ctx.save_for_backward(codes, scales)
+
+
+def _input_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    codes, scales = ctx.saved_tensors
+    return _nf4_matmul(grad, codes, scales, ctx.dtype, ctx.rows, not ctx.transposes), None, None, None, None, None
+
+
+_nf4_matmul.register_autograd(_input_gradient, setup_context=_save_weight)
+
+
+def encode(weight: Tensor) -> tuple[Tensor, Tensor]:
+    from bitsandbytes.functional import quantize_4bit
+
+    codes, state = quantize_4bit(weight.contiguous(), blocksize=BLOCK, quant_type="nf4")
+    return codes.view(len(weight), -1), state.absmax.view(torch.int32).view(len(weight), -1)
+
+
+def decode(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    from bitsandbytes.functional import QuantState, dequantize_4bit
+
+    shape = torch.Size((codes.shape[0], codes.shape[1] * 2))
+    absmax = scales.detach().view(torch.float32).flatten()
+    state = QuantState(absmax, shape, blocksize=BLOCK, quant_type="nf4", dtype=dtype)
+    return dequantize_4bit(codes.detach().view(-1, 1), state).view(shape)
+
+
+def quantize_layers(meta: MetaModel) -> list[str]:
+    """Replace every frozen linear layer but the head, on meta. Returns notices."""
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise RecipeError(
+            "model.quantization needs bitsandbytes. Install llmft's `qlora` extra: pip install '.[qlora]'"
+        )
+    head = set(meta.transformer.get_output_embeddings().modules())
+    for name, layer in list(meta.model.named_modules()):
+        origin = meta.origins.get(f"{name}.weight")
+        if type(layer) not in (nn.Linear, Conv1D) or not origin or len(origin) > 1 or layer in head:
+            continue
+        weight: Any = layer.weight
+        if not weight.requires_grad and weight.numel() % BLOCK == 0:
+            meta.model.set_submodule(name, Nf4Linear(layer, origin))
+    if any(parameter.ndim > 2 and "expert" in name for name, parameter in meta.model.named_parameters()):
+        return ["model.quantization covers linear layers only; this model's fused experts keep their full size"]
+    return []

@@ -1,0 +1,1 @@
+"""A tiny random copy of the model, to try shortcuts and layouts on before any weights load."""

@@ -1,0 +1,145 @@
+"""Writes a tiny random copy of a recipe's model, an adapter for it and a few rows of data."""
+
+import json
+import random
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import get_peft_model
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedConfig, PreTrainedTokenizerFast
+
+from llmft.config.loading import recipe_from_keys
+from llmft.config.recipe import Recipe
+from llmft.errors import ModelError
+from llmft.model.adapters.lora import add_adapters, lora_config
+from llmft.model.loading.base import Base
+from llmft.model.loading.meta_model import empty_transformer
+from llmft.model.probing.shrinking import random_model, small_configs
+from llmft.topology import Degrees
+from llmft.verify import reference
+from llmft.verify.reference import Row
+
+STEPS = 3
+_WORDS = 32
+_EOS = 2
+_LAYOUT_KEYS = {
+    "fsdp_config",
+    "tp_config",
+    "pp_config",
+    "activation_checkpointing",
+    "compile",
+    "kernels",
+    "share_prefixes",
+    "objective",
+}
+
+
+def make_rows(degrees: Degrees) -> list[list[Row]]:
+    """Uneven lengths, a shared prefix, and a step size that the ranks do not divide."""
+    rng = random.Random(0)
+
+    def words(fewest: int, most: int) -> list[int]:
+        return [rng.randrange(_EOS + 1, _WORDS) for _ in range(rng.randint(fewest, most))]
+
+    prefix = words(12, 12)
+
+    def row() -> Row:
+        return Row(prefix * rng.randint(0, 1) + words(2, 6), [*words(2, 14), _EOS], [*words(2, 14), _EOS])
+
+    return [[row() for _ in range(2 * degrees.data + 3)] for _ in range(STEPS)]
+
+
+def write_files(recipe: Recipe, degrees: Degrees, folder: Path) -> None:
+    base = Base.find(recipe.model)
+    model = _tiny_model(base, degrees, unit=64 if recipe.model.quantization else 16)
+    model.save_pretrained(folder / "model")
+    backend = Tokenizer(models.WordLevel({f"w{i}.": i for i in range(_WORDS)}, "w0."))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=f"w{_EOS}.").save_pretrained(folder / "tokenizer")
+
+    if lora := lora_config(recipe.model):
+        add_adapters(
+            empty_transformer(base.config, base.trust_remote_code), lora
+        )  # names are checked on the real model
+        lora.lora_dropout, lora.init_lora_weights = 0.0, True
+        lora.layers_to_transform = lora.layers_pattern = lora.layer_replication = None
+        if isinstance(lora.trainable_token_indices, dict):
+            lora.trainable_token_indices = {table: [3, 5] for table in lora.trainable_token_indices}
+        elif lora.trainable_token_indices:
+            lora.trainable_token_indices = [3, 5]
+        adapted = get_peft_model(model, lora)
+        with torch.no_grad():  # with B at zero, A would have no gradient to get wrong in the first step
+            for name, parameter in adapted.named_parameters():
+                if ".lora_B." in name:
+                    parameter.normal_(
+                        std=0.2 * lora.r**0.5 / lora.lora_alpha, generator=torch.Generator().manual_seed(0)
+                    )
+        adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
+
+    def text(ids: list[int]) -> str:
+        return " ".join(f"w{i}." for i in ids if i != _EOS)
+
+    with open(folder / "rows.jsonl", "w") as file:
+        for row in (row for rows in make_rows(degrees) for row in rows):
+            pair = {"chosen": text(row.answer), "rejected": text(row.rejected)}
+            answers = pair if recipe.objective.name == "dpo" else {"response": text(row.answer)}
+            print(json.dumps({"prompt": text(row.prompt), **answers}), file=file)
+
+
+def tiny_recipe(recipe: Recipe, degrees: Degrees, folder: Path) -> Recipe:
+    """The recipe's layout and objective; the rest is fixed, in fp32 with no dropout, so that results can be equal."""
+    keys: dict[str, Any] = recipe.model_dump(mode="json", include=_LAYOUT_KEYS, exclude_unset=True)
+    if keys.get("fsdp_config") and isinstance(keys["fsdp_config"].get("mixed_precision"), dict):
+        del keys["fsdp_config"]["mixed_precision"]
+    model = {
+        "pretrained_model_name_or_path": str(folder / "model"),
+        "pretrained_lora_id_or_path": str(folder / "adapter") if recipe.model.uses_lora else None,
+        "quantization": recipe.model.quantization,
+        "trust_remote_code": recipe.model.trust_remote_code,
+    }
+    return recipe_from_keys(
+        {
+            **keys,
+            "model": model,
+            "tokenizer": {"name": str(folder / "tokenizer")},
+            "train_loader": {"dataset": {"path": str(folder / "rows.jsonl"), "shuffle": False}},
+            "max_seq_len": 40,
+            "max_duration": f"{STEPS}ba",
+            "global_train_batch_size": len(make_rows(degrees)[0]),
+            "device_train_microbatch_size": 1,
+            "precision": "fp32",
+            "optimizer": {"lr": reference.LR, "eps": reference.EPS},
+            "algorithms": {"gradient_clipping": {"clipping_threshold": reference.CLIP}},
+            "save_folder": str(folder / "run"),
+        }
+    )
+
+
+def _tiny_model(base: Base, degrees: Degrees, unit: int) -> Any:
+    """Deep enough for two blocks a stage, and for one block of each kind."""
+    kinds = getattr(base.config.get_text_config(), "layer_types", None) or [None]
+    layers = max(2 * degrees.pipeline, *(kinds.index(kind) + 1 for kind in kinds))
+    layers += bool(getattr(base.config.get_text_config(), "num_kv_shared_layers", 0))  # one that reuses keys
+    problem = ""
+    for depth in (layers, None):
+        for config in small_configs(base.config, degrees.tensor, depth, unit):
+            try:
+                _switch_off_dropout(config)
+                config = type(config).from_dict(config.to_dict())  # it must also load again
+                model = random_model(config, base.trust_remote_code)
+                model(input_ids=torch.arange(3, 20)[None], use_cache=False)
+                return model
+            except Exception as error:  # the next config is less shrunk
+                problem = problem or str(error).partition("\n")[0]
+    raise ModelError(f"a {base.config.model_type} model cannot be shrunk, so it cannot be verified here ({problem}).")
+
+
+def _switch_off_dropout(config: PreTrainedConfig) -> None:
+    for key, value in list(vars(config).items()):
+        if isinstance(value, PreTrainedConfig):
+            _switch_off_dropout(value)
+        elif isinstance(value, float) and re.search("drop|jitter", key):
+            setattr(config, key, 0.0)

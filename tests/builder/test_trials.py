@@ -1,0 +1,109 @@
+"""A shortcut is used exactly where it gives the model's own results."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from llmft.examples import Tokens
+from llmft.microbatch import PackingRules
+from llmft.model.forward.head import LogitTransform
+from llmft.model.forward.scorer import Scorer
+from llmft.model.forward.speedups import replace_forwards
+from llmft.model.kernels import Kernels
+from llmft.model.loading.base import Base
+from llmft.model.loading.hub import Repository
+from llmft.model.probing.tiny_model import TinyModel, prove_shortcuts
+from llmft.packing import pack
+from tests.support.models import tiny_config
+
+LLAMA4 = {"head_dim": 8, "attention_chunk_size": 6, "num_local_experts": 2, "intermediate_size_mlp": 48}
+LLAMA4 |= {"num_hidden_layers": 4}
+
+
+def prove(config):
+    base = Base(Repository("unused", "model"), config, trust_remote_code=False, pretrained=False)
+    return prove_shortcuts(base, TinyModel.of(base))
+
+
+def sequences():
+    rng = np.random.default_rng(1)
+    stem, other = rng.integers(4, 200, 20), rng.integers(4, 200, 31)
+    rows = [np.concatenate([stem, other[:9]]), np.concatenate([stem, other[3:7]]), other]
+    return [Tokens(row.astype(np.int32), np.arange(len(row)) % 3 == 1) for row in rows]
+
+
+def models(config, attention):
+    torch.manual_seed(0)
+    plain = AutoModelForCausalLM.from_config(config.__class__.from_dict(config.to_dict()), attn_implementation="eager")
+    fast = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    fast.load_state_dict(plain.state_dict())
+    return plain.eval(), fast.eval()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "packs"),
+    [
+        ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.7}, True),
+        ("cohere", {"logit_scale": 0.3}, True),
+        ("gemma3_text", {"head_dim": 8, "sliding_window": 5, "num_hidden_layers": 6}, True),
+        ("gpt_oss", {"head_dim": 8, "sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2}, True),
+        (
+            "llama4_text",
+            LLAMA4,
+            False,
+        ),  # it scales queries by their place in the row
+        ("llama4_text", {**LLAMA4, "attn_temperature_tuning": False}, True),
+        ("phi3", {}, True),
+        ("gpt_neox", {}, True),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
+        ("mamba", {"state_size": 4}, False),
+    ],
+)
+def test_other_families_keep_their_own_log_probabilities_and_gradients(family, settings, packs):
+    config = tiny_config(family, **settings)
+    shortcuts, notices = prove(config)
+    assert (shortcuts.packs, bool(notices)) == (packs, not packs)
+    assert shortcuts.head is not None
+    plain, fast = models(config, shortcuts.attention)
+    microbatch = pack(
+        [(sequence,) for sequence in sequences()], range(3), PackingRules(packed=packs, length_multiple=8)
+    )
+    replace_forwards(fast, shortcuts, Kernels(), is_compiled=False)
+    found = Scorer(fast, fast, shortcuts, Kernels())(microbatch).log_probs[microbatch.target_prediction]
+    expected = []
+    for sequence in sequences():
+        ids = torch.tensor(sequence.ids).long()
+        log_probs = plain(input_ids=ids[None], use_cache=False).logits[0, :-1].log_softmax(-1)
+        expected.append(log_probs.gather(1, ids[1:, None])[sequence.is_target[1:], 0])
+    torch.testing.assert_close(found, torch.cat(expected))
+    found.mean().backward()
+    torch.cat(expected).mean().backward()
+    torch.testing.assert_close(*({name: p.grad for name, p in model.named_parameters()} for model in (fast, plain)))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral", "qwen3", "gpt2", "deepseek_v3"])
+def test_a_full_size_config_is_shrunk_and_keeps_every_shortcut(family):
+    config = AutoConfig.for_model(family)
+    shortcuts, notices = prove(config)
+    assert (shortcuts.packs, notices) == (True, [])
+    assert shortcuts.head == LogitTransform(config.vocab_size, cap=30.0 if family == "gemma2" else None)
+
+
+def test_a_head_that_is_more_than_a_scale_and_a_cap_falls_back_and_says_so():
+    shortcuts, notices = prove(tiny_config("bert", is_decoder=True, pad_token_id=0))
+    assert shortcuts.head is None
+    assert any("full logits" in notice for notice in notices)
+
+
+def test_changing_one_packed_example_leaves_the_other_bit_for_bit():
+    shortcuts, _ = prove(tiny_config())
+    _, model = models(tiny_config(), shortcuts.attention)
+    first, _, second = sequences()
+
+    def scores_of_second(first):
+        microbatch = pack([(first,), (second,)], range(2), PackingRules(shares_prefixes=False))
+        log_probs = Scorer(model, model, shortcuts, Kernels())(microbatch).log_probs[microbatch.target_prediction]
+        return log_probs[microbatch.target_sequence == 1]
+
+    assert torch.equal(scores_of_second(first), scores_of_second(Tokens(first.ids + 1, first.is_target)))
