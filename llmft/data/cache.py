@@ -20,7 +20,7 @@ from llmft.errors import StorageError
 
 @contextmanager
 def cache_folder() -> Iterator[Path]:
-    """Any `OSError` in the block is reported as the cache's."""
+    """Yields the token cache's folder. Any `OSError` in the block is reported as a failure to write the cache."""
     folder = Path(os.environ.get("LLMFT_CACHE") or "~/.cache/llmft").expanduser() / "data"
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -38,7 +38,7 @@ def cache_key(inputs: Any) -> str:
 
 @functools.cache
 def _code_digest() -> str:
-    """Of the code that does the work, so that an upgrade never meets an old entry."""
+    """A digest of the code that tokenises, so that an upgrade never reuses an entry that older code wrote."""
     digest = hashlib.sha256(f"{version('transformers')} {version('tokenizers')}".encode())
     for module in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(module.read_bytes())
@@ -46,7 +46,11 @@ def _code_digest() -> str:
 
 
 def fill_once(entry: Path, write: Callable[[Path], None]) -> dict[str, Any]:
-    """The entry's description. Unless it is there and whole, `write` first fills a folder that then becomes it."""
+    """Returns the description of the cache entry `entry`, creating the entry first if it is missing or incomplete.
+
+    `write` fills a temporary folder, which is then renamed, so no reader sees half an entry. Only the process that
+    holds the lock writes; the others wait for it and then find the entry there.
+    """
     if description := read_description(entry):
         return description
     with FileLock(entry.with_suffix(".lock")):

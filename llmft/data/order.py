@@ -22,10 +22,16 @@ class Position:
 
 @dataclass(frozen=True, eq=False)
 class StepOrder:
-    """Steps count from 0 here. A resumed run passes the step and position that it continues from."""
+    """Maps each step, counted from 0, to the indices of its examples.
+
+    A resumed run sets `first_step` and `start` to the step and the position that it continues from. The position is not
+    derived from the step, because the batch size may have changed since the run began.
+    """
 
     lengths: NDArray[np.int64]
+    """The number of tokens in each example."""
     step_size: int
+    """The number of examples in a step, over all ranks. An epoch's last step may have fewer."""
     epoch_size: int
     """The examples used in an epoch, after `drop_last` and `train_subset_num_batches`."""
     seed: int | None
@@ -56,12 +62,18 @@ class StepOrder:
         return math.ceil(self.epoch_size / self.step_size)
 
     def position(self, step: int) -> Position:
-        """Where the run stands after `step` steps."""
-        into_first = step - self.first_step
-        in_first = max(math.ceil((self.epoch_size - self.start.offset) / self.step_size), 0)
-        if into_first < in_first:
-            return Position(self.start.epoch, self.start.offset + into_first * self.step_size)
-        epochs, steps = divmod(into_first - in_first, self.steps_per_epoch)
+        """Where the run stands after `step` steps. A step never spans two epochs.
+
+        With 10 examples and 4 in a step, an epoch has steps of 4, 4 and 2 examples:
+
+        >>> order = StepOrder(np.ones(10), step_size=4, epoch_size=10, seed=None)
+        >>> order.position(2), order.position(3)
+        (Position(epoch=0, offset=8), Position(epoch=1, offset=0))
+        """
+        steps_taken = step - self.first_step
+        if steps_taken < self._steps_left_in_start_epoch:
+            return Position(self.start.epoch, self.start.offset + steps_taken * self.step_size)
+        epochs, steps = divmod(steps_taken - self._steps_left_in_start_epoch, self.steps_per_epoch)
         return Position(self.start.epoch + 1 + epochs, steps * self.step_size)
 
     def indices(self, step: int) -> NDArray[np.int64]:
@@ -77,18 +89,26 @@ class StepOrder:
             return math.floor(round(duration.amount * total_steps, 6))
         epoch, offset = (int(duration.amount), 0) if duration.unit == "ep" else self._reached_at(duration)
         if epoch <= self.start.epoch and self.first_step:
-            passed = (self.start.epoch - epoch) * self.steps_per_epoch
-            return max(self.first_step - passed + math.ceil((offset - self.start.offset) / self.step_size), 0)
-        in_first = max(math.ceil((self.epoch_size - self.start.offset) / self.step_size), 0)
-        whole_epochs = (epoch - self.start.epoch - 1) * self.steps_per_epoch
-        return self.first_step + in_first + whole_epochs + math.ceil(offset / self.step_size)
+            # A resumed run may already be past that point, so count from where it resumed, backwards if need be.
+            steps_back = (self.start.epoch - epoch) * self.steps_per_epoch
+            steps_within_epoch = math.ceil((offset - self.start.offset) / self.step_size)
+            return max(self.first_step - steps_back + steps_within_epoch, 0)
+        end_of_start_epoch = self.first_step + self._steps_left_in_start_epoch
+        steps_in_whole_epochs = (epoch - self.start.epoch - 1) * self.steps_per_epoch
+        return end_of_start_epoch + steps_in_whole_epochs + math.ceil(offset / self.step_size)
+
+    @property
+    def _steps_left_in_start_epoch(self) -> int:
+        return max(math.ceil((self.epoch_size - self.start.offset) / self.step_size), 0)
 
     def _reached_at(self, duration: Duration) -> tuple[int, int]:
+        """The epoch and the offset at which a duration in samples or tokens is reached."""
         if duration.unit == "sp":
             return divmod(int(duration.amount), self.epoch_size)
         epoch, tokens = 0, int(duration.amount)
         while tokens > 0:
-            seen = np.cumsum(self.lengths[_permutation(len(self.lengths), self.seed, epoch)[: self.epoch_size]])
+            order = _permutation(len(self.lengths), self.seed, epoch)[: self.epoch_size]
+            seen = np.cumsum(self.lengths[order])
             if tokens <= seen[-1]:
                 return epoch, int(np.searchsorted(seen, tokens)) + 1
             epoch, tokens = epoch + 1, tokens - int(seen[-1])

@@ -26,11 +26,11 @@ def encode_prompt(tokenizer: HfTokenizer, prompt_format: dict[str, Any], message
 
 
 def encode_plain(tokenizer: HfTokenizer, texts: list[str]) -> list[list[int]]:
-    """With the tokenizer's BOS, once, and without an EOS of its adding: more text follows."""
-    bos, is_closing = tokenizer.bos_token_id, appends_eos(tokenizer)
+    """Tokenises texts that more text will follow, so it drops an EOS that the tokenizer appends, and a doubled BOS."""
+    bos, ends_with_eos = tokenizer.bos_token_id, appends_eos(tokenizer)
     encoded = []
     for ids in tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"] if texts else ():
-        ids = ids[:-1] if is_closing else ids
+        ids = ids[:-1] if ends_with_eos else ids
         encoded.append(ids[1:] if ids[:2] == [bos, bos] else ids)
     return encoded
 

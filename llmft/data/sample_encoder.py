@@ -1,4 +1,4 @@
-"""From samples to ids and targets, a batch at a time, and no longer than `max_seq_len`."""
+"""Turns samples into token ids and a mask of their targets, a batch at a time, within `max_seq_len`."""
 
 import bisect
 import re
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,27 +26,44 @@ from llmft.examples import Example, Tokens
 RenderedSample = Rendered | Completion | Document
 """A sample as the text that the tokenizer gets."""
 
-_Span = tuple[int, int, bool]
-"""An answer's first token, the token after its last, and whether it is learned."""
+
+class _Span(NamedTuple):
+    """An answer's place among the tokens, as `ids[start:end]`."""
+
+    start: int
+    end: int
+    is_learned: bool
+
+
+_Tokenized = tuple[list[int], list[_Span]]
+"""A sample's token ids, and the answers among them."""
 
 
 @dataclass
 class Encoder:
+    """Renders samples one by one, then tokenises them in batches.
+
+    A `place` says where a row came from, as in `train.jsonl, line 7`. A row's `sides` are its samples: one for
+    supervised fine-tuning, or the chosen and the rejected one for a preference pair.
+    """
+
     tokenizer: HfTokenizer
     dataset: Dataset
     max_seq_len: int
     tally: Tally
     day: date | None = None
     kinds: Counter[str] = field(default_factory=Counter)
+    """How many of the kept samples are in each prompt format: chat, alpaca, plain or text."""
     stop_token_ids: set[int] = field(default_factory=set)
+    """The tokens that ended an answer, at which generation should stop."""
 
     def format(self, sample: Sample, place: str) -> RenderedSample:
-        """Raises `BadRow`."""
+        """Applies the chat template to a conversation; other samples are text already. Raises `BadRow`."""
         if not isinstance(sample, Conversation):
             return sample
         rendered = self._finder.find(sample)
         notes = set(rendered.notes)
-        if any(self._special.search(message["content"]) for message in sample.messages):
+        if any(self._special_token_pattern.search(message["content"]) for message in sample.messages):
             if getattr(self.tokenizer, "sanitize_control_tokens", False):
                 raise BadRow(
                     "a message spells out a special token, which this tokenizer would escape. Remove it, or set "
@@ -59,19 +77,19 @@ class Encoder:
         return rendered
 
     def encode(self, batch: list[tuple[str, tuple[RenderedSample, ...]]]) -> Iterator[tuple[str, Example | BadRow]]:
-        """The examples that are kept, with their places."""
+        """Yields each row's place with its example or its fault. A row that is dropped is only counted."""
         samples = [sample for _, sides in batch for sample in sides]
-        chats = self._chats([sample for sample in samples if isinstance(sample, Rendered)])
-        completions = self._completions([sample for sample in samples if isinstance(sample, Completion)])
-        documents = self._documents([sample for sample in samples if isinstance(sample, Document)])
+        chats = self._tokenize_chats([sample for sample in samples if isinstance(sample, Rendered)])
+        completions = self._tokenize_completions([sample for sample in samples if isinstance(sample, Completion)])
+        documents = self._tokenize_documents([sample for sample in samples if isinstance(sample, Document)])
         by_kind = {Rendered: chats, Completion: completions, Document: documents}
         for place, sides in batch:
             encoded = [next(by_kind[type(sample)]) for sample in sides]
             example = tuple(self._with_targets(ids, answers) for ids, answers in encoded)
             if len(encoded) == 2 and not _share_their_prompt(encoded):
                 yield place, BadRow("the chat template renders the prompt differently for chosen and for rejected.")
-            elif kept := self._fitted(example, place):
-                self._record(sides)
+            elif kept := self._truncate_or_drop(example, place):
+                self._record_format(sides)
                 yield place, kept
 
     @cached_property
@@ -79,7 +97,7 @@ class Encoder:
         return AnswerFinder(Template(self.tokenizer, self.day))
 
     @cached_property
-    def _special(self) -> re.Pattern[str]:
+    def _special_token_pattern(self) -> re.Pattern[str]:
         tokens = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
@@ -87,63 +105,73 @@ class Encoder:
     def _eos(self) -> int:
         return int(self.tokenizer.eos_token_id)
 
-    def _chats(self, samples: list[Rendered]) -> Iterator[tuple[list[int], list[_Span]]]:
+    def _tokenize_chats(self, samples: list[Rendered]) -> Iterator[_Tokenized]:
         encoded = self._tokenize([sample.text for sample in samples])
-        control = set(self._finder.template.tokens.values())
+        control_ids = set(self._finder.template.tokens.values())
         for index, sample in enumerate(samples):
             ids = encoded["input_ids"][index]
             offsets = encoded.encodings[index].offsets if self.tokenizer.is_fast else None
             spans = []
             for answer in sample.answers:
                 if offsets is None:
-                    first, last = self._span_without_offsets(ids, sample.text, answer.start, answer.end)
+                    start, end = self._span_without_offsets(ids, sample.text, answer.start, answer.end)
                 else:
-                    # A token that straddles an edge holds part of the answer, unless it only swallowed a space.
-                    first = bisect.bisect_right(offsets, answer.start, key=lambda offset: offset[1])
-                    last = bisect.bisect_left(offsets, answer.end, key=lambda offset: offset[0])
-                    if first < last and ids[first] in control and offsets[first][0] < answer.start:
-                        first += bool(sample.text[offsets[first][0] : answer.start].strip())
-                spans.append((first, last, answer.is_learned))
+                    # A token that straddles an edge of the answer holds part of it, and so belongs to it.
+                    start = bisect.bisect_right(offsets, answer.start, key=lambda offset: offset[1])
+                    end = bisect.bisect_left(offsets, answer.end, key=lambda offset: offset[0])
+                    # The exception is a control token of the prompt that only absorbed the answer's leading space.
+                    if start < end and ids[start] in control_ids and offsets[start][0] < answer.start:
+                        part_in_prompt = sample.text[offsets[start][0] : answer.start]
+                        if part_in_prompt.strip():
+                            start += 1
+                spans.append(_Span(start, end, answer.is_learned))
             yield ids, spans
 
     def _span_without_offsets(self, ids: list[int], text: str, start: int, end: int) -> tuple[int, int]:
+        """Finds the tokens of `text[start:end]` by tokenising prefixes, since a slow tokenizer has no offsets."""
         before, through = self._tokenize([text[:start], text[:end]])["input_ids"]
         shared = shared_length(through, ids)
-        return shared_length(before, ids), shared + (shared < len(through))
+        ends_inside_a_token = shared < len(through)
+        return shared_length(before, ids), shared + 1 if ends_inside_a_token else shared
 
-    def _completions(self, samples: list[Completion]) -> Iterator[tuple[list[int], list[_Span]]]:
+    def _tokenize_completions(self, samples: list[Completion]) -> Iterator[_Tokenized]:
         if appends_eos(self.tokenizer):
             self.tally.tell("the tokenizer ends every text with EOS; that is left off prompts, so do the same later")
         prompts = encode_plain(self.tokenizer, [sample.prompt for sample in samples])
         responses = self._tokenize([sample.response for sample in samples])["input_ids"]
         for prompt, response in zip(prompts, responses, strict=True):
-            ids = prompt + self._closed(response)
-            yield ids, [(len(prompt), len(ids), True)]
+            ids = prompt + self._with_eos(response)
+            yield ids, [_Span(len(prompt), len(ids), is_learned=True)]
 
-    def _documents(self, samples: list[Document]) -> Iterator[tuple[list[int], list[_Span]]]:
-        for ids in map(self._closed, encode_plain(self.tokenizer, [sample.text for sample in samples])):
-            yield ids, [(0, len(ids), True)]
+    def _tokenize_documents(self, samples: list[Document]) -> Iterator[_Tokenized]:
+        for ids in map(self._with_eos, encode_plain(self.tokenizer, [sample.text for sample in samples])):
+            yield ids, [_Span(0, len(ids), is_learned=True)]
 
     def _tokenize(self, texts: list[str]) -> HfTokenizer:
         return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
 
-    def _closed(self, ids: list[int]) -> list[int]:
+    def _with_eos(self, ids: list[int]) -> list[int]:
         return ids if ids[-1:] == [self._eos] else [*ids, self._eos]
 
     def _with_targets(self, ids: list[int], answers: list[_Span]) -> Tokens:
         is_target = np.zeros(len(ids), np.bool_)
-        learned = [(first, last) for first, last, is_learned in answers if is_learned]
-        for first, last in learned[-1:] if self.dataset.target_responses == "last" else learned:
-            is_target[first:last] = True
+        learned = [answer for answer in answers if answer.is_learned]
+        if self.dataset.target_responses == "last":
+            learned = learned[-1:]
+        for answer in learned:
+            is_target[answer.start : answer.end] = True
         if (policy := self.dataset.target_prompts) != "none":
-            shortest, start = int(policy.partition(">=")[2] or 0), 0
-            for first, last, _ in answers:
-                is_target[start:first] |= first - start >= shortest
-                start = last
-        is_target[:1] = False
+            min_length = int(policy.partition(">=")[2] or 0)  # the policy is `all` or `length>=N`
+            prompt_start = 0
+            for answer in answers:
+                if answer.start - prompt_start >= min_length:
+                    is_target[prompt_start : answer.start] = True
+                prompt_start = answer.end
+        is_target[:1] = False  # no token comes before the first to predict it from
         return Tokens(np.array(ids, np.int32), is_target)
 
-    def _fitted(self, example: Example, place: str) -> Example | None:
+    def _truncate_or_drop(self, example: Example, place: str) -> Example | None:
+        """Cuts the example to `max_seq_len`, or returns None if it is dropped. Either way it is counted."""
         counts, limit = self.tally.counts, self.max_seq_len
         length = max(len(tokens.ids) for tokens in example)
         if length > limit and self.dataset.overlong == "error":
@@ -174,10 +202,14 @@ class Encoder:
         counts.kept += 1
         return cut
 
-    def _record(self, sides: tuple[RenderedSample, ...]) -> None:
+    def _record_format(self, sides: tuple[RenderedSample, ...]) -> None:
+        """Notes the prompt format and the stop tokens of a kept row, so that generation can use the same."""
         for sample in sides:
             if not isinstance(sample, Rendered):
-                self.kinds["text" if isinstance(sample, Document) else "alpaca" if sample.is_alpaca else "plain"] += 1
+                if isinstance(sample, Document):
+                    self.kinds["text"] += 1
+                else:
+                    self.kinds["alpaca" if sample.is_alpaca else "plain"] += 1
                 self.stop_token_ids.add(self._eos)
                 continue
             self.kinds["chat"] += 1
@@ -191,7 +223,8 @@ class Encoder:
                     )
 
 
-def _share_their_prompt(sides: list[tuple[list[int], list[_Span]]]) -> bool:
-    length = min((first for _, answers in sides for first, _, is_learned in answers if is_learned), default=0)
+def _share_their_prompt(sides: list[_Tokenized]) -> bool:
+    """Whether chosen and rejected have the same tokens up to the first learned answer."""
+    length = min((answer.start for _, answers in sides for answer in answers if answer.is_learned), default=0)
     (chosen, _), (rejected, _) = sides
     return chosen[:length] == rejected[:length]

@@ -14,18 +14,21 @@ from numpy.typing import NDArray
 from llmft.data.tally import Counts
 from llmft.examples import Example, Tokens
 
+# Each array is one file. An example has one sequence, or two for a preference pair.
 _ARRAYS: dict[str, Any] = {
-    "ids": np.int32,
-    "is_target": np.bool_,
-    "sequence_ends": np.int64,
-    "target_counts": np.int64,
-    "digests": np.uint64,
-    "token_counts": np.int64,
+    "ids": np.int32,  # the tokens of all sequences, end to end
+    "is_target": np.bool_,  # for each token, whether the loss counts it
+    "sequence_ends": np.int64,  # for each sequence, where it ends in `ids`
+    "target_counts": np.int64,  # for each example, its number of targets
+    "digests": np.uint64,  # for each example, a hash of its ids and targets
+    "token_counts": np.int64,  # for each id of the vocabulary, how often it occurs
 }
 _DESCRIPTION = "description.json"
 
 
 class ExampleWriter(ExitStack):
+    """Appends examples to a new store. The description is written last, and marks the store as complete."""
+
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self._folder = folder
@@ -66,7 +69,7 @@ def _digest(example: Example) -> int:
 
 
 def read_description(folder: Path) -> dict[str, Any] | None:
-    """None unless the folder is whole."""
+    """The store's description, or None if any of its files is missing or has the wrong size."""
     try:
         description: dict[str, Any] = json.loads((folder / _DESCRIPTION).read_text())
         is_whole = all((folder / name).stat().st_size == description["sizes"][name] for name in _ARRAYS)
@@ -80,7 +83,7 @@ class ExampleSet:
     """Some or all of the examples in a store, in file order."""
 
     _arrays: dict[str, NDArray[Any]]
-    _chosen: NDArray[np.int64]
+    _selected: NDArray[np.int64]
     counts: Counts
     """What happened to the rows of the files, before any were held out."""
 
@@ -90,21 +93,24 @@ class ExampleSet:
         return cls(arrays, np.arange(len(arrays["digests"])), counts)
 
     def __len__(self) -> int:
-        return len(self._chosen)
+        return len(self._selected)
 
     def __getitem__(self, index: int) -> Example:
-        ends, first = self._arrays["sequence_ends"], int(self._chosen[index]) * self._sides
-        spans = [slice(ends[at - 1] if at else 0, ends[at]) for at in range(first, first + self._sides)]
-        # Copies, because torch will not take a read-only array.
-        return tuple(Tokens(self._arrays["ids"][span].copy(), self._arrays["is_target"][span].copy()) for span in spans)
+        ids, is_target, ends = self._arrays["ids"], self._arrays["is_target"], self._arrays["sequence_ends"]
+        first = int(self._selected[index]) * self._sequences_per_example
+        sequences = range(first, first + self._sequences_per_example)
+        spans = [slice(ends[sequence - 1] if sequence else 0, ends[sequence]) for sequence in sequences]
+        # These are copies, because torch will not take a read-only array.
+        return tuple(Tokens(ids[span].copy(), is_target[span].copy()) for span in spans)
 
     def select(self, indices: NDArray[np.int64]) -> "ExampleSet":
-        return replace(self, _chosen=self._chosen[indices])
+        return replace(self, _selected=self._selected[indices])
 
     @property
     def sequence_lengths(self) -> NDArray[np.int64]:
         """One row per example, one column per sequence."""
-        return np.diff(self._arrays["sequence_ends"], prepend=0).reshape(-1, self._sides)[self._chosen]
+        all_lengths = np.diff(self._arrays["sequence_ends"], prepend=0)
+        return all_lengths.reshape(-1, self._sequences_per_example)[self._selected]
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
@@ -116,36 +122,36 @@ class ExampleSet:
 
     @cached_property
     def target_counts(self) -> NDArray[np.int64]:
-        return self._arrays["target_counts"][self._chosen]
+        return self._arrays["target_counts"][self._selected]
 
     @property
     def digests(self) -> NDArray[np.uint64]:
-        """Equal for equal examples."""
-        return self._arrays["digests"][self._chosen]
+        """A hash of each example, by which duplicates can be found."""
+        return self._arrays["digests"][self._selected]
 
     @cached_property
     def fingerprint(self) -> str:
-        """Depends on the ids and targets alone, so a moved or re-saved file keeps it."""
+        """A digest of the ids and targets alone, so that it survives moving or re-saving the data file."""
         return hashlib.sha256(self.digests.tobytes()).hexdigest()
 
     @cached_property
     def used_token_ids(self) -> NDArray[np.int64]:
-        everything = replace(self, _chosen=np.arange(len(self._arrays["digests"])))
-        rest = everything.select(np.setdiff1d(everything._chosen, self._chosen, assume_unique=True))
+        everything = replace(self, _selected=np.arange(len(self._arrays["digests"])))
+        rest = everything.select(np.setdiff1d(everything._selected, self._selected, assume_unique=True))
         # The store has the totals, so only the smaller part needs reading.
         if len(rest) < len(self):
             return np.flatnonzero(self._arrays["token_counts"] - rest._count_tokens())
         return np.flatnonzero(self._count_tokens())
 
     def summary(self) -> str:
-        noun = "pair" if self._sides == 2 else "example"
+        noun = "pair" if self._sequences_per_example == 2 else "example"
         size = f"{len(self):,} {noun}{'' if len(self) == 1 else 's'}"
         tokens = f"{int(self.lengths.sum()):,} tokens, {int(self.target_counts.sum()):,} targets"
         share = "" if len(self) == self.counts.kept else "a share of the "
         return f"{size}, {tokens} ({share}rows: {self.counts.line()})"
 
     @property
-    def _sides(self) -> int:
+    def _sequences_per_example(self) -> int:
         return len(self._arrays["sequence_ends"]) // len(self._arrays["digests"])
 
     def _count_tokens(self) -> NDArray[np.int64]:

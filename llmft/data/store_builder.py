@@ -1,4 +1,4 @@
-"""One pass over a source: each row is read, tokenised in a batch and written, or else counted."""
+"""Builds a store in one pass over a source: each row is tokenised and written, or counted as left out."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -53,7 +53,7 @@ class StoreBuilder:
                 writer.write(examples)
                 advance(len(batch))
             if not tally.counts.kept:
-                raise self._nothing_left()
+                raise self._no_rows_error()
             kinds = [kind for kind, _ in encoder.kinds.most_common()]
             if len(kinds) > 1:
                 tally.tell(f"the rows are formatted in several ways ({', '.join(kinds)}); generation uses {kinds[0]}")
@@ -67,27 +67,29 @@ class StoreBuilder:
             )
 
     def _batches(self, encoder: Encoder) -> Iterator[list[tuple[str, tuple[RenderedSample, ...]]]]:
+        """Yields rendered rows with their places, in batches that are small enough to tokenise in one call."""
         has_template = bool(self.tokenizer.chat_template)
-        shapes = SampleReader(self.dataset, self.key, pairs=self.pairs, has_template=has_template, tally=self._tally)
+        reader = SampleReader(self.dataset, self.key, pairs=self.pairs, has_template=has_template, tally=self._tally)
         batch: list[tuple[str, tuple[RenderedSample, ...]]] = []
         characters = 0
-        for row in self.source.rows(shapes.columns.fits, self._tally):
-            if sides := self._formatted(row, shapes, encoder):
+        for row in self.source.rows(reader.columns.fits, self._tally):
+            if sides := self._render_row(row, reader, encoder):
                 batch.append((row.place, sides))
                 characters += sum(map(_characters, sides))
             if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ROWS:
                 yield batch
                 batch, characters = [], 0
-        shapes.columns.check_all_were_found()
+        reader.columns.check_all_were_found()
         yield batch
 
-    def _formatted(self, row: Row, shapes: SampleReader, encoder: Encoder) -> tuple[RenderedSample, ...] | None:
+    def _render_row(self, row: Row, reader: SampleReader, encoder: Encoder) -> tuple[RenderedSample, ...] | None:
+        """The row's samples as text, or None if the row is empty or is skipped."""
         try:
             if isinstance(row.content, BadRow):
                 raise row.content
             if not row.content:
                 raise EmptyRow
-            return tuple(encoder.format(sample, row.place) for sample in shapes.read(row.content, row.place))
+            return tuple(encoder.format(sample, row.place) for sample in reader.read(row.content, row.place))
         except BadRow as fault:
             self._skip(row.place, fault)
         except EmptyRow:
@@ -96,9 +98,10 @@ class StoreBuilder:
         return None
 
     def _skip(self, place: str, fault: BadRow) -> None:
+        """Counts a bad row as skipped, or raises if the recipe does not allow skipping."""
         if not self.dataset.skip_bad_rows:
-            way_out = "" if isinstance(fault, UnknownColumns) else f" To skip such rows, set {self.key}.skip_bad_rows."
-            raise DataError(f"{place}: {fault}{way_out}") from None
+            hint = "" if isinstance(fault, UnknownColumns) else f" To skip such rows, set {self.key}.skip_bad_rows."
+            raise DataError(f"{place}: {fault}{hint}") from None
         self._first_fault = self._first_fault or f"{place}: {fault}"
         self._tally.counts.skipped += 1
         if self._tally.counts.skipped <= _BAD_ROWS_SHOWN:
@@ -106,12 +109,13 @@ class StoreBuilder:
         else:
             self._tally.note("more bad rows were skipped", place)
 
-    def _nothing_left(self) -> DataError:
+    def _no_rows_error(self) -> DataError:
         counts = self._tally.counts
         if not (counts.empty or counts.dropped or counts.skipped):
             return DataError(f"{self.key}: {self.source.name} has no rows.")
         reasons = [notice for notice in self._tally.notices() if notice.startswith(("dropped", "left out"))]
-        reasons += [self._first_fault] if self._first_fault else []
+        if self._first_fault:
+            reasons.append(self._first_fault)
         fix = " Raise max_seq_len." if any("max_seq_len" in reason for reason in reasons) else ""
         return DataError(
             f"{self.key}: no row of {self.source.name} is left to learn from ({counts.line()}): "
@@ -125,7 +129,7 @@ def _characters(sample: RenderedSample) -> int:
 
 @contextmanager
 def _progress(name: str) -> Iterator[Callable[[int], None]]:
-    # Whichever rank holds the lock draws this, so there is never more than one.
+    # Only the rank that holds the cache's lock gets here, so there is never more than one bar.
     columns = (TextColumn("Tokenising {task.description}", markup=False), BarColumn())
     with Progress(
         *columns,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 class Counts:
     kept: int = 0
     truncated: int = 0
-    """Among the kept."""
+    """These rows are also counted in `kept`."""
     empty: int = 0
     without_targets: int = 0
     overlong: int = 0
@@ -30,21 +30,21 @@ class Counts:
 @dataclass
 class Tally:
     counts: Counts = field(default_factory=Counts)
-    _told: dict[str, None] = field(default_factory=dict)
-    _rows: dict[str, tuple[int, str]] = field(default_factory=dict)
+    _general_notices: dict[str, None] = field(default_factory=dict)
+    _row_notices: dict[str, tuple[int, str]] = field(default_factory=dict)
 
     def tell(self, text: str) -> None:
-        """Something about a file or the whole data set. A repeat is dropped."""
-        self._told[text] = None
+        """Records a notice about a file or the whole data set. The same text is shown only once."""
+        self._general_notices[text] = None
 
     def note(self, text: str, place: str) -> None:
-        """Something about one row. Rows with the same text share a notice, which names the first."""
-        count, first = self._rows.get(text, (0, place))
-        self._rows[text] = (count + 1, first)
+        """Records a notice about one row. Rows with the same text share one notice, which names the first of them."""
+        count, first = self._row_notices.get(text, (0, place))
+        self._row_notices[text] = (count + 1, first)
 
     def notices(self) -> list[str]:
         about_rows = [
             f"{text} ({count:,} rows; the first is {first})" if count > 1 else f"{text} (1 row: {first})"
-            for text, (count, first) in self._rows.items()
+            for text, (count, first) in self._row_notices.items()
         ]
-        return [*self._told, *about_rows]
+        return [*self._general_notices, *about_rows]

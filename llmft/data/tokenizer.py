@@ -1,4 +1,4 @@
-"""Loads the recipe's tokenizer, and carries one to and from the bytes that a checkpoint holds."""
+"""Loads the recipe's tokenizer, and converts a tokenizer to and from the files that a checkpoint holds."""
 
 import hashlib
 import inspect
@@ -42,7 +42,9 @@ def load_tokenizer(recipe: Recipe) -> LoadedTokenizer:
 
 def template_texts(tokenizer: HfTokenizer) -> list[str]:
     template = tokenizer.chat_template
-    return list(template.values()) if isinstance(template, dict) else [template] if template else []
+    if isinstance(template, dict):  # several named templates, such as one for tool use
+        return list(template.values())
+    return [template] if template else []
 
 
 def tokenizer_files(tokenizer: HfTokenizer) -> dict[str, bytes]:
@@ -77,7 +79,7 @@ def tokenizer_from_files(files: dict[str, bytes], trust_remote_code: bool = Fals
 
 
 def tokenizer_digest(tokenizer: HfTokenizer) -> str:
-    """Changes with anything that could change an id, and not with the place that the tokenizer came from."""
+    """A digest of everything that could change a token id. It ignores where the tokenizer was loaded from."""
     sample = tokenizer(" A sample,\n1 ")["input_ids"]  # also clears truncation and padding left by an earlier call
     switches: dict[str, Any] = {key: value for key, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
     for key in ("is_local", "local_files_only"):
@@ -139,8 +141,8 @@ def _add_tokens(tokenizer: HfTokenizer, tokens: tuple[str, ...]) -> list[int]:
         return []
     known = tokenizer.get_vocab()
     templates = "".join(template_texts(tokenizer))
-    whole = {token.content for token in tokenizer.added_tokens_decoder.values()}
+    already_added = {token.content for token in tokenizer.added_tokens_decoder.values()}
     # A template's control tokens are special, so that decoding can leave them out. A new word is not.
-    wanted = [token for token in dict.fromkeys(tokens) if token not in whole]
+    wanted = [token for token in dict.fromkeys(tokens) if token not in already_added]
     tokenizer.add_tokens([AddedToken(token, special=token in templates, normalized=False) for token in wanted])
     return sorted(tokenizer.convert_tokens_to_ids(token) for token in wanted if token not in known)

@@ -1,10 +1,16 @@
-"""Finds the answers in a rendered conversation, for any chat template.
+"""Finds the assistant's answers in a rendered conversation, for any chat template. They become the loss mask.
 
-Searching for an answer's text fails when the user quotes it, and comparing longer and longer renderings fails when
-a template rewrites earlier turns. So the conversation is rendered a second time with a mark at the end of each
-message and tool call. If that is the true rendering once the marks are taken out, the marks say where each message
-went. An answer starts where the template's own generation prompt ends, and runs through the first end token after
-its last mark. What cannot be shown in this way is refused.
+Searching for an answer's text fails when the user quotes it, and comparing longer and longer renderings fails when a
+template rewrites earlier turns. So the conversation is rendered a second time, with a mark at the end of each message
+and of each tool call's name. If taking the marks out gives the true rendering, they show where each message went.
+
+An answer starts where the template's own generation prompt ends, and runs through the first end token after its last
+mark. With a ChatML template, and with {0} and {1} standing for the marks:
+
+    marked:  <|im_start|>user Hi{0}<|im_end|> <|im_start|>assistant Hello{1}<|im_end|>
+    answer:                                                         Hello   <|im_end|>
+
+A conversation whose answers cannot be found in this way is refused.
 """
 
 import bisect
@@ -17,11 +23,12 @@ from llmft.data.chat.messages import REASONING_KEYS, Conversation, Message, chec
 from llmft.data.chat.templates import OTHER_TEMPLATE, TAG, Template
 from llmft.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, excerpt
 
-# Letters and digits pass unchanged through `trim`, `tojson` and escaping.
+# A mark has only letters and digits, because those pass unchanged through `trim`, `tojson` and escaping.
 _STEM = "zq7llmft"
-_MARK = re.compile(rf"{_STEM}(?:(\d+)(?:c(\d+))?)?z")
+_MARK = re.compile(rf"{_STEM}(?:(?P<message>\d+)(?:c(?P<call>\d+))?)?z")
+"""Message 3 is marked `zq7llmft3z`, and its first tool call `zq7llmft3c0z`. This also matches `_QUOTED`."""
 _QUOTED = f"{_STEM}z"
-"""Stands before an end token that the data, not the template, wrote."""
+"""Put before an end token that is part of a message's own text, so that it is not taken for the answer's end."""
 _LAST_TAG = re.compile(rf"(?:{TAG})\Z")
 _NOT_FOUND = (
     f"the answers cannot be told from the rest of the chat template's text. Change the row, or {OTHER_TEMPLATE}."
@@ -30,6 +37,8 @@ _NOT_FOUND = (
 
 @dataclass(frozen=True)
 class Answer:
+    """An answer's place in the rendered conversation, as `text[start:end]`."""
+
     start: int
     end: int
     is_learned: bool
@@ -40,24 +49,25 @@ class Rendered:
     text: str
     answers: list[Answer]
     end_texts: set[str]
-    """What closed the answers."""
+    """The end tokens that closed the answers, as text."""
     notes: set[str]
-    """What the template left out, or what was added to it."""
+    """Notices for the user about what the template left out, or what had to be added to its text."""
 
 
 class AnswerFinder:
     def __init__(self, template: Template) -> None:
         self.template = template
-        ends = {*template.answer_ends[0], *template.call_ends[0]}
-        self._any_end = _any_of(ends)
-        self._answer_end = _any_of(template.answer_ends[0], unless_after=_QUOTED)
-        self._call_end = _any_of(template.call_ends[0], unless_after=_QUOTED)
+        answer_ends, call_ends = template.answer_ends.texts, template.call_ends.texts
+        self._any_end_pattern = _any_of({*answer_ends, *call_ends})
+        self._answer_end_pattern = _any_of(answer_ends, unless_after=_QUOTED)
+        self._call_end_pattern = _any_of(call_ends, unless_after=_QUOTED)
 
     def find(self, conversation: Conversation) -> Rendered:
+        """Renders the conversation and locates its answers. Raises `BadRow` if that cannot be done with certainty."""
         messages, tools, eos = conversation.messages, conversation.tools, self.template.eos
-        marked_messages = [self._marked(message, index) for index, message in enumerate(messages)]
+        marked_messages = [self._add_marks(message, index) for index, message in enumerate(messages)]
         text, marked = self._render(conversation, marked_messages)
-        notes = _left_out(conversation, marked)
+        notes = _check_omissions(conversation, marked)
 
         answers: list[Answer] = []
         end_texts: set[str] = set()
@@ -65,31 +75,37 @@ class AnswerFinder:
         for index, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
-            start = self._start(marked, marked_messages, tools, index, openings, notes)
-            *earlier_parts, (start, end, end_text) = self._parts(marked, marked_messages[index], index, start)
-            for part in earlier_parts:
-                answers.append(Answer(part[0], part[1], message.get("weight") != 0))
-                end_texts |= {part[2]} if part[2] else set()
-            if end_text is None and index == len(messages) - 1:
-                end_text = (self.template.call_ends if "tool_calls" in message else self.template.answer_ends)[1]
+            is_last, is_learned = index == len(messages) - 1, message.get("weight") != 0
+            start = self._answer_start(marked, marked_messages, tools, index, openings, notes)
+            *earlier_parts, (start, end, end_text) = self._answer_parts(marked, marked_messages[index], index, start)
+            for part_start, part_end, part_end_text in earlier_parts:
+                answers.append(Answer(part_start, part_end, is_learned))
+                if part_end_text:
+                    end_texts.add(part_end_text)
+            if end_text is None and is_last:
+                ends = self.template.call_ends if "tool_calls" in message else self.template.answer_ends
+                end_text = ends.to_append
                 if end_text is None:
                     raise BadRow(_NOT_FOUND)
                 if not message["content"].rstrip().endswith(end_text) or "tool_calls" in message:
                     text += end_text
                 end = len(text)
                 notes.add(f"the chat template does not end the last answer, so {end_text} is added to teach stopping")
-            elif index == len(messages) - 1 and end_text not in self.template.tokens and eos in text[end:]:
+            elif is_last and end_text not in self.template.tokens and eos in text[end:]:
                 end, end_text = text.index(eos, end) + len(eos), eos  # generation can stop only at a whole token
             elif end_text is None and messages[index + 1]["role"] != "assistant":
                 notes.add("the chat template has no end token after earlier answers, so only the last teaches stopping")
             if start >= end or (answers and start < answers[-1].start):
                 raise BadRow(_NOT_FOUND)
-            answers.append(Answer(start, end, message.get("weight") != 0))
-            end_texts |= {end_text} if end_text else set()
-            notes |= _changes(message, text[answers[-2].end if len(answers) > 1 else 0 : end])
+            previous_end = answers[-1].end if answers else 0
+            answers.append(Answer(start, end, is_learned))
+            if end_text:
+                end_texts.add(end_text)
+            notes |= _notes_on_rewriting(message, text[previous_end:end])
         return Rendered(text, answers, end_texts, notes)
 
     def _render(self, conversation: Conversation, marked_messages: list[Message]) -> tuple[str, "_MarkedText"]:
+        """Renders without and with marks, and checks that the marks changed nothing else."""
         text = self.template.render(conversation.messages, conversation.tools)
         if len(text) > MAX_ROW_CHARACTERS:
             raise BadRow(TOO_LARGE)
@@ -99,9 +115,9 @@ class AnswerFinder:
             return text, marked
         raise BadRow(_NOT_FOUND)
 
-    def _marked(self, message: Message, index: int) -> Message:
+    def _add_marks(self, message: Message, index: int) -> Message:
         marked = dict(message)
-        content = self._quoting(message["content"])
+        content = self._quote_end_tokens(message["content"])
         # A template may trim the text, or test for a closing tag, so the mark goes in front of both.
         at = len(content.rstrip())
         if message["role"] != "assistant" and (tag := _LAST_TAG.search(content, max(at - 64, 0), at)):
@@ -111,19 +127,19 @@ class AnswerFinder:
         if "tool_calls" in message:
             marked["tool_calls"] = []
             for number, call in enumerate(message["tool_calls"]):
-                name, arguments = call["function"]["name"], self._quoting(call["function"]["arguments"])
+                name, arguments = call["function"]["name"], self._quote_end_tokens(call["function"]["arguments"])
                 function = {"name": f"{name}{_STEM}{index}c{number}z", "arguments": arguments}
                 marked["tool_calls"].append({**call, "function": function})
         return marked
 
-    def _quoting(self, value: Any) -> Any:
+    def _quote_end_tokens(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._any_end.sub(lambda end: _QUOTED + end.group(), value)
+            return self._any_end_pattern.sub(lambda end: _QUOTED + end.group(), value)
         if isinstance(value, dict):
-            return {self._quoting(key): self._quoting(item) for key, item in value.items()}
-        return [self._quoting(item) for item in value] if isinstance(value, list) else value
+            return {self._quote_end_tokens(key): self._quote_end_tokens(item) for key, item in value.items()}
+        return [self._quote_end_tokens(item) for item in value] if isinstance(value, list) else value
 
-    def _start(
+    def _answer_start(
         self,
         marked: "_MarkedText",
         messages: list[Message],
@@ -132,15 +148,21 @@ class AnswerFinder:
         openings: dict[str, tuple[str, str]],
         notes: set[str],
     ) -> int:
-        first = marked.own[index][0]
+        """Where the answer at `index` starts in the unmarked text.
+
+        An opening is what the template writes between the previous message's mark and the answer when it is asked for a
+        generation prompt. The answer starts where the real text stops agreeing with that opening. `openings` caches, by
+        the previous message's role, the opening and the part of it that agreed.
+        """
+        first = marked.marks_by_message[index][0]
         content_start = _content_start(marked, first, messages[index])
         before = marked.before(first)
         if before is None:  # the conversation opens with this answer
             if content_start is None:
                 raise BadRow(_NOT_FOUND)
-            return marked.plain(content_start)
+            return marked.unmarked_position(content_start)
         following = marked.text[before.end() : first.start()]
-        # Rendering every prefix is quadratic, so an opening that fits as well as it did before is used again.
+        # Rendering every prefix would take quadratic time, so a cached opening is reused if it agrees as far as before.
         role = messages[index - 1]["role"]
         opening, shared = openings.get(role, ("", None))
         if index == len(messages) - 1 or self.template.shared_start(opening, following) != shared:
@@ -159,53 +181,63 @@ class AnswerFinder:
                     f"at inference the chat template opens an answer with {excerpt(opening[len(shared) :])}, which it "
                     "does not write before these answers"
                 )
-        return marked.plain(start)
+        return marked.unmarked_position(start)
 
-    def _parts(
+    def _answer_parts(
         self, marked: "_MarkedText", message: Message, index: int, start: int
     ) -> list[tuple[int, int, str | None]]:
-        """Each part's start, end and end token. There are two if the text beside a call is moved past its result."""
-        own = marked.own[index]
-        if len(own) == 1 or own[-1][2] is not None or marked.after(own[-2]) is marked.after(own[-1]):
-            return [(start, *self._end(marked, own, self._call_end if "tool_calls" in message else self._answer_end))]
-        if (moved_to := _content_start(marked, own[-1], message)) is None:
+        """The start, end and end token of each part of an answer.
+
+        There is one part, unless the template moves the text beside a tool call to after the call's result.
+        """
+        marks = marked.marks_by_message[index]
+        if len(marks) == 1 or marks[-1]["call"] is not None or marked.after(marks[-2]) is marked.after(marks[-1]):
+            pattern = self._call_end_pattern if "tool_calls" in message else self._answer_end_pattern
+            return [(start, *self._answer_end(marked, marks, pattern))]
+        if (moved_to := _content_start(marked, marks[-1], message)) is None:
             raise BadRow(_NOT_FOUND)
         return [
-            (start, *self._end(marked, own[:-1], self._call_end)),
-            (marked.plain(moved_to), *self._end(marked, own[-1:], self._answer_end)),
+            (start, *self._answer_end(marked, marks[:-1], self._call_end_pattern)),
+            (marked.unmarked_position(moved_to), *self._answer_end(marked, marks[-1:], self._answer_end_pattern)),
         ]
 
-    def _end(self, marked: "_MarkedText", own: list[re.Match[str]], pattern: re.Pattern[str]) -> tuple[int, str | None]:
-        last = own[-1]
-        if any(mark[1] != last[1] for mark in marked.between(own[0], last)):
+    def _answer_end(
+        self, marked: "_MarkedText", marks: list[re.Match[str]], pattern: re.Pattern[str]
+    ) -> tuple[int, str | None]:
+        """Where the answer with these marks ends in the unmarked text, and its end token if the template wrote one."""
+        last = marks[-1]
+        if any(mark["message"] != last["message"] for mark in marked.between(marks[0], last)):
             raise BadRow(_NOT_FOUND)
         following = marked.after(last)
         limit = following.start() if following else len(marked.text)
         if found := pattern.search(marked.text, last.end(), limit):
-            return marked.plain(found.end()), found.group()
-        if last[2] is not None and following:  # nothing says where the call's arguments stop
+            return marked.unmarked_position(found.end()), found.group()
+        if last["call"] is not None and following:  # nothing says where the call's arguments stop
             raise BadRow(_NOT_FOUND)
-        return marked.plain(last.end()), None
+        return marked.unmarked_position(last.end()), None
 
 
 class _MarkedText:
+    """The rendering that has marks in it, with an index of where they are."""
+
     def __init__(self, text: str) -> None:
         self.text = text
+        # Where each mark ends, and how many characters of marks the text has up to there.
         self._ends, self._removed = [0], [0]
         self._marks: list[re.Match[str]] = []
-        self.own: dict[int, list[re.Match[str]]] = {}
+        self.marks_by_message: dict[int, list[re.Match[str]]] = {}
         """Each message's marks, where they first appear: a template may repeat a tool's name above its result."""
         self.found: set[str] = set()
         for mark in _MARK.finditer(text):
             self._ends.append(mark.end())
             self._removed.append(self._removed[-1] + len(mark.group()))
-            if mark[1] is not None:
+            if mark["message"] is not None:
                 self._marks.append(mark)
                 if mark.group() not in self.found:
-                    self.own.setdefault(int(mark[1]), []).append(mark)
+                    self.marks_by_message.setdefault(int(mark["message"]), []).append(mark)
                 self.found.add(mark.group())
 
-    def plain(self, position: int) -> int:
+    def unmarked_position(self, position: int) -> int:
         """The same position in the text without marks."""
         return position - self._removed[bisect.bisect_right(self._ends, position) - 1]
 
@@ -215,7 +247,7 @@ class _MarkedText:
     def after(self, mark: re.Match[str]) -> re.Match[str] | None:
         """The next mark of another message."""
         later = (self._marks[at] for at in range(self._index(mark) + 1, len(self._marks)))
-        return next((other for other in later if other[1] != mark[1]), None)
+        return next((other for other in later if other["message"] != mark["message"]), None)
 
     def between(self, first: re.Match[str], last: re.Match[str]) -> list[re.Match[str]]:
         return self._marks[self._index(first) : self._index(last)]
@@ -235,8 +267,12 @@ def _any_of(texts: Iterable[str], unless_after: str = "") -> re.Pattern[str]:
     return re.compile(f"(?<!{unless_after})(?:{choices})" if unless_after else choices)
 
 
-def _left_out(conversation: Conversation, marked: _MarkedText) -> set[str]:
-    """A missing instruction is told. A missing question, answer or call would teach nonsense, and is refused."""
+def _check_omissions(conversation: Conversation, marked: _MarkedText) -> set[str]:
+    """Returns notices about what the template left out, such as a system message.
+
+    Raises `BadRow` if it left out a question, an answer or a tool call, because training on the rest would teach
+    nonsense.
+    """
     notes = set()
     for index, message in enumerate(conversation.messages):
         role, calls = message["role"], message.get("tool_calls", ())
@@ -258,15 +294,15 @@ def _left_out(conversation: Conversation, marked: _MarkedText) -> set[str]:
                 f"the chat template leaves out message {index + 1}, whose role is {role}. Change the row, or "
                 f"{OTHER_TEMPLATE} that renders it."
             )
-    names = (tool.get("function", tool) for tool in conversation.tools)
+    functions = (tool.get("function", tool) for tool in conversation.tools)
     unmarked = re.sub(rf"(?<![\w.-])[\w.-]*{_STEM}\d+c\d+z", "", marked.text) if conversation.tools else ""
-    if any(isinstance(tool, dict) and str(tool.get("name", "")) not in unmarked for tool in names):
+    if any(isinstance(tool, dict) and str(tool.get("name", "")) not in unmarked for tool in functions):
         notes.add("the chat template leaves out the list of tools, so the model does not see it in training")
     return notes
 
 
-def _changes(message: Message, rendered: str) -> set[str]:
-    """What became of an answer's own words."""
+def _notes_on_rewriting(message: Message, rendered: str) -> set[str]:
+    """Notices for when the template dropped an answer's reasoning or changed its text."""
     thought, closed, answer = message["content"].rpartition("</think>")
     thoughts = [thought.replace("<think>", "", 1)] if closed else []
     thoughts += [message[key] for key in REASONING_KEYS if key in message][:1]

@@ -1,4 +1,4 @@
-"""Brings OpenAI and ShareGPT conversations into the one form that chat templates take."""
+"""Normalises OpenAI and ShareGPT conversations to the one message format that chat templates take."""
 
 import datetime
 import decimal
@@ -55,6 +55,7 @@ def as_text(value: Any, name: str) -> str:
 
 
 def check_characters(text: str, name: str) -> None:
+    """Refuses a lone surrogate, which JSON can spell but a tokenizer cannot encode."""
     if not text.isascii() and (found := _SURROGATE.search(text)):
         raise BadRow(f"{name} holds half of a character, \\u{ord(found.group()):x}. Remove it, or add the other half.")
 
@@ -80,10 +81,11 @@ def read_tools(value: Any, name: str) -> list[dict[str, Any]]:
     tools = [_from_json(tool, name) for tool in tools]
     if not all(isinstance(tool, dict) for tool in tools):
         raise BadRow(f"each item of {name} must be an object that describes one tool.")
-    return [tool if "function" in tool or "name" not in tool else _wrapped(tool) for tool in tools]
+    return [tool if "function" in tool or "name" not in tool else _as_tool(tool) for tool in tools]
 
 
-def _wrapped(function: dict[str, Any]) -> dict[str, Any]:
+def _as_tool(function: dict[str, Any]) -> dict[str, Any]:
+    """Wraps a bare function definition in OpenAI's tool format."""
     return {"type": "function", "function": {key: value for key, value in function.items() if key != "type"}}
 
 
@@ -92,7 +94,7 @@ def _is_blank(message: Message) -> bool:
 
 
 def _from_json(value: Any, name: str) -> Any:
-    """Tables, and many exports, hold a nested value as a JSON string."""
+    """Parses `value` if it is a string, since tables and many exports hold a nested value as JSON text."""
     if not isinstance(value, str):
         return value
     try:
@@ -124,7 +126,9 @@ def _message(item: Any, name: str) -> Message:
         if role != "assistant":
             raise BadRow(f"{name} has tool calls, which only an assistant message may have.")
         calls = _from_json(calls, f"the tool call in {name}")
-        if calls := calls if isinstance(calls, list) else [calls]:
+        if not isinstance(calls, list):
+            calls = [calls]
+        if calls:
             message["tool_calls"] = [_tool_call(call, name) for call in calls]
     for key in ("name", "tool_call_id", *REASONING_KEYS):
         if keys.get(key):
@@ -138,6 +142,7 @@ def _message(item: Any, name: str) -> Message:
 
 
 def _content(value: Any, role: str, name: str) -> str:
+    """A message's content as one string. Text parts are joined, and a tool's structured result becomes JSON."""
     is_parts = isinstance(value, list) and all(isinstance(part, dict) and "text" in part for part in value)
     if role == "tool" and isinstance(value, dict | list) and not (is_parts and value):
         return as_text(json.dumps(value, ensure_ascii=False, default=str), name)

@@ -1,4 +1,4 @@
-"""Renders a chat template, and learns its habits by trying it on short conversations."""
+"""Renders a chat template, and finds out how it ends answers by rendering short probe conversations."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from llmft.data.chat.messages import Message
 from llmft.data.readers.rows import BadRow
@@ -22,14 +22,22 @@ _QUESTION, _ANSWER, _NEXT, _VALUE = "probeQuestion", "probeAnswer", "probeNext",
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 _TOOLS = [{"type": "function", "function": {"name": "probe", "description": "A tool.", "parameters": _PARAMETERS}}]
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"key": _VALUE}}}
-_ASKS = {"role": "user", "content": _QUESTION}
-_ANSWERS = {"role": "assistant", "content": _ANSWER}
-_CALLS = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_RETURNS = {"role": "tool", "name": "probe", "tool_call_id": "call00001", "content": _NEXT}
-_DONE = {"role": "assistant", "content": "Done."}
+_USER_TURN = {"role": "user", "content": _QUESTION}
+_ANSWER_TURN = {"role": "assistant", "content": _ANSWER}
+_CALL_TURN = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RESULT_TURN = {"role": "tool", "name": "probe", "tool_call_id": "call00001", "content": _NEXT}
+_FINAL_TURN = {"role": "assistant", "content": "Done."}
+
+
+class EndTokens(NamedTuple):
+    texts: list[str]
+    """Any of these ends an answer."""
+    to_append: str | None
+    """The token to add after the last answer, if the template leaves that answer open."""
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the common prefix."""
     differences = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     return next(differences, min(len(first), len(second)))
 
@@ -49,20 +57,21 @@ class Template:
         self._tokenizer, self._day = tokenizer, day or date.today()
         self._dated: dict[str, str] = {}
         self.eos: str = tokenizer.eos_token
-        self.tokens = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items()}
-        self.tokens = {text: id_ for text, id_ in self.tokens.items() if text.strip()}
-        odd = sorted((text for text in self.tokens if not re.fullmatch(TAG, text)), key=len, reverse=True)
-        self._tag = re.compile("|".join([*map(re.escape, odd), TAG]))
+        added_tokens = tokenizer.added_tokens_decoder
+        self.tokens = {token.content: id_ for id_, token in added_tokens.items() if token.content.strip()}
+        """The ids of the tokenizer's added tokens, by their text. A template's control tokens are among them."""
+        irregular = sorted((text for text in self.tokens if not re.fullmatch(TAG, text)), key=len, reverse=True)
+        self._tag = re.compile("|".join([*map(re.escape, irregular), TAG]))
         self._piece = re.compile(rf"{self._tag.pattern}|\w+|.", re.DOTALL)
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None, prompt: bool = False) -> str:
-        """With `prompt`, the text after which the model answers."""
+        """The conversation as text. With `prompt`, it ends in the generation prompt, after which the model answers."""
         if any("tool_calls" in message for message in messages):
-            messages = [_respelled(message, *self._call_spelling) for message in messages]
+            messages = [_with_tool_call_format(message, *self._tool_call_format) for message in messages]
         return self._apply(messages, tools, prompt)
 
     def shared_start(self, first: str, second: str) -> str:
-        """What both begin with, without cutting a tag or a word in two."""
+        """The common prefix of two texts, shortened so that it does not cut a tag or a word in two."""
         if second.startswith(first):
             return first
         length = shared_length(first, second)
@@ -73,11 +82,11 @@ class Template:
         return first
 
     @cached_property
-    def answer_ends(self) -> tuple[list[str], str | None]:
-        """The texts that end an answer; and, if the template leaves its last answer open, the token to add."""
+    def answer_ends(self) -> EndTokens:
+        """How the template ends an answer, judged by what it writes after a last answer and after an earlier one."""
         try:
-            last = self._after(_ANSWER, [_ASKS, _ANSWERS])
-            asked = self._after(_QUESTION, [_ASKS], prompt=True)
+            last = self._text_after(_ANSWER, [_USER_TURN, _ANSWER_TURN])
+            asked = self._text_after(_QUESTION, [_USER_TURN], prompt=True)
         except BadRow as error:
             reason = str(error).partition(" Change the row")[0]
             raise DataError(
@@ -85,7 +94,8 @@ class Template:
                 f"{OTHER_TEMPLATE}."
             ) from None
         try:
-            earlier = self._after(_ANSWER, [_ASKS, _ANSWERS, {"role": "user", "content": _NEXT}, _DONE])
+            next_question = {"role": "user", "content": _NEXT}
+            earlier = self._text_after(_ANSWER, [_USER_TURN, _ANSWER_TURN, next_question, _FINAL_TURN])
         except BadRow:  # a template for single turns
             earlier = last
         earlier = earlier.partition(_NEXT)[0]
@@ -95,35 +105,39 @@ class Template:
 
         if closing := self.shared_start(last, earlier).strip():
             tags = self._tag.findall(closing)
-            return [self.eos if self.eos in tags else tags[-1] if tags else closing], None
+            if self.eos in tags:
+                return EndTokens([self.eos], None)
+            return EndTokens([tags[-1] if tags else closing], None)
         following = [tag.group()] if (tag := self._tag.match(earlier.lstrip())) else []
         if tags := self._tag.findall(last):  # the last answer has an end token of its own
-            return [tags[0], *following], None
-        if following and following[0] in self.tokens:  # an answer ends where the model calls on the next speaker
-            return following, following[0]
-        return [], self.eos
+            return EndTokens([tags[0], *following], None)
+        if following and following[0] in self.tokens:  # the token that opens the next turn is what ends an answer
+            return EndTokens(following, following[0])
+        return EndTokens([], self.eos)
 
     @cached_property
-    def call_ends(self) -> tuple[list[str], str | None]:
-        """The same for an answer that ends in a tool call."""
+    def call_ends(self) -> EndTokens:
+        """How the template ends an answer whose last part is a tool call."""
         ends, added = self.answer_ends
         try:
-            last = self._after(_VALUE, [_ASKS, _CALLS], _TOOLS)
-        except BadRow:  # a row with a call will say why
-            return ends, added
+            last = self._text_after(_VALUE, [_USER_TURN, _CALL_TURN], _TOOLS)
+        except BadRow:  # the error is reported later, for the first row that has a tool call
+            return self.answer_ends
         if added:
             try:
-                earlier = self._after(_VALUE, [_ASKS, _CALLS, _RETURNS, _DONE], _TOOLS)
+                earlier = self._text_after(_VALUE, [_USER_TURN, _CALL_TURN, _RESULT_TURN, _FINAL_TURN], _TOOLS)
             except BadRow:
-                return ends, added
+                return self.answer_ends
             tag = self._tag.match(earlier.removeprefix(self.shared_start(last, earlier)).lstrip())
-            return ([tag.group(), *ends], tag.group()) if tag and tag.group() in self.tokens else (ends, added)
+            if tag and tag.group() in self.tokens:
+                return EndTokens([tag.group(), *ends], tag.group())
+            return self.answer_ends
         if any(end in last for end in ends):
-            return ends, None
-        return [*self._tag.findall(last)[-1:], *ends], None
+            return EndTokens(ends, None)
+        return EndTokens([*self._tag.findall(last)[-1:], *ends], None)
 
     @cached_property
-    def _call_spelling(self) -> tuple[bool, bool]:
+    def _tool_call_format(self) -> tuple[bool, bool]:
         """Whether to give a call's arguments as a JSON string, and whether to leave out its empty content.
 
         Most templates serialise the arguments themselves; the rest fail on an object, or print it as Python does.
@@ -131,23 +145,27 @@ class Template:
         """
         for as_string in (False, True):
             lengths = {}
-            for is_bare in (False, True):
+            for omit_empty_content in (False, True):
                 with suppress(BadRow):
-                    text = self._apply([_ASKS, _respelled(_CALLS, as_string, is_bare)], _TOOLS, False)
-                    if _VALUE in text and f"'{_VALUE}'}}" not in text and f'\\"{_VALUE}' not in text:
-                        lengths[is_bare] = len(text)
+                    call = _with_tool_call_format(_CALL_TURN, as_string, omit_empty_content)
+                    text = self._apply([_USER_TURN, call], _TOOLS, prompt=False)
+                    is_python_repr = f"'{_VALUE}'}}" in text
+                    is_encoded_twice = f'\\"{_VALUE}' in text
+                    if _VALUE in text and not is_python_repr and not is_encoded_twice:
+                        lengths[omit_empty_content] = len(text)
             if lengths:
                 return as_string, min(lengths, key=lengths.__getitem__)
         return False, False
 
-    def _after(self, text: str, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
+    def _text_after(self, text: str, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
+        """Renders the messages, and returns what follows the last occurrence of `text`."""
         _, found, rest = self.render(messages, tools, prompt).rpartition(text)
         if not found:
             raise BadRow("it leaves out or rewrites the text of a message; it may be meant for images.")
         return rest
 
     def _source(self, tools: list[dict[str, Any]] | None) -> str:
-        """With the date written in, since transformers passes nothing callable to a template."""
+        """The template's Jinja source with the date written in, since transformers passes no callable to it."""
         source = self._tokenizer.get_chat_template(None, tools or None)
         if source not in self._dated:
             self._dated[source] = _TODAY.sub(lambda call: json.dumps(self._day.strftime(call[2])), source)
@@ -172,13 +190,13 @@ class Template:
         return text
 
 
-def _respelled(message: Message, as_string: bool, is_bare: bool) -> Message:
+def _with_tool_call_format(message: Message, as_string: bool, omit_empty_content: bool) -> Message:
     def convert(function: dict[str, Any]) -> dict[str, Any]:
         return {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}
 
     if "tool_calls" not in message:
         return message
-    message = {key: value for key, value in message.items() if key != "content" or value or not is_bare}
+    message = {key: value for key, value in message.items() if key != "content" or value or not omit_empty_content}
     if as_string:
         message["tool_calls"] = [{**call, "function": convert(call["function"])} for call in message["tool_calls"]]
     return message

@@ -26,6 +26,7 @@ FORMATS = {
 }
 _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
 _CHUNK = 1 << 20
+# With `surrogateescape`, a byte that is not valid UTF-8 is decoded as a character from U+DC80 to U+DCFF.
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _DECODED = re.compile("[\x80-\udc7f\udd00-\U0010ffff]")
 # Western text has an accent here and there. A run of them is another script, and five bytes are not in the code page.
@@ -39,10 +40,11 @@ def suffix_of(name: str) -> str:
 @dataclass(frozen=True)
 class DataFile:
     name: str
-    """As the user knows it."""
+    """The path or address that the user gave, for messages."""
     local: str
+    """Where the file is on this machine. A remote file has been downloaded to there."""
     format: str | None = None
-    """For a file whose name does not say."""
+    """If set, this is used in place of the format that the name's suffix implies."""
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -87,7 +89,7 @@ class DataFile:
                 raise DataError(f"{self.name} is not valid {encoding} ({error}). Save it as UTF-8.") from None
 
     def lines(self) -> Iterator[str | BadRow]:
-        """An overlong line is passed over without being held in memory."""
+        """Yields each line. A line past the size limit yields a `BadRow`, and is never held in memory whole."""
         with self.text() as text:
             while line := text.readline(MAX_ROW_CHARACTERS + 1):
                 if len(line) <= MAX_ROW_CHARACTERS:
@@ -99,6 +101,7 @@ class DataFile:
 
 
 def fault_in(text: str) -> BadRow | None:
+    """The fault, if the text holds a byte that could not be decoded."""
     if not text.isascii() and (found := _UNDECODED.search(text)):
         return BadRow(f"the byte 0x{ord(found.group()) - 0xDC00:x} is not valid UTF-8. Save the file as UTF-8.")
     return None

@@ -23,28 +23,32 @@ _NOT_DATA = {
 
 
 def read_rows(file: DataFile, is_header: HeaderTest | None, tally: Tally) -> Iterator[Row]:
-    """`is_header` says whether some column names are usable. It is None when only a user's function knows."""
+    """The file's rows, whatever its format.
+
+    `is_header` says whether a set of column names is one that llmft can train on. It is None when a `preprocessing_fn`
+    reads the rows, since that may take any columns.
+    """
     format_ = _format_of(file)
     if format_ == "parquet":
-        return _parquet(file)
+        return _read_parquet(file)
     if file.encoding == "cp1252":
         tally.tell(f"{file.name} is not UTF-8, and is read as Windows-1252. If that is wrong, save it as UTF-8")
     if format_ == "json":
         return _unwrapped(read_json(file), is_header, tally)
-    return read_table(file, is_header, tally) if format_ == "table" else _text(file, tally)
+    return read_table(file, is_header, tally) if format_ == "table" else _read_text(file, tally)
 
 
-def _without_gaps(value: Any) -> Any:
+def _without_nulls(value: Any) -> Any:
     """Arrow gives every object the keys of all the others, set to null. Those were never in the data."""
     if isinstance(value, dict):
-        return {key: _without_gaps(item) for key, item in value.items() if item is not None}
-    return [_without_gaps(item) for item in value] if isinstance(value, list) else value
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def from_arrow(row: dict[str, Any]) -> dict[str, Any]:
-    """A missing cell may be NaN, as pandas writes it."""
+    """Cleans a row that Arrow read. A NaN becomes None, because pandas writes NaN for a missing cell."""
     return {
-        name: None if isinstance(value, float) and math.isnan(value) else _without_gaps(value)
+        name: None if isinstance(value, float) and math.isnan(value) else _without_nulls(value)
         for name, value in row.items()
     }
 
@@ -71,7 +75,7 @@ def _format_of(file: DataFile) -> str:
 
 
 def _unwrapped(rows: Iterator[Row], is_header: HeaderTest | None, tally: Tally) -> Iterator[Row]:
-    """A file that is one object around its rows, as in `{"data": [...]}`."""
+    """If the file is one object around a list of rows, as in `{"data": [...]}`, the rows of that list."""
     first = list(islice(rows, 2))
     if len(first) == 1 and is_header and isinstance(whole := first[0].content, dict) and not is_header(whole):
         lists = [key for key, value in whole.items() if isinstance(value, list) and value]
@@ -83,7 +87,7 @@ def _unwrapped(rows: Iterator[Row], is_header: HeaderTest | None, tally: Tally) 
     return chain(first, rows)
 
 
-def _text(file: DataFile, tally: Tally) -> Iterator[Row]:
+def _read_text(file: DataFile, tally: Tally) -> Iterator[Row]:
     tally.tell("each line of a plain text file is one example; for longer ones, use JSON Lines with a `text` key")
     for number, line in enumerate(file.lines(), 1):
         if isinstance(line, BadRow):
@@ -92,7 +96,7 @@ def _text(file: DataFile, tally: Tally) -> Iterator[Row]:
             yield Row(f"{file.name}, line {number}", fault_in(line) or {"text": line.removesuffix("\n")})
 
 
-def _parquet(file: DataFile) -> Iterator[Row]:
+def _read_parquet(file: DataFile) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 

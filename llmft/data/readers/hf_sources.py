@@ -46,16 +46,16 @@ def hf_source(dataset: Dataset, default_split: str, key: str, token: bool | str 
         raise DataError(f"{key}.hf_kwargs.streaming: all rows are tokenised before training starts. Remove it.")
     with _explained(name, key):
         if any(os.path.isfile(os.path.join(name, saved)) for saved in ("state.json", "dataset_dict.json")):
-            return _saved(name, split, dataset, key)
+            return _load_from_disk(name, split, dataset, key)
         builder = datasets.load_dataset_builder(
             name, **{k: v for k, v in arguments.items() if k not in _ONLY_FOR_LOADING}
         )
         splits = {str(found): files for found, files in (builder.config.data_files or {}).items()}
         wanted = list(splits) if split == "all" else [part.partition("[")[0].strip() for part in split.split("+")]
-        for part in wanted if splits else ():
-            if part not in splits:
+        for part in wanted:
+            if splits and part not in splits:
                 raise _no_split(key, name, part, list(splits))
-        if splits and all(_is_plain(builder, dataset, splits[part]) for part in wanted):
+        if splits and all(_can_read_directly(builder, dataset, splits[part]) for part in wanted):
             files = {part: Files([_data_file(path, builder.name) for path in splits[part]], []) for part in wanted}
             if "[" in split:
                 return _Slices(files, datasets.ReadInstruction.from_spec(split))
@@ -66,7 +66,8 @@ def hf_source(dataset: Dataset, default_split: str, key: str, token: bool | str 
     return _Table(f"{name} ({split})", table, is_retyped=builder.name == "json")
 
 
-def _is_plain(builder: Any, dataset: Dataset, paths: list[str]) -> bool:
+def _can_read_directly(builder: Any, dataset: Dataset, paths: list[str]) -> bool:
+    """Whether these are local files, in a format and with options that llmft's own readers handle."""
     options = {option: getattr(builder.config, option, default) for option, default in _READING_DEFAULTS.items()}
     options["sep"] = "," if options["sep"] == "\t" else options["sep"]  # which is what a .tsv gets
     is_default = options == _READING_DEFAULTS and dataset.hf_kwargs.keys() <= _CHOOSE_FILES
@@ -87,12 +88,13 @@ def _files_by_name(name: str, split: str, dataset: Dataset, key: str, downloads:
     if not is_folder:
         return find_files([name], f"{key}.hf_name", downloads)
     files = [path for path in storage.list_files(name) if suffix_of(path) in FORMATS]
-    if not (found := [path for path in files if split.isidentifier() and has_word(path.removeprefix(name), split)]):
+    found = [path for path in files if split.isidentifier() and has_word(path.removeprefix(name), split)]
+    if not found:
         raise _no_split(key, name, split, sorted({Path(path).name.partition(".")[0] for path in files})[:20])
     return find_files(found, f"{key}.hf_name", downloads)
 
 
-def _saved(name: str, split: str, dataset: Dataset, key: str) -> Source:
+def _load_from_disk(name: str, split: str, dataset: Dataset, key: str) -> Source:
     """A folder that `save_to_disk` wrote."""
     table = datasets.load_from_disk(name, **dataset.hf_kwargs)
     splits = table if isinstance(table, datasets.DatasetDict) else {"train": table}
@@ -108,6 +110,7 @@ def _no_split(key: str, name: str, split: str, splits: list[str]) -> DataError:
 
 @contextmanager
 def _explained(name: str, key: str) -> Iterator[None]:
+    """Turns any error of `datasets` into a `DataError` with a fix, and hides its progress bars off a terminal."""
     hides_bars = not sys.stderr.isatty() and datasets.is_progress_bar_enabled()
     if hides_bars:
         datasets.disable_progress_bars()
@@ -154,9 +157,12 @@ class _Slices:
 
 @dataclass(frozen=True)
 class _Table:
+    """A data set that `datasets` has loaded."""
+
     name: str
     table: Any
     is_retyped: bool
+    """Whether `datasets` guessed the columns' types from JSON, which may change how a value is spelled."""
 
     def digest(self) -> str:
         digest = hashlib.sha256(json.dumps([self.name, str(self.table.features), self.is_retyped]).encode())

@@ -26,20 +26,21 @@ _NOT_SPACE = re.compile(r"[^ \t\n\ufeff]")
 
 
 def read_json(file: DataFile) -> Iterator[Row]:
-    if _has_a_row_a_line(file):
+    if _is_json_lines(file):
         yield from _lines(file)
         return
     with file.text() as text:
         yield from _Stream(file.name, text).rows()
 
 
-def _has_a_row_a_line(file: DataFile) -> bool:
+def _is_json_lines(file: DataFile) -> bool:
     with file.text() as text:
         start = text.read(_CHUNK).lstrip()
     first, *rest = islice((line for line in start.split("\n") if line.strip()), 3) if start else [""]
     if first.startswith("["):
         return bool(rest) and first.rstrip().endswith("]")
-    # The first row may be the broken one, so the next gets a say. An indented object's lines start with a space.
+    # An unfinished first line is either a pretty-printed object or a broken row. The second line tells which: inside
+    # an object it is indented, and in JSON Lines it starts the next row.
     is_open = first.startswith("{") and first.rstrip().endswith(("{", "[", ","))
     return not is_open or (bool(rest) and rest[0].startswith("{") and not first.rstrip().endswith("["))
 
@@ -94,6 +95,7 @@ class _Stream:
             self._advance(self._at + 1)
 
     def _value(self) -> dict[str, Any] | BadRow:
+        """Decodes the next JSON value, reading more of the file for as long as the buffer may have cut it short."""
         decoder, fault = JSON_DECODER, None
         while True:
             try:
@@ -118,9 +120,12 @@ class _Stream:
                 check_depth(value)
         except BadRow as error:
             return error
-        return BadRow(TOO_LARGE) if len(written) > MAX_ROW_CHARACTERS else fault or fault_in(written) or _as_row(value)
+        if len(written) > MAX_ROW_CHARACTERS:
+            return BadRow(TOO_LARGE)
+        return fault or fault_in(written) or _as_row(value)
 
     def _peek(self) -> str:
+        """Skips whitespace, and returns the next character without consuming it. At the end it returns ""."""
         while not (found := _NOT_SPACE.search(self._buffer, self._at)):
             self._advance(len(self._buffer))
             if not self._read_more():

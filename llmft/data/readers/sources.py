@@ -1,4 +1,4 @@
-"""Where a data set's rows come from: the files behind `path`, and a user's function on top of any source."""
+"""Where a data set's rows come from: the files that `path` names, and `preprocessing_fn` on top of any source."""
 
 import hashlib
 import importlib
@@ -44,7 +44,9 @@ class Files:
     @property
     def name(self) -> str:
         others = len(self.files) - 1
-        return self.files[0].name + (f" and {others} more file{'s' * (others > 1)}" if others else "")
+        if not others:
+            return self.files[0].name
+        return f"{self.files[0].name} and {others} more {'files' if others > 1 else 'file'}"
 
     def digest(self) -> str:
         parts: list[Any] = [self.notices]
@@ -75,8 +77,11 @@ def find_files(paths: Iterable[str], key: str, downloads: Path) -> Files:
         if entry and not entry.is_folder:
             names.append(path)
             continue
-        found = _data_files_in(path, notices) if entry else storage.glob(path) if re.search(r"[*?\[]", path) else None
-        if found is None:
+        if entry:
+            found = _data_files_in(path, notices)
+        elif re.search(r"[*?\[]", path):
+            found = storage.glob(path)
+        else:
             beside = [entry.name for entry in storage.list_folder(posixpath.dirname(path) or ".")]
             raise DataError(f"{key}: '{path}' does not exist.{did_you_mean(posixpath.basename(path), beside)}")
         if not found:
@@ -88,7 +93,8 @@ def find_files(paths: Iterable[str], key: str, downloads: Path) -> Files:
             notices.append(f"'{path}' takes in {held_out[0]} as well as the training files; name only those you mean")
         names += found
     if repeated := len(names) - len(set(names)):
-        notices.append(f"path names {repeated} file{'s' * (repeated > 1)} more than once, and each mention is read")
+        noun = "files" if repeated > 1 else "file"
+        notices.append(f"path names {repeated} {noun} more than once, and each mention is read")
     return Files([DataFile(name, _local_copy(name, downloads)) for name in names], notices)
 
 
@@ -99,7 +105,7 @@ def has_word(name: str, words: str) -> bool:
 def _data_files_in(folder: str, notices: list[str]) -> list[str]:
     names = [name for name in storage.list_files(folder) if not re.search(r"/(\.|~\$)", name.removeprefix(folder))]
     data = [name for name in names if suffix_of(name) in FORMATS]
-    # Beside rows, a text file is a read-me or a licence.
+    # In a folder that has other data files, a text file is most likely a README or a licence.
     data = [name for name in data if FORMATS[suffix_of(name)] != "text"] or data
     if others := sorted(set(names) - set(data)):
         more = f" and {len(others) - 5} more" if len(others) > 5 else ""

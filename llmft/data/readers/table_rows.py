@@ -38,7 +38,7 @@ def read_table(file: DataFile, is_header: HeaderTest | None, tally: Tally) -> It
     if not (found := _find_header(file, is_header)):
         return
     dialect, header = found
-    dialect = _refined(file, dialect, header, tally)
+    dialect = _refine_dialect(file, dialect, header, tally)
     names = [cell.strip() for cell in header.cells]
     repeated = [name for name, count in Counter(filter(None, names)).items() if count > 1]
     if repeated:
@@ -65,7 +65,7 @@ def read_table(file: DataFile, is_header: HeaderTest | None, tally: Tally) -> It
 
 
 def _records(file: DataFile, dialect: _Dialect, strict: bool = True) -> Iterator[_Record]:
-    """Without the blank ones."""
+    """Parses the file in one dialect, and yields the records that are not blank."""
     overlong: list[BadRow] = []
 
     def lines() -> Iterator[str]:
@@ -101,7 +101,11 @@ def _records(file: DataFile, dialect: _Dialect, strict: bool = True) -> Iterator
 
 
 def _find_header(file: DataFile, is_header: HeaderTest | None) -> tuple[_Dialect, _Record] | None:
-    """The first line that names the columns we need; failing that, the first that is as wide as most."""
+    """Guesses the delimiter and the header line. Returns None for a file without records.
+
+    Each of the first lines is scored under each delimiter. A line that names usable columns wins; failing that, the
+    earliest line that has as many cells as most others.
+    """
     candidates = []
     for delimiter in "\t,;|" if suffix_of(file.name) == ".tsv" else _DELIMITERS:
         sample: list[_Record] = []
@@ -109,16 +113,17 @@ def _find_header(file: DataFile, is_header: HeaderTest | None) -> tuple[_Dialect
             sample.extend(islice(_records(file, _Dialect(delimiter), strict=False), _SAMPLE))
         sample = [record for record in sample if record.cells]
         widths = Counter(len(record.cells) for record in sample)
-        filled_above: set[int] = set()
+        full_widths_above: set[int] = set()
         for record in sample:
             names, width = [cell.strip() for cell in record.cells], len(record.cells)
             fits = bool(is_header and is_header(names))
-            if is_header and width > 1 and width in filled_above and any(is_header([name]) for name in names):
+            if is_header and width > 1 and width in full_widths_above and any(is_header([name]) for name in names):
                 fits = False  # only a row in which some cell happens to say "text"
-            filled_above |= {width} if all(names) else set()
+            if all(names):
+                full_widths_above.add(width)
             is_table = width > 1 and all(len(name) < 100 for name in names)
             named = min(sum(map(bool, names)), 2)
-            # One-column files, where a delimiter is only punctuation, fall to the last of these.
+            # In a one-column file a delimiter is only punctuation, so the last term decides: the earliest line wins.
             score = (fits, is_table and widths[width] / len(sample), named, -record.line)
             candidates.append((score, delimiter, record))
     if not candidates:
@@ -133,7 +138,8 @@ def _find_header(file: DataFile, is_header: HeaderTest | None) -> tuple[_Dialect
     return _Dialect(delimiter), header
 
 
-def _refined(file: DataFile, dialect: _Dialect, header: _Record, tally: Tally) -> _Dialect:
+def _refine_dialect(file: DataFile, dialect: _Dialect, header: _Record, tally: Tally) -> _Dialect:
+    """Detects two variants from the rows: a space after each delimiter, and tab-separated cells without quoting."""
     if len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:]):
         rows = [record for record in islice(_records(file, dialect, False), _SAMPLE) if record.line > header.line]
         starts = [cell[0] for record in rows for cell in record.cells[1:2] if cell]
@@ -150,6 +156,7 @@ def _refined(file: DataFile, dialect: _Dialect, header: _Record, tally: Tally) -
 
 
 def _is_regular(file: DataFile, dialect: _Dialect, header: _Record) -> bool:
+    """Whether every row has as many cells as the header in this dialect."""
     try:
         return all(len(row.cells) == len(header.cells) for row in _records(file, dialect) if row.line > header.line)
     except DataError:
