@@ -22,9 +22,11 @@ class AdapterWeights:
         self._tensors: dict[str, Tensor] = get_peft_model_state_dict(
             trained.meta.model, state, ADAPTER, save_embedding_layers=False
         )
-        # PEFT leaves out what it takes for the base's own, and loads it if it is there.
-        included = set(map(id, self._tensors.values()))
-        left_out = set(map(id, (*filter(trained.is_saved, state.values()), *self._tables_to_carry()))) - included
+        # PEFT leaves out the tensors that it assumes are still the base's, but it loads them if the file has them.
+        # So add those that were trained or that gained rows.
+        included = {id(tensor) for tensor in self._tensors.values()}
+        needed = [*filter(trained.is_saved, state.values()), *self._tables_to_carry()]
+        left_out = {id(tensor) for tensor in needed} - included
         self._tensors |= {name: tensor for name, tensor in state.items() if id(tensor) in left_out}
         self.size = sum(tensor.numel() for tensor in self._tensors.values()) * self._dtype.itemsize
 
@@ -38,7 +40,7 @@ class AdapterWeights:
         (folder / ADAPTER_CONFIG).write_text(json.dumps(self._config(), indent=2, sort_keys=True) + "\n")
 
     def _tables_to_carry(self) -> list[Tensor]:
-        """Frozen tables with new rows that the adapter's own token rows do not replace."""
+        """The embedding or the head, if it has new rows that PEFT's `trainable_token_indices` does not cover."""
         tables = []
         for name in self._trained.table_names:
             merge_inputs = self._trained.merge_inputs(name)

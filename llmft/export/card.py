@@ -46,13 +46,12 @@ def write_card(trained: TrainedModel, folder: Path, is_adapter: bool, repo_id: s
     if not base.pretrained:
         summary = f"A model with the architecture of {origin}, trained from random weights with llmft."
     else:
-        kind = (
-            "A LoRA adapter for"
-            if is_adapter
-            else "A merged LoRA fine-tune of"
-            if identity.lora
-            else "A full fine-tune of"
-        )
+        if is_adapter:
+            kind = "A LoRA adapter for"
+        elif identity.lora:
+            kind = "A merged LoRA fine-tune of"
+        else:
+            kind = "A full fine-tune of"
         summary = f"{kind} {origin}, trained with llmft. See the base model and the data for their licences."
     if base.quantization:
         summary += (
@@ -64,7 +63,7 @@ def write_card(trained: TrainedModel, folder: Path, is_adapter: bool, repo_id: s
         f"# {'Fine-tuned model' if WITHHELD in title else title}",
         summary,
         "## Use",
-        f"```python\n{_example(trained, recipe, is_adapter, repo_id)}\n```",
+        f"```python\n{_usage_snippet(trained, recipe, is_adapter, repo_id)}\n```",
         "## Training",
         "\n".join(["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in _facts(checkpoint, recipe))]),
     ]
@@ -112,29 +111,35 @@ def _data(dataset: Dataset) -> str:
     if name := dataset.hf_name:
         is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not os.path.exists(name)
         names = [f"`{name}`", *names] if is_hub_id else names or [_name(name)]
-    return ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
+    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    return ", ".join(names[:8]) + more
 
 
 def _name(path: str) -> str:
-    """The last part only, and without the query of a signed address."""
-    return f"`{posixpath.basename(path.partition('?')[0].rstrip('/')).rpartition('@')[2]}`"
+    """A path's last part as inline code, without the credentials or the signed query that a URL may hold."""
+    without_query = path.partition("?")[0].rstrip("/")
+    name = posixpath.basename(without_query).rpartition("@")[2]
+    return f"`{name}`"
 
 
-def _example(trained: TrainedModel, recipe: Recipe | None, is_adapter: bool, repo_id: str | None) -> str:
+def _usage_snippet(trained: TrainedModel, recipe: Recipe | None, is_adapter: bool, repo_id: str | None) -> str:
     identity = trained.checkpoint.identity
     base = identity.base
-    trust = ", trust_remote_code=True" * base.trust_remote_code
+    trust = ", trust_remote_code=True" if base.trust_remote_code else ""
+    if is_adapter:
+        classes = "AutoModelForCausalLM, AutoTokenizer, GenerationConfig"
+        if base.config_overrides:
+            classes = f"AutoConfig, {classes}"
+        imports = ["from peft import PeftModel", f"from transformers import {classes}"]
+    else:
+        imports = ["from transformers import AutoModelForCausalLM, AutoTokenizer"]
     lines = [
-        "from transformers import AutoModelForCausalLM, AutoTokenizer",
+        *imports,
         "",
         f'name = "{repo_id or "path/to/this/folder"}"',
+        f"tokenizer = AutoTokenizer.from_pretrained(name{trust})",
     ]
-    lines.append(f"tokenizer = AutoTokenizer.from_pretrained(name{trust})")
     if is_adapter:
-        classes = ["AutoConfig"] * bool(base.config_overrides) + [
-            "AutoModelForCausalLM, AutoTokenizer, GenerationConfig"
-        ]
-        lines[:1] = ["from peft import PeftModel", f"from transformers import {', '.join(classes)}"]
         arguments = '"path/to/the/base"' if os.path.isabs(base.name) else f'"{base.name}", revision="{base.revision}"'
         if base.config_overrides:
             lines.append(f'config = AutoConfig.from_pretrained(name, subfolder="{BASE_CONFIG_FOLDER}"{trust})')
@@ -172,7 +177,7 @@ def _prompt_lines(prompt_format: dict[str, Any], recipe: Recipe | None) -> list[
 
 
 def _plot(checkpoint: Checkpoint) -> bytes | None:
-    """The run folder's, unless the checkpoint has left that folder or a later run has taken it."""
+    """The run folder's loss plot, unless the checkpoint was moved out of that folder or a later run discarded it."""
     folder, name = posixpath.split(checkpoint.path)
     with suppress(LlmftError):
         if name in (slot.name for slot in catalog.current_slots(folder or ".")):

@@ -1,4 +1,4 @@
-"""The files that travel with the weights: config, generation config, tokenizer and the model's own code."""
+"""Writes the files beside the weights: the config, the generation config, the tokenizer and the model's own code."""
 
 import copy
 import json
@@ -32,31 +32,37 @@ def write_merged_config(trained: TrainedModel, folder: Path, dtype: torch.dtype 
     config = copy.deepcopy(trained.base.config)
     if trained.is_grown:
         config.get_text_config().vocab_size = trained.vocab_size
-    for part in (config, config.get_text_config()) if unties else ():
-        part.tie_word_embeddings = False
+    if unties:
+        config.tie_word_embeddings = False
+        config.get_text_config().tie_word_embeddings = False
     _write_config(trained.base, config, folder, dtype)
     if unties:
         state = empty_transformer(config, trained.base.trust_remote_code).state_dict(keep_vars=True)
-        if len({(id(state[name]), trained.merge_inputs(name).identity) for name in state}) > len(
-            set(map(id, state.values()))
-        ):
+        # If one tensor of the untied architecture would have to hold two different results, it is still tied.
+        tensors = {id(tensor) for tensor in state.values()}
+        results = {(id(tensor), trained.merge_inputs(name).identity) for name, tensor in state.items()}
+        if len(results) > len(tensors):
             raise ExportError(
                 "training moved the embedding and the head apart, and this architecture always ties them. "
                 "Export with --adapter."
             )
-    for name in ("preprocessor_config.json", "processor_config.json") if hasattr(config, "vision_config") else ():
-        if path := trained.base.repository.find(name):
-            _write(folder / name, path.read_bytes())
+    if hasattr(config, "vision_config"):
+        for name in ("preprocessor_config.json", "processor_config.json"):
+            if path := trained.base.repository.find(name):
+                _write(folder / name, path.read_bytes())
 
 
 def write_overridden_base_config(trained: TrainedModel, folder: Path) -> None:
-    """In a folder of its own: beside an adapter, a config.json would pass for a whole model's."""
+    """Saves the base's config with the recipe's overrides, if it has any.
+
+    It goes in a subfolder, because a config.json beside an adapter would make the folder look like a whole model.
+    """
     if trained.checkpoint.identity.base.config_overrides:
         _write_config(trained.base, trained.base.config, folder / BASE_CONFIG_FOLDER, None)
 
 
 def write_generation_config(trained: TrainedModel, folder: Path) -> None:
-    """The base's, and it also stops at whatever ended an answer in training."""
+    """Writes the base's generation config, with the tokens that ended an answer in training as further EOS ids."""
     base, checkpoint = trained.base, trained.checkpoint
     if path := base.repository.find("generation_config.json"):
         keys = json.loads(path.read_text(encoding="utf-8"))
@@ -64,28 +70,30 @@ def write_generation_config(trained: TrainedModel, folder: Path) -> None:
         keys = GenerationConfig.from_model_config(base.config).to_diff_dict()
     overrides = checkpoint.identity.base.config_overrides
     keys |= {key: overrides[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in overrides}
-    old = keys.get("eos_token_id")
-    old = [] if old is None else old if isinstance(old, list) else [old]
-    kept = old
+    base_stops = keys.get("eos_token_id")
+    if not isinstance(base_stops, list):
+        base_stops = [] if base_stops is None else [base_stops]
+    kept = base_stops
     if (checkpoint.recipe.get("tokenizer") or {}).get("name"):  # in another vocabulary, these may be ordinary words
         special = tokenizer_from_files(checkpoint.tokenizer_files, base.trust_remote_code).added_tokens_decoder
-        kept = [token for token in old if token in special]
+        kept = [token for token in base_stops if token in special]
     stops = list(dict.fromkeys([*kept, *checkpoint.identity.stop_token_ids]))
-    if stops != old:
+    if stops != base_stops:
         keys["eos_token_id"] = stops
         keys.pop("_from_model_config", None)  # with this, transformers 4 may derive the ids from config.json again
     _write_json(folder / "generation_config.json", keys)
 
 
 def _write_config(base: Base, wanted: PreTrainedConfig, folder: Path, dtype: torch.dtype | None) -> None:
-    """The base's own file, with only those keys changed that do not read back as `wanted`.
+    """Writes the base's own config.json, changing only the keys that must change for it to load as `wanted`.
 
-    transformers would rewrite it in its newest dialect, which older readers silently misread.
+    `save_pretrained` would rewrite the file in the newest format of transformers, which older versions silently
+    misread.
     """
     keys = json.loads(base.repository.require("config.json").read_text(encoding="utf-8"))
     if os.path.isabs(keys.get("_name_or_path") or ""):
         del keys["_name_or_path"]
-    _carry_code(base, keys, folder)
+    _copy_remote_code(base, keys, folder)
     target = _as_json(wanted)
     for _ in range(4):  # a change can move what the config derives from it
         _write_json(folder / "config.json", keys)
@@ -97,7 +105,7 @@ def _write_config(base: Base, wanted: PreTrainedConfig, folder: Path, dtype: tor
             break
     for section, parsed in ((keys, wanted), (keys.get("text_config"), wanted.get_text_config())):
         if isinstance(section, dict):
-            _spell_rope_for_both(section, parsed)
+            _add_legacy_rope_keys(section, parsed)
     if dtype:
         _set_dtype(keys, str(dtype).removeprefix("torch."), is_top=True)
     _write_json(folder / "config.json", keys)
@@ -115,6 +123,7 @@ def _as_json(config: PreTrainedConfig) -> dict[str, Any]:
 
 
 def _apply_differences(keys: dict[str, Any], found: dict[str, Any], target: dict[str, Any]) -> bool:
+    """Sets in `keys` each value for which the config as read back, `found`, is not `target`. True if any was set."""
     different = [name for name, value in target.items() if found.get(name) != value]
     for name in different:
         if name.endswith("_config") and all(isinstance(source.get(name), dict) for source in (keys, found, target)):
@@ -127,8 +136,8 @@ def _apply_differences(keys: dict[str, Any], found: dict[str, Any], target: dict
     return bool(different)
 
 
-def _spell_rope_for_both(keys: dict[str, Any], config: PreTrainedConfig) -> None:
-    """transformers 4 does not know `rope_parameters`, and falls back to its default without a word."""
+def _add_legacy_rope_keys(keys: dict[str, Any], config: PreTrainedConfig) -> None:
+    """Repeats `rope_parameters` under its old keys, since transformers 4 would silently use its defaults instead."""
     rope = keys.get("rope_parameters")
     if not isinstance(rope, dict) or "rope_theta" not in rope:
         return
@@ -140,14 +149,16 @@ def _spell_rope_for_both(keys: dict[str, Any], config: PreTrainedConfig) -> None
 
 
 def _set_dtype(keys: dict[str, Any], dtype: str, is_top: bool = False) -> None:
-    names = [name for name in ("dtype", "torch_dtype") if name in keys] or ["dtype"] * is_top
+    names = [name for name in ("dtype", "torch_dtype") if name in keys]
+    if is_top and not names:
+        names = ["dtype"]
     keys |= dict.fromkeys(names, dtype)
     for name, section in keys.items():
         if name.endswith("_config") and isinstance(section, dict):
             _set_dtype(section, dtype)
 
 
-def _carry_code(base: Base, keys: dict[str, Any], folder: Path) -> None:
+def _copy_remote_code(base: Base, keys: dict[str, Any], folder: Path) -> None:
     """Copy the modules that `auto_map` names, and point it at the copies."""
 
     def localised(reference: Any) -> Any:
@@ -165,6 +176,7 @@ def _carry_code(base: Base, keys: dict[str, Any], folder: Path) -> None:
 
 
 def _copy_module(repository: Repository, module: str, folder: Path) -> None:
+    """Copies one Python module, and every module that it imports relatively."""
     name = f"{module}.py"
     if not re.fullmatch(r"[\w-]+(/[\w-]+)*", module) or (folder / name).exists():
         return

@@ -1,4 +1,4 @@
-"""Where an export goes. It is written aside first, so that the folder never loads as half an export."""
+"""Where an export goes. It is staged in a temporary folder, so that a half-written export can never be loaded."""
 
 import os
 import re
@@ -44,7 +44,8 @@ class Destination:
 
     def require_apart_from(self, what: str, folder: str) -> None:
         is_local = not self.is_remote and os.path.isdir(folder) and os.path.isdir(self.path)
-        if os.path.samefile(self.path, folder) if is_local else self.is_remote and self.path == folder:
+        is_same = os.path.samefile(self.path, folder) if is_local else self.is_remote and self.path == folder
+        if is_same:
             raise ExportError(f"{self.path} is {what}, which an export must not replace. Name another folder.")
 
     @contextmanager
@@ -53,7 +54,7 @@ class Destination:
         try:
             if self.is_remote:
                 home = Path(tempfile.gettempdir())
-            else:  # inside, if it exists: it may be a mount point or the working directory
+            else:  # An existing folder may be a mount point or the working directory, so stage inside it.
                 home = Path(self.path) if os.path.isdir(self.path) else Path(self.path).absolute().parent
                 storage.make_folder(str(home))
             _remove_abandoned(home)
@@ -106,9 +107,8 @@ class Destination:
             if not entry.is_folder:
                 names.append(entry.name)
             elif entry.name in ("base_config", "additional_chat_templates"):
-                names += [
-                    f"{entry.name}/{file.name}" for file in storage.list_folder(storage.join(self.path, entry.name))
-                ]
+                files = storage.list_folder(storage.join(self.path, entry.name))
+                names += [f"{entry.name}/{file.name}" for file in files]
         return names
 
     def _require_free(self) -> None:
@@ -120,7 +120,10 @@ class Destination:
 
 
 def _remove_abandoned(home: Path) -> None:
-    """What killed exports left. A live one holds a lock on its folder or, seen from another machine, keeps writing."""
+    """Removes the staging folders that killed exports left behind.
+
+    A live export holds a lock on its folder. Another machine may not see that lock, so recent writes count too.
+    """
     for path in home.glob(".llmft-export-*"):
         with suppress(OSError):
             last_write = max(file.stat().st_mtime for file in (path, *path.iterdir()))

@@ -36,8 +36,8 @@ def export_hf(
     and to float32 for an adapter. `push` also uploads to that Hub repository, which is private unless `public`.
     Returns the folder: a `Path`, or the address as a string for `s3://`.
     """
-    weight_type = _DTYPES.get(str(dtype).removeprefix("torch."))
-    if dtype is not None and weight_type is None:
+    weight_dtype = _DTYPES.get(str(dtype).removeprefix("torch."))
+    if dtype is not None and weight_dtype is None:
         raise ExportError(f"--dtype: '{dtype}' is not one of {', '.join(_DTYPES)}.")
     if public and push is None:
         raise ExportError("--public has no effect without --push USER/REPO. Add that, or leave it out.")
@@ -52,7 +52,7 @@ def export_hf(
     destination.require_apart_from("the checkpoint", checkpoint.path)
     destination.require_apart_from("the run's folder", os.path.dirname(checkpoint.path) or ".")
     trained = TrainedModel(checkpoint, base)
-    weights = (AdapterWeights if adapter else MergedWeights)(trained, weight_type)
+    weights = (AdapterWeights if adapter else MergedWeights)(trained, weight_dtype)
     if checkpoint.identity.base.quantization and not adapter:
         console.notice(f"QLoRA: {QLORA_NOTE}")
 
@@ -60,22 +60,26 @@ def export_hf(
         config_files.write_tokenizer(trained, staging)
         config_files.write_generation_config(trained, staging)
         if isinstance(weights, MergedWeights):
-            config_files.write_merged_config(trained, staging, weight_type, weights.unties)
+            config_files.write_merged_config(trained, staging, weight_dtype, weights.unties)
         else:
             config_files.write_overridden_base_config(trained, staging)
         write_card(trained, staging, adapter, push)
         write_usage(checkpoint, staging, is_pushed=hub is not None)
         if hub:
             hub.open()
-        kind = "adapter" if adapter else "merged model" if checkpoint.identity.lora else "model"
+        if adapter:
+            kind = "adapter"
+        elif checkpoint.identity.lora:
+            kind = "merged model"
+        else:
+            kind = "model"
         console.say(f"Exporting the {kind} of {checkpoint.path} ({console.format_bytes(weights.size)})")
         weights.write(staging)
         names = files_in(staging)
         folder = destination.publish(staging)
         console.say(f"Wrote {destination.path}")
         if hub:
-            address = hub.upload(
-                folder, names, f"Upload the {kind} of step {checkpoint.progress.step}", destination.path
-            )
+            commit_message = f"Upload the {kind} of step {checkpoint.progress.step}"
+            address = hub.upload(folder, names, commit_message, destination.path)
             console.say(f"Pushed to {address} ({'public' if public else 'private'})")
     return destination.path if destination.is_remote else folder

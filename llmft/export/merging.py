@@ -21,13 +21,17 @@ SHARD_BYTES = 2 * 10**9
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputTensor:
+    """The plan for one tensor of the exported files."""
+
     stored: str
+    """Its name in the files."""
     shape: tuple[int, ...]
     dtype: torch.dtype
     parameters: tuple[str, ...]
-    """The tensors in memory that it comes from; none when it is the base's as it is."""
+    """The model's parameters that it is computed from. This is empty if it is copied from the base unchanged."""
     base_file: str = ""
+    """The base's file that holds it, so that the export can be split into files in the same way."""
 
     @property
     def size(self) -> int:
@@ -35,7 +39,7 @@ class Output:
 
 
 class MergedWeights:
-    """Making one plans the files, and refuses what cannot be merged. No weights are read until `write`."""
+    """The constructor plans the files, and refuses what cannot be merged. No weights are read until `write`."""
 
     def __init__(self, trained: TrainedModel, dtype: torch.dtype | None) -> None:
         _require_mergeable(trained)
@@ -45,8 +49,8 @@ class MergedWeights:
             aliases[id(tensor)].append(name)
         self._aliases = list(aliases.values())
         self.unties = any(len({trained.merge_inputs(name).identity for name in names}) > 1 for names in self._aliases)
-        """The base ties tensors that training moved apart."""
-        self._outputs = self._in_base() + self._not_in_base()
+        """Whether tensors that the base ties, such as the embedding and the head, became different in training."""
+        self._outputs = self._outputs_in_base() + self._outputs_not_in_base()
         self.size = sum(output.size for output in self._outputs)
 
     def write(self, folder: Path) -> None:
@@ -60,7 +64,7 @@ class MergedWeights:
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
         self._trained.base.files.close()
 
-    def _in_base(self) -> list[Output]:
+    def _outputs_in_base(self) -> list[OutputTensor]:
         if self._weights is None:
             return []
         trained, sources = self._trained, self._weights.parameters_by_stored()
@@ -74,30 +78,38 @@ class MergedWeights:
                 shape = tuple(self._as_stored(self._on_meta(parameters))[stored].shape)
             dtype = self._dtype_of(parameters, tensor.dtype)
             is_changed = any(map(trained.is_changed, parameters))
-            outputs.append(Output(stored, shape, dtype, parameters if is_changed else (), tensor.path.name))
+            outputs.append(OutputTensor(stored, shape, dtype, parameters if is_changed else (), tensor.path.name))
         return sorted(outputs, key=lambda output: (output.base_file, output.parameters, output.stored))
 
-    def _not_in_base(self) -> list[Output]:
-        """A head that was tied, or all of a model that started from random weights."""
+    def _outputs_not_in_base(self) -> list[OutputTensor]:
+        """The tensors that the base's files lack: a head that was tied, or all of a model with random weights."""
         trained, weights = self._trained, self._weights
         outputs = []
         for names in self._aliases:
             stored = [name for name in names if weights and name in weights]
             if weights and not stored and not trained.is_changed(names[0]):
                 continue
-            wanted = [name for name in names if name not in stored] if self.unties else [] if stored else names[:1]
+            if self.unties:
+                wanted = [name for name in names if name not in stored]
+            elif stored:
+                continue
+            else:  # tied tensors are stored once
+                wanted = names[:1]
             for name in wanted:
                 dtype = trained.base.config.dtype or torch.float32
                 if weights and stored and stored[0] in weights.parts:
                     dtype = weights.files.tensors[weights.parts[stored[0]][0].stored].dtype
                 for key, tensor in self._as_stored(self._on_meta((name,))).items():
-                    own = self._dtype_of((name,), dtype if tensor.is_floating_point() else tensor.dtype)
+                    output_dtype = self._dtype_of((name,), dtype if tensor.is_floating_point() else tensor.dtype)
                     last_file = max(path.name for path in weights.files.paths) if weights else ""
-                    outputs.append(Output(key, tuple(tensor.shape), own, (name,), last_file))
+                    outputs.append(OutputTensor(key, tuple(tensor.shape), output_dtype, (name,), last_file))
         return outputs
 
     def _cut_off_by_overrides(self, sources: dict[str, tuple[str, ...]]) -> set[str]:
-        """Such as the last blocks. Other tensors that the model does not load, such as a vision tower, are kept."""
+        """The stored tensors that `config_overrides` removed from the model, such as its last blocks.
+
+        Other tensors that the model does not load, such as a vision tower's, stay in the export.
+        """
         base = self._trained.base
         if not self._trained.checkpoint.identity.base.config_overrides:
             return set()
@@ -111,9 +123,10 @@ class MergedWeights:
         return set(whole.parameters_by_stored()) - set(sources)
 
     def _dtype_of(self, parameters: tuple[str, ...], stored: torch.dtype) -> torch.dtype:
-        fragile = getattr(self._trained.plain, "_keep_in_fp32_modules_strict", None) or ()
-        is_fragile = any(re.search(pattern.replace("*", ".*"), name) for pattern in fragile for name in parameters)
-        is_kept = not stored.is_floating_point or (is_fragile and stored == torch.float32)
+        fp32_patterns = getattr(self._trained.plain, "_keep_in_fp32_modules_strict", None) or ()
+        regexes = [pattern.replace("*", ".*") for pattern in fp32_patterns]
+        needs_fp32 = any(re.search(regex, name) for regex in regexes for name in parameters)
+        is_kept = not stored.is_floating_point or (needs_fp32 and stored == torch.float32)
         return stored if is_kept else self._dtype or stored
 
     def _on_meta(self, parameters: tuple[str, ...]) -> dict[str, Tensor]:
@@ -124,9 +137,9 @@ class MergedWeights:
             return self._weights.as_stored(tensors)
         return as_stored(self._trained.plain, tensors)
 
-    def _shards(self) -> list[list[Output]]:
-        """Split where the base is split, and wherever else a file would get too large."""
-        shards: list[list[Output]] = []
+    def _shards(self) -> list[list[OutputTensor]]:
+        """Groups the tensors into files, split where the base is split and wherever a file would get too large."""
+        shards: list[list[OutputTensor]] = []
         filled = 0
         for output in self._outputs:
             if not shards or output.base_file != shards[-1][-1].base_file or filled + output.size > SHARD_BYTES:
@@ -136,8 +149,8 @@ class MergedWeights:
             filled += output.size
         return shards
 
-    def _tensors(self, shard: list[Output]) -> dict[str, Tensor]:
-        # All at once: allocated between the merge's temporaries, they would fragment the heap.
+    def _tensors(self, shard: list[OutputTensor]) -> dict[str, Tensor]:
+        # Allocate all outputs first: between the merge's temporaries, they would fragment the heap.
         tensors = {output.stored: torch.empty(output.shape, dtype=output.dtype, device="cpu") for output in shard}
         by_source = defaultdict(list)
         for output in shard:
@@ -173,11 +186,8 @@ def _require_mergeable(trained: TrainedModel) -> None:
             "merged into them. Export with --adapter."
         )
     for name, layer in trained.meta.transformer.named_modules():
-        if (
-            "lora_bias" in vars(layer)
-            and has_lora_bias(layer)
-            and getattr(layer.get_base_layer(), "bias", None) is None
-        ):
+        has_adapter_bias = "lora_bias" in vars(layer) and has_lora_bias(layer)
+        if has_adapter_bias and getattr(layer.get_base_layer(), "bias", None) is None:
             raise ExportError(
                 f"model.lora.args.lora_bias cannot be merged, because {name} has no bias in this architecture. "
                 "Export with --adapter."

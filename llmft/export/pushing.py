@@ -63,7 +63,7 @@ class HubTarget:
                     raise
 
     def upload(self, folder: Path, names: list[str], message: str, kept_in: str) -> str:
-        """Returns the repository's address. Files of an earlier model there go in the same commit."""
+        """Returns the repository's address. The same commit deletes the files of any earlier model there."""
         with self._explained(f" The export itself is whole, in {kept_in}."):
             additions = [CommitOperationAdd(name, _content(folder, name)) for name in names]
             old = self._api.list_repo_files(self.repo_id) if self._existed else []
@@ -72,20 +72,20 @@ class HubTarget:
         return f"{self._api.endpoint}/{self.repo_id}"
 
     @contextmanager
-    def _explained(self, comfort: str = "") -> Iterator[None]:
+    def _explained(self, reassurance: str = "") -> Iterator[None]:
         try:
             yield
         except LlmftError:
             raise
         except Exception as error:  # the HTTP and Xet clients share no base class
             problem = explain_upload(error, self._api.endpoint)
-            raise ExportError(f"cannot push to {self.repo_id}: {problem}{comfort}") from error
+            raise ExportError(f"cannot push to {self.repo_id}: {problem}{reassurance}") from error
 
 
 def _content(folder: Path, name: str) -> Path | bytes:
     if name != ADAPTER_CONFIG:
         return folder / name
     config = json.loads((folder / name).read_text())
-    if os.path.isabs(config["base_model_name_or_path"]):  # of use on this machine alone, and it may be private
+    if os.path.isabs(config["base_model_name_or_path"]):  # a local path is useless to others, and may be private
         config["base_model_name_or_path"] = None
     return (json.dumps(config, indent=2) + "\n").encode()

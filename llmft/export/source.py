@@ -1,4 +1,4 @@
-"""From what the user names to a checkpoint, and from a checkpoint to the base model that it was trained on."""
+"""Finds the checkpoint that the user means, and the base model that it was trained on."""
 
 import os
 import tempfile
@@ -51,9 +51,9 @@ def checkpoint_of(source: str | os.PathLike[str]) -> Checkpoint:
 def base_of(checkpoint: Checkpoint, recipe: Recipe | None = None) -> Base:
     """The very model that the run started from. If its folder has moved, `recipe` can say where it is now."""
     known = checkpoint.identity.base
-    written = _written(checkpoint, "model.pretrained_model_name_or_path")
-    names = _places(checkpoint, recipe.model.pretrained_model_name_or_path if recipe else None, written)
-    token = recipe.model.use_auth_token if recipe else _written(checkpoint, "model.use_auth_token")
+    written = _recipe_value(checkpoint, "model.pretrained_model_name_or_path")
+    names = _candidate_bases(checkpoint, recipe.model.pretrained_model_name_or_path if recipe else None, written)
+    token = recipe.model.use_auth_token if recipe else _recipe_value(checkpoint, "model.use_auth_token")
     problems = []
     for name in names:
         model = Model(
@@ -98,20 +98,26 @@ def public_recipe(checkpoint: Checkpoint) -> Recipe | None:
     return None
 
 
-def _places(checkpoint: Checkpoint, named: str | None, written: str | None) -> list[str]:
-    """Where the base may be. Guessing is safe, because its fingerprint decides."""
+def _candidate_bases(checkpoint: Checkpoint, named: str | None, written: str | None) -> list[str]:
+    """The folders or Hub ids where the base may be. Guessing is safe, because the caller checks the fingerprint.
+
+    `named` is from the recipe given to the export, and `written` is from the recipe saved in the checkpoint.
+    """
     recorded = checkpoint.identity.base.name
     folders = [os.path.expanduser(name) for name in (named, recorded, written) if name]
     if not os.path.isabs(recorded):
-        return [*filter(os.path.isdir, folders[:1] if named else ()), recorded]
-    # Reading a config may run the code beside it, so only folders that the user named are tried then.
+        # The base came from the Hub. A local copy that the user names is tried first.
+        return [folders[0], recorded] if named and os.path.isdir(folders[0]) else [recorded]
+    # Also look in the folders above the checkpoint. Not with `trust_remote_code`, though, since reading a config
+    # would then run code from a folder that the user never named.
     if not storage.is_remote(checkpoint.path) and not checkpoint.identity.base.trust_remote_code:
         for parent in Path(checkpoint.path).absolute().parents:
             folders += [os.path.join(parent, name) for name in (written, os.path.basename(recorded)) if name]
     return list(dict.fromkeys(os.path.abspath(name) for name in folders if Path(name, "config.json").is_file()))
 
 
-def _written(checkpoint: Checkpoint, key: str) -> Any:
+def _recipe_value(checkpoint: Checkpoint, key: str) -> Any:
+    """A key of the recipe saved in the checkpoint, or None if it cannot be resolved."""
     with suppress(OmegaConfBaseException):  # such as a variable that is not set here
         return OmegaConf.select(OmegaConf.create(checkpoint.recipe), key)
     return None

@@ -25,11 +25,12 @@ from llmft.shards import Shard
 
 @dataclass(frozen=True)
 class MergeInputs:
-    """What one tensor of the plain model is made of."""
+    """The base tensor and the adapters that merge into one tensor of the plain model, which has no adapters."""
 
     start: Tensor
     """The meta tensor under the adapters."""
     leaf: str
+    """Its attribute name in its module, such as `weight`."""
     layers: tuple[nn.Module, ...]
     """PEFT's layers that change it, innermost first."""
 
@@ -49,7 +50,7 @@ class TrainedModel:
         self.meta = build_meta_model(base, self.lora, vocab_size=identity.vocab_size)
         self.plain = empty_transformer(base.config, base.trust_remote_code)
         """The base as transformers builds it, for its names and ties."""
-        # Only asked for the rows of new tokens, which depend on no seed.
+        # This is asked only for the rows of new tokens, which are not random, so any seed will do.
         self._initial = InitialValues(base, self.meta, 0, self.lora, None, identity.new_token_ids)
 
         state = self.meta.model.state_dict(keep_vars=True)
@@ -85,11 +86,10 @@ class TrainedModel:
         """What a meta tensor of the model held at the checkpoint, in fp32."""
         name, weights = self._names[id(tensor)], self.meta.weights
         origins = self.meta.origins.get(name, ())
+        stored = next((origin for origin in origins if weights and origin in weights), None)
         if self.is_saved(tensor):
             value = self.checkpoint.read(self._saved[id(tensor)])
-        elif (stored := next((o for o in origins if weights and o in weights), None)) and not self._has_new_rows(
-            stored
-        ):
+        elif stored and not self._has_new_rows(stored):
             assert weights
             value = weights.read(stored)
         elif not tensor.is_meta:  # a buffer that the model computes
@@ -100,6 +100,7 @@ class TrainedModel:
         return value.float() if value.is_floating_point() else value
 
     def merge_inputs(self, plain_name: str) -> MergeInputs:
+        """Follows a name of the plain model through PEFT's wrappers, collecting the adapter layers around it."""
         *path, leaf = plain_name.split(".")
         module: nn.Module = self.meta.transformer
         layers: list[nn.Module] = []
@@ -123,23 +124,23 @@ class TrainedModel:
 
     @torch.no_grad()
     def merged(self, plain_name: str) -> Tensor:
-        """A tensor of the plain model, by its name in memory, in fp32."""
-        merge_inputs = self.merge_inputs(plain_name)
-        value = self.value(merge_inputs.start)
-        for layer in merge_inputs.layers:
+        """A tensor of the plain model with its adapters merged in, in fp32. `plain_name` is its `state_dict` key."""
+        inputs = self.merge_inputs(plain_name)
+        value = self.value(inputs.start)
+        for layer in inputs.layers:
             values = {name: self.value(parameter) for name, parameter in _adapter_parameters(layer).items()}
-            twin: Any = copy.deepcopy(layer)
-            twin.load_state_dict(values, strict=False, assign=True)
-            inner = twin.get_base_layer()
+            layer_copy: Any = copy.deepcopy(layer)
+            layer_copy.load_state_dict(values, strict=False, assign=True)
+            inner = layer_copy.get_base_layer()
             if isinstance(inner, nn.Linear):  # the config has one flag for all layers, and GPT-2 has both kinds
-                twin.fan_in_fan_out = False
+                layer_copy.fan_in_fan_out = False
             if has_lora_bias(layer):  # PEFT merges the weight and the bias together
-                for leaf in {"weight", "bias"} - {merge_inputs.leaf}:
+                for leaf in {"weight", "bias"} - {inputs.leaf}:
                     setattr(inner, leaf, nn.Parameter(torch.zeros(getattr(inner, leaf).shape)))
-            setattr(inner, merge_inputs.leaf, nn.Parameter(value))
-            twin.merge()
-            value = getattr(inner, merge_inputs.leaf).data
-            setattr(inner, merge_inputs.leaf, None)  # or it would live until the twin's cycles are collected
+            setattr(inner, inputs.leaf, nn.Parameter(value))
+            layer_copy.merge()
+            value = getattr(inner, inputs.leaf).data
+            setattr(inner, inputs.leaf, None)  # the copy has reference cycles, which would keep it alive
         return value
 
     def _has_new_rows(self, plain_name: str) -> bool:
@@ -151,7 +152,7 @@ def has_lora_bias(layer: nn.Module) -> bool:
 
 
 def copy_finite(name: str, target: Tensor, value: Tensor) -> None:
-    """Refuses a value that is not a number, or that the target's type would round to infinity."""
+    """Copies `value` into `target`. Refuses NaN and infinity, also where the cast to the target's dtype overflows."""
     if not is_finite(target.copy_(value)):
         if not is_finite(value):
             raise ExportError(f"{name} holds values that are not finite. Export an earlier checkpoint.")
@@ -163,6 +164,7 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def _changes(layer: nn.Module, leaf: str) -> bool:
+    """Whether merging this adapter layer changes the base layer's attribute `leaf`."""
     return leaf == getattr(layer, "parameter_name", "weight") or (leaf == "bias" and has_lora_bias(layer))
 
 

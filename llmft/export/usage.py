@@ -14,7 +14,7 @@ FORMAT_KEYS = {"columns", "chat", "system", "max_seq_len", "overlong", "target_r
 
 
 def write_usage(checkpoint: Checkpoint, folder: Path, is_pushed: bool) -> None:
-    """It is pushed with the weights, so it names no local path."""
+    """Writes `llmft.json`. It may be pushed with the weights, so it names no local path."""
     identity, base = checkpoint.identity, checkpoint.identity.base
     keys: dict[str, Any] = {"objective": {"name": identity.objective}}
     prompt_format, recipe = identity.prompt_format, public_recipe(checkpoint)
@@ -24,13 +24,15 @@ def write_usage(checkpoint: Checkpoint, folder: Path, is_pushed: bool) -> None:
         prompt_format = prompt_format | {"system": None}
     if recipe:
         dataset = recipe.train_loader.dataset.model_dump(mode="json", include=FORMAT_KEYS, exclude_unset=True)
-        dataset |= {"system": prompt_format.get("system")} if system else {}
+        if system:
+            dataset["system"] = prompt_format.get("system")
         dataset = {key: value for key, value in dataset.items() if key == "system" or WITHHELD not in str(value)}
         keys |= {"max_seq_len": recipe.max_seq_len, "train_loader": {"dataset": dataset}}
     model: dict[str, Any] = {"config_overrides": base.config_overrides} if base.config_overrides else {}
     if not os.path.isabs(base.name) and base.pretrained:
         model |= {"pretrained_model_name_or_path": base.name, "revision": base.revision}
-    keys |= {"model": model} if model else {}
+    if model:
+        keys["model"] = model
     usage = {"prompt_format": prompt_format, "vocab_size": identity.vocab_size, "recipe": keys}
     (folder / NAME).write_text(json.dumps(usage, indent=2) + "\n")
 
