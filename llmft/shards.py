@@ -1,4 +1,4 @@
-"""Which part of a whole tensor a rank holds: the one language between layouts, loading and checkpoints."""
+"""Describes which part of a whole tensor a rank holds. Layouts, weight loading and checkpoints all use these types."""
 
 from dataclasses import dataclass
 
@@ -23,10 +23,16 @@ Box = tuple[slice, ...]
 
 
 def whole(shape: tuple[int, ...]) -> Box:
+    """The box that covers all of a tensor of this shape."""
     return tuple(slice(0, size) for size in shape)
 
 
 def box_at(offset: tuple[int, ...], shape: tuple[int, ...]) -> Box:
+    """The box of this shape whose first element is at `offset`.
+
+    >>> box_at((4, 0), (2, 8))
+    (slice(4, 6, None), slice(0, 8, None))
+    """
     return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))
 
 
@@ -35,12 +41,23 @@ def shape_of(box: Box) -> tuple[int, ...]:
 
 
 def overlap(first: Box, second: Box) -> Box | None:
+    """The part that is in both boxes, or None if it is empty.
+
+    >>> overlap((slice(0, 6),), (slice(4, 8),))
+    (slice(4, 6, None),)
+    """
     box = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
     return box if all(side.start < side.stop for side in box) else None
 
 
 def within(outer: Box, inner: Box) -> Box:
-    """`inner` as an index into the tensor that holds just `outer`."""
+    """`inner` as an index into a tensor that holds only `outer`.
+
+    On a rank that holds rows 4 to 7, rows 5 and 6 of the whole tensor are the local rows 1 and 2:
+
+    >>> within((slice(4, 8),), (slice(5, 7),))
+    (slice(1, 3, None),)
+    """
     return tuple(slice(i.start - o.start, i.stop - o.start) for o, i in zip(outer, inner, strict=True))
 
 
@@ -57,6 +74,7 @@ class Shard:
     """This rank's part of one tensor. It has no pieces when the rank holds nothing of it."""
 
     shape: tuple[int, ...]
+    """The shape of the whole tensor."""
     pieces: tuple[Piece, ...]
     is_owner: bool = True
     """Of the ranks that hold the same pieces, exactly one is the owner: it saves them and counts them in norms."""

@@ -1,7 +1,7 @@
 """Files on local disks and on S3, named by plain strings.
 
-Every failure is a `StorageError` that names the path. "Not there" is only ever said when the store said so: a
-refused or broken connection is an error, so that nobody mistakes an outage for an empty folder.
+Every failure is a `StorageError` that names the path. A file counts as missing only when the store says so. A refused
+or broken connection is an error, so that nobody mistakes an outage for an empty folder.
 
 fsspec serves both stores. A local path is treated apart only where fsspec's local file system falls short, as in
 writing: it never syncs to disk, and it stages a file in the temporary folder, from where a move is not atomic.
@@ -48,9 +48,12 @@ def is_remote(path: str) -> bool:
 
 
 def normalize(path: str | os.PathLike[str]) -> str:
-    """Without `~` or a trailing slash."""
+    """Expands `~` and removes trailing slashes."""
     text = os.fspath(path)
-    return text.rstrip("/") if is_remote(text) else os.path.expanduser(text).rstrip("/") or text[:1] or "."
+    if is_remote(text):
+        return text.rstrip("/")
+    # Nothing is left of "/" or of an empty path, which stand for the root and the working directory.
+    return os.path.expanduser(text).rstrip("/") or text[:1] or "."
 
 
 def join(folder: str, *names: str) -> str:
@@ -258,6 +261,7 @@ def _s3(attempts: int = _READ_ATTEMPTS) -> Any:
 
 @contextmanager
 def _explained(verb: str, path: str) -> Iterator[None]:
+    """Turns an error of the file system or the S3 client into a `StorageError` that names the path and a fix."""
     try:
         yield
     except Exception as error:
@@ -270,9 +274,9 @@ def _explained(verb: str, path: str) -> Iterator[None]:
 def _explain(verb: str, path: str, error: Exception) -> StorageError:
     start = f"cannot {verb} {path}"
     reason = (error.strerror if isinstance(error, OSError) else None) or str(error).rstrip(".")
-    if getattr(error.__cause__, "response", {}).get("Error", {}).get("Code") == "NoSuchBucket" or (
-        isinstance(error, FileNotFoundError) and is_remote(path) and "/" not in path.removeprefix(_S3).rstrip("/")
-    ):
+    s3_code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
+    is_bucket = path.startswith(_S3) and "/" not in path.removeprefix(_S3).rstrip("/")
+    if s3_code == "NoSuchBucket" or (is_bucket and isinstance(error, FileNotFoundError)):
         bucket = path.removeprefix(_S3).partition("/")[0]
         return StorageError(
             f"{start}: the bucket '{bucket}' does not exist. Check its spelling, or create it; llmft never does."
@@ -281,7 +285,8 @@ def _explain(verb: str, path: str, error: Exception) -> StorageError:
         return MissingFile(f"{start}: it does not exist.")
     if not is_remote(path):
         is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        return StorageError(f"{start}: {reason}." + " Free some space, or use another disk." * is_full)
+        advice = " Free some space, or use another disk." if is_full else ""
+        return StorageError(f"{start}: {reason}.{advice}")
     if re.search("Credential|Profile|Token", type(error).__name__):
         fix = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or run `aws configure`."
     elif isinstance(error, PermissionError):

@@ -17,12 +17,13 @@ from llmft.config.recipe import Recipe
 from llmft.errors import LayoutError
 
 AXES = ("pipeline", "replicate", "shard", "tensor")
-_PATIENCE = timedelta(days=1)  # for one rank's download, tokenisation or export; a dead rank is noticed at once
+# The other ranks may wait this long while one downloads, tokenises or exports. A dead rank is still noticed at once.
+_CHANNEL_TIMEOUT = timedelta(days=1)
 
 
 @dataclass(frozen=True)
 class Degrees:
-    """How many ranks lie along each axis of the mesh, slowest first."""
+    """How many ranks lie along each axis of the mesh. The last axis varies fastest, so its ranks are neighbours."""
 
     pipeline: int = 1
     replicate: int = 1
@@ -31,6 +32,7 @@ class Degrees:
 
     @property
     def data(self) -> int:
+        """The data-parallel degree: the number of groups of ranks that each train on different examples."""
         return self.replicate * self.shard
 
     @property
@@ -58,6 +60,7 @@ class Degrees:
             _require_divisor("fsdp_config.data_parallel_replicate_degree", replicate, data)
             shard = data // replicate
         elif "HYBRID" in fsdp.sharding_strategy:
+            # Shard within a node, where communication is fast, and replicate across nodes.
             shard = math.gcd(data, max((ranks_per_node or world_size) // tensor, 1))
         else:
             shard = data
@@ -67,8 +70,9 @@ class Degrees:
 def _require_divisor(key: str, degree: int, ranks: int) -> None:
     if ranks % degree:
         choices = ", ".join(str(n) for n in range(1, ranks + 1) if ranks % n == 0)
+        noun = "ranks" if ranks > 1 else "rank"
         raise LayoutError(
-            f"{key}: {degree} does not divide the {ranks} available rank{'s' * (ranks > 1)}. "
+            f"{key}: {degree} does not divide the {ranks} available {noun}. "
             f"Values that work: {choices}. Or start a multiple of {degree} with --nproc."
         )
 
@@ -144,9 +148,14 @@ class Topology:
         return self.index("replicate") * self.degrees.shard + self.index("shard")
 
     def index(self, axis: str) -> int:
-        """This rank's place along one axis."""
-        faster = math.prod(getattr(self.degrees, name) for name in AXES[AXES.index(axis) + 1 :])
-        return self.rank // faster % getattr(self.degrees, axis)
+        """This rank's coordinate along one axis of the mesh.
+
+        >>> topology = Topology(Degrees(shard=4, tensor=2), rank=5)
+        >>> topology.index("shard"), topology.index("tensor")
+        (2, 1)
+        """
+        stride = math.prod(getattr(self.degrees, name) for name in AXES[AXES.index(axis) + 1 :])
+        return self.rank // stride % getattr(self.degrees, axis)
 
     def group(self, axis: str) -> dist.ProcessGroup:
         assert self.mesh is not None
@@ -157,7 +166,7 @@ class Topology:
         devices.make_current(self.device)
 
     def new_channel(self) -> Channel:
-        """A channel of its own for a background thread."""
+        """A separate channel for a background thread, so that its messages do not mix with the main thread's."""
         return _open_channel(self.rank, self.world_size)
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
@@ -169,4 +178,4 @@ class Topology:
 
 
 def _open_channel(rank: int, world_size: int) -> Channel:
-    return Channel(rank, dist.new_group(backend="gloo", timeout=_PATIENCE) if world_size > 1 else None)
+    return Channel(rank, dist.new_group(backend="gloo", timeout=_CHANNEL_TIMEOUT) if world_size > 1 else None)

@@ -1,4 +1,4 @@
-"""Work that ranks do together, so that one rank's failure is every rank's, with the same message."""
+"""Runs a function across the ranks so that, if it fails on one, they all raise the same error."""
 
 from collections.abc import Callable
 from dataclasses import asdict, replace

@@ -1,7 +1,7 @@
 """Which checkpoints a run folder holds, and their removal. Nothing here is collective.
 
-A checkpoint that a run has gone back before is only marked as discarded at first. It is removed once the run has a
-newer whole one, so that a mistaken or short-lived run destroys nothing.
+When a run restarts from an earlier step, the later checkpoints are at first only marked as discarded. They are removed
+once that run has saved a whole checkpoint, so that a mistaken or short-lived run destroys nothing.
 """
 
 import hashlib
@@ -68,7 +68,10 @@ def stored_bytes(folder: str) -> int:
 
 
 def discard_after(folder: str, step: int) -> list[str]:
-    """Mark the checkpoints after `step`, or all for step 0, and remove what killed writes left. The marked names."""
+    """Marks the checkpoints after `step` as discarded, or all of them for step 0, and returns the marked names.
+
+    It also removes the files that killed writes left behind.
+    """
     marked = discarded_slots(folder)
     marks: dict[str, str | None] = {}
     for slot in slots(folder):
@@ -95,11 +98,13 @@ def tidy(folder: str, newest: str, keep: int, spared_step: int | None) -> None:
         return
     current = current_slots(folder)
     kept = 1
-    for slot in current[[slot.name for slot in current].index(newest) + 1 :]:
-        with suppress(CheckpointError):  # what a newer llmft wrote is not this one's to remove
+    older = current[[slot.name for slot in current].index(newest) + 1 :]
+    for slot in older:
+        with suppress(CheckpointError):  # a checkpoint in a newer format is left alone
             is_complete = _is_complete(slot.path)
             if kept < keep:
-                kept += is_complete
+                if is_complete:
+                    kept += 1
             elif slot.step != spared_step:
                 _remove(slot.path)
 
@@ -135,7 +140,7 @@ def _has_own_files(checkpoint: str) -> bool:
 
 
 def _is_complete(checkpoint: str) -> bool:
-    """Every file is there at its size. Checksums would cost a full read of each old checkpoint at every save."""
+    """Whether every file is there with the right size. Checksums would read each old checkpoint at every save."""
     try:
         files = read_manifest(checkpoint).files
     except Damage:
@@ -145,7 +150,7 @@ def _is_complete(checkpoint: str) -> bool:
 
 
 def _manifest_digest(slot: Slot) -> str | None:
-    """Tells a discarded checkpoint from a later one of the same name."""
+    """Identifies one save, so that a mark on a discarded checkpoint does not apply to a later one of its name."""
     with suppress(storage.MissingFile):
         return hashlib.sha256(storage.read_bytes(storage.join(slot.path, MANIFEST))).hexdigest()
     return None

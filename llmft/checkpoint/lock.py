@@ -1,8 +1,8 @@
 """Keeps two live runs out of one folder, without letting a killed run keep anyone out.
 
-The holder rewrites a small file every few seconds. A run on the same machine asks the kernel whether the holder
-lives, so it knows at once. A run elsewhere watches whether the file still changes. A holder that finds another run's
-name in the file has lost the folder, and must not save there again.
+The holder rewrites a small file every few seconds, as a heartbeat. Another run on the same machine asks the kernel
+whether the holder is alive, so it knows at once. A run elsewhere watches whether the file still changes. A holder that
+finds another run's token in the file has lost the folder, and must not save there again.
 
 filelock's `SoftFileLease` is no substitute. It cannot work on S3, it gives away the folder of a suspended run, it waits
 out the lease in a copied folder or a restarted container, and it breaks a live lock of this format as malformed.
@@ -32,6 +32,8 @@ _SETTLE_SECONDS = 0.5
 
 
 class Holder(BaseModel):
+    """The contents of the lock file: which process holds the folder, and the time of its last heartbeat."""
+
     token: str
     folder: str
     host: str
@@ -62,12 +64,12 @@ class FolderLock:
         try:
             self._lock_in_kernel()
             if (holder := read_holder(self._folder)) and self._is_live(holder):
-                raise self._taken(holder)
-            self._beat()
+                raise self._in_use_error(holder)
+            self._write_heartbeat()
             if not self._has_kernel_lock:  # of two runs that started together, the later write wins
                 time.sleep(_SETTLE_SECONDS)
             if (holder := read_holder(self._folder)) and holder.token != self.me.token:
-                raise self._taken(holder)
+                raise self._in_use_error(holder)
         except BaseException:
             self._kernel_lock.close()
             raise
@@ -101,7 +103,7 @@ class FolderLock:
         except OSError:  # the file system has no locks, so the file alone decides
             return
         if not self._has_kernel_lock:
-            raise self._taken(read_holder(self._folder))
+            raise self._in_use_error(read_holder(self._folder))
 
     def _try_kernel_lock(self) -> bool:
         try:
@@ -112,7 +114,8 @@ class FolderLock:
 
     def _is_live(self, holder: Holder) -> bool:
         if holder.boot == self.me.boot and self._has_kernel_lock:
-            return False  # it would hold the kernel's lock: it is dead, or this folder is a copy of its own
+            # A live holder on this machine would have the kernel's lock. So it is dead, or this folder is a copy.
+            return False
         if (holder.boot, holder.pid_namespace) == (self.me.boot, self.me.pid_namespace):
             if _happens_within(_DYING_SECONDS, lambda: not _is_running(holder)):
                 return False
@@ -127,18 +130,18 @@ class FolderLock:
         changed = _happens_within(patience, lambda: read_holder(self._folder) != holder)
         return changed and read_holder(self._folder) is not None
 
-    def _beat(self) -> None:
+    def _write_heartbeat(self) -> None:
         record = self.me.model_copy(update={"beat": time.time()})
         storage.write_bytes(storage.join(self._folder, LOCK), record.model_dump_json().encode())
 
     def _keep_beating(self) -> None:
         while not self.lost_to and not self._released.wait(BEAT_SECONDS):
-            with suppress(StorageError):  # only a save has to succeed
+            with suppress(StorageError):  # a missed heartbeat is no reason to stop training
                 self.look()
                 if not self.lost_to and not self._released.is_set():
-                    self._beat()
+                    self._write_heartbeat()
 
-    def _taken(self, holder: Holder | None) -> CheckpointError:
+    def _in_use_error(self, holder: Holder | None) -> CheckpointError:
         who = f" (process {holder.pid} on {holder.host})" if holder else ""
         return CheckpointError(
             f"{self._folder} is in use by another run{who}. Stop that run, or set another save_folder or run_name."
@@ -167,7 +170,7 @@ def _this_process(folder: str) -> Holder:
 def _is_running(holder: Holder) -> bool:
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(holder.pid)
-        is_same = abs(process.create_time() - psutil.boot_time() - holder.started) < 2  # ids are used again
+        is_same = abs(process.create_time() - psutil.boot_time() - holder.started) < 2  # pids are reused
         return is_same and process.status() != psutil.STATUS_ZOMBIE
     return False
 

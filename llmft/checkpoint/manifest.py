@@ -70,13 +70,19 @@ def _file_name(stem: str, take: int, suffix: str) -> str:
 
 
 def next_take(names: list[str]) -> int:
-    """A save into a folder that has files gives its own other names, so the old checkpoint is whole until replaced."""
+    """The number that the next save puts in its file names, given the names that are in the folder now.
+
+    A second save into one folder uses new names, so that the old checkpoint stays whole until the manifest is replaced.
+
+    >>> next_take([]), next_take(["run_state.json"]), state_file(2)
+    (1, 2, 'run_state.take2.json')
+    """
     matches = [match for name in names if (match := _OWN_FILE.fullmatch(name))]
     return 1 + max((int(match[1] or match[2] or 1) for match in matches), default=0)
 
 
 def is_own_file(name: str) -> bool:
-    """Whether a save gives a file this name, finished or not. The manifest aside."""
+    """Whether a save could have written this file, including a half-written one. A finished manifest is excluded."""
     intended = storage.intended_name(name)
     return intended == MANIFEST or bool(_OWN_FILE.fullmatch(intended or name))
 
@@ -116,6 +122,7 @@ _Packed = TypeAdapter(dict[str, Annotated[dict[Literal["text", "base64"], str], 
 
 
 def pack_files(files: dict[str, bytes]) -> bytes:
+    """Several files as one JSON object, with each file as text if it is UTF-8, and as base64 if not."""
     packed = {}
     for name, data in files.items():
         try:
@@ -126,7 +133,7 @@ def pack_files(files: dict[str, bytes]) -> bytes:
 
 
 def unpack_files(data: bytes) -> dict[str, bytes]:
-    """Raises `ValueError`, also for a name that would lead out of the folder that the files are written to."""
+    """Reverses `pack_files`. Raises `ValueError` for bad data, or a name that would lead out of the target folder."""
     files = {}
     for name, content in _Packed.validate_json(data).items():
         if "\\" in name or {"", ".", ".."} & set(name.split("/")):

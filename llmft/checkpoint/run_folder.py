@@ -44,7 +44,10 @@ class RunFolder:
                 storage.remove_folder_if_empty(self.path)
 
     def require_claim(self, look: bool = False) -> None:
-        """Raise on rank 0 if another run has taken the folder over. `look` asks the store, not the last heartbeat."""
+        """Raise on rank 0 if another run has taken the folder over.
+
+        With `look` the lock file is read now. Without it, the answer is what the last heartbeat saw.
+        """
         if lock := self._lock:
             if look:
                 with suppress(StorageError):  # the write that follows waits longer for an outage to end
@@ -67,7 +70,9 @@ class RunFolder:
         """
         names = on_first_rank(self._channel, lambda: catalog.discard_after(self.path, step))
         if names:
-            listed = ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+            listed = ", ".join(names[:3])
+            if len(names) > 3:
+                listed += f" and {len(names) - 3} more"
             console.notice(f"{listed} in {self.path} will be removed once this run has saved a checkpoint")
 
     def read_file(self, name: str) -> bytes | None:
@@ -95,14 +100,17 @@ class RunFolder:
 
     def _require_shared(self, token: str) -> None:
         views = on_every_rank(self._channel, lambda: [self._sees(token), socket.gethostname()])
-        if strangers := [f"{rank} (on {host})" for rank, (sees, host) in enumerate(views) if not sees]:
+        cut_off = [f"{rank} (on {host})" for rank, (sees, host) in enumerate(views) if not sees]
+        if cut_off:
+            others = " and others" if len(cut_off) > 4 else ""
             raise CheckpointError(
                 f"save_folder: the ranks do not share {self.path}. What rank 0 wrote there is not seen by rank "
-                f"{', '.join(strangers[:4])}{' and others' * (len(strangers) > 4)}. Each rank saves its own shards, "
+                f"{', '.join(cut_off[:4])}{others}. Each rank saves its own shards, "
                 "so use a shared file system or s3://."
             )
 
     def _sees(self, token: str) -> bool:
+        """Whether the lock file that rank 0 wrote shows up on this rank, which proves that they share the folder."""
         deadline = time.monotonic() + VISIBLE_WITHIN_SECONDS
         while not ((holder := read_holder(self.path)) and holder.token == token):
             if time.monotonic() > deadline:
@@ -127,9 +135,11 @@ class RunFolder:
         needed = max(checkpoint_bytes, checkpoint_bytes * copies - catalog.stored_bytes(self.path))
         disk = shutil.disk_usage(self.path)
         if disk.total and disk.free < needed:  # some mounts of object stores report no size at all
-            fewer = ", lower save_num_checkpoints_to_keep" * (disk.free >= checkpoint_bytes and copies > 2)
+            keeping_fewer_helps = disk.free >= checkpoint_bytes and copies > 2
+            fewer = ", lower save_num_checkpoints_to_keep" if keeping_fewer_helps else ""
+            noun = "checkpoint" if copies == 1 else "checkpoints"
             raise StorageError(
                 f"save_folder: {self.path} has {console.format_bytes(disk.free)} free, but needs "
-                f"{console.format_bytes(needed)} to hold {copies} checkpoint{'s' * (copies != 1)} of "
+                f"{console.format_bytes(needed)} to hold {copies} {noun} of "
                 f"{console.format_bytes(checkpoint_bytes)}. Free some space{fewer}, or use another folder."
             )

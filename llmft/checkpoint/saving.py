@@ -1,4 +1,4 @@
-"""Saves in the background. Training waits only for the copy to host memory, and for the save before."""
+"""Saves in the background. Training waits only for the previous save to finish, and for the copy to host memory."""
 
 import os
 import threading
@@ -38,7 +38,7 @@ class Saver:
         pieces = tensor_files.copy_to_host(state.tensors)
         run_state = RunState(identity=state.identity, progress=progress, recipe=state.recipe).model_copy(deep=True)
         arguments = (name, pieces, run_state, dict(state.tokenizer_files), before_manifest)
-        # A daemon, so that a run that must stop at once can: an unfinished save is not a checkpoint.
+        # The thread is a daemon so that a run can stop at once. That is safe: a save without its manifest is ignored.
         self._thread = threading.Thread(target=self._write_or_fail, args=arguments, name="llmft-save", daemon=True)
         self._thread.start()
         return storage.join(self._folder.path, name)
@@ -87,10 +87,10 @@ class Saver:
                 files |= _write_file(path, manifest.tokenizer_file(take), manifest.pack_files(tokenizer_files))
             return files
 
-        shares = on_every_rank(self._channel, write_my_files)
+        files_by_rank = on_every_rank(self._channel, write_my_files)
 
         def finish() -> None:
-            listing = Manifest.of({file: record for share in shares for file, record in share.items()})
+            listing = Manifest.of({file: record for files in files_by_rank for file, record in files.items()})
             _require_whole_tensors(path, listing)
             self._folder.require_claim(look=True)
             if before_manifest:
@@ -105,6 +105,7 @@ class Saver:
         on_first_rank(self._channel, finish)
 
     def _prepare(self, path: str) -> int:
+        """Creates the checkpoint's folder, and returns the take number for this save's file names."""
         self._folder.require_claim(look=True)
         if os.path.islink(path):  # writing through it would replace a checkpoint somewhere else
             os.rename(path, f"{path}.link")

@@ -22,6 +22,8 @@ _LOCAL_GAP, _REMOTE_GAP = 4096, 2**20  # fewer bytes than this are cheaper to re
 
 
 class HostPiece(NamedTuple):
+    """A copy in CPU memory of a part of a tensor, which starts at `offset` in the whole."""
+
     name: str
     whole_shape: tuple[int, ...]
     offset: tuple[int, ...]
@@ -29,6 +31,8 @@ class HostPiece(NamedTuple):
 
 
 class StoredPiece(NamedTuple):
+    """A part of a tensor as a file's header describes it. Its data starts at `first_byte` of `file`."""
+
     name: str
     whole_shape: list[int]
     offset: list[int]
@@ -129,20 +133,26 @@ def pieces_by_name(checkpoint: str, pieces: Iterable[StoredPiece]) -> dict[str, 
 
 
 def read_box(checkpoint: str, piece: StoredPiece, box: Box) -> Tensor:
-    """A non-empty box of the whole tensor, from the one piece that holds it."""
+    """Reads a non-empty box of the whole tensor from the one piece that holds it, in few byte ranges.
+
+    For columns 0 to 9 of a matrix, there is a gap between one row's wanted bytes and the next row's. If that gap is
+    large, each row is a range of its own. If it is small, all rows are one range, and the columns are cut in memory.
+    """
     path = storage.join(checkpoint, piece.file)
     inner, shape = (within(piece.box, box), piece.shape) if box else ((slice(0, 1),), [1])
     strides = [math.prod(shape[axis + 1 :]) * piece.dtype.itemsize for axis in range(len(shape))]
     gaps = [(size - length) * stride for size, length, stride in zip(shape, shape_of(inner), strides, strict=True)]
-    least_gap = _REMOTE_GAP if storage.is_remote(path) else _LOCAL_GAP
-    # One range for each index of the axes before `cut`; the axes after it are read whole and sliced in memory.
-    cut = max((axis for axis, gap in enumerate(gaps) if gap >= least_gap), default=0)
+    min_gap = _REMOTE_GAP if storage.is_remote(path) else _LOCAL_GAP
+    # Each index of the axes before `range_axis` gets one range. The axes after it are read whole, and sliced below.
+    range_axis = max((axis for axis, gap in enumerate(gaps) if gap >= min_gap), default=0)
     ranges = []
-    for index in itertools.product(*(range(side.start, side.stop) for side in inner[:cut])):
+    for index in itertools.product(*(range(side.start, side.stop) for side in inner[:range_axis])):
         row = piece.first_byte + sum(place * stride for place, stride in zip(index, strides, strict=False))
-        ranges.append((row + inner[cut].start * strides[cut], row + inner[cut].stop * strides[cut]))
+        side, stride = inner[range_axis], strides[range_axis]
+        ranges.append((row + side.start * stride, row + side.stop * stride))
     data = bytearray().join(storage.read_ranges(path, ranges))
     if len(data) != sum(stop - start for start, stop in ranges):
         raise Damage(f"{path} was cut short while it was being read.")
-    values = torch.frombuffer(data, dtype=piece.dtype).view(*shape_of(inner)[: cut + 1], *shape[cut + 1 :])
-    return values[(..., *inner[cut + 1 :])].reshape(shape_of(box))
+    shape_read = (*shape_of(inner)[: range_axis + 1], *shape[range_axis + 1 :])
+    values = torch.frombuffer(data, dtype=piece.dtype).view(*shape_read)
+    return values[(..., *inner[range_axis + 1 :])].reshape(shape_of(box))
