@@ -88,6 +88,7 @@ def _example_lines(tokenizer: HfTokenizer, example: Example, title: str) -> list
 
 
 def _highlighted(tokenizer: HfTokenizer, tokens: Tokens) -> Text:
+    """Decodes a sequence, with each run of targets between [[ and ]]."""
     text, end, decoded = Text(), 0, ""
     for is_target, run in groupby(tokens.is_target):
         start, end = end, end + len(list(run))
@@ -119,5 +120,6 @@ def _histogram(examples: ExampleSet, max_seq_len: int) -> list[str]:
 
 
 def _encodable(text: str) -> str:
+    """Escapes the characters that standard output's encoding cannot print."""
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -10,7 +10,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def shipped_recipes() -> dict[str, Path]:
-    """A wheel has them inside the package, and a checkout beside it."""
+    """Each recipe's path, by name. A wheel has the recipes inside the package, and a checkout has them beside it."""
     folder = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
@@ -19,8 +19,9 @@ def list_recipes() -> None:
     recipes = shipped_recipes()
     width = max(map(len, recipes), default=0)
     for name, path in recipes.items():
-        title = path.read_text(encoding="utf-8").partition("\n")[0]
-        console.say(f"{name:<{width}}  {title.removeprefix('#').strip() if title.startswith('#') else ''}")
+        first_line = path.read_text(encoding="utf-8").partition("\n")[0]
+        title = first_line.removeprefix("#").strip() if first_line.startswith("#") else ""
+        console.say(f"{name:<{width}}  {title}")
     console.say("\nCopy one out with: llmft recipes NAME [OUT]")
 
 
@@ -30,7 +31,10 @@ def copy_recipe(name: str, out: Path | None) -> None:
         raise RecipeError(
             f"there is no recipe '{name}'.{did_you_mean(name, recipes) or ' `llmft recipes` lists them.'}"
         )
-    target = Path(source.name) if out is None else out / source.name if out.is_dir() else out
+    if out is None:
+        target = Path(source.name)
+    else:
+        target = out / source.name if out.is_dir() else out / source.name if out.is_dir() else out
     try:
         with target.open("xb") as file:
             file.write(source.read_bytes())

@@ -25,8 +25,10 @@ def run_verification(recipe: Recipe, nproc: int | None) -> bool:
     if nproc is None and world_size is None:
         nproc = recipe.tp_config.tensor_parallel_degree * recipe.pp_config.pipeline_parallel_degree
         if fsdp := recipe.fsdp_config:
-            shards = fsdp.data_parallel_shard_degree
-            nproc *= (2 if shards < 0 else shards) * max(fsdp.data_parallel_replicate_degree or 1, 1)
+            # A negative shard degree means "all ranks", and two is the fewest that shard anything.
+            shards = 2 if fsdp.data_parallel_shard_degree < 0 else fsdp.data_parallel_shard_degree
+            replicas = max(fsdp.data_parallel_replicate_degree or 1, 1)
+            nproc *= shards * replicas
     return run_job("llmft.verify.comparison:verify", recipe, nproc, may_use_cpus=True)
 
 
@@ -48,8 +50,10 @@ def run_job(function: str, recipe: Recipe, nproc: int | None, may_use_cpus: bool
             raise RecipeError(f"--nproc is {nproc}, but only {visible_gpus()} GPUs are visible.")
         console.notice(f"there are fewer than {nproc} GPUs, so the ranks run on the CPU")
         hide_gpus()
-    Degrees.of(recipe, nproc)
-    return rank.run_rank(function_named(function), recipe) if nproc == 1 else launcher.launch(function, recipe, nproc)
+    Degrees.of(recipe, nproc)  # refuses an impossible layout before any rank starts
+    if nproc == 1:
+        return rank.run_rank(function_named(function), recipe)
+    return launcher.launch(function, recipe, nproc)
 
 
 def function_named(name: str) -> Any:

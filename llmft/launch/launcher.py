@@ -24,6 +24,7 @@ _LOOPBACK = "127.0.0.1"
 
 
 def launch(function: str, recipe: Recipe, nproc: int) -> Any:
+    """Runs `function` on `nproc` new processes, and returns rank 0's result."""
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
@@ -32,17 +33,18 @@ def launch(function: str, recipe: Recipe, nproc: int) -> Any:
     received: list[int] = []
     pids: list[int] = []
 
-    def pass_on(number: int) -> None:
+    def forward_signal(number: int) -> None:
         received.append(number)
         for pid in pids:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
 
-    with tempfile.TemporaryDirectory(prefix="llmft-") as folder, signals.handled_by(pass_on):
+    with tempfile.TemporaryDirectory(prefix="llmft-") as folder, signals.handled_by(forward_signal):
         job = Path(folder, "job.json")  # in a private folder, since the resolved recipe may hold secrets
         keys = recipe.model_dump(mode="json", exclude_unset=True)
         job.write_text(json.dumps({"function": function, "keys": keys, "written": recipe.written}))
-        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ""  # its own handlers give ranks no time to save, and undo nohup
+        # torch's own signal handlers would give the ranks no time to save, and would undo nohup.
+        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ""
         ranks = start_processes(
             name="llmft",
             entrypoint=sys.executable,
@@ -52,27 +54,26 @@ def launch(function: str, recipe: Recipe, nproc: int) -> Any:
         )
         try:
             pids += ranks.pids().values()
-            for number in list(received):
-                pass_on(number)
+            for number in list(received):  # signals that came while the ranks were starting
+                forward_signal(number)
             result = ranks.wait(period=0.1)
         finally:
             ranks.close(signal.SIGKILL)
 
     if not (result and result.is_failed()):
         return json.loads(store.get(key("result")))
-    rank, first = next(iter(result.failures.items()))  # the later ones may be the launcher's own doing
+    rank, failure = next(iter(result.failures.items()))  # the launcher itself may have killed the later ones
     posted = posted_failure(store)
-    if not posted and (received or first.exitcode == 128 + signal.SIGINT):
+    if not posted and (received or failure.exitcode == 128 + signal.SIGINT):
         number = received[0] if received else signal.SIGINT
         raise Interrupted(f"{signal.Signals(number).name} stopped the run at once; earlier checkpoints stand.", number)
-    if posted and (first.exitcode >= 0 or posted.status != 1):
+    if posted and (failure.exitcode >= 0 or posted.status != 1):
         raise posted.as_error()
-    ending = (
-        f"was ended by {signal.Signals(-first.exitcode).name}"
-        if first.exitcode < 0
-        else f"exited with {first.exitcode}"
-    )
-    if first.exitcode == -signal.SIGKILL:
+    if failure.exitcode < 0:
+        ending = f"was ended by {signal.Signals(-failure.exitcode).name}"
+    else:
+        ending = f"exited with {failure.exitcode}"
+    if failure.exitcode == -signal.SIGKILL:
         ending += ", which usually means that the machine ran out of memory (see `llmft plan`)"
     raise TrainingError(f"rank {rank} {ending}. autoresume=true continues from the last checkpoint.")
 

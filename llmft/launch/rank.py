@@ -1,4 +1,4 @@
-"""One rank's life. When any rank fails, all end promptly with that failure, and each node reports it once."""
+"""Runs one rank. When any rank fails, all end promptly with that failure, and each node reports it once."""
 
 import json
 import os
@@ -79,6 +79,7 @@ class _Job:
         dist.destroy_process_group()
 
     def fail(self, error: BaseException, together: bool = False) -> NoReturn:
+        """Posts the error for the other ranks, and exits. `together` means that every rank is stopping here."""
         for number in signals.STOP_SIGNALS:  # the launcher ends the other ranks once one has exited
             with suppress(ValueError):
                 signal.signal(number, signal.SIG_IGN)
@@ -119,12 +120,13 @@ class _Job:
             deadline = time.monotonic() + _GRACE_SECONDS
             while self._store.add(key("informed"), 0) < self._topology.world_size and time.monotonic() < deadline:
                 time.sleep(0.05)
-            time.sleep(0.15 * self._topology.is_first)  # the others poll a store that may live here
+            if self._topology.is_first:  # the store may live in this process, and the others are still polling it
+                time.sleep(0.15)
         os._exit(failure.status)
 
 
 def _is_lost_contact(error: BaseException) -> bool:
     hints = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
-    return isinstance(error, RuntimeError) and (
-        isinstance(error, dist.DistNetworkError) or any(h in str(error) for h in hints)
-    )
+    if not isinstance(error, RuntimeError):
+        return False
+    return isinstance(error, dist.DistNetworkError) or any(hint in str(error) for hint in hints)
