@@ -14,6 +14,8 @@ from llmft.errors import RecipeError
 
 @dataclass(frozen=True)
 class Group:
+    """Parameters that share hyperparameters, like a `param_group` of torch's optimizers."""
+
     names: list[str]
     lr: float
     betas: tuple[float, float]
@@ -34,39 +36,49 @@ class Optimizer:
     def __init__(self, settings: config.Optimizer, weights: dict[str, Tensor]) -> None:
         self._settings = settings
         self._is_lion = settings.name == "decoupled_lionw"
-        kinds = ["exp_avg"] + ["exp_avg_sq"] * (not self._is_lion) + ["max_exp_avg_sq"] * settings.amsgrad
+        kinds = ["exp_avg"]
+        if not self._is_lion:
+            kinds.append("exp_avg_sq")
+        if settings.amsgrad:
+            kinds.append("max_exp_avg_sq")
         self.moments = {kind: {name: torch.zeros_like(weight) for name, weight in weights.items()} for kind in kinds}
 
         shared = {key: getattr(settings, key) for key in ("lr", "betas", "eps", "weight_decay")}
         overrides = [
             group.model_dump(exclude={"param_str_match"}, exclude_none=True) for group in settings.param_groups
         ]
-        self.groups = [Group([], **{**shared, **own}) for own in [{}, *overrides]]
+        # Group 0 has the defaults. A parameter joins the first of `param_groups` that matches its name, if any does.
+        self.groups = [Group([], **(shared | override)) for override in [{}, *overrides]]
         for name, weight in weights.items():
             matches = (i + 1 for i, group in enumerate(settings.param_groups) if re.search(group.param_str_match, name))
             if weight.numel():
                 self.groups[next(matches, 0)].names.append(name)
 
     def update(self, weights: dict[str, Tensor], gradients: dict[str, Tensor], step: int, factor: float) -> None:
-        """Update number `step`, from 0, at `factor` times each group's learning rate. Overwrites the gradients."""
+        """Takes optimizer step `step`, counted from 0, at `factor` times each group's learning rate.
+
+        The gradients may be overwritten.
+        """
         for group in self.groups:
             if not group.names:
                 continue
-            own, grads = ([tensors[name] for name in group.names] for tensors in (weights, gradients))
+            params = [weights[name] for name in group.names]
+            grads = [gradients[name] for name in group.names]
             moments = {kind: [tensors[name] for name in group.names] for kind, tensors in self.moments.items()}
+            # torch's AdamW multiplies the decay by the learning rate. The decoupled optimizers use only the schedule.
             decay = group.weight_decay * factor * (group.lr if self._settings.name == "adamw" else 1)
             if decay:
-                torch._foreach_mul_(own, 1 - decay)
+                torch._foreach_mul_(params, 1 - decay)
             if self._is_lion:
-                _lion(own, grads, moments["exp_avg"], group.lr * factor, group.betas)
+                _lion(params, grads, moments["exp_avg"], group.lr * factor, group.betas)
                 continue
             adamw(
-                own,
+                params,
                 grads,
                 moments["exp_avg"],
                 moments["exp_avg_sq"],
                 moments.get("max_exp_avg_sq", []),
-                list(torch.full((len(own),), float(step), device=own[0].device).unbind()),
+                list(torch.full((len(params),), float(step), device=params[0].device).unbind()),
                 fused=True,
                 amsgrad=self._settings.amsgrad,
                 beta1=group.betas[0],
@@ -92,7 +104,7 @@ def _lion(
 def unscale_and_clip(
     gradients: dict[str, Tensor], loss_scale: float, norm: float, clipping: config.GradientClipping | None
 ) -> None:
-    """`norm` is the whole gradient's, without the loss scale."""
+    """Divides out the loss scale and clips, in place. `norm` is the global gradient norm after unscaling."""
     tensors, factor = list(gradients.values()), 1 / loss_scale
     if clipping and clipping.clipping_type == "norm":
         factor *= min(clipping.clipping_threshold / (norm + 1e-6), 1.0)

@@ -1,4 +1,4 @@
-"""The factor on the learning rate, as a function of the update's number from 0."""
+"""Learning-rate schedules. Each maps a step, counted from 0, to a multiplier on the learning rate."""
 
 import math
 from collections.abc import Callable
@@ -28,10 +28,10 @@ def make_schedule(settings: Scheduler, steps_in: Callable[[Duration], int]) -> S
     cooldown = steps_in(settings.t_cooldown)
 
     def inverse_square_root(step: int) -> float:
-        turn = max(warmup, end - cooldown) if cooldown else math.inf
+        cooldown_start = max(warmup, end - cooldown) if cooldown else math.inf
         floor = settings.alpha_f_decay
-        decayed = floor + (1 - floor) / math.sqrt((min(step, turn) + scale - warmup) / scale)
-        cooled = min((step - turn) / cooldown, 1.0) if step > turn else 0.0
+        decayed = floor + (1 - floor) / math.sqrt((min(step, cooldown_start) + scale - warmup) / scale)
+        cooled = min((step - cooldown_start) / cooldown, 1.0) if step > cooldown_start else 0.0
         return decayed + cooled * (settings.alpha_f_cooldown - decayed)
 
     after_warmup = {
@@ -40,4 +40,10 @@ def make_schedule(settings: Scheduler, steps_in: Callable[[Duration], int]) -> S
         "linear_decay_with_warmup": linear,
         "inv_sqrt_with_warmup": inverse_square_root,
     }[settings.name]
-    return lambda step: after_warmup(warmup) * step / warmup if step < warmup else after_warmup(step)
+
+    def with_warmup(step: int) -> float:
+        if step < warmup:
+            return after_warmup(warmup) * step / warmup
+        return after_warmup(step)
+
+    return with_warmup
