@@ -49,7 +49,7 @@ def config_as_json(config: LoraConfig) -> dict[str, Any]:
 
 
 def adapter_config(model: Any) -> dict[str, Any] | None:
-    """As PEFT has resolved it for this model; None without adapters."""
+    """The adapter's config as PEFT has resolved it for this model, or None for a model without adapters."""
     return config_as_json(model.peft_config[ADAPTER]) if isinstance(model, PeftModel) else None
 
 
@@ -57,7 +57,9 @@ def train_new_tokens(config: LoraConfig, model: PreTrainedModel, token_ids: list
     """Make the new rows of the embedding, and of an untied head, trainable."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     names = {module: name for name, module in model.named_modules()}
-    tables = [names[embedding]] + ([names[head]] if head is not None and head.weight is not embedding.weight else [])
+    tables = [names[embedding]]
+    if head is not None and head.weight is not embedding.weight:
+        tables.append(names[head])
     wanted = config.trainable_token_indices or []
     rows = dict(wanted) if isinstance(wanted, dict) else {tables[0]: wanted}
     for table in tables:
@@ -118,6 +120,7 @@ def _saved_arguments(repository: Repository) -> LoraArgs:
 
 
 def _layer_names(model: PreTrainedModel) -> list[str]:
+    """The short names of the model's weight matrices, such as `q_proj`, to suggest in messages."""
     names = []
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if parameter.ndim > 1:
@@ -126,7 +129,7 @@ def _layer_names(model: PreTrainedModel) -> list[str]:
 
 
 def _check_each_name_matches(model: PreTrainedModel, config: LoraConfig, layer_names: list[str]) -> None:
-    """PEFT is content when any one name matches, so a typo among them would silently train less."""
+    """Refuses a name that matches nothing. PEFT needs only one to match, so a typo would silently train less."""
     from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 
     # This turns the names that experts have on disk (w1, w2, w3) into their fused parameters.
@@ -149,7 +152,9 @@ def _check_each_name_matches(model: PreTrainedModel, config: LoraConfig, layer_n
             unmatched = [] if is_found else [wanted]
         else:
             dot = "" if key == "modules_to_save" else "."
-            unmatched = sorted(w for w in wanted if not any(f".{name}".endswith(dot + w) for name in candidates))
+            unmatched = sorted(
+                ending for ending in wanted if not any(f".{name}".endswith(dot + ending) for name in candidates)
+            )
         if unmatched:
             hint = did_you_mean(unmatched[0], layer_names)
             if isinstance(wanted, str):

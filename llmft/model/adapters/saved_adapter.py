@@ -13,7 +13,11 @@ from llmft.model.loading.weight_files import TensorFiles
 
 
 def _saved_name(name: str) -> str:
-    """PEFT saves without the adapter's name, and without its wrappers' own."""
+    """A parameter's name in PEFT's file, which leaves out the adapter's name and the names of PEFT's wrappers.
+
+    >>> _saved_name("q_proj.lora_A.default.weight"), _saved_name("lm_head.modules_to_save.default.weight")
+    ('q_proj.lora_A.weight', 'lm_head.weight')
+    """
     name = re.sub(rf"\.lora_magnitude_vector(\.{ADAPTER})?\.weight$", ".lora_magnitude_vector", name)
     return re.sub(rf"(\.modules_to_save)?\.{ADAPTER}\b", "", name)
 
@@ -28,7 +32,8 @@ class SavedAdapter:
         if any(".lora_" in name and _saved_name(name) not in names for name in saved):  # experts from transformers 4
             config = meta.model.peft_config[ADAPTER]  # type: ignore[index]
             saved = convert_peft_adapter_state_dict_for_transformers(meta.model, config, saved, ADAPTER)
-        self._tensors = {names[_saved_name(name)]: t for name, t in saved.items() if _saved_name(name) in names}
+        renamed = {_saved_name(name): tensor for name, tensor in saved.items()}
+        self._tensors = {names[name]: tensor for name, tensor in renamed.items() if name in names}
 
         start = f"{repository.key}: '{repository.name}' does not fit this base model"
         for name, tensor in self._tensors.items():

@@ -18,7 +18,7 @@ from llmft.model.loading.weight_files import TensorFiles
 from llmft.shards import whole
 
 _NOT_ARCHITECTURE = {"transformers_version", "_name_or_path", "torch_dtype", "dtype", "use_cache", "eos_token_id"}
-_HASHED_WHOLE = 1 << 18  # elements
+_HASHED_WHOLE = 1 << 18  # the fingerprint reads all of a tensor with at most this many elements
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,7 @@ class Base:
             boxes = [whole(stored.shape)]
             if stored.numel > _HASHED_WHOLE and len(stored.shape) > 1:
                 *rows, width = stored.shape
+                # The first, the middle and the last row.
                 starts = [[int(share * (size - 1)) for size in rows] for share in (0, 0.5, 1)]
                 boxes = [(*(slice(i, i + 1) for i in start), slice(0, width)) for start in starts]
             for box in boxes:
@@ -114,6 +115,7 @@ def _read_config(repository: Repository, trust_remote_code: bool) -> PreTrainedC
 
 
 def _override(config: Any, overrides: dict[str, Any], path: str) -> None:
+    """Applies `config_overrides` in place, also to nested configs. `path` is the recipe key, for messages."""
     for key, value in overrides.items():
         rope = getattr(config, "rope_parameters", None)
         if key == "rope_theta" and isinstance(rope, dict) and key in rope:  # where transformers 4 kept it

@@ -29,7 +29,10 @@ def seed_of(*parts: object) -> int:
 
 
 class InitialValues:
-    """Make this before the model is split: it notes the whole shapes."""
+    """Fills parameters from the base, a saved adapter or a seeded initialisation.
+
+    Create this before the model is sharded, because it records the whole shapes.
+    """
 
     def __init__(
         self,
@@ -73,14 +76,18 @@ class InitialValues:
         self._stored.close()
 
     def replaced_base_weights(self) -> set[str]:
-        """PEFT saves a frozen embedding with an adapter that grew or targeted it. Those that are not the base's."""
+        """The frozen parameters for which the saved adapter has other values than the base.
+
+        PEFT saves a frozen embedding along with an adapter that resized or targeted it.
+        """
         frozen = [name for name, parameter in self._meta.model.named_parameters() if not parameter.requires_grad]
         replaced = set()
         for name in frozen:
             if self._saved and name in self._saved:
                 saved = self._saved.read(name)
-                own = self._from_base(self._meta.origins[name], whole(saved.shape), saved.shape)
-                replaced |= set() if torch.equal(saved, own.to(saved.dtype)) else {name}
+                in_base = self._from_base(self._meta.origins[name], whole(saved.shape), saved.shape)
+                if not torch.equal(saved, in_base.to(saved.dtype)):
+                    replaced.add(name)
         return replaced
 
     def _value(self, name: str, box: Box) -> Tensor:
@@ -88,9 +95,10 @@ class InitialValues:
             return self._saved.read(name)[box]
         if name in self._meta.origins:
             return self._from_base(self._meta.origins[name], box, self._shapes[name])
-        return self._adapter(name)[box]
+        return self._adapter_value(name)[box]
 
     def _from_base(self, origin: tuple[str, ...], box: Box, shape: tuple[int, ...]) -> Tensor:
+        """Reads a box of a base weight. In the embedding and the head, each new token's row is the mean row."""
         name = next(name for name in origin if name in self._stored)
         if name not in self._tables or not self._new_token_ids:
             return self._stored.read(name, box)
@@ -107,13 +115,12 @@ class InitialValues:
         """A new token starts as the average old one, so that it takes almost no probability from the others."""
         if name not in self._mean_rows:
             rows, *rest = self._stored.shapes[name]
-            rows = min(rows, *self._new_token_ids)
-            boxes = [
-                (slice(i, min(i + _ROWS_AT_ONCE, rows)), *whole(tuple(rest))) for i in range(0, rows, _ROWS_AT_ONCE)
-            ]
-            self._mean_rows[name] = (
-                torch.stack([self._stored.read(name, b).double().sum(0) for b in boxes]).sum(0) / rows
-            )
+            old_rows = min(rows, *self._new_token_ids)
+            sums = []
+            for start in range(0, old_rows, _ROWS_AT_ONCE):
+                box = (slice(start, min(start + _ROWS_AT_ONCE, old_rows)), *whole(tuple(rest)))
+                sums.append(self._stored.read(name, box).double().sum(0))
+            self._mean_rows[name] = torch.stack(sums).sum(0) / old_rows
         return self._mean_rows[name].float()
 
     def _base_weight(self, layer_name: str) -> Tensor:
@@ -127,7 +134,8 @@ class InitialValues:
         weight = weight.view(rows * layer.rows_joined, -1).float()
         return weight.T if layer.is_transposed else weight
 
-    def _adapter(self, name: str) -> Tensor:
+    def _adapter_value(self, name: str) -> Tensor:
+        """A whole adapter parameter, initialised by PEFT's rules but from a generator seeded with its name."""
         match = re.fullmatch(rf"(.+)\.(\w+)\.{ADAPTER}(\.weight|\.bias)?", name)
         if not match or not self._lora:
             raise ModelError(f"{name} is neither in the base model's files nor part of an adapter.")
@@ -163,18 +171,17 @@ class InitialValues:
     def _magnitude(self, layer_name: str, layer: LoraLayer) -> Tensor:
         """DoRA starts at the norm of each output's adapted weight."""
         is_embedding = ADAPTER in layer.lora_embedding_A
-        pattern = (
-            f"{layer_name}.lora_embedding_{{}}.{ADAPTER}"
-            if is_embedding
-            else f"{layer_name}.lora_{{}}.{ADAPTER}.weight"
-        )
-        down, up = (self._adapter(pattern.format(side)) for side in "AB")
+        if is_embedding:
+            names = [f"{layer_name}.lora_embedding_{side}.{ADAPTER}" for side in "AB"]
+        else:
+            names = [f"{layer_name}.lora_{side}.{ADAPTER}.weight" for side in "AB"]
+        down, up = map(self._adapter_value, names)
         weight = self._base_weight(layer_name)
         weight = weight.T if is_embedding or layer.fan_in_fan_out else weight
         return (weight.flatten(1) + layer.scaling[ADAPTER] * up.flatten(1) @ down.flatten(1)).norm(dim=1)
 
     def _rows_of(self, layer: quantizing.Nf4Linear, box: Box) -> Tensor:
-        """The weights behind a part of a layer's codes."""
+        """The unquantised weights for a box of a layer's codes. Each byte of the codes holds two weights."""
         joined = layer.rows_joined
         rows = slice(box[0].start * joined, box[0].stop * joined)
         columns = slice(box[1].start * 2 // joined, box[1].stop * 2 // joined)
@@ -183,13 +190,13 @@ class InitialValues:
 
     def _fill_quantized(self, layer: quantizing.Nf4Linear, codes: Shard, scales: Shard, device: torch.device) -> None:
         for code_piece, scale_piece in zip(codes.pieces, scales.pieces, strict=True):
-            encoded = quantizing.encode(self._rows_of(layer, code_piece.box).to(device))
-            code_piece.data.copy_(encoded[0])
-            scale_piece.data.copy_(encoded[1])
+            new_codes, new_scales = quantizing.encode(self._rows_of(layer, code_piece.box).to(device))
+            code_piece.data.copy_(new_codes)
+            scale_piece.data.copy_(new_scales)
 
 
 class _RandomWeights:
-    """The architecture's own initialisation, for one block at a time."""
+    """Stands in for `BaseWeights` with the architecture's own random initialisation, one block at a time."""
 
     def __init__(self, base: Base, seed: int) -> None:
         self._model, self._seed = empty_transformer(base.config, base.trust_remote_code), seed

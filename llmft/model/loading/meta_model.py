@@ -29,12 +29,19 @@ class MetaModel:
     transformer: PreTrainedModel
     """The transformers model inside `model`."""
     origins: dict[str, tuple[str, ...]]
-    """For each parameter or buffer that starts from the base: its names in the plain model (tied: several)."""
+    """For each parameter or buffer that starts from the base, its names in the plain model, which has no adapters.
+
+    A tied parameter has several names.
+    """
     weights: BaseWeights | None
+    """None if the model starts from random weights, or was built without reading the base's files."""
 
 
 class _LargeOnMeta(TorchFunctionMode):
-    """accelerate moves a parameter to meta only after it is allocated, and one layer's experts can exceed the host."""
+    """Creates large tensors directly on the meta device.
+
+    accelerate moves a parameter to meta only after allocating it, and one layer's experts can exceed the host's memory.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -48,7 +55,10 @@ class _LargeOnMeta(TorchFunctionMode):
 def empty_transformer(
     config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype = torch.float32, attention: str | None = None
 ) -> PreTrainedModel:
-    """Parameters are on meta. Buffers are real, since those that are computed (rotary frequencies) are on no disk."""
+    """A model whose parameters are on the meta device.
+
+    Its buffers are real, because the computed ones, such as rotary frequencies, cannot be loaded from any file.
+    """
     try:
         with init_empty_weights(include_buffers=False), _LargeOnMeta():
             model = AutoModelForCausalLM.from_config(
@@ -80,7 +90,7 @@ def build_meta_model(
     if weights:
         _untie_if_stored_apart(transformer, weights)
         _check_shapes(transformer, weights, base.name)
-    _keep_fragile_modules_in_fp32(transformer, dtype)
+    _keep_modules_in_fp32(transformer, dtype)
     if vocab_size and vocab_size > transformer.get_input_embeddings().weight.shape[0]:
         _grow_vocabulary(transformer, vocab_size)
 
@@ -113,9 +123,10 @@ def decoder_of(transformer: PreTrainedModel) -> nn.Module:
 
 
 def _untie_if_stored_apart(model: PreTrainedModel, weights: BaseWeights) -> None:
-    """As transformers does when the config says tied and the file has two different tensors."""
+    """Unties the head if the config ties it but the files hold two different tensors, as transformers does."""
     head = model.get_output_embeddings()
-    names = [n for n, p in model.named_parameters(remove_duplicate=False) if head and p is head.weight and n in weights]
+    parameters = model.named_parameters(remove_duplicate=False)
+    names = [name for name, parameter in parameters if head and parameter is head.weight and name in weights]
     if len(names) == 2:
         rows, width = weights.shapes[names[0]]
         sample = (slice(0, min(rows, 512)), slice(0, width))
@@ -141,7 +152,8 @@ def _check_shapes(model: PreTrainedModel, weights: BaseWeights, name: str) -> No
             )
 
 
-def _keep_fragile_modules_in_fp32(model: PreTrainedModel, dtype: torch.dtype) -> None:
+def _keep_modules_in_fp32(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Upcasts the modules that the architecture lists as needing fp32, as `from_pretrained` would."""
     patterns = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
     if dtype == torch.float16:
         patterns += getattr(model, "_keep_in_fp32_modules", None) or ()

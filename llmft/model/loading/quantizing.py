@@ -1,7 +1,8 @@
 """A frozen base in 4 bits (QLoRA), with bitsandbytes' NF4 kernels.
 
-A layer is two integer matrices with one row per row of its weight, so FSDP and tensor parallelism split them like any
-weight, and each rank quantises just its own part. The bits equal those of quantising the whole matrix.
+A layer is two integer matrices: the 4-bit codes, two to a byte, and a scale for each block of 64 weights. Both have one
+row per row of the weight, so FSDP and tensor parallelism split them like any weight, and each rank quantises just its
+own part. The result is bit for bit that of quantising the whole matrix.
 """
 
 import importlib.util
@@ -28,10 +29,10 @@ class Nf4Linear(nn.Module):
         self.origin, self.dtype, self.is_transposed = origin, weight.dtype, isinstance(layer, Conv1D)
         outputs, inputs = reversed(weight.shape) if self.is_transposed else weight.shape
         self.rows_joined = BLOCK // math.gcd(inputs, BLOCK)
-        """Rows that are stored as one, so that no block of 64 straddles two ranks. 1 in any real model."""
+        """How many rows are stored as one, so that no block straddles two ranks. It is 1 if 64 divides the width."""
         rows, columns = outputs // self.rows_joined, inputs * self.rows_joined
         self.codes = nn.Parameter(torch.empty(rows, columns // 2, dtype=torch.uint8, device="meta"), False)
-        # fp32 bits in an integer type, which mixed precision leaves alone.
+        # The scales are fp32 bits held in an integer dtype, so that mixed precision does not cast them.
         self.scales = nn.Parameter(torch.empty(rows, columns // BLOCK, dtype=torch.int32, device="meta"), False)
         self.bias = layer.bias
 
@@ -53,9 +54,10 @@ class Nf4Linear(nn.Module):
 
 @torch.library.custom_op("llmft::nf4_matmul", mutates_args=())
 def _nf4_matmul(x: Tensor, codes: Tensor, scales: Tensor, dtype: torch.dtype, rows: int, transposes: bool) -> Tensor:
-    """`x` times the weight of so many `rows`, or its transpose.
+    """The matmul of `x` with the dequantised weight, which has `rows` rows, or with its transpose.
 
-    As an operator it stays inside a compiled block's graph, and backward decodes the weight again, not keeping it.
+    As a custom operator it stays inside a compiled block's graph. Backward dequantises the weight again, so that the
+    full-size weight is not kept in memory.
     """
     weight = decode(codes, scales, dtype).view(rows, -1).to(x.dtype)
     return x @ (weight.T if transposes else weight)
@@ -80,6 +82,7 @@ _nf4_matmul.register_autograd(_input_gradient, setup_context=_save_weight)
 
 
 def encode(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Quantises a matrix, and returns its codes and its scales."""
     from bitsandbytes.functional import quantize_4bit
 
     codes, state = quantize_4bit(weight.contiguous(), blocksize=BLOCK, quant_type="nf4")

@@ -68,6 +68,7 @@ class TensorFiles:
         }
 
     def _file(self, path: Path) -> Any:
+        """The open file. Only one is kept open, and it is reopened now and then to release the mapped pages."""
         if self._open is None or self._open[0] != path or self.bytes_read > self._remap_at:
             self.close()
             if path.suffix == ".safetensors":

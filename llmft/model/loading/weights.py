@@ -1,7 +1,7 @@
 """The map between the tensors on disk and the model's parameters.
 
-They differ for many models: Mixtral stores each expert apart and fuses them in memory, GPT-2 drops a prefix. This file
-alone uses transformers' internal conversion tables, and `tests/model/test_weights.py` pins what it needs from them.
+They differ for many models: Mixtral stores each expert apart and fuses them in memory, and GPT-2 drops a prefix. This
+file alone uses transformers' internal conversion tables, and `tests/model/loading/test_weights.py` pins what it needs.
 """
 
 import copy
@@ -28,16 +28,21 @@ from llmft.shards import Box, box_at, overlap, shape_of, whole, within
 
 @dataclass(frozen=True)
 class StoredPart:
-    """A stored tensor is `parameter[box]`, less the dimension `stacked_dim` (of size 1) if that is set."""
+    """Where one stored tensor lies in a parameter: it is `parameter[box]`.
+
+    If the parameter stacks several stored tensors, the box has size 1 along `stacked_dim`, and the stored tensor lacks
+    that dimension.
+    """
 
     stored: str
+    """The tensor's name in the files."""
     box: Box
     stacked_dim: int | None = None
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """Stored tensors that become parameters through operations that must see them whole."""
+    """Stored tensors, and the converter of transformers that turns them into one or more parameters."""
 
     converter: WeightConverter
     first_parameter: str
@@ -57,7 +62,9 @@ class BaseWeights:
         """`model` is the plain meta model, before adapters are added."""
         self.files = files
         self.parts: dict[str, list[StoredPart]] = {}
+        """The parameters that are stored tensors put side by side. A rank reads only the box that it needs."""
         self.conversions: dict[str, Conversion] = {}
+        """The other parameters, which are converted whole before a box is cut from them."""
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._model = model
         self._converted: dict[str, torch.Tensor] = {}
@@ -93,20 +100,19 @@ class BaseWeights:
         if not others and first.stacked_dim is None:
             return self.files.read(first.stored, box)
         tensor = torch.empty(shape_of(box), dtype=self.files.tensors[first.stored].dtype)
-        for stored_part in (first, *others):
-            if common := overlap(stored_part.box, box):
-                part = tuple(
-                    s for dim, s in enumerate(within(stored_part.box, common)) if dim != stored_part.stacked_dim
-                )
-                tensor[within(box, common)] = self.files.read(stored_part.stored, part).view(shape_of(common))
+        for part in (first, *others):
+            if common := overlap(part.box, box):
+                in_part = within(part.box, common)
+                in_stored = tuple(side for dim, side in enumerate(in_part) if dim != part.stacked_dim)
+                tensor[within(box, common)] = self.files.read(part.stored, in_stored).view(shape_of(common))
         return tensor
 
     def parameters_by_stored(self) -> dict[str, tuple[str, ...]]:
         """For each stored tensor that the model loads, the parameters that it becomes."""
         parameters: dict[str, list[str]] = defaultdict(list)
         for name, parts in self.parts.items():
-            for stored_part in parts:
-                parameters[stored_part.stored].append(name)
+            for part in parts:
+                parameters[part.stored].append(name)
         for name, conversion in self.conversions.items():
             for stored in (stored for names in conversion.stored.values() for stored in names):
                 parameters[stored].append(name)
@@ -117,11 +123,9 @@ class BaseWeights:
         stored = as_stored(self._model, {name: tensor for name, tensor in tensors.items() if name in self.conversions})
         for name, tensor in tensors.items():
             parts = self.parts.get(name, [])
-            for stored_part in parts:
-                part = tensor[stored_part.box] if len(parts) > 1 else tensor
-                stored[stored_part.stored] = (
-                    part if stored_part.stacked_dim is None else part.squeeze(stored_part.stacked_dim)
-                )
+            for part in parts:
+                value = tensor[part.box] if len(parts) > 1 else tensor
+                stored[part.stored] = value if part.stacked_dim is None else value.squeeze(part.stacked_dim)
         return stored
 
     def close(self) -> None:
@@ -131,33 +135,43 @@ class BaseWeights:
     def _add(self, conversion: Conversion) -> None:
         shapes = {name: tuple(tensor.shape) for name, tensor in self._convert(conversion, on_meta=True).items()}
         self.shapes |= shapes
-        if parts := self._place(conversion):
+        if parts := self._stored_parts(conversion):
             self.parts[conversion.first_parameter] = parts
         else:
             self.conversions |= dict.fromkeys(shapes, conversion)
 
-    def _place(self, conversion: Conversion) -> list[StoredPart]:
-        """Stacking and concatenating only move tensors into place, so those parameters can be read in parts."""
+    def _stored_parts(self, conversion: Conversion) -> list[StoredPart]:
+        """Where each stored tensor lies in the parameter. Empty if the conversion does more than stack and concatenate.
+
+        Mixtral's `gate_up_proj` stacks the experts along dimension 0, and concatenates `w1` and `w3` along dimension 1.
+        With two experts whose matrices are 8 x 4, the parameter is 2 x 16 x 4:
+
+            experts.0.w1 is [0:1, 0:8, 0:4]     experts.0.w3 is [0:1, 8:16, 0:4]
+            experts.1.w1 is [1:2, 0:8, 0:4]     experts.1.w3 is [1:2, 8:16, 0:4]
+        """
         operations = {type(operation): operation for operation in conversion.converter.operations}
         kinds = [type(operation) for operation in conversion.converter.operations]
         if kinds not in ([MergeModulelist], [Concatenate], [MergeModulelist, Concatenate]):
             return []
-        rank = len(self.shapes[conversion.first_parameter])
-        stack, join = (operations[k].dim % rank if k in operations else None for k in (MergeModulelist, Concatenate))
-        if stack == join:
+        ndim = len(self.shapes[conversion.first_parameter])
+        dims = {kind: operation.dim % ndim for kind, operation in operations.items()}
+        stack_dim, concat_dim = dims.get(MergeModulelist), dims.get(Concatenate)
+        if stack_dim == concat_dim:
             return []
-        parts, joined = [], 0
+        parts, concat_offset = [], 0
         for pattern in conversion.converter.source_patterns:
             names = conversion.stored.get(pattern, [])
             for index, stored in enumerate(names):
-                shape, offset = list(self.files.tensors[stored].shape), [0] * rank
-                if stack is not None:
-                    shape.insert(stack, 1)
-                    offset[stack] = index
-                if join is not None:
-                    offset[join] = joined
-                    joined += shape[join] if stack is None or index == len(names) - 1 else 0
-                parts.append(StoredPart(stored, box_at(tuple(offset), tuple(shape)), stack))
+                shape, offset = list(self.files.tensors[stored].shape), [0] * ndim
+                if stack_dim is not None:
+                    shape.insert(stack_dim, 1)
+                    offset[stack_dim] = index
+                if concat_dim is not None:
+                    offset[concat_dim] = concat_offset
+                    # The tensors of one stack share an offset, so it advances only after the last of them.
+                    if stack_dim is None or index == len(names) - 1:
+                        concat_offset += shape[concat_dim]
+                parts.append(StoredPart(stored, box_at(tuple(offset), tuple(shape)), stack_dim))
         return parts
 
     def _convert(self, conversion: Conversion, on_meta: bool) -> dict[str, torch.Tensor]:
