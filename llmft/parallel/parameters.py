@@ -1,4 +1,4 @@
-"""This rank's parameters as plain local tensors, with where each lies in the whole, and their gradients' reduction."""
+"""This rank's parameters as plain local tensors: where each lies in its whole tensor, and how gradients are summed."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _BUCKET_ELEMENTS = 1 << 24
 
 
 def local(tensor: Tensor) -> Tensor:
-    """Look this up anew each time: FSDP may move a shard to padded storage."""
+    """The part of a tensor that this rank holds. Do not cache it: FSDP may move a shard to padded storage."""
     with torch.no_grad():
         return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
@@ -25,7 +25,9 @@ def local(tensor: Tensor) -> Tensor:
 class LocalParameters:
     by_name: dict[str, nn.Parameter]
     splits: dict[str, Split]
+    """The parameters that tensor parallelism has split."""
     on_every_stage: set[str]
+    """The parameters of which every pipeline stage has a copy."""
     topology: Topology
 
     @property
@@ -38,7 +40,7 @@ class LocalParameters:
         return {name: local(parameter) for name, parameter in self.trainable.items()}
 
     def norm_of_weights(self) -> float:
-        """Collective."""
+        """The L2 norm of all trainable weights, over all ranks. Collective."""
         return self.topology.sum(self.squared_norm(self.weights).double()).sqrt().item()
 
     def allocate(self, offloads: bool) -> None:
@@ -49,15 +51,25 @@ class LocalParameters:
             torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))
 
     def shard(self, name: str, data: Tensor | None = None) -> Shard:
-        """The parameter's local part, or `data` of the same shape (an optimizer's moment), placed in the whole."""
+        """Where the parameter's local part lies in the whole tensor.
+
+        `data` stands in for the local part, for a tensor of the same layout such as an optimizer's moment.
+
+        Tensor parallelism splits first, and FSDP shards what that leaves. Take a fused weight of 8 rows, with the gate
+        in rows 0:4 and the up projection in rows 4:8, on two tensor-parallel ranks:
+
+            tensor rank 1, without FSDP:          two pieces, rows 2:4 and 6:8
+            tensor rank 1, FSDP shard 1 of 2:     one piece, rows 6:8
+        """
         parameter = self.by_name[name]
         data = local(parameter) if data is None else data
         shape, offset = list(parameter.shape), [0] * parameter.ndim
         if isinstance(parameter, DTensor):
             dim = parameter.placements[-1].dim  # type: ignore[attr-defined]
-            offset[dim] = -(-shape[dim] // self.topology.degrees.shard) * self.topology.index("shard")
+            shard_size = -(-shape[dim] // self.topology.degrees.shard)  # rounded up, as FSDP does
+            offset[dim] = shard_size * self.topology.index("shard")
         held = box_at(tuple(offset), tuple(data.shape))
-        is_owner = all(self.topology.index(axis) == 0 for axis in self._copies_along(name, as_stored=True))
+        is_owner = self._is_owner(name)
         if (split := self.splits.get(name)) is None:
             return Shard(tuple(shape), (Piece(held, data),) if data.numel() else (), is_owner)
 
@@ -67,45 +79,51 @@ class LocalParameters:
             span = list(whole(tuple(shape)))
             span[split.dim] = slice(group * size, (group + 1) * size)
             if box := overlap(tuple(span), held):
-                shift = size * (group * (ranks - 1) + self.topology.index("tensor"))
-                moved = tuple(
-                    slice(s.start + shift, s.stop + shift) if d == split.dim else s for d, s in enumerate(box)
-                )
-                pieces.append(Piece(moved, data[within(held, box)]))
+                # Here the group starts at `group * size`. In the whole, each group has the slices of all ranks.
+                start_in_whole = (group * ranks + self.topology.index("tensor")) * size
+                shift = start_in_whole - group * size
+                moved = list(box)
+                moved[split.dim] = slice(box[split.dim].start + shift, box[split.dim].stop + shift)
+                pieces.append(Piece(tuple(moved), data[within(held, box)]))
         shape[split.dim] *= ranks
         return Shard(tuple(shape), tuple(pieces), is_owner)
 
     def reduce_gradients(self) -> dict[str, Tensor]:
-        """Sum what FSDP has not summed, once a step: this is all of DDP. Returns the local gradients."""
+        """All-reduces the gradients that FSDP has not reduced, and returns the local ones.
+
+        This runs once a step, and takes the place of torch's DDP wrapper.
+        """
         by_axis = defaultdict(list)
         gradients = {}
         for name, parameter in self.trainable.items():
             # A parameter that no token reached has a zero gradient, on any layout.
             gradient = torch.zeros_like(local(parameter)) if parameter.grad is None else local(parameter.grad)
             gradients[name], parameter.grad = gradient.contiguous(), None
-            for axis in self._copies_along(name, as_stored=False):
+            for axis in self._copies_along(name, with_fsdp_replicas=False):
                 by_axis[axis].append(gradients[name])
         for axis, tensors in sorted(by_axis.items()):
             _sum_in_buckets(tensors, self.topology.group(axis))
         return gradients
 
     def squared_norm(self, tensors: dict[str, Tensor]) -> Tensor:
-        """This rank's share: summed over all ranks, each element counts once."""
-        owned = [
-            tensor
-            for name, tensor in tensors.items()
-            if tensor.numel()
-            and all(self.topology.index(axis) == 0 for axis in self._copies_along(name, as_stored=True))
-        ]
+        """This rank's share of the squared norm. Summed over all ranks, the shares count each element once."""
+        owned = [tensor for name, tensor in tensors.items() if tensor.numel() and self._is_owner(name)]
         norms = [norm.to(self.topology.device) for norm in torch._foreach_norm(owned)] if owned else []
         return torch.stack(norms).double().square().sum() if norms else torch.zeros((), device=self.topology.device)
 
-    def _copies_along(self, name: str, as_stored: bool) -> list[str]:
-        """The axes along which ranks hold the same part. Unless `as_stored`, only those that FSDP does not reduce."""
+    def _is_owner(self, name: str) -> bool:
+        """Whether this is the first of the ranks that hold the same part of a parameter."""
+        return all(self.topology.index(axis) == 0 for axis in self._copies_along(name, with_fsdp_replicas=True))
+
+    def _copies_along(self, name: str, with_fsdp_replicas: bool) -> list[str]:
+        """The mesh axes along which ranks hold the same part of a parameter.
+
+        FSDP reduces gradients over its own replicas, so the caller that sums gradients leaves those out.
+        """
         is_sharded = isinstance(self.by_name[name], DTensor)
         is_copied = {
             "pipeline": name in self.on_every_stage,
-            "replicate": as_stored or not is_sharded,
+            "replicate": with_fsdp_replicas or not is_sharded,
             "shard": not is_sharded,
             "tensor": name not in self.splits,
         }
@@ -113,6 +131,7 @@ class LocalParameters:
 
 
 def _sum_in_buckets(tensors: list[Tensor], group: dist.ProcessGroup) -> None:
+    """All-reduces the tensors in place, joining small ones so that there are few collectives."""
     buckets: list[list[Tensor]] = []
     filled = 0
     for tensor in tensors:

@@ -30,7 +30,11 @@ _EXPERT_STYLES = ("grouped_gemm", "ep_dispatch_experts", "moe_tp_experts", "pack
 
 @dataclass(frozen=True)
 class Split:
-    """Dimension `dim` consists of `groups` equal parts (gate and up), and each rank holds a slice of each."""
+    """How tensor parallelism splits a parameter.
+
+    Dimension `dim` consists of `groups` equal parts, and each rank holds a slice of every part. A fused gate and up
+    projection has two groups, so that a rank gets matching rows of both.
+    """
 
     dim: int
     groups: int = 1
@@ -38,11 +42,11 @@ class Split:
 
 def check_heads(config: Any, degree: int) -> None:
     heads = config.get_text_config().num_attention_heads
-    key_heads = getattr(config.get_text_config(), "num_key_value_heads", None) or heads
-    if heads % degree or key_heads % degree:
-        works = ", ".join(str(n) for n in range(1, key_heads + 1) if heads % n == 0 and key_heads % n == 0)
+    kv_heads = getattr(config.get_text_config(), "num_key_value_heads", None) or heads
+    if heads % degree or kv_heads % degree:
+        works = ", ".join(str(n) for n in range(1, kv_heads + 1) if heads % n == 0 and kv_heads % n == 0)
         raise LayoutError(
-            f"{KEY}: {degree} does not divide the model's {heads} query and {key_heads} key-value heads. "
+            f"{KEY}: {degree} does not divide the model's {heads} query and {kv_heads} key-value heads. "
             f"Values that work: {works}."
         )
 
@@ -59,7 +63,7 @@ def check_plan(transformer: Any) -> None:
 def split_layers(
     transformer: Any, blocks: list[nn.Module], mesh: DeviceMesh, splits_sequence: bool
 ) -> dict[nn.Parameter, Split]:
-    """Shrink the planned parameters of `blocks` to this rank's slices, and connect the ranks around them."""
+    """Replaces the parameters that the plan splits with this rank's slices, and adds the collectives around them."""
     plan = {re.escape(pattern).replace(r"\*", r"\d+"): style for pattern, style in transformer.tp_plan.items()}
     names = {module: name for name, module in transformer.named_modules()}
     splits: dict[nn.Parameter, Split] = {}
@@ -74,21 +78,23 @@ def split_layers(
                     splits |= _split_linear(layer, style, mesh)
                 elif style is not None and style not in _LEFT_WHOLE + _EXPERT_STYLES:
                     raise LayoutError(f"{KEY}: the model's plan splits {names[layer]} as '{style}', so only 1 works.")
-            if len(splits) > before and splits_sequence:
-                map_hidden(part, partial(_gather, mesh, 1), partial(_sum_and_scatter, mesh, 1))
-            elif len(splits) > before:
-                map_hidden(part, None, partial(_sum, mesh))
+            is_split = len(splits) > before
+            if is_split and splits_sequence:
+                map_hidden(part, partial(_all_gather, mesh, 1), partial(_reduce_scatter, mesh, 1))
+            elif is_split:
+                map_hidden(part, None, partial(_all_reduce, mesh))
     if splits_sequence:
-        map_hidden(blocks[0], partial(_own_slice, mesh, 1), None)
-        map_hidden(blocks[-1], None, partial(_gather, mesh, 1))
+        map_hidden(blocks[0], partial(_local_slice, mesh, 1), None)
+        map_hidden(blocks[-1], None, partial(_all_gather, mesh, 1))
     return splits
 
 
 def divide_rows(mesh: DeviceMesh, score: Callable[[Tensor, Tensor], Tensor], rows: Tensor, labels: Tensor) -> Tensor:
     """Each rank runs the output head on its share of the predictions."""
-    share = -(-len(rows) // mesh.size())
+    share = -(-len(rows) // mesh.size())  # rounded up
+    # The all-gather needs equal shares, so the last row is repeated as padding, which is cut off again.
     own = (torch.arange(share, device=rows.device) + mesh.get_local_rank() * share).clamp(max=len(rows) - 1)
-    return _gather(mesh, 0, score(rows[own], labels[own]))[: len(rows)]
+    return _all_gather(mesh, 0, score(rows[own], labels[own]))[: len(rows)]
 
 
 def _split_linear(layer: Any, style: str, mesh: DeviceMesh) -> dict[nn.Parameter, Split]:
@@ -97,18 +103,24 @@ def _split_linear(layer: Any, style: str, mesh: DeviceMesh) -> dict[nn.Parameter
         raise LayoutError(f"{KEY}: use_dora and lora_bias do not work with tensor parallelism. Use fsdp_config alone.")
     if any(getattr(module, "rows_joined", 1) > 1 for module in layer.modules()):
         raise LayoutError(f"{KEY}: model.quantization needs layer widths that 64 divides to be split, so only 1 works.")
-    whole_factor = "lora_A." if by_column else "lora_B."
+    replicated_factor = "lora_A." if by_column else "lora_B."
     splits: dict[nn.Parameter, Split] = {}
     for name, parameter in list(layer.named_parameters()):
-        if whole_factor not in name and (by_column or parameter.ndim > 1):
-            splits |= _shrink(layer, name, Split(0 if by_column else 1), mesh)
+        if replicated_factor not in name and (by_column or parameter.ndim > 1):
+            splits |= _split_parameter(layer, name, Split(0 if by_column else 1), mesh)
     if style == "colwise_gather_output":
-        map_hidden(layer, None, partial(_gather, mesh, -1))
+        map_hidden(layer, None, partial(_all_gather, mesh, -1))
     if style == "rowwise_split_input":
-        map_hidden(layer, partial(_own_slice, mesh, -1), None)
-    if not by_column and getattr(layer, "bias", None) is not None:  # every rank adds it, and their outputs are summed
-        extra = 1 - 1 / mesh.size()
-        wrap_forward(layer, lambda forward, x: (output := forward(x)) - (layer.bias * extra).to(output.dtype))
+        map_hidden(layer, partial(_local_slice, mesh, -1), None)
+    if not by_column and getattr(layer, "bias", None) is not None:
+        # Every rank adds the bias and their outputs are summed, so each must keep only its share of it.
+        excess = 1 - 1 / mesh.size()
+
+        def with_share_of_bias(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+            output = forward(x)
+            return output - (layer.bias * excess).to(output.dtype)
+
+        wrap_forward(layer, with_share_of_bias)
     return splits
 
 
@@ -118,45 +130,46 @@ def _split_experts(wrapped: Any, mesh: DeviceMesh) -> dict[nn.Parameter, Split]:
     is_plain = getattr(experts, "is_concatenated", False) and not (experts.has_bias or experts.is_transposed)
     if not is_plain or {name for name, _ in experts.named_parameters()} != {"gate_up_proj", "down_proj"}:
         raise LayoutError(f"{KEY}: this model's experts cannot be split, so only 1 works. Use fsdp_config instead.")
-    splits = _shrink(experts, "gate_up_proj", Split(1, groups=2), mesh) | _shrink(experts, "down_proj", Split(2), mesh)
+    splits = _split_parameter(experts, "gate_up_proj", Split(1, groups=2), mesh)
+    splits |= _split_parameter(experts, "down_proj", Split(2), mesh)
     for adapter in wrapped.modules():
         if getattr(adapter, "parameter_name", None) == "gate_up_proj":
-            splits |= _shrink(adapter, "lora_B.default.weight", Split(0, groups=2), mesh)
+            splits |= _split_parameter(adapter, "lora_B.default.weight", Split(0, groups=2), mesh)
         elif getattr(adapter, "parameter_name", None) == "down_proj":
-            splits |= _shrink(adapter, "lora_A.default.weight", Split(1), mesh)
+            splits |= _split_parameter(adapter, "lora_A.default.weight", Split(1), mesh)
     return splits
 
 
-def _shrink(module: nn.Module, name: str, split: Split, mesh: DeviceMesh) -> dict[nn.Parameter, Split]:
+def _split_parameter(module: nn.Module, name: str, split: Split, mesh: DeviceMesh) -> dict[nn.Parameter, Split]:
     parameter = module.get_parameter(name)
     size = parameter.shape[split.dim] // split.groups
     if size % mesh.size():
         works = ", ".join(str(n) for n in range(1, mesh.size()) if size % n == 0)
         raise LayoutError(f"{KEY}: {mesh.size()} does not divide {name}, of size {size}. Values that do: {works}.")
     groups = parameter.detach().unflatten(split.dim, (split.groups, size))
-    own = _own_slice(mesh, split.dim + 1, groups).flatten(split.dim, split.dim + 1)
-    shrunk = nn.Parameter(own.clone(memory_format=torch.contiguous_format), parameter.requires_grad)
+    own = _local_slice(mesh, split.dim + 1, groups).flatten(split.dim, split.dim + 1)
+    local_parameter = nn.Parameter(own.clone(memory_format=torch.contiguous_format), parameter.requires_grad)
     owner, _, attribute = name.rpartition(".")
-    setattr(module.get_submodule(owner), attribute, shrunk)
-    return {shrunk: split}
+    setattr(module.get_submodule(owner), attribute, local_parameter)
+    return {local_parameter: split}
 
 
-def _own_slice(mesh: DeviceMesh, dim: int, x: Tensor) -> Tensor:
+def _local_slice(mesh: DeviceMesh, dim: int, x: Tensor) -> Tensor:
     return x.chunk(mesh.size(), dim)[mesh.get_local_rank()].contiguous()
 
 
 @torch.compiler.disable
-def _sum(mesh: DeviceMesh, x: Tensor) -> Tensor:
+def _all_reduce(mesh: DeviceMesh, x: Tensor) -> Tensor:
     total = DTensor.from_local(x, mesh, [Partial()]).redistribute(mesh, [Replicate()])
     return total.to_local(grad_placements=[Partial()])
 
 
 @torch.compiler.disable
-def _gather(mesh: DeviceMesh, dim: int, x: Tensor) -> Tensor:
+def _all_gather(mesh: DeviceMesh, dim: int, x: Tensor) -> Tensor:
     joined = DTensor.from_local(x, mesh, [Shard(dim % x.ndim)]).redistribute(mesh, [Replicate()])
     return joined.to_local(grad_placements=[Partial()])
 
 
 @torch.compiler.disable
-def _sum_and_scatter(mesh: DeviceMesh, dim: int, x: Tensor) -> Tensor:
+def _reduce_scatter(mesh: DeviceMesh, dim: int, x: Tensor) -> Tensor:
     return DTensor.from_local(x, mesh, [Partial()]).redistribute(mesh, [Shard(dim)]).to_local()

@@ -19,7 +19,10 @@ def hidden_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
 def map_hidden(
     module: nn.Module, before: Callable[[Tensor], Tensor] | None, after: Callable[[Tensor], Tensor] | None
 ) -> None:
-    """Change the hidden states that go into a module and that come out of it, however it passes them."""
+    """Applies `before` to a module's input hidden states, and `after` to its output hidden states.
+
+    The input may be positional or a keyword, and the output a tensor or the first item of a tuple.
+    """
 
     def around(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if before and args:
