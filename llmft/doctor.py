@@ -16,7 +16,7 @@ from transformers.utils import logging
 
 from llmft import console
 from llmft import device as devices
-from llmft.builder.trainer import train
+from llmft.builder.run import train
 from llmft.config.loading import recipe_from_keys
 from llmft.config.recipe import Recipe
 from llmft.model.kernels import Kernel, Kernels

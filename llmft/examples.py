@@ -1,7 +1,8 @@
-"""What tokenisation hands to training."""
+"""The unit of training. A step is a set of examples, and no layout ever splits one."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,20 +10,31 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Tokens:
+    """One sequence."""
+
     ids: NDArray[np.int32]
     is_target: NDArray[np.bool_]
     """Unshifted: true where the model learns to predict this token. Never true for the first token."""
 
-
-Example = tuple[Tokens, ...]
-"""One sequence for SFT; the chosen and then the rejected sequence for a preference pair."""
-
-
-class Examples(Protocol):
     @property
-    def lengths(self) -> NDArray[np.int64]:
-        """Each example's tokens, over all its sequences."""
+    def target_count(self) -> int:
+        return int(np.count_nonzero(self.is_target))
 
-    def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> Example: ...
+Sequences = tuple[Tokens, ...]
+"""What a row of data becomes: one sequence, or the chosen and then the rejected one of a preference pair."""
+
+
+@dataclass(frozen=True)
+class Example:
+    sequences: Sequences
+    values: Mapping[str, Any] = field(default_factory=dict)
+    """Numbers, or arrays of them, that travel with the example, such as the reference model's scores."""
+
+    @property
+    def token_count(self) -> int:
+        return sum(len(sequence.ids) for sequence in self.sequences)
+
+    @property
+    def target_count(self) -> int:
+        return sum(sequence.target_count for sequence in self.sequences)

@@ -15,7 +15,8 @@ class PackingRules:
     packed: bool = True
     shares_prefixes: bool = True
     shared_token_cost: float = 0.0
-    """The memory of a shared token for each further sequence, which copies its keys. A computed one's is 1."""
+    """The memory cost of a shared-prefix token, relative to an ordinary token. It is not zero, because each sequence
+    copies the prefix's keys and values."""
     whole_sequences: bool = False
     """Also run the tokens that predict no target, for a loss or a position encoding that depends on them."""
     length_multiple: int = 1
@@ -62,8 +63,8 @@ class Microbatch:
     """For each target token of each sequence, its index into `predict_at`. Shared targets repeat an index."""
     target_sequence: Tensor
     """For each target token, the sequence that it belongs to, counted through the examples in order."""
-    examples: Tensor
-    """The examples' indices in their data set. Empty in a zero-weight microbatch."""
+    examples: tuple[int, ...]
+    """The examples' places in their step. Empty in a microbatch that only keeps a rank in step with the others."""
 
     def to(self, device: torch.device) -> "Microbatch":
         moved = {name: tensor.to(device, non_blocking=True) for name, tensor in self._tensors().items()}
@@ -77,10 +78,10 @@ class Microbatch:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
-class Scores(NamedTuple):
+class Predictions(NamedTuple):
     log_probs: Tensor
     """Of each of the microbatch's `labels`, in fp32."""
     likeliest: Tensor
     """The model's own choice at each of `predict_at`. Not computed in training."""
-    balance_losses: Tensor | None = None
-    """Each sequence's expert load-balancing loss, when that is asked for."""
+    router_losses: Tensor | None = None
+    """Each sequence's expert load-balancing loss times its coefficient, if that is not zero."""

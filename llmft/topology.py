@@ -147,6 +147,11 @@ class Topology:
     def data_rank(self) -> int:
         return self.index("replicate") * self.degrees.shard + self.index("shard")
 
+    @property
+    def tensor_mesh(self) -> DeviceMesh | None:
+        """None without tensor parallelism."""
+        return self.mesh["tensor"] if self.mesh is not None and self.degrees.tensor > 1 else None
+
     def index(self, axis: str) -> int:
         """This rank's coordinate along one axis of the mesh.
 

@@ -7,6 +7,7 @@ import torch
 
 from llmft import device
 from llmft.builder import sizing
+from llmft.engine import Engine
 from tests.support.reference import LORA, assert_parity, write_recipe
 from tests.support.running import command_line, on_ranks, write_jsonl
 from tests.support.stand_ins import GIB, command_as_on_a_gpu
@@ -45,20 +46,20 @@ def test_what_needs_a_special_kernel_gets_it(tiny, family, settings, lora, kerne
 
 def command_with_room_for(blocks, *arguments):
     """A GPU on which one example takes 1 GiB for each block that is not recomputed, and 1 GiB besides."""
-    measure, peak = sizing._Trials.headroom_after, [0]
+    measure, peak = Engine.headroom_after, [0]
     room = (blocks + 1.5) * GIB
 
-    def headroom_after(trials, examples):
-        recomputation = trials.model.recomputation
-        peak[0] = examples * (1 + recomputation.blocks - recomputation.recomputed) * GIB
+    def headroom_after(engine, examples, usable):
+        stage = engine.placement.stages[engine.topology.index("pipeline")]
+        peak[0] = len(examples) * (1 + len(stage.blocks) - engine.recomputation.count) * GIB
         assert peak[0] <= room + GIB, "a trial would have run out of memory"
-        print("trial", examples, trials.lengths)
-        return measure(trials, examples)
+        print("trial", [[len(sequence.ids) for sequence in example.sequences] for example in examples])
+        return measure(engine, examples, usable)
 
     with (
         patch.multiple(device, restart_peak_memory=lambda _: 0, peak_memory=lambda _: peak[0]),
         patch.object(device, "dedicated_memory", lambda _: room / sizing.USABLE_SHARE),
-        patch.object(sizing._Trials, "headroom_after", headroom_after),
+        patch.object(Engine, "headroom_after", headroom_after),
     ):
         command_line(*arguments)
 
@@ -69,7 +70,7 @@ def with_room_for_three(*arguments):
 
 @pytest.mark.parametrize(
     ("ranks", "overrides", "expected"),
-    [(1, [], "5 of 8 blocks"), (2, [FSDP], "5 of 8 blocks"), (2, [PP], "1 of 4 blocks of the first stage")],
+    [(1, [], "5 of 8 blocks"), (2, [FSDP], "5 of 8 blocks"), (2, [PP], "2 of 8 blocks")],
 )
 def test_by_default_only_as_many_blocks_are_recomputed_as_memory_demands(tiny, ranks, overrides, expected):
     folder = tiny(num_hidden_layers=8)
@@ -80,7 +81,7 @@ def test_by_default_only_as_many_blocks_are_recomputed_as_memory_demands(tiny, r
 def test_the_trial_for_preference_pairs_is_a_pair(tiny):
     recipe = write_recipe(tiny(), objective={"name": "dpo"}, max_duration="1ba", max_seq_len=32)
     write_jsonl("train.jsonl", [{"prompt": "a", "chosen": "b" * 27, "rejected": "c" * 25}] * 5)
-    assert "trial 1 (30, 30)" in on_ranks(with_room_for_three, "train", recipe, AUTO).ok().stdout
+    assert "trial [[30, 30]]" in on_ranks(with_room_for_three, "train", recipe, AUTO).ok().stdout
 
 
 def test_a_microbatch_stops_growing_where_that_gains_nothing(tiny):

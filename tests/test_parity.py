@@ -2,7 +2,9 @@
 
 import pytest
 
+from llmft.builder import placing
 from tests.support.reference import LORA, assert_parity
+from tests.support.running import command_line
 
 FSDP = "fsdp_config={}"
 METHODS = pytest.mark.parametrize("lora", [LORA, None], ids=["lora", "full"])
@@ -31,6 +33,22 @@ def test_layout(tiny, layout, lora):
     ranks, *overrides = LAYOUTS[layout]
     result = assert_parity(tiny(), lora, *overrides, ranks=ranks)
     assert "packed microbatches" in result.stdout
+    assert "once a microbatch" not in result.stdout
+
+
+def command_as_for_a_large_model(*arguments):
+    placing._TRAINABLE_BYTES_ON_CPU = 0
+    command_line(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("layout", "lora"),
+    [("fsdp3", LORA), *((layout, None) for layout in ("fsdp3", "zero2", "hsdp", "offload", "fsdp-tp-sp", "pp-fsdp"))],
+)
+def test_layout_with_gradients_reduced_in_each_microbatch(tiny, layout, lora):
+    ranks, *overrides = LAYOUTS[layout]
+    result = assert_parity(tiny(), lora, *overrides, ranks=ranks, command=command_as_for_a_large_model)
+    assert "gradients reduced once a microbatch" in result.stdout
 
 
 @METHODS

@@ -1,1 +1,1 @@
-"""From a recipe to a trainer: the only place that knows the build order."""
+"""From a recipe to a task: the only place that knows the build order."""

@@ -1,13 +1,14 @@
 """Checks the data against the model, and chooses how its examples are laid out."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from llmft import console
-from llmft.builder.model import ModelSpec
 from llmft.builder.sizing import KEPT_WIDTHS
+from llmft.builder.spec import ModelSpec
 from llmft.config.recipe import Recipe
 from llmft.data.preparing import Data
 from llmft.errors import ModelError, RecipeError
@@ -38,24 +39,31 @@ def longest_sequence(data: Data) -> int:
     return max(examples.longest_sequence for examples in (data.train, *data.evals.values()))
 
 
-def choose_packing_rules(recipe: Recipe, spec: ModelSpec, degrees: Degrees, longest: int) -> PackingRules:
+def packing_rules_for(recipe: Recipe, spec: ModelSpec, degrees: Degrees, longest: int) -> PackingRules:
+    has_router_loss = recipe.model.router_aux_loss_coef > 0  # it is over every token of each sequence alone
+    shares_prefixes = recipe.share_prefixes and not has_router_loss
+    rules = packing_rules(spec.base.config, spec.shortcuts.packs, shares_prefixes, degrees, longest)
+    return replace(rules, whole_sequences=True) if has_router_loss else rules
+
+
+def packing_rules(config: Any, packs: bool, shares_prefixes: bool, degrees: Degrees, longest: int) -> PackingRules:
+    """What the model and the layout demand of microbatches whose sequences have up to `longest` tokens."""
+    config, shares = config.get_text_config(), packs and shares_prefixes
     # LongRoPE switches its frequencies for a whole pass once any position in it is past the original length.
-    ropes = _ropes(spec.base.config.get_text_config())
-    switches = any(
-        r.get("rope_type") == "longrope" and longest > r.get("original_max_position_embeddings", 0) for r in ropes
+    runs_alone = any(
+        rope.get("rope_type") == "longrope" and longest > rope.get("original_max_position_embeddings", 0)
+        for rope in _ropes(config)
     )
-    if switches:
+    if runs_alone:
         console.notice("this model's positions depend on the length of a pass, so each example runs alone")
-    per_token_loss = recipe.model.router_aux_loss_coef > 0
-    shares = spec.shortcuts.packs and recipe.share_prefixes and not per_token_loss
     return PackingRules(
-        packed=spec.shortcuts.packs,
+        packed=packs,
         shares_prefixes=shares,
-        shared_token_cost=_key_share(spec.base.config.get_text_config()) if shares else 0.0,
-        whole_sequences=switches or per_token_loss,
-        length_multiple=1 if switches and not spec.shortcuts.packs else 8 * degrees.tensor,
+        shared_token_cost=_key_share(config) if shares else 0.0,
+        whole_sequences=runs_alone,
+        length_multiple=1 if runs_alone and not packs else 8 * degrees.tensor,
         pipeline_stages=degrees.pipeline,
-        most_examples=1 if switches else None,
+        most_examples=1 if runs_alone else None,
     )
 
 

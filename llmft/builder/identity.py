@@ -2,7 +2,7 @@
 
 import secrets
 
-from llmft.builder.model import ModelSpec
+from llmft.builder.spec import ModelSpec
 from llmft.checkpoint.state import BaseIdentity, RunIdentity
 from llmft.config.recipe import Recipe
 from llmft.data.preparing import Data
@@ -12,7 +12,7 @@ from llmft.topology import Channel
 
 
 def identify(
-    recipe: Recipe, spec: ModelSpec, outline: MetaModel, data: Data, run_id: str | None, channel: Channel
+    recipe: Recipe, spec: ModelSpec, meta: MetaModel, data: Data, run_id: str | None, channel: Channel
 ) -> RunIdentity:
     """The first rank fetches the base's weights here, to take their fingerprint. Collective."""
     base, settings = spec.base, recipe.model
@@ -28,7 +28,7 @@ def identify(
             trust_remote_code=settings.trust_remote_code,
             quantization=settings.quantization,
         ),
-        lora=adapter_config(outline.model),
+        lora=adapter_config(meta.model),
         vocab_size=spec.vocab_size,
         new_token_ids=spec.new_token_ids,
         stop_token_ids=data.stop_token_ids,

@@ -1,104 +1,84 @@
-"""What happens to a model, in order: first all that needs no weights, then the loading."""
+"""Builds the model on the meta device, as one tensor-parallel rank holds it, for `train`, `plan` and `verify`."""
 
+import math
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
-from peft import LoraConfig
-from transformers import PreTrainedConfig
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
-from llmft import console
 from llmft import device as devices
-from llmft.builder.layout import check_layout_is_possible, parallelize, prove_layout
+from llmft.builder.parallelizing import split_layers
+from llmft.builder.spec import ModelSpec
+from llmft.config.optim import Optimizer
 from llmft.config.recipe import Recipe
 from llmft.errors import RecipeError
-from llmft.model.adapters.lora import adapter_repository, lora_config, train_new_tokens
-from llmft.model.forward.scorer import Scorer, Shortcuts
-from llmft.model.forward.speedups import replace_forwards
+from llmft.model.adapters.lora import adapter_repository
+from llmft.model.forward.scorer import Scorer
+from llmft.model.forward.speedups import attention_that_keeps_scores, replace_forwards
 from llmft.model.kernels import Kernels
-from llmft.model.loading.base import Base
 from llmft.model.loading.initial_values import InitialValues
-from llmft.model.loading.meta_model import MetaModel, block_list, build_meta_model, empty_transformer
+from llmft.model.loading.meta_model import MetaModel, block_list, build_meta_model
 from llmft.model.loading.quantizing import quantize_layers
-from llmft.model.probing.tiny_model import TinyModel, prove_shortcuts
 from llmft.optim.optimizer import check_patterns_match
-from llmft.parallel.blocks import Recomputation
-from llmft.parallel.parameters import LocalParameters, local
-from llmft.parallel.passes import Passes
-from llmft.parallel.pipeline import head_cost
+from llmft.parallel.blocks import recompute_in_backward
+from llmft.parallel.tensor import Split
 from llmft.topology import Degrees, Topology
 
 _SMALLEST_FUSED_ON_CPU = 8192  # width times depth; SmolLM2-135M has twice as much
 
 
 @dataclass(frozen=True)
-class ModelSpec:
-    """All that is decided from the model's config alone."""
+class Machine:
+    """What a model is built for: the ranks of this job, or those that `llmft plan` imagines."""
 
-    base: Base
-    lora: LoraConfig | None
-    vocab_size: int
-    new_token_ids: list[int]
-    twin: TinyModel | None
-    shortcuts: Shortcuts
-    head_cost: float
-    """The time of the output head, in blocks."""
+    degrees: Degrees
+    device: torch.device
+    dtype: torch.dtype
+    memory: int | None
+    """Each GPU's bytes, if that is known."""
+    tensor_mesh: DeviceMesh | None
+
+    @classmethod
+    def of(cls, topology: Topology, precision: str | None) -> "Machine":
+        device = topology.device
+        dtype, memory = devices.compute_dtype(precision, device), devices.dedicated_memory(device)
+        return cls(topology.degrees, device, dtype, memory, topology.tensor_mesh)
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device.type == "cuda" or self.memory is not None
 
 
 @dataclass(frozen=True)
-class BuiltModel:
-    passes: Passes
-    parameters: LocalParameters
-    recomputation: Recomputation
-    kernels: Kernels
+class PreparedModel:
+    spec: ModelSpec
+    scorer: Scorer
+    splits: dict[str, Split]
+    """What tensor parallelism has sliced."""
+    fuses_kernels: bool
     trainable_shapes: dict[str, tuple[int, ...]]
-    """Whole shapes, over all stages."""
+    """Whole shapes."""
     total_parameters: int
+    notices: list[str]
+    initial_values: InitialValues | None
+    """None for a model that will never get weights."""
     frozen_but_changed: set[str]
-    """Base weights that a pretrained adapter replaced. They are saved with the trainable ones."""
+    """Base weights that a pretrained adapter replaces. They are saved with the trainable ones."""
+
+    @property
+    def trainable_parameters(self) -> int:
+        return sum(map(math.prod, self.trainable_shapes.values()))
+
+    @cached_property
+    def blocks(self) -> list[nn.Module]:
+        return list(block_list(self.scorer.transformer))
 
 
-def specify_model(
-    recipe: Recipe, base: Base, degrees: Degrees, tokenizer_size: int = 0, new_token_ids: list[int] | None = None
-) -> ModelSpec:
-    plain = empty_transformer(base.config, base.trust_remote_code)
-    check_layout_is_possible(recipe, base, plain, degrees)
-    if recipe.model.router_aux_loss_coef and not hasattr(base.config, "output_router_logits"):
-        raise RecipeError(
-            f"model.router_aux_loss_coef: a {base.config.model_type} model has no router. Remove the key."
-        )
-    if recipe.model.config_overrides.keys() & {"output_router_logits", "router_aux_loss_coef"}:
-        raise RecipeError("model.config_overrides: set the router's loss with model.router_aux_loss_coef instead.")
-
-    rows, new_ids = plain.get_input_embeddings().weight.shape[0], list(new_token_ids or [])
-    if recipe.model.allow_embedding_resizing:
-        new_ids = sorted({*new_ids, *range(rows, tokenizer_size)})
-    lora = lora_config(recipe.model)
-    if lora and new_ids:
-        train_new_tokens(lora, plain, new_ids)
-
-    twin = TinyModel.of(base, degrees.tensor)
-    shortcuts, notices = prove_shortcuts(base, twin)
-    for notice in notices:
-        console.notice(notice)
-    cost = head_cost(plain, block_list(plain)) if degrees.pipeline > 1 else 0.0
-    return ModelSpec(base, lora, max(rows, max(new_ids, default=0) + 1), new_ids, twin, shortcuts, cost)
-
-
-def fusing_pays(config: PreTrainedConfig, is_gpu: bool) -> bool:
-    """A CPU takes half a minute to compile the fused kernels, in which a toy model would have finished."""
-    text = config.get_text_config()
-    return is_gpu or getattr(text, "hidden_size", 0) * getattr(text, "num_hidden_layers", 0) >= _SMALLEST_FUSED_ON_CPU
-
-
-def make_scorer(recipe: Recipe, spec: ModelSpec, meta: MetaModel, kernels: Kernels) -> Scorer:
-    replace_forwards(meta.transformer, spec.shortcuts, kernels, recipe.compile)
-    balances_experts = recipe.model.router_aux_loss_coef > 0
-    return Scorer(meta.model, meta.transformer, spec.shortcuts, kernels, balances_experts).train()
-
-
-def make_meta_model(recipe: Recipe, spec: ModelSpec, dtype: torch.dtype, with_weights: bool) -> MetaModel:
-    """The meta model with its adapters: frozen weights in `dtype` or 4 bits, trainable ones in fp32."""
+def make_meta_model(spec: ModelSpec, optimizer: Optimizer, dtype: torch.dtype, with_weights: bool) -> MetaModel:
+    """The model with its adapters: frozen weights in `dtype`, trainable ones in fp32."""
     meta = build_meta_model(
         spec.base,
         spec.lora,
@@ -108,10 +88,10 @@ def make_meta_model(recipe: Recipe, spec: ModelSpec, dtype: torch.dtype, with_we
         with_weights=with_weights,
     )
     trainable = {name: parameter for name, parameter in meta.model.named_parameters() if parameter.requires_grad}
-    check_patterns_match(recipe.optimizer, trainable)
+    check_patterns_match(optimizer, trainable)
     for name, parameter in trainable.items():
-        if any(re.search(pattern, name) for pattern in recipe.optimizer.disable_grad):
-            if not recipe.model.pretrained or name not in meta.origins:
+        if any(re.search(pattern, name) for pattern in optimizer.disable_grad):
+            if not spec.base.pretrained or name not in meta.origins:
                 raise RecipeError(
                     f"optimizer.disable_grad: {name} is not in the base model, and frozen weights are not saved. "
                     "Narrow the pattern; to choose layers for LoRA, use target_modules or exclude_modules."
@@ -124,29 +104,43 @@ def make_meta_model(recipe: Recipe, spec: ModelSpec, dtype: torch.dtype, with_we
     return meta
 
 
-def build_model(recipe: Recipe, spec: ModelSpec, topology: Topology) -> BuiltModel:
-    dtype = devices.compute_dtype(recipe.precision, topology.device)
-    prove_layout(spec.twin, spec.shortcuts, spec.head_cost, recipe, topology)
-    meta = make_meta_model(recipe, spec, dtype, with_weights=True)
+def prepare_model(
+    recipe: Recipe, spec: ModelSpec, machine: Machine, with_weights: bool, fuses_kernels: bool | None = None
+) -> PreparedModel:
+    """Adapters, quantisation, llmft's own forwards, and tensor parallelism, in that order.
+
+    Without weights, the model can only be traced. `fuses_kernels` overrules what the model's size would decide.
+    """
+    meta = make_meta_model(spec, recipe.optimizer, machine.dtype, with_weights)
     shapes = {name: tuple(p.shape) for name, p in meta.model.named_parameters() if p.requires_grad}
     total = sum(parameter.numel() for parameter in meta.model.parameters())
-    for notice in quantize_layers(meta) if recipe.model.quantization else ():
-        console.notice(notice)
-    adapter = adapter_repository(recipe.model)
-    values = InitialValues(spec.base, meta, recipe.seed, spec.lora, adapter, spec.new_token_ids)
-    changed = values.replaced_base_weights()
-    kernels = Kernels()
-    if recipe.kernels == "auto":
-        kernels = Kernels.for_device(topology.device, fusing_pays(spec.base.config, topology.device.type == "cuda"))
-    scorer = make_scorer(recipe, spec, meta, kernels)
-    passes, parameters, recomputation = parallelize(scorer, spec.twin, spec.head_cost, recipe, topology, dtype)
+    notices = quantize_layers(meta) if recipe.model.quantization else []
+    values, changed = None, set[str]()
+    if with_weights:
+        adapter = adapter_repository(recipe.model)
+        values = InitialValues(spec.base, meta, recipe.seed, spec.lora, adapter, spec.new_token_ids)
+        changed = values.replaced_base_weights()
 
-    parameters.allocate(offloads=bool(recipe.fsdp_config and recipe.fsdp_config.cpu_offload))
-    values.fill({name: parameters.shard(name) for name in parameters.by_name}, topology.device)
-    for module in meta.model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(topology.device))
-    tensors = [*meta.model.named_parameters(), *meta.model.named_buffers()]
-    assert not (left := [name for name, tensor in tensors if local(tensor).is_meta]), f"still on meta: {left}"
-    topology.channel.barrier()  # ranks download and read at different speeds, which must not count as a hung step
-    return BuiltModel(passes, parameters, recomputation, kernels, shapes, total, changed)
+    is_on_cuda = machine.device.type == "cuda"
+    if fuses_kernels is None:
+        fuses_kernels = recipe.kernels == "auto" and (is_on_cuda or _is_worth_compiling_on_a_cpu(spec))
+    if recipe.kernels == "portable":
+        kernels = Kernels(is_traced=not with_weights)
+    elif with_weights:
+        kernels = Kernels.for_device(machine.device, fuses_kernels)
+    else:
+        kernels = Kernels.for_tracing(is_on_cuda, fuses_kernels)
+    # A compiled block cannot be traced. It fuses at least as much as the kernels that then stand in for it.
+    replace_forwards(meta.transformer, spec.shortcuts, kernels, is_compiled=recipe.compile and with_weights)
+    for layer in attention_that_keeps_scores(meta.transformer, spec.shortcuts, is_on_cuda):
+        recompute_in_backward(layer)
+
+    scorer = Scorer(meta.model, meta.transformer, spec.shortcuts, kernels, recipe.model.router_aux_loss_coef).train()
+    splits = split_layers(scorer, machine.tensor_mesh, recipe.tp_config.sequence_parallel)
+    return PreparedModel(spec, scorer, splits, fuses_kernels, shapes, total, notices, values, changed)
+
+
+def _is_worth_compiling_on_a_cpu(spec: ModelSpec) -> bool:
+    """The fused kernels take half a minute to compile, in which a toy model would have finished."""
+    text = spec.base.config.get_text_config()
+    return getattr(text, "hidden_size", 0) * getattr(text, "num_hidden_layers", 0) >= _SMALLEST_FUSED_ON_CPU

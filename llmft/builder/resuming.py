@@ -72,9 +72,7 @@ def check_same_model(checkpoint: Checkpoint, identity: RunIdentity, model: nn.Mo
     for key in _ADAPTER_KEYS if saved.lora and identity.lora else ():
         before, now = ((lora or {}).get(key) for lora in (saved.lora, identity.lora))
         _require_same(f"{start}: the adapter's shape has changed", f"model.lora.args.{key}", before, now)
-    stored = {
-        name.removeprefix("model/"): shape for name, shape in checkpoint.shapes.items() if name.startswith("model/")
-    }
+    stored = checkpoint.weight_shapes
     may_be_saved = stored.keys() if identity.lora else ()  # frozen weights that came with a pretrained adapter
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad or name in may_be_saved}
     shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}

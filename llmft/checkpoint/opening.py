@@ -32,6 +32,8 @@ from llmft.errors import CheckpointError, Damage, did_you_mean
 from llmft.shards import Box, Shard, overlap, shape_of, whole, within
 from llmft.topology import Channel
 
+WEIGHTS = "model/"
+"""What the names of a checkpoint's weights start with."""
 _ALONE = Channel()
 
 
@@ -47,6 +49,14 @@ class Checkpoint:
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(pieces[0].whole_shape) for name, pieces in self._pieces.items()}
+
+    @cached_property
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The saved weights, by their names in the PEFT or transformers model."""
+        return {name.removeprefix(WEIGHTS): shape for name, shape in self.shapes.items() if name.startswith(WEIGHTS)}
+
+    def read_weight(self, name: str) -> Tensor:
+        return self.read(WEIGHTS + name)
 
     def read(self, name: str, box: Box | None = None) -> Tensor:
         """A tensor, or one box of it, in the type that it was saved in."""

@@ -84,7 +84,8 @@ class TrainState:
     tokenizer_files: dict[str, bytes]
     """What `save_pretrained` writes, by relative path."""
     tensors: dict[str, Shard]
-    """This rank's parts of `model/<parameter>`, `optimizer/<moment>/<parameter>` and `objective/<name>`.
+    """This rank's parts of `model/<parameter>`, `optimizer/<moment>/<parameter>`, `objective/<name>` and
+    `hooks/<hook>/<name>`.
 
     A parameter's name is the one in `named_parameters()` of the plain transformers or PEFT model. Ranks of different
     pipeline stages have different names.

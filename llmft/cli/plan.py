@@ -16,7 +16,7 @@ def show_plan(recipe: Recipe, world_size: int, memory_gib: float | None, as_json
         raise RecipeError(f"--world-size must be 1 or more, not {world_size}.")
     if memory_gib is not None and not 0 < memory_gib < math.inf:
         raise RecipeError(f"--memory is one GPU's memory in GiB, such as 80, not {memory_gib:g}.")
-    check_model_paths(recipe.model_copy(update={"tokenizer": type(recipe.tokenizer)()}))  # it can do without one
+    check_model_paths(recipe.model)  # a plan can do without the tokenizer and the data
     for notice in recipe.notices:
         console.notice(notice)
     from llmft.plan.hardware import GIB, Hardware
@@ -28,6 +28,6 @@ def show_plan(recipe: Recipe, world_size: int, memory_gib: float | None, as_json
             plan = make_plan(recipe, hardware)
     except LayoutError as error:
         raise LayoutError(str(error).replace("--nproc", "--world-size")) from None
-    for notice in plan.estimate.outline.notices:
+    for notice in plan.estimate.model.notices:
         console.notice(notice)
     console.say(json.dumps(plan.as_json(), indent=2) if as_json else plan.as_text())

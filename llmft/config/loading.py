@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from llmft.config import dialect, expansion, messages, yaml_parsing
+from llmft.config.model import Model
 from llmft.config.recipe import Recipe
 from llmft.errors import RecipeError
 
@@ -55,6 +56,17 @@ def recipe_from_keys(keys: dict[str, Any], overrides: Sequence[str] = (), defaul
     recipe._written = _without_secrets(written)
     recipe._notices = tuple(notices)
     return recipe
+
+
+def model_from_keys(keys: dict[str, Any]) -> Model:
+    """The `model` section alone, with the spellings and the messages of a recipe."""
+    whole = yaml_parsing.resolve({"model": keys})
+    dialect.to_schema_keys(whole)
+    try:
+        return Model.model_validate(whole["model"])
+    except ValidationError as failure:
+        errors: Any = [error | {"loc": ("model", *error["loc"])} for error in failure.errors()]
+        raise RecipeError(messages.explain(errors, whole)) from None
 
 
 def _with_bare_names_on(keys: dict[str, Any]) -> dict[str, Any]:

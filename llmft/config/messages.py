@@ -9,14 +9,18 @@ from pydantic import BaseModel
 from pydantic_core import ErrorDetails
 
 from llmft.config.dialect import ENGINE_KEYS
+from llmft.config.objective import ALL_KEYS
 from llmft.config.recipe import Recipe
 from llmft.errors import did_you_mean
+from llmft.objectives.base import Objective
 
 _MOST_PROBLEMS = 5
 
 
 def section_type(annotation: Any) -> type[BaseModel] | None:
     """The section inside an annotation such as `tuple[Loader, ...]` or `Fsdp | None`."""
+    if annotation is Objective:
+        return ALL_KEYS
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     return next(filter(None, map(section_type, typing.get_args(annotation))), None)
@@ -53,7 +57,7 @@ def explain(errors: list[ErrorDetails], keys: dict[str, Any]) -> str:
         if not is_echo and not is_misspelt:
             lines.append(f"{path}: {_problem(path, found)}".removeprefix(": "))
     hidden = len(lines) - _MOST_PROBLEMS
-    return "\n".join(lines[:_MOST_PROBLEMS] + [f"... and {hidden} more."] * (hidden > 0))
+    return "\n".join([*lines[:_MOST_PROBLEMS], f"... and {hidden} more."] if hidden > 0 else lines)
 
 
 def _problem(path: str, errors: list[ErrorDetails]) -> str:

@@ -1,4 +1,4 @@
-"""The `optimizer`, `scheduler`, `algorithms` and `objective` sections."""
+"""The `optimizer`, `scheduler` and `algorithms` sections."""
 
 import re
 from typing import Any, Literal, Self
@@ -125,22 +125,3 @@ class GradientClipping(Section):
 class Algorithms(Section):
     gradient_clipping: GradientClipping | None = None
     """Leave out for no clipping."""
-
-
-class Objective(Section):
-    name: Literal["sft", "dpo"] = "sft"
-    """Supervised fine-tuning, or direct preference optimisation."""
-    beta: Positive = 0.1
-    """DPO: how strongly the policy is held to its reference."""
-    label_smoothing: Fraction = 0.0
-    """DPO: the assumed share of wrongly ordered pairs, below 0.5."""
-    sft_weight: NonNegative = 0.0
-    """DPO: the weight of an added SFT loss on the chosen answers."""
-
-    @model_validator(mode="after")
-    def _keys_belong_to_dpo(self) -> Self:
-        if self.name == "sft" and (stray := sorted(self.model_fields_set - {"name"})):
-            raise ValueError(f"objective.{stray[0]} has no effect on sft; remove it, or set objective.name: dpo")
-        if self.label_smoothing >= 0.5:
-            raise ValueError("label_smoothing of 0.5 or more would erase or reverse the preferences")
-        return self

@@ -5,30 +5,41 @@ import os
 import re
 from pathlib import Path
 
+from llmft.config.model import Model, Tokenizer
 from llmft.config.recipe import Recipe
 from llmft.errors import RecipeError, did_you_mean
 
 
 def check_paths(recipe: Recipe) -> None:
-    check_model_paths(recipe)
-    loaders = [("train_loader", recipe.train_loader), *(("eval_loader", loader) for loader in recipe.eval_loader)]
-    for key, loader in loaders:
-        for path in loader.dataset.path or ():
-            _require(f"{key}.dataset.path", path)
+    check_input_paths(recipe)
     if recipe.load_path and not recipe.autoresume:  # a resumed run no longer needs where it started from
         _require("load_path", recipe.load_path)
 
 
-def check_model_paths(recipe: Recipe) -> None:
-    for key, name in (
-        ("model.pretrained_model_name_or_path", recipe.model.pretrained_model_name_or_path),
-        ("model.pretrained_lora_id_or_path", recipe.model.pretrained_lora_id_or_path),
-        ("tokenizer.name", recipe.tokenizer.name),
-    ):
-        if name and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):  # anything else could be a Hub id
-            _require(key, name)
-    if recipe.tokenizer.chat_template:
-        _require("tokenizer.chat_template", recipe.tokenizer.chat_template)
+def check_input_paths(recipe: Recipe) -> None:
+    """Of the model, the tokenizer and the data."""
+    check_model_paths(recipe.model)
+    check_tokenizer_paths(recipe.tokenizer)
+    loaders = [("train_loader", recipe.train_loader), *(("eval_loader", loader) for loader in recipe.eval_loader)]
+    for key, loader in loaders:
+        for path in loader.dataset.path or ():
+            _require(f"{key}.dataset.path", path)
+
+
+def check_model_paths(model: Model) -> None:
+    _require_unless_hub_id("model.pretrained_model_name_or_path", model.pretrained_model_name_or_path)
+    _require_unless_hub_id("model.pretrained_lora_id_or_path", model.pretrained_lora_id_or_path)
+
+
+def check_tokenizer_paths(tokenizer: Tokenizer) -> None:
+    _require_unless_hub_id("tokenizer.name", tokenizer.name)
+    if tokenizer.chat_template:
+        _require("tokenizer.chat_template", tokenizer.chat_template)
+
+
+def _require_unless_hub_id(key: str, name: str | None) -> None:
+    if name and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        _require(key, name)
 
 
 def _require(key: str, path: str) -> None:

@@ -9,7 +9,8 @@ from llmft.config.data import Loader
 from llmft.config.durations import Duration, Time
 from llmft.config.model import Model, Tokenizer
 from llmft.config.monitoring import Callbacks, Loggers
-from llmft.config.optim import Algorithms, Objective, Optimizer, Scheduler
+from llmft.config.objective import BY_NAME, DEFAULT, NamedObjective
+from llmft.config.optim import Algorithms, Optimizer, Scheduler
 from llmft.config.parallel import Fsdp, PipelineParallel, TensorParallel
 from llmft.config.section import Count, Positive, Section, Seed, Text
 
@@ -21,7 +22,7 @@ class Recipe(Section):
     """Seeds the data order, new weights and dropout."""
     model: Model
     tokenizer: Tokenizer = Tokenizer()
-    objective: Objective = Objective()
+    objective: NamedObjective = BY_NAME[DEFAULT].model_validate({})
     max_seq_len: Count = 2048
     """The longest example, in tokens."""
     train_loader: Loader
@@ -159,8 +160,9 @@ class Recipe(Section):
                 raise ValueError(f"{key} needs evaluations; add eval_loader or train_loader.dataset.eval_fraction")
         if (sampling := self.callbacks.generate_callback) and not (sampling.prompts or holds_out or self.eval_loader):
             raise ValueError("callbacks.generate_callback has no eval set to take prompts from; list some as prompts")
-        if self.model.router_aux_loss_coef and self.objective.name == "dpo":
-            raise ValueError("model.router_aux_loss_coef does not work with objective.name: dpo; remove it")
+        if self.model.router_aux_loss_coef and not self.objective.uses_router_losses:
+            name = self.objective.name
+            raise ValueError(f"model.router_aux_loss_coef does not work with objective.name: {name}; remove it")
         if self.autoresume and (self.save_overwrite or self.save_weights_only):
             other = "save_overwrite" if self.save_overwrite else "save_weights_only"
             raise ValueError(f"autoresume needs the training state that {other} throws away; remove one of the two")

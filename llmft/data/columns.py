@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmft.config.data import Dataset
+from llmft.config.objective import first_name_for
 from llmft.data.readers.rows import BadRow
 from llmft.data.tally import Tally
 from llmft.errors import RecipeError, did_you_mean
+from llmft.objectives.base import Objective, RowKind
 
 
 class UnknownColumns(BadRow):
@@ -21,7 +23,7 @@ class _Shape:
     takes: tuple[str, ...] = ()
 
 
-_SFT_SHAPES = (
+_SINGLE_SHAPES = (
     _Shape(("messages",), ("system", "tools")),
     _Shape(("prompt", "response"), ("system", "tools")),
     _Shape(("instruction", "output"), ("input", "system")),
@@ -33,6 +35,7 @@ _PAIR_SHAPES = (
     _Shape(("messages", "chosen", "rejected"), ("system", "tools")),
     _Shape(("chosen", "rejected"), ("system", "tools")),
 )
+_FOR_PAIRS = first_name_for(RowKind.PAIR)
 _SYNONYMS = {
     "messages": ("conversations", "conversation"),
     "response": ("completion",),
@@ -63,19 +66,20 @@ def _in_yaml(name: str) -> str:
 
 
 class Columns:
-    def __init__(self, dataset: Dataset, key: str, *, pairs: bool, tally: Tally) -> None:
-        self._key, self._pairs, self._tally = key, pairs, tally
+    def __init__(self, dataset: Dataset, key: str, objective: Objective, tally: Tally) -> None:
+        pairs = objective.rows == RowKind.PAIR
+        self._key, self._objective_name, self._pairs, self._tally = key, objective.name, pairs, tally
         self._columns: dict[str, str] = {str(field): column for field, column in dataset.columns.items()}
         if isinstance(dataset.preprocessing_fn, dict):
             if self._columns:
                 raise RecipeError(f"{key}: columns, and preprocessing_fn as a map, are the same thing; keep one.")
             self._columns = dict(dataset.preprocessing_fn)
         self.is_chat = dataset.chat or bool(dataset.system) or bool(self._columns.keys() & {"system", "tools"})
-        self._shapes = [shape for shape in (_PAIR_SHAPES if pairs else _SFT_SHAPES) if self._uses_mapping(shape)]
+        self._shapes = [shape for shape in (_PAIR_SHAPES if pairs else _SINGLE_SHAPES) if self._uses_mapping(shape)]
         if not self._shapes:
             raise RecipeError(
                 f"{key}.columns: {_listed(self._columns)} do not belong to one kind of row. {self._kinds()}"
-                + (" Pairs need objective.name: dpo." if "chosen" in self._columns and not pairs else "")
+                + (f" Pairs need objective.name: {_FOR_PAIRS}." if "chosen" in self._columns and not pairs else "")
             )
         self._layouts: dict[tuple[tuple[str, ...], tuple[str, ...]], dict[str, str]] = {}
         self._unseen = set(map(_plain, self._columns.values()))
@@ -150,8 +154,8 @@ class Columns:
             self._tally.tell("chat and system have no effect on rows that have only a text")
         if not self._pairs and {"chosen", "rejected"} <= set(map(_plain, unused)):
             self._tally.tell(
-                "the rows have chosen and rejected, but the objective is sft, which does not use them. To train on "
-                "the pairs, set objective.name: dpo"
+                f"the rows have chosen and rejected, but the objective is {self._objective_name}, which does not use "
+                f"them. To train on the pairs, set objective.name: {_FOR_PAIRS}"
             )
         elif unused and "text" in layout and not self._columns:
             self._tally.tell(
@@ -171,8 +175,9 @@ class Columns:
         if not self._pairs and plain >= {"chosen", "rejected"}:
             field = "response" if plain & {"prompt", "instruction"} else "messages"
             return (
-                f"these are preference pairs, but the objective is sft. {have} Set `objective: {{name: dpo}}`, or "
-                f"learn only the chosen answers with `columns: {{{field}: chosen}}` under {self._key}."
+                f"these are preference pairs, but the objective is {self._objective_name}. {have} Set "
+                f"`objective: {{name: {_FOR_PAIRS}}}`, or learn only the chosen answers with "
+                f"`columns: {{{field}: chosen}}` under {self._key}."
             )
         return (
             f"the columns fit no kind of row. {have} {self._kinds()} To use other names, add a line like this under "
@@ -180,9 +185,10 @@ class Columns:
         )
 
     def _kinds(self) -> str:
-        shapes = _PAIR_SHAPES if self._pairs else _SFT_SHAPES
+        shapes = _PAIR_SHAPES if self._pairs else _SINGLE_SHAPES
         kinds = "; or ".join(" + ".join(shape.needs) for shape in shapes)
-        return f"{'With objective dpo, a' if self._pairs else 'A'} row needs {kinds}."
+        subject = f"With objective {self._objective_name}, a row" if self._pairs else "A row"
+        return f"{subject} needs {kinds}."
 
     def _guess(self, names: Iterable[str]) -> list[str]:
         """The likeliest prompt, then the likeliest answers."""

@@ -20,6 +20,7 @@ from llmft.data.store_builder import StoreBuilder
 from llmft.data.tally import Counts
 from llmft.data.tokenizer import HfTokenizer, tokenizer_digest
 from llmft.errors import DataError, RecipeError
+from llmft.objectives.base import Objective, RowKind
 
 _NOT_ABOUT_TOKENS = {"shuffle", "shuffle_seed", "packing_ratio", "eval_fraction", "eos_token_id", "bos_token_id"}
 
@@ -52,9 +53,7 @@ def prepare_data(recipe: Recipe, tokenizer: HfTokenizer, day: date | None = None
             "model, set train_loader.dataset.chat: true; to keep it so, set it to false"
         )
     evals = {}
-    for index, loader in enumerate(recipe.eval_loader):
-        key = f"eval_loader.{index}" if len(recipe.eval_loader) > 1 else "eval_loader"
-        label = loader.label or "eval"
+    for label, key, loader in _eval_loaders(recipe):
         evals[label], about = _prepare(recipe, loader, key, tokenizer, identity, day)
         notices += [f"{label} data: {notice}" for notice in about["notices"]]
         if (kind := about["prompt_format"]["kind"]) != (trained := description["prompt_format"]["kind"]):
@@ -70,19 +69,39 @@ def prepare_data(recipe: Recipe, tokenizer: HfTokenizer, day: date | None = None
     return Data(train, evals, description["stop_token_ids"], prompt_format, notices)
 
 
+def prepare_eval_sets(recipe: Recipe, tokenizer: HfTokenizer) -> dict[str, ExampleSet]:
+    """As in `prepare_data`, but the training data is read only if the eval set is held out of it."""
+    if not recipe.eval_loader:
+        return prepare_data(recipe, tokenizer).evals
+    day, identity = date.today() if prints_date(tokenizer) else None, tokenizer_digest(tokenizer)
+    return {
+        label: _prepare(recipe, loader, key, tokenizer, identity, day)[0]
+        for label, key, loader in _eval_loaders(recipe)
+    }
+
+
+def _eval_loaders(recipe: Recipe) -> list[tuple[str, str, Loader]]:
+    """Each one's label, its key in the recipe, and itself."""
+    is_list = len(recipe.eval_loader) > 1
+    return [
+        (loader.label or "eval", f"eval_loader.{index}" if is_list else "eval_loader", loader)
+        for index, loader in enumerate(recipe.eval_loader)
+    ]
+
+
 def _prepare(
     recipe: Recipe, loader: Loader, loader_key: str, tokenizer: HfTokenizer, identity: str, day: date | None
 ) -> tuple[ExampleSet, dict[str, Any]]:
     dataset, key = loader.dataset, f"{loader_key}.dataset"
-    pairs, max_seq_len = recipe.objective.name == "dpo", recipe.seq_len_of(loader)
-    _check_settings(dataset, key, tokenizer, pairs)
+    objective, max_seq_len = recipe.objective, recipe.seq_len_of(loader)
+    _check_settings(dataset, key, tokenizer, recipe.objective)
     # What a preprocessing_fn prints must not end up among the lines of `--json`.
     with cache_folder() as cache, tempfile.TemporaryDirectory(dir=cache) as downloads, redirect_stdout(sys.stderr):
         source = _open_source(recipe, dataset, key, Path(downloads))
         content = source.digest()
 
         def write(folder: Path) -> None:
-            StoreBuilder(source, tokenizer, dataset, key, max_seq_len, pairs, day).write(folder)
+            StoreBuilder(source, tokenizer, dataset, key, max_seq_len, objective, day).write(folder)
             if source.digest() != content:
                 raise DataError(
                     f"{key}: the rows of {source.name} changed while they were read. Start again once the files are "
@@ -90,7 +109,7 @@ def _prepare(
                 )
 
         settings = dataset.model_dump(exclude=_NOT_ABOUT_TOKENS)
-        entry = cache / cache_key([content, identity, settings, key, max_seq_len, pairs, day])
+        entry = cache / cache_key([content, identity, settings, key, max_seq_len, objective.name, day])
         description = fill_once(entry, write)
         return ExampleSet.open(entry, Counts(**description["counts"])), description
 
@@ -109,15 +128,17 @@ def _open_source(recipe: Recipe, dataset: Dataset, key: str, downloads: Path) ->
     return source
 
 
-def _check_settings(dataset: Dataset, key: str, tokenizer: HfTokenizer, pairs: bool) -> None:
+def _check_settings(dataset: Dataset, key: str, tokenizer: HfTokenizer, objective: Objective) -> None:
     for name in ("eos_token_id", "bos_token_id"):
         if getattr(dataset, name) not in (None, getattr(tokenizer, name)):
             raise RecipeError(
                 f"{key}.{name} is {getattr(dataset, name)}, but the tokenizer's is {getattr(tokenizer, name)}. Remove "
                 f"the key, or set tokenizer.kwargs.{name.removesuffix('_id')}."
             )
-    if pairs and dataset.target_prompts != "none":
-        raise RecipeError(f"{key}.target_prompts has no meaning for dpo, which compares answers only. Remove it.")
+    if objective.rows == RowKind.PAIR and dataset.target_prompts != "none":
+        raise RecipeError(
+            f"{key}.target_prompts has no meaning for {objective.name}, which compares answers only. Remove it."
+        )
 
 
 def _hold_out(examples: ExampleSet, fraction: float, seed: int) -> tuple[ExampleSet, ExampleSet]:

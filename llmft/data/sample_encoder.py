@@ -21,7 +21,7 @@ from llmft.data.samples import Completion, Document, Sample
 from llmft.data.tally import Tally
 from llmft.data.tokenizer import HfTokenizer
 from llmft.errors import DataError
-from llmft.examples import Example, Tokens
+from llmft.examples import Sequences, Tokens
 
 RenderedSample = Rendered | Completion | Document
 """A sample as the text that the tokenizer gets."""
@@ -76,7 +76,7 @@ class Encoder:
             self.tally.note(note, place)
         return rendered
 
-    def encode(self, batch: list[tuple[str, tuple[RenderedSample, ...]]]) -> Iterator[tuple[str, Example | BadRow]]:
+    def encode(self, batch: list[tuple[str, tuple[RenderedSample, ...]]]) -> Iterator[tuple[str, Sequences | BadRow]]:
         """Yields each row's place with its example or its fault. A row that is dropped is only counted."""
         samples = [sample for _, sides in batch for sample in sides]
         chats = self._tokenize_chats([sample for sample in samples if isinstance(sample, Rendered)])
@@ -170,7 +170,7 @@ class Encoder:
         is_target[:1] = False  # no token comes before the first to predict it from
         return Tokens(np.array(ids, np.int32), is_target)
 
-    def _truncate_or_drop(self, example: Example, place: str) -> Example | None:
+    def _truncate_or_drop(self, example: Sequences, place: str) -> Sequences | None:
         """Cuts the example to `max_seq_len`, or returns None if it is dropped. Either way it is counted."""
         counts, limit = self.tally.counts, self.max_seq_len
         length = max(len(tokens.ids) for tokens in example)

@@ -8,6 +8,7 @@ from llmft.data.chat.messages import Conversation, Message, as_text, read_messag
 from llmft.data.columns import Columns
 from llmft.data.readers.rows import BadRow, EmptyRow
 from llmft.data.tally import Tally
+from llmft.objectives.base import Objective, RowKind
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,10 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
 class SampleReader:
     """Reads each row as one sample, or as a chosen and a rejected one."""
 
-    def __init__(self, dataset: Dataset, key: str, *, pairs: bool, has_template: bool, tally: Tally) -> None:
-        self._pairs, self._has_template, self._tally, self._system = pairs, has_template, tally, dataset.system
-        self.columns = Columns(dataset, key, pairs=pairs, tally=tally)
+    def __init__(self, dataset: Dataset, key: str, objective: Objective, *, has_template: bool, tally: Tally) -> None:
+        self._pairs = objective.rows == RowKind.PAIR
+        self._has_template, self._tally, self._system = has_template, tally, dataset.system
+        self.columns = Columns(dataset, key, objective, tally)
 
     def read(self, row: dict[str, Any], place: str) -> tuple[Sample, ...]:
         layout = self.columns.layout(row)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmft.data.tally import Counts
-from llmft.examples import Example, Tokens
+from llmft.examples import Sequences, Tokens
 
 # Each array is one file. An example has one sequence, or two for a preference pair.
 _ARRAYS: dict[str, Any] = {
@@ -36,7 +36,7 @@ class ExampleWriter(ExitStack):
         self._tokens = 0
         self._token_counts = np.zeros(0, np.int64)
 
-    def write(self, examples: list[Example]) -> None:
+    def write(self, examples: list[Sequences]) -> None:
         sequences = [tokens for example in examples for tokens in example]
         if not sequences:
             return
@@ -61,7 +61,7 @@ class ExampleWriter(ExitStack):
         self._files[name].write(np.asarray(values, _ARRAYS[name]).tobytes())
 
 
-def _digest(example: Example) -> int:
+def _digest(example: Sequences) -> int:
     digest = hashlib.blake2b(digest_size=8)
     for tokens in example:
         digest.update(len(tokens.ids).to_bytes(8) + tokens.ids.tobytes() + tokens.is_target.tobytes())
@@ -95,7 +95,7 @@ class ExampleSet:
     def __len__(self) -> int:
         return len(self._selected)
 
-    def __getitem__(self, index: int) -> Example:
+    def __getitem__(self, index: int) -> Sequences:
         ids, is_target, ends = self._arrays["ids"], self._arrays["is_target"], self._arrays["sequence_ends"]
         first = int(self._selected[index]) * self._sequences_per_example
         sequences = range(first, first + self._sequences_per_example)

@@ -21,6 +21,7 @@ from llmft.data.store import ExampleWriter
 from llmft.data.tally import Tally
 from llmft.data.tokenizer import HfTokenizer
 from llmft.errors import DataError
+from llmft.objectives.base import Objective
 
 _BATCH_CHARACTERS = 200_000
 _BATCH_ROWS = 1000
@@ -34,7 +35,7 @@ class StoreBuilder:
     dataset: Dataset
     key: str
     max_seq_len: int
-    pairs: bool
+    objective: Objective
     day: date | None
     _tally: Tally = field(default_factory=Tally)
     _first_fault: str = ""
@@ -69,7 +70,7 @@ class StoreBuilder:
     def _batches(self, encoder: Encoder) -> Iterator[list[tuple[str, tuple[RenderedSample, ...]]]]:
         """Yields rendered rows with their places, in batches that are small enough to tokenise in one call."""
         has_template = bool(self.tokenizer.chat_template)
-        reader = SampleReader(self.dataset, self.key, pairs=self.pairs, has_template=has_template, tally=self._tally)
+        reader = SampleReader(self.dataset, self.key, self.objective, has_template=has_template, tally=self._tally)
         batch: list[tuple[str, tuple[RenderedSample, ...]]] = []
         characters = 0
         for row in self.source.rows(reader.columns.fits, self._tally):

@@ -55,10 +55,8 @@ class TrainedModel:
 
         state = self.meta.model.state_dict(keep_vars=True)
         self._names = {id(tensor): name for name, tensor in reversed(state.items())}
-        saved = {
-            name.removeprefix("model/"): shape for name, shape in checkpoint.shapes.items() if name.startswith("model/")
-        }
-        self._saved = {id(state[name]): f"model/{name}" for name in saved if name in state}
+        saved = checkpoint.weight_shapes
+        self._saved = {id(state[name]): name for name in saved if name in state}
         misfits = [name for name, shape in saved.items() if name not in state or state[name].shape != shape]
         unsaved = [name for name, tensor in state.items() if tensor.requires_grad and not self.is_saved(tensor)]
         misfits += [name for name in unsaved if not (base.pretrained and name in self.meta.origins)]  # or frozen
@@ -88,7 +86,7 @@ class TrainedModel:
         origins = self.meta.origins.get(name, ())
         stored = next((origin for origin in origins if weights and origin in weights), None)
         if self.is_saved(tensor):
-            value = self.checkpoint.read(self._saved[id(tensor)])
+            value = self.checkpoint.read_weight(self._saved[id(tensor)])
         elif stored and not self._has_new_rows(stored):
             assert weights
             value = weights.read(stored)

@@ -8,24 +8,25 @@ from transformers import TextStreamer
 
 from llmft import console
 from llmft.data.prompting import encode_prompt
+from llmft.engine import Engine
 from llmft.errors import DataError
-from llmft.inference.generation import greedy
+from llmft.inference.engines import generating_engine, limits_for
 from llmft.inference.model_source import ModelSource, inference_dtype
 from llmft.model.probing.tiny_model import quietly
 
 
-def answer_or_chat(source: str, prompt: str | None, most_tokens: int, precision: str | None) -> None:
-    subject = ModelSource.at(source)
+def answer_or_chat(path: str, prompt: str | None, most_tokens: int, precision: str | None) -> None:
+    source = ModelSource.at(path)
     if prompt is None and not sys.stdin.isatty():
         prompt = sys.stdin.read().removesuffix("\n")
     if prompt is not None and not prompt.strip():
         raise DataError("the prompt is empty. Give it after SOURCE, or on standard input.")
-    model = subject.load_trained(inference_dtype(precision))
+    engine = generating_engine(source.load_trained(inference_dtype(precision)))
     if prompt is not None:
-        _answer(subject, model, [{"role": "user", "content": prompt}], most_tokens)
+        _answer(source, engine, [{"role": "user", "content": prompt}], most_tokens)
         return
 
-    remembers = subject.prompt_format["kind"] == "chat"
+    remembers = source.prompt_format["kind"] == "chat"
     start = "Type a message. An empty line starts a new conversation." if remembers else "Type a prompt."
     console.say(f"{start} Ctrl-D ends.")
     with suppress(ImportError):
@@ -36,17 +37,19 @@ def answer_or_chat(source: str, prompt: str | None, most_tokens: int, precision:
             text = input("> ")
             history = [*(history if remembers else []), {"role": "user", "content": text}] if text.strip() else []
             if history:
-                history.append({"role": "assistant", "content": _answer(subject, model, history, most_tokens)})
+                history.append({"role": "assistant", "content": _answer(source, engine, history, most_tokens)})
     print()
 
 
-def _answer(subject: ModelSource, model: Any, messages: list[dict[str, Any]], most_tokens: int) -> str:
-    ids = encode_prompt(subject.tokenizer, subject.prompt_format, messages)
+def _answer(source: ModelSource, engine: Engine, messages: list[dict[str, Any]], most_tokens: int) -> str:
+    ids = encode_prompt(source.tokenizer, source.prompt_format, messages)
     with quietly():
-        (answer,) = greedy(model, [ids], subject.stops, most_tokens, _Printer(subject.tokenizer, subject.stops))
+        (answer,) = engine.generate(
+            [ids], limits_for(engine, source.stops, most_tokens), _Printer(source.tokenizer, source.stops)
+        )
     if len(answer) >= most_tokens:
         console.notice(f"the answer was cut at {most_tokens} tokens; --max-new-tokens allows more")
-    return subject.tokenizer.decode(answer)
+    return source.tokenizer.decode(answer)
 
 
 class _Printer(TextStreamer):
@@ -59,4 +62,4 @@ class _Printer(TextStreamer):
             super().put(tokens)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        print(console.printable(text), end="\n" * stream_end, flush=True)
+        print(console.printable(text), end="\n" if stream_end else "", flush=True)

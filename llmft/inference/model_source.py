@@ -15,7 +15,7 @@ from transformers.utils import logging
 from llmft import device as devices
 from llmft.checkpoint.opening import Checkpoint, open_checkpoint
 from llmft.config import yaml_parsing
-from llmft.config.loading import recipe_from_keys
+from llmft.config.loading import model_from_keys, recipe_from_keys
 from llmft.data.tokenizer import tokenizer_from_files
 from llmft.errors import LayoutError, ModelError
 from llmft.export.source import base_of, checkpoint_of, recipe_at
@@ -82,7 +82,7 @@ class ModelSource:
             stop_token_ids=stops if isinstance(stops, list) else [] if stops is None else [stops],
             vocab_size=usage.get("vocab_size", 0),
             recipe_keys=keys,
-            base=_find_base(model | {"pretrained_model_name_or_path": name}) if needs_base else None,
+            base=Base.find(model_from_keys(model | {"pretrained_model_name_or_path": name})) if needs_base else None,
             folder=folder,
             trust_remote_code=trust,
         )
@@ -144,11 +144,6 @@ def _load(name: str | Path, **options: Any) -> Any:
     return model
 
 
-def _find_base(model: dict[str, Any]) -> Base:
-    """Through a whole recipe, so that a wrong override gets the usual message."""
-    return Base.find(recipe_from_keys({"model": model, "train_loader": {"dataset": {"path": "unread"}}}).model)
-
-
 def inference_dtype(precision: str | None) -> torch.dtype:
     device = devices.claim_device(0)
     devices.advise_fp16(precision, device, "--precision fp16")
@@ -165,7 +160,6 @@ def _with_checkpoint(model: Any, checkpoint: Checkpoint) -> Any:
     if checkpoint.identity.lora:
         with quietly():
             model = get_peft_model(model, LoraConfig.from_peft_type(**checkpoint.identity.lora))
-    for name in checkpoint.shapes:
-        if name.startswith("model/"):
-            model.get_parameter(name.removeprefix("model/")).copy_(checkpoint.read(name))
+    for name in checkpoint.weight_shapes:
+        model.get_parameter(name).copy_(checkpoint.read_weight(name))
     return model

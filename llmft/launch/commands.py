@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from llmft import console
-from llmft.config.paths import check_model_paths, check_paths
+from llmft.config.paths import check_model_paths, check_paths, check_tokenizer_paths
 from llmft.config.recipe import Recipe
 from llmft.errors import RecipeError
 
@@ -14,11 +14,12 @@ def run_training(recipe: Recipe, nproc: int | None) -> str:
     check_paths(recipe)
     for notice in recipe.notices:
         console.notice(notice)
-    return run_job("llmft.builder.trainer:train", recipe, nproc)
+    return run_job("llmft.builder.run:train", recipe, nproc)
 
 
 def run_verification(recipe: Recipe, nproc: int | None) -> bool:
-    check_model_paths(recipe)
+    check_model_paths(recipe.model)
+    check_tokenizer_paths(recipe.tokenizer)
     world_size = os.environ.get("WORLD_SIZE")
     if os.environ.get("LOCAL_WORLD_SIZE", world_size) != world_size:
         raise RecipeError(f"verify runs on one machine. Without torchrun, --nproc {world_size} tries the same layout.")

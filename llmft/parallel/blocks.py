@@ -12,22 +12,18 @@ from llmft.parallel.wrapping import hidden_input, wrap_forward
 
 
 class Recomputation:
-    """Recomputes all blocks but the last `kept`, a number that may change between passes.
+    """Recomputes the first `count` blocks, a number that may change between passes.
 
     The last ones are the cheapest to keep: backward has freed their activations before it recomputes any other's.
     """
 
-    def __init__(self, blocks: Sequence[nn.Module], kept: int) -> None:
-        self.blocks, self.kept = len(blocks), kept
+    def __init__(self, blocks: Sequence[nn.Module], count: int) -> None:
+        self.count = count
         for index, block in enumerate(blocks):
             wrap_forward(block, partial(self._run, index))
 
-    @property
-    def recomputed(self) -> int:
-        return max(self.blocks - self.kept, 0)
-
     def _run(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return _recomputed(forward, *args, **kwargs) if index < self.recomputed else forward(*args, **kwargs)
+        return _recomputed(forward, *args, **kwargs) if index < self.count else forward(*args, **kwargs)
 
 
 def recompute_in_backward(module: nn.Module) -> None:

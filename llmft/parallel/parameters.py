@@ -39,10 +39,6 @@ class LocalParameters:
         """The local parts of the trainable parameters."""
         return {name: local(parameter) for name, parameter in self.trainable.items()}
 
-    def norm_of_weights(self) -> float:
-        """The L2 norm of all trainable weights, over all ranks. Collective."""
-        return self.topology.sum(self.squared_norm(self.weights).double()).sqrt().item()
-
     def allocate(self, offloads: bool) -> None:
         """Give the meta parameters storage. They stay the same objects, so ties hold, and buffers are not touched."""
         for parameter in self.by_name.values():

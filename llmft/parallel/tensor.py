@@ -83,10 +83,13 @@ def split_layers(
                 map_hidden(part, partial(_all_gather, mesh, 1), partial(_reduce_scatter, mesh, 1))
             elif is_split:
                 map_hidden(part, None, partial(_all_reduce, mesh))
-    if splits_sequence:
-        map_hidden(blocks[0], partial(_local_slice, mesh, 1), None)
-        map_hidden(blocks[-1], None, partial(_all_gather, mesh, 1))
     return splits
+
+
+def split_sequence_through(blocks: list[nn.Module], mesh: DeviceMesh) -> None:
+    """Each rank takes its share of the tokens before the first of these blocks, and gets them all after the last."""
+    map_hidden(blocks[0], partial(_local_slice, mesh, 1), None)
+    map_hidden(blocks[-1], None, partial(_all_gather, mesh, 1))
 
 
 def divide_rows(mesh: DeviceMesh, score: Callable[[Tensor, Tensor], Tensor], rows: Tensor, labels: Tensor) -> Tensor:

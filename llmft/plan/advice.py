@@ -42,7 +42,8 @@ def _with_figures(recipe: Recipe, hardware: Hardware) -> str:
             need += f", and {format_bytes(hardware.usable)} are usable"
             lead, changes = "Each of these would fit:", search.changes_that_fit()
         else:
-            need += ", which should fit unless something else is using the memory" * bool(estimate.fits)
+            if estimate.fits:
+                need += ", which should fit unless something else is using the memory"
             lead, changes = "Each of these needs less:", search.savings()
         lines = "".join(f"\n  {change}" for change in changes)
     return f"{need}. {lead + lines if lines else _without_figures(recipe, hardware)}"

@@ -61,7 +61,7 @@ def remedies(recipe: Recipe, hardware: Hardware) -> Iterator[Remedy]:
         yield Remedy(("device_train_microbatch_size=1",))
     keeps_base = fsdp.keep_base_gathered if fsdp else "auto"
     may_keep_base = model.uses_lora and (keeps_base is True or (keeps_base == "auto" and hardware.is_gpu))
-    release = ("fsdp_config.keep_base_gathered=false",) * may_keep_base
+    release = ("fsdp_config.keep_base_gathered=false",) if may_keep_base else ()
     if is_sharded and release:
         yield Remedy(release)
     is_needed = {
@@ -81,7 +81,7 @@ def remedies(recipe: Recipe, hardware: Hardware) -> Iterator[Remedy]:
             yield Remedy((*(() if is_sharded else sharding), f"fsdp_config.{key}=true"), is_slow=True)
     if hardware.is_gpu and hardware.dtype(recipe) == torch.float32:
         yield Remedy(("precision=amp_bf16",), "computes in 16 bits")
-    adapters = ("model.lora.args.target_modules=all-linear",) * (not model.uses_lora)
+    adapters = () if model.uses_lora else ("model.lora.args.target_modules=all-linear",)
     if model.pretrained and adapters:
         yield Remedy(adapters, "trains adapters only")
     if model.pretrained and not model.quantization:

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from llmft import device as devices
+from llmft.builder.model import Machine
 from llmft.builder.sizing import USABLE_SHARE
 from llmft.config.recipe import Recipe
 from llmft.topology import Degrees
@@ -30,3 +32,7 @@ class Hardware:
     def dtype(self, recipe: Recipe) -> torch.dtype:
         """A GPU is taken to have bf16."""
         return devices.compute_dtype(recipe.precision or ("amp_bf16" if self.is_gpu else None), torch.device("cpu"))
+
+    def machine(self, recipe: Recipe, tensor_mesh: DeviceMesh | None) -> Machine:
+        device = torch.device("cuda" if self.is_gpu else "cpu")
+        return Machine(self.degrees(recipe), device, self.dtype(recipe), self.memory, tensor_mesh)

@@ -1,157 +1,144 @@
 """Plays one rank's step in arithmetic: the traced pass for each microbatch, in the order that the layout runs them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import pairwise
 
-from torch import nn
-
-from llmft.config.recipe import Recipe
-from llmft.parallel.fsdp import Sharding, choose_sharding
-from llmft.plan.hardware import Hardware
+from llmft.builder.model import PreparedModel
+from llmft.config.optim import Optimizer
+from llmft.placement import Placement, Stage
 from llmft.plan.ledger import Ledger
-from llmft.plan.outline import Outline, StageParts
 from llmft.plan.tracing import INPUT, Span, Trace
 from llmft.plan.weight_memory import ROOT, Replicated, Sharded, local_elements
-from llmft.topology import Degrees
 
 _BUCKET_BYTES = 64 << 20
 _LION_TENSORS_AT_ONCE = 64
 
 
-def moments(recipe: Recipe) -> int:
+def moments(optimizer: Optimizer) -> int:
     """The optimizer's tensors for each weight."""
-    return 1 if recipe.optimizer.name == "decoupled_lionw" else 2 + recipe.optimizer.amsgrad
+    if optimizer.name == "decoupled_lionw":
+        return 1
+    return 3 if optimizer.amsgrad else 2
 
 
-def uses_fsdp(recipe: Recipe, degrees: Degrees) -> bool:
-    return bool(recipe.fsdp_config and (degrees.shard > 1 or recipe.fsdp_config.cpu_offload))
+def replay_step(
+    model: PreparedModel, placement: Placement, optimizer: Optimizer, is_gpu: bool, trace: Trace, microbatches: int
+) -> list[Ledger]:
+    """For any one rank of each pipeline stage."""
+    by_name = dict(model.scorer.model.named_parameters(remove_duplicate=False))
+    shards, on_host = placement.degrees.shard, is_gpu and placement.fsdp is not None and placement.fsdp.offloads
+    ledgers = []
+    for index, stage in enumerate(placement.stages):
+        ledger, own = Ledger(), {name: by_name[name] for name in stage.parameters}
+        gradient_bytes = {name: 4 * local_elements(p, shards) for name, p in own.items() if p.requires_grad}
+        ledger.add("weights", sum(local_elements(p, shards) * p.element_size() for p in own.values()), on_host)
+        ledger.add("optimizer", moments(optimizer) * sum(gradient_bytes.values()), on_host)
+        weights: Replicated | Sharded = Replicated(ledger, model, stage, list(own.values()))
+        if placement.fsdp:
+            weights = Sharded(ledger, model, stage, placement.fsdp, placement.degrees, on_host)
 
-
-@dataclass(frozen=True)
-class Rank:
-    """Any rank of one pipeline stage."""
-
-    recipe: Recipe
-    hardware: Hardware
-    degrees: Degrees
-    outline: Outline
-    stage: StageParts
-    stage_index: int
-
-    @property
-    def sharding(self) -> Sharding | None:
-        if not (self.recipe.fsdp_config and uses_fsdp(self.recipe, self.degrees)):
-            return None
-        own = nn.ParameterList(self.stage.parameters)
-        return choose_sharding(
-            own, self.recipe.fsdp_config, self.hardware.memory, self.outline.dtype, self.recipe.model.uses_lora
-        )
-
-    def replay(self, trace: Trace, microbatches: int) -> Ledger:
-        ledger, fsdp, shards = Ledger(), self.recipe.fsdp_config, self.degrees.shard
-        on_host = bool(fsdp and fsdp.cpu_offload and self.hardware.is_gpu)
-        gradients = {p: 4 * local_elements(p, shards) for p in self.stage.parameters if p.requires_grad}
-        ledger.add("weights", sum(local_elements(p, shards) * p.element_size() for p in self.stage.parameters), on_host)
-        ledger.add("optimizer", moments(self.recipe) * sum(gradients.values()), on_host)
-        holding: Replicated | Sharded = Replicated(ledger, self.stage)
-        if fsdp and (sharding := self.sharding):
-            holding = Sharded(ledger, self.stage, self.outline, fsdp, sharding, self.degrees, on_host)
-
-        # torch's schedule has a buffer for each microbatch that comes from each neighbour.
-        neighbours = (not self.stage.is_first) + (not self.stage.is_last)
-        travelling = neighbours * microbatches * trace.tokens * self._hidden_bytes_per_token
-        ledger.add("buffers", travelling)
-        ledger.sent["pipeline"] += travelling
-        passes = _Passes(self, ledger, holding, trace)
-        for is_forward, index in self._schedule(microbatches):
+        in_transit = placement.pipeline_buffer_bytes(index, microbatches * trace.tokens)
+        ledger.add("buffers", in_transit)
+        ledger.sent["pipeline"] += in_transit
+        passes = _Passes(ledger, weights, trace, placement, stage, placement.offloads_activations and is_gpu)
+        for is_forward, microbatch in _one_forward_one_backward(len(placement.stages) - index, microbatches):
             if is_forward:
                 passes.forward()
             else:
-                passes.backward(is_last=index == microbatches - 1)
-        ledger.add("buffers", -travelling)
-        self._finish(ledger, gradients, isinstance(holding, Sharded), on_host)
-        return ledger
+                passes.backward(is_last=microbatch == microbatches - 1)
+        ledger.add("buffers", -in_transit)
 
-    @property
-    def _hidden_bytes_per_token(self) -> int:
-        width = self.outline.spec.base.config.get_text_config().hidden_size
-        return width * (self.outline.dtype.itemsize if self.recipe.model.uses_lora else 4)
+        _sum_gradients(ledger, model, placement, gradient_bytes, on_host)
+        if optimizer.name == "decoupled_lionw" and not on_host:
+            ledger.briefly(optimizer=sum(list(gradient_bytes.values())[:_LION_TENSORS_AT_ONCE]))
+        ledgers.append(ledger)
+    return ledgers
 
-    def _schedule(self, microbatches: int) -> Iterator[tuple[bool, int]]:
-        """1F1B, which with one stage is each forward followed by its backward."""
-        ahead = min(self.degrees.pipeline - self.stage_index, microbatches)
-        yield from ((True, index) for index in range(ahead))
-        for index in range(microbatches):
-            yield False, index
-            if index + ahead < microbatches:
-                yield True, index + ahead
 
-    def _finish(self, ledger: Ledger, gradients: dict[nn.Parameter, int], is_sharded: bool, on_host: bool) -> None:
-        """The sums that FSDP has not made, and the update."""
-        degrees = self.degrees
-        for ranks, size in (
-            (1 if is_sharded else degrees.replicate, sum(gradients.values())),
-            (degrees.tensor, sum(size for p, size in gradients.items() if p not in self.outline.split)),
-            (degrees.pipeline, sum(size for p, size in gradients.items() if p in self.stage.on_every_stage)),
-        ):
-            ledger.all_reduce("gradients", size, ranks)
-            if ranks > 1 and not on_host:
-                ledger.briefly(buffers=min(size, _BUCKET_BYTES))
-        if self.recipe.optimizer.name == "decoupled_lionw" and not on_host:
-            ledger.briefly(optimizer=sum(list(gradients.values())[:_LION_TENSORS_AT_ONCE]))
+def _one_forward_one_backward(stages_to_the_end: int, microbatches: int) -> Iterator[tuple[bool, int]]:
+    """Whether each pass is a forward, and its microbatch. With 2 stages to the end: F0 F1 B0 F2 B1 B2."""
+    ahead = min(stages_to_the_end, microbatches)
+    yield from ((True, index) for index in range(ahead))
+    for index in range(microbatches):
+        yield False, index
+        if index + ahead < microbatches:
+            yield True, index + ahead
+
+
+def _sum_gradients(
+    ledger: Ledger, model: PreparedModel, placement: Placement, gradient_bytes: dict[str, int], on_host: bool
+) -> None:
+    """Over the ranks that hold the same parameter, where FSDP has not."""
+    degrees = placement.degrees
+    for ranks, names in (
+        (1 if placement.fsdp else degrees.replicate, gradient_bytes.keys()),
+        (degrees.tensor, gradient_bytes.keys() - model.splits.keys()),
+        (degrees.pipeline, gradient_bytes.keys() & placement.on_every_stage),
+    ):
+        size = sum(gradient_bytes[name] for name in names)
+        ledger.all_reduce("gradients", size, ranks)
+        if ranks > 1 and not on_host:
+            ledger.briefly(buffers=min(size, _BUCKET_BYTES))
 
 
 class _Passes:
-    def __init__(self, rank: Rank, ledger: Ledger, holding: Replicated | Sharded, trace: Trace) -> None:
-        self._ledger, self._holding, self._trace, self._stage = ledger, holding, trace, rank.stage
-        self._head = len(rank.outline.blocks)
-        fsdp = rank.recipe.fsdp_config
-        self._offloads = bool(fsdp and fsdp.activation_cpu_offload and rank.hardware.is_gpu)
+    def __init__(
+        self,
+        ledger: Ledger,
+        weights: Replicated | Sharded,
+        trace: Trace,
+        placement: Placement,
+        stage: Stage,
+        offloads: bool,
+    ) -> None:
+        self._ledger, self._weights, self._trace, self._stage, self._offloads = ledger, weights, trace, stage, offloads
+        self._head = placement.block_count
+        self._is_first, self._is_last = stage.blocks.start == 0, stage.blocks.stop == self._head
         self._kept: list[int] = []
         """By each microbatch that waits for its backward."""
 
     def forward(self) -> None:
         ledger, spans = self._ledger, self._trace.forward
         before = ledger.held["activations"]
-        self._holding.before_forward(ROOT)
+        self._weights.before_forward(ROOT)
         self._run(spans[INPUT])
         for block in self._stage.blocks:
-            self._holding.before_forward(block)
+            self._weights.before_forward(block)
             self._run(spans[block])
             self._move_to_host(block - 1, +1)  # its copy has had this block's forward to finish in
-            self._holding.after_forward(block)
+            self._weights.after_forward(block)
         self._move_to_host(max(self._stage.blocks), +1)
-        if self._stage.is_last:
+        if self._is_last:
             self._run(spans[self._head])
-        self._holding.after_forward(ROOT)
+        self._weights.after_forward(ROOT)
         self._kept.append(ledger.held["activations"] - before)
 
     def backward(self, is_last: bool) -> None:
-        ledger, spans, holding = self._ledger, self._trace.backward, self._holding
+        ledger, spans, weights = self._ledger, self._trace.backward, self._weights
         after = ledger.held["activations"] - self._kept.pop(0)
         order = [*reversed(self._stage.blocks), None]
-        holding.before_backward(ROOT, order[0])
-        keeps = holding.keeps_new_gradients(ROOT)
-        of_head = spans[self._head].gradients if keeps and self._stage.is_last else 0
-        if self._stage.is_last:
+        weights.before_backward(ROOT, order[0])
+        keeps = weights.keeps_new_gradients(ROOT)
+        of_head = spans[self._head].gradients if keeps and self._is_last else 0
+        if self._is_last:
             self._run(spans[self._head], keeps)
         ledger.add("gradients", of_head)
         self._move_to_host(max(self._stage.blocks), -1)
         for block, following in pairwise(order):
             assert block is not None
-            holding.before_backward(block, following)
+            weights.before_backward(block, following)
             self._move_to_host(block - 1, -1)
-            self._run(spans[block], holding.keeps_new_gradients(block))
-            holding.after_backward(block, is_last)
-        if self._stage.is_first:
+            self._run(spans[block], weights.keeps_new_gradients(block))
+            weights.after_backward(block, is_last)
+        if self._is_first:
             self._run(spans[INPUT], keeps)
         ledger.held["activations"] = after
         ledger.add("gradients", -of_head)
-        holding.after_backward(ROOT, is_last)
+        weights.after_backward(ROOT, is_last)
 
     def _run(self, span: Span, keeps_gradients: bool = False) -> None:
-        self._ledger.briefly(activations=span.peak, gradients=(span.peak_with_gradients - span.peak) * keeps_gradients)
+        new_gradients = span.peak_with_gradients - span.peak if keeps_gradients else 0
+        self._ledger.briefly(activations=span.peak, gradients=new_gradients)
         self._ledger.add("activations", span.change)
         self._ledger.sent["tensor"] += span.sent
 

@@ -4,10 +4,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from llmft.builder.sizing import USABLE_SHARE
-from llmft.builder.summary import describe_layout
+from llmft.builder.summary import describe_layout, describe_reduction
 from llmft.config.recipe import Recipe
 from llmft.console import format_bytes
-from llmft.parallel.fsdp import stands_apart
 from llmft.plan.changes import Change, Search
 from llmft.plan.estimate import Estimate, open_planner
 from llmft.plan.hardware import Hardware
@@ -42,16 +41,16 @@ class Plan:
     def as_json(self) -> dict[str, Any]:
         estimate = self.estimate
         return {
-            "total_parameters": estimate.outline.total_parameters,
-            "trainable_parameters": estimate.outline.trainable_parameters,
+            "total_parameters": estimate.model.total_parameters,
+            "trainable_parameters": estimate.model.trainable_parameters,
             "world_size": estimate.hardware.world_size,
-            "degrees": asdict(estimate.degrees),
-            "layout": describe_layout(estimate.recipe, estimate.degrees),
+            "degrees": asdict(estimate.placement.degrees),
+            "layout": describe_layout(estimate.placement, estimate.recipe.fsdp_config),
             "wrapping": self._wrapping,
             "dtype": self._dtype,
-            "keeps_base_gathered": bool(estimate.sharding and estimate.sharding.keeps_base_gathered),
-            "blocks": len(estimate.outline.blocks),
-            "recomputed_blocks": estimate.recomputed_blocks,
+            "keeps_base_gathered": bool(estimate.placement.fsdp and estimate.placement.fsdp.keeps_base_gathered),
+            "blocks": estimate.placement.block_count,
+            "recomputed_blocks": estimate.placement.recomputed_count,
             "microbatch_tokens": estimate.microbatch_tokens,
             "microbatches_per_step": estimate.microbatches,
             "peak_bytes_per_rank": estimate.peak,
@@ -77,26 +76,25 @@ class Plan:
         }
 
     def as_text(self) -> str:
-        estimate, outline, work = self.estimate, self.estimate.outline, self.estimate.workload
-        trainable, total = outline.trainable_parameters, outline.total_parameters
+        estimate, model, work = self.estimate, self.estimate.model, self.estimate.workload
+        trainable, total = model.trainable_parameters, model.total_parameters
         kinds = [f"  {kind:<12}{format_bytes(size):>10}" for kind, size in estimate.memory.items()]
         sent = [f"  {_SENT[kind]}: {format_bytes(size)}" for kind, size in estimate.sent.items()]
-        microbatches = f"{estimate.microbatches} microbatch{'es' * (estimate.microbatches > 1)}"
-        least = f" ({format_bytes(self.least_peak)} if the `auto` settings used no free memory)"
+        microbatches = f"{estimate.microbatches} microbatches" if estimate.microbatches > 1 else "1 microbatch"
+        peak = f"{format_bytes(estimate.peak)} a rank at its peak"
+        if self.least_peak < estimate.peak:
+            peak += f" ({format_bytes(self.least_peak)} if the `auto` settings used no free memory)"
         rows = {
             "Model": [f"{estimate.recipe.model.pretrained_model_name_or_path}, {self._dtype}"],
             "Trainable": [f"{trainable:,} of {total:,} parameters ({trainable / total:.2%})"],
-            "Layout": [describe_layout(estimate.recipe, estimate.degrees)],
+            "Layout": [describe_layout(estimate.placement, estimate.recipe.fsdp_config)],
             "Wrapping": [self._wrapping],
             "Step": [
                 f"{work.step_size} examples; {microbatches} a rank, of up to {estimate.microbatch_tokens:,} tokens"
             ],
-            "Recomputed": [f"{estimate.recomputed_blocks} of {len(outline.blocks)} blocks"],
+            "Recomputed": [f"{estimate.placement.recomputed_count} of {estimate.placement.block_count} blocks"],
             "Steps": [] if work.steps is None else [f"{work.steps:,}"],
-            "Memory": [
-                f"{format_bytes(estimate.peak)} a rank at its peak{least * (self.least_peak < estimate.peak)}",
-                *kinds,
-            ],
+            "Memory": [peak, *kinds],
             "Offloaded": [f"{format_bytes(estimate.host_bytes)} a rank, in host memory"] if estimate.host_bytes else [],
             "Sent": [f"{format_bytes(sum(estimate.sent.values()))} a step by each rank", *sent] if sent else [],
             "Checkpoint": [format_bytes(estimate.checkpoint_bytes)],
@@ -109,21 +107,23 @@ class Plan:
 
     @property
     def _dtype(self) -> str:
-        return str(self.estimate.outline.dtype).removeprefix("torch.")
+        return str(self.estimate.placement.dtype).removeprefix("torch.")
 
     @property
     def _wrapping(self) -> str:
-        estimate, sharding = self.estimate, self.estimate.sharding
-        if sharding is None:
-            return "no FSDP units" + "; gradients are summed once a step" * (estimate.degrees.data > 1)
-        adapters = ", and one for each block's adapters" * bool(estimate.outline.adapters)
-        scorer = estimate.outline.scorer
-        embedding = "one for the embedding, " * stands_apart(scorer.transformer.get_input_embeddings(), scorer)
-        return (
-            f"a unit for each of {len(estimate.outline.blocks)} blocks, {embedding}one for the rest{adapters}; "
-            + "the base stays gathered; " * sharding.keeps_base_gathered
-            + f"gradients are summed once a {'step' if sharding.reduces_once else 'microbatch'}"
-        )
+        placement, model = self.estimate.placement, self.estimate.model
+        if placement.fsdp is None:
+            return f"no FSDP units; {describe_reduction(placement)}" if placement.degrees.data > 1 else "no FSDP units"
+        units = [unit for stage in placement.stages for unit in stage.units if unit.module is not None]
+        wrapped = {model.scorer.model.get_submodule(str(unit.module)) for unit in units}
+        kinds = [f"a unit for each of {len(wrapped.intersection(model.blocks))} blocks"]
+        if wrapped.difference(model.blocks):
+            kinds.append("one for the embedding")
+        kinds.append("one for the rest")
+        if any(unit.holds_adapters for unit in units):
+            kinds.append("and one for each block's adapters")
+        base = ["the base stays gathered"] if placement.fsdp.keeps_base_gathered else []
+        return "; ".join([", ".join(kinds), *base, describe_reduction(placement)])
 
     @property
     def _verdict(self) -> list[str]:
@@ -140,7 +140,7 @@ class Plan:
     @property
     def _assumptions(self) -> list[str]:
         recipe, hardware, fsdp = self.estimate.recipe, self.estimate.hardware, self.estimate.recipe.fsdp_config
-        longest, sharding = f"{self.estimate.workload.longest:,}", self.estimate.sharding
+        longest, sharding = f"{self.estimate.workload.longest:,}", self.estimate.placement.fsdp
         unsized = hardware.is_gpu and hardware.memory is None
         is_auto = recipe.device_train_microbatch_size == "auto"
         holds = {

@@ -3,9 +3,9 @@
 Only one block of each kind runs, and the others take its figures, so a deep model costs no more than a shallow one.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,15 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from llmft import device as devices
+from llmft.builder.model import Machine, PreparedModel
+from llmft.engine.packing import pack
 from llmft.errors import LlmftError, ModelError
 from llmft.examples import Tokens
 from llmft.microbatch import Microbatch, PackingRules
 from llmft.model.probing.tiny_model import quietly
-from llmft.packing import pack
 from llmft.parallel import blocks as each_block
+from llmft.parallel.tensor import split_sequence_through
 from llmft.parallel.wrapping import hidden_input, wrap_forward
+from llmft.placement import Placement
 from llmft.plan.fakes import Meter, without_data
-from llmft.plan.outline import Outline
 
 INPUT = -1
 """The part before the blocks. A block's part is its index, and the head's is the number of blocks."""
@@ -46,51 +48,71 @@ class Trace:
     backward: dict[int, Span]
     tokens: int
 
-    def with_blocks_of(self, other: "Trace", blocks: Iterable[int]) -> "Trace":
-        """As a pass in which these blocks run as they do in `other`."""
-        chosen = list(blocks)
-        forward = self.forward | {block: other.forward[block] for block in chosen}
-        return Trace(forward, self.backward | {block: other.backward[block] for block in chosen}, self.tokens)
-
 
 @dataclass(frozen=True)
-class TraceSettings:
+class _Settings:
     """All that a trace depends on, besides the model."""
 
     lengths: tuple[int, ...]
     rules: PackingRules
     trainable_dtype: torch.dtype
     recomputes: bool
+    splits_sequence: bool
 
 
-def trace_pass(outline: Outline, settings: TraceSettings) -> Trace:
+class Tracer:
+    def __init__(self, model: PreparedModel, machine: Machine) -> None:
+        self.model, self.machine = model, machine
+        self._traces: dict[_Settings, Trace] = {}
+
+    def trace(self, placement: Placement, lengths: tuple[int, ...], rules: PackingRules) -> Trace:
+        """Of a microbatch of sequences of these lengths, in which the placement's blocks are recomputed."""
+        gathered = placement.fsdp.gather_dtype if placement.fsdp else torch.float32
+        recomputed = [block for stage in placement.stages for block in placement.recomputed_blocks(stage)]
+        is_all = len(recomputed) == placement.block_count
+        settings = _Settings(lengths, rules, gathered, is_all, placement.sequence_parallel)
+        trace = self._cached(settings)
+        if is_all or not recomputed:
+            return trace
+        recomputing = self._cached(replace(settings, recomputes=True))
+        forward = trace.forward | {block: recomputing.forward[block] for block in recomputed}
+        backward = trace.backward | {block: recomputing.backward[block] for block in recomputed}
+        return Trace(forward, backward, trace.tokens)
+
+    def _cached(self, settings: _Settings) -> Trace:
+        if settings not in self._traces:
+            self._traces[settings] = _trace_pass(self.model, self.machine, settings)
+        return self._traces[settings]
+
+
+def _trace_pass(model: PreparedModel, machine: Machine, settings: _Settings) -> Trace:
     # Every token is a target, and no two sequences start alike.
     rows = [Tokens(np.full(n, i, np.int32), np.arange(n) > 0) for i, n in enumerate(settings.lengths)]
     microbatch = pack([(row,) for row in rows], range(len(rows)), settings.rules)
     problem = None
-    for stand_ins in (_first_of_each_kind(outline), list(range(len(outline.blocks)))):
+    for stand_ins in (_first_of_each_kind(model), list(range(len(model.blocks)))):
         try:
             with quietly():
-                return _trace(outline, settings, microbatch, stand_ins)
+                return _trace(model, machine, settings, microbatch, stand_ins)
         except LlmftError:
             raise
         except Exception as error:  # a block may need what a skipped one makes, so run them all
             problem = error
-    kind, cause = outline.spec.base.config.model_type, str(problem).partition("\n")[0]
+    kind, cause = model.spec.base.config.model_type, str(problem).partition("\n")[0]
     raise ModelError(
         f"model.pretrained_model_name_or_path: a {kind} model cannot run without weights ({cause:.150}), so it cannot "
         "be planned. Train with max_duration=1ba and callbacks.memory_monitor={} to measure it instead."
     ) from problem
 
 
-def _first_of_each_kind(outline: Outline) -> list[int]:
+def _first_of_each_kind(model: PreparedModel) -> list[int]:
     """For each block, the first that must behave like it."""
-    layer_types = getattr(outline.spec.base.config.get_text_config(), "layer_types", None) or []
+    layer_types = getattr(model.spec.base.config.get_text_config(), "layer_types", None) or []
     firsts: dict[Any, int] = {}
     stand_ins, follows_trainable = [], False
-    for index, block in enumerate(outline.blocks):
+    for index, block in enumerate(model.blocks):
         shapes = tuple((name, p.shape, p.requires_grad) for name, p in block.named_parameters())
-        end = index if index in (0, len(outline.blocks) - 1) else None
+        end = index if index in (0, len(model.blocks) - 1) else None
         stand_ins.append(firsts.setdefault((shapes, *layer_types[index : index + 1], follows_trainable, end), index))
         follows_trainable |= any(trains for _, _, trains in shapes)
     return stand_ins
@@ -126,9 +148,9 @@ class _Recorder:
 class _Step(nn.Module):
     """Forward and backward in one call, so that the fake weights are still in place when blocks are recomputed."""
 
-    def __init__(self, outline: Outline) -> None:
+    def __init__(self, model: PreparedModel, dtype: torch.dtype) -> None:
         super().__init__()
-        self.scorer, self._dtype, self._head = outline.scorer, outline.dtype, len(outline.blocks)
+        self.scorer, self._dtype, self._head = model.scorer, dtype, len(model.blocks)
 
     def forward(self, microbatch: Microbatch, recorder: _Recorder) -> None:
         with devices.autocast(torch.device("cpu"), self._dtype):
@@ -138,23 +160,26 @@ class _Step(nn.Module):
         recorder.begin({}, INPUT)
 
 
-def _trace(outline: Outline, settings: TraceSettings, microbatch: Microbatch, stand_ins: list[int]) -> Trace:
-    step = _Step(outline)
-    used = {*outline.stages(1)[0].outside, *(p for index in set(stand_ins) for p in outline.blocks[index].parameters())}
+def _trace(
+    model: PreparedModel, machine: Machine, settings: _Settings, microbatch: Microbatch, stand_ins: list[int]
+) -> Trace:
+    step = _Step(model, machine.dtype)
+    running = {p for index in set(stand_ins) for p in model.blocks[index].parameters()}
+    skipped = {p for block in model.blocks for p in block.parameters()} - running
     with without_data(), torch.enable_grad():
         weights: dict[str, Tensor] = {
             name: nn.Parameter(
                 torch.empty(p.shape, dtype=settings.trainable_dtype if p.requires_grad else p.dtype), p.requires_grad
             )
             for name, p in step.named_parameters()
-            if p in used
+            if p not in skipped
         }
-        meter = Meter(weights.values(), outline.tensor_ranks)
+        meter = Meter(weights.values(), machine.degrees.tensor)
         recorder = _Recorder(meter)
         for weight in weights.values():
             if weight.requires_grad:
                 weight.register_post_accumulate_grad_hook(recorder.take_gradient)
-        with _watched_blocks(outline, settings, stand_ins, recorder), meter:
+        with _watched_blocks(model, machine, settings, stand_ins, recorder), meter:
             torch.func.functional_call(step, weights, (microbatch, recorder))
     parts = {INPUT: INPUT, **dict(enumerate(stand_ins)), len(stand_ins): len(stand_ins)}
     forward, backward = (
@@ -166,14 +191,12 @@ def _trace(outline: Outline, settings: TraceSettings, microbatch: Microbatch, st
 
 @contextmanager
 def _watched_blocks(
-    outline: Outline, settings: TraceSettings, stand_ins: list[int], recorder: _Recorder
+    model: PreparedModel, machine: Machine, settings: _Settings, stand_ins: list[int], recorder: _Recorder
 ) -> Iterator[None]:
-    twin = outline.spec.twin
-
     def watch(index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         hidden = hidden_input(args, kwargs)
         if stand_ins[index] != index:
-            return (hidden,) if twin and twin.blocks_return_tuples else hidden
+            return (hidden,) if model.spec.blocks_return_tuples else hidden
         recorder.begin(recorder.forward, index)
         if index == 0:
             recorder.begin_backward_at(hidden, INPUT)
@@ -183,13 +206,15 @@ def _watched_blocks(
             recorder.begin(recorder.forward, index + 1)
         return output
 
-    forwards = [block.forward for block in outline.blocks]
+    forwards = [block.forward for block in model.blocks]
     try:
-        for index, block in enumerate(outline.blocks):
+        if settings.splits_sequence and machine.tensor_mesh is not None:
+            split_sequence_through(model.blocks, machine.tensor_mesh)
+        for index, block in enumerate(model.blocks):
             if settings.recomputes:
                 each_block.recompute_in_backward(block)
             wrap_forward(block, partial(watch, index))
         yield
     finally:
-        for block, forward in zip(outline.blocks, forwards, strict=True):
+        for block, forward in zip(model.blocks, forwards, strict=True):
             block.forward = forward

@@ -1,13 +1,14 @@
 """When a rank holds which weights and gradients: always all of them, or as FSDP gathers and reduces its units."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from torch import nn
 
-from llmft.config.parallel import Fsdp
-from llmft.parallel.fsdp import Sharding, placement, precision_policy, stands_apart
+from llmft.builder.model import PreparedModel
+from llmft.parallel.fsdp import shard_dim
+from llmft.placement import FsdpPolicy, FsdpUnit, Stage
 from llmft.plan.ledger import Ledger
-from llmft.plan.outline import Outline, StageParts
 from llmft.plan.tracing import INPUT
 from llmft.topology import Degrees
 
@@ -20,16 +21,20 @@ def local_elements(parameter: nn.Parameter, shards: int) -> int:
     """With FSDP's padding."""
     if not parameter.ndim or not parameter.numel():
         return parameter.numel()
-    size = parameter.shape[placement(parameter, shards).dim]
+    size = parameter.shape[shard_dim(parameter, shards)]
     return parameter.numel() // size * -(-size // shards)
 
 
 class Replicated:
     """DDP, or one process. The first backward's gradients stay, and later ones are added to them."""
 
-    def __init__(self, ledger: Ledger, stage: StageParts) -> None:
+    def __init__(self, ledger: Ledger, model: PreparedModel, stage: Stage, parameters: list[nn.Parameter]) -> None:
         self._ledger = ledger
-        groups = {ROOT: stage.outside, **stage.blocks}
+        groups, left = {}, set(parameters)
+        for index in stage.blocks:  # a weight that blocks share counts once
+            groups[index] = left.intersection(model.blocks[index].parameters())
+            left -= groups[index]
+        groups[ROOT] = left
         self._missing = {group: sum(p.nbytes for p in own if p.requires_grad) for group, own in groups.items()}
 
     def keeps_new_gradients(self, group: int) -> bool:
@@ -64,45 +69,35 @@ class _Unit:
 
 
 class Sharded:
-    """Follows FSDP2's allocations for the units that `shard_model` makes."""
+    """Follows FSDP2's allocations for a stage's units."""
 
     def __init__(
-        self,
-        ledger: Ledger,
-        stage: StageParts,
-        outline: Outline,
-        config: Fsdp,
-        sharding: Sharding,
-        degrees: Degrees,
-        on_host: bool,
+        self, ledger: Ledger, model: PreparedModel, stage: Stage, policy: FsdpPolicy, degrees: Degrees, on_host: bool
     ) -> None:
         self._ledger, self._degrees, self._on_host = ledger, degrees, on_host
-        self._reduces_once, self._sums_replicas_once = sharding.reduces_once, sharding.sums_replicas_once
-        policy = precision_policy(config, outline.dtype, bool(outline.adapters))
-        assert policy.param_dtype and policy.reduce_dtype
-        self._gathered_width, self._reduced_width = policy.param_dtype.itemsize, policy.reduce_dtype.itemsize
+        self._reduces_once, self._sums_replicas_once = policy.reduces_once, policy.sums_replicas_once
+        self._gathered_width, self._reduced_width = policy.gather_dtype.itemsize, policy.reduce_dtype.itemsize
         self._gather_buffer = self._reduce_buffer = 0
-        reshards = config.sharding_strategy in ("FULL_SHARD", "HYBRID_SHARD")
+        modules = dict(model.scorer.model.named_modules(remove_duplicate=False))
+        block_indices = {block: index for index, block in enumerate(model.blocks)}
+        self._units: dict[int, list[_Unit]] = defaultdict(list)
+        for unit in reversed(stage.units):  # as they are gathered: the outer ones first
+            group = ROOT if unit.module is None else block_indices.get(modules[unit.module], _EMBEDDING)
+            parameters = {p for name in unit.holders for p in modules[name].parameters(recurse=False)}
+            if parameters:
+                self._units[group].append(self._sized(unit, parameters))
 
-        def unit(group: int, parameters: list[nn.Parameter], is_adapter: bool) -> _Unit:
-            counts = [(p, local_elements(p, degrees.shard) * degrees.shard) for p in parameters]
-            trainable = sum(count for p, count in counts if p.requires_grad)
-            size = sum(
-                count * (self._gathered_width if trainable and p.is_floating_point() else p.element_size())
-                for p, count in counts
-            )
-            for_good = sharding.keeps_base_gathered and not trainable
-            stays = for_good or not reshards or group == ROOT or (is_adapter and sharding.reduces_once)
-            ledger.add("weights", size * for_good)
-            return _Unit(size, trainable, stays, for_good, is_gathered=for_good)
-
-        embedding = outline.scorer.transformer.get_input_embeddings()
-        apart = set(embedding.parameters()) if stage.is_first and stands_apart(embedding, outline.scorer) else set()
-        self._units: dict[int, list[_Unit]] = {}
-        groups = {ROOT: [p for p in stage.outside if p not in apart], _EMBEDDING: list(apart), **stage.blocks}
-        for group, parameters in groups.items():
-            by_kind = {kind: [p for p in parameters if (p in outline.adapters) == kind] for kind in (False, True)}
-            self._units[group] = [unit(group, own, is_adapter) for is_adapter, own in by_kind.items() if own]
+    def _sized(self, unit: FsdpUnit, parameters: set[nn.Parameter]) -> _Unit:
+        shards, size, trainable = self._degrees.shard, 0, 0
+        for parameter in parameters:
+            count = local_elements(parameter, shards) * shards
+            is_cast = unit.trains and parameter.is_floating_point()
+            size += count * (self._gathered_width if is_cast else parameter.element_size())
+            trainable += count if parameter.requires_grad else 0
+        if unit.stays_gathered:
+            self._ledger.add("weights", size)
+        stays = not unit.reshards_after_forward
+        return _Unit(size, trainable, stays, unit.stays_gathered, is_gathered=unit.stays_gathered)
 
     def keeps_new_gradients(self, group: int) -> bool:
         adds_in_place = self._gathered_width == self._reduced_width

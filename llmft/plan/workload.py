@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from llmft.config.paths import check_paths
+from llmft.config.paths import check_input_paths
 from llmft.config.recipe import Recipe
-from llmft.data.dealing import quickest_count
 from llmft.data.order import StepOrder
 from llmft.data.preparing import Data, prepare_data
 from llmft.data.tokenizer import load_tokenizer
+from llmft.engine.dealing import quickest_count
 from llmft.errors import LlmftError
 from llmft.microbatch import PackingRules
 
@@ -27,7 +27,7 @@ class Inputs:
     def read(cls, recipe: Recipe) -> "Inputs":
         size, new_ids = None, tuple[int, ...]()
         try:
-            check_paths(recipe.model_copy(update={"load_path": None}))
+            check_input_paths(recipe)
             loaded = load_tokenizer(recipe)
             size, new_ids = len(loaded.tokenizer), tuple(loaded.new_token_ids)
             return cls(prepare_data(recipe, loaded.tokenizer), size, new_ids)
@@ -46,7 +46,7 @@ class Workload:
 
     @classmethod
     def of(cls, recipe: Recipe, data: Data | None) -> "Workload":
-        limit, sequences = recipe.seq_len_of(recipe.train_loader), 2 if recipe.objective.name == "dpo" else 1
+        limit, sequences = recipe.seq_len_of(recipe.train_loader), recipe.objective.rows.value
         if data is None:
             ratio = recipe.train_loader.dataset.packing_ratio
             step_size = recipe.global_train_batch_size * (1 if ratio is None or ratio == "auto" else ratio)
@@ -67,8 +67,9 @@ class Workload:
         fewest = count if rules.pipeline_stages > 1 else 1  # without a pipeline, microbatches need not be alike
         examples = min(math.ceil(self.examples_per_rank(ranks) / fewest), rules.most_examples or 2**31)
         whole, rest = divmod(max(min(capacity, examples * example), example), self.longest)
+        longest_ones = (self.longest,) * whole
         is_filled_up = rest > 1 and self.mean < self.longest  # by shorter sequences
-        return (self.longest,) * whole + (rest,) * is_filled_up
+        return (*longest_ones, rest) if is_filled_up else longest_ones
 
     def microbatches(self, ranks: int, lengths: tuple[int, ...], rules: PackingRules, typical: bool) -> int:
         """On one rank, in a typical step or in one of the longest examples."""

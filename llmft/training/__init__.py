@@ -1,1 +1,1 @@
-"""The one training loop, its objectives and its loggers."""
+"""The one training loop, the tasks that it runs, and their hooks."""

@@ -36,13 +36,14 @@ def deferred() -> Iterator[None]:
         yield
 
 
-def votes() -> list[float]:
-    """To be summed over the ranks and given to `elected`."""
-    return [float(number in _received) for number in STOP_SIGNALS]
+def received() -> list[bool]:
+    """For each of `STOP_SIGNALS`, whether this process has had it."""
+    return [number in _received for number in STOP_SIGNALS]
 
 
-def elected(summed_votes: Sequence[float]) -> int:
-    return next((int(number) for number, count in zip(STOP_SIGNALS, summed_votes, strict=True) if count), 0)
+def first_of(received_by_any_rank: Sequence[bool]) -> int:
+    """The signal's number, or 0."""
+    return next((int(number) for number, came in zip(STOP_SIGNALS, received_by_any_rank, strict=True) if came), 0)
 
 
 def _note(number: int) -> None:

@@ -1,10 +1,11 @@
-"""Trains the miniature in the recipe's layout and in the plain loop, and prints how far apart they end."""
+"""Trains a tiny copy of the model in the recipe's layout and in the plain loop, and prints how far apart they end."""
 
 import io
 import json
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,17 +13,20 @@ import torch
 from transformers.utils import logging
 
 from llmft import console
-from llmft.builder.layout import check_layout_is_possible
-from llmft.builder.summary import describe_layout
-from llmft.builder.trainer import train
+from llmft.builder.model import Machine, prepare_model
+from llmft.builder.placing import place
+from llmft.builder.run import train
+from llmft.builder.spec import specify_model
+from llmft.builder.summary import describe_layout, describe_reduction
 from llmft.checkpoint.opening import open_checkpoint
 from llmft.config.recipe import Recipe
 from llmft.device import exact_fp32
 from llmft.model.loading.base import Base
-from llmft.model.loading.meta_model import empty_transformer
 from llmft.model.probing.tiny_model import quietly
+from llmft.placement import Placement
 from llmft.topology import Degrees, Topology
 from llmft.verify import reference, tiny_run
+from llmft.verify.plain_loss import PlainLoss
 from llmft.verify.reference import Trajectory
 
 _TOLERANCES = {"loss": 1e-5, "gradient norm": 1e-4, "weights": 1e-5}
@@ -30,18 +34,41 @@ _TOLERANCES = {"loss": 1e-5, "gradient norm": 1e-4, "weights": 1e-5}
 
 def verify(recipe: Recipe, topology: Topology) -> bool:
     logging.disable_progress_bar()
-    base, degrees = Base.find(recipe.model), topology.degrees
-    check_layout_is_possible(recipe, base, empty_transformer(base.config, base.trust_remote_code), degrees)
+    real = _real_placement(recipe, topology)
     with ExitStack() as cleanup:
         folder = prepare_files(recipe, topology, cleanup)
         method = "QLoRA" if recipe.model.quantization else "LoRA" if recipe.model.uses_lora else "full fine-tune"
-        console.say(f"Model   a tiny random {base.config.model_type}, {method}, {recipe.objective.name.upper()}")
-        console.say(f"Layout  {describe_layout(recipe, degrees)}")
+        kind = Base.find(recipe.model).config.model_type
+        console.say(f"Model   a tiny random {kind}, {method}, {recipe.objective.name.upper()}")
+        console.say(f"Layout  {describe_layout(real, recipe.fsdp_config)}")
+        console.say(f"Modes   as the real model's: {', '.join(_modes(real))}")
         console.say(f"Method  {tiny_run.STEPS} AdamW steps in fp32, with no dropout and no router loss")
         with redirect_stdout(io.StringIO()), exact_fp32():
-            train(tiny_run.tiny_recipe(recipe, degrees, folder), topology)
-        plain = partial(plain_trajectory, recipe, degrees, folder)
+            train(tiny_run.tiny_recipe(recipe, topology.degrees, folder), topology, like=real)
+        plain = partial(plain_trajectory, recipe, topology.degrees, folder)
         return topology.channel.from_first(lambda: _judge(trained_trajectory(folder / "run"), plain))
+
+
+def _real_placement(recipe: Recipe, topology: Topology) -> Placement:
+    """What `llmft train` would decide on these devices. A tiny model's sizes would lead to other modes."""
+    machine = Machine.of(topology, recipe.precision)
+    with redirect_stderr(io.StringIO()):  # the tiny model's run gives the same notices
+        spec = specify_model(recipe.model, Base.find(recipe.model), topology.degrees)
+    placement = place(prepare_model(recipe, spec, machine, with_weights=False), recipe, machine)
+    # How many blocks `auto` recomputes depends on the data, so it is tried with blocks of both sorts.
+    kept_blocks = {True: 0, "auto": 1, False: None}[recipe.recomputation(machine.is_gpu)]
+    return replace(placement, kept_blocks=kept_blocks)
+
+
+def _modes(placement: Placement) -> list[str]:
+    modes = [describe_reduction(placement)]
+    if placement.fsdp and placement.fsdp.keeps_base_gathered:
+        modes.append("base kept gathered")
+    if placement.kept_blocks is not None:
+        modes.append("some blocks recomputed" if placement.kept_blocks else "all blocks recomputed")
+    if placement.fuses_kernels:
+        modes.append("fused kernels")
+    return modes
 
 
 def prepare_files(recipe: Recipe, topology: Topology, cleanup: ExitStack) -> Path:
@@ -59,20 +86,18 @@ def prepare_files(recipe: Recipe, topology: Topology, cleanup: ExitStack) -> Pat
 def trained_trajectory(run: Path) -> Trajectory:
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     checkpoint = open_checkpoint(run)
-    weights = {
-        name.removeprefix("model/"): checkpoint.read(name) for name in checkpoint.shapes if name.startswith("model/")
-    }
+    weights = {name: checkpoint.read_weight(name) for name in checkpoint.weight_shapes}
     return Trajectory([line["loss"] for line in lines], [line["grad_norm"] for line in lines], weights)
 
 
 def plain_trajectory(recipe: Recipe, degrees: Degrees, folder: Path, nudges: bool) -> Trajectory:
     settings, adapter = recipe.model, folder / "adapter" if recipe.model.uses_lora else None
-    dpo = recipe.objective.model_dump(exclude={"name"}) if recipe.objective.name == "dpo" else None
+    steps = tiny_run.make_rows(degrees, recipe.objective.rows)
     with quietly():
         model = reference.load(folder / "model", adapter, bool(settings.quantization), settings.trust_remote_code)
         for parameter in model.parameters() if nudges else ():
             parameter.data *= 1 + 1e-7 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
-        return reference.train(model, tiny_run.make_rows(degrees), dpo)
+        return reference.train(model, steps, PlainLoss(model, recipe.objective, steps))
 
 
 def _judge(found: Trajectory, plain: Callable[[bool], Trajectory]) -> bool:

@@ -3,6 +3,7 @@
 It imports nothing from llmft, so that no fault of the trainer's can be repeated here.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,8 @@ CLIP = 1.0
 @dataclass(frozen=True)
 class Row:
     prompt: list[int]
-    answer: list[int]
-    rejected: list[int]
+    answers: list[list[int]]
+    """One, or the chosen and the rejected one."""
 
 
 @dataclass(frozen=True)
@@ -44,20 +45,12 @@ def load(model_folder: Path, adapter_folder: Path | None, is_quantized: bool, tr
     return model.train()
 
 
-def train(model: Any, steps: list[list[Row]], dpo: dict[str, float] | None) -> Trajectory:
+def train(model: Any, steps: list[list[Row]], loss_of: Callable[[list[Row]], Tensor]) -> Trajectory:
     trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     optimizer = torch.optim.AdamW(trainable.values(), lr=LR, eps=EPS, weight_decay=0.0)
-    with torch.no_grad():
-        at_start = [[_log_ratio(model, row) if dpo else None for row in rows] for rows in steps]
     losses, norms = [], []
-    for rows, references in zip(steps, at_start, strict=True):
-        if dpo:
-            loss = torch.stack(
-                [_dpo_loss(model, row, start, **dpo) for row, start in zip(rows, references, strict=True)]
-            ).mean()
-        else:
-            total = torch.stack([_log_prob(model, row.prompt, row.answer) for row in rows]).sum()
-            loss = -total / sum(len(row.answer) for row in rows)
+    for rows in steps:
+        loss = loss_of(rows)
         optimizer.zero_grad()
         loss.backward()
         losses.append(loss.item())
@@ -66,19 +59,10 @@ def train(model: Any, steps: list[list[Row]], dpo: dict[str, float] | None) -> T
     return Trajectory(losses, norms, {name: parameter.detach() for name, parameter in trainable.items()})
 
 
-def _log_prob(model: Any, prompt: list[int], answer: list[int]) -> Tensor:
+def answer_log_probs(model: Any, prompt: list[int], answer: list[int]) -> Tensor:
+    """Of each of the answer's tokens."""
     logits = model(input_ids=torch.tensor([prompt + answer]), use_cache=False).logits[0, len(prompt) - 1 : -1]
-    return -F.cross_entropy(logits.float(), torch.tensor(answer), reduction="sum")
-
-
-def _log_ratio(model: Any, row: Row) -> Tensor:
-    return _log_prob(model, row.prompt, row.answer) - _log_prob(model, row.prompt, row.rejected)
-
-
-def _dpo_loss(model: Any, row: Row, reference: Any, beta: float, label_smoothing: float, sft_weight: float) -> Tensor:
-    margin = beta * (_log_ratio(model, row) - reference)
-    loss = -(1 - label_smoothing) * F.logsigmoid(margin) - label_smoothing * F.logsigmoid(-margin)
-    return loss - sft_weight * _log_prob(model, row.prompt, row.answer) / len(row.answer)
+    return -F.cross_entropy(logits.float(), torch.tensor(answer), reduction="none")
 
 
 @torch.no_grad()

@@ -18,6 +18,7 @@ from llmft.model.adapters.lora import add_adapters, lora_config
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import empty_transformer
 from llmft.model.probing.shrinking import random_model, small_configs
+from llmft.objectives.base import RowKind
 from llmft.topology import Degrees
 from llmft.verify import reference
 from llmft.verify.reference import Row
@@ -37,7 +38,7 @@ _LAYOUT_KEYS = {
 }
 
 
-def make_rows(degrees: Degrees) -> list[list[Row]]:
+def make_rows(degrees: Degrees, kind: RowKind) -> list[list[Row]]:
     """Uneven lengths, a shared prefix, and a step size that the ranks do not divide."""
     rng = random.Random(0)
 
@@ -47,7 +48,9 @@ def make_rows(degrees: Degrees) -> list[list[Row]]:
     prefix = words(12, 12)
 
     def row() -> Row:
-        return Row(prefix * rng.randint(0, 1) + words(2, 6), [*words(2, 14), _EOS], [*words(2, 14), _EOS])
+        start = prefix if rng.randint(0, 1) else []
+        prompt, answers = start + words(2, 6), [[*words(2, 14), _EOS] for _ in range(2)]
+        return Row(prompt, answers[: kind.value])
 
     return [[row() for _ in range(2 * degrees.data + 3)] for _ in range(STEPS)]
 
@@ -83,9 +86,9 @@ def write_files(recipe: Recipe, degrees: Degrees, folder: Path) -> None:
         return " ".join(f"w{i}." for i in ids if i != _EOS)
 
     with open(folder / "rows.jsonl", "w") as file:
-        for row in (row for rows in make_rows(degrees) for row in rows):
-            pair = {"chosen": text(row.answer), "rejected": text(row.rejected)}
-            answers = pair if recipe.objective.name == "dpo" else {"response": text(row.answer)}
+        columns = ("chosen", "rejected") if recipe.objective.rows == RowKind.PAIR else ("response",)
+        for row in (row for rows in make_rows(degrees, recipe.objective.rows) for row in rows):
+            answers = dict(zip(columns, map(text, row.answers), strict=True))
             print(json.dumps({"prompt": text(row.prompt), **answers}), file=file)
 
 
@@ -108,7 +111,7 @@ def tiny_recipe(recipe: Recipe, degrees: Degrees, folder: Path) -> Recipe:
             "train_loader": {"dataset": {"path": str(folder / "rows.jsonl"), "shuffle": False}},
             "max_seq_len": 40,
             "max_duration": f"{STEPS}ba",
-            "global_train_batch_size": len(make_rows(degrees)[0]),
+            "global_train_batch_size": len(make_rows(degrees, recipe.objective.rows)[0]),
             "device_train_microbatch_size": 1,
             "precision": "fp32",
             "optimizer": {"lr": reference.LR, "eps": reference.EPS},
@@ -122,7 +125,8 @@ def _tiny_model(base: Base, degrees: Degrees, unit: int) -> Any:
     """Deep enough for two blocks a stage, and for one block of each kind."""
     kinds = getattr(base.config.get_text_config(), "layer_types", None) or [None]
     layers = max(2 * degrees.pipeline, *(kinds.index(kind) + 1 for kind in kinds))
-    layers += bool(getattr(base.config.get_text_config(), "num_kv_shared_layers", 0))  # one that reuses keys
+    if getattr(base.config.get_text_config(), "num_kv_shared_layers", 0):
+        layers += 1  # one that reuses another's keys
     problem = ""
     for depth in (layers, None):
         for config in small_configs(base.config, degrees.tensor, depth, unit):

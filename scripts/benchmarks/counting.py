@@ -20,9 +20,9 @@ from llmft import device as devices
 from llmft.cli.recipes import shipped_recipes
 from llmft.config.loading import recipe_from_keys
 from llmft.config.yaml_parsing import read_yaml
+from llmft.engine.packing import pack
 from llmft.examples import Tokens
 from llmft.microbatch import PackingRules
-from llmft.packing import pack
 from llmft.parallel.blocks import Recomputation
 from llmft.plan.estimate import open_planner
 from llmft.plan.fakes import Meter, without_data
@@ -106,8 +106,8 @@ def count(case: Case, tokens: int, overrides: list[str]) -> tuple[dict[str, floa
         recipe = recipe_from_keys(case.keys, [*fixed, *case.overrides, *overrides])
         with open_planner(recipe, Inputs()) as planner:
             estimate = planner.estimate(recipe, H100)
-    scorer, blocks = estimate.outline.scorer, estimate.outline.blocks
-    Recomputation(blocks, kept=len(blocks) - estimate.recomputed_blocks)
+    scorer, blocks = estimate.model.scorer, estimate.model.blocks
+    Recomputation(blocks, estimate.placement.recomputed_count)
     row = Tokens(np.zeros(tokens + 1, np.int32), np.arange(tokens + 1) > 0)
     microbatch = pack([(row,)], [0], PackingRules())
     with without_data():
@@ -118,7 +118,7 @@ def count(case: Case, tokens: int, overrides: list[str]) -> tuple[dict[str, floa
                 loss = scorer(microbatch).log_probs.sum()
             kept_bytes = pricing.live
             loss.backward()
-    return pricing.costs, kept_bytes, estimate.recomputed_blocks
+    return pricing.costs, kept_bytes, estimate.placement.recomputed_count
 
 
 def _give_empty_weights(model: nn.Module) -> None:

@@ -11,8 +11,10 @@ from torch.distributed.tensor import DTensor
 from transformers import LlamaConfig
 
 from llmft import RecipeError, load_recipe
-from llmft.builder.model import build_model, specify_model
+from llmft.builder.run import build_engine
 from llmft.builder.sizing import cpu_tokens, largest_that_fits
+from llmft.builder.spec import specify_model
+from llmft.microbatch import PackingRules
 from llmft.model.loading.base import Base
 from llmft.topology import Topology
 from tests.support.reference import (
@@ -34,7 +36,8 @@ FSDP = "fsdp_config={}"
 def build(*overrides):
     recipe = load_recipe("recipe.yaml", overrides)
     topology = Topology.join(recipe)
-    return build_model(recipe, specify_model(recipe, Base.find(recipe.model), topology.degrees), topology)
+    spec = specify_model(recipe.model, Base.find(recipe.model), topology.degrees)
+    return build_engine(recipe, spec, PackingRules(), topology)[1]
 
 
 def whole(tensor):
@@ -44,7 +47,7 @@ def whole(tensor):
 def check_load_into_nan_storage(folder):
     torch.use_deterministic_algorithms(True)  # fills fresh storage with NaN
     assert torch.empty(3).isnan().all()
-    model, plain = build(FSDP).passes.scorer.model, plain_model(folder, LORA)
+    model, plain = build(FSDP).scorer.model, plain_model(folder, LORA)
     torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()), atol=0, rtol=0)
     for name, parameter in model.named_parameters():
         value = whole(parameter)
@@ -124,7 +127,7 @@ def test_a_router_that_peft_cannot_adapt_is_named(tiny):
     write_recipe(tiny("phimoe", num_local_experts=4))
     with pytest.raises(RecipeError, match=r"exclude_modules: \[router\]"):
         build()
-    assert build("model.lora.args.exclude_modules=[router]").trainable_shapes
+    assert build("model.lora.args.exclude_modules=[router]").parameters.weights
 
 
 def test_dora_on_both_of_gpt2s_kinds_of_layer(tiny):
@@ -226,7 +229,7 @@ def test_long_rope_runs_each_example_alone(tiny):
     assert "each example runs alone" in assert_parity(folder, LORA).stderr
 
 
-@pytest.mark.parametrize(("each", "most", "expected"), [(7, 1000, 12), (7, 5, 5), (60, 1000, 1), (500, 1000, 1)])
+@pytest.mark.parametrize(("each", "most", "expected"), [(7, 1000, 12), (7, 5, 5), (60, 1000, 1), (500, 1000, 0)])
 def test_the_automatic_microbatch_is_the_largest_that_fits_and_never_tries_more(each, most, expected):
     tried = []
 
@@ -234,8 +237,8 @@ def test_the_automatic_microbatch_is_the_largest_that_fits_and_never_tries_more(
         tried.append(size)
         return 100 - 10 - each * size
 
-    assert largest_that_fits(headroom_after, 100, most) == expected
-    assert max(tried) == expected
+    assert largest_that_fits(headroom_after, most) == expected
+    assert max(tried) == max(expected, 1)
 
 
 @pytest.mark.parametrize(

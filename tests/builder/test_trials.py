@@ -5,16 +5,15 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from llmft.builder.trials import prove_shortcuts
+from llmft.engine.packing import pack
 from llmft.examples import Tokens
 from llmft.microbatch import PackingRules
 from llmft.model.forward.head import LogitTransform
 from llmft.model.forward.scorer import Scorer
 from llmft.model.forward.speedups import replace_forwards
 from llmft.model.kernels import Kernels
-from llmft.model.loading.base import Base
-from llmft.model.loading.hub import Repository
-from llmft.model.probing.tiny_model import TinyModel, prove_shortcuts
-from llmft.packing import pack
+from llmft.model.probing.tiny_model import TinyModel
 from tests.support.models import tiny_config
 
 LLAMA4 = {"head_dim": 8, "attention_chunk_size": 6, "num_local_experts": 2, "intermediate_size_mlp": 48}
@@ -22,8 +21,7 @@ LLAMA4 |= {"num_hidden_layers": 4}
 
 
 def prove(config):
-    base = Base(Repository("unused", "model"), config, trust_remote_code=False, pretrained=False)
-    return prove_shortcuts(base, TinyModel.of(base))
+    return prove_shortcuts(config, TinyModel.of(config, False))
 
 
 def sequences():

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from llmft.config.durations import parse_duration
-from llmft.data.dealing import deal
 from llmft.data.order import StepOrder
-from llmft.data.stream import BatchStream
-from llmft.examples import Tokens
+from llmft.engine.batches import Batcher
+from llmft.engine.dealing import deal
+from llmft.engine.packing import computed_tokens
+from llmft.examples import Example, Tokens
 from llmft.microbatch import PackingRules
-from llmft.packing import computed_tokens
 from llmft.topology import Degrees, Topology
 
 LONGEST = 60
@@ -66,13 +66,12 @@ def test_every_target_is_trained_once_in_its_own_context(seed):
     flags = {name: bool(rng.integers(0, 3)) for name in ("packed", "shares_prefixes")}
     flags["most_examples"] = 1 if seed % 5 == 0 else None
     rules = PackingRules(**flags, length_multiple=int(rng.choice([1, 8])), pipeline_stages=1 + seed % 3)
-    streams = [BatchStream(Topology(Degrees(replicate=ranks), rank), rules, capacity) for rank in range(ranks)]
-    batches = [stream.batch(examples, range(len(examples))) for stream in streams]
+    batchers = [Batcher(Topology(Degrees(replicate=ranks), rank), rules, capacity) for rank in range(ranks)]
+    batches = [batcher.batch(list(map(Example, examples))) for batcher in batchers]
 
     assert len({len(batch.microbatches) for batch in batches}) == 1
     trained = []
     for batch in batches:
-        assert batch.target_tokens == sum(sequence.is_target.sum() for example in examples for sequence in example)
         assert len(batch.microbatches) >= rules.fewest_microbatches
         assert not rules.same_shapes or len({microbatch.input_ids.shape for microbatch in batch.microbatches}) == 1
         for microbatch in batch.microbatches:
@@ -109,8 +108,9 @@ def test_the_keys_that_each_example_copies_from_a_prefix_count_against_the_capac
 
 def test_padding_to_one_shape_stays_within_the_capacity():
     examples = [answer_after([], length, 0) for length in [101] * 2 + [6] * 40]
-    stream = BatchStream(Topology(), PackingRules(packed=False, pipeline_stages=2), 200)
-    assert {microbatch.input_ids.shape for microbatch in stream.batch(examples, range(42)).microbatches} == {(2, 100)}
+    batcher = Batcher(Topology(), PackingRules(packed=False, pipeline_stages=2), 200)
+    microbatches = batcher.batch(list(map(Example, examples))).microbatches
+    assert {microbatch.input_ids.shape for microbatch in microbatches} == {(2, 100)}
 
 
 def test_ranks_are_balanced_by_tokens():

@@ -40,7 +40,11 @@ def check_both_exports(base, model, added=()):
 def test_families(tiny, family, lora):
     base = tiny(family)
     check_both_exports(base, save_run(base, lora))
-    assert read_json("merged/config.json") == read_json(base, "config.json")
+    exported = read_json("merged/config.json")
+    if family == "gpt_oss":  # its YaRN settings are also written as transformers 4 spells them
+        assert exported.pop("rope_scaling")["rope_type"] == "yarn"
+        assert exported.pop("rope_theta") == exported["rope_parameters"]["rope_theta"]
+    assert exported == read_json(base, "config.json")
 
 
 @pytest.mark.parametrize(

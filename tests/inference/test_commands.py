@@ -9,9 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from transformers import AutoTokenizer
 
 from llmft.inference import model_source
-from tests.support.reference import LORA, write_recipe
+from tests.support.reference import LORA, plain_model, sft_loss, text_rows, write_recipe
 from tests.support.running import command_line, llmft, on_ranks, read_metrics, write_jsonl
 
 ANSWERS = {"sky?": "blue", "grass?": "green", "coal?": "black", "milk?": "white"}
@@ -63,6 +64,16 @@ def test_exact_match_is_that_of_generating_every_answer():
     assert found == [50]
 
 
+def test_eval_runs_long_rope_examples_alone_as_training_does(tiny):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    threshold = {"original_max_position_embeddings": 50}
+    folder = tiny("phi3", **threshold, rope_parameters=rope | threshold)
+    keys = {"eval_loader": {"dataset": {"path": "train.jsonl"}}, "max_duration": "1ba", "save_folder": "long"}
+    llmft("train", write_recipe(folder, **keys)).ok()
+    plain = sft_loss(plain_model(folder), AutoTokenizer.from_pretrained(folder), text_rows()).item()
+    assert table("long")["loss"] == pytest.approx([plain, read_metrics("long", "eval_loss")[0]["eval_loss"]], abs=1e-4)
+
+
 def test_eval_without_data_says_how_to_name_some():
     llmft("eval", "merged").refused("eval_loader.dataset.path=")
 
@@ -111,7 +122,7 @@ def test_a_wrong_model_override_on_an_export_is_named():
 
 def generate_with_a_block_offloaded():
     places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
-    model_source._placement = lambda: {"device_map": places | {"model.layers.1": "disk"}, "offload_folder": "offloaded"}
+    model_source._placement = lambda _: {"device_map": places | {"model.layers.1": "disk"}, "offload_folder": "moved"}
     command_line("generate", "run", "sky?")
 
 

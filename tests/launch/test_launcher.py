@@ -13,7 +13,7 @@ import pytest
 
 from llmft import load_recipe, train
 from llmft.checkpoint.opening import open_checkpoint
-from llmft.training.step import Stepper
+from llmft.training.updater import Updater
 from tests.support.reference import Trajectory, write_recipe
 from tests.support.running import Job, command_line, free_port, fresh_llmft, llmft, on_ranks, read_metrics
 
@@ -73,14 +73,14 @@ def test_a_signal_to_one_rank_stops_all_and_a_second_run_cannot_take_the_folder(
 
 def train_with(fault):
     """`fault` runs on the last rank, in its second step."""
-    step = Stepper.step
+    update = Updater.update
 
     def faulty(self, batch, progress):
         if progress.step == 1 and os.environ.get("RANK", "1") == "1":
             fault()
-        return step(self, batch, progress)
+        return update(self, batch, progress)
 
-    Stepper.step = faulty
+    Updater.update = faulty
     command_line("train", "recipe.yaml")
 
 

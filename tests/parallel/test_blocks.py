@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from llmft import load_recipe
-from llmft.builder.trainer import build_trainer
+from llmft.builder.run import build_task
 from llmft.parallel import blocks
 from llmft.parallel.offloading import offload_activations
 from llmft.topology import Topology
@@ -35,19 +35,19 @@ def test_what_a_recipe_means_by_activation_checkpointing(overrides, on_gpu, on_c
 def test_auto_on_a_cpu_recomputes_what_would_not_fit_in_half_of_its_memory(tiny, capsys):
     recipe = load_recipe(write_recipe(tiny(num_hidden_layers=3)), ["activation_checkpointing=auto"])
     one_block = 20 * 4 * 32 * 96
-    with patch("psutil.virtual_memory", **{"return_value.total": 3 * one_block}), build_trainer(recipe, Topology()):
+    with patch("psutil.virtual_memory", **{"return_value.total": 3 * one_block}), build_task(recipe, Topology()):
         assert "activation checkpointing in 2 of 3 blocks" in capsys.readouterr().out
 
 
 def test_recomputation_skips_the_last_matmul_of_a_block(tiny):
     def weights_multiplied(*overrides):
-        with build_trainer(load_recipe(write_recipe(tiny()), overrides), Topology()) as trainer:
-            layer, calls = trainer.stepper.passes.scorer.transformer.model.layers[0].mlp.down_proj, []
+        with build_task(load_recipe(write_recipe(tiny()), overrides), Topology()) as task:
+            layer, calls = task.engine.scorer.transformer.model.layers[0].mlp.down_proj, []
             multiply = layer.kernels.sum_of_linears
             layer.kernels.sum_of_linears = lambda x, weight, *rest: (
                 calls.append(weight.shape) or multiply(x, weight, *rest)
             )
-            trainer.stepper.step(next(trainer.batches), trainer.progress)
+            task.updater.update(next(task.batches), task.progress)
         return calls
 
     plain, recomputing = weights_multiplied(), weights_multiplied("activation_checkpointing=true")
@@ -110,11 +110,11 @@ def test_offloaded_tensors_leave_and_come_back_as_they_were():
 
 def test_the_key_takes_a_real_models_activations_off_the_device(tiny):
     def stays(*overrides):
-        with build_trainer(load_recipe(write_recipe(tiny()), overrides), Topology()) as trainer:
-            scorer, seen = trainer.stepper.passes.scorer, []
+        with build_task(load_recipe(write_recipe(tiny()), overrides), Topology()) as task:
+            scorer, seen = task.engine.scorer, []
             layer = scorer.transformer.model.layers[0].mlp.down_proj
             layer.register_forward_pre_hook(lambda _, args: seen.append(weakref.ref(args[0].untyped_storage())))
-            scores = scorer(next(trainer.batches).microbatches[0])
+            scores = scorer(next(task.batches).microbatches[0])
         return scores.log_probs.requires_grad and seen[0]() is not None
 
     assert stays() and not stays("fsdp_config.activation_cpu_offload=true")

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from llmft import load_recipe
-from llmft.builder.trainer import build_trainer, train
+from llmft.builder.run import build_task, train
 from llmft.parallel.fsdp import AdapterUnit
 from llmft.topology import Topology
 from tests.support.models import save_tiny_model
@@ -38,17 +38,17 @@ class Collectives(TorchDispatchMode):
 def record_second_step(*overrides):
     recipe = load_recipe("recipe.yaml", ["fsdp_config={}", "share_prefixes=false", "max_seq_len=80", *overrides])
     topology = Topology.join(recipe)
-    with build_trainer(recipe, topology) as trainer:
-        scorer = trainer.stepper.passes.scorer
+    with build_task(recipe, topology) as task:
+        scorer = task.engine.scorer
         units = [module for module in scorer.modules() if isinstance(module, FSDPModule)]
         held = [
             [p.sharded_param for group in fully_shard.state(u)._fsdp_param_groups for p in group.fsdp_params]
             for u in units
         ]
-        batch = next(trainer.batches)
-        trainer.stepper.step(batch, trainer.progress)
+        batch = next(task.batches)
+        task.updater.update(batch, task.progress)
         with Collectives() as seen:
-            trainer.stepper.step(batch, trainer.progress)
+            task.updater.update(batch, task.progress)
         found = {
             "units": [
                 [isinstance(unit, AdapterUnit), [p.requires_grad for p in own]]

@@ -8,9 +8,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from llmft import LayoutError, load_recipe
-from llmft.builder.trainer import build_trainer
+from llmft.builder.run import build_task
+from llmft.builder.stages import head_cost, stage_blocks
 from llmft.model.loading.meta_model import block_list, empty_transformer
-from llmft.parallel.pipeline import head_cost, stage_blocks
 from llmft.topology import Degrees, Topology
 from tests.support.reference import (
     LORA,
@@ -123,8 +123,8 @@ def test_pipelines_with_tied_embeddings(tiny, family, lora, ranks):
 def check_stage_holds_only_its_layers():
     recipe = load_recipe("recipe.yaml", [PP])
     topology = Topology.join(recipe)
-    with build_trainer(recipe, topology) as trainer:
-        names = " ".join(trainer.stepper.parameters.by_name)
+    with build_task(recipe, topology) as task:
+        names = " ".join(task.engine.parameters.by_name)
         held = [part in names for part in ("embed_tokens", "layers.0.", "layers.1.", "lm_head")]
         assert held == ([True, True, False, False] if topology.is_first else [False, False, True, True])
         topology.channel.barrier()
@@ -138,12 +138,12 @@ def test_a_stage_loads_only_its_own_layers(tiny):
 def check_replicated_activations_agree():
     recipe = load_recipe("recipe.yaml", [TP])
     topology = Topology.join(recipe)
-    with build_trainer(recipe, topology) as trainer:
+    with build_task(recipe, topology) as task:
         outputs = []
-        last = block_list(trainer.stepper.passes.scorer.transformer)[-1]
+        last = block_list(task.engine.scorer.transformer)[-1]
         last.register_forward_hook(lambda *call: outputs.append(call[2].double().sum().item()))
-        batch = next(trainer.batches)
-        trainer.stepper.passes.train(batch.microbatches[:1] * 2, lambda _, scores: scores.log_probs.sum(), [1, 2])
+        batch = next(task.batches)
+        task.engine.runner.train(batch.microbatches[:1] * 2, lambda _, scores: scores.log_probs.sum(), [1, 2])
         assert outputs[0] != outputs[1], "dropout is off"
         assert topology.channel.gather(outputs) == [outputs, outputs]
 

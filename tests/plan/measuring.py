@@ -78,7 +78,7 @@ class _Tracker(TorchDispatchMode):
 
 def _plan_and_train(overrides):
     from llmft import load_recipe
-    from llmft.builder.trainer import build_trainer
+    from llmft.builder.run import build_task
     from llmft.plan.hardware import Hardware
     from llmft.plan.report import make_plan
     from llmft.topology import Topology
@@ -87,11 +87,11 @@ def _plan_and_train(overrides):
     is_first, world_size = os.environ.get("RANK", "0") == "0", int(os.environ.get("WORLD_SIZE", 1))
     plan = make_plan(recipe, Hardware(world_size, is_gpu=False)).as_json() if is_first else None
     topology = Topology.join(recipe)
-    with _Tracker() as tracker, build_trainer(recipe, topology) as trainer:
-        first, second = trainer.batches
-        trainer.stepper.step(first, trainer.progress)  # a base that stays gathered is gathered in the first
+    with _Tracker() as tracker, build_task(recipe, topology) as task:
+        first, second = task.batches
+        task.updater.update(first, task.progress)  # a base that stays gathered is gathered in the first
         tracker.is_measuring = True
-        trainer.stepper.step(second, trainer.progress)
+        task.updater.update(second, task.progress)
     peaks = topology.channel.gather(tracker.peak)
     if is_first:
         Path("result.json").write_text(json.dumps([plan, max(peaks)]))

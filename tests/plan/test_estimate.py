@@ -34,7 +34,7 @@ def estimate(planner, recipe):
 
 def test_lora_keeps_a_16_bit_base_and_sums_only_the_adapters(estimate):
     found = estimate()
-    assert (found.outline.trainable_parameters, found.outline.total_parameters) == (ADAPTERS, BASE + ADAPTERS)
+    assert (found.model.trainable_parameters, found.model.total_parameters) == (ADAPTERS, BASE + ADAPTERS)
     assert found.memory["weights"] == 2 * BASE + 4 * ADAPTERS
     assert found.memory["optimizer"] == 8 * ADAPTERS
     assert found.sent == {"gradients": 2 * 4 * ADAPTERS * 3 // 4}
@@ -57,14 +57,23 @@ def test_each_strategy_gathers_as_often_as_it_should(estimate):
     assert zero2.peak > full_shard.peak
     assert (full_shard.memory["weights"], full_shard.memory["optimizer"]) == (BASE, 2 * BASE)
     hybrid = estimate(FULL, "fsdp_config.sharding_strategy=HYBRID_SHARD", ranks=32)
-    assert (hybrid.degrees.replicate, hybrid.degrees.shard, hybrid.memory["optimizer"]) == (4, 8, BASE)
+    assert (hybrid.placement.degrees.replicate, hybrid.placement.degrees.shard, hybrid.memory["optimizer"]) == (
+        4,
+        8,
+        BASE,
+    )
 
 
 def test_the_base_stays_gathered_where_it_clearly_fits(estimate):
     roomy, tight = estimate(FSDP, gib=2), estimate(FSDP, gib=0.9)
-    assert (roomy.sharding.keeps_base_gathered, tight.sharding.keeps_base_gathered) == (True, False)
+    assert (roomy.placement.fsdp.keeps_base_gathered, tight.placement.fsdp.keeps_base_gathered) == (True, False)
     assert roomy.memory["weights"] - tight.memory["weights"] == 2 * BASE
     assert roomy.sent["gathers"] == 4 * ADAPTERS * 3 / 4
+
+
+def test_blocks_that_share_weights_get_no_unit_of_their_own(recipe):
+    repeated = recipe(FSDP, "model.lora.args.layer_replication=[[0, 8], [6, 8]]")
+    assert "a unit for each of 6 blocks" in make_plan(repeated, Hardware(2)).as_json()["wrapping"]
 
 
 def test_offloading_moves_bytes_to_the_host(estimate):
@@ -88,12 +97,12 @@ def test_an_automatic_microbatch_stays_at_one_example_when_activations_go_to_the
 
 def test_auto_recomputes_only_as_many_blocks_as_memory_demands(estimate):
     none, every = (estimate(f"activation_checkpointing={value}") for value in ("false", "true"))
-    assert (none.recomputed_blocks, every.recomputed_blocks) == (0, 8)
+    assert (none.placement.recomputed_count, every.placement.recomputed_count) == (0, 8)
     block, counts = (none.peak - every.peak) / 7, []
     for limit in (none.peak + 1e4, none.peak - block / 2, none.peak - 3.5 * block, every.peak - 1e4):
         found = estimate("activation_checkpointing=null", gib=limit / USABLE_SHARE / GIB)
         assert found.fits == (limit > every.peak)
-        counts.append(found.recomputed_blocks)
+        counts.append(found.placement.recomputed_count)
     assert counts == [0, 1, 4, 8]
 
 
@@ -135,7 +144,7 @@ def test_skipping_like_blocks_changes_nothing(recipe, monkeypatch, family):
     tiny_config(family, num_hidden_layers=7).save_pretrained(family)
     own = recipe(f"model.pretrained_model_name_or_path={family}", "max_seq_len=128")
     quick = make_plan(own, Hardware()).estimate.peak
-    monkeypatch.setattr(tracing, "_first_of_each_kind", lambda outline: list(range(7)))
+    monkeypatch.setattr(tracing, "_first_of_each_kind", lambda model: list(range(7)))
     assert quick == pytest.approx(make_plan(own, Hardware()).estimate.peak, rel=0.01)
 
 

@@ -5,7 +5,7 @@ import importlib
 
 for module in (
     "llmft.cli.main",
-    "llmft.builder.trainer",
+    "llmft.builder.run",
     "llmft.launch.launcher",
     "bitsandbytes",
     "peft.tuners.lora.bnb",

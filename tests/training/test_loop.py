@@ -2,7 +2,6 @@ import json
 import math
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,9 +11,11 @@ from torch._dynamo.utils import counters
 from transformers import AutoTokenizer
 
 from llmft import load_recipe
-from llmft.builder.trainer import build_trainer
+from llmft.builder.run import build_task
 from llmft.checkpoint.opening import open_checkpoint
 from llmft.topology import Topology
+from llmft.training import loop
+from llmft.training.hooks.evaluation import Evaluation
 from tests.support.reference import (
     LORA,
     Trajectory,
@@ -168,9 +169,10 @@ def test_gains_below_min_delta_add_up(tiny):
     )
     overrides = ["callbacks.early_stopper={patience: 2, min_delta: 0.01}"]
     losses = iter([1.0, 0.994, 0.988, 0.982, 0.976, 0.975, 0.974, 0.9])
-    with build_trainer(load_recipe(recipe, overrides), Topology()) as trainer:
-        trainer.evaluator = SimpleNamespace(evaluate=lambda _: {"eval": {"loss": next(losses), "examples": 1}})
-        trainer.run()
+    with build_task(load_recipe(recipe, overrides), Topology()) as task:
+        evaluation = next(hook for hook in task.hooks if isinstance(hook, Evaluation))
+        evaluation.metrics_of = lambda *_: {"loss": next(losses), "examples": 1}
+        loop.train([task])
     assert len(read_metrics("run")) == 7
 
 
@@ -188,10 +190,10 @@ def test_samples_are_the_models_greedy_answers_on_a_split_model(tiny):
 def count_graphs_after_each_step():
     recipe = load_recipe("recipe.yaml", ["compile=true", "activation_checkpointing=true", "fsdp_config={}"])
     topology = Topology.join(recipe)
-    with build_trainer(recipe, topology) as trainer:
+    with build_task(recipe, topology) as task:
         graphs = []
-        trainer.batches = (graphs.append(counters["stats"]["unique_graphs"]) or batch for batch in trainer.batches)
-        trainer.run()
+        task.batches = (graphs.append(counters["stats"]["unique_graphs"]) or batch for batch in task.batches)
+        loop.train([task])
     assert 0 < graphs[1] == counters["stats"]["unique_graphs"], graphs
     topology.channel.barrier()
 

@@ -7,8 +7,10 @@ from pathlib import Path
 from wandb.proto import wandb_internal_pb2
 
 from llmft import load_recipe
-from llmft.builder.trainer import build_trainer
+from llmft.builder.run import build_task
 from llmft.topology import Topology
+from llmft.training import loop
+from llmft.training.hooks.wandb_logger import WandbLogger
 from tests.support.reference import write_recipe
 from tests.support.running import fresh_llmft, llmft, on_ranks, read_metrics
 
@@ -54,9 +56,10 @@ def test_a_missing_key_is_reported_before_anything_loads(tiny, tmp_path, monkeyp
 
 
 def train_while_wandb_fails():
-    with build_trainer(load_recipe("recipe.yaml"), Topology()) as trainer:
-        trainer.reporter._wandb._run.finish()  # from here on, the client raises on every call
-        trainer.run()
+    with build_task(load_recipe("recipe.yaml"), Topology()) as task:
+        logger = next(hook for hook in task.hooks if isinstance(hook, WandbLogger))
+        logger._run.finish()  # from here on, the client raises on every call
+        loop.train([task])
 
 
 def test_a_failing_client_does_not_stop_training(tiny):

@@ -1,10 +1,12 @@
 import ast
+import sys
 from pathlib import Path
 
 import pytest
 from transformers import AutoConfig
 
 import llmft as package
+from llmft.builder import parallelizing
 from llmft.parallel import parameters
 from tests.support.reference import LORA, write_recipe
 from tests.support.running import command_line, llmft, on_ranks
@@ -14,7 +16,7 @@ from tests.test_parity import FSDP, PP, SP, TP
 def recipe_for(family, lora=LORA, **keys):
     """A full-size config, with no weights, tokenizer or data."""
     AutoConfig.for_model(family).save_pretrained("config-only")
-    recipe = write_recipe("./config-only", lora, precision="amp_bf16", **keys)
+    recipe = write_recipe("./config-only", lora, **{"precision": "amp_bf16", "kernels": "portable"} | keys)
     Path("train.jsonl").unlink()
     return recipe
 
@@ -29,6 +31,31 @@ def recipe_for(family, lora=LORA, **keys):
 )
 def test_a_right_layout_passes_from_the_config_alone(family, lora, overrides, ranks):
     assert "PASS" in llmft("verify", recipe_for(family, lora), *overrides, ranks=ranks).ok().stdout
+
+
+def verify_and_tell_the_modes(*overrides):
+    shard_model = parallelizing.shard_model
+
+    def telling(scorer, units, policy, topology):
+        print("trained with reduces_once =", policy.reduces_once, file=sys.stderr)
+        return shard_model(scorer, units, policy, topology)
+
+    parallelizing.shard_model = telling
+    command_line("verify", "recipe.yaml", *overrides)
+
+
+@pytest.mark.parametrize(("lora", "each"), [(None, "microbatch"), (LORA | {"target_modules": ["q_proj"]}, "step")])
+def test_the_tiny_model_runs_in_the_modes_of_the_7b_one(lora, each):
+    recipe_for("llama", lora)
+    result = on_ranks(verify_and_tell_the_modes, FSDP, ranks=2).ok()
+    assert f"gradients reduced once a {each}" in result.stdout and "PASS" in result.stdout
+    assert f"trained with reduces_once = {each == 'step'}" in result.stderr
+
+
+@pytest.mark.long
+def test_the_tiny_model_gets_the_fused_kernels_that_the_real_one_would():
+    output = llmft("verify", recipe_for("llama", kernels="auto"), "objective.name=simpo").ok().stdout
+    assert "fused kernels" in output and "PASS" in output
 
 
 def verify_with_unsynchronised_gradients():

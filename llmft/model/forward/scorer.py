@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from llmft.microbatch import Microbatch, Scores
+from llmft.microbatch import Microbatch, Predictions
 from llmft.model.forward.attention import PACKED, packed_as
 from llmft.model.forward.fp32_sums import select_rows
 from llmft.model.forward.head import LogitTransform, score_hidden, score_logits
@@ -43,13 +43,13 @@ class Scorer(nn.Module):
         transformer: PreTrainedModel,
         shortcuts: Shortcuts,
         kernels: Kernels,
-        balances_experts: bool = False,
+        router_loss_coef: float = 0.0,
     ) -> None:
         super().__init__()
         self.model = model
         self._inner = (transformer,)  # in a tuple, so that it is not registered a second time
         self.shortcuts, self.kernels = shortcuts, kernels
-        self.balances_experts = balances_experts
+        self.router_loss_coef = router_loss_coef
         self.divide_rows: Callable[[ScoreRows, Tensor, Tensor], Tensor] = lambda score, *rows: score(*rows)
         """Tensor parallelism replaces this to share the head's work."""
 
@@ -57,14 +57,14 @@ class Scorer(nn.Module):
     def transformer(self) -> PreTrainedModel:
         return self._inner[0]
 
-    def forward(self, microbatch: Microbatch) -> Scores:
+    def forward(self, microbatch: Microbatch) -> Predictions:
         inputs: dict[str, Any] = {"input_ids": microbatch.input_ids, "use_cache": False}
         if microbatch.segments is None:
             inputs["attention_mask"] = microbatch.attention_mask
         else:  # with a mask of ones, transformers does not look for boundaries in the positions itself
             inputs |= {"position_ids": microbatch.position_ids, "attention_mask": torch.ones_like(microbatch.input_ids)}
         if hasattr(self.transformer.config, "output_router_logits"):
-            inputs["output_router_logits"] = self.balances_experts
+            inputs["output_router_logits"] = self.router_loss_coef > 0
 
         head, transform = self.transformer.get_output_embeddings(), self.shortcuts.head
         with packed_as(microbatch.segments or (), self.kernels), _diverted(head, transform) as hidden:
@@ -73,12 +73,11 @@ class Scorer(nn.Module):
         rows = select_rows((hidden[0] if transform else outputs.logits).flatten(0, -2), microbatch.predict_at)
         score = partial(score_hidden, head, transform, self.kernels) if transform else score_logits
         log_probs, best = self.divide_rows(score, rows, microbatch.labels).unbind(1)
-        balance = (
-            balance_losses(outputs.router_logits, self.transformer.config, microbatch)
-            if self.balances_experts
-            else None
-        )
-        return Scores(log_probs.clone(), best.detach().long(), balance)
+        router_losses = None
+        if self.router_loss_coef:
+            balance = balance_losses(outputs.router_logits, self.transformer.config, microbatch)
+            router_losses = self.router_loss_coef * balance
+        return Predictions(log_probs.clone(), best.detach().long(), router_losses)
 
 
 @contextmanager

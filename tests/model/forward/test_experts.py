@@ -3,7 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from llmft import load_recipe
-from llmft.builder.trainer import build_trainer
+from llmft.builder.run import build_task
 from llmft.topology import Topology
 from tests.support.reference import LORA, assert_parity, write_recipe
 
@@ -33,10 +33,10 @@ class Operations(TorchDispatchMode):
 
 
 def operations_of_a_step(folder, lora):
-    with build_trainer(load_recipe(write_recipe(folder, lora), ["precision=bf16"]), Topology()) as trainer:
-        batch = next(trainer.batches)
+    with build_task(load_recipe(write_recipe(folder, lora), ["precision=bf16"]), Topology()) as task:
+        batch = next(task.batches)
         with Operations() as seen:
-            trainer.stepper.step(batch, trainer.progress)
+            task.updater.update(batch, task.progress)
     return seen.results
 
 

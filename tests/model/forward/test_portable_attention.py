@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from llmft import load_recipe
-from llmft.builder.trainer import build_trainer
+from llmft.builder.run import build_task
+from llmft.engine.packing import pack
 from llmft.examples import Tokens
 from llmft.microbatch import PackingRules
 from llmft.model.forward import portable_attention
 from llmft.model.forward.portable_attention import Attention, _sdpa
-from llmft.packing import pack
 from llmft.topology import Topology
 from tests.support.reference import write_recipe
 
@@ -102,6 +102,6 @@ def test_what_a_block_keeps_grows_linearly_with_the_length(tiny, family, setting
             scorer(microbatch)
         return sum(storage.nbytes() for storage in storages.values())
 
-    with build_trainer(load_recipe(write_recipe(tiny(family, **settings), None)), Topology()) as trainer:
-        short, long = (kept_bytes(trainer.stepper.passes.scorer, length) for length in (600, 2400))
+    with build_task(load_recipe(write_recipe(tiny(family, **settings), None)), Topology()) as task:
+        short, long = (kept_bytes(task.engine.scorer, length) for length in (600, 2400))
     assert long < 4.1 * short

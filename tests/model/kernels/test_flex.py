@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
+from llmft.engine.packing import pack
 from llmft.examples import Tokens
 from llmft.microbatch import PackingRules
 from llmft.model.forward.portable_attention import written_out
 from llmft.model.kernels import flex
-from llmft.packing import pack
 
 CPU = torch.device("cpu")
 

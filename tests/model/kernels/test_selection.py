@@ -7,7 +7,7 @@ import torch
 from torch.nn import attention as torch_attention
 
 from llmft import load_recipe
-from llmft.builder.trainer import build_trainer
+from llmft.builder.run import build_task
 from llmft.model.kernels import FUSED, Kernel, Kernels, flash, gated_activation, onednn, rms_norm, rope, softmax
 from llmft.model.kernels.trying import try_every_kernel
 from llmft.topology import Topology
@@ -148,7 +148,7 @@ def test_onednns_private_operator_is_a_plain_matmul(transposed):
 )
 def test_a_cpu_fuses_all_but_toy_models_unless_the_recipe_says_portable(tiny, settings, override, fuses):
     recipe = write_recipe(tiny(head_dim=8, **settings))
-    with build_trainer(load_recipe(recipe, [override]), Topology()) as trainer:
-        scorer = trainer.stepper.passes.scorer
+    with build_task(load_recipe(recipe, [override]), Topology()) as task:
+        scorer = task.engine.scorer
     assert (scorer.kernels.enabled >= FUSED) == ("forward" in vars(scorer.transformer.model.norm)) == fuses
     assert not (scorer.kernels.enabled and "portable" in override)

@@ -4,39 +4,39 @@ import pytest
 import torch
 
 from llmft import load_recipe
-from llmft.builder.trainer import build_trainer
+from llmft.builder.run import build_task
 from llmft.model.loading.meta_model import block_list
 from llmft.topology import Topology
 from tests.support.reference import write_recipe
 from tests.support.running import on_ranks
 
 
-def first_step(trainer):
-    return trainer.order.indices(0).tolist()
+def first_step(task):
+    return task.order.indices(0).tolist()
 
 
-def first_adapter(trainer):
-    return next(iter(trainer.stepper.parameters.weights.values())).tolist()
+def first_adapter(task):
+    return next(iter(task.engine.parameters.weights.values())).tolist()
 
 
-def q_proj(trainer):
-    return block_list(trainer.stepper.passes.scorer.transformer)[0].self_attn.q_proj
+def q_proj(task):
+    return block_list(task.engine.scorer.transformer)[0].self_attn.q_proj
 
 
-def saved_for_backward(trainer):
+def saved_for_backward(task):
     sizes = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
-        trainer.stepper.passes.scorer(next(trainer.batches).microbatches[0])
+        task.engine.scorer(next(task.batches).microbatches[0])
     return sum(sizes)
 
 
-def positions_computed(trainer):
-    return sum(microbatch.input_ids.numel() for microbatch in next(trainer.batches).microbatches)
+def positions_computed(task):
+    return sum(microbatch.input_ids.numel() for microbatch in next(task.batches).microbatches)
 
 
 def seen_with(look, *overrides):
-    with build_trainer(load_recipe("recipe.yaml", overrides), Topology()) as trainer:
-        return look(trainer)
+    with build_task(load_recipe("recipe.yaml", overrides), Topology()) as task:
+        return look(task)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def seen_with(look, *overrides):
         ("model.lora.args.use_rslora=true", lambda t: q_proj(t).scaling["default"], 4.0),
         (
             "model.config_overrides.attention_dropout=0.2",
-            lambda t: t.stepper.passes.scorer.model.config.attention_dropout,
+            lambda t: t.engine.scorer.model.config.attention_dropout,
             0.2,
         ),
         (
@@ -58,14 +58,14 @@ def seen_with(look, *overrides):
         ("device_eval_batch_size=7", lambda t: t.evaluator.stream.capacity, 7 * 96),
         ("train_loader.dataset.max_seq_len=40", lambda t: t.order.lengths.max(), 40),
         ("max_duration=1000tok", lambda t: t.total_steps, 5),
-        ("optimizer.betas=[0.5,0.6]", lambda t: t.stepper.optimizer.groups[0].betas, (0.5, 0.6)),
-        ("optimizer.amsgrad=true", lambda t: "max_exp_avg_sq" in t.stepper.optimizer.moments, True),
+        ("optimizer.betas=[0.5,0.6]", lambda t: t.updater.optimizer.groups[0].betas, (0.5, 0.6)),
+        ("optimizer.amsgrad=true", lambda t: "max_exp_avg_sq" in t.updater.optimizer.moments, True),
         (
             "optimizer.param_groups=[{param_str_match: lora_B, lr: 0.5}]",
-            lambda t: [len(g.names) for g in t.stepper.optimizer.groups],
+            lambda t: [len(g.names) for g in t.updater.optimizer.groups],
             [14, 14],
         ),
-        ("scheduler={name: linear_decay_with_warmup, t_max: 2ep}", lambda t: t.stepper.schedule(3), 0.5),
+        ("scheduler={name: linear_decay_with_warmup, t_max: 2ep}", lambda t: t.updater.schedule(3), 0.5),
     ],
 )
 def test_a_key_has_its_value(tiny, override, look, expected):
@@ -89,8 +89,8 @@ def test_a_saving_saves(tiny, override, look):
 def test_the_seed_orders_the_data_and_starts_the_adapters_unless_the_data_has_its_own(tiny):
     write_recipe(tiny(), train_loader={"dataset": {"path": "train.jsonl"}})
 
-    def both(trainer):
-        return first_step(trainer), first_adapter(trainer)
+    def both(task):
+        return first_step(task), first_adapter(task)
 
     default, other = seen_with(both), seen_with(both, "seed=1")
     assert default[0] != other[0] and default[1] != other[1]

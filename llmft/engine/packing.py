@@ -1,4 +1,4 @@
-"""Lays examples out as one microbatch: a packed row in which shared prefixes stand once, or padded rows."""
+"""Packs examples into one microbatch: a packed row in which shared prefixes stand once, or padded rows."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from llmft.examples import Example, Tokens
+from llmft.examples import Sequences, Tokens
 from llmft.microbatch import Microbatch, PackingRules, Segment
 
 SHORTEST_SHARED = 8  # a shorter run saves less than its own attention call costs
@@ -33,7 +33,7 @@ def common_prefix(first: Ids, second: Ids) -> int:
     return int(differs.argmax()) if differs.any() else shorter
 
 
-def computed_tokens(examples: Iterable[Example], rules: PackingRules) -> int:
+def computed_tokens(examples: Iterable[Sequences], rules: PackingRules) -> int:
     """The positions that a microbatch of these examples runs through the model, before rounding up."""
     inputs = [_input_of(sequence, rules) for example in examples for sequence in example]
     if not rules.packed:
@@ -42,7 +42,10 @@ def computed_tokens(examples: Iterable[Example], rules: PackingRules) -> int:
 
 
 def pack(
-    examples: Sequence[Example], indices: Iterable[int], rules: PackingRules, at_least: tuple[int, int] = (1, 1)
+    examples: Sequence[Sequences],
+    places_in_step: Iterable[int],
+    rules: PackingRules,
+    at_least: tuple[int, int] = (1, 1),
 ) -> Microbatch:
     """`at_least` is the smallest (rows, length). With no examples, the microbatch is all padding and has no weight."""
     sequences = [sequence for example in examples for sequence in example]
@@ -66,7 +69,7 @@ def pack(
 
     segments, attention_mask = None, None
     if rules.packed:
-        padding = [Segment(width - used)] * (width > used)
+        padding = [Segment(width - used)] if width > used else []
         segments = (*(Segment(node.stop - node.start, node.ancestors) for node in nodes), *padding)
     else:
         is_real = (sequence_at >= 0).reshape(rows, width)
@@ -79,7 +82,7 @@ def pack(
         segments=segments,
         sequences=len(sequences),
         sequence_at=torch.from_numpy(sequence_at),
-        examples=torch.tensor(list(indices), dtype=torch.int64),
+        examples=tuple(places_in_step),
         **_predictions(sequences, places),
     )
 
@@ -92,12 +95,18 @@ def _input_of(sequence: Tokens, rules: PackingRules) -> Ids:
 
 
 def _prefix_tree(inputs: list[Ids], shares: bool) -> list[_Node]:
-    """Parents come before their children."""
+    """Each node is followed directly by its descendants.
+
+    If each letter is a run of 8 tokens, the inputs `abc`, `abd` and `e` give four nodes: `ab` for inputs 0 and 1, then
+    `c` and `d`, each with `ab` as its ancestor, and then `e`. That is 5 runs to compute instead of 7.
+    """
     if not shares or not inputs:
         return [_Node([index], 0, len(tokens), ()) for index, tokens in enumerate(inputs)]
     order = sorted(range(len(inputs)), key=lambda index: inputs[index].tobytes())
     common = [common_prefix(inputs[left], inputs[right]) for left, right in pairwise(order)]
     nodes: list[_Node] = []
+    # Sorted, the inputs that share a prefix are neighbours. Each entry is a range of them, with the tokens that
+    # their ancestors already cover, and those ancestors.
     pending: list[tuple[int, int, int, tuple[int, ...]]] = [(0, len(order), 0, ())]
     while pending:
         first, end, depth, ancestors = pending.pop()
@@ -114,6 +123,7 @@ def _prefix_tree(inputs: list[Ids], shares: bool) -> list[_Node]:
 
 def _predictions(sequences: list[Tokens], places: list[NDArray[np.int64]]) -> dict[str, torch.Tensor]:
     """A target that several sequences share, with all that leads up to it, is predicted once."""
+    # A prediction is a place in the row and the token that follows it, here as the two halves of one integer.
     targets = [np.flatnonzero(sequence.is_target) for sequence in sequences]
     keys = [
         place[at - 1] << 32 | sequence.ids[at] for sequence, place, at in zip(sequences, places, targets, strict=True)

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import cache
 from itertools import count, pairwise
 
-from llmft.examples import Example
+from llmft.engine.packing import SHORTEST_SHARED, common_prefix, computed_tokens
+from llmft.examples import Sequences
 from llmft.microbatch import PackingRules
-from llmft.packing import SHORTEST_SHARED, common_prefix, computed_tokens
 
 _PASS_OVERHEAD = 256  # what a pass costs however short it is, in tokens
 
@@ -17,16 +17,18 @@ Bin = list[int]
 """The places, in the step, of one microbatch's examples."""
 
 
-def deal(examples: Sequence[Example], ranks: int, capacity: int, rules: PackingRules) -> list[list[Bin]]:
+def deal(examples: Sequence[Sequences], ranks: int, capacity: int, rules: PackingRules) -> list[list[Bin]]:
     """For each rank, equally many microbatches of at most `capacity` computed tokens. Some may be empty.
 
     One example is never split, so a preference pair that is over the capacity gets a microbatch to itself.
+    Examples of 50, 40, 30, 20, 10 and 10 tokens, for 2 ranks and a capacity of 100, are dealt as `[[[1, 2, 5]], [[0, 3,
+    4]]]`: one microbatch of 80 tokens each.
     """
     sizes = [computed_tokens([example], rules) for example in examples]
     if rules.same_shapes and not rules.packed:  # every microbatch gets the most rows, at the longest length
         most = max(capacity // max(sizes), 1)
         rules = replace(rules, most_examples=min(most, rules.most_examples or most))
-    line = _Line(examples, sizes, rules)
+    lineup = _Lineup(examples, sizes, rules)
 
     def cost(places: Bin) -> int:
         return computed_tokens((examples[place] for place in places), rules)
@@ -39,14 +41,14 @@ def deal(examples: Sequence[Example], ranks: int, capacity: int, rules: PackingR
     def best_split(rounds: int) -> list[tuple[int, Bin]] | None:
         """Into `rounds` microbatches a rank, each with its tokens, largest first. None if they would not fit."""
         fitting = []
-        for bins in (line.cut_into(rounds * ranks), _longest_first(sizes, rounds * ranks)):
+        for bins in (lineup.cut_into(rounds * ranks), _longest_first(sizes, rounds * ranks)):
             by_cost = sorted(((cost(places), places) for places in bins), reverse=True)
             if len(bins) <= rounds * ranks and all(fits(places, tokens) for tokens, places in by_cost):
                 fitting.append(by_cost)
         # Ranks wait for each other in every round under FSDP, so a round takes as long as its largest.
         return min(fitting, key=lambda split: (sum(t for t, _ in split[::ranks]), [h for _, h in split]), default=None)
 
-    needed = len(line.cut(capacity))
+    needed = len(lineup.cut(capacity))
     at_least = math.ceil(computed_tokens(examples, rules) / capacity) if rules.packed else needed
     fewest = max(math.ceil(min(at_least, needed) / ranks), rules.fewest_microbatches)
     split_in = cache(best_split)
@@ -92,10 +94,10 @@ def _longest_first(sizes: list[int], bins: int) -> list[Bin]:
     return [places for _, _, places in heap]
 
 
-class _Line:
+class _Lineup:
     """The examples in an order in which neighbours go well together: by prefix when packed, by length when padded."""
 
-    def __init__(self, examples: Sequence[Example], sizes: list[int], rules: PackingRules) -> None:
+    def __init__(self, examples: Sequence[Sequences], sizes: list[int], rules: PackingRules) -> None:
         self._sizes, self._rules = sizes, rules
         self._saving = dict.fromkeys(range(len(examples)), 0)
         if rules.packed and rules.shares_prefixes:

@@ -8,21 +8,46 @@ from typing import Any
 from llmft import storage
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.errors import StorageError
+from llmft.training.hooks import loss_plot
+from llmft.training.task import EvalResults, Hook, Metrics, Task
 
 NAME = "metrics.jsonl"
-Line = dict[str, Any]
 
 
-class MetricsFile:
-    def __init__(self, folder: RunFolder, start_step: int) -> None:
+def evaluation_lines(step: int, results: EvalResults) -> list[Metrics]:
+    """One for each eval set. The set without a label of its own has no `eval_label`."""
+    return [
+        {"step": step}
+        | ({} if label == "eval" else {"eval_label": label})
+        | {f"eval_{name}": value for name, value in metrics.items()}
+        for label, metrics in results.items()
+    ]
+
+
+class MetricsFile(Hook):
+    def __init__(self, folder: RunFolder, start_step: int, plot_title: str) -> None:
         """Lines after `start_step` belong to steps that are about to be done again."""
-        self._folder = folder
+        self._folder, self._plot_title = folder, plot_title
         self.lines = [
             line for line in _parse(folder.read_file(NAME) or b"") if line["step"] <= start_step and start_step
         ]
         self._write(len(self.lines))
 
-    def add(self, line: Line) -> None:
+    def after_step(self, task: Task, metrics: Metrics) -> None:
+        self._add(metrics)
+
+    def after_evaluation(self, task: Task, results: EvalResults) -> None:
+        for line in evaluation_lines(task.progress.step, results):
+            self._add(line)
+
+    def after_training(self, task: Task) -> None:
+        self.plot()
+
+    def plot(self) -> None:
+        if self.lines:
+            self._folder.write_file("loss.png", loss_plot.draw(self.lines, self._plot_title))
+
+    def _add(self, line: Metrics) -> None:
         self.lines.append({key: None if _is_not_finite(value) else value for key, value in line.items()})
         if self._folder.is_local:
             path = storage.join(self._folder.path, NAME)
@@ -32,8 +57,8 @@ class MetricsFile:
             except OSError as error:
                 raise StorageError(f"cannot write {path}: {error.strerror}.") from None
 
-    def snapshot(self) -> Callable[[], None]:
-        """A function that makes the lines so far durable. It may be called later, from another thread."""
+    def before_save(self, task: Task) -> Callable[[], None]:
+        """The lines so far become durable before the checkpoint does, so a resume finds all of its steps' lines."""
         if self._folder.is_local:
             return lambda: storage.sync(storage.join(self._folder.path, NAME))
         count = len(self.lines)
@@ -47,11 +72,11 @@ def _is_not_finite(value: Any) -> bool:
     return isinstance(value, float) and not math.isfinite(value)
 
 
-def _encode(lines: list[Line]) -> bytes:
+def _encode(lines: list[Metrics]) -> bytes:
     return "".join(json.dumps(line) + "\n" for line in lines).encode()
 
 
-def _parse(data: bytes) -> list[Line]:
+def _parse(data: bytes) -> list[Metrics]:
     lines = []
     for text in data.splitlines():
         try:

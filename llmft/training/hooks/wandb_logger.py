@@ -6,8 +6,9 @@ from typing import Any
 from llmft import console, storage
 from llmft.checkpoint.state import RunIdentity
 from llmft.config.monitoring import Wandb
-from llmft.config.recipe import Recipe
 from llmft.errors import RecipeError
+from llmft.training.hooks.metrics_file import evaluation_lines
+from llmft.training.task import EvalResults, Hook, Metrics, Task
 
 
 def check_login(settings: Wandb | None) -> None:
@@ -26,21 +27,21 @@ def check_login(settings: Wandb | None) -> None:
         )
 
 
-class WandbLogger:
-    def __init__(self, settings: Wandb, recipe: Recipe, identity: RunIdentity) -> None:
+class WandbLogger(Hook):
+    def __init__(self, settings: Wandb, identity: RunIdentity, recipe_keys: dict[str, Any], save_folder: str) -> None:
         import wandb
 
-        is_local = not storage.is_remote(recipe.save_folder) and "WANDB_DIR" not in os.environ
+        is_local = not storage.is_remote(save_folder) and "WANDB_DIR" not in os.environ
         arguments: dict[str, Any] = {
             "project": settings.project or os.environ.get("WANDB_PROJECT", "llmft"),
             "entity": settings.entity,
             "group": settings.group,
-            "name": settings.name or recipe.run_name,
+            "name": settings.name or identity.run_name,
             "tags": settings.tags or None,
             "id": identity.run_id,
             "resume": "allow",
-            "config": recipe.written,
-            "dir": recipe.save_folder if is_local else None,
+            "config": recipe_keys,
+            "dir": save_folder if is_local else None,
             "settings": {"console": "off", "quiet": True},
         }
         self._run: Any = None
@@ -53,17 +54,29 @@ class WandbLogger:
         except Exception as error:
             self._give_up(error)
 
-    def log(self, line: dict[str, Any]) -> None:
+    def after_step(self, task: Task, metrics: Metrics) -> None:
+        self._log(dict(metrics))
+
+    def after_evaluation(self, task: Task, results: EvalResults) -> None:
+        for line in evaluation_lines(task.progress.step, results):
+            prefix = f"{line['eval_label']}/" if "eval_label" in line else ""
+            self._log({name if name == "step" else prefix + name: value for name, value in line.items()})
+
+    def after_samples(self, task: Task, samples: list[tuple[str, str]]) -> None:
+        answers = {f"samples/{index}": answer for index, (_, answer) in enumerate(samples)}
+        self._log({"step": task.progress.step, **answers})
+
+    def _log(self, line: Metrics) -> None:
         try:
             if self._run:
                 self._run.log(line)
         except Exception as error:
             self._give_up(error)
 
-    def close(self, exit_code: int) -> None:
+    def close(self, has_failed: bool) -> None:
         try:
             if self._run:
-                self._run.finish(exit_code=exit_code)
+                self._run.finish(exit_code=int(has_failed))
         except Exception as error:
             self._give_up(error)
 

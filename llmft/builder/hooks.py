@@ -1,0 +1,48 @@
+"""The hooks that a recipe asks for, in the order in which they run after a step."""
+
+from llmft.checkpoint.run_folder import RunFolder
+from llmft.config.recipe import Recipe
+from llmft.data.tokenizer import HfTokenizer
+from llmft.export.exporting import export_hf
+from llmft.training.hooks.best import BestCheckpoint
+from llmft.training.hooks.closing_words import ClosingWords
+from llmft.training.hooks.display import Display
+from llmft.training.hooks.early_stopping import EarlyStopping
+from llmft.training.hooks.evaluation import Evaluation
+from llmft.training.hooks.exporting import Exporting
+from llmft.training.hooks.metrics_file import MetricsFile
+from llmft.training.hooks.monitors import Monitors
+from llmft.training.hooks.samples import Samples
+from llmft.training.hooks.saving import Saving
+from llmft.training.hooks.wandb_logger import WandbLogger
+from llmft.training.task import Hook, Task
+
+
+def make_hooks(
+    recipe: Recipe, task: Task, folder: RunFolder, tokenizer: HfTokenizer, continues_folder: bool
+) -> list[Hook]:
+    callbacks, start_step = recipe.callbacks, task.progress.step
+    hooks: list[Hook] = [ClosingWords(folder.path, recipe.run_name, start_step)]
+
+    # Hooks that add to a step's metrics go here, before the loggers.
+    hooks.append(Monitors(callbacks))
+
+    metrics_file = None
+    if task.engine.topology.is_first:
+        hooks.append(metrics_file := MetricsFile(folder, start_step if continues_folder else 0, recipe.run_name))
+        if recipe.loggers.wandb:
+            identity = task.checkpoints.identity
+            hooks.append(WandbLogger(recipe.loggers.wandb, identity, recipe.written, recipe.save_folder))
+        hooks.append(Display(recipe.progress_bar, recipe.log_to_console, recipe.console_log_interval))
+
+    # Whether the run ends with this step depends on its evaluation, so that comes before all else that may be due.
+    most_examples = recipe.eval_subset_num_batches * recipe.global_train_batch_size
+    hooks.append(Evaluation(recipe.eval_interval, recipe.eval_first, most_examples if most_examples > 0 else None))
+    hooks.append(EarlyStopping(callbacks.early_stopper))
+    if sampling := callbacks.generate_callback:
+        interval, longest = sampling.interval or recipe.eval_interval, recipe.seq_len_of(recipe.train_loader)
+        hooks.append(Samples(sampling, interval, longest, tokenizer, task))
+    hooks += [BestCheckpoint(recipe.save_best), Saving(recipe.save_interval)]
+    if callbacks.hf_checkpointer:
+        hooks.append(Exporting(callbacks.hf_checkpointer, export_hf, metrics_file))
+    return hooks

@@ -1,0 +1,83 @@
+"""Tries each shortcut, and the layout, on a tiny copy of the model against that copy's own forward."""
+
+from dataclasses import replace
+
+import torch
+from transformers import PreTrainedConfig
+
+from llmft import device as devices
+from llmft.builder.parallelizing import parallelize, split_layers, unsplit_engine
+from llmft.builder.stages import place_stages
+from llmft.errors import LayoutError
+from llmft.microbatch import PackingRules
+from llmft.model.forward.attention import PACKED
+from llmft.model.forward.scorer import Shortcuts
+from llmft.model.probing.head_transform import measure_head
+from llmft.model.probing.tiny_model import TinyModel, quietly
+from llmft.parallel import pipeline, tensor
+from llmft.topology import Topology
+
+
+def prove_shortcuts(config: PreTrainedConfig, tiny: TinyModel | None) -> tuple[Shortcuts, list[str]]:
+    """The shortcuts that hold, and a notice for each one that does not."""
+    kind = config.model_type
+    if tiny is None:
+        notice = f"no shortcut could be tried on this {kind} model: it runs padded, with full logits"
+        return Shortcuts("eager"), [notice]
+    # The head's scale may depend on the sizes that shrinking changes, so the real model's is measured too.
+    head = measure_head(config, tiny)
+    tiny_head = measure_head(tiny.config, tiny) if head else None
+    found = Shortcuts(PACKED, tiny_head, replaces_layers=True)
+    if not _matches(tiny, found):  # add them one by one
+        found = Shortcuts(next((name for name in (PACKED, "sdpa") if _matches(tiny, Shortcuts(name))), "eager"))
+        if tiny_head and _matches(tiny, replace(found, head=tiny_head)):
+            found = replace(found, head=tiny_head)
+        if _matches(tiny, replace(found, replaces_layers=True)):
+            found = replace(found, replaces_layers=True)
+    notices = []
+    if not found.packs:
+        notices.append(f"this {kind} model cannot keep packed examples apart, so it runs on padded rows")
+    if not found.head:
+        notices.append(f"this {kind} model's output head cannot run in chunks, so its full logits take memory")
+    if not found.replaces_layers:
+        notices.append(f"this {kind} model's layers run as transformers has them, without fused kernels")
+    return replace(found, head=head if found.head else None), notices
+
+
+def _matches(tiny: TinyModel, shortcuts: Shortcuts) -> bool:
+    rules = PackingRules(packed=shortcuts.packs, length_multiple=8)
+    try:
+        with quietly():
+            engine = unsplit_engine(tiny.scorer(shortcuts), rules, torch.device("cpu"))
+            return tiny.matches(engine.score([tiny.example]))
+    except Exception:  # the model's code does not take this path
+        return False
+
+
+def prove_layout(
+    tiny: TinyModel | None, shortcuts: Shortcuts, head_cost: float, sequence_parallel: bool, topology: Topology
+) -> None:
+    """Tensor and pipeline parallelism reach into the model, so its tiny copy runs under them first. Collective."""
+    degrees = topology.degrees
+    keys = [key for key, degree in ((tensor.KEY, degrees.tensor), (pipeline.KEY, degrees.pipeline)) if degree > 1]
+    if not keys:
+        return
+    refusal = f"{' and '.join(keys)}: only 1 works for this model, since a tiny copy of it"
+    if tiny is None:
+        raise LayoutError(f"{refusal} could not be made to try the layout on. Use fsdp_config instead.")
+    rules = PackingRules(packed=shortcuts.packs, length_multiple=8 * degrees.tensor)
+    try:
+        with quietly(), devices.exact_fp32():
+            own_shortcuts = replace(shortcuts, head=measure_head(tiny.config, tiny) if shortcuts.head else None)
+            scorer = tiny.scorer(own_shortcuts).to(topology.device)
+            splits = split_layers(scorer, topology.tensor_mesh, sequence_parallel)
+            placement = place_stages(scorer, degrees, head_cost, sequence_parallel)
+            engine = parallelize(scorer, splits, placement, rules, topology, tiny.blocks_return_tuples)
+            scores = engine.score([tiny.example])
+    except (RuntimeError, TypeError, ValueError, AttributeError, IndexError, KeyError) as error:
+        if isinstance(error, torch.distributed.DistError) or devices.is_out_of_memory(error):  # not the model's fault
+            raise
+        problem = str(error).partition("\n")[0]
+        raise LayoutError(f"{refusal} fails when split ({problem:.150}). Use fsdp_config instead.") from error
+    if not tiny.matches(scores):
+        raise LayoutError(f"{refusal} gives other results when split. Use fsdp_config instead.")

@@ -1,0 +1,81 @@
+"""Runs a stage's microbatches on torch's 1F1B schedule. `parallel/pipeline.py` cuts the model into stages."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+from llmft.engine.runner import Consume, LossOf, Runner
+from llmft.microbatch import Microbatch
+from llmft.parallel.fsdp import FsdpUnits
+from llmft.parallel.pipeline import StageInput
+from llmft.placement import Placement
+from llmft.topology import Topology
+
+
+class PipelineRunner(Runner):
+    def __init__(
+        self, scorer: nn.Module, topology: Topology, placement: Placement, units: FsdpUnits, stage_input: StageInput
+    ) -> None:
+        super().__init__(scorer, topology, placement.dtype, units)
+        self._input, self._hidden_size, self._hidden_dtype = stage_input, placement.hidden_size, placement.hidden_dtype
+        self._index, self._stages = topology.index("pipeline"), topology.degrees.pipeline
+        self._is_first, self._is_last = self._index == 0, self._index == self._stages - 1
+
+    def _train(self, microbatches: Sequence[Microbatch], loss_of: LossOf, seeds: Sequence[int]) -> None:
+        remaining = iter(enumerate(microbatches))
+
+        def forward(received: Tensor) -> Tensor:
+            index, microbatch = next(remaining)
+            output = self._through_stage(received, microbatch, loss_of, seeds[index])
+            output = output.reshape(1) if self._is_last else output
+            output = output if output.requires_grad else output.requires_grad_()  # a stage with nothing to train
+            output.register_hook(lambda _: self.units.before_backward(is_last=index == len(microbatches) - 1))
+            return output
+
+        # The shapes are fixed for a schedule but change from step to step, and a schedule is cheap to make.
+        hidden = self._empty_hidden(microbatches[0], "meta").requires_grad_()
+        stage = PipelineStage(
+            _Calling(forward),
+            self._index,
+            self._stages,
+            self.topology.device,
+            input_args=torch.empty(1, device="meta") if self._is_first else hidden,
+            output_args=torch.empty(1, device="meta", requires_grad=True) if self._is_last else hidden,
+            group=self.topology.group("pipeline"),
+        )
+        schedule = Schedule1F1B(stage, len(microbatches), loss_fn=lambda loss, _: loss.sum(), scale_grads=False)
+        # The schedule wants an input and a target to cut into microbatches, but `forward` has its own.
+        unused = torch.zeros(len(microbatches), device=self.topology.device)
+        inputs = [unused] if self._is_first else []
+        schedule.step(*inputs, target=unused if self._is_last else None, return_outputs=False)
+
+    def _infer(self, microbatches: Sequence[Microbatch], consume: Consume) -> None:
+        group = self.topology.group("pipeline")
+        for microbatch in microbatches:
+            hidden = self._empty_hidden(microbatch, self.topology.device)
+            if not self._is_first:
+                torch.distributed.recv(hidden, group=group, group_src=self._index - 1)
+            output = self._through_stage(hidden, microbatch, consume, None)
+            if not self._is_last:
+                torch.distributed.send(output, group=group, group_dst=self._index + 1)
+
+    def _through_stage(self, received: Tensor, microbatch: Microbatch, finish: Consume, seed: int | None) -> Any:
+        """The hidden states for the next stage or, on the last, what `finish` makes of the predictions."""
+        self._input.hidden = received
+        microbatch, output = self._forward(microbatch, seed)
+        self._input.hidden = None
+        return finish(microbatch, output) if self._is_last else output.to(self._hidden_dtype).contiguous()
+
+    def _empty_hidden(self, microbatch: Microbatch, device: torch.device | str) -> Tensor:
+        return torch.empty(*microbatch.input_ids.shape, self._hidden_size, dtype=self._hidden_dtype, device=device)
+
+
+class _Calling(nn.Module):
+    """Keeps the FSDP units out of the schedule's sight; it would hold every block gathered for the whole step."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.forward = function

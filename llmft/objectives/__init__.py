@@ -1,0 +1,8 @@
+"""What training minimises. Each objective is one file, which holds its recipe keys, its kind of row and its loss."""
+
+from llmft.objectives.base import Objective
+from llmft.objectives.dpo import Dpo
+from llmft.objectives.sft import Sft
+
+OBJECTIVES: tuple[type[Objective], ...] = (Sft, Dpo)
+"""The first is the default."""

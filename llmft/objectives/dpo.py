@@ -1,0 +1,48 @@
+"""Direct preference optimisation (Rafailov et al., 2023). The reference is the policy at step 0."""
+
+from typing import TYPE_CHECKING, Literal, Self
+
+from pydantic import model_validator
+
+from llmft.config.section import Fraction, NonNegative, Positive
+from llmft.objectives.base import Objective, RowKind, log_sigmoid
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from llmft.scores import Scores
+
+_ONLY_ROUNDING = 1e-4
+
+
+class Dpo(Objective):
+    name: Literal["dpo"] = "dpo"
+    """Direct preference optimisation."""
+    beta: Positive = 0.1
+    """How strongly the policy is held to its reference."""
+    label_smoothing: Fraction = 0.0
+    """The assumed share of wrongly ordered pairs, below 0.5."""
+    sft_weight: NonNegative = 0.0
+    """The weight of an added SFT loss on the chosen answers."""
+
+    rows = RowKind.PAIR
+    train_metrics = eval_metrics = ("loss", "reward_accuracy", "reward_margin")
+    uses_reference = True
+    uses_dropout = False  # the reference has none, so the policy would differ from it before any update
+
+    @model_validator(mode="after")
+    def _keeps_the_preferences(self) -> Self:
+        if self.label_smoothing >= 0.5:
+            raise ValueError("label_smoothing of 0.5 or more would erase or reverse the preferences")
+        return self
+
+    def sums(self, scores: "Scores") -> dict[str, "Tensor"]:
+        policy = scores.sequence_log_probs
+        chosen, rejected = (policy - scores.value("reference")).unbind(1)
+        margins = self.beta * (chosen - rejected)
+        losses = -log_sigmoid(margins).lerp(log_sigmoid(-margins), self.label_smoothing)
+        if self.sft_weight:
+            losses = losses - self.sft_weight * policy[:, 0] / scores.target_counts[:, 0]
+        # Margins that are only rounding count as half right, so that step 1 reads 0.5 on every layout.
+        is_right = (margins > 0).double().masked_fill(margins.abs() < _ONLY_ROUNDING, 0.5)
+        return {"loss": losses.sum(), "reward_accuracy": is_right.sum(), "reward_margin": margins.sum()}

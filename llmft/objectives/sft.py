@@ -1,0 +1,30 @@
+"""Supervised fine-tuning: the cross-entropy of the target tokens, as a mean over all of a step's."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
+
+from llmft.objectives.base import Objective
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from llmft.examples import Example
+    from llmft.scores import Scores
+
+
+class Sft(Objective):
+    name: Literal["sft"] = "sft"
+    """Supervised fine-tuning."""
+
+    eval_metrics = ("loss", "token_accuracy")
+    uses_router_losses = True
+
+    def weight(self, examples: "Sequence[Example]") -> int:
+        return sum(example.target_count for example in examples)
+
+    def sums(self, scores: "Scores") -> dict[str, "Tensor"]:
+        if scores.likeliest is not None:  # an evaluation, which sums many microbatches' worth at once
+            is_right = scores.likeliest == scores.labels
+            return {"loss": -scores.log_probs.double().sum(), "token_accuracy": is_right.sum()}
+        loss = -scores.log_probs.sum()
+        return {"loss": loss if scores.router_losses is None else loss + scores.router_losses.sum()}

@@ -1,0 +1,23 @@
+"""Notes the lowest eval loss and, with `save_best`, saves the step that reached it."""
+
+from dataclasses import dataclass
+
+from llmft.training.task import EvalResults, Hook, Metrics, Task
+
+
+@dataclass
+class BestCheckpoint(Hook):
+    """Its state is the `best_` fields of the task's progress. The checkpoint of `best_step` is never removed."""
+
+    saves: bool
+
+    def after_evaluation(self, task: Task, results: EvalResults) -> None:
+        loss, progress = next(iter(results.values()))["loss"], task.progress
+        if progress.best_eval_loss is None or loss < progress.best_eval_loss:
+            task.record(best_eval_loss=loss)
+            if self.saves and progress.step:
+                task.record(best_step=progress.step, best_epoch=progress.epoch)
+
+    def after_step(self, task: Task, metrics: Metrics) -> None:
+        if self.saves and task.progress.best_step == task.progress.step:
+            task.save()

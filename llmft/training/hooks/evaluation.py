@@ -1,0 +1,43 @@
+"""The objective over each eval set, with every example counted once on any layout."""
+
+from dataclasses import dataclass
+
+from llmft.config.durations import Duration
+from llmft.training.example_source import ExampleSource
+from llmft.training.task import Hook, Metrics, Task
+
+_EXAMPLES_AT_ONCE = 2048  # bounds the memory for a large eval set, and is the same on every layout
+
+
+@dataclass
+class Evaluation(Hook):
+    interval: Duration
+    also_first: bool
+    most_examples: int | None
+
+    def before_training(self, task: Task) -> None:
+        if self.also_first and task.progress.step == 0:
+            self._evaluate(task)
+
+    def after_step(self, task: Task, metrics: Metrics) -> None:
+        if task.is_due(self.interval):
+            if task.stop_signal:  # the evaluation may outlast a scheduler's grace period
+                task.save()
+            self._evaluate(task)
+
+    def _evaluate(self, task: Task) -> None:
+        results = {label: self.metrics_of(task, source) for label, source in task.eval_sources.items()}
+        if results:
+            task.record(eval_loss=next(iter(results.values()))["loss"])
+            for hook in task.hooks:
+                hook.after_evaluation(task, results)
+
+    def metrics_of(self, task: Task, source: ExampleSource) -> dict[str, float]:
+        objective, indices = task.objective, range(len(source))[: self.most_examples]
+        totals, weight = dict.fromkeys(objective.eval_metrics, 0.0), 0
+        for start in range(0, len(indices), _EXAMPLES_AT_ONCE):
+            examples = objective.annotated(source.take(indices[start : start + _EXAMPLES_AT_ONCE]), task.engine)
+            sums = objective.sums(task.engine.score(examples))
+            totals = {name: total + sums[name].item() for name, total in totals.items()}
+            weight += objective.weight(examples)
+        return {name: total / weight for name, total in totals.items()} | {"examples": len(indices)}

@@ -1,0 +1,155 @@
+"""A task is one thing that is being trained, with all that belongs to it. Its hooks do whatever is not a step."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from llmft.checkpoint.state import Progress
+from llmft.config.durations import Duration
+from llmft.data.order import StepOrder
+from llmft.engine import Batch, Engine
+from llmft.objectives.base import Objective
+from llmft.training.checkpoints import Checkpoints
+from llmft.training.example_source import ExampleSource
+from llmft.training.updater import Updater
+
+Metrics = dict[str, Any]
+EvalResults = dict[str, dict[str, float]]
+"""Each eval set's metrics, by its label. The first set decides what is best."""
+
+_COUNTERS = {"ba": "step", "ep": "epoch", "sp": "examples", "tok": "tokens"}
+
+
+class Hook:
+    """Override what you need. A hook that asks the engine for anything must do so on every rank, at the same time."""
+
+    def before_training(self, task: "Task") -> None:
+        """Also after a resume."""
+
+    def after_step(self, task: "Task", metrics: Metrics) -> None:
+        """`metrics` is the step's line of `metrics.jsonl`. What a hook adds to it is seen by the hooks after it."""
+
+    def after_evaluation(self, task: "Task", results: EvalResults) -> None:
+        pass
+
+    def after_samples(self, task: "Task", samples: list[tuple[str, str]]) -> None:
+        """Each prompt and its answer."""
+
+    def reason_to_stop(self, task: "Task") -> str | None:
+        """Why the task should end early, for the user to read, or None. It must be the same on every rank."""
+        return None
+
+    def state(self) -> dict[str, Tensor]:
+        """Tensors to save with each checkpoint, from the first rank. A resume overwrites them in place."""
+        return {}
+
+    def before_save(self, task: "Task") -> Callable[[], None] | None:
+        """May return work that must be done before the checkpoint counts as whole. Another thread will do it."""
+        return None
+
+    def after_training(self, task: "Task") -> None:
+        """At the end, or on a signal. The hooks run in reverse order."""
+
+    def close(self, has_failed: bool) -> None:
+        """Always, and last. Release what the hook holds, and ask nothing of the other ranks."""
+
+
+@dataclass
+class Task:
+    engine: Engine
+    objective: Objective
+    source: ExampleSource
+    eval_sources: dict[str, ExampleSource]
+    """By label."""
+    order: StepOrder
+    total_steps: int
+    updater: Updater
+    checkpoints: Checkpoints
+    progress: Progress
+    hooks: list[Hook] = field(default_factory=list)
+    stop_signal: int = 0
+    """The signal that some rank had received by the last step. All ranks learn of it at the same step."""
+
+    def __post_init__(self) -> None:
+        self._before_step = self.progress
+
+    @cached_property
+    def batches(self) -> Iterator[Batch]:
+        steps = range(self.progress.step, self.total_steps)
+        return self.engine.batches(self.source.take(self.order.indices(step)) for step in steps)
+
+    @property
+    def reason_to_stop(self) -> str | None:
+        return next(filter(None, (hook.reason_to_stop(self) for hook in self.hooks)), None)
+
+    @property
+    def is_done(self) -> bool:
+        return self.progress.step >= self.total_steps or self.reason_to_stop is not None
+
+    @property
+    def is_interrupted(self) -> bool:
+        return bool(self.stop_signal) and not self.is_done
+
+    def step(self) -> Metrics:
+        before = self._before_step = self.progress
+        started, batch = time.perf_counter(), next(self.batches)
+        examples = self.objective.annotated(batch.examples, self.engine)
+        update = self.updater.update(replace(batch, examples=examples), before)
+        tokens, position = sum(example.token_count for example in examples), self.order.position(before.step + 1)
+        self.stop_signal = update.stop_signal
+        self.record(
+            step=before.step + 1,
+            epoch=position.epoch,
+            offset=position.offset,
+            examples=before.examples + len(examples),
+            tokens=before.tokens + tokens,
+            loss=update.metrics["loss"],
+            loss_scale=update.loss_scale,
+            steps_at_loss_scale=update.steps_at_loss_scale,
+        )
+        return {
+            "step": self.progress.step,
+            **update.metrics,
+            "examples": len(examples),
+            "tokens": tokens,
+            "target_tokens": sum(example.target_count for example in examples),
+            "step_seconds": time.perf_counter() - started,
+        }
+
+    def is_due(self, interval: Duration) -> bool:
+        """Whether the last step crossed a multiple of the interval, or ended the run. An interval of 0 never is."""
+        if not interval.amount:
+            return False
+        if interval.unit == "dur":
+            counter, every = "step", float(math.ceil(interval.amount * self.total_steps))
+        else:
+            counter, every = _COUNTERS[interval.unit], interval.amount
+        before, now = getattr(self._before_step, counter), getattr(self.progress, counter)
+        return self.is_done or before // every != now // every
+
+    def record(self, **changes: object) -> None:
+        """Change fields of `progress`, which every checkpoint holds."""
+        self.progress = self.progress.model_copy(update=changes)
+
+    def save(self) -> None:
+        """Returns once the state is copied; the writing goes on in the background. A step is saved only once."""
+        pending = [work for hook in self.hooks if (work := hook.before_save(self))]
+
+        def before_manifest() -> None:
+            for work in pending:
+                work()
+
+        self.checkpoints.save(self.progress, self.saved_tensors(), before_manifest)
+
+    def saved_tensors(self) -> dict[str, Tensor]:
+        """What a checkpoint holds besides the weights and the optimizer's state, by its name there."""
+        sources = (self.source, *self.eval_sources.values())
+        tensors = {f"objective/{own.name}": own.reference for own in sources if own.reference is not None}
+        for hook in self.hooks:
+            tensors |= {f"hooks/{type(hook).__name__}/{name}": tensor for name, tensor in hook.state().items()}
+        return tensors
