@@ -2,6 +2,9 @@
 
 It is step 2 of `format_v1/recipe.yaml` on two FSDP ranks, with the base's recorded folder changed to one that does not
 exist. `expected.json` has the losses of that unbroken run, and logits from stock PEFT with the saved weights.
+
+Beside it are three more recipes, each with its run's checkpoint of step 2 and the metrics of the whole run. `full` ran
+on two FSDP ranks, and the others on one process.
 """
 
 import fcntl
@@ -27,6 +30,23 @@ def test_it_resumes():
     shutil.copytree(PROJECT, ".", dirs_exist_ok=True)
     assert "Resuming from run/ep0-ba2" in llmft("train", "recipe.yaml").ok().stdout
     assert [line["loss"] for line in read_metrics("run")] == pytest.approx(EXPECTED["losses"], rel=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "ranks"),
+    [
+        ("early-stopping", ["fsdp_config={}"], 2),
+        ("dpo", ["fsdp_config={}"], 3),
+        ("full", [], 3),
+    ],
+)
+def test_other_kinds_of_run_resume_on_another_layout(name, overrides, ranks):
+    shutil.copytree(PROJECT, ".", dirs_exist_ok=True)
+    unbroken = {key: [line[key] for line in read_metrics(name, key)] for key in ("loss", "eval_loss")}
+    assert f"Resuming from {name}/ep0-ba2" in llmft("train", f"{name}.yaml", *overrides, ranks=ranks).ok().stdout
+    assert len(unbroken["loss"]) == (4 if name == "early-stopping" else 6)
+    for key, expected in unbroken.items():
+        assert [line[key] for line in read_metrics(name, key)] == pytest.approx(expected, rel=2e-6)
 
 
 def hold_as_version_0_1_does(folder):
