@@ -3,6 +3,7 @@
 from llmft.objectives.base import Objective
 from llmft.objectives.dpo import Dpo
 from llmft.objectives.sft import Sft
+from llmft.objectives.simpo import Simpo
 
-OBJECTIVES: tuple[type[Objective], ...] = (Sft, Dpo)
+OBJECTIVES: tuple[type[Objective], ...] = (Sft, Dpo, Simpo)
 """The first is the default."""
