@@ -174,7 +174,7 @@ def _make_task(
     folder.require_space(*_space_needed(recipe, run, model, optimizer))
     task.hooks = make_hooks(recipe, task, folder, run.tokenizer, continues_folder=run.start.is_in_folder)
     if run.start.resumed:
-        checkpoints.restore_tensors(run.start.resumed, task.saved_tensors())
+        checkpoints.restore_tensors(run.start.resumed, task.hook_tensors())
     return task
 
 
@@ -191,7 +191,7 @@ def _restore(recipe: Recipe, start: resuming.Start, task: Task) -> None:
     """First the weights of step 0, which score the reference, and then the state to continue from."""
     resumed, initial, checkpoints = start.resumed, start.initial_weights, task.checkpoints
     if resumed:
-        checkpoints.restore_tensors(resumed, task.saved_tensors())
+        checkpoints.restore_tensors(resumed, task.reference_tensors())
     remaining_steps = map(task.order.indices, range(task.progress.step, task.total_steps))
     unscored = reference_scores.find_unscored(task.source, task.eval_sources.values(), remaining_steps)
     if unscored and resumed and recipe.load_path and recipe.load_weights_only:  # it goes further than was planned

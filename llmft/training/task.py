@@ -144,12 +144,13 @@ class Task:
             for work in pending:
                 work()
 
-        self.checkpoints.save(self.progress, self.saved_tensors(), before_manifest)
+        self.checkpoints.save(self.progress, self.reference_tensors() | self.hook_tensors(), before_manifest)
 
-    def saved_tensors(self) -> dict[str, Tensor]:
-        """What a checkpoint holds besides the weights and the optimizer's state, by its name there."""
+    def reference_tensors(self) -> dict[str, Tensor]:
+        """The reference model's scores, by their names in a checkpoint."""
         sources = (self.source, *self.eval_sources.values())
-        tensors = {f"objective/{own.name}": own.reference for own in sources if own.reference is not None}
-        for hook in self.hooks:
-            tensors |= {f"hooks/{type(hook).__name__}/{name}": tensor for name, tensor in hook.state().items()}
-        return tensors
+        return {f"objective/{own.name}": own.reference for own in sources if own.reference is not None}
+
+    def hook_tensors(self) -> dict[str, Tensor]:
+        """The hooks' state, by its names in a checkpoint."""
+        return {f"hooks/{type(hook).__name__}/{name}": own for hook in self.hooks for name, own in hook.state().items()}
