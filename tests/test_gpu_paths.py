@@ -78,10 +78,19 @@ def test_by_default_only_as_many_blocks_are_recomputed_as_memory_demands(tiny, r
     assert f"activation checkpointing in {expected}" in result.stdout
 
 
-def test_the_trial_for_preference_pairs_is_a_pair(tiny):
+@pytest.mark.parametrize(
+    ("prompt", "answer", "overrides", "expected"),
+    [(1, 27, [], [30, 30]), (25, 3, [], [30, 7]), (25, 3, ["share_prefixes=false"], [30, 30])],
+)
+def test_the_trial_for_preference_pairs_is_as_large_as_a_pair(tiny, prompt, answer, overrides, expected):
     recipe = write_recipe(tiny(), objective={"name": "dpo"}, max_duration="1ba", max_seq_len=32)
-    write_jsonl("train.jsonl", [{"prompt": "a", "chosen": "b" * 27, "rejected": "c" * 25}] * 5)
-    assert "trial [[30, 30]]" in on_ranks(with_room_for_three, "train", recipe, AUTO).ok().stdout
+    write_jsonl("train.jsonl", [{"prompt": "a" * prompt, "chosen": "b" * answer, "rejected": "c" * answer}] * 5)
+    assert f"trial {[expected]}" in on_ranks(with_room_for_three, "train", recipe, AUTO, *overrides).ok().stdout
+
+
+def test_the_trial_for_a_given_microbatch_size_is_no_larger_than_that(tiny):
+    recipe = write_recipe(tiny(), rows=[{"prompt": "a", "response": "b" * 27}] * 5, max_duration="1ba", max_seq_len=36)
+    assert "trial [[30], [6]]" in on_ranks(with_room_for_three, "train", recipe).ok().stdout
 
 
 def test_a_microbatch_stops_growing_where_that_gains_nothing(tiny):

@@ -24,15 +24,14 @@ def make_hooks(
     callbacks, start_step = recipe.callbacks, task.progress.step
     hooks: list[Hook] = [ClosingWords(folder.path, recipe.run_name, start_step)]
 
-    # Hooks that add to a step's metrics go here, before the loggers.
+    # Hooks that add to a step's metrics, or that stop a run by them, go here: before the loggers and the evaluation.
     hooks.append(Monitors(callbacks))
 
     metrics_file = None
     if task.engine.topology.is_first:
-        hooks.append(metrics_file := MetricsFile(folder, start_step if continues_folder else 0, recipe.run_name))
+        hooks.append(metrics_file := MetricsFile(folder, continues_folder, recipe.run_name))
         if recipe.loggers.wandb:
-            identity = task.checkpoints.identity
-            hooks.append(WandbLogger(recipe.loggers.wandb, identity, recipe.written, recipe.save_folder))
+            hooks.append(WandbLogger(recipe.loggers.wandb, recipe.written, recipe.save_folder))
         hooks.append(Display(recipe.progress_bar, recipe.log_to_console, recipe.console_log_interval))
 
     # Whether the run ends with this step depends on its evaluation, so that comes before all else that may be due.

@@ -16,7 +16,7 @@ from llmft.builder.identity import identify
 from llmft.builder.model import Machine, PreparedModel, make_meta_model, prepare_model
 from llmft.builder.parallelizing import load_weights, parallelize
 from llmft.builder.placing import place
-from llmft.builder.sizing import LargestStep, fit_to_memory, measured_headroom
+from llmft.builder.sizing import LargestStep, fit_to_memory, longest_example, measured_headroom
 from llmft.builder.spec import ModelSpec, specify_model
 from llmft.builder.summary import print_summary
 from llmft.builder.trials import prove_layout
@@ -167,20 +167,17 @@ def _make_task(
     )
     source, eval_sources = make_sources(run.data.train, run.data.evals, recipe.objective.uses_reference)
     task = Task(engine, recipe.objective, source, eval_sources, order, total_steps, updater, checkpoints, run.progress)
+    task.hooks = make_hooks(recipe, task, folder, run.tokenizer, continues_folder=run.start.is_in_folder)
 
     print_summary(recipe, model, engine, run.data, order, total_steps)
     _restore(recipe, run.start, task)
     folder.discard_after(run.progress.step if run.start.is_in_folder else 0)
     folder.require_space(*_space_needed(recipe, run, model, optimizer))
-    task.hooks = make_hooks(recipe, task, folder, run.tokenizer, continues_folder=run.start.is_in_folder)
-    if run.start.resumed:
-        checkpoints.restore_tensors(run.start.resumed, task.hook_tensors())
     return task
 
 
 def _size_engine(recipe: Recipe, run: _Settled, engine: Engine, like: Placement | None) -> None:
-    machine, data = Machine.of(engine.topology, recipe.precision), run.data.train
-    lengths = (data.longest_sequence,) * recipe.objective.rows.value
+    machine, lengths = Machine.of(engine.topology, recipe.precision), longest_example(run.data.train, run.rules)
     step = LargestStep(lengths, math.ceil(run.order.step_size / machine.degrees.data), run.rules.fewest_microbatches)
     headroom = measured_headroom(engine, step, machine.memory) if machine.memory and not like else None
     placement = fit_to_memory(engine.placement, recipe, run.spec.base.config, step, machine.is_gpu, headroom)
@@ -191,7 +188,7 @@ def _restore(recipe: Recipe, start: resuming.Start, task: Task) -> None:
     """First the weights of step 0, which score the reference, and then the state to continue from."""
     resumed, initial, checkpoints = start.resumed, start.initial_weights, task.checkpoints
     if resumed:
-        checkpoints.restore_tensors(resumed, task.reference_tensors())
+        checkpoints.restore_tensors(resumed, task.saved_tensors())
     remaining_steps = map(task.order.indices, range(task.progress.step, task.total_steps))
     unscored = reference_scores.find_unscored(task.source, task.eval_sources.values(), remaining_steps)
     if unscored and resumed and recipe.load_path and recipe.load_weights_only:  # it goes further than was planned

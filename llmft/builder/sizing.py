@@ -14,8 +14,11 @@ from transformers import PreTrainedConfig
 
 from llmft import device as devices
 from llmft.config.recipe import Recipe
+from llmft.data.store import ExampleSet
 from llmft.engine import Engine
+from llmft.engine.packing import computed_tokens
 from llmft.examples import Example, Tokens
+from llmft.microbatch import PackingRules
 from llmft.placement import Placement
 
 KEPT_WIDTHS = 20  # roughly what a block keeps of each token for backward, in hidden sizes
@@ -27,7 +30,7 @@ _CPU_ACTIVATION_SHARE = 0.5  # of the machine's memory, before `auto` recomputes
 _MOST_CPU_TOKENS = 4096  # a CPU multiplies no faster beyond 1,000 or so, but each microbatch repeats a shared prefix
 
 Headroom = Callable[[Placement, int], float]
-"""The bytes left on the fullest GPU when a microbatch holds so many of the longest example. 0 is between steps.
+"""The bytes left on the fullest GPU when a microbatch holds so many tokens. 0 is between steps.
 
 Training measures that with trial passes, and `llmft plan` works it out.
 """
@@ -41,6 +44,25 @@ class LargestStep:
     """Of the sequences of its longest example, which is never split."""
     examples: int
     fewest_microbatches: int
+
+    def fullest_microbatch(self, tokens: int) -> list[tuple[int, ...]]:
+        """Each example's lengths. With a longest example of (30, 20), 120 tokens are (30, 20), (30, 20) and (20,)."""
+        whole, rest = divmod(tokens, sum(self.lengths))
+        return [self.lengths] * whole + ([(rest,)] if rest > 1 else [])
+
+
+def longest_example(data: ExampleSet, rules: PackingRules) -> tuple[int, ...]:
+    """The lengths of unrelated sequences that take as much memory as the data's costliest example."""
+    longest, sequences = data.longest_sequence, len(data[0])
+    if sequences == 1 or not (rules.packed and rules.shares_prefixes):
+        return (longest,) * sequences
+    most = 0  # a pair's prompt is computed once, which halves a pair with a long one
+    for index in np.argsort(-data.lengths):
+        if data.lengths[index] <= most:
+            break
+        computed = computed_tokens([data[index]], rules) + sequences  # each one's last token is not computed
+        most = max(most, computed + int(rules.shared_token_cost * (data.lengths[index] - computed)))
+    return longest, max(most - longest, 2)
 
 
 def fit_to_memory(
@@ -68,19 +90,19 @@ def fit_to_memory(
         kept = _cpu_kept_blocks(config, max(tokens, longest), placement.degrees.world_size)
         placement = replace(placement, kept_blocks=kept)
     elif mode == "auto" and headroom:
-        placement = _recomputing_what_it_must(placement, headroom, min(math.ceil(tokens / longest), most_examples))
+        placement = _recomputing_what_it_must(placement, headroom, max(min(tokens, most_examples * longest), longest))
 
     # Offloaded activations look free to a GPU, and would fill the host.
     if size == "auto" and is_gpu and headroom and not placement.offloads_activations:
         most = min(most_examples, _MOST_GPU_TOKENS // longest)
-        tokens *= max(largest_that_fits(lambda examples: headroom(placement, examples), most), 1)
+        tokens *= max(largest_that_fits(lambda examples: headroom(placement, examples * longest), most), 1)
     eval_tokens = recipe.device_eval_batch_size * seq_len if recipe.device_eval_batch_size else tokens
     return replace(placement, microbatch_tokens=tokens, eval_microbatch_tokens=eval_tokens)
 
 
-def _recomputing_what_it_must(placement: Placement, headroom: Headroom, examples: int) -> Placement:
+def _recomputing_what_it_must(placement: Placement, headroom: Headroom, tokens: int) -> Placement:
     deepest = max(len(stage.blocks) for stage in placement.stages)
-    kept = largest_that_fits(lambda kept: headroom(replace(placement, kept_blocks=kept), examples), deepest)
+    kept = largest_that_fits(lambda kept: headroom(replace(placement, kept_blocks=kept), tokens), deepest)
     return replace(placement, kept_blocks=kept)
 
 
@@ -112,9 +134,10 @@ def measured_headroom(engine: Engine, step: LargestStep, memory: int) -> Headroo
     def sequence(length: int) -> Tokens:
         return Tokens(random.integers(0, 64, length, dtype=np.int32), np.arange(length) > 0)
 
-    def headroom(placement: Placement, examples: int) -> float:
+    def headroom(placement: Placement, tokens: int) -> float:
         engine.resize(placement)
-        return engine.headroom_after([Example(tuple(map(sequence, step.lengths))) for _ in range(examples)], usable)
+        examples = [Example(tuple(map(sequence, lengths))) for lengths in step.fullest_microbatch(tokens)]
+        return engine.headroom_after(examples, usable)
 
     return headroom
 

@@ -8,6 +8,7 @@ from llmft import console
 from llmft.builder.stages import head_cost
 from llmft.builder.trials import prove_shortcuts
 from llmft.config.model import Model
+from llmft.config.recipe import Recipe
 from llmft.errors import LayoutError, RecipeError
 from llmft.model.adapters.lora import lora_config, train_new_tokens
 from llmft.model.forward.scorer import Shortcuts
@@ -58,6 +59,12 @@ def specify_model(
         console.notice(notice)
     cost = head_cost(plain) if degrees.pipeline > 1 else 0.0
     return ModelSpec(base, lora, max(rows, max(new_ids, default=0) + 1), new_ids, tiny, shortcuts, cost)
+
+
+def assumed_token_ids(recipe: Recipe, base: Base) -> list[int]:
+    """The ids of `tokenizer.add_tokens` where the tokenizer is not read: every one is taken to need a new row."""
+    rows = base.config.get_text_config().vocab_size
+    return list(range(rows, rows + len(recipe.tokenizer.add_tokens)))
 
 
 def _check_router_loss(settings: Model, base: Base, degrees: Degrees) -> None:

@@ -15,7 +15,7 @@ from llmft.data.order import StepOrder
 from llmft.data.preparing import Data, prepare_data
 from llmft.data.store import ExampleSet
 from llmft.data.tokenizer import HfTokenizer, load_tokenizer
-from llmft.examples import Example, Tokens
+from llmft.examples import Sequences, Tokens
 
 _SIDES = ("chosen", "rejected")
 _NO_TARGET = -100
@@ -78,7 +78,7 @@ def _print_report(recipe: Recipe, tokenizer: HfTokenizer, data: Data) -> None:
     )
 
 
-def _example_lines(tokenizer: HfTokenizer, example: Example, title: str) -> list[Text]:
+def _example_lines(tokenizer: HfTokenizer, example: Sequences, title: str) -> list[Text]:
     lines = []
     for side, tokens in zip(_SIDES, example, strict=False):
         name = f"{title}, {side}" if len(example) == 2 else title

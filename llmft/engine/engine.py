@@ -115,7 +115,8 @@ class Engine:
                 if self.runner.reports and microbatch.examples:
                     spans = [torch.arange(starts[first + i], starts[first + i + 1]) for i in microbatch.examples]
                     both = torch.stack([predictions.log_probs, predictions.likeliest.float()])
-                    found[:, torch.cat(spans)] = both[:, microbatch.target_prediction]
+                    places = torch.cat(spans).to(found.device, non_blocking=True)
+                    found[:, places] = both[:, microbatch.target_prediction]
 
             self.runner.infer(batch.microbatches, record)
         log_probs, likeliest = self.topology.sum(found)

@@ -45,6 +45,7 @@ class Objective(Section):
     """The keys of `sums` that are logged for a step, `loss` first. The second, if any, is also shown on screen."""
     eval_metrics: ClassVar[tuple[str, ...]] = ("loss",)
     uses_dropout: ClassVar[bool] = True
+    """False turns all dropout off, as a comparison with the reference, or between two answers, needs."""
     uses_reference: ClassVar[bool] = False
     """Each example gets the value `reference`: its sequences' log-probabilities under the weights of step 0."""
     uses_router_losses: ClassVar[bool] = False

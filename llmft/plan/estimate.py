@@ -10,7 +10,7 @@ from llmft.builder.compatibility import check_data_fits, packing_rules_for
 from llmft.builder.model import Machine, PreparedModel, prepare_model
 from llmft.builder.placing import place
 from llmft.builder.sizing import Headroom, LargestStep, fit_to_memory
-from llmft.builder.spec import ModelSpec, specify_model
+from llmft.builder.spec import ModelSpec, assumed_token_ids, specify_model
 from llmft.config.recipe import Recipe
 from llmft.microbatch import PackingRules
 from llmft.model.loading.base import Base
@@ -78,22 +78,22 @@ class Planner:
         if work.longest not in self._rules:
             self._rules[work.longest] = packing_rules_for(recipe, model.spec, machine.degrees, work.longest)
         rules, longest_example = self._rules[work.longest], (work.longest,) * work.sequences_per_example
+        step = LargestStep(longest_example, work.examples_per_rank(ranks), rules.fewest_microbatches)
 
         def replay(placement: Placement, lengths: tuple[int, ...], microbatches: int) -> list[Ledger]:
             trace = tracer.trace(placement, lengths, rules)
             return replay_step(model, placement, recipe.optimizer, hardware.is_gpu, trace, microbatches)
 
-        def worked_out(placement: Placement, examples: int) -> float:
-            lengths = longest_example * max(examples, 1)
+        def worked_out(placement: Placement, tokens: int) -> float:
+            lengths = sum(step.fullest_microbatch(tokens), ()) or longest_example
             in_step = work.microbatches(ranks, lengths, rules, typical=False) if rules.pipeline_stages > 1 else 0
             ledgers = replay(placement, lengths, max(in_step, rules.fewest_microbatches + 1))
-            used = [ledger.peak - (0 if examples else ledger.at_peak["activations"]) for ledger in ledgers]
+            used = [ledger.peak - (0 if tokens else ledger.at_peak["activations"]) for ledger in ledgers]
             return (hardware.usable or 0) - max(used)
 
         headroom: Headroom | None = worked_out if hardware.usable else None
         if not grows:
             headroom = _nothing_left
-        step = LargestStep(longest_example, work.examples_per_rank(ranks), rules.fewest_microbatches)
         placement = place(model, recipe, machine)
         placement = fit_to_memory(placement, recipe, self._base.config, step, hardware.is_gpu, headroom)
 
@@ -137,9 +137,8 @@ class Planner:
 
     def _spec(self, recipe: Recipe, machine: Machine) -> ModelSpec:
         if recipe.model.uses_lora not in self._specs:
-            inputs, rows = self._inputs, self._base.config.get_text_config().vocab_size
-            unread = range(rows, rows + len(recipe.tokenizer.add_tokens))
-            new_ids = list(inputs.new_token_ids if inputs.tokenizer_size else unread)
+            inputs = self._inputs
+            new_ids = list(inputs.new_token_ids) if inputs.tokenizer_size else assumed_token_ids(recipe, self._base)
             spec = specify_model(recipe.model, self._base, machine.degrees, inputs.tokenizer_size or 0, new_ids)
             if inputs.data:
                 check_data_fits(spec, inputs.data)
@@ -147,5 +146,5 @@ class Planner:
         return self._specs[recipe.model.uses_lora]
 
 
-def _nothing_left(placement: Placement, examples: int) -> float:
+def _nothing_left(placement: Placement, tokens: int) -> float:
     return -1.0

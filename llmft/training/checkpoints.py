@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from llmft import console
 from llmft.checkpoint.opening import WEIGHTS, Checkpoint
 from llmft.checkpoint.saving import Saver
 from llmft.checkpoint.state import Progress, RunIdentity, TrainState
@@ -15,6 +16,8 @@ from llmft.engine import Engine
 from llmft.errors import CheckpointError, LlmftError, TrainingError
 from llmft.optim.optimizer import Optimizer
 from llmft.shards import Shard
+
+HOOKS = "hooks/"
 
 
 @dataclass
@@ -70,6 +73,9 @@ class Checkpoints:
         for name, tensor in tensors.items():
             if name in checkpoint.shapes:  # an eval set or a hook may be a new one
                 checkpoint.read_into(name, Shard.of_whole(tensor))
+        for name in sorted(checkpoint.shapes.keys() - tensors.keys()):
+            if name.startswith(HOOKS):
+                console.notice(f"the checkpoint's {name} is left behind, since no callback of this run uses it")
 
     def _weights(self) -> dict[str, Shard]:
         parameters = self.engine.parameters

@@ -3,10 +3,14 @@
 import math
 from collections.abc import Iterable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from llmft.data.store import ExampleSet
 from llmft.examples import Example
+
+_PART_TOKENS = 1 << 21
 
 
 class ExampleSource:
@@ -23,6 +27,11 @@ class ExampleSource:
             return [Example(self.data[int(index)]) for index in indices]
         reference = self.reference.numpy()
         return [Example(self.data[int(index)], {"reference": reference[index]}) for index in indices]
+
+    def in_parts(self, indices: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+        """Few enough tokens at a time for every rank to hold their scores. The parts are the same on every layout."""
+        part_of = np.cumsum(self.data.lengths[indices]) // _PART_TOKENS
+        return np.split(indices, np.flatnonzero(np.diff(part_of)) + 1)
 
 
 def make_sources(

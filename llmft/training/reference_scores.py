@@ -17,7 +17,6 @@ from llmft.errors import CheckpointError
 from llmft.training.example_source import ExampleSource
 
 Unscored = dict[ExampleSource, NDArray[np.int64]]
-_EXAMPLES_AT_ONCE = 2048
 _EXAMPLES_RESCORED = 4
 
 
@@ -46,8 +45,7 @@ def fill_in(engine: Engine, train: ExampleSource, unscored: Unscored) -> None:
             "load_path or model.pretrained_lora_id_or_path; or keep its max_duration and eval set."
         )
     for source, indices in unscored.items():
-        for start in range(0, len(indices), _EXAMPLES_AT_ONCE):
-            part = indices[start : start + _EXAMPLES_AT_ONCE]
+        for part in source.in_parts(indices):
             _reference(source)[part] = _score(engine, source, part)
 
 

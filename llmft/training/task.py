@@ -14,7 +14,7 @@ from llmft.config.durations import Duration
 from llmft.data.order import StepOrder
 from llmft.engine import Batch, Engine
 from llmft.objectives.base import Objective
-from llmft.training.checkpoints import Checkpoints
+from llmft.training.checkpoints import HOOKS, Checkpoints
 from llmft.training.example_source import ExampleSource
 from llmft.training.updater import Updater
 
@@ -29,7 +29,7 @@ class Hook:
     """Override what you need. A hook that asks the engine for anything must do so on every rank, at the same time."""
 
     def before_training(self, task: "Task") -> None:
-        """Also after a resume."""
+        """Also after a resume. Files and connections are opened here: until now, the run may still be refused."""
 
     def after_step(self, task: "Task", metrics: Metrics) -> None:
         """`metrics` is the step's line of `metrics.jsonl`. What a hook adds to it is seen by the hooks after it."""
@@ -45,7 +45,10 @@ class Hook:
         return None
 
     def state(self) -> dict[str, Tensor]:
-        """Tensors to save with each checkpoint, from the first rank. A resume overwrites them in place."""
+        """Tensors to save with each checkpoint, from the first rank. A resume overwrites them in place.
+
+        Their names are part of the checkpoint, so they must stay the same, and differ from every other hook's.
+        """
         return {}
 
     def before_save(self, task: "Task") -> Callable[[], None] | None:
@@ -101,6 +104,7 @@ class Task:
         examples = self.objective.annotated(batch.examples, self.engine)
         update = self.updater.update(replace(batch, examples=examples), before)
         tokens, position = sum(example.token_count for example in examples), self.order.position(before.step + 1)
+        self.checkpoints.saver.check()  # a save that failed in the background ends the run here
         self.stop_signal = update.stop_signal
         self.record(
             step=before.step + 1,
@@ -144,13 +148,14 @@ class Task:
             for work in pending:
                 work()
 
-        self.checkpoints.save(self.progress, self.reference_tensors() | self.hook_tensors(), before_manifest)
+        self.checkpoints.save(self.progress, self.saved_tensors(), before_manifest)
 
-    def reference_tensors(self) -> dict[str, Tensor]:
-        """The reference model's scores, by their names in a checkpoint."""
+    def saved_tensors(self) -> dict[str, Tensor]:
+        """What a checkpoint holds besides the weights and the optimizer's state, by its name there."""
         sources = (self.source, *self.eval_sources.values())
-        return {f"objective/{own.name}": own.reference for own in sources if own.reference is not None}
-
-    def hook_tensors(self) -> dict[str, Tensor]:
-        """The hooks' state, by its names in a checkpoint."""
-        return {f"hooks/{type(hook).__name__}/{name}": own for hook in self.hooks for name, own in hook.state().items()}
+        tensors = {f"objective/{own.name}": own.reference for own in sources if own.reference is not None}
+        for hook in self.hooks:
+            for name, tensor in hook.state().items():
+                assert HOOKS + name not in tensors, f"two hooks both call their state '{name}'"
+                tensors[HOOKS + name] = tensor
+        return tensors

@@ -16,7 +16,7 @@ from llmft import console
 from llmft.builder.model import Machine, prepare_model
 from llmft.builder.placing import place
 from llmft.builder.run import train
-from llmft.builder.spec import specify_model
+from llmft.builder.spec import assumed_token_ids, specify_model
 from llmft.builder.summary import describe_layout, describe_reduction
 from llmft.checkpoint.opening import open_checkpoint
 from llmft.config.recipe import Recipe
@@ -51,9 +51,9 @@ def verify(recipe: Recipe, topology: Topology) -> bool:
 
 def _real_placement(recipe: Recipe, topology: Topology) -> Placement:
     """What `llmft train` would decide on these devices. A tiny model's sizes would lead to other modes."""
-    machine = Machine.of(topology, recipe.precision)
+    machine, base = Machine.of(topology, recipe.precision), Base.find(recipe.model)
     with redirect_stderr(io.StringIO()):  # the tiny model's run gives the same notices
-        spec = specify_model(recipe.model, Base.find(recipe.model), topology.degrees)
+        spec = specify_model(recipe.model, base, topology.degrees, new_token_ids=assumed_token_ids(recipe, base))
     placement = place(prepare_model(recipe, spec, machine, with_weights=False), recipe, machine)
     # How many blocks `auto` recomputes depends on the data, so it is tried with blocks of both sorts.
     kept_blocks = {True: 0, "auto": 1, False: None}[recipe.recomputation(machine.is_gpu)]

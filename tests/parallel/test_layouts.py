@@ -203,7 +203,7 @@ def test_an_impossible_layout_is_refused_once(tiny, family, settings, overrides,
 def test_the_head_counts_when_blocks_are_divided_among_stages():
     sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
     llama_3_8b = empty_transformer(AutoConfig.for_model("llama", **sizes), trust_remote_code=False)
-    cost = head_cost(llama_3_8b, block_list(llama_3_8b))
+    cost = head_cost(llama_3_8b)
     assert [len(stage) for stage in stage_blocks(32, 4, cost)] == [8, 9, 8, 7]
 
 
@@ -217,7 +217,8 @@ def test_every_block_is_in_one_stage_and_every_stage_has_one(cost):
 
 
 def test_stages_of_different_depths(tiny):
-    result = assert_parity(
-        tiny(num_hidden_layers=4, vocab_size=640), None, PP, "activation_checkpointing=true", ranks=2
-    )
-    assert "3 of 3 blocks of the first stage" in result.stdout
+    folder = tiny(num_hidden_layers=4, vocab_size=640)
+    cost = head_cost(empty_transformer(AutoConfig.from_pretrained(folder), trust_remote_code=False))
+    assert stage_blocks(4, 2, cost) == [range(3), range(3, 4)]
+    result = assert_parity(folder, None, PP, "activation_checkpointing=true", ranks=2)
+    assert "4 of 4 blocks" in result.stdout

@@ -18,7 +18,7 @@ from tests.support.reference import (
     plain_training,
     write_recipe,
 )
-from tests.support.running import command_line, on_ranks, read_metrics
+from tests.support.running import command_line, llmft, on_ranks, read_metrics
 
 
 class HarderHalf(Objective):
@@ -62,7 +62,7 @@ class LossSoFar(Hook):
         metrics["loss_so_far"] = self.total.item()
 
     def state(self):
-        return {"total": self.total}
+        return {"loss_so_far": self.total}
 
 
 def command_with_the_hook(*arguments):
@@ -77,6 +77,7 @@ def test_a_hook_adds_a_metric_and_keeps_its_state_across_a_resume(tiny):
     on_ranks(command_with_the_hook, "train", recipe, "fsdp_config={}", ranks=2).ok()
     lines = read_metrics("run")
     assert (len(lines), lines[-1]["loss_so_far"]) == (3, sum(line["loss"] for line in lines))
+    assert "hooks/loss_so_far is left behind" in llmft("train", recipe).ok().stderr
 
 
 def test_the_loop_takes_tasks_in_turn_and_each_ends_as_it_would_alone(tiny):

@@ -14,7 +14,7 @@ from llmft import load_recipe
 from llmft.builder.run import build_task
 from llmft.checkpoint.opening import open_checkpoint
 from llmft.topology import Topology
-from llmft.training import loop
+from llmft.training import example_source, loop
 from llmft.training.hooks.evaluation import Evaluation
 from tests.support.reference import (
     LORA,
@@ -27,7 +27,7 @@ from tests.support.reference import (
     text_rows,
     write_recipe,
 )
-from tests.support.running import llmft, on_ranks, read_metrics, write_jsonl
+from tests.support.running import command_line, llmft, on_ranks, read_metrics, write_jsonl
 
 EVAL = {"dataset": {"path": "eval.jsonl"}}
 
@@ -161,6 +161,25 @@ def test_early_stopping_keeps_the_best_checkpoint(tiny):
     assert sorted(int(name.partition("ba")[2]) for name in checkpoints()) == [best, best + 2]
     assert "Stopped early" in output
     assert f"-ba{best} (eval loss {min(losses):.4f})" in output
+
+
+def evaluate_in_small_parts():
+    example_source._PART_TOKENS = 100
+    command_line("train", "recipe.yaml")
+
+
+def test_an_eval_set_that_is_scored_in_parts_has_the_same_loss(tiny):
+    write_recipe(tiny(), eval_loader={"dataset": {"path": "train.jsonl"}}, eval_first=True, max_duration="1ba")
+    on_ranks(evaluate_in_small_parts).ok()
+    expected = sft_loss(plain_model(tiny()), AutoTokenizer.from_pretrained(tiny()), text_rows()).item()
+    assert read_metrics("run", "eval_loss")[0]["eval_loss"] == pytest.approx(expected, rel=2e-6)
+
+
+def test_a_run_that_had_stopped_early_says_so_again(tiny):
+    keys = {"eval_loader": {"dataset": {"path": "train.jsonl"}}, "eval_interval": "1ba", "autoresume": True}
+    recipe = write_recipe(tiny(), callbacks={"early_stopper": {"patience": 1, "min_delta": 10}}, **keys)
+    for _ in range(2):
+        assert "Stopped early at step 2: the eval loss" in llmft("train", recipe).ok().stdout
 
 
 def test_gains_below_min_delta_add_up(tiny):

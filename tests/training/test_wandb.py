@@ -11,6 +11,7 @@ from llmft.builder.run import build_task
 from llmft.topology import Topology
 from llmft.training import loop
 from llmft.training.hooks.wandb_logger import WandbLogger
+from llmft.training.task import Hook
 from tests.support.reference import write_recipe
 from tests.support.running import fresh_llmft, llmft, on_ranks, read_metrics
 
@@ -58,7 +59,9 @@ def test_a_missing_key_is_reported_before_anything_loads(tiny, tmp_path, monkeyp
 def train_while_wandb_fails():
     with build_task(load_recipe("recipe.yaml"), Topology()) as task:
         logger = next(hook for hook in task.hooks if isinstance(hook, WandbLogger))
-        logger._run.finish()  # from here on, the client raises on every call
+        breaker = Hook()
+        breaker.before_training = lambda _: logger._run.finish()  # from here on, the client raises on every call
+        task.hooks.append(breaker)
         loop.train([task])
 
 

@@ -58,6 +58,12 @@ def test_the_tiny_model_gets_the_fused_kernels_that_the_real_one_would():
     assert "fused kernels" in output and "PASS" in output
 
 
+def test_added_tokens_may_be_named_in_the_optimizer():
+    optimizer = {"param_groups": [{"param_str_match": "trainable_tokens", "lr": 1e-3}]}
+    recipe = recipe_for("llama", tokenizer={"add_tokens": ["<tool>"]}, optimizer=optimizer)
+    assert "PASS" in llmft("verify", recipe).ok().stdout
+
+
 def verify_with_unsynchronised_gradients():
     parameters._sum_in_buckets = lambda tensors, group: None
     command_line("verify", "recipe.yaml")

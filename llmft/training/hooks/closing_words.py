@@ -17,10 +17,10 @@ class ClosingWords(Hook):
         progress, checkpoint = task.progress, task.checkpoints.latest
         if task.is_interrupted:
             return
-        if progress.step == self.start_step:
-            console.say(f"The run had already finished at step {progress.step}. Raise max_duration to go on.")
-        elif progress.step < task.total_steps:
+        if progress.step < task.total_steps:
             console.say(f"Stopped early at step {progress.step}: {task.reason_to_stop}.")
+        elif progress.step == self.start_step:
+            console.say(f"The run had already finished at step {progress.step}. Raise max_duration to go on.")
         else:
             console.say(f"Finished at step {progress.step}.")
         console.say(f"Checkpoint  {checkpoint}")

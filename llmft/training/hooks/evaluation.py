@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from llmft.config.durations import Duration
 from llmft.training.example_source import ExampleSource
 from llmft.training.task import Hook, Metrics, Task
-
-_EXAMPLES_AT_ONCE = 2048  # bounds the memory for a large eval set, and is the same on every layout
 
 
 @dataclass
@@ -33,10 +33,10 @@ class Evaluation(Hook):
                 hook.after_evaluation(task, results)
 
     def metrics_of(self, task: Task, source: ExampleSource) -> dict[str, float]:
-        objective, indices = task.objective, range(len(source))[: self.most_examples]
+        objective, indices = task.objective, np.arange(len(source))[: self.most_examples]
         totals, weight = dict.fromkeys(objective.eval_metrics, 0.0), 0
-        for start in range(0, len(indices), _EXAMPLES_AT_ONCE):
-            examples = objective.annotated(source.take(indices[start : start + _EXAMPLES_AT_ONCE]), task.engine)
+        for part in source.in_parts(indices):
+            examples = objective.annotated(source.take(part), task.engine)
             sums = objective.sums(task.engine.score(examples))
             totals = {name: total + sums[name].item() for name, total in totals.items()}
             weight += objective.weight(examples)

@@ -25,12 +25,14 @@ def evaluation_lines(step: int, results: EvalResults) -> list[Metrics]:
 
 
 class MetricsFile(Hook):
-    def __init__(self, folder: RunFolder, start_step: int, plot_title: str) -> None:
-        """Lines after `start_step` belong to steps that are about to be done again."""
-        self._folder, self._plot_title = folder, plot_title
-        self.lines = [
-            line for line in _parse(folder.read_file(NAME) or b"") if line["step"] <= start_step and start_step
-        ]
+    def __init__(self, folder: RunFolder, continues_folder: bool, plot_title: str) -> None:
+        self._folder, self._continues_folder, self._plot_title = folder, continues_folder, plot_title
+        self.lines: list[Metrics] = []
+
+    def before_training(self, task: Task) -> None:
+        if self._continues_folder and task.progress.step:  # later lines belong to steps that are about to be done again
+            earlier = _parse(self._folder.read_file(NAME) or b"")
+            self.lines = [line for line in earlier if line["step"] <= task.progress.step]
         self._write(len(self.lines))
 
     def after_step(self, task: Task, metrics: Metrics) -> None:

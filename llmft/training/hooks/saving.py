@@ -11,7 +11,6 @@ class Saving(Hook):
     interval: Duration
 
     def after_step(self, task: Task, metrics: Metrics) -> None:
-        task.checkpoints.saver.check()  # a save that failed in the background ends the run here
         if task.is_due(self.interval):
             task.save()
 

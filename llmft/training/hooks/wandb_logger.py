@@ -4,7 +4,6 @@ import os
 from typing import Any
 
 from llmft import console, storage
-from llmft.checkpoint.state import RunIdentity
 from llmft.config.monitoring import Wandb
 from llmft.errors import RecipeError
 from llmft.training.hooks.metrics_file import evaluation_lines
@@ -28,9 +27,14 @@ def check_login(settings: Wandb | None) -> None:
 
 
 class WandbLogger(Hook):
-    def __init__(self, settings: Wandb, identity: RunIdentity, recipe_keys: dict[str, Any], save_folder: str) -> None:
+    def __init__(self, settings: Wandb, recipe_keys: dict[str, Any], save_folder: str) -> None:
+        self._settings, self._recipe_keys, self._save_folder = settings, recipe_keys, save_folder
+        self._run: Any = None
+
+    def before_training(self, task: Task) -> None:
         import wandb
 
+        settings, save_folder, identity = self._settings, self._save_folder, task.checkpoints.identity
         is_local = not storage.is_remote(save_folder) and "WANDB_DIR" not in os.environ
         arguments: dict[str, Any] = {
             "project": settings.project or os.environ.get("WANDB_PROJECT", "llmft"),
@@ -40,11 +44,10 @@ class WandbLogger(Hook):
             "tags": settings.tags or None,
             "id": identity.run_id,
             "resume": "allow",
-            "config": recipe_keys,
+            "config": self._recipe_keys,
             "dir": save_folder if is_local else None,
             "settings": {"console": "off", "quiet": True},
         }
-        self._run: Any = None
         try:
             self._run = wandb.init(**arguments | settings.init_kwargs)
             # wandb drops rows whose own counter goes back, as steps do after a resume; so ours is a plain column.
