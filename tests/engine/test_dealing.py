@@ -82,7 +82,7 @@ def test_every_target_is_trained_once_in_its_own_context(seed):
             assert contexts(microbatch) == wanted
             assert len(own) <= 1 or computed_tokens(own, rules) <= capacity
             assert len(own) <= (rules.most_examples or len(own))
-            trained += microbatch.examples.tolist()
+            trained += microbatch.examples
     assert sorted(trained) == list(range(len(examples)))
 
 

@@ -190,7 +190,7 @@ def test_gains_below_min_delta_add_up(tiny):
     losses = iter([1.0, 0.994, 0.988, 0.982, 0.976, 0.975, 0.974, 0.9])
     with build_task(load_recipe(recipe, overrides), Topology()) as task:
         evaluation = next(hook for hook in task.hooks if isinstance(hook, Evaluation))
-        evaluation.metrics_of = lambda *_: {"loss": next(losses), "examples": 1}
+        evaluation.metrics_of = lambda *_: {"loss": next(losses), "token_accuracy": 0, "examples": 1}
         loop.train([task])
     assert len(read_metrics("run")) == 7
 
