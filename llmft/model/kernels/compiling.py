@@ -25,7 +25,8 @@ def fused(
         for arg in args:
             if isinstance(arg, Tensor):  # one kernel serves all lengths, while fixed widths let it use wide loads
                 torch._dynamo.maybe_mark_dynamic(arg, 0)
-        with torch.no_grad(), torch.autocast(args[0].device.type, enabled=False):
+        # Any change in autocast's settings, even its cache's, would compile the kernel again.
+        with torch.no_grad(), torch.autocast(args[0].device.type, torch.bfloat16, enabled=False, cache_enabled=False):
             return compiled()(*args)
 
     schema = torch.library.infer_schema(function, mutates_args=overwrites)
