@@ -41,10 +41,8 @@ def record_second_step(*overrides):
     with build_task(recipe, topology) as task:
         scorer = task.engine.scorer
         units = [module for module in scorer.modules() if isinstance(module, FSDPModule)]
-        held = [
-            [p.sharded_param for group in fully_shard.state(u)._fsdp_param_groups for p in group.fsdp_params]
-            for u in units
-        ]
+        groups = [fully_shard.state(unit)._fsdp_param_group for unit in units]
+        held = [[p.sharded_param for p in group.fsdp_params] if group else [] for group in groups]
         batch = next(task.batches)
         task.updater.update(batch, task.progress)
         with Collectives() as seen:
