@@ -80,9 +80,10 @@ def test_by_default_only_as_many_blocks_are_recomputed_as_memory_demands(tiny, r
 
 @pytest.mark.parametrize(
     ("prompt", "answer", "overrides", "expected"),
-    [(1, 27, [], [30, 30]), (25, 3, [], [30, 7]), (25, 3, ["share_prefixes=false"], [30, 30])],
+    [(1, 27, [], [30, 30]), (25, 3, [], [30, 5]), (25, 3, ["share_prefixes=false"], [30, 30])],
 )
 def test_the_trial_for_preference_pairs_is_as_large_as_a_pair(tiny, prompt, answer, overrides, expected):
+    """With a shared prompt, the second sequence adds its own 4 tokens, and 1 for its copy of the prompt's keys."""
     recipe = write_recipe(tiny(), objective={"name": "dpo"}, max_duration="1ba", max_seq_len=32)
     write_jsonl("train.jsonl", [{"prompt": "a" * prompt, "chosen": "b" * answer, "rejected": "c" * answer}] * 5)
     assert f"trial {[expected]}" in on_ranks(with_room_for_three, "train", recipe, AUTO, *overrides).ok().stdout
