@@ -13,7 +13,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from llmft import storage
+from llmft import console, storage
 from llmft.data.store import read_description
 from llmft.errors import StorageError
 
@@ -46,7 +46,7 @@ def _code_digest() -> str:
 
 
 def fill_once(entry: Path, write: Callable[[Path], None]) -> dict[str, Any]:
-    """Returns the description of the cache entry `entry`, creating the entry first if it is missing or incomplete.
+    """Returns the description of the cache entry `entry`, creating the entry first if it is missing or damaged.
 
     `write` fills a temporary folder, which is then renamed, so no reader sees half an entry. Only the process that
     holds the lock writes; the others wait for it and then find the entry there.
@@ -56,6 +56,8 @@ def fill_once(entry: Path, write: Callable[[Path], None]) -> dict[str, Any]:
     with FileLock(entry.with_suffix(".lock")):
         if description := read_description(entry):
             return description
+        if entry.exists():
+            console.notice(f"the token cache in {entry} is damaged, so the data is tokenised again")
         partial = entry.with_suffix(".partial")
         for leftover in (entry, partial):
             shutil.rmtree(leftover, ignore_errors=True)

@@ -22,6 +22,8 @@ _ARRAYS: dict[str, Any] = {
     "target_counts": np.int64,  # for each example, its number of targets
     "digests": np.uint64,  # for each example, a hash of its ids and targets
     "token_counts": np.int64,  # for each id of the vocabulary, how often it occurs
+    "places": np.uint8,  # the text that names each example's file and line, end to end
+    "place_ends": np.int64,  # for each example, where its text ends in `places`
 }
 _DESCRIPTION = "description.json"
 
@@ -36,7 +38,7 @@ class ExampleWriter(ExitStack):
         self._tokens = 0
         self._token_counts = np.zeros(0, np.int64)
 
-    def write(self, examples: list[Sequences]) -> None:
+    def write(self, examples: list[Sequences], places: list[str]) -> None:
         sequences = [tokens for example in examples for tokens in example]
         if not sequences:
             return
@@ -46,6 +48,9 @@ class ExampleWriter(ExitStack):
         self._append("sequence_ends", self._tokens + np.cumsum([len(tokens.ids) for tokens in sequences]))
         self._append("target_counts", [sum(np.count_nonzero(t.is_target) for t in example) for example in examples])
         self._append("digests", [_digest(example) for example in examples])
+        names = [place.encode(errors="backslashreplace") for place in places]
+        self._append("place_ends", self._files["places"].tell() + np.cumsum([len(name) for name in names]))
+        self._files["places"].writelines(names)
         self._tokens += len(ids)
         counts = np.bincount(ids, minlength=len(self._token_counts))
         counts[: len(self._token_counts)] += self._token_counts
@@ -53,9 +58,8 @@ class ExampleWriter(ExitStack):
 
     def finish(self, description: dict[str, Any]) -> None:
         self._append("token_counts", self._token_counts)
-        sizes = {name: file.tell() for name, file in self._files.items()}
         self.close()
-        (self._folder / _DESCRIPTION).write_text(json.dumps({**description, "sizes": sizes}))
+        (self._folder / _DESCRIPTION).write_text(json.dumps({**description, "sha256": _checksums(self._folder)}))
 
     def _append(self, name: str, values: Any) -> None:
         self._files[name].write(np.asarray(values, _ARRAYS[name]).tobytes())
@@ -68,14 +72,21 @@ def _digest(example: Sequences) -> int:
     return int.from_bytes(digest.digest())
 
 
+def _checksums(folder: Path) -> dict[str, str]:
+    checksums = {}
+    for name in _ARRAYS:
+        with (folder / name).open("rb") as file:
+            checksums[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return checksums
+
+
 def read_description(folder: Path) -> dict[str, Any] | None:
-    """The store's description, or None if any of its files is missing or has the wrong size."""
+    """The store's description, or None if any of its files is missing or is not as it was written."""
     try:
         description: dict[str, Any] = json.loads((folder / _DESCRIPTION).read_text())
-        is_whole = all((folder / name).stat().st_size == description["sizes"][name] for name in _ARRAYS)
+        return description if description["sha256"] == _checksums(folder) else None
     except (OSError, ValueError, KeyError):
         return None
-    return description if is_whole else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -102,6 +113,11 @@ class ExampleSet:
         spans = [slice(ends[sequence - 1] if sequence else 0, ends[sequence]) for sequence in sequences]
         # These are copies, because torch will not take a read-only array.
         return tuple(Tokens(ids[span].copy(), is_target[span].copy()) for span in spans)
+
+    def place(self, index: int) -> str:
+        """Where an example came from, as in `train.jsonl, line 7`."""
+        ends, stored = self._arrays["place_ends"], int(self._selected[index])
+        return self._arrays["places"][ends[stored - 1] if stored else 0 : ends[stored]].tobytes().decode()
 
     def select(self, indices: NDArray[np.int64]) -> "ExampleSet":
         return replace(self, _selected=self._selected[indices])

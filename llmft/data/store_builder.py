@@ -45,13 +45,14 @@ class StoreBuilder:
         encoder = Encoder(self.tokenizer, self.dataset, self.max_seq_len, tally, self.day)
         with ExampleWriter(folder) as writer, _progress(self.source.name) as advance:
             for batch in self._batches(encoder):
-                examples = []
+                examples, places = [], []
                 for place, example in encoder.encode(batch):
                     if isinstance(example, BadRow):
                         self._skip(place, example)
                     else:
                         examples.append(example)
-                writer.write(examples)
+                        places.append(place)
+                writer.write(examples, places)
                 advance(len(batch))
             if not tally.counts.kept:
                 raise self._no_rows_error()

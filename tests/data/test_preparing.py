@@ -58,11 +58,22 @@ def test_the_fingerprint_depends_on_the_examples_alone():
     )
 
 
-def test_a_damaged_entry_is_made_again(cache):
+@pytest.mark.parametrize("name", ["ids", "is_target", "sequence_ends", "description.json"])
+@pytest.mark.parametrize("damage", [lambda data: data[:8], lambda data: data[:8] + bytes(len(data) - 8)])
+def test_a_damaged_entry_is_made_again(cache, capsys, name, damage):
     expected = shown(prepare(ROWS).train)
-    (ids,) = cache.glob("*/ids")
-    os.truncate(ids, 8)
+    (path,) = cache.glob(f"*/{name}")
+    path.write_bytes(damage(path.read_bytes()))
     assert shown(prepare(ROWS).train) == expected
+    assert "is damaged, so the data is tokenised again" in capsys.readouterr().err
+
+
+def test_an_example_knows_its_line_after_others_were_left_out_or_held_out():
+    rows = [{"prompt": f"line {line}", "response": "" if line == 2 else "a"} for line in range(1, 9)]
+    data = prepare(rows, eval_fraction=0.3)
+    for examples in (data.train, data.evals["eval"]):
+        for index, text in enumerate(shown(examples)):
+            assert examples.place(index) == f"rows.jsonl, {text.removeprefix('<s>').partition('⟦')[0]}"
 
 
 def test_a_failed_write_leaves_no_entry(cache, monkeypatch):
