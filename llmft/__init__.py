@@ -47,7 +47,7 @@ def train(recipe: _Recipe | str | os.PathLike[str], *, nproc: int | None = None)
 
 def export_hf(
     source: str | os.PathLike[str],
-    out: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
     *,
     adapter: bool = False,
     dtype: str | None = None,

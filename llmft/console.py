@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from contextlib import suppress
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -24,20 +25,25 @@ def say(text: str) -> None:
 def notice(text: str) -> None:
     """Something was changed, left out or done another way than the user may expect."""
     if is_first_rank():
-        print(f"notice: {printable(text)}", file=sys.stderr, flush=True)
+        _remark(f"notice: {printable(text)}")
 
 
 def warn(text: str) -> None:
     """Something is probably wrong, but the run can go on."""
     if is_first_rank():
-        print(f"warning: {printable(text)}", file=sys.stderr, flush=True)
+        _remark(f"warning: {printable(text)}")
 
 
 def report(error: BaseException) -> None:
     """The last words of a command that did not finish."""
     label = "stopped" if getattr(error, "exit_status", 1) > 128 else "error"
-    show_cursor = "\x1b[?25h" if sys.stderr.isatty() else ""  # a progress bar may have been cut off
-    print(f"{show_cursor}{label}: {printable(str(error))}", file=sys.stderr, flush=True)
+    show_cursor = "\x1b[?25h" if sys.stderr and sys.stderr.isatty() else ""  # a progress bar may have been cut off
+    _remark(f"{show_cursor}{label}: {printable(str(error))}")
+
+
+def _remark(line: str) -> None:
+    with suppress(OSError):  # if nobody can read it, the exit status must still be the command's own
+        print(line, file=sys.stderr, flush=True)
 
 
 def format_bytes(count: float) -> str:

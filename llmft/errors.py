@@ -2,7 +2,7 @@
 
 import difflib
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 
@@ -67,6 +67,8 @@ class Failure:
     """The name of a class in this module."""
     message: str
     status: int
+    silent_ranks: Sequence[int] = ()
+    """Those that hang, and so cannot report it."""
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "Failure":

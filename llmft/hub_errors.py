@@ -28,6 +28,14 @@ def explain_download(error: BaseException, page: str, revision_key: str, other_f
     return f"{_on_one_line(error)}. {other_fix}"
 
 
+def explain_outage(error: BaseException) -> str:
+    """For a file that the client found neither on the Hub nor in its cache, because the Hub gave no answer."""
+    cause = error.__cause__ or error
+    if isinstance(cause, HfHubHTTPError):
+        return f"it answers with status {cause.response.status_code}. Try again later, or name a local folder."
+    return f"{_on_one_line(cause)}. Check the spelling, the connection and HF_HUB_OFFLINE, or name a local folder."
+
+
 def explain_upload(error: BaseException, endpoint: str) -> str:
     """Why a push to the Hub at `endpoint` failed."""
     if isinstance(error, HfHubHTTPError):

@@ -190,12 +190,31 @@ def upload(local: str, path: str) -> None:
         _s3(_WRITE_ATTEMPTS).put_file(local, path)
 
 
+def download(path: str, local: str) -> None:
+    make_folder(os.path.dirname(local))
+    with _explained("read", path):
+        _s3().get_file(path, local)
+
+
 def remove_file(path: str) -> None:
     with suppress(MissingFile), _explained("remove", path):
         filesystem, location = _locate(path, _WRITE_ATTEMPTS)
         filesystem.rm_file(location)
         if not is_remote(path):
             sync(os.path.dirname(os.path.abspath(path)))
+
+
+def move_folder(path: str, target: str) -> None:
+    """S3 cannot rename, so there every file is copied before any is removed."""
+    with _explained("move", path):
+        if not is_remote(path):
+            os.rename(path, target)
+            return
+        files = list_files(path)
+        for file in files:
+            _s3(_WRITE_ATTEMPTS).cp_file(file, target + file.removeprefix(path))
+    for file in files:
+        remove_file(file)
 
 
 def remove_folder_if_empty(path: str) -> None:
@@ -252,11 +271,13 @@ def _s3(attempts: int = _READ_ATTEMPTS) -> Any:
     except ImportError:
         raise StorageError("s3:// paths need s3fs. Install it with: pip install 'llmft[s3]'") from None
     retries = {"mode": "standard", "total_max_attempts": int(os.environ.get("AWS_MAX_ATTEMPTS") or attempts)}
-    return s3fs.S3FileSystem(
+    filesystem = s3fs.S3FileSystem(
         endpoint_url=os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"),
         config_kwargs={"retries": retries},
         use_listings_cache=False,  # other ranks and other runs write here too
     )
+    filesystem.retries = 1  # its own attempts would multiply botocore's
+    return filesystem
 
 
 @contextmanager

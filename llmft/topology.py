@@ -14,11 +14,13 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from llmft import device as devices
 from llmft.config.recipe import Recipe
-from llmft.errors import LayoutError
+from llmft.errors import LayoutError, TrainingError
 
 AXES = ("pipeline", "replicate", "shard", "tensor")
-# The other ranks may wait this long while one downloads, tokenises or exports. A dead rank is still noticed at once.
+# The other ranks may wait this long while one downloads, tokenises or exports. The watchdog notices a frozen rank.
 _CHANNEL_TIMEOUT = timedelta(days=1)
+# Collectives wait a little longer than the watchdog does, since only it can name the rank that has frozen.
+_WATCHDOG_LEAD = timedelta(seconds=5)
 
 
 @dataclass(frozen=True)
@@ -125,15 +127,22 @@ class Topology:
             return cls(device=device)
         if degrees.shard > 1:
             devices.return_freed_memory(device)
-        timeout = timedelta(seconds=recipe.dist_timeout)
-        if not dist.is_initialized():
-            store = dist.HashStore() if world_size == 1 else None
-            backend = devices.backend_for(device)
-            dist.init_process_group(backend, rank=rank, world_size=world_size, timeout=timeout, store=store)
-        mesh = init_device_mesh(device.type, tuple(getattr(degrees, axis) for axis in AXES), mesh_dim_names=AXES)
+        timeout = timedelta(seconds=recipe.dist_timeout) + _WATCHDOG_LEAD
+        try:
+            if not dist.is_initialized():
+                store = dist.HashStore() if world_size == 1 else None
+                backend = devices.backend_for(device)
+                dist.init_process_group(backend, rank=rank, world_size=world_size, timeout=timeout, store=store)
+            mesh = init_device_mesh(device.type, tuple(getattr(degrees, axis) for axis in AXES), mesh_dim_names=AXES)
+            channel = _open_channel(rank, world_size)
+        except RuntimeError as error:
+            raise TrainingError(
+                f"rank {rank} could not reach all {world_size} ranks ({str(error).splitlines()[0]:.200}). Check that "
+                "every node has started, and set GLOO_SOCKET_IFNAME to the network interface that they share."
+            ) from None
         for group in mesh.get_all_groups():
             group.set_timeout(timeout)
-        return cls(degrees, rank, local_rank, device, mesh, _open_channel(rank, world_size))
+        return cls(degrees, rank, local_rank, device, mesh, channel)
 
     @property
     def world_size(self) -> int:
@@ -183,4 +192,6 @@ class Topology:
 
 
 def _open_channel(rank: int, world_size: int) -> Channel:
-    return Channel(rank, dist.new_group(backend="gloo", timeout=_CHANNEL_TIMEOUT) if world_size > 1 else None)
+    if world_size == 1:
+        return Channel(rank)
+    return Channel(rank, dist.new_group(backend="gloo", timeout=_CHANNEL_TIMEOUT))

@@ -1,114 +1,208 @@
 #!/usr/bin/env python
-"""Kills a run with SIGKILL at random moments, restarts it on 1 to 3 ranks, and compares it with an unbroken run.
+"""Breaks one run again and again, restarts it on another layout each time, and compares it with an unbroken run.
 
-Every other kill is aimed inside a save. The victim is the launcher, one rank, or all of them.
+Most starts fork their ranks from a process that has already imported torch, and join them as torchrun would. Every
+eleventh goes through llmft's own launcher. It needs Linux, to fill a running process's disk by limiting its file size.
 """
 
 import argparse
-import json
+import os
 import random
+import resource
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import yaml
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from llmft.checkpoint.opening import open_checkpoint
 from tests.support.models import save_tiny_model
 from tests.support.reference import saved_weights, text_rows
-from tests.support.running import read_metrics, write_jsonl
+from tests.support.running import Job, command_line, llmft, read_metrics, write_jsonl, write_yaml
 
 WEIGHT_TOLERANCE = 1e-4
+PIPELINE = "pp_config.pipeline_parallel_degree=2"
+LAYOUTS = [("DDP", 2, []), ("FSDP", 2, ["fsdp_config={}"]), ("pipeline", 2, [PIPELINE])]
+LAYOUTS += [("FSDP", 3, ["fsdp_config={}"]), ("one process", 1, [])]
+RUN, PIPE = Path("broken"), "output"
 
 
-def start(folder: Path, run: str, ranks: int) -> psutil.Popen:
-    command = [sys.executable, "-m", "llmft", "train", "recipe.yaml", f"save_folder={run}", "--nproc", str(ranks)]
-    with open(folder / "log", "w") as log:
-        return psutil.Popen(command, cwd=folder, stdout=log, stderr=subprocess.STDOUT)
+def train_into_the_pipe(*arguments):
+    pipe = os.open(PIPE, os.O_WRONLY)
+    for descriptor in (1, 2):
+        os.dup2(pipe, descriptor)
+    command_line(*arguments)
 
 
-def finish(folder: Path, run: str, ranks: int) -> None:
-    if start(folder, run, ranks).wait() != 0:
-        sys.exit((folder / "log").read_text())
+class Run:
+    """One start of the run, with its output in a pipe that this process reads."""
 
+    def __init__(self, ranks, overrides, uses_launcher):
+        self.output, self._reader = "", os.open(PIPE, os.O_RDONLY | os.O_NONBLOCK)
+        arguments = ["train", "recipe.yaml", f"save_folder={RUN}", *overrides, "--nproc", str(ranks)]
+        self._launcher = self._job = None
+        if uses_launcher:
+            with open(PIPE, "w") as pipe:
+                self._launcher = subprocess.Popen([sys.executable, "-m", "llmft", *arguments], stdout=pipe, stderr=pipe)
+        else:
+            self._job = Job(train_into_the_pipe, *arguments, ranks=ranks)
+        self._roots = [psutil.Process(p.pid) for p in (self._job.processes if self._job else [self._launcher])]
 
-def unfinished_saves(run: Path) -> set[Path]:
-    return {path for path in run.glob("ep*") if not (path / "manifest.json").exists()}
-
-
-def kill_once(folder: Path, ranks: int, rng: random.Random, aims_at_a_save: bool) -> bool:
-    """Returns whether the kill left a save half done."""
-    launcher, run, steps = start(folder, "killed", ranks), folder / "killed", rng.randint(1, 5)
-
-    def wait_until(condition) -> None:
+    def wait_until(self, condition):
         while not condition():
-            if launcher.poll() is not None:
-                sys.exit(f"the run ended before it could be killed:\n{(folder / 'log').read_text()}")
+            self.read()
+            if not any(map(is_alive, self._roots)):
+                sys.exit(f"the run ended by itself:\n{self.output}")
             time.sleep(0.001)
 
-    wait_until(lambda: (folder / "log").read_text().count("\nstep ") >= steps)
-    processes, earlier = [launcher, *launcher.children(recursive=True)], unfinished_saves(run)
-    if aims_at_a_save:
-        wait_until(lambda: unfinished_saves(run) - earlier)
-    time.sleep(rng.uniform(0, 0.004 if aims_at_a_save else 0.05))
-    for victim in rng.choice([processes, processes, [rng.choice(processes)]]):
-        with suppress(psutil.NoSuchProcess):
-            victim.kill()
-    launcher.wait()
-    while any(is_alive(process) for process in processes):
-        time.sleep(0.01)
-    return bool(unfinished_saves(run))
+    def read(self):
+        with suppress(BlockingIOError):
+            while self._reader and (data := os.read(self._reader, 1 << 16)):
+                self.output += data.decode()
+
+    def close_pipe(self):
+        if self._reader:
+            os.close(self._reader)
+            self._reader = None
+
+    def processes(self):
+        return [*self._roots, *(child for root in self._roots for child in root.children(recursive=True))]
+
+    def statuses(self, processes):
+        deadline = time.monotonic() + 120
+        while any(map(is_alive, processes)):
+            if time.monotonic() > deadline:
+                send(processes, signal.SIGKILL)
+                sys.exit(f"the run hangs:\n{self.output}")
+            self.read()
+            time.sleep(0.01)
+        self.read()
+        self.close_pipe()
+        return set(self._job.wait().statuses if self._job else [self._launcher.wait()])
 
 
-def is_alive(process: psutil.Process) -> bool:
+def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
-def main() -> None:
+def send(processes, number):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def unfinished_saves():
+    return {path for path in RUN.glob("ep*") if not (path / "manifest.json").exists()}
+
+
+def steps_logged():
+    return (RUN / "metrics.jsonl").read_bytes().count(b"\n")
+
+
+def kill(run, victims, rng):
+    if rng.random() < 0.5:
+        earlier = unfinished_saves()
+        run.wait_until(lambda: unfinished_saves() - earlier)
+    send(victims, signal.SIGKILL)
+
+
+def close_the_pipe(run, victims, rng):
+    run.close_pipe()
+    goal = steps_logged() + 2
+    run.wait_until(lambda: steps_logged() >= goal)
+    send(victims, signal.SIGINT)
+
+
+def fill_the_disk(run, victims, rng):
+    for process in run.processes()[-len(victims) :]:  # never the launcher alone, which writes nothing
+        process.rlimit(resource.RLIMIT_FSIZE, (rng.randrange(4096), resource.RLIM_INFINITY))
+
+
+# Each fault's action, and the exit status that it must lead to. With 128 and above, the last step must be saved.
+FAULTS = {
+    "SIGKILL": (kill, None),
+    "SIGTERM": (lambda run, victims, rng: send(victims, signal.SIGTERM), 143),
+    "SIGHUP": (lambda run, victims, rng: send(victims, signal.SIGHUP), 129),
+    "closed pipe": (close_the_pipe, 130),
+    "full disk": (fill_the_disk, 2),
+}
+
+
+def break_once(fault, run, rng):
+    act, status = FAULTS[fault]
+    steps = rng.randint(3, 5)  # by the third, a checkpoint of this start is whole
+    run.wait_until(lambda: run.output.count("\nstep ") >= steps)
+    processes = run.processes()
+    time.sleep(rng.uniform(0, 0.03))
+    # To the launcher and to a rank at once, Ctrl-C would count twice.
+    act(run, processes if fault != "closed pipe" and rng.random() < 0.5 else [rng.choice(processes)], rng)
+    statuses = run.statuses(processes)
+    if "Traceback" in run.output or (status and statuses != {status}):
+        sys.exit(f"after {fault}, the run exited with {statuses}:\n{run.output}")
+    if status and status > 128 and open_checkpoint(RUN).progress.step != steps_logged():
+        sys.exit(f"after {fault}, the last step was not saved:\n{run.output}")
+
+
+def write_files(faults):
+    save_tiny_model("model")
+    write_jsonl("train.jsonl", text_rows(47))
+    os.mkfifo(PIPE)
+    lora = {"args": {"r": 8, "target_modules": "all-linear"}}
+    recipe = {
+        "model": {"pretrained_model_name_or_path": "./model", "lora": lora},
+        "train_loader": {"dataset": {"path": "train.jsonl"}},
+        "optimizer": {"lr": 1e-3, "eps": 1e-3},
+        "scheduler": {"name": "cosine_with_warmup", "t_warmup": "5ba", "t_max": f"{10 * faults + 20}ba"},
+        "global_train_batch_size": 5,
+        "max_duration": "1000000ba",
+        "precision": "fp32",
+        "save_interval": "1ba",
+        "save_num_checkpoints_to_keep": 1,
+        "autoresume": True,
+    }
+    write_yaml("recipe.yaml", recipe)
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=30)
+    parser.add_argument("--faults", "--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    rng, steps = random.Random(options.seed), 10 * options.kills + 20
+    rng, faults, layouts, torn = random.Random(options.seed), Counter(), Counter(), 0
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        save_tiny_model(folder / "model")
-        write_jsonl(folder / "train.jsonl", text_rows(47))
-        lora = {"args": {"r": 8, "target_modules": "all-linear"}}
-        recipe = {
-            "model": {"pretrained_model_name_or_path": "./model", "lora": lora},
-            "train_loader": {"dataset": {"path": "train.jsonl"}},
-            "optimizer": {"lr": 1e-3, "eps": 1e-3},
-            "scheduler": {"name": "cosine_with_warmup", "t_warmup": "5ba"},
-            "global_train_batch_size": 5,
-            "max_duration": f"{steps}ba",
-            "precision": "fp32",
-            "fsdp_config": {},
-            "save_interval": "1ba",
-            "save_num_checkpoints_to_keep": 1,
-            "autoresume": True,
-        }
-        (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-        finish(folder, "unbroken", 2)
-        sizes = [2, *(rng.randint(1, 3) for _ in range(options.kills))]
-        torn = sum(kill_once(folder, ranks, rng, index % 2 == 0) for index, ranks in enumerate(sizes[:-1]))
-        finish(folder, "killed", sizes[-1])
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        os.environ["LLMFT_CACHE"] = folder
+        write_files(options.faults)
+        for index in range(options.faults):
+            fault, (layout, ranks, overrides) = list(FAULTS)[index % len(FAULTS)], rng.choice(LAYOUTS)
+            break_once(fault, Run(ranks, overrides, uses_launcher=index % 11 == 10), rng)
+            faults[fault] += 1
+            layouts[layout] += 1
+            torn += bool(unfinished_saves())
+        steps = steps_logged() + 3
+        llmft("train", "recipe.yaml", f"save_folder={RUN}", f"max_duration={steps}ba").ok()
+        in_one_go = ["save_folder=unbroken", f"max_duration={steps}ba", "save_interval=0"]
+        llmft("train", "recipe.yaml", *in_one_go).ok()
+        found, expected = (read_metrics(run) for run in (RUN, "unbroken"))
+        weights, wanted = (saved_weights(run) for run in (RUN, "unbroken"))
 
-        found, expected = (read_metrics(folder / run) for run in ("killed", "unbroken"))
-        weights, wanted = (saved_weights(folder / run) for run in ("killed", "unbroken"))
     is_same_data = [[line[key] for key in ("step", "tokens", "lr")] for line in found] == [
         [line[key] for key in ("step", "tokens", "lr")] for line in expected
     ]
     gap = max((weights[name] - wanted[name]).abs().max().item() for name in wanted)
     loss_gap = max(abs(a["loss"] - b["loss"]) for a, b in zip(found, expected, strict=False))
-    print(f"{options.kills} kills over {steps} steps, {torn} of them inside a save; ranks: {json.dumps(sizes)}")
+    print(f"{options.faults} faults over {steps} steps; {torn} left a checkpoint half written or half removed")
+    print(f"faults: {dict(faults)}\nlayouts: {dict(layouts)}")
     print(f"each step logged once, with the unbroken run's tokens and learning rate: {'yes' if is_same_data else 'NO'}")
     print(f"largest difference from the unbroken run: loss {loss_gap:.1e}, final weights {gap:.1e}")
     sys.exit(not (is_same_data and gap < WEIGHT_TOLERANCE))

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from llmft.data.tokenizer import load_tokenizer
 from llmft.errors import DataError, ModelError
-from llmft.model.loading.hub import Repository
+from llmft.repository import Repository
 from tests.data.support import prepare, recipe_for
 
 
@@ -30,7 +30,7 @@ def test_a_refusal_gets_its_fix_however_a_library_wraps_it(monkeypatch, kind, ad
     with pytest.raises(DataError, match=expected):
         prepare(None, hf_name="org/rows")
 
-    monkeypatch.setattr("llmft.model.loading.hub.hf_hub_download", refuse)
+    monkeypatch.setattr("llmft.repository.hf_hub_download", refuse)
     monkeypatch.setattr(AutoTokenizer, "from_pretrained", refuse)
     expected = advice.format(page="org/model", revision_key="model.revision")
     with pytest.raises(ModelError, match=expected):

@@ -133,3 +133,19 @@ def test_missing_s3fs_and_other_schemes_get_the_fix(monkeypatch):
     with pytest.raises(StorageError, match="gs:// is not supported"):
         storage.write_bytes("gs://bucket/file", b"")
     assert not os.listdir()
+
+
+def test_s3_is_tried_as_often_as_the_docs_say(bucket, s3_server, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    monkeypatch.setattr("tests.support.s3._BUSY", b"<Error><Code>SlowDown</Code><Message>Slow</Message></Error>")
+    s3_server.outages = 100
+    with pytest.raises(StorageError):
+        storage.write_bytes(f"{bucket}/file", b"")
+    assert len(s3_server.requests) == 2
+
+
+def test_a_folder_moves_on_s3(bucket):
+    for name in ("ep0-ba1/a", "ep0-ba1/b", "ep0-ba10/a"):
+        storage.write_bytes(f"{bucket}/{name}", b"x")
+    storage.move_folder(f"{bucket}/ep0-ba1", f"{bucket}/ep0-ba1.loaded")
+    assert storage.list_files(bucket) == [f"{bucket}/ep0-ba1{name}" for name in (".loaded/a", ".loaded/b", "0/a")]

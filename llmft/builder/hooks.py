@@ -1,5 +1,7 @@
 """The hooks that a recipe asks for, in the order in which they run after a step."""
 
+from typing import Any
+
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.config.recipe import Recipe
 from llmft.data.tokenizer import HfTokenizer
@@ -14,34 +16,43 @@ from llmft.training.hooks.metrics_file import MetricsFile
 from llmft.training.hooks.monitors import Monitors
 from llmft.training.hooks.samples import Samples
 from llmft.training.hooks.saving import Saving
+from llmft.training.hooks.taking_over import TakingOver
 from llmft.training.hooks.wandb_logger import WandbLogger
 from llmft.training.task import Hook, Task
 
 
 def make_hooks(
-    recipe: Recipe, task: Task, folder: RunFolder, tokenizer: HfTokenizer, continues_folder: bool
+    recipe: Recipe,
+    task: Task,
+    folder: RunFolder,
+    kept_until_step: int,
+    tokenizer: HfTokenizer,
+    prompt_format: dict[str, Any],
 ) -> list[Hook]:
-    callbacks, start_step = recipe.callbacks, task.progress.step
-    hooks: list[Hook] = [ClosingWords(folder.path, recipe.run_name, start_step)]
+    """`kept_until_step` is the last step of the folder's past that is this run's too."""
+    callbacks, is_first = recipe.callbacks, task.engine.topology.is_first
+    is_name_public = task.checkpoints.identity.run_name == recipe.run_name  # the plot goes into the model card
+    metrics_file = MetricsFile(folder, kept_until_step, recipe.run_name if is_name_public else "") if is_first else None
+    hooks: list[Hook] = [ClosingWords(folder.path, recipe.run_name, task.progress.step)]
 
     # Hooks that add to a step's metrics, or that stop a run by them, go here: before the loggers and the evaluation.
     hooks.append(Monitors(callbacks))
 
-    metrics_file = None
-    if task.engine.topology.is_first:
-        hooks.append(metrics_file := MetricsFile(folder, continues_folder, recipe.run_name))
+    if metrics_file:
+        hooks.append(metrics_file)
+    hooks.append(TakingOver(folder, kept_until_step, metrics_file))
+    if is_first:
         if recipe.loggers.wandb:
-            hooks.append(WandbLogger(recipe.loggers.wandb, recipe.written, recipe.save_folder))
+            hooks.append(WandbLogger(recipe.loggers.wandb, recipe.written, recipe.save_folder, recipe.run_name))
         hooks.append(Display(recipe.progress_bar, recipe.log_to_console, recipe.console_log_interval))
 
     # Whether the run ends with this step depends on its evaluation, so that comes before all else that may be due.
-    most_examples = recipe.eval_subset_num_batches * recipe.global_train_batch_size
-    hooks.append(Evaluation(recipe.eval_interval, recipe.eval_first, most_examples if most_examples > 0 else None))
+    hooks.append(Evaluation(recipe.eval_interval, recipe.eval_first, recipe.most_eval_examples))
     hooks.append(EarlyStopping(callbacks.early_stopper))
     if sampling := callbacks.generate_callback:
         interval, longest = sampling.interval or recipe.eval_interval, recipe.seq_len_of(recipe.train_loader)
-        hooks.append(Samples(sampling, interval, longest, tokenizer, task))
+        hooks.append(Samples(sampling, interval, longest, tokenizer, prompt_format, task))
     hooks += [BestCheckpoint(recipe.save_best), Saving(recipe.save_interval)]
     if callbacks.hf_checkpointer:
-        hooks.append(Exporting(callbacks.hf_checkpointer, export_hf, metrics_file))
+        hooks.append(Exporting(callbacks.hf_checkpointer, export_hf, metrics_file, recipe.run_name))
     return hooks

@@ -11,6 +11,7 @@ from llmft.checkpoint.opening import Checkpoint, newest_checkpoint, open_checkpo
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.state import RunIdentity
 from llmft.config.recipe import Recipe
+from llmft.data.tokenizer import HfTokenizer, tokenizer_from_files
 from llmft.errors import CheckpointError
 from llmft.topology import Channel
 
@@ -39,21 +40,36 @@ class Start:
 def find_start(recipe: Recipe, folder: RunFolder, channel: Channel) -> Start:
     has_checkpoints = channel.from_first(folder.has_checkpoints)
     if recipe.autoresume and has_checkpoints:
-        if newest := newest_checkpoint(folder.path, channel):
-            return Start(resumed=newest, is_in_folder=True)
-        raise CheckpointError(f"autoresume: every checkpoint in {folder.path} is damaged. {_START_ANEW}")
+        if not (newest := newest_checkpoint(folder.path, channel)):
+            raise CheckpointError(f"autoresume: every checkpoint in {folder.path} is damaged. {_START_ANEW}")
+        if recipe.load_path and not any(_is_same(recipe.load_path, path) for path in (newest.path, folder.path)):
+            console.notice(
+                f"load_path is passed over: autoresume wins, and continues from {newest.path}. To go back to "
+                f"{recipe.load_path}, and discard what came later, run once with autoresume=false save_overwrite=true"
+            )
+        return Start(resumed=newest, is_in_folder=True)
 
     loaded = open_checkpoint(recipe.load_path, channel) if recipe.load_path else None
-    is_own = loaded is not None and os.path.dirname(os.path.realpath(loaded.path)) == os.path.realpath(folder.path)
+    is_own = loaded is not None and name_in_folder(loaded.path, folder) is not None
     start = Start(initial_weights=loaded) if recipe.load_weights_only else Start(loaded, is_in_folder=is_own)
     if has_checkpoints and not recipe.save_overwrite:
         newest = newest_checkpoint(folder.path, channel) if start.resumed else None
-        if not (newest and start.resumed and os.path.realpath(newest.path) == os.path.realpath(start.resumed.path)):
+        if not (newest and start.resumed and _is_same(newest.path, start.resumed.path)):
             raise CheckpointError(
                 f"save_folder: {folder.path} already holds checkpoints. Set autoresume: true to continue that run, "
                 "or save_overwrite: true to replace it, or choose another save_folder."
             )
     return start
+
+
+def name_in_folder(checkpoint: str | None, folder: RunFolder) -> str | None:
+    """The checkpoint's name, if it is one of this folder's."""
+    parent, name = os.path.split(os.path.realpath(checkpoint or folder.path))
+    return name if _is_same(parent, folder.path) else None
+
+
+def _is_same(path: str, other: str) -> bool:
+    return os.path.realpath(path) == os.path.realpath(other)
 
 
 def check_same_model(checkpoint: Checkpoint, identity: RunIdentity, model: nn.Module) -> None:
@@ -84,16 +100,22 @@ def check_same_model(checkpoint: Checkpoint, identity: RunIdentity, model: nn.Mo
         )
 
 
-def check_same_run(checkpoint: Checkpoint, identity: RunIdentity, order_seed: int | None) -> None:
+def check_same_run(checkpoint: Checkpoint, identity: RunIdentity, order_seed: int | None, recipe: Recipe) -> None:
     saved, start = checkpoint.identity, f"{checkpoint.path} cannot be resumed"
     from_weights = "To train on from its weights, set load_path and load_weights_only: true, with a new save_folder."
     if not any(name.startswith("optimizer/") for name in checkpoint.shapes):
         raise CheckpointError(f"{start}: it was saved with save_weights_only. {from_weights}")
     _require_same(start, "objective.name", saved.objective, identity.objective)
     if saved.data_fingerprint != identity.data_fingerprint:
+        fix = "Restore the data."
+        if recipe.model.pretrained_lora_id_or_path and not recipe.tokenizer.name and saved.eval_fingerprint is None:
+            fix += (
+                " The release that began this run took the tokenizer from the base, and not from the adapter: to go "
+                f"on with that one, set tokenizer.name: {recipe.model.pretrained_model_name_or_path}."
+            )
         raise CheckpointError(
             f"{start}: the training data has changed (its rows, or the tokenizer, template or max_seq_len that turn "
-            f"them into tokens), so its place in the data means nothing. Restore the data. {from_weights}"
+            f"them into tokens), so its place in the data means nothing. {fix} {from_weights}"
         )
     _require_same(start, "optimizer.name", saved.optimizer, identity.optimizer)
     _require_same(
@@ -102,7 +124,15 @@ def check_same_run(checkpoint: Checkpoint, identity: RunIdentity, order_seed: in
     for key in ("quantization", "config_overrides"):
         before, now = getattr(saved.base, key), getattr(identity.base, key)
         _require_same(f"{start}: the base model has changed", f"model.{key}", before, now)
-    console.say(f"Resuming from {checkpoint.path}")
+
+
+def warn_of_another_template(checkpoint: Checkpoint, tokenizer: HfTokenizer, trust_remote_code: bool) -> None:
+    """For a run that takes only the weights. A resume would notice by its tokens."""
+    if tokenizer_from_files(checkpoint.tokenizer_files, trust_remote_code).chat_template != tokenizer.chat_template:
+        console.warn(
+            f"{checkpoint.path} was trained with another chat template than this recipe's. To keep that one, repeat "
+            "its recipe's tokenizer section"
+        )
 
 
 def _require_same(start: str, key: str, before: Any, now: Any) -> None:

@@ -11,15 +11,17 @@ from transformers.utils import logging as transformers_logging
 from llmft import console
 from llmft import device as devices
 from llmft.builder import compatibility, resuming
+from llmft.builder.changes import announce_resume
 from llmft.builder.hooks import make_hooks
 from llmft.builder.identity import identify
 from llmft.builder.model import Machine, PreparedModel, make_meta_model, prepare_model
 from llmft.builder.parallelizing import load_weights, parallelize
 from llmft.builder.placing import place
-from llmft.builder.sizing import LargestStep, fit_to_memory, longest_example, measured_headroom
+from llmft.builder.sizing import LargestStep, checkpoint_bytes, fit_to_memory, longest_example, measured_headroom
 from llmft.builder.spec import ModelSpec, specify_model
 from llmft.builder.summary import print_summary
 from llmft.builder.trials import prove_layout
+from llmft.checkpoint.agreement import on_first_rank
 from llmft.checkpoint.opening import open_checkpoint
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.saving import Saver
@@ -30,6 +32,7 @@ from llmft.data.preparing import Data, prepare_data
 from llmft.data.tokenizer import HfTokenizer, load_tokenizer, tokenizer_files
 from llmft.engine import Engine
 from llmft.errors import DataError, Interrupted
+from llmft.export.companions import fetch_companions
 from llmft.microbatch import PackingRules
 from llmft.model.loading.base import Base
 from llmft.optim.optimizer import Optimizer
@@ -40,6 +43,7 @@ from llmft.training import loop, reference_scores
 from llmft.training.checkpoints import Checkpoints
 from llmft.training.example_source import make_sources
 from llmft.training.hooks import wandb_logger
+from llmft.training.hooks.metrics_file import require_no_foreign_files
 from llmft.training.task import Task
 from llmft.training.updater import Updater, first_loss_scale
 
@@ -78,6 +82,7 @@ def build_task(recipe: Recipe, topology: Topology, like: Placement | None = None
     folder = RunFolder(recipe.save_folder, topology)
     try:
         folder.claim()
+        on_first_rank(topology.channel, lambda: require_no_foreign_files(folder))
         run = _settle(recipe, base, folder, topology)
         model, engine = build_engine(recipe, run.spec, run.rules, topology, like)
         if topology.is_first and run.spec.lora:
@@ -118,14 +123,18 @@ def _settle(recipe: Recipe, base: Base, folder: RunFolder, topology: Topology) -
     dtype = devices.compute_dtype(recipe.precision, topology.device)
     devices.advise_fp16(recipe.precision, topology.device, "precision: amp_fp16")
     meta = make_meta_model(spec, recipe.optimizer, dtype, with_weights=False)  # a wrong name should cost no download
-    identity = identify(recipe, spec, meta, data, earlier.run_id if earlier else None, channel)
+    run_id = earlier.run_id if earlier and start.is_in_folder else None  # a branch into another folder is a new run
+    identity = identify(recipe, spec, meta, data, run_id, channel)
+    channel.from_first(lambda: fetch_companions(base.repository))
 
     progress = Progress(order_seed=order.seed, rng_seed=recipe.seed, loss_scale=first_loss_scale(dtype))
     if checkpoint := start.resumed or start.initial_weights:
         resuming.check_same_model(checkpoint, identity, meta.model)
+    if start.initial_weights:
+        resuming.warn_of_another_template(start.initial_weights, loaded.tokenizer, base.trust_remote_code)
     if start.resumed:
-        resuming.check_same_run(start.resumed, identity, order.seed)
-        progress = start.resumed.progress
+        resuming.check_same_run(start.resumed, identity, order.seed, recipe)
+        progress = announce_resume(start.resumed, recipe, identity)
         order = replace(order, first_step=progress.step, start=Position(progress.epoch, progress.offset))
     total_steps = order.steps_in(recipe.max_duration)
     return _Settled(start, loaded.tokenizer, data, spec, rules, identity, progress, order, total_steps)
@@ -155,8 +164,9 @@ def _make_task(
     _size_engine(recipe, run, engine, like)
     schedule = make_schedule(recipe.scheduler, lambda duration: order.steps_in(duration, total_steps))
     updater = Updater(engine, recipe.objective, optimizer, schedule, recipe.algorithms.gradient_clipping)
+    loaded_name = resuming.name_in_folder(recipe.load_path, folder)
     checkpoints = Checkpoints(
-        saver=Saver(folder, engine.topology, recipe.save_num_checkpoints_to_keep),
+        saver=Saver(folder, engine.topology, recipe.save_num_checkpoints_to_keep, loaded_name),
         engine=engine,
         optimizer=optimizer,
         identity=run.identity,
@@ -167,12 +177,16 @@ def _make_task(
     )
     source, eval_sources = make_sources(run.data.train, run.data.evals, recipe.objective.uses_reference)
     task = Task(engine, recipe.objective, source, eval_sources, order, total_steps, updater, checkpoints, run.progress)
-    task.hooks = make_hooks(recipe, task, folder, run.tokenizer, continues_folder=run.start.is_in_folder)
+    task.most_skipped_steps = recipe.skip_non_finite_steps
+    kept_until_step = run.progress.step if run.start.is_in_folder else 0
+    task.hooks = make_hooks(recipe, task, folder, kept_until_step, run.tokenizer, run.data.prompt_format)
 
     print_summary(recipe, model, engine, run.data, order, total_steps)
+    size = checkpoint_bytes(recipe, model.trainable_parameters)
+    folder.check_space(
+        size, kept_until_step, _saves_left(recipe, run), recipe.save_num_checkpoints_to_keep, recipe.save_best
+    )
     _restore(recipe, run.start, task)
-    folder.discard_after(run.progress.step if run.start.is_in_folder else 0)
-    folder.require_space(*_space_needed(recipe, run, model, optimizer))
     return task
 
 
@@ -198,12 +212,10 @@ def _restore(recipe: Recipe, start: resuming.Start, task: Task) -> None:
     if unscored:
         reference_scores.fill_in(task.engine, task.source, unscored)
     if resumed:
-        checkpoints.restore(resumed)
+        checkpoints.restore(resumed, task.progress)
 
 
-def _space_needed(recipe: Recipe, run: _Settled, model: PreparedModel, optimizer: Optimizer) -> tuple[int, int]:
-    """One checkpoint's bytes, and how many the folder must hold: an old one goes only once a newer one is whole."""
-    tensors = 1 if recipe.save_weights_only else 1 + len(optimizer.moments)
-    saves = math.ceil(run.total_steps / (run.order.steps_in(recipe.save_interval, run.total_steps) or run.total_steps))
-    copies = min(saves, max(recipe.save_num_checkpoints_to_keep, 1) + 1) + int(recipe.save_best)
-    return 4 * tensors * model.trainable_parameters, copies
+def _saves_left(recipe: Recipe, run: _Settled) -> int:
+    interval = run.order.steps_in(recipe.save_interval, run.total_steps) or run.total_steps
+    steps_done = min(run.progress.step, run.total_steps)
+    return 0 if steps_done == run.total_steps else math.ceil(run.total_steps / interval) - steps_done // interval

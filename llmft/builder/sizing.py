@@ -19,6 +19,7 @@ from llmft.engine import Engine
 from llmft.engine.packing import computed_tokens
 from llmft.examples import Example, Tokens
 from llmft.microbatch import PackingRules
+from llmft.optim.optimizer import moment_kinds
 from llmft.placement import Placement
 
 KEPT_WIDTHS = 20  # roughly what a block keeps of each token for backward, in hidden sizes
@@ -63,6 +64,11 @@ def longest_example(data: ExampleSet, rules: PackingRules) -> tuple[int, ...]:
         computed = computed_tokens([data[index]], rules) + sequences  # each one's last token is not computed
         most = max(most, computed + int(rules.shared_token_cost * (data.lengths[index] - computed)))
     return longest, max(most - longest, 2)
+
+
+def checkpoint_bytes(recipe: Recipe, trainable_parameters: int) -> int:
+    tensors = 1 if recipe.save_weights_only else 1 + len(moment_kinds(recipe.optimizer))
+    return 4 * tensors * trainable_parameters
 
 
 def fit_to_memory(

@@ -10,7 +10,8 @@ from llmft.builder.trials import prove_shortcuts
 from llmft.config.model import Model
 from llmft.config.recipe import Recipe
 from llmft.errors import LayoutError, RecipeError
-from llmft.model.adapters.lora import lora_config, train_new_tokens
+from llmft.model.adapters.lora import adapter_repository, lora_config, train_new_tokens
+from llmft.model.adapters.saved_adapter import embedding_rows
 from llmft.model.forward.scorer import Shortcuts
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import block_list, empty_transformer
@@ -50,8 +51,11 @@ def specify_model(
     if settings.allow_embedding_resizing:
         new_ids = sorted({*new_ids, *range(rows, tokenizer_size)})
     lora = lora_config(settings)
+    adapter = adapter_repository(settings)
+    grown_for_adapter = range(rows, embedding_rows(adapter, lora, plain)) if adapter and lora else ()
     if lora and new_ids:
         train_new_tokens(lora, plain, new_ids)
+    new_ids = sorted({*new_ids, *grown_for_adapter})
 
     tiny = TinyModel.of(base.config, base.trust_remote_code, degrees.tensor)
     shortcuts, notices = prove_shortcuts(base.config, tiny)

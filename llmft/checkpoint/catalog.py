@@ -5,6 +5,7 @@ once that run has saved a whole checkpoint, so that a mistaken or short-lived ru
 """
 
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -61,9 +62,9 @@ def has_manifest(slot: Slot) -> bool:
     return storage.exists(storage.join(slot.path, MANIFEST))
 
 
-def stored_bytes(folder: str) -> int:
+def stored_bytes(checkpoints: list[Slot]) -> int:
     return sum(
-        entry.size for slot in slots(folder) for entry in storage.list_folder(slot.path) if is_own_file(entry.name)
+        entry.size for slot in checkpoints for entry in storage.list_folder(slot.path) if is_own_file(entry.name)
     )
 
 
@@ -87,12 +88,12 @@ def discard_after(folder: str, step: int) -> list[str]:
     return list(marks)
 
 
-def tidy(folder: str, newest: str, keep: int, spared_step: int | None) -> None:
+def tidy(folder: str, newest: str, keep: int, spared_step: int | None, spared_name: str | None) -> None:
     """Once the checkpoint named `newest` is whole: remove the discarded ones, and the oldest beyond `keep`."""
     for slot in discarded_slots(folder):
-        if slot.name != newest:
+        if slot.name not in (newest, spared_name):
             _remove(slot.path)
-    # A link is never followed to remove anything, so its mark has to stay.
+    # The marks of those that are still there have to stay: the spared one, and any link.
     _write_marks(folder, {slot.name: _manifest_digest(slot) for slot in discarded_slots(folder) if slot.name != newest})
     if keep < 0:
         return
@@ -105,8 +106,18 @@ def tidy(folder: str, newest: str, keep: int, spared_step: int | None) -> None:
             if kept < keep:
                 if is_complete:
                     kept += 1
-            elif slot.step != spared_step:
+            elif slot.step != spared_step and slot.name != spared_name:
                 _remove(slot.path)
+
+
+def set_aside_if_discarded(folder: str, name: str) -> None:
+    """Frees the name of an earlier run's checkpoint for this run's, without losing it."""
+    if name in (slot.name for slot in discarded_slots(folder)):
+        path = storage.join(folder, name)
+        targets = (f"{path}.loaded{number if number > 1 else ''}" for number in itertools.count(1))
+        target = next(target for target in targets if not storage.exists(target))
+        storage.move_folder(path, target)
+        console.notice(f"this run now saves {path} itself, so the checkpoint that load_path named is now {target}")
 
 
 def sweep(checkpoint: str) -> None:

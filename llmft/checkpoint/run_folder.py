@@ -6,7 +6,7 @@ import socket
 import time
 from contextlib import suppress
 
-from llmft import console, storage
+from llmft import console, stalls, storage
 from llmft.checkpoint import catalog
 from llmft.checkpoint.agreement import on_every_rank, on_first_rank
 from llmft.checkpoint.lock import FolderLock, read_holder
@@ -58,18 +58,23 @@ class RunFolder:
         """Whether a save ever finished here, damaged since or not. Not collective."""
         return any(catalog.has_manifest(slot) for slot in catalog.current_slots(self.path))
 
-    def require_space(self, checkpoint_bytes: int, copies: int) -> None:
-        """`copies` is the most checkpoints that the folder will hold at once, those there now included. Collective."""
-        if self.is_local:
-            on_first_rank(self._channel, lambda: self._require_space(checkpoint_bytes, copies))
+    def check_space(self, checkpoint_bytes: int, start_step: int, saves: int, keep: int, keeps_best: bool) -> None:
+        """Refuses a disk that cannot hold `keep` checkpoints, out of the `saves` that come after `start_step`.
 
-    def discard_after(self, step: int) -> None:
+        With -1 all are kept. That gets only a warning while two fit, since space can be freed meanwhile. Collective.
+        """
+        if self.is_local and saves:
+            arguments = (checkpoint_bytes, start_step, saves, keep, keeps_best)
+            on_first_rank(self._channel, lambda: self._check_space(*arguments))
+
+    def discard_after(self, step: int, spared: str | None = None) -> None:
         """Make `step` the folder's newest, or with 0 start it anew. Collective.
 
-        Later checkpoints stay on disk, and open by their own path, until this run has saved a whole one.
+        Later checkpoints stay on disk, and open by their own path, until this run has saved a whole one. The one
+        named `spared` stays for good.
         """
         names = on_first_rank(self._channel, lambda: catalog.discard_after(self.path, step))
-        if names:
+        if names := [name for name in names if name != spared]:
             listed = ", ".join(names[:3])
             if len(names) > 3:
                 listed += f" and {len(names) - 3} more"
@@ -82,7 +87,9 @@ class RunFolder:
 
     def write_file(self, name: str, data: bytes) -> None:
         self.require_claim()
-        storage.write_bytes(storage.join(self.path, name), data)
+        path = storage.join(self.path, name)
+        with stalls.watched(f"writing {path}"):
+            storage.write_bytes(path, data)
 
     def _create_and_lock(self) -> str:
         try:
@@ -131,15 +138,25 @@ class RunFolder:
         with suppress(StorageError):
             storage.remove_file(probe)
 
-    def _require_space(self, checkpoint_bytes: int, copies: int) -> None:
-        needed = max(checkpoint_bytes, checkpoint_bytes * copies - catalog.stored_bytes(self.path))
-        disk = shutil.disk_usage(self.path)
-        if disk.total and disk.free < needed:  # some mounts of object stores report no size at all
-            keeping_fewer_helps = disk.free >= checkpoint_bytes and copies > 2
-            fewer = ", lower save_num_checkpoints_to_keep" if keeping_fewer_helps else ""
-            noun = "checkpoint" if copies == 1 else "checkpoints"
+    def _check_space(self, checkpoint_bytes: int, start_step: int, saves: int, keep: int, keeps_best: bool) -> None:
+        disk, slots = shutil.disk_usage(self.path), catalog.slots(self.path)
+        if not disk.total:  # some mounts of object stores report no size at all
+            return
+        free, size = console.format_bytes(disk.free), console.format_bytes(checkpoint_bytes)
+        earlier = sum(slot.step <= start_step for slot in slots)
+        copies = min(earlier + saves, max(keep, 1) + 1) + keeps_best  # an old one goes once a newer one is whole
+        needed = max(checkpoint_bytes, checkpoint_bytes * copies - catalog.stored_bytes(slots))
+        if disk.free < needed:
+            fewer = ", lower save_num_checkpoints_to_keep" if disk.free >= checkpoint_bytes and copies > 2 else ""
             raise StorageError(
-                f"save_folder: {self.path} has {console.format_bytes(disk.free)} free, but needs "
-                f"{console.format_bytes(needed)} to hold {copies} {noun} of "
-                f"{console.format_bytes(checkpoint_bytes)}. Free some space{fewer}, or use another folder."
+                f"save_folder: {self.path} has {free} free, but needs {console.format_bytes(needed)} to hold {copies} "
+                f"{'checkpoint' if copies == 1 else 'checkpoints'} of {size}. Free some space{fewer}, or use another "
+                "folder."
+            )
+        to_be_removed = catalog.stored_bytes([slot for slot in slots if slot.step > start_step])
+        fitting = (disk.free + to_be_removed) // checkpoint_bytes
+        if keep < 0 and fitting < saves:
+            console.warn(
+                f"save_folder: {self.path} has {free} free, which holds {fitting:,} of this run's {saves:,} "
+                f"checkpoints of {size}, and all are kept. Set save_num_checkpoints_to_keep, or raise save_interval."
             )

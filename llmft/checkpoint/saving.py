@@ -1,13 +1,14 @@
 """Saves in the background. Training waits only for the previous save to finish, and for the copy to host memory."""
 
 import os
+import posixpath
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from llmft import console, storage
+from llmft import console, stalls, storage
 from llmft.checkpoint import catalog, manifest, tensor_files
 from llmft.checkpoint.agreement import on_every_rank, on_first_rank
 from llmft.checkpoint.manifest import MANIFEST, FileRecord, Manifest, RunState
@@ -19,10 +20,14 @@ from llmft.topology import Topology
 
 
 class Saver:
-    def __init__(self, run_folder: RunFolder, topology: Topology, keep: int) -> None:
-        """`keep` is how many checkpoints to keep, or -1 for all. Collective."""
+    def __init__(self, run_folder: RunFolder, topology: Topology, keep: int, loaded: str | None = None) -> None:
+        """Collective.
+
+        `keep` is how many checkpoints to keep, or -1 for all. `loaded` is the name of one in this folder that the
+        recipe's `load_path` names, which is neither removed nor overwritten.
+        """
         self._folder = run_folder
-        self._keep = keep
+        self._keep, self.loaded = keep, loaded
         self._channel = topology.new_channel()
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
@@ -35,7 +40,8 @@ class Saver:
         self.wait()
         progress = state.progress
         name = catalog.checkpoint_name(progress.epoch, progress.step)
-        pieces = tensor_files.copy_to_host(state.tensors)
+        with stalls.watched(f"copying its part of {name} to host memory"):
+            pieces = tensor_files.copy_to_host(state.tensors)
         run_state = RunState(identity=state.identity, progress=progress, recipe=state.recipe).model_copy(deep=True)
         arguments = (name, pieces, run_state, dict(state.tokenizer_files), before_manifest)
         # The thread is a daemon so that a run can stop at once. That is safe: a save without its manifest is ignored.
@@ -89,6 +95,7 @@ class Saver:
 
         files_by_rank = on_every_rank(self._channel, write_my_files)
 
+        @stalls.watched(f"completing {path}")
         def finish() -> None:
             listing = Manifest.of({file: record for files in files_by_rank for file, record in files.items()})
             _require_whole_tensors(path, listing)
@@ -98,7 +105,7 @@ class Saver:
             storage.write_bytes(storage.join(path, MANIFEST), listing.model_dump_json(indent=1).encode())
             try:
                 catalog.sweep(path)
-                catalog.tidy(self._folder.path, name, self._keep, run_state.progress.best_step)
+                catalog.tidy(self._folder.path, name, self._keep, run_state.progress.best_step, self.loaded)
             except LlmftError as error:
                 console.warn(f"{name} is saved, but older checkpoints were not removed: {error}")
 
@@ -106,15 +113,20 @@ class Saver:
 
     def _prepare(self, path: str) -> int:
         """Creates the checkpoint's folder, and returns the take number for this save's file names."""
-        self._folder.require_claim(look=True)
-        if os.path.islink(path):  # writing through it would replace a checkpoint somewhere else
-            os.rename(path, f"{path}.link")
-        storage.make_folder(path)
-        return manifest.next_take([entry.name for entry in storage.list_folder(path)])
+        with stalls.watched(f"creating {path}"):
+            self._folder.require_claim(look=True)
+            if os.path.islink(path):  # writing through it would replace a checkpoint somewhere else
+                os.rename(path, f"{path}.link")
+            elif posixpath.basename(path) == self.loaded:
+                catalog.set_aside_if_discarded(self._folder.path, self.loaded)
+            storage.make_folder(path)
+            return manifest.next_take([entry.name for entry in storage.list_folder(path)])
 
 
 def _write_file(checkpoint: str, name: str, data: bytes) -> dict[str, Any]:
-    storage.write_bytes(storage.join(checkpoint, name), data)
+    path = storage.join(checkpoint, name)
+    with stalls.watched(f"writing {path}"):
+        storage.write_bytes(path, data)
     return {name: FileRecord.of(data).model_dump()}
 
 

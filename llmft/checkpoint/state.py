@@ -28,11 +28,12 @@ class BaseIdentity(_Record):
 
 
 class RunIdentity(_Record):
-    """What stays the same for the whole of a run."""
+    """What a run is, apart from how far it has come. The first release wrote none of the fields with defaults."""
 
     run_id: str
     """Random; also the wandb run's id."""
     run_name: str
+    """Left unresolved if it comes from the environment."""
     base: BaseIdentity
     lora: dict[str, Any] | None
     """The adapter's `adapter_config.json`; None for a full fine-tune."""
@@ -43,11 +44,20 @@ class RunIdentity(_Record):
     stop_token_ids: list[int]
     """The tokens that end an answer in the training data."""
     prompt_format: dict[str, Any]
-    """How training turned a prompt into tokens, so that inference can do the same."""
+    """How training turned a prompt into tokens, so that inference can do the same.
+
+    A system message from the environment is not under `system`. Its expression is, under `system_expression`.
+    """
     data_fingerprint: str
     """A digest of the training examples' tokens and targets."""
     objective: str
     optimizer: str
+    eval_fingerprint: str | None = None
+    """Of the examples that decide the best eval loss."""
+    environment_digests: dict[str, str] = {}
+    """Of the values that recipe keys took from the environment, salted with `run_id`."""
+    input_folders: dict[str, str] = {}
+    """The absolute paths of the adapter, the tokenizer and the checkpoint that the recipe named, by key."""
 
 
 class Progress(_Record):
@@ -65,6 +75,8 @@ class Progress(_Record):
     """The whole random state: every microbatch's generator is seeded from this, the step and its place in the step."""
     loss_scale: float = 1.0
     steps_at_loss_scale: int = 0
+    skipped_steps: int = 0
+    """The steps that made no update, under `skip_non_finite_steps`."""
     loss: float | None = None
     eval_loss: float | None = None
     best_eval_loss: float | None = None

@@ -14,6 +14,7 @@ from llmft import console
 from llmft.config.loading import load_recipe
 from llmft.config.paths import check_paths
 from llmft.errors import LlmftError
+from llmft.launch import output
 from llmft.launch.commands import run_training, run_verification
 from llmft.version import VERSION
 
@@ -80,17 +81,20 @@ def data(recipe: RecipePath, overrides: Overrides = None, as_json: AsJson = Fals
 @app.command("export-hf")
 def export_hf(
     source: Source,
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")],
+    out: Annotated[Path | None, typer.Argument(metavar="[OUT]", help="The folder to write.")] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write a PEFT adapter, not merged weights.")] = False,
     dtype: Annotated[Dtype | None, typer.Option(help="Default: the base model's; float32 for an adapter.")] = None,
     push: Annotated[str | None, typer.Option(metavar="USER/REPO", help="Also upload to the Hugging Face Hub.")] = None,
     public: Annotated[bool, typer.Option("--public", help="Make the new repository public.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export in OUT.")] = False,
 ) -> None:
-    """Turn a checkpoint into a folder that transformers or PEFT loads."""
+    """Turn a checkpoint into a folder that transformers or PEFT loads. With --push, SOURCE may be an export."""
     from llmft.export.exporting import export_hf
 
-    export_hf(source, out, adapter=adapter, dtype=dtype and dtype.value, push=push, public=public, overwrite=overwrite)
+    with output.detached():
+        export_hf(
+            source, out, adapter=adapter, dtype=dtype and dtype.value, push=push, public=public, overwrite=overwrite
+        )
 
 
 @app.command()
@@ -178,3 +182,5 @@ def main() -> None:
         else:  # every rank has this error; torchrun would end the one that prints it as soon as another exits
             time.sleep(2)
         sys.exit(error.exit_status)
+    finally:
+        output.abandon_if_broken()

@@ -31,10 +31,9 @@ def copy_recipe(name: str, out: Path | None) -> None:
         raise RecipeError(
             f"there is no recipe '{name}'.{did_you_mean(name, recipes) or ' `llmft recipes` lists them.'}"
         )
-    if out is None:
-        target = Path(source.name)
-    else:
-        target = out / source.name if out.is_dir() else out / source.name if out.is_dir() else out
+    target = Path(source.name) if out is None else out
+    if out is not None and out.is_dir():
+        target = out / source.name
     try:
         with target.open("xb") as file:
             file.write(source.read_bytes())

@@ -64,7 +64,7 @@ REFUSED_KEYS = {
     },
     f"{_LOADER}.dataset": dict.fromkeys(("remote", "local", "streams"), _NO_STREAMING),
     "callbacks": {
-        "kill_loss_spike": "there is no such callback; a loss that is not finite always stops the run",
+        "kill_loss_spike": "there is no such callback; a loss that is not finite stops the run",
         "run_timeout": "there is no such callback; send SIGTERM, which saves and stops",
         "load_checkpoint": "use load_path instead",
     },

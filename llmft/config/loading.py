@@ -11,9 +11,9 @@ from pydantic import ValidationError
 from llmft.config import dialect, expansion, messages, yaml_parsing
 from llmft.config.model import Model
 from llmft.config.recipe import Recipe
+from llmft.config.secrets import without_secrets
 from llmft.errors import RecipeError
 
-_SECRET_KEY = re.compile(r"(^|_)(auth_token|hf_token|access_token|secret|password|api_key|access_key)|^(token|key)$")
 _FULL_FINE_TUNE_LR = 2e-5
 
 
@@ -32,7 +32,7 @@ def recipe_from_keys(keys: dict[str, Any], overrides: Sequence[str] = (), defaul
     helpers = {*expansion.interpolated_paths(keys), *expansion.interpolated_paths(written)}
     fallback_name = os.environ.get("RUN_NAME") or default_name
     if not written.get("run_name"):
-        written["run_name"] = fallback_name
+        written["run_name"] = yaml_parsing.literal(fallback_name)
     resolved = yaml_parsing.resolve(written)
     resolved["run_name"] = resolved["run_name"] or fallback_name
     resolved.pop("variables", None)
@@ -53,13 +53,13 @@ def recipe_from_keys(keys: dict[str, Any], overrides: Sequence[str] = (), defaul
         notices.append("tp_config.sequence_parallel has no effect while tensor_parallel_degree is 1")
     if recipe.model.lora and recipe.model.pretrained_lora_id_or_path:
         notices.append("model.lora has no effect: the adapter at model.pretrained_lora_id_or_path has its own settings")
-    recipe._written = _without_secrets(written)
+    recipe._written = without_secrets(written)
     recipe._notices = tuple(notices)
     return recipe
 
 
 def model_from_keys(keys: dict[str, Any]) -> Model:
-    """The `model` section alone, with the spellings and the messages of a recipe."""
+    """The `model` section alone, as written, with the spellings and the messages of a recipe."""
     whole = yaml_parsing.resolve({"model": keys})
     dialect.to_schema_keys(whole)
     try:
@@ -120,14 +120,3 @@ def _validate(keys: dict[str, Any], helpers: set[tuple[str, ...]]) -> Recipe:
             section = section[parent]
         del section[name]
     return _validate(keys, helpers)
-
-
-def _without_secrets(node: Any, key: str = "") -> Any:
-    """`${oc.env:...}` stays unresolved; a secret that was written out in full is dropped."""
-    if isinstance(node, dict):
-        return {name: _without_secrets(value, str(name)) for name, value in node.items()}
-    if isinstance(node, list):
-        return [_without_secrets(item) for item in node]
-    if isinstance(node, str) and "${" not in node and (_SECRET_KEY.search(key) or re.fullmatch(r"hf_\w{30,}", node)):
-        return None
-    return node

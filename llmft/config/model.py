@@ -129,7 +129,7 @@ class Model(Section):
 
 class Tokenizer(Section):
     name: Text | None = None
-    """A Hub id or a local folder. Default: the model's."""
+    """A Hub id or a local folder. Default: the continued adapter's, if it has a tokenizer, else the model's."""
     kwargs: dict[str, Any] = {}
     """Arguments of `AutoTokenizer.from_pretrained`."""
     chat_template: Text | None = None

@@ -1,9 +1,9 @@
 """The whole recipe: one schema, with defaults."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import PrivateAttr, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from llmft.config.data import Loader
 from llmft.config.durations import Duration, Time
@@ -12,7 +12,7 @@ from llmft.config.monitoring import Callbacks, Loggers
 from llmft.config.objective import BY_NAME, DEFAULT, NamedObjective
 from llmft.config.optim import Algorithms, Optimizer, Scheduler
 from llmft.config.parallel import Fsdp, PipelineParallel, TensorParallel
-from llmft.config.section import Count, Positive, Section, Seed, Text
+from llmft.config.section import Count, Integer, Positive, Section, Seed, Text
 
 
 class Recipe(Section):
@@ -40,6 +40,8 @@ class Recipe(Section):
     optimizer: Optimizer = Optimizer()
     scheduler: Scheduler = Scheduler()
     algorithms: Algorithms = Algorithms()
+    skip_non_finite_steps: Annotated[Integer, Field(ge=0)] = 0
+    """How many steps of the whole run may have a loss or gradient that is not finite. Their updates are skipped."""
     precision: Literal["fp32", "amp_bf16", "amp_fp16"] | None = None
     """Default: `amp_bf16` on GPUs that have it, else `fp32`. `bf16` and `fp16` are synonyms."""
 
@@ -57,7 +59,7 @@ class Recipe(Section):
     share_prefixes: bool = True
     """Compute tokens once that several examples of a microbatch start with."""
     dist_timeout: Positive = 600.0
-    """The seconds that ranks wait for each other in a step."""
+    """The seconds after which a rank that is silent, or is stuck in a step or in writing a file, ends the job."""
 
     eval_interval: Time = Duration(1, "ep")
     """How often to evaluate, besides at the end. 0 is never."""
@@ -83,7 +85,7 @@ class Recipe(Section):
     save_weights_only: bool = False
     """Leave out the optimizer state. Such checkpoints export, but do not resume."""
     autoresume: bool = False
-    """Continue from the newest whole checkpoint in `save_folder`, if there is one."""
+    """Continue from the newest whole checkpoint in `save_folder`, if there is one. That wins over `load_path`."""
     load_path: Text | None = None
     """A checkpoint, or a run folder, to continue from."""
     load_weights_only: bool = False
@@ -109,6 +111,11 @@ class Recipe(Section):
     @property
     def notices(self) -> tuple[str, ...]:
         return self._notices
+
+    @property
+    def most_eval_examples(self) -> int | None:
+        batches = self.eval_subset_num_batches
+        return batches * self.global_train_batch_size if batches > 0 else None
 
     def recomputation(self, is_gpu: bool) -> bool | Literal["auto"]:
         """`activation_checkpointing`, which has two places in a recipe. The one that recomputes more wins."""

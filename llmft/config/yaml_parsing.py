@@ -1,8 +1,8 @@
 """YAML and `key=value` overrides in, plain dictionaries out. This is the only file that knows OmegaConf."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -52,6 +52,49 @@ def resolve(keys: dict[str, Any]) -> dict[str, Any]:
     with _explained("the recipe"):
         expansion.require_bounded(keys)
         return _plain(OmegaConf.create(keys), resolve=True)
+
+
+def resolve_each(keys: dict[str, Any], otherwise: Callable[[str], Any]) -> dict[str, Any]:
+    """Like `resolve`, but an expression that cannot be resolved becomes what `otherwise` makes of it."""
+
+    def resolved(section: Any, key: Any, written: Any) -> Any:
+        if isinstance(written, dict):
+            return {name: resolved(section[key], name, value) for name, value in written.items()}
+        if isinstance(written, list):
+            return [resolved(section[key], index, item) for index, item in enumerate(written)]
+        try:
+            return _as_plain_value(section[key])
+        except OmegaConfBaseException:
+            return otherwise(written)
+
+    with _explained("the recipe"):
+        expansion.require_bounded(keys)
+        return dict(resolved([OmegaConf.create(keys)], 0, keys))
+
+
+def select(keys: dict[str, Any], dotted_key: str) -> Any:
+    """One key's value, or None if it is absent or cannot be resolved, as when its variable is not set."""
+    with suppress(OmegaConfBaseException):
+        expansion.require_bounded(keys)
+        return _as_plain_value(OmegaConf.select(OmegaConf.create(keys), dotted_key))
+    return None
+
+
+def literal(value: Any) -> Any:
+    """Escapes the text in a value, so that resolving gives the same value back."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [literal(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"\\*\?\?\?", value):  # OmegaConf's mark for a missing value
+        return f"\\{value}"
+    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", value)
+
+
+def _as_plain_value(value: Any) -> Any:
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
 
 def _decoded(content: bytes, path: Path) -> str:

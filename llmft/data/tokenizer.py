@@ -16,9 +16,11 @@ from transformers import AddedToken, AutoTokenizer
 from llmft import hub_errors
 from llmft.config.recipe import Recipe
 from llmft.errors import ModelError, RecipeError
+from llmft.repository import Repository
 
 HfTokenizer = Any
 """Any tokenizer of transformers."""
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tiktoken.model")
 
 
 @dataclass(frozen=True)
@@ -96,10 +98,21 @@ def tokenizer_digest(tokenizer: HfTokenizer) -> str:
     return digest.hexdigest()
 
 
+def _source(recipe: Recipe) -> tuple[str, str]:
+    """The key that says where the tokenizer is, and its value."""
+    model, adapter_key = recipe.model, "model.pretrained_lora_id_or_path"
+    if recipe.tokenizer.name:
+        return "tokenizer.name", recipe.tokenizer.name
+    if adapter := model.pretrained_lora_id_or_path:  # it may have been trained with other tokens, or another template
+        repository = Repository(os.path.expanduser(adapter), adapter_key, token=model.use_auth_token)
+        if repository.find("tokenizer_config.json") and repository.find_first(*_VOCABULARIES):
+            return adapter_key, adapter
+    return "model.pretrained_model_name_or_path", model.pretrained_model_name_or_path
+
+
 def _from_pretrained(recipe: Recipe) -> HfTokenizer:
     model = recipe.model
-    name = recipe.tokenizer.name or model.pretrained_model_name_or_path
-    key = "tokenizer.name" if recipe.tokenizer.name else "model.pretrained_model_name_or_path"
+    key, name = _source(recipe)
     arguments: dict[str, Any] = {"trust_remote_code": model.trust_remote_code, "token": model.use_auth_token or None}
     if model.revision and name == model.pretrained_model_name_or_path:  # a revision belongs to one repository
         arguments["revision"] = model.revision

@@ -39,6 +39,18 @@ class AdapterWeights:
         save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
         (folder / ADAPTER_CONFIG).write_text(json.dumps(self._config(), indent=2, sort_keys=True) + "\n")
 
+    def beyond_plain_lora(self) -> list[str]:
+        """What the adapter has besides low-rank matrices, in the recipe's words."""
+        lora: Any = self._trained.lora
+        features = {
+            "added or trained tokens": lora.trainable_token_indices or self._trained.new_rows,
+            "modules_to_save": lora.modules_to_save,
+            "use_dora": lora.use_dora,
+            "lora_bias": lora.lora_bias,
+            "trained biases": lora.bias != "none",
+        }
+        return [name for name, is_used in features.items() if is_used]
+
     def _tables_to_carry(self) -> list[Tensor]:
         """The embedding or the head, if it has new rows that PEFT's `trainable_token_indices` does not cover."""
         tables = []

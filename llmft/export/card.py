@@ -13,15 +13,22 @@ from huggingface_hub import ModelCardData
 from llmft import storage
 from llmft.checkpoint import catalog
 from llmft.checkpoint.opening import Checkpoint
-from llmft.config.data import Dataset
-from llmft.config.recipe import Recipe
+from llmft.config.environment import Unresolved, leaves, resolve_the_rest
+from llmft.config.loading import recipe_from_keys
+from llmft.config.yaml_parsing import literal
+from llmft.console import printable
 from llmft.data.samples import alpaca_prompt
-from llmft.errors import LlmftError
+from llmft.errors import LlmftError, RecipeError
+from llmft.export import markdown
 from llmft.export.config_files import BASE_CONFIG_FOLDER
-from llmft.export.source import WITHHELD, public_recipe
+from llmft.export.ownership import CARD
 from llmft.export.trained import TrainedModel
+from llmft.export.usage import public_prompt_format
 
+THIS_FOLDER, WITHHELD_SYSTEM = "path/to/this/folder", "The system message of training"
 _PLOT = "loss.png"
+_DATASET = "train_loader.dataset."
+_QUOTED = ("model", "train_loader", "optimizer", "scheduler", "global_train_batch_size", "max_seq_len", "seed")
 _LORA_SWITCHES = ("lora_dropout", "use_rslora", "use_dora", "lora_bias", "modules_to_save", "target_parameters")
 QLORA_NOTE = (
     "The adapter was trained against a 4-bit (NF4) copy of the base and is merged into the original, unquantised "
@@ -31,7 +38,7 @@ QLORA_NOTE = (
 
 def write_card(trained: TrainedModel, folder: Path, is_adapter: bool, repo_id: str | None) -> None:
     checkpoint = trained.checkpoint
-    identity, recipe = checkpoint.identity, public_recipe(checkpoint)
+    identity, settings = checkpoint.identity, _public_settings(checkpoint)
     base = identity.base
     is_on_hub = not os.path.isabs(base.name)
     credits_base = is_on_hub and base.pretrained
@@ -57,58 +64,92 @@ def write_card(trained: TrainedModel, folder: Path, is_adapter: bool, repo_id: s
         summary += (
             " The adapter was trained against a 4-bit (NF4) copy of the base." if is_adapter else f" {QLORA_NOTE}"
         )
-    title = repo_id.partition("/")[2] if repo_id else _name(recipe.run_name if recipe else WITHHELD).strip("`")
+    title = repo_id.partition("/")[2] if repo_id else _last_name(str(settings.get("run_name") or "Fine-tuned model"))
     parts = [
         f"---\n{metadata.to_yaml()}\n---",
-        f"# {'Fine-tuned model' if WITHHELD in title else title}",
+        f"# {markdown.plain(title)}",
         summary,
         "## Use",
-        f"```python\n{_usage_snippet(trained, recipe, is_adapter, repo_id)}\n```",
+        f"```python\n{_usage_snippet(trained, is_adapter, repo_id)}\n```",
         "## Training",
-        "\n".join(["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in _facts(checkpoint, recipe))]),
+        "\n".join(["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in _facts(checkpoint, settings))]),
     ]
     if plot := _plot(checkpoint):
         (folder / _PLOT).write_bytes(plot)
         parts.append(f"![The run's loss by step]({_PLOT})")
-    (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    (folder / CARD).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
-def _facts(checkpoint: Checkpoint, recipe: Recipe | None) -> list[tuple[str, Any]]:
+def _public_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The run's recipe by dotted key, with its defaults, and without what came from the environment."""
+    keys = resolve_the_rest(checkpoint.recipe)
+    written = dict(leaves(keys))
+    withheld = tuple(f"{key}." for key, value in written.items() if isinstance(value, Unresolved))
+    try:
+        known = {key: keys[key] for key in _QUOTED if key in keys}
+        defaults = recipe_from_keys(literal(_with_stand_ins(known))).model_dump(mode="json", exclude={"run_name"})
+    except RecipeError:  # the rest does not make sense without a withheld value
+        defaults = {}
+    return {
+        key: value for key, value in (dict(leaves(defaults)) | written).items() if not f"{key}.".startswith(withheld)
+    }
+
+
+def _with_stand_ins(keys: dict[str, Any]) -> dict[str, Any]:
+    """Without withheld values, apart from the two that no recipe can do without."""
+    required = ("pretrained_model_name_or_path", "path", "hf_name")
+    return {
+        key: _with_stand_ins(value) if isinstance(value, dict) else value
+        for key, value in keys.items()
+        if key in required or not isinstance(value, Unresolved)
+    }
+
+
+def _facts(checkpoint: Checkpoint, settings: dict[str, Any]) -> list[tuple[str, Any]]:
     identity, progress = checkpoint.identity, checkpoint.progress
     facts: list[tuple[str, Any]] = [("Base revision", identity.base.revision), ("Objective", identity.objective)]
     if lora := identity.lora:
         targets = lora.get("target_modules")
         if isinstance(targets, list):  # PEFT spells out all-linear, layer by layer
             targets = sorted({re.sub(r"(?<=\.)\d+(?=\.)", "*", target) for target in targets})
-        settings = {"r": lora["r"], "lora_alpha": lora["lora_alpha"], "target_modules": targets}
-        settings |= {key: lora.get(key) for key in _LORA_SWITCHES}
-        facts.append(("LoRA", ", ".join(f"`{key}: {json.dumps(value)}`" for key, value in settings.items() if value)))
-    if recipe:
-        started_from = recipe.model.pretrained_lora_id_or_path or recipe.load_path
-        facts += [
-            ("Started from", started_from and f"earlier training, {_name(started_from)}"),
-            ("Data", _data(recipe.train_loader.dataset)),
-            ("Optimizer", f"{identity.optimizer}, learning rate {recipe.optimizer.lr:g}"),
-            ("Schedule", recipe.scheduler.name),
-            ("Batch size", recipe.global_train_batch_size),
-            ("Packing ratio", recipe.train_loader.dataset.packing_ratio),
-            ("Longest example", f"{recipe.seq_len_of(recipe.train_loader)} tokens"),
-            ("Precision", recipe.precision),
-            ("Seed", recipe.seed),
-        ]
+        arguments = {"r": lora["r"], "lora_alpha": lora["lora_alpha"], "target_modules": targets}
+        arguments |= {key: lora.get(key) for key in _LORA_SWITCHES}
+        quoted = [markdown.code(f"{key}: {json.dumps(value)}") for key, value in arguments.items() if value]
+        facts.append(("LoRA", ", ".join(quoted)))
+    started_from = settings.get("model.pretrained_lora_id_or_path") or settings.get("load_path")
+    lr, max_seq_len = (
+        settings.get("optimizer.lr"),
+        settings.get(f"{_DATASET}max_seq_len") or settings.get("max_seq_len"),
+    )
+    facts += [
+        ("Started from", started_from and f"earlier training, {_name(started_from)}"),
+        ("Data", _data(settings) or None),
+        ("Optimizer", identity.optimizer + ("" if lr is None else f", learning rate {float(lr):g}")),
+        ("Schedule", settings.get("scheduler.name")),
+        ("Batch size", settings.get("global_train_batch_size")),
+        ("Packing ratio", settings.get(f"{_DATASET}packing_ratio")),
+        ("Length limit", max_seq_len and f"{max_seq_len} tokens"),
+        ("Precision", settings.get("precision")),
+        ("Seed", settings.get("seed")),
+    ]
     facts += [
         ("Trained for", f"{progress.step:,} steps, {progress.examples:,} examples, {progress.tokens:,} tokens"),
         ("Training loss, last step", None if progress.loss is None else f"{progress.loss:.4f}"),
         ("Eval loss, last evaluation", None if progress.eval_loss is None else f"{progress.eval_loss:.4f}"),
     ]
-    return [(name, str(value).replace("|", "\\|")) for name, value in facts if value is not None]
+    return [(name, value) for name, value in facts if value is not None]
 
 
-def _data(dataset: Dataset) -> str:
-    files = dataset.path or dataset.hf_kwargs.get("data_files") or ()
-    files = files.get(dataset.split or "train", ()) if isinstance(files, dict) else files
-    names = [_name(str(path)) for path in ([files] if isinstance(files, str) else files)]
-    if name := dataset.hf_name:
+def _data(settings: dict[str, Any]) -> str:
+    def files_under(*keys: str) -> list[str]:
+        pattern = rf"{re.escape(_DATASET)}({'|'.join(map(re.escape, keys))})(\.\d+)?"
+        values = [value for key, value in settings.items() if value and re.fullmatch(pattern, key)]
+        files = (file for value in values for file in (value if isinstance(value, list) else [value]))
+        return list(dict.fromkeys(_name(str(file)) for file in files if "${oc.env" not in str(file)))
+
+    split = settings.get(f"{_DATASET}split") or "train"
+    names = files_under("path", "hf_kwargs.data_files", f"hf_kwargs.data_files.{split}")
+    if name := settings.get(f"{_DATASET}hf_name"):
         is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not os.path.exists(name)
         names = [f"`{name}`", *names] if is_hub_id else names or [_name(name)]
     more = f" and {len(names) - 8} more" if len(names) > 8 else ""
@@ -116,13 +157,15 @@ def _data(dataset: Dataset) -> str:
 
 
 def _name(path: str) -> str:
-    """A path's last part as inline code, without the credentials or the signed query that a URL may hold."""
-    without_query = path.partition("?")[0].rstrip("/")
-    name = posixpath.basename(without_query).rpartition("@")[2]
-    return f"`{name}`"
+    return markdown.code(_last_name(path))
 
 
-def _usage_snippet(trained: TrainedModel, recipe: Recipe | None, is_adapter: bool, repo_id: str | None) -> str:
+def _last_name(path: str) -> str:
+    """Without the credentials or the signed query that a URL may hold."""
+    return posixpath.basename(path.partition("?")[0].rstrip("/")).rpartition("@")[2]
+
+
+def _usage_snippet(trained: TrainedModel, is_adapter: bool, repo_id: str | None) -> str:
     identity = trained.checkpoint.identity
     base = identity.base
     trust = ", trust_remote_code=True" if base.trust_remote_code else ""
@@ -136,7 +179,7 @@ def _usage_snippet(trained: TrainedModel, recipe: Recipe | None, is_adapter: boo
     lines = [
         *imports,
         "",
-        f'name = "{repo_id or "path/to/this/folder"}"',
+        f'name = "{repo_id or THIS_FOLDER}"',
         f"tokenizer = AutoTokenizer.from_pretrained(name{trust})",
     ]
     if is_adapter:
@@ -155,23 +198,22 @@ def _usage_snippet(trained: TrainedModel, recipe: Recipe | None, is_adapter: boo
         [
             *lines,
             "",
-            *_prompt_lines(identity.prompt_format, recipe),
+            *_prompt_lines(public_prompt_format(trained.checkpoint)),
             "output = model.generate(**inputs, max_new_tokens=128)",
             'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
         ]
     )
 
 
-def _prompt_lines(prompt_format: dict[str, Any], recipe: Recipe | None) -> list[str]:
+def _prompt_lines(prompt_format: dict[str, Any]) -> list[str]:
     if prompt_format.get("kind") != "chat":
         prompt = alpaca_prompt("Your instruction") if prompt_format.get("kind") == "alpaca" else "Your prompt"
         return [f'inputs = tokenizer({json.dumps(prompt)}, return_tensors="pt", return_token_type_ids=False)']
     messages = [{"role": "user", "content": "Your question"}]
-    if system := prompt_format.get("system"):
-        is_public = recipe and recipe.train_loader.dataset.system == system
-        messages.insert(0, {"role": "system", "content": system if is_public else "The system message of training"})
+    if prompt_format.get("system") or prompt_format.get("system_expression"):
+        messages.insert(0, {"role": "system", "content": prompt_format.get("system") or WITHHELD_SYSTEM})
     return [
-        f"messages = {json.dumps(messages, ensure_ascii=False)}",
+        f"messages = {printable(json.dumps(messages, ensure_ascii=False))}",
         'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
     ]
 

@@ -14,17 +14,21 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 from llmft.data.tokenizer import tokenizer_from_files
 from llmft.errors import ExportError
+from llmft.export.companions import GENERATION_CONFIG, LICENCE_FILES, PROCESSOR_FILES, read_those_present
+from llmft.export.tokenizer_files import portable_tokenizer
 from llmft.export.trained import TrainedModel
 from llmft.model.loading.base import Base
-from llmft.model.loading.hub import Repository
 from llmft.model.loading.meta_model import empty_transformer
+from llmft.repository import Repository
 
 BASE_CONFIG_FOLDER = "base_config"
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.([\w.]*)\s+import\s+([\w, ]*)", re.MULTILINE)
 
 
-def write_tokenizer(trained: TrainedModel, folder: Path) -> None:
-    for name, content in trained.checkpoint.tokenizer_files.items():
+def write_tokenizer_and_companions(trained: TrainedModel, folder: Path, is_adapter: bool) -> None:
+    files = portable_tokenizer(trained.checkpoint, trained.base, is_adapter)
+    names = (*PROCESSOR_FILES, *(LICENCE_FILES if trained.base.pretrained else ()))
+    for name, content in (files | read_those_present(trained.base.repository, names, "licence and processor")).items():
         _write(folder / name, content)
 
 
@@ -46,10 +50,6 @@ def write_merged_config(trained: TrainedModel, folder: Path, dtype: torch.dtype 
                 "training moved the embedding and the head apart, and this architecture always ties them. "
                 "Export with --adapter."
             )
-    if hasattr(config, "vision_config"):
-        for name in ("preprocessor_config.json", "processor_config.json"):
-            if path := trained.base.repository.find(name):
-                _write(folder / name, path.read_bytes())
 
 
 def write_overridden_base_config(trained: TrainedModel, folder: Path) -> None:
@@ -64,7 +64,7 @@ def write_overridden_base_config(trained: TrainedModel, folder: Path) -> None:
 def write_generation_config(trained: TrainedModel, folder: Path) -> None:
     """Writes the base's generation config, with the tokens that ended an answer in training as further EOS ids."""
     base, checkpoint = trained.base, trained.checkpoint
-    if path := base.repository.find("generation_config.json"):
+    if path := base.repository.find(GENERATION_CONFIG):
         keys = json.loads(path.read_text(encoding="utf-8"))
     else:
         keys = GenerationConfig.from_model_config(base.config).to_diff_dict()
@@ -81,7 +81,7 @@ def write_generation_config(trained: TrainedModel, folder: Path) -> None:
     if stops != base_stops:
         keys["eos_token_id"] = stops
         keys.pop("_from_model_config", None)  # with this, transformers 4 may derive the ids from config.json again
-    _write_json(folder / "generation_config.json", keys)
+    _write_json(folder / GENERATION_CONFIG, keys)
 
 
 def _write_config(base: Base, wanted: PreTrainedConfig, folder: Path, dtype: torch.dtype | None) -> None:

@@ -6,7 +6,7 @@ import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -14,21 +14,11 @@ from safetensors import SafetensorError
 
 from llmft import console, storage
 from llmft.errors import ExportError, StorageError
+from llmft.export import ownership, usage
 
 _CONFIGS = ("config.json", "adapter_config.json")
 _STAGING = re.compile(r"\.llmft-export-[0-9a-f]{8}")
 _IDLE_SECONDS = 1800
-_MODEL_FILE = re.compile(
-    r"(model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
-    r"|(adapter_|generation_|tokenizer_|base_config/)?config\.json"
-    r"|(tokenizer|special_tokens_map|added_tokens|vocab|chat_template)\.json|tokenizer\.model|merges\.txt"
-    r"|(chat_template|additional_chat_templates/[^/]+)\.jinja|loss\.png"
-)
-
-
-def is_model_file(name: str) -> bool:
-    """Whether a file of an earlier export would be loaded together with, or instead of, a new one's."""
-    return bool(_MODEL_FILE.fullmatch(name))
 
 
 def files_in(folder: Path) -> list[str]:
@@ -40,7 +30,6 @@ class Destination:
         self.path = storage.normalize(re.sub(r"^(\w+):/(?!/)", r"\1://", os.fspath(out)))  # a Path drops one slash
         self.is_remote = storage.is_remote(self.path)
         self._overwrite = overwrite
-        self._require_free()
 
     def require_apart_from(self, what: str, folder: str) -> None:
         is_local = not self.is_remote and os.path.isdir(folder) and os.path.isdir(self.path)
@@ -76,8 +65,10 @@ class Destination:
 
     def publish(self, staging: Path) -> Path:
         """Put the staged files in place, and return a local folder that holds them."""
-        self._require_free()  # once more, since a merge can take an hour
-        names = sorted(files_in(staging), key=lambda name: name in _CONFIGS)
+        # Without its config a folder does not load, so the old one goes first and the new one comes last. In between,
+        # the list of files is replaced, so that after a kill at any moment it covers all that is ours.
+        names = sorted(files_in(staging), key=lambda name: (name in _CONFIGS, name != usage.NAME))
+        self.require_free(names)  # once more, since a merge can take an hour
         if not self.is_remote:
             for name in names:
                 os.chmod(staging / name, staging.stat().st_mode & 0o666)  # safetensors ignores the umask
@@ -86,9 +77,9 @@ class Destination:
                 os.rename(staging, self.path)
                 storage.sync(staging.parent)
                 return Path(self.path)
-        # Without its config a folder does not load, so the old one goes first and the new one comes last.
-        for name in sorted(filter(is_model_file, self._old_files()), key=lambda name: name not in _CONFIGS):
-            storage.remove_file(storage.join(self.path, name))
+        for name in sorted(ownership.exported_files(self.path), key=lambda name: name not in _CONFIGS):
+            if name != usage.NAME:
+                storage.remove_file(storage.join(self.path, name))
         for name in names:
             target = storage.join(self.path, name)
             if self.is_remote:
@@ -101,22 +92,27 @@ class Destination:
         storage.sync(self.path)
         return Path(self.path)
 
-    def _old_files(self) -> list[str]:
-        names = []
-        for entry in storage.list_folder(self.path):
-            if not entry.is_folder:
-                names.append(entry.name)
-            elif entry.name in ("base_config", "additional_chat_templates"):
-                files = storage.list_folder(storage.join(self.path, entry.name))
-                names += [f"{entry.name}/{file.name}" for file in files]
-        return names
+    def foreign_among(self, names: Iterable[str]) -> set[str]:
+        """Those that are in the folder, and were not written by an export."""
+        present = {name for name in names if storage.exists(storage.join(self.path, name))}
+        return present.difference(ownership.exported_files(self.path))
 
-    def _require_free(self) -> None:
+    def require_free(self, names: Sequence[str] = (ownership.CARD, usage.NAME)) -> None:
+        """Refuses a folder in which the files of these names, or another model's, are not an earlier export's."""
         entry = storage.stat(self.path)
         if entry and not entry.is_folder:
             raise ExportError(f"{self.path} is a file. Name a folder.")
-        if not self._overwrite and any(not _STAGING.fullmatch(entry.name) for entry in storage.list_folder(self.path)):
-            raise ExportError(f"{self.path} is not empty. Name another folder, or replace its model with --overwrite.")
+        if all(_STAGING.fullmatch(entry.name) for entry in storage.list_folder(self.path)):
+            return
+        if foreign := sorted(self.foreign_among([*names, *ownership.model_files(self.path)])):
+            listed = ", ".join(foreign[:5]) + (f" and {len(foreign) - 5} more" if len(foreign) > 5 else "")
+            raise ExportError(
+                f"{self.path} is not empty, and holds files that llmft did not write and an export would replace or "
+                f"be mixed up with: {listed}. Name another folder."
+            )
+        if not self._overwrite:
+            effect = "replace the export in it" if ownership.exported_files(self.path) else "write beside its files"
+            raise ExportError(f"{self.path} is not empty. Name another folder, or {effect} with --overwrite.")
 
 
 def _remove_abandoned(home: Path) -> None:

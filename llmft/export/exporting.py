@@ -1,28 +1,32 @@
 """Turns a checkpoint of any layout into a folder that stock transformers or PEFT loads, in one CPU process."""
 
 import os
+import tempfile
 from pathlib import Path
 
 import torch
 
-from llmft import console
+from llmft import console, storage
+from llmft.checkpoint import catalog
 from llmft.errors import ExportError
 from llmft.export import config_files
-from llmft.export.adapter import AdapterWeights
+from llmft.export.adapter import ADAPTER_CONFIG, AdapterWeights
 from llmft.export.card import QLORA_NOTE, write_card
+from llmft.export.companions import LICENCE_FILES
 from llmft.export.destination import Destination, files_in
 from llmft.export.merging import MergedWeights
+from llmft.export.ownership import exported_files
 from llmft.export.pushing import HubTarget
-from llmft.export.source import base_of, checkpoint_of, recipe_at
+from llmft.export.source import base_of, checkpoint_of, input_folders, recipe_at
 from llmft.export.trained import TrainedModel
-from llmft.export.usage import write_usage
+from llmft.export.usage import record_files, write_usage
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def export_hf(
     source: str | os.PathLike[str],
-    out: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
     *,
     adapter: bool = False,
     dtype: str | torch.dtype | None = None,
@@ -34,6 +38,7 @@ def export_hf(
 
     `source` is a recipe, a run's `save_folder` or one checkpoint. Both may be `s3://`. `dtype` defaults to the base's,
     and to float32 for an adapter. `push` also uploads to that Hub repository, which is private unless `public`.
+    With `push` and no `out`, `source` is an export, which is uploaded as it is.
     Returns the folder: a `Path`, or the address as a string for `s3://`.
     """
     weight_dtype = _DTYPES.get(str(dtype).removeprefix("torch."))
@@ -41,6 +46,15 @@ def export_hf(
         raise ExportError(f"--dtype: '{dtype}' is not one of {', '.join(_DTYPES)}.")
     if public and push is None:
         raise ExportError("--public has no effect without --push USER/REPO. Add that, or leave it out.")
+    if _is_an_export(path := storage.normalize(source)):
+        if push is None or (out is not None and storage.normalize(out) != path) or adapter or dtype:
+            raise ExportError(
+                f"{path} is an export already. Name its run to export that again; or, to upload it as it is, give "
+                "only --push USER/REPO."
+            )
+        return _push_existing(path, push, public)
+    if out is None:
+        raise ExportError("OUT is missing. Name the folder to write; only an existing export is pushed without one.")
     destination = Destination(out, overwrite)
     hub = HubTarget(push, public) if push is not None else None
 
@@ -51,20 +65,33 @@ def export_hf(
     destination.require_apart_from("the base model", base.name)
     destination.require_apart_from("the checkpoint", checkpoint.path)
     destination.require_apart_from("the run's folder", os.path.dirname(checkpoint.path) or ".")
+    for key, folders in input_folders(checkpoint).items():
+        for folder_name in folders:
+            destination.require_apart_from(f"the run's {key}", folder_name)
+    destination.require_free()
     trained = TrainedModel(checkpoint, base)
     weights = (AdapterWeights if adapter else MergedWeights)(trained, weight_dtype)
     if checkpoint.identity.base.quantization and not adapter:
         console.notice(f"QLoRA: {QLORA_NOTE}")
+    if isinstance(weights, AdapterWeights) and (features := weights.beyond_plain_lora()):
+        console.notice(
+            f"vLLM refuses an adapter with {' or '.join(features)}. To serve this one there, export it merged, without "
+            "--adapter"
+        )
 
     with destination.staged(weights.size) as staging:
-        config_files.write_tokenizer(trained, staging)
+        config_files.write_tokenizer_and_companions(trained, staging, adapter)
         config_files.write_generation_config(trained, staging)
         if isinstance(weights, MergedWeights):
             config_files.write_merged_config(trained, staging, weight_dtype, weights.unties)
         else:
             config_files.write_overridden_base_config(trained, staging)
         write_card(trained, staging, adapter, push)
-        write_usage(checkpoint, staging, is_pushed=hub is not None)
+        write_usage(checkpoint, staging)
+        for name in sorted(destination.foreign_among(set(LICENCE_FILES) & set(files_in(staging)))):
+            console.notice(f"{destination.path} has a {name} of its own, which stays in place of the base model's")
+            (staging / name).unlink()
+        destination.require_free(files_in(staging))
         if hub:
             hub.open()
         if adapter:
@@ -76,10 +103,29 @@ def export_hf(
         console.say(f"Exporting the {kind} of {checkpoint.path} ({console.format_bytes(weights.size)})")
         weights.write(staging)
         names = files_in(staging)
+        record_files(staging, names)
         folder = destination.publish(staging)
         console.say(f"Wrote {destination.path}")
         if hub:
-            commit_message = f"Upload the {kind} of step {checkpoint.progress.step}"
-            address = hub.upload(folder, names, commit_message, destination.path)
-            console.say(f"Pushed to {address} ({'public' if public else 'private'})")
+            hub.upload(folder, names, f"Upload the {kind} of step {checkpoint.progress.step}", destination.path)
     return destination.path if destination.is_remote else folder
+
+
+def _is_an_export(path: str) -> bool:
+    """A folder that was exported to may have been trained into since."""
+    return storage.is_folder(path) and bool(exported_files(path)) and not catalog.slots(path)
+
+
+def _push_existing(folder: str, repo_id: str, public: bool) -> Path | str:
+    hub, names = HubTarget(repo_id, public), exported_files(folder)
+    if not {"config.json", ADAPTER_CONFIG} & set(names):
+        raise ExportError(f"the export in {folder} is not whole. Export it again, with --overwrite.")
+    hub.open()
+    if not storage.is_remote(folder):
+        hub.upload(Path(folder), names, "Upload the export", folder)
+        return Path(folder)
+    with tempfile.TemporaryDirectory() as copy:
+        for name in names:
+            storage.download(storage.join(folder, name), os.path.join(copy, name))
+        hub.upload(Path(copy), names, "Upload the export", folder)
+    return folder

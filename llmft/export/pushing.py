@@ -1,18 +1,25 @@
-"""Uploads an export to the Hugging Face Hub in one commit. What can be checked is checked before the merge."""
+"""Uploads an export to the Hugging Face Hub. What can be checked is checked before the merge."""
 
+import glob
 import json
 import os
+import shlex
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
+from llmft import console
 from llmft.errors import ExportError, LlmftError
+from llmft.export import usage
 from llmft.export.adapter import ADAPTER_CONFIG
-from llmft.export.destination import is_model_file
+from llmft.export.card import THIS_FOLDER, WITHHELD_SYSTEM
+from llmft.export.companions import LICENCE_FILES
+from llmft.export.ownership import CARD, is_model_file
 from llmft.hub_errors import LOG_IN_TO_WRITE, explain_upload
 
 
@@ -62,14 +69,22 @@ class HubTarget:
                 if error.response.status_code != 404:  # a mirror that lacks this call
                     raise
 
-    def upload(self, folder: Path, names: list[str], message: str, kept_in: str) -> str:
-        """Returns the repository's address. The same commit deletes the files of any earlier model there."""
-        with self._explained(f" The export itself is whole, in {kept_in}."):
-            additions = [CommitOperationAdd(name, _content(folder, name)) for name in names]
+    def upload(self, folder: Path, names: list[str], message: str, kept_in: str) -> None:
+        """Also deletes the files of any earlier model there. The client commits in batches, and resumes by itself."""
+        again = shlex.join(["llmft", "export-hf", kept_in, "--push", self.repo_id, *(["--public"] * self._public)])
+        reassurance = f" The export itself is whole, in {kept_in}. To go on with the upload: {again}"
+        with self._explained(reassurance), tempfile.TemporaryDirectory() as view:
             old = self._api.list_repo_files(self.repo_id) if self._existed else []
-            removals = [CommitOperationDelete(name) for name in old if is_model_file(name) and name not in names]
-            self._api.create_commit(self.repo_id, [*removals, *additions], commit_message=message)
-        return f"{self._api.endpoint}/{self.repo_id}"
+            for name in set(names) - (set(LICENCE_FILES) & set(old)):  # the repository's own licence stays
+                _link_or_rewrite(folder, name, Path(view, name), self.repo_id)
+            stale = [name for name in old if (is_model_file(name) or name == "loss.png") and name not in names]
+            self._api.upload_folder(
+                repo_id=self.repo_id,
+                folder_path=view,
+                commit_message=message,
+                delete_patterns=list(map(glob.escape, stale)) or None,
+            )
+        console.say(f"Pushed to {self._api.endpoint}/{self.repo_id} ({'public' if self._public else 'private'})")
 
     @contextmanager
     def _explained(self, reassurance: str = "") -> Iterator[None]:
@@ -82,10 +97,20 @@ class HubTarget:
             raise ExportError(f"cannot push to {self.repo_id}: {problem}{reassurance}") from error
 
 
-def _content(folder: Path, name: str) -> Path | bytes:
-    if name != ADAPTER_CONFIG:
-        return folder / name
-    config = json.loads((folder / name).read_text())
-    if os.path.isabs(config["base_model_name_or_path"]):  # a local path is useless to others, and may be private
-        config["base_model_name_or_path"] = None
-    return (json.dumps(config, indent=2) + "\n").encode()
+def _link_or_rewrite(folder: Path, name: str, target: Path, repo_id: str) -> None:
+    """Puts a file into the folder that is uploaded, which holds nothing of the user's own, and nothing private."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if name == ADAPTER_CONFIG:
+        config = json.loads((folder / name).read_text())
+        if os.path.isabs(config["base_model_name_or_path"] or ""):  # useless to others, and it may be private
+            config["base_model_name_or_path"] = None
+        target.write_text(json.dumps(config, indent=2) + "\n")
+    elif name == CARD:
+        target.write_bytes((folder / name).read_bytes().replace(f'"{THIS_FOLDER}"'.encode(), f'"{repo_id}"'.encode()))
+    elif name == usage.NAME and (folder / CARD).is_file() and WITHHELD_SYSTEM.encode() in (folder / CARD).read_bytes():
+        record = usage.read_usage(folder)  # the first release left a private system message in an unpushed export
+        record["prompt_format"]["system"] = None
+        record["recipe"].get("train_loader", {}).get("dataset", {}).pop("system", None)
+        usage.save_usage(target.parent, record)
+    else:
+        target.symlink_to((folder / name).absolute())

@@ -2,22 +2,16 @@
 
 import os
 import tempfile
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from llmft import console, storage
 from llmft.checkpoint.opening import Checkpoint, newest_checkpoint, open_checkpoint
-from llmft.config.loading import load_recipe, recipe_from_keys
+from llmft.config.loading import load_recipe
 from llmft.config.model import Model
 from llmft.config.recipe import Recipe
-from llmft.errors import CheckpointError, LlmftError, ModelError
+from llmft.config.yaml_parsing import select
+from llmft.errors import CheckpointError, ModelError
 from llmft.model.loading.base import Base
-
-WITHHELD = "withheld"
 
 
 def recipe_at(source: str | os.PathLike[str]) -> Recipe | None:
@@ -51,9 +45,9 @@ def checkpoint_of(source: str | os.PathLike[str]) -> Checkpoint:
 def base_of(checkpoint: Checkpoint, recipe: Recipe | None = None) -> Base:
     """The very model that the run started from. If its folder has moved, `recipe` can say where it is now."""
     known = checkpoint.identity.base
-    written = _recipe_value(checkpoint, "model.pretrained_model_name_or_path")
+    written = select(checkpoint.recipe, "model.pretrained_model_name_or_path")
     names = _candidate_bases(checkpoint, recipe.model.pretrained_model_name_or_path if recipe else None, written)
-    token = recipe.model.use_auth_token if recipe else _recipe_value(checkpoint, "model.use_auth_token")
+    token = recipe.model.use_auth_token if recipe else select(checkpoint.recipe, "model.use_auth_token")
     problems = []
     for name in names:
         model = Model(
@@ -83,19 +77,16 @@ def base_of(checkpoint: Checkpoint, recipe: Recipe | None = None) -> Base:
     )
 
 
-def public_recipe(checkpoint: Checkpoint) -> Recipe | None:
-    """The run's recipe with its defaults filled in, and nothing from the environment, which may hold secrets."""
-
-    def withhold(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {key: withhold(value) for key, value in node.items()}
-        if isinstance(node, list):
-            return [withhold(item) for item in node]
-        return WITHHELD if isinstance(node, str) and "oc.env" in node else node
-
-    with suppress(LlmftError):
-        return recipe_from_keys({"run_name": WITHHELD} | withhold(checkpoint.recipe))
-    return None
+def input_folders(checkpoint: Checkpoint) -> dict[str, list[str]]:
+    """By recipe key, where the run's adapter, tokenizer and first checkpoint may be, if they are local."""
+    folders = {}
+    for key in ("model.pretrained_lora_id_or_path", "tokenizer.name", "load_path"):
+        # The first release recorded only the recipe's path, which started at some folder above the run, or here.
+        starts = [Path.cwd(), *Path(checkpoint.path).absolute().parents]
+        written, recorded = select(checkpoint.recipe, key), checkpoint.identity.input_folders.get(key)
+        guesses = [os.path.join(start, os.path.expanduser(written)) for start in starts] if written else []
+        folders[key] = [recorded, *guesses] if recorded else guesses
+    return folders
 
 
 def _candidate_bases(checkpoint: Checkpoint, named: str | None, written: str | None) -> list[str]:
@@ -114,10 +105,3 @@ def _candidate_bases(checkpoint: Checkpoint, named: str | None, written: str | N
         for parent in Path(checkpoint.path).absolute().parents:
             folders += [os.path.join(parent, name) for name in (written, os.path.basename(recorded)) if name]
     return list(dict.fromkeys(os.path.abspath(name) for name in folders if Path(name, "config.json").is_file()))
-
-
-def _recipe_value(checkpoint: Checkpoint, key: str) -> Any:
-    """A key of the recipe saved in the checkpoint, or None if it cannot be resolved."""
-    with suppress(OmegaConfBaseException):  # such as a variable that is not set here
-        return OmegaConf.select(OmegaConf.create(checkpoint.recipe), key)
-    return None

@@ -7,17 +7,20 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch.distributed import TCPStore
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, RunProcsResult, start_processes
 
 from llmft.config.recipe import Recipe
 from llmft.errors import Interrupted, TrainingError
 from llmft.launch.outcome import key, posted_failure
 from llmft.launch.rank import LAUNCHER_REPORTS
+from llmft.launch.watchdog import RESUME
 from llmft.training import signals
 
 _LOOPBACK = "127.0.0.1"
@@ -40,15 +43,15 @@ def launch(function: str, recipe: Recipe, nproc: int) -> Any:
                 os.kill(pid, number)
 
     with tempfile.TemporaryDirectory(prefix="llmft-") as folder, signals.handled_by(forward_signal):
-        job = Path(folder, "job.json")  # in a private folder, since the resolved recipe may hold secrets
         keys = recipe.model_dump(mode="json", exclude_unset=True)
-        job.write_text(json.dumps({"function": function, "keys": keys, "written": recipe.written}))
+        job = json.dumps({"function": function, "keys": keys, "written": recipe.written})
+        pipes = [_offer(job, Path(folder, str(rank))) for rank in range(nproc)]
         # torch's own signal handlers would give the ranks no time to save, and would undo nohup.
         os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ""
         ranks = start_processes(
             name="llmft",
             entrypoint=sys.executable,
-            args={rank: ("-u", "-m", "llmft.launch.worker", str(job), str(os.getpid())) for rank in range(nproc)},
+            args={rank: ("-u", "-m", "llmft.launch.worker", pipes[rank], str(os.getpid())) for rank in range(nproc)},
             envs={rank: _environment(rank, nproc, port) for rank in range(nproc)},
             logs_specs=DefaultLogsSpecs(log_dir=folder),
         )
@@ -56,14 +59,17 @@ def launch(function: str, recipe: Recipe, nproc: int) -> Any:
             pids += ranks.pids().values()
             for number in list(received):  # signals that came while the ranks were starting
                 forward_signal(number)
-            result = ranks.wait(period=0.1)
+            result = _wait(ranks, store)
         finally:
             ranks.close(signal.SIGKILL)
 
-    if not (result and result.is_failed()):
+    posted = posted_failure(store)
+    if result is None:
+        assert posted
+        raise posted.as_error()
+    if not result.is_failed():
         return json.loads(store.get(key("result")))
     rank, failure = next(iter(result.failures.items()))  # the launcher itself may have killed the later ones
-    posted = posted_failure(store)
     if not posted and (received or failure.exitcode == 128 + signal.SIGINT):
         number = received[0] if received else signal.SIGINT
         raise Interrupted(f"{signal.Signals(number).name} stopped the run at once; earlier checkpoints stand.", number)
@@ -75,7 +81,25 @@ def launch(function: str, recipe: Recipe, nproc: int) -> Any:
         ending = f"exited with {failure.exitcode}"
     if failure.exitcode == -signal.SIGKILL:
         ending += ", which usually means that the machine ran out of memory (see `llmft plan`)"
-    raise TrainingError(f"rank {rank} {ending}. autoresume=true continues from the last checkpoint.")
+    if failure.exitcode == -signal.SIGABRT:
+        ending += ", which is also how NCCL ends a rank that has waited for another for longer than dist_timeout"
+    raise TrainingError(f"rank {rank} {ending}. {RESUME}")
+
+
+def _offer(job: str, pipe: Path) -> str:
+    """The resolved recipe may hold secrets. Through a named pipe it reaches a rank without ever being on the disk."""
+    os.mkfifo(pipe)
+    threading.Thread(target=pipe.write_text, args=(job,), daemon=True).start()
+    return str(pipe)
+
+
+def _wait(ranks: PContext, store: TCPStore) -> RunProcsResult | None:
+    """How the ranks ended, or None once one of them is known to hang, since it would never end."""
+    while not ((posted := posted_failure(store)) and posted.silent_ranks):
+        if result := ranks.wait(timeout=0):
+            return result
+        time.sleep(0.1)
+    return None
 
 
 def _environment(rank: int, nproc: int, port: int) -> dict[str, str]:

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -17,22 +16,25 @@ from llmft import console
 from llmft.config.recipe import Recipe
 from llmft.device import is_out_of_memory
 from llmft.errors import Failure, Interrupted, LayoutError
-from llmft.launch.outcome import key, post_failure, posted_failure
+from llmft.launch import output
+from llmft.launch.outcome import key, post_failure
+from llmft.launch.watchdog import Watchdog, silence_of
 from llmft.topology import Topology
 from llmft.training import signals
 
 LAUNCHER_REPORTS = "LLMFT_LAUNCHER_REPORTS"
-_POLL_SECONDS = 0.25
 _GRACE_SECONDS = 3.0
+_TIMED_OUT = ("Timed out waiting", "Application timeout caused pair closure")
+_LOST_CONTACT = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 
 
 def run_rank(function: Callable[[Recipe, Topology], Any], recipe: Recipe) -> Any:
-    with signals.handled_by(_stop_before_training):
+    with output.detached(), signals.handled_by(_stop_before_training):
         topology = Topology.join(recipe)
         if topology.world_size == 1:
             with _advice_on_memory(recipe, topology):
                 return function(recipe, topology)
-        job = _Job(topology)
+        job = _Job(topology, recipe.dist_timeout)
         try:
             with _advice_on_memory(recipe, topology):
                 result = function(recipe, topology)
@@ -61,16 +63,15 @@ def _advice_on_memory(recipe: Recipe, topology: Topology) -> Iterator[None]:
 
 
 class _Job:
-    """Watches the job's store, since a rank that waits in a collective would not otherwise hear of a failure."""
+    """Gives all ranks one outcome, through the job's store."""
 
-    def __init__(self, topology: Topology) -> None:
-        self._topology = topology
+    def __init__(self, topology: Topology, timeout: float) -> None:
+        self._topology, self._timeout = topology, timeout
         address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         self._store = dist.TCPStore(address, port, is_master=False, timeout=timedelta(seconds=30))
+        self._store.set_timeout(timedelta(days=1))  # the watchdog decides when its silence has been too long
         self._ending = threading.Lock()
-        self._is_over = threading.Event()
-        self._watcher = threading.Thread(target=self._watch, name="llmft-failures", daemon=True)
-        self._watcher.start()
+        self._watchdog = Watchdog(self._store, topology.rank, topology.world_size, timeout, self._exit)
 
     def finish(self, result: Any) -> None:
         if self._topology.is_first:
@@ -86,47 +87,61 @@ class _Job:
         if together:
             with suppress(RuntimeError):
                 self._end_together()
-        failure = Failure.of(error, self._topology.rank)
-        if _is_lost_contact(error):
-            time.sleep(_GRACE_SECONDS)  # the cause is on another rank, which may yet post it
-            cause = str(error).partition("\n")[0]
-            failure = Failure(
-                "TrainingError", f"rank {self._topology.rank} lost contact with another ({cause:.200})", 1
-            )
+        if _has_hint(error, _TIMED_OUT + _LOST_CONTACT) or isinstance(error, dist.DistNetworkError):
+            self._exit(self._cause_on_another_rank(error))
+        self._exit(Failure.of(error, self._topology.rank))
+
+    def _cause_on_another_rank(self, error: BaseException) -> Failure:
+        """A collective failed here. If it timed out, the ranks that never came to it are the cause."""
+        others = range(self._topology.world_size)
         with suppress(RuntimeError):
-            failure = post_failure(self._store, failure)
-        self._exit(failure)
+            self._store.set(key(f"waited/{self._topology.rank}"), "")
+            if _has_hint(error, _TIMED_OUT):
+                time.sleep(_GRACE_SECONDS)
+                if silent := [rank for rank in others if not self._store.check([key(f"waited/{rank}")])]:
+                    return silence_of(silent, self._timeout)
+        time.sleep(_GRACE_SECONDS + 1)  # another rank may yet post the cause
+        cause = str(error).partition("\n")[0]
+        return Failure("TrainingError", f"rank {self._topology.rank} lost contact with another ({cause:.200})", 1)
 
     def _end_together(self) -> None:
         self._topology.channel.barrier()
-        self._is_over.set()
-        self._watcher.join()
+        self._watchdog.stop()
         self._topology.channel.barrier()  # the store may live in rank 0, so no one may still be polling it
-
-    def _watch(self) -> None:
-        with suppress(RuntimeError):  # the store has gone, and the next collective will say so
-            while not self._is_over.wait(_POLL_SECONDS):
-                if failure := posted_failure(self._store):
-                    self._exit(failure)
 
     def _exit(self, failure: Failure) -> NoReturn:
         """Leaves without unwinding: other threads may be inside collectives that will never end."""
         self._ending.acquire()
-        if self._topology.local_rank == 0 and LAUNCHER_REPORTS not in os.environ:
-            console.report(failure.as_error())
-        sys.stdout.flush()
-        with suppress(RuntimeError):
-            self._store.add(key("informed"), 1)
-            deadline = time.monotonic() + _GRACE_SECONDS
-            while self._store.add(key("informed"), 0) < self._topology.world_size and time.monotonic() < deadline:
-                time.sleep(0.05)
-            if self._topology.is_first:  # the store may live in this process, and the others are still polling it
-                time.sleep(0.15)
+        failure = _within_grace(lambda: post_failure(self._store, failure)) or failure
+        node = range(self._topology.rank - self._topology.local_rank, self._topology.rank)
+        if LAUNCHER_REPORTS not in os.environ and all(rank in failure.silent_ranks for rank in node):
+            console.report(failure.as_error())  # from the first rank of this node that still can
+        output.wait_until_written(_GRACE_SECONDS)
+        _within_grace(lambda: self._wait_for_all_to_know(self._topology.world_size - len(failure.silent_ranks)))
         os._exit(failure.status)
 
+    def _wait_for_all_to_know(self, ranks: int) -> None:
+        self._store.add(key("informed"), 1)
+        while self._store.add(key("informed"), 0) < ranks:
+            time.sleep(0.05)
+        if self._topology.is_first:  # the store may live in this process, and the others are still polling it
+            time.sleep(0.15)
 
-def _is_lost_contact(error: BaseException) -> bool:
-    hints = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
-    if not isinstance(error, RuntimeError):
-        return False
-    return isinstance(error, dist.DistNetworkError) or any(hint in str(error) for hint in hints)
+
+def _within_grace(ask_store: Callable[[], Any]) -> Any:
+    """The answer, or None if the store has gone or is frozen."""
+    answers = []
+
+    def ask() -> None:
+        with suppress(RuntimeError):
+            answers.append(ask_store())
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(_GRACE_SECONDS)
+    return answers[0] if answers else None
+
+
+def _has_hint(error: BaseException, hints: tuple[str, ...]) -> bool:
+    """torch's pipeline schedule wraps gloo's error in one of its own."""
+    return isinstance(error, RuntimeError) and any(hint in f"{error} {error.__cause__}" for hint in hints)

@@ -11,6 +11,7 @@ from pathlib import Path
 from llmft import console
 from llmft.config.recipe import Recipe
 from llmft.errors import LlmftError
+from llmft.launch import output
 from llmft.launch.commands import function_named
 
 
@@ -21,10 +22,10 @@ def _end_with_launcher(launcher: int) -> None:
     os._exit(1)
 
 
-def main(job_file: str, launcher: str) -> None:
+def main(job_pipe: str, launcher: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback from inside an import
     threading.Thread(target=_end_with_launcher, args=(int(launcher),), daemon=True).start()
-    job = json.loads(Path(job_file).read_text())
+    job = json.loads(Path(job_pipe).read_text())
     recipe = Recipe.model_validate(job["keys"])
     recipe._written = job["written"]
     from llmft.launch.rank import run_rank
@@ -35,6 +36,8 @@ def main(job_file: str, launcher: str) -> None:
         if error.exit_status < 128:
             console.report(error)
         sys.exit(error.exit_status)
+    finally:
+        output.abandon_if_broken()
 
 
 if __name__ == "__main__":

@@ -32,15 +32,17 @@ def check_patterns_match(settings: config.Optimizer, trainable: Iterable[str]) -
             raise RecipeError(f"optimizer.{key}: '{pattern}' matches no trainable parameter. One is named {names[-1]}.")
 
 
+def moment_kinds(settings: config.Optimizer) -> list[str]:
+    """What the optimizer keeps for each weight, in fp32."""
+    kinds = ["exp_avg"] if settings.name == "decoupled_lionw" else ["exp_avg", "exp_avg_sq"]
+    return [*kinds, "max_exp_avg_sq"] if settings.amsgrad else kinds
+
+
 class Optimizer:
     def __init__(self, settings: config.Optimizer, weights: dict[str, Tensor]) -> None:
         self._settings = settings
         self._is_lion = settings.name == "decoupled_lionw"
-        kinds = ["exp_avg"]
-        if not self._is_lion:
-            kinds.append("exp_avg_sq")
-        if settings.amsgrad:
-            kinds.append("max_exp_avg_sq")
+        kinds = moment_kinds(settings)
         self.moments = {kind: {name: torch.zeros_like(weight) for name, weight in weights.items()} for kind in kinds}
 
         shared = {key: getattr(settings, key) for key in ("lr", "betas", "eps", "weight_decay")}

@@ -9,7 +9,7 @@ import torch
 from llmft.builder.compatibility import check_data_fits, packing_rules_for
 from llmft.builder.model import Machine, PreparedModel, prepare_model
 from llmft.builder.placing import place
-from llmft.builder.sizing import Headroom, LargestStep, fit_to_memory
+from llmft.builder.sizing import Headroom, LargestStep, checkpoint_bytes, fit_to_memory
 from llmft.builder.spec import ModelSpec, assumed_token_ids, specify_model
 from llmft.config.recipe import Recipe
 from llmft.microbatch import PackingRules
@@ -18,7 +18,7 @@ from llmft.placement import Placement
 from llmft.plan.fakes import pretend_mesh
 from llmft.plan.hardware import Hardware
 from llmft.plan.ledger import Ledger
-from llmft.plan.replay import moments, replay_step
+from llmft.plan.replay import replay_step
 from llmft.plan.tracing import Tracer
 from llmft.plan.workload import Inputs, Workload
 
@@ -49,8 +49,7 @@ class Estimate:
 
     @property
     def checkpoint_bytes(self) -> int:
-        tensors = 1 if self.recipe.save_weights_only else 1 + moments(self.recipe.optimizer)
-        return 4 * self.model.trainable_parameters * tensors
+        return checkpoint_bytes(self.recipe, self.model.trainable_parameters)
 
 
 @contextmanager

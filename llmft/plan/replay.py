@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from llmft.builder.model import PreparedModel
 from llmft.config.optim import Optimizer
+from llmft.optim.optimizer import moment_kinds
 from llmft.placement import Placement, Stage
 from llmft.plan.ledger import Ledger
 from llmft.plan.tracing import INPUT, Span, Trace
@@ -12,13 +13,6 @@ from llmft.plan.weight_memory import ROOT, Replicated, Sharded, local_elements
 
 _BUCKET_BYTES = 64 << 20
 _LION_TENSORS_AT_ONCE = 64
-
-
-def moments(optimizer: Optimizer) -> int:
-    """The optimizer's tensors for each weight."""
-    if optimizer.name == "decoupled_lionw":
-        return 1
-    return 3 if optimizer.amsgrad else 2
 
 
 def replay_step(
@@ -32,7 +26,7 @@ def replay_step(
         ledger, own = Ledger(), {name: by_name[name] for name in stage.parameters}
         gradient_bytes = {name: 4 * local_elements(p, shards) for name, p in own.items() if p.requires_grad}
         ledger.add("weights", sum(local_elements(p, shards) * p.element_size() for p in own.values()), on_host)
-        ledger.add("optimizer", moments(optimizer) * sum(gradient_bytes.values()), on_host)
+        ledger.add("optimizer", len(moment_kinds(optimizer)) * sum(gradient_bytes.values()), on_host)
         weights: Replicated | Sharded = Replicated(ledger, model, stage, list(own.values()))
         if placement.fsdp:
             weights = Sharded(ledger, model, stage, placement.fsdp, placement.degrees, on_host)

@@ -54,14 +54,14 @@ class Checkpoints:
         with suppress(LlmftError, RuntimeError):
             self.saver.wait()
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        """The weights and the optimizer's state."""
+    def restore(self, checkpoint: Checkpoint, progress: Progress) -> None:
+        """The weights and the optimizer's state. Nothing is saved again until the task has gone beyond `progress`."""
         self.restore_weights(checkpoint)
         for name, shard in self._moments().items():
             if name not in checkpoint.shapes:
                 raise CheckpointError(f"{checkpoint.path} has no {name}. Set optimizer.amsgrad as it was.")
             checkpoint.read_into(name, shard)
-        self.latest, self._latest_progress = checkpoint.path, checkpoint.progress
+        self.latest, self._latest_progress = checkpoint.path, progress
 
     def restore_weights(self, checkpoint: Checkpoint) -> None:
         self.frozen_but_changed |= checkpoint.weight_shapes.keys() - self.engine.parameters.trainable.keys()

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C ask a run to stop after its step. A second Ctrl-C stops it at once."""
+"""SIGTERM, Ctrl-C and a closed terminal ask a run to stop after its step. A second Ctrl-C stops it at once."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _received: list[int] = []
 
 
@@ -21,7 +21,9 @@ def handled_by(handler: Callable[[int], None]) -> Iterator[None]:
     def handle(number: int, frame: Any) -> None:
         handler(number)
 
-    previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and is_under_nohup)]
+    previous = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield
     finally:
@@ -49,6 +51,6 @@ def first_of(received_by_any_rank: Sequence[bool]) -> int:
 def _note(number: int) -> None:
     if number == signal.SIGINT and number in _received:
         os._exit(128 + number)
-    if not _received and os.environ.get("LOCAL_RANK", "0") == "0":
-        os.write(sys.stderr.fileno(), b"\nStopping after this step, with a checkpoint. Ctrl-C again stops at once.\n")
     _received.append(number)
+    if len(_received) == 1 and os.environ.get("LOCAL_RANK", "0") == "0":
+        print("\nStopping after this step, with a checkpoint. Ctrl-C again stops at once.", file=sys.stderr)

@@ -9,14 +9,17 @@ from typing import Any
 
 from torch import Tensor
 
+from llmft import console
 from llmft.checkpoint.state import Progress
 from llmft.config.durations import Duration
 from llmft.data.order import StepOrder
 from llmft.engine import Batch, Engine
+from llmft.errors import TrainingError
 from llmft.objectives.base import Objective
 from llmft.training.checkpoints import HOOKS, Checkpoints
 from llmft.training.example_source import ExampleSource
-from llmft.training.updater import Updater
+from llmft.training.non_finite import describe_step
+from llmft.training.updater import Update, Updater
 
 Metrics = dict[str, Any]
 EvalResults = dict[str, dict[str, float]]
@@ -29,7 +32,7 @@ class Hook:
     """Override what you need. A hook that asks the engine for anything must do so on every rank, at the same time."""
 
     def before_training(self, task: "Task") -> None:
-        """Also after a resume. Files and connections are opened here: until now, the run may still be refused."""
+        """Also after a resume. Open files and connections here, but destroy nothing: the start may still fail."""
 
     def after_step(self, task: "Task", metrics: Metrics) -> None:
         """`metrics` is the step's line of `metrics.jsonl`. What a hook adds to it is seen by the hooks after it."""
@@ -75,6 +78,7 @@ class Task:
     checkpoints: Checkpoints
     progress: Progress
     hooks: list[Hook] = field(default_factory=list)
+    most_skipped_steps: int = 0
     stop_signal: int = 0
     """The signal that some rank had received by the last step. All ranks learn of it at the same step."""
 
@@ -103,6 +107,7 @@ class Task:
         started, batch = time.perf_counter(), next(self.batches)
         examples = self.objective.annotated(batch.examples, self.engine)
         update = self.updater.update(replace(batch, examples=examples), before)
+        skipped = {} if update.is_applied else self._skip(update)
         tokens, position = sum(example.token_count for example in examples), self.order.position(before.step + 1)
         self.checkpoints.saver.check()  # a save that failed in the background ends the run here
         self.stop_signal = update.stop_signal
@@ -112,18 +117,36 @@ class Task:
             offset=position.offset,
             examples=before.examples + len(examples),
             tokens=before.tokens + tokens,
-            loss=update.metrics["loss"],
+            loss=update.metrics["loss"] if update.is_applied else before.loss,
             loss_scale=update.loss_scale,
             steps_at_loss_scale=update.steps_at_loss_scale,
         )
         return {
             "step": self.progress.step,
             **update.metrics,
+            **skipped,
             "examples": len(examples),
             "tokens": tokens,
             "target_tokens": sum(example.target_count for example in examples),
             "step_seconds": time.perf_counter() - started,
         }
+
+    def _skip(self, update: Update) -> Metrics:
+        """For a step that is not finite: raises, or counts it as skipped and returns what its line gains."""
+        indices, count = self.order.indices(self.progress.step).tolist(), self.progress.skipped_steps + 1
+        problem = (
+            f"the loss is {update.metrics['loss']:.4g} and the gradient norm {update.metrics['grad_norm']:.4g} at step "
+            f"{self.progress.step + 1}; they must be finite. {describe_step(self.engine, self.source, indices)}"
+        )
+        if count > self.most_skipped_steps:
+            raise TrainingError(
+                f"{problem} Nothing more was saved. To pass over such steps, set skip_non_finite_steps to {count} or "
+                "more, with autoresume=true. If training diverged, lower optimizer.lr or add "
+                "algorithms.gradient_clipping, and prefer bf16 to fp16."
+            )
+        console.warn(f"{problem} Its update is skipped ({count} of {self.most_skipped_steps} that are allowed).")
+        self.record(skipped_steps=count)
+        return {"skipped": True, "rows": [self.source.data.place(index) for index in indices]}
 
     def is_due(self, interval: Duration) -> bool:
         """Whether the last step crossed a multiple of the interval, or ended the run. An interval of 0 never is."""

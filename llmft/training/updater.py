@@ -8,7 +8,6 @@ import torch
 from llmft.checkpoint.state import Progress
 from llmft.config.optim import GradientClipping
 from llmft.engine import Batch, Engine
-from llmft.errors import TrainingError
 from llmft.objectives.base import Objective
 from llmft.optim.optimizer import Optimizer, unscale_and_clip
 from llmft.optim.schedule import Schedule
@@ -25,6 +24,8 @@ def first_loss_scale(dtype: torch.dtype) -> float:
 @dataclass(frozen=True)
 class Update:
     metrics: dict[str, float]
+    is_applied: bool
+    """False if the loss or the gradient is not finite. The weights and the optimizer's state are then as they were."""
     loss_scale: float
     """For the next step."""
     steps_at_loss_scale: int
@@ -43,28 +44,26 @@ class Updater:
     def update(self, batch: Batch, progress: Progress) -> Update:
         is_scaled, seed = self.engine.placement.dtype == torch.float16, (progress.rng_seed, progress.step)
         scale, steps_at_scale = (progress.loss_scale, progress.steps_at_loss_scale) if is_scaled else (1.0, 0)
+        factor = self.schedule(progress.step)
+        lr = self.optimizer.groups[0].lr * factor
         while True:
             gradients = self.engine.gradients(batch, self.objective, seed, scale, signals.received())
-            loss, norm = gradients.metrics["loss"], gradients.norm
+            loss, norm, stop_signal = gradients.metrics["loss"], gradients.norm, signals.first_of(gradients.flags)
             if math.isfinite(loss) and math.isfinite(norm):
                 break
             if not is_scaled or not math.isfinite(loss) or scale <= _SMALLEST_LOSS_SCALE:
-                raise TrainingError(
-                    f"the loss is {loss:.4g} and the gradient norm {norm:.4g} at step {progress.step + 1}; they must "
-                    "be finite, so nothing more was saved. Lower optimizer.lr or add algorithms.gradient_clipping, and "
-                    "prefer bf16 to fp16."
-                )
+                metrics = gradients.metrics | {"grad_norm": norm, "lr": lr}
+                return Update(metrics, False, progress.loss_scale, progress.steps_at_loss_scale, stop_signal)
             del gradients
             scale, steps_at_scale = scale / 2, 0  # fp16 overflowed: do the step again, so that no example is skipped
 
-        factor = self.schedule(progress.step)
         unscale_and_clip(gradients.by_name, scale, norm, self.clipping)
-        self.optimizer.update(self.engine.parameters.weights, gradients.by_name, progress.step, factor)
+        updates_so_far = progress.step - progress.skipped_steps
+        self.optimizer.update(self.engine.parameters.weights, gradients.by_name, updates_so_far, factor)
         metrics = gradients.metrics | {"grad_norm": norm}
         if is_scaled:
             metrics["loss_scale"] = scale
             steps_at_scale += 1
             if steps_at_scale == _STEPS_BEFORE_GROWTH:
                 scale, steps_at_scale = scale * 2, 0
-        metrics["lr"] = self.optimizer.groups[0].lr * factor
-        return Update(metrics, scale, steps_at_scale, signals.first_of(gradients.flags))
+        return Update(metrics | {"lr": lr}, True, scale, steps_at_scale, stop_signal)

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from datetime import date, timedelta
 from pathlib import Path
@@ -6,7 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from llmft import CheckpointError, load_recipe, storage, train
+from llmft import CheckpointError, StorageError, load_recipe, storage, train
+from llmft.checkpoint.opening import open_checkpoint
+from llmft.training.updater import Updater
 from tests.support.models import CHATML
 from tests.support.reference import LORA, Trajectory, saved_weights, text_rows, write_recipe
 from tests.support.running import llmft, read_metrics, write_jsonl
@@ -158,3 +161,91 @@ def test_a_checkpoint_of_weights_only_does_not_pretend_to_resume(tiny):
     train(write_recipe(tiny(), save_weights_only=True))
     with pytest.raises(CheckpointError, match="save_weights_only"):
         run("load_path=run", "save_folder=next", "save_weights_only=false")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and "wandb" not in path.parts}
+
+
+def test_a_start_that_is_refused_or_fails_in_its_first_step_changes_nothing(trained, monkeypatch):
+    before = contents("run")
+    llmft("train", "recipe.yaml", "save_overwrite=true", "loggers.wandb.init_kwargs.moed=1").refused("moed")
+    with monkeypatch.context() as patches, pytest.raises(StorageError, match="free"):
+        patches.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=1))
+        run("save_overwrite=true")
+    monkeypatch.setattr(Updater, "update", lambda *arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run("save_overwrite=true", "train_loader.dataset.eval_fraction=0.2", "eval_first=true")
+    assert contents("run") == before
+
+
+def test_a_disk_that_cannot_hold_every_checkpoint_gets_a_warning(trained, monkeypatch, capsys):
+    size = sum(path.stat().st_size for path in Path("run/ep0-ba1").glob("*.safetensors"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=2 * size))
+    run("save_folder=all", "max_duration=5ba")
+    assert "holds 2 of this run's 5 checkpoints" in capsys.readouterr().err
+    run("save_folder=one", "max_duration=5ba", "save_num_checkpoints_to_keep=1")
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("metrics.jsonl", b'{"step": 1, "loss": 2.0}\n'), ("loss.png", b"\x89PNG of another program")]
+)
+def test_another_programs_files_are_not_overwritten(tiny, name, content):
+    storage.write_bytes(f"run/{name}", content)
+    llmft("train", write_recipe(tiny()), "save_overwrite=true").refused(f"run/{name} was not written by llmft")
+    assert contents("run") == {Path("run", name): content}
+
+
+def test_the_checkpoint_that_load_path_names_is_never_lost(trained, capsys):
+    named = ["load_path=run/ep0-ba1", "save_num_checkpoints_to_keep=1"]
+    weights = saved_weights("run/ep0-ba1")
+    run(*named, "autoresume=true", "max_duration=4ba")
+    assert re.search(
+        r"load_path is passed over.*ep1-ba3.*autoresume=false save_overwrite=true", capsys.readouterr().err
+    )
+    assert sorted(path.name for path in Path("run").glob("ep*")) == ["ep0-ba1", "ep1-ba4"]
+    run(*named, "autoresume=false", "save_overwrite=true", "max_duration=2ba")
+    assert sorted(path.name for path in Path("run").glob("ep*")) == ["ep0-ba1", "ep0-ba2"]
+    run(*named, "load_weights_only=true", "save_overwrite=true")
+    assert "is now run/ep0-ba1.loaded" in capsys.readouterr().err
+    torch.testing.assert_close(saved_weights("run/ep0-ba1.loaded"), weights, atol=0, rtol=0)
+
+
+def test_a_resume_lists_every_key_that_differs_and_no_secret(tiny, monkeypatch, capsys):
+    monkeypatch.setenv("DECAY", "0.1")
+    write_recipe(tiny(), autoresume=True)
+    run("optimizer.weight_decay=${oc.env:DECAY}")
+    monkeypatch.setenv("DECAY", "0.2")
+    monkeypatch.setenv("TOKEN", "hunter2")
+    capsys.readouterr()
+    same = ["seed=17", "optimizer.eps=0.001"]
+    changed = ["optimizer.lr=0.5", "callbacks.lr_monitor={}", "model.use_auth_token=${oc.env:TOKEN}"]
+    run("optimizer.weight_decay=${oc.env:DECAY}", *same, *changed)
+    assert capsys.readouterr().err.partition("checkpoint's:\n")[2].splitlines() == [
+        "  model.use_auth_token: not set -> (hidden)",
+        "  optimizer.lr: 0.01 -> 0.5",
+        "  callbacks.lr_monitor: not set -> true",
+        "  optimizer.weight_decay: the environment gives it another value",
+    ]
+
+
+def test_a_new_eval_set_is_not_judged_by_the_old_ones_best(tiny, capsys):
+    write_jsonl("held.jsonl", text_rows())
+    stopping = {"eval_interval": "1ba", "callbacks": {"early_stopper": {"min_delta": 100}}}
+    write_recipe(tiny(), eval_loader={"dataset": {"path": "held.jsonl"}}, autoresume=True, **stopping)
+    for _ in range(2):
+        run("max_duration=2ba")
+    assert "raise callbacks.early_stopper.patience" in capsys.readouterr().out.rpartition("Resuming")[2]
+    write_jsonl("held.jsonl", [{"prompt": "Z", "response": "QXZ"}])
+    assert run("max_duration=9ba") == "run/ep1-ba4"
+    assert "start afresh" in capsys.readouterr().err
+    assert open_checkpoint("run").progress.best_eval_loss == min(
+        line["eval_loss"] for line in read_metrics("run", "eval_loss")[2:]
+    )
+
+
+def test_a_branch_is_a_new_run(trained):
+    for folder in ("left", "right"):
+        run("load_path=run/ep0-ba2", f"save_folder={folder}")
+    assert len({open_checkpoint(folder).identity.run_id for folder in ("run", "left", "right")}) == 3

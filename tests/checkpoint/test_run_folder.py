@@ -176,11 +176,11 @@ def test_space_counts_the_checkpoints_that_are_there(claim, monkeypatch):
     size = sum(file.stat().st_size for file in Path(saved).iterdir() if file.name != "manifest.json")
     usage = shutil.disk_usage(".")._replace(free=size)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    folder.require_space(size, 2)
+    folder.check_space(size, 0, 2, 5, False)
     with pytest.raises(StorageError, match=r"to hold 3 checkpoints .* lower save_num_checkpoints_to_keep"):
-        folder.require_space(size, 3)
+        folder.check_space(size, 0, 3, 5, False)
     with pytest.raises(StorageError, match="to hold 1 checkpoint of"):
-        folder.require_space(size + 1, 1)
+        folder.check_space(size + 1, 0, 1, 5, False)
 
 
 def test_starting_anew_destroys_nothing_until_the_first_save_is_whole(path, claim):

@@ -1,11 +1,14 @@
 """Sources, destinations and the base model's identity."""
 
+import json
 import os
+import re
 import shutil
 import time
 from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
@@ -14,7 +17,7 @@ from llmft.errors import CheckpointError, ExportError, ModelError, StorageError
 from llmft.export import merging
 from llmft.export.destination import Destination
 from llmft.export.exporting import export_hf
-from tests.export.reference import assert_same_logits, load_merged, save_run, stored_tensors
+from tests.export.reference import LORA, assert_same_logits, load_merged, read_json, save_run, stored_tensors
 from tests.support.running import llmft, write_yaml
 
 pytest_plugins = ["tests.support.s3"]
@@ -161,3 +164,45 @@ def test_a_base_that_moved_is_found_beside_the_run_or_through_a_recipe(tiny, cap
     with pytest.raises(ModelError, match=r"is no longer in .*project/models/base.*give a recipe"):
         export_hf("moved/project/runs/one", "again")
     assert_same_logits(load_merged(export_hf(recipe_for("renamed", "moved/project/runs/one"), "again")), model)
+
+
+@pytest.mark.parametrize("name", ["README.md", "config.json", "vocab.json", "pytorch_model.bin", "llmft.json"])
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_file_that_no_export_wrote_is_never_replaced(tiny, name, overwrite):
+    save_run(tiny())
+    Path(name).write_text('{"mine": 1}')
+    before = contents(".")
+    with pytest.raises(ExportError, match=f"did not write.*: {name}. Name another folder.$"):
+        export_hf("run", ".", overwrite=overwrite)
+    assert contents(".") == before
+
+
+def test_an_export_of_the_first_release_is_replaced_and_its_owners_licence_stays(tiny):
+    Path(shutil.copytree(tiny(), "base"), "LICENSE").write_text("the base's")
+    Path("base/NOTICE.txt").write_text("the base's")
+    save_run("base")
+    usage = read_json(export_hf("run", "out", adapter=True), "llmft.json")
+    assert Path("out/LICENSE").read_text() == "the base's"
+    Path("out/llmft.json").write_text(json.dumps({key: usage[key] for key in usage.keys() - {"files"}}))
+    Path("out/NOTICE.txt").unlink()
+    Path("out/LICENSE").write_text("mine")
+    llmft("export-hf", "run", "out", "--overwrite").ok()
+    assert not list(Path("out").glob("adapter*"))
+    assert (Path("out/LICENSE").read_text(), Path("out/NOTICE.txt").read_text()) == ("mine", "the base's")
+
+
+@pytest.mark.parametrize("settings", [{"use_dora": True}, {"modules_to_save": ["norm"]}, {"lora_bias": True}, {}])
+def test_an_adapter_that_vllm_refuses_says_so(tiny, capsys, settings):
+    save_run(tiny(), LORA | settings)
+    export_hf("run", "out", adapter=True)
+    assert re.findall(r"vLLM refuses an adapter with (\w+)\. .*merged", capsys.readouterr().err) == list(settings)
+
+
+def test_names_stay_text_in_the_card(tiny):
+    name = "a\x1b[31m\n# <b>b` | [c](d)"
+    save_run(tiny(), recipe={"run_name": name, "train_loader": {"dataset": {"path": f"data/{name}.jsonl"}}})
+    text = Path(export_hf("run", "out"), "README.md").read_text().partition("\n---\n")[2]
+    page = MarkdownIt("commonmark").enable("table").render(text)
+    shown = "a\\x1b[31m\\n# &lt;b&gt;b` | [c](d)"
+    assert re.findall("<h1>(.*)</h1>", page) == [shown]
+    assert f"<td><code>{shown}.jsonl</code></td>" in page

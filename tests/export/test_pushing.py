@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from llmft.export import exporting
 from llmft.export.exporting import export_hf
 from tests.export.reference import read_json, save_run
 from tests.support.hub import COMMIT, READ_TOKEN, WRITE_TOKEN, Repo
-from tests.support.running import free_port, fresh_llmft
+from tests.support.running import free_port, fresh_llmft, llmft
 
 pytest_plugins = ["tests.support.hub"]
 
@@ -26,7 +27,7 @@ def no_merge(monkeypatch):
 
 
 @pytest.mark.parametrize("public", [False, True])
-def test_a_push_is_one_commit_and_private_unless_asked(tiny, hub, public):
+def test_a_push_is_private_unless_asked(tiny, hub, public):
     save_run(tiny())
     export_hf("run", "out", push="ada/tuned", public=public)
     repo = hub.repos["ada/tuned"]
@@ -93,12 +94,31 @@ def test_a_second_push_replaces_the_model_and_uploads_nothing_else(tiny, hub):
     assert set(hub.repos["ada/tuned"].files) == set(os.listdir(export_hf("run", "clean"))) | {"LICENSE"}
 
 
-def test_a_failed_upload_keeps_the_export(tiny, hub):
+def test_a_failed_upload_is_finished_without_the_run(tiny, hub):
     save_run(tiny())
     hub.refuses_commits = True
-    with pytest.raises(ExportError, match=r"Storage limit reached.*The export itself is whole, in out"):
+    with pytest.raises(ExportError, match=r"Storage limit reached.*llmft export-hf out --push ada/tuned$"):
         export_hf("run", "out", push="ada/tuned")
-    assert {"config.json", "model.safetensors"} <= set(os.listdir("out"))
+    exported, hub.refuses_commits = contents("out"), False
+    shutil.rmtree("run")
+    Path("out/notes.txt").write_text("mine")
+    assert export_hf("out", push="ada/tuned") == Path("out")
+    assert hub.repos["ada/tuned"].files == exported
+
+
+def test_an_export_of_the_first_release_is_pushed_by_the_command_without_its_private_system_message(tiny, hub):
+    save_run(tiny(), recipe={"train_loader": {"dataset": {"path": "a", "system": "${oc.env:S}"}}}, system="hunter2")
+    usage = read_json(export_hf("run", "out"), "llmft.json")
+    del usage["files"]
+    usage["prompt_format"] = {"kind": "chat", "system": "hunter2"}
+    usage["recipe"]["train_loader"]["dataset"]["system"] = "hunter2"
+    Path("out/llmft.json").write_text(json.dumps(usage))
+    llmft("export-hf", "out", "again").refused("is an export already", "--push")
+    llmft("export-hf", "run").refused("OUT is missing")
+    fresh_llmft("export-hf", "out", "--push", "ada/tuned").ok()
+    files = hub.repos["ada/tuned"].files
+    assert files.keys() == contents("out").keys()
+    assert b"hunter2" not in files["llmft.json"] and b'name = "ada/tuned"' in files["README.md"]
 
 
 @pytest.mark.parametrize("adapter", [False, True])
@@ -127,6 +147,10 @@ def test_nothing_pushed_holds_a_secret_or_a_local_path(tiny, hub, monkeypatch, t
     assert card.text.count("q_proj") == 1
     assert files["loss.png"] == b"plot"
     assert json.loads(files["llmft.json"])["recipe"]["train_loader"]["dataset"]["columns"] == {"prompt": "question"}
-    assert read_json(export_hf("run", "unpushed"), "llmft.json")["prompt_format"]["system"] == "hunter2"
+    assert read_json(export_hf("run", "unpushed"), "llmft.json")["prompt_format"] == {
+        "kind": "chat",
+        "system": None,
+        "system_expression": "${oc.env:HIDDEN}",
+    }
     if adapter:
         assert read_json("out/adapter_config.json")["base_model_name_or_path"] == str(tiny())

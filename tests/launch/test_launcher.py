@@ -32,31 +32,40 @@ def assert_saved_at_the_last_step():
     assert checkpoint.parent.name.endswith(f"-ba{read_metrics('run')[-1]['step']}")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_to_the_launcher_saves_and_leaves_no_process(tiny, number):
-    command = [
-        sys.executable,
-        "-m",
-        "llmft",
-        "train",
-        write_recipe(tiny(), **ENDLESS),
-        "log_to_console=false",
-        "--nproc",
-        "2",
-    ]
+def test_a_signal_to_the_launcher_saves_and_leaves_no_process_and_no_secret(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    recipe, token = write_recipe(tiny(), **ENDLESS), "model.use_auth_token=hunter2"
+    command = [sys.executable, "-m", "llmft", "train", recipe, token, "log_to_console=false", "--nproc", "2"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as launcher:
         try:
             wait_for_a_step(lambda: launcher.poll() is None)
             ranks = psutil.Process(launcher.pid).children(recursive=True)
-            launcher.send_signal(number)
+            left_by_a_kill = [path.read_bytes() for path in tmp_path.glob("llmft-*/**/*") if path.is_file()]
+            launcher.send_signal(signal.SIGHUP)
             errors = launcher.communicate(timeout=120)[1]
         finally:
             launcher.kill()
-    assert launcher.returncode == 128 + number, errors
+    assert launcher.returncode == 129, errors
     assert (errors.count("stopped:"), "Traceback" in errors) == (1, False), errors
     assert len(ranks) == 2
     assert not any(process.is_running() for process in ranks)
+    assert not any(b"hunter2" in content for content in left_by_a_kill)
     assert_saved_at_the_last_step()
+
+
+def test_the_launcher_names_a_frozen_rank_and_ends_it(tiny):
+    command = [sys.executable, "-m", "llmft", "train", write_recipe(tiny(), **ENDLESS), "dist_timeout=5", "--nproc=2"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as launcher:
+        try:
+            wait_for_a_step(lambda: launcher.poll() is None)
+            ranks = sorted(psutil.Process(launcher.pid).children(), key=lambda process: process.environ()["RANK"])
+            ranks[0].suspend()
+            errors = launcher.communicate(timeout=120)[1]
+        finally:
+            launcher.kill()
+    assert (launcher.returncode, errors.count("error:"), "Traceback" in errors) == (1, 1, False), errors
+    assert "rank 0 has not answered for 5 s" in errors
+    assert not any(process.is_running() for process in ranks)
 
 
 def test_a_signal_to_one_rank_stops_all_and_a_second_run_cannot_take_the_folder(tiny):
@@ -173,8 +182,8 @@ def test_a_terminal_gets_a_progress_bar(tiny):
 
 
 @pytest.mark.long
-def test_sigkill_at_random_moments_loses_nothing():
+def test_each_kind_of_fault_at_a_random_moment_loses_nothing():
     script = Path(__file__).parents[2] / "scripts" / "kill_test.py"
-    done = subprocess.run([sys.executable, script, "--kills", "2", "--seed", "1"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, "--faults", "5", "--seed", "1"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "2 kills" in done.stdout
+    assert "5 faults" in done.stdout

@@ -20,6 +20,7 @@ from werkzeug.serving import make_server
 USER = "ada"
 WRITE_TOKEN, READ_TOKEN = "hf_" + "w" * 34, "hf_" + "r" * 34
 COMMIT = "c0" * 20
+_FILE_ADDRESS = "/{repo_id}/resolve/{revision}/{filename}"
 _REPO = r"([\w.-]+/[\w.-]+)"
 
 
@@ -38,8 +39,12 @@ class Hub:
     blobs: dict[str, bytes] = field(default_factory=dict)
     xet_bytes: int = 0
     refuses_commits: bool = False
+    outage: int | None = None
+    """The status of every answer, while the Hub is down."""
 
     def answer(self, request):
+        if self.outage:
+            return _json({"error": "Down"}, self.outage)
         token = request.headers.get("Authorization", "").removeprefix("Bearer ")
         routes = (
             (None, r"PUT /blobs/(\w+)", self._put_blob),
@@ -156,6 +161,7 @@ def hub(monkeypatch, tmp_path_factory):
         monkeypatch.delenv(name, raising=False)
     # The client read its environment when it was imported.
     settings = {"ENDPOINT": hub.url, "HF_TOKEN_PATH": str(home / "token"), "HF_HUB_DISABLE_XET": True}
+    settings |= {"HF_HUB_CACHE": str(home / "hub"), "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + _FILE_ADDRESS}
     for name, value in (settings | {"HF_HUB_OFFLINE": False}).items():
         monkeypatch.setattr(constants, name, value)
     yield hub

@@ -8,9 +8,10 @@ from wandb.proto import wandb_internal_pb2
 
 from llmft import load_recipe
 from llmft.builder.run import build_task
+from llmft.config.monitoring import Wandb
 from llmft.topology import Topology
 from llmft.training import loop
-from llmft.training.hooks.wandb_logger import WandbLogger
+from llmft.training.hooks.wandb_logger import WandbLogger, check_login
 from llmft.training.task import Hook
 from tests.support.reference import write_recipe
 from tests.support.running import fresh_llmft, llmft, on_ranks, read_metrics
@@ -33,7 +34,8 @@ def records(path):
 def test_a_resumed_run_goes_on_in_the_same_wandb_run(tiny):
     recipe = write_recipe(tiny(), loggers={"wandb": {"project": "birds", "tags": ["a"]}}, autoresume=True)
     llmft("train", recipe, "max_duration=2ba", ranks=2).ok()
-    llmft("train", recipe).ok()
+    llmft("train", recipe, "model.use_auth_token=${variables.mine}", "variables.mine=hunter2").ok()
+    assert not [path for path in Path("run").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
     found = [record for path in sorted(Path("run/wandb").glob("offline-run-*/run-*.wandb")) for record in records(path)]
     runs = [record.run for record in found if record.HasField("run")]
     assert len(runs) >= 2
@@ -54,6 +56,13 @@ def test_a_missing_key_is_reported_before_anything_loads(tiny, tmp_path, monkeyp
         monkeypatch.setenv(name, str(value))
     fresh_llmft("train", write_recipe(tiny(), loggers={"wandb": {}})).refused("wandb login")
     assert not Path("run").exists()
+
+
+def test_the_key_of_a_host_with_a_port_is_found(tmp_path, monkeypatch):
+    for name, value in {"WANDB_MODE": "online", "WANDB_BASE_URL": "http://127.0.0.1:9", "HOME": tmp_path}.items():
+        monkeypatch.setenv(name, str(value))
+    Path(".netrc").write_text(f"machine 127.0.0.1:9\n  login user\n  password {'a' * 40}\n")
+    on_ranks(check_login, Wandb()).ok()
 
 
 def train_while_wandb_fails():

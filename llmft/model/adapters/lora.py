@@ -20,7 +20,7 @@ from llmft.config.dialect import REFUSED_KEYS
 from llmft.config.model import LoraArgs, Model
 from llmft.errors import ModelError, RecipeError, did_you_mean
 from llmft.model.adapters.fused_lora import FusedLora
-from llmft.model.loading.hub import Repository
+from llmft.repository import Repository
 
 ADAPTER = "default"
 

@@ -3,13 +3,15 @@
 import re
 
 import torch
+from peft import LoraConfig
 from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
+from transformers import PreTrainedModel
 
 from llmft.errors import ModelError
 from llmft.model.adapters.lora import ADAPTER
-from llmft.model.loading.hub import Repository
 from llmft.model.loading.meta_model import MetaModel
 from llmft.model.loading.weight_files import TensorFiles
+from llmft.repository import Repository
 
 
 def _saved_name(name: str) -> str:
@@ -22,10 +24,25 @@ def _saved_name(name: str) -> str:
     return re.sub(rf"(\.modules_to_save)?\.{ADAPTER}\b", "", name)
 
 
+def embedding_rows(repository: Repository, lora: LoraConfig, model: PreTrainedModel) -> int:
+    """How many rows the embedding had when the adapter was trained, as far as the adapter shows. It may have grown."""
+    tables = {model.get_input_embeddings(), model.get_output_embeddings()}
+    names = [re.escape(name.rpartition(".")[2]) for name, module in model.named_modules() if module in tables]
+    pattern = rf"\.({'|'.join(names)})(\.base_layer|\.token_adapter\.base_layer|\.lora_B)?\.weight$"
+    sizes = [stored.shape[0] for name, stored in _weight_files(repository).tensors.items() if re.search(pattern, name)]
+    indices = lora.trainable_token_indices or []
+    by_table = indices.values() if isinstance(indices, dict) else [indices]
+    return max([0, *sizes, *(index + 1 for own in by_table for index in own)])
+
+
+def _weight_files(repository: Repository) -> TensorFiles:
+    usual = "adapter_model.safetensors"
+    return TensorFiles([repository.find_first(usual, "adapter_model.bin") or repository.require(usual)])
+
+
 class SavedAdapter:
     def __init__(self, repository: Repository, meta: MetaModel) -> None:
-        path = repository.find("adapter_model.safetensors") or repository.require("adapter_model.bin")
-        files = TensorFiles([path])
+        files = _weight_files(repository)
         saved = {name: files.read(name) for name in files.tensors}
         parameters = dict(meta.model.named_parameters())
         names = {_saved_name(name): name for name in parameters}

@@ -13,8 +13,8 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from llmft.config.model import Model
 from llmft.errors import ModelError, RecipeError, did_you_mean
-from llmft.model.loading.hub import Repository
 from llmft.model.loading.weight_files import TensorFiles
+from llmft.repository import Repository
 from llmft.shards import whole
 
 _NOT_ARCHITECTURE = {"transformers_version", "_name_or_path", "torch_dtype", "dtype", "use_cache", "eos_token_id"}
@@ -80,12 +80,12 @@ class Base:
         return digest.hexdigest()
 
     def _weight_paths(self) -> list[Path]:
-        for single in ("model.safetensors", "pytorch_model.bin"):
-            if path := self.repository.find(single):
+        singles = ("model.safetensors", "pytorch_model.bin")
+        if path := self.repository.find_first(*(name + index for name in singles for index in ("", ".index.json"))):
+            if path.suffix != ".json":
                 return [path]
-            if index := self.repository.find(f"{single}.index.json"):
-                shards = sorted(set(json.loads(index.read_text())["weight_map"].values()))
-                return [self.repository.require(shard) for shard in shards]
+            shards = sorted(set(json.loads(path.read_text())["weight_map"].values()))
+            return [self.repository.require(shard) for shard in shards]
         raise ModelError(
             f"{self.repository.key}: '{self.name}' has no model.safetensors or pytorch_model.bin. Name a model in "
             "transformers' format, or set model.pretrained: false to start from random weights."

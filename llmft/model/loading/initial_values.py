@@ -17,8 +17,8 @@ from llmft.model.adapters.lora import ADAPTER
 from llmft.model.adapters.saved_adapter import SavedAdapter
 from llmft.model.loading import quantizing
 from llmft.model.loading.base import Base
-from llmft.model.loading.hub import Repository
 from llmft.model.loading.meta_model import MetaModel, block_list, empty_transformer
+from llmft.repository import Repository
 from llmft.shards import Box, Shard, overlap, shape_of, whole, within
 
 _ROWS_AT_ONCE = 4096

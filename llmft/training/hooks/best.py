@@ -1,5 +1,6 @@
 """Notes the lowest eval loss and, with `save_best`, saves the step that reached it."""
 
+import math
 from dataclasses import dataclass
 
 from llmft.training.task import EvalResults, Hook, Metrics, Task
@@ -13,7 +14,7 @@ class BestCheckpoint(Hook):
 
     def after_evaluation(self, task: Task, results: EvalResults) -> None:
         loss, progress = next(iter(results.values()))["loss"], task.progress
-        if progress.best_eval_loss is None or loss < progress.best_eval_loss:
+        if loss < (math.inf if progress.best_eval_loss is None else progress.best_eval_loss):
             task.record(best_eval_loss=loss)
             if self.saves and progress.step:
                 task.record(best_step=progress.step, best_epoch=progress.epoch)

@@ -17,12 +17,14 @@ class ClosingWords(Hook):
         progress, checkpoint = task.progress, task.checkpoints.latest
         if task.is_interrupted:
             return
-        if progress.step < task.total_steps:
+        if task.reason_to_stop and (progress.step < task.total_steps or progress.step == self.start_step):
             console.say(f"Stopped early at step {progress.step}: {task.reason_to_stop}.")
         elif progress.step == self.start_step:
             console.say(f"The run had already finished at step {progress.step}. Raise max_duration to go on.")
         else:
             console.say(f"Finished at step {progress.step}.")
+        if progress.skipped_steps:
+            console.say(f"Skipped     {progress.skipped_steps:,} of the updates; metrics.jsonl names their rows")
         console.say(f"Checkpoint  {checkpoint}")
         source = self.folder if checkpoint.startswith(self.folder) else checkpoint
         if progress.best_step and progress.best_step != progress.step:

@@ -1,5 +1,6 @@
 """Ends a task whose eval loss no longer falls."""
 
+import math
 from dataclasses import dataclass
 
 from llmft.config.monitoring import EarlyStopper
@@ -16,11 +17,13 @@ class EarlyStopping(Hook):
     def after_evaluation(self, task: Task, results: EvalResults) -> None:
         loss, to_beat = next(iter(results.values()))["loss"], task.progress.eval_loss_to_beat
         smallest_gain = self.settings.min_delta if self.settings else 0.0
-        if to_beat is None or loss < to_beat - smallest_gain:
+        if math.isfinite(loss) and (to_beat is None or loss < to_beat - smallest_gain):
             task.record(eval_loss_to_beat=loss, evals_since_best=0)
         else:
             task.record(evals_since_best=task.progress.evals_since_best + 1)
 
     def reason_to_stop(self, task: Task) -> str | None:
         has_stalled = self.settings is not None and task.progress.evals_since_best >= self.settings.patience
-        return "the eval loss no longer falls" if has_stalled else None
+        if not has_stalled:
+            return None
+        return "the eval loss no longer falls. To go on anyway, raise callbacks.early_stopper.patience"

@@ -1,11 +1,14 @@
 """The objective over each eval set, with every example counted once on any layout."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from llmft import console
 from llmft.config.durations import Duration
 from llmft.training.example_source import ExampleSource
+from llmft.training.non_finite import name_rows, rows_to_blame
 from llmft.training.task import Hook, Metrics, Task
 
 
@@ -38,6 +41,10 @@ class Evaluation(Hook):
         for part in source.in_parts(indices):
             examples = objective.annotated(source.take(part), task.engine)
             sums = objective.sums(task.engine.score(examples))
+            if not sums["loss"].isfinite() and math.isfinite(totals["loss"]):
+                culprits = rows_to_blame(task.engine, source, part.tolist())
+                cause = f", because of {name_rows(source, culprits)}" if culprits else ""
+                console.warn(f"the eval loss is not finite at step {task.progress.step}{cause}")
             totals = {name: total + sums[name].item() for name, total in totals.items()}
             weight += objective.weight(examples)
         return {name: total / weight for name, total in totals.items()} | {"examples": len(indices)}

@@ -16,6 +16,7 @@ class Exporting(Hook):
     export_hf: Callable[..., Any]
     metrics_file: MetricsFile | None
     """On the first rank. It draws the plot that the model card shows."""
+    run_name: str
 
     def after_step(self, task: Task, metrics: Metrics) -> None:
         if task.is_due(self.settings.save_interval):
@@ -28,7 +29,7 @@ class Exporting(Hook):
             self.metrics_file.plot()
         settings, identity, progress = self.settings, task.checkpoints.identity, task.progress
         out = storage.join(settings.save_folder, "huggingface", settings.huggingface_folder_name)
-        for name, value in {"run_name": identity.run_name, "batch": progress.step, "epoch": progress.epoch}.items():
+        for name, value in {"run_name": self.run_name, "batch": progress.step, "epoch": progress.epoch}.items():
             out = out.replace(f"{{{name}}}", str(value))
         options = {"adapter": identity.lora is not None, "dtype": settings.precision, "overwrite": settings.overwrite}
         self.export_hf(task.checkpoints.latest, out, **options)

@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from llmft import storage
+from llmft import stalls, storage
 from llmft.checkpoint.run_folder import RunFolder
-from llmft.errors import StorageError
+from llmft.errors import CheckpointError, StorageError
 from llmft.training.hooks import loss_plot
 from llmft.training.task import EvalResults, Hook, Metrics, Task
 
@@ -24,15 +24,30 @@ def evaluation_lines(step: int, results: EvalResults) -> list[Metrics]:
     ]
 
 
+def require_no_foreign_files(folder: RunFolder) -> None:
+    """A run overwrites these two files, which other programs write too."""
+    for name, is_ours in ((NAME, _is_ours), (loss_plot.NAME, loss_plot.is_ours)):
+        if (data := folder.read_file(name)) and not is_ours(data):
+            raise CheckpointError(
+                f"save_folder: {storage.join(folder.path, name)} was not written by llmft, and this run would replace "
+                "it. Move it away, or choose another save_folder."
+            )
+
+
 class MetricsFile(Hook):
-    def __init__(self, folder: RunFolder, continues_folder: bool, plot_title: str) -> None:
-        self._folder, self._continues_folder, self._plot_title = folder, continues_folder, plot_title
+    def __init__(self, folder: RunFolder, kept_until_step: int, plot_title: str) -> None:
+        self._folder, self._kept_until_step, self._plot_title = folder, kept_until_step, plot_title
+        self._is_writing = False
         self.lines: list[Metrics] = []
 
     def before_training(self, task: Task) -> None:
-        if self._continues_folder and task.progress.step:  # later lines belong to steps that are about to be done again
+        if self._kept_until_step:  # later lines belong to steps that are about to be done again
             earlier = _parse(self._folder.read_file(NAME) or b"")
-            self.lines = [line for line in earlier if line["step"] <= task.progress.step]
+            self.lines = [line for line in earlier if line["step"] <= self._kept_until_step]
+
+    def start_writing(self) -> None:
+        """Replaces the folder's file. Until now, the lines were only collected."""
+        self._is_writing = True
         self._write(len(self.lines))
 
     def after_step(self, task: Task, metrics: Metrics) -> None:
@@ -47,14 +62,14 @@ class MetricsFile(Hook):
 
     def plot(self) -> None:
         if self.lines:
-            self._folder.write_file("loss.png", loss_plot.draw(self.lines, self._plot_title))
+            self._folder.write_file(loss_plot.NAME, loss_plot.draw(self.lines, self._plot_title))
 
     def _add(self, line: Metrics) -> None:
         self.lines.append({key: None if _is_not_finite(value) else value for key, value in line.items()})
-        if self._folder.is_local:
+        if self._is_writing and self._folder.is_local:
             path = storage.join(self._folder.path, NAME)
             try:
-                with open(path, "ab") as file:
+                with stalls.watched(f"writing {path}"), open(path, "ab") as file:
                     file.write(_encode(self.lines[-1:]))
             except OSError as error:
                 raise StorageError(f"cannot write {path}: {error.strerror}.") from None
@@ -68,6 +83,13 @@ class MetricsFile(Hook):
 
     def _write(self, count: int) -> None:
         self._folder.write_file(NAME, _encode(self.lines[:count]))
+
+
+def _is_ours(data: bytes) -> bool:
+    if lines := _parse(data):
+        return any({"target_tokens", "step_seconds"} <= line.keys() or "eval_examples" in line for line in lines)
+    text = data.strip(b"\0")  # a kill may have torn the first line, and a power cut may have zeroed it
+    return b"}" not in text and b'{"step": '.startswith(text[:9])
 
 
 def _is_not_finite(value: Any) -> bool:

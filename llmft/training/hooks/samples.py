@@ -1,5 +1,7 @@
 """The `generate_callback` callback: greedy answers during training."""
 
+from typing import Any
+
 from llmft.config.durations import Duration
 from llmft.config.monitoring import GenerateCallback
 from llmft.data.prompting import encode_prompt
@@ -12,13 +14,19 @@ _DEFAULT_PROMPTS = 2
 
 class Samples(Hook):
     def __init__(
-        self, settings: GenerateCallback, interval: Duration, most_tokens: int, tokenizer: HfTokenizer, task: Task
+        self,
+        settings: GenerateCallback,
+        interval: Duration,
+        most_tokens: int,
+        tokenizer: HfTokenizer,
+        prompt_format: dict[str, Any],
+        task: Task,
     ) -> None:
         identity, self._interval, self._tokenizer = task.checkpoints.identity, interval, tokenizer
         self._limits = Limits([*identity.stop_token_ids, tokenizer.eos_token_id], settings.max_new_tokens, most_tokens)
         if settings.prompts:
             conversations = [[{"role": "user", "content": prompt}] for prompt in settings.prompts]
-            self._prompts = [encode_prompt(tokenizer, identity.prompt_format, turns) for turns in conversations]
+            self._prompts = [encode_prompt(tokenizer, prompt_format, turns) for turns in conversations]
         else:
             held = next(iter(task.eval_sources.values()))
             sequences = [example.sequences[0] for example in held.take(range(min(_DEFAULT_PROMPTS, len(held))))]

@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+from pydantic import ValidationError
+
 from llmft import console, storage
 from llmft.config.monitoring import Wandb
 from llmft.errors import RecipeError
@@ -18,17 +20,16 @@ def check_login(settings: Wandb | None) -> None:
     known = wandb.setup().settings
     if settings.init_kwargs.get("mode", known.mode) in ("offline", "disabled", "dryrun"):
         return
-    from requests.utils import get_netrc_auth
-
-    if not (known.api_key or known.identity_token_file or get_netrc_auth(known.base_url)):
+    if not wandb.login(prompt=False, verify=False):
         raise RecipeError(
             "loggers.wandb: there is no API key. Run `wandb login` or set WANDB_API_KEY, or set WANDB_MODE=offline."
         )
 
 
 class WandbLogger(Hook):
-    def __init__(self, settings: Wandb, recipe_keys: dict[str, Any], save_folder: str) -> None:
+    def __init__(self, settings: Wandb, recipe_keys: dict[str, Any], save_folder: str, run_name: str) -> None:
         self._settings, self._recipe_keys, self._save_folder = settings, recipe_keys, save_folder
+        self._run_name = run_name
         self._run: Any = None
 
     def before_training(self, task: Task) -> None:
@@ -40,19 +41,22 @@ class WandbLogger(Hook):
             "project": settings.project or os.environ.get("WANDB_PROJECT", "llmft"),
             "entity": settings.entity,
             "group": settings.group,
-            "name": settings.name or identity.run_name,
+            "name": settings.name or self._run_name,
             "tags": settings.tags or None,
             "id": identity.run_id,
             "resume": "allow",
             "config": self._recipe_keys,
             "dir": save_folder if is_local else None,
-            "settings": {"console": "off", "quiet": True},
         }
         try:
-            self._run = wandb.init(**arguments | settings.init_kwargs)
+            # Its metadata would hold the command line, where an override may give a token.
+            client = {"console": "off", "quiet": True, "x_disable_meta": True} | settings.init_kwargs.get(
+                "settings", {}
+            )
+            self._run = wandb.init(**arguments | settings.init_kwargs | {"settings": client})
             # wandb drops rows whose own counter goes back, as steps do after a resume; so ours is a plain column.
             self._run.define_metric("*", step_metric="step")
-        except (TypeError, wandb.errors.UsageError) as error:
+        except (TypeError, ValidationError, wandb.errors.UsageError) as error:
             raise RecipeError(f"loggers.wandb: {error}") from None
         except Exception as error:
             self._give_up(error)

@@ -1,0 +1,59 @@
+"""Keeps what a recipe takes from `${oc.env:...}` out of the files that llmft writes, since it may be a secret."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from llmft.config import yaml_parsing
+
+_VARIABLE = re.compile(r"(?<!\\)\$\{\s*oc\.env:[^{}]*\}")
+_ANY_USE = re.compile(r"(?<!\\)(\\\\)*\$\{\s*oc\.env:")
+_STAND_IN = re.compile(r"FROM_ENVIRONMENT_(\d+)_")
+
+
+class Unresolved(str):
+    """In place of a value that depends on the environment: the `${...}` expression that gives it."""
+
+
+def resolve_the_rest(written: dict[str, Any]) -> dict[str, Any]:
+    """Resolves a recipe's keys without reading the environment.
+
+    >>> resolve_the_rest({"a": "${oc.env:A}", "b": 1, "c": "${a} and ${b}", "d": "${b}"})
+    {'a': '${oc.env:A}', 'b': 1, 'c': '${oc.env:A} and 1', 'd': 1}
+    """
+    expressions: list[str] = []
+
+    def stand_in(expression: str) -> str:
+        expressions.append(expression)
+        return f"FROM_ENVIRONMENT_{len(expressions) - 1}_"
+
+    def hide(text: str) -> str:
+        hidden = _VARIABLE.sub(lambda match: stand_in(match[0]), text)
+        return stand_in(text) if _ANY_USE.search(hidden) else hidden
+
+    def restore(text: str) -> str:
+        if not _STAND_IN.search(text):
+            return text
+        return Unresolved(_STAND_IN.sub(lambda match: expressions[int(match[1])], yaml_parsing.literal(text)))
+
+    resolved = yaml_parsing.resolve_each(_map_text(written, hide), otherwise=stand_in)
+    return dict(_map_text(resolved, restore))
+
+
+def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is not a section, with its dotted key. A list of plain values is one value."""
+    if isinstance(node, list) and any(isinstance(item, dict | Unresolved) for item in node):
+        node = dict(enumerate(node))
+    if isinstance(node, dict) and node:
+        for key, child in node.items():
+            yield from leaves(child, f"{path}.{key}".removeprefix("."))
+    else:
+        yield path, node
+
+
+def _map_text(node: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(node, dict):
+        return {key: _map_text(value, change) for key, value in node.items()}
+    if isinstance(node, list):
+        return [_map_text(item, change) for item in node]
+    return change(node) if isinstance(node, str) else node

@@ -1,0 +1,84 @@
+"""Tells a rank when its job has failed or hangs, which it would not notice while it waits in a collective.
+
+Every rank counts up a heartbeat in the job's store. One thread talks to the store, and another keeps the time, since
+the store may itself live in the process that has frozen.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from torch.distributed import Store
+
+from llmft import stalls
+from llmft.errors import Failure
+from llmft.launch.outcome import key, posted_failure
+
+RESUME = "autoresume=true continues from the last checkpoint."
+_TICK_SECONDS = 0.25
+_SHORTEST_PATIENCE = 5.0  # a healthy process can hold Python's lock for seconds
+
+
+def silence_of(ranks: Sequence[int], seconds: float) -> Failure:
+    who = f"rank {ranks[0]} has" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))} have"
+    message = f"{who} not answered for {seconds:g} s (dist_timeout). Check that process and its machine. {RESUME}"
+    return Failure("TrainingError", message, 1, tuple(ranks))
+
+
+class Watchdog:
+    def __init__(self, store: Store, rank: int, world_size: int, timeout: float, end: Callable[[Failure], None]):
+        """`end` is called from another thread, with the job's failure."""
+        self._store, self._rank, self._end = store, rank, end
+        self._patience = max(timeout, _SHORTEST_PATIENCE)
+        self._beat_keys = [key(f"heartbeat/{other}") for other in range(world_size)]
+        self._silent_seconds = [0.0] * world_size
+        self._is_store_in_first_rank = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        self._is_over = threading.Event()
+        self._listener = threading.Thread(target=self._listen, name="llmft-heartbeat", daemon=True)
+        self._listener.start()
+        threading.Thread(target=self._keep_time, name="llmft-watchdog", daemon=True).start()
+
+    def stop(self) -> None:
+        self._is_over.set()
+        self._listener.join()
+
+    def _listen(self) -> None:
+        with suppress(RuntimeError):  # the store has gone, which counts as its silence
+            last = [str(self._store.add(name, 0)).encode() for name in self._beat_keys]
+            while not self._is_over.wait(_TICK_SECONDS):
+                self._store.add(self._beat_keys[self._rank], 1)
+                if failure := posted_failure(self._store):
+                    self._end(failure)
+                beats = self._store.multi_get(self._beat_keys)
+                was_cut_off = self._silent_seconds[self._rank] > _SHORTEST_PATIENCE  # so the others were, too
+                self._silent_seconds = [
+                    0.0 if was_cut_off or beat != before else seconds
+                    for beat, before, seconds in zip(beats, last, self._silent_seconds, strict=True)
+                ]
+                last = beats
+
+    def _keep_time(self) -> None:
+        # Ticks are counted, and no clock is read, so that a job that was suspended as a whole just goes on.
+        while not self._is_over.wait(_TICK_SECONDS):
+            silences = self._silent_seconds  # the listener may put a new list there meanwhile
+            for rank in range(len(silences)):
+                silences[rank] += _TICK_SECONDS
+            for work in stalls.under_way():
+                work.seconds += _TICK_SECONDS
+                if work.seconds > self._patience:
+                    what = f"rank {self._rank} has not finished {work.description} after {self._patience:g} s"
+                    self._end(Failure("TrainingError", f"{what} (dist_timeout). Check its disk. {RESUME}", 1))
+            if silent := self._silent_ranks():
+                self._end(silence_of(silent, self._patience))
+
+    def _silent_ranks(self) -> list[int]:
+        silences = self._silent_seconds
+        own = silences[self._rank]  # a rank hears its own heartbeat, unless the store is silent
+        if own > self._patience:
+            # A launcher that was suspended, as by Ctrl-Z, is no reason to stop the ranks.
+            return [0] if self._is_store_in_first_rank and self._rank else []
+        if max(silences) - own <= self._patience:
+            return []
+        # Ranks that froze together are noticed a moment apart.
+        return [rank for rank, seconds in enumerate(silences) if seconds - own > self._patience - 1]

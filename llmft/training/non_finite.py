@@ -1,0 +1,42 @@
+"""Finds the rows behind a loss that is not finite, and names them."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from llmft.engine import Engine
+from llmft.training.example_source import ExampleSource
+
+_MOST_TRIED_ALONE = 64
+_MOST_NAMED = 64
+
+
+def rows_to_blame(engine: Engine, source: ExampleSource, indices: Sequence[int]) -> list[int]:
+    """The examples whose scores are not finite. Collective."""
+
+    def failing(tried: Sequence[int]) -> list[int]:
+        is_finite = engine.score(source.take(tried)).sequence_log_probs.isfinite().all(1).tolist()
+        return [index for index, is_fine in zip(tried, is_finite, strict=True) if not is_fine]
+
+    suspects = failing(indices)
+    if len(suspects) > _MOST_TRIED_ALONE:
+        return suspects
+    return [index for index in suspects if failing([index])]  # NaN may spread to the rest of a microbatch
+
+
+def describe_step(engine: Engine, source: ExampleSource, indices: Sequence[int]) -> str:
+    """Collective."""
+    culprits, rows = rows_to_blame(engine, source, indices), name_rows(source, indices)
+    if not culprits:
+        return f"Its rows are {rows}; each has a finite loss without dropout, so the fault may be in the gradients."
+    if len(culprits) == len(indices) > 1:
+        return f"Its rows are {rows}; none has a finite loss, so the weights have probably diverged."
+    return f"The cause is {name_rows(source, culprits)}. The step's rows are {rows}."
+
+
+def name_rows(source: ExampleSource, indices: Iterable[int]) -> str:
+    """As in `a.jsonl, line 3, line 7; b.csv, line 2`."""
+    ordered = sorted(indices)
+    places = [source.data.place(index).rpartition(", ") for index in ordered[:_MOST_NAMED]]
+    by_file = groupby(places, key=lambda place: place[0])
+    text = "; ".join(", ".join(filter(None, [file, *(line for _, _, line in own)])) for file, own in by_file)
+    return text if len(ordered) <= _MOST_NAMED else f"{text} and {len(ordered) - _MOST_NAMED:,} more"
