@@ -76,7 +76,7 @@ def test_both_accept(text):
 def test_both_accept_the_engine_keys(section):
     keys = dict.fromkeys(ENGINE_KEYS[section].split(), 1)
     for name in filter(None, reversed(section.replace("|eval_loader", "").split("."))):
-        keys = {name: keys}
+        keys = {name: [keys] if name == "mix" else keys}
     keys = merged({"train_loader": {"dataset": {"eval_fraction": 0.1}}}, keys)  # early_stopper needs it
     assert verdicts(keys) == (True, True)
 

@@ -1,12 +1,16 @@
 """Says how a resumed run differs from the one that saved its checkpoint, and forgets what no longer holds."""
 
+import re
+
 from llmft import console
 from llmft.checkpoint.opening import Checkpoint
 from llmft.checkpoint.state import Progress, RunIdentity
 from llmft.config.differences import Difference, differences, environment_digests
 from llmft.config.recipe import Recipe
+from llmft.data.preparing import Data
 
 _EVAL_RECORD = ("eval_loss", "best_eval_loss", "best_step", "best_epoch", "eval_loss_to_beat")
+_DECIDES_THE_DATA = re.compile(r"(train_loader\.dataset|tokenizer)\..*|max_seq_len|seed")
 
 
 def announce_resume(checkpoint: Checkpoint, recipe: Recipe, identity: RunIdentity) -> Progress:
@@ -35,8 +39,46 @@ def announce_resume(checkpoint: Checkpoint, recipe: Recipe, identity: RunIdentit
 
 def _eval_loss_means_something_else(saved: RunIdentity, identity: RunIdentity, changed: list[Difference]) -> bool:
     keys = ["objective."]
-    if saved.eval_fingerprint is None:  # the first release did not record it, so only the recipe can tell
+    if _is_of_first_release(saved):  # it has no eval_fingerprint, so only the recipe can tell
         keys += ["eval_loader", "eval_subset_num_batches"]
     elif saved.eval_fingerprint != identity.eval_fingerprint:
         return True
     return any(difference.key.startswith(tuple(keys)) for difference in changed)
+
+
+def explain_other_data(checkpoint: Checkpoint, recipe: Recipe, data: Data) -> str:
+    """Why the training data's fingerprint is not the checkpoint's, as far as that can be told, and what restores it."""
+    changed = [own for own in differences(checkpoint.recipe, recipe.written) if _DECIDES_THE_DATA.fullmatch(own.key)]
+    listed = "; ".join(f"{difference.key}: {difference.change}" for difference in changed)
+    in_recipe = f" The recipe differs in {listed}." if changed else ""
+    if misread := explain_misreading(checkpoint, data):
+        return f"{misread}{in_recipe} To go on with the old tokens, finish the run with that release."
+    drawing = ", or the weights and seeds of its mixture" if data.train.mixture else ""
+    explanation = (
+        "the training data has changed (its rows, or the tokenizer, template or max_seq_len that turn them into "
+        f"tokens{drawing}), so its place in the data means nothing.{in_recipe} Restore the data."
+    )
+    if (
+        recipe.model.pretrained_lora_id_or_path
+        and not recipe.tokenizer.name
+        and _is_of_first_release(checkpoint.identity)
+    ):
+        explanation += (
+            " The release that began this run took the tokenizer from the base, and not from the adapter: to go "
+            f"on with that one, set tokenizer.name: {recipe.model.pretrained_model_name_or_path}."
+        )
+    return explanation
+
+
+def explain_misreading(checkpoint: Checkpoint, data: Data) -> str | None:
+    """For a run of the first release, whose files now give other tokens although they are the same."""
+    if not (_is_of_first_release(checkpoint.identity) and data.changes):
+        return None
+    return (
+        "the training data has changed, because the first release of llmft, which began this run, misread it: "
+        f"{'; '.join(data.changes)}."
+    )
+
+
+def _is_of_first_release(identity: RunIdentity) -> bool:
+    return identity.eval_fingerprint is None

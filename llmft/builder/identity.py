@@ -11,6 +11,7 @@ from llmft.config.differences import environment_digests
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.config.recipe import Recipe
 from llmft.data.preparing import Data
+from llmft.data.prompt_format import without_environment
 from llmft.model.adapters.lora import adapter_config
 from llmft.model.loading.meta_model import MetaModel
 from llmft.topology import Channel
@@ -25,9 +26,6 @@ def identify(
     unresolved = {
         key: value for key, value in leaves(resolve_the_rest(recipe.written)) if isinstance(value, Unresolved)
     }
-    prompt_format = data.prompt_format
-    if prompt_format.get("system") and (expression := unresolved.get("train_loader.dataset.system")):
-        prompt_format = prompt_format | {"system": None, "system_expression": expression}
     inputs = {
         "model.pretrained_lora_id_or_path": settings.pretrained_lora_id_or_path,
         "tokenizer.name": recipe.tokenizer.name,
@@ -50,7 +48,7 @@ def identify(
         vocab_size=spec.vocab_size,
         new_token_ids=spec.new_token_ids,
         stop_token_ids=data.stop_token_ids,
-        prompt_format=prompt_format,
+        prompt_format=without_environment(data.prompt_format, recipe),
         data_fingerprint=data.train.fingerprint,
         objective=recipe.objective.name,
         optimizer=recipe.optimizer.name,

@@ -7,10 +7,12 @@ from typing import Any
 from torch import nn
 
 from llmft import console
+from llmft.builder.changes import explain_other_data
 from llmft.checkpoint.opening import Checkpoint, newest_checkpoint, open_checkpoint
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.state import RunIdentity
 from llmft.config.recipe import Recipe
+from llmft.data.preparing import Data
 from llmft.data.tokenizer import HfTokenizer, tokenizer_from_files
 from llmft.errors import CheckpointError
 from llmft.topology import Channel
@@ -100,23 +102,16 @@ def check_same_model(checkpoint: Checkpoint, identity: RunIdentity, model: nn.Mo
         )
 
 
-def check_same_run(checkpoint: Checkpoint, identity: RunIdentity, order_seed: int | None, recipe: Recipe) -> None:
+def check_same_run(
+    checkpoint: Checkpoint, identity: RunIdentity, order_seed: int | None, recipe: Recipe, data: Data
+) -> None:
     saved, start = checkpoint.identity, f"{checkpoint.path} cannot be resumed"
     from_weights = "To train on from its weights, set load_path and load_weights_only: true, with a new save_folder."
     if not any(name.startswith("optimizer/") for name in checkpoint.shapes):
         raise CheckpointError(f"{start}: it was saved with save_weights_only. {from_weights}")
     _require_same(start, "objective.name", saved.objective, identity.objective)
     if saved.data_fingerprint != identity.data_fingerprint:
-        fix = "Restore the data."
-        if recipe.model.pretrained_lora_id_or_path and not recipe.tokenizer.name and saved.eval_fingerprint is None:
-            fix += (
-                " The release that began this run took the tokenizer from the base, and not from the adapter: to go "
-                f"on with that one, set tokenizer.name: {recipe.model.pretrained_model_name_or_path}."
-            )
-        raise CheckpointError(
-            f"{start}: the training data has changed (its rows, or the tokenizer, template or max_seq_len that turn "
-            f"them into tokens), so its place in the data means nothing. {fix} {from_weights}"
-        )
+        raise CheckpointError(f"{start}: {explain_other_data(checkpoint, recipe, data)} {from_weights}")
     _require_same(start, "optimizer.name", saved.optimizer, identity.optimizer)
     _require_same(
         start, "the data order's seed (seed, shuffle, shuffle_seed)", checkpoint.progress.order_seed, order_seed

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import partial
 
 from transformers.utils import logging as transformers_logging
 
@@ -21,7 +22,7 @@ from llmft.builder.sizing import LargestStep, checkpoint_bytes, fit_to_memory, l
 from llmft.builder.spec import ModelSpec, specify_model
 from llmft.builder.summary import print_summary
 from llmft.builder.trials import prove_layout
-from llmft.checkpoint.agreement import on_first_rank
+from llmft.checkpoint.agreement import on_first_of_node, on_first_rank
 from llmft.checkpoint.opening import open_checkpoint
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.saving import Saver
@@ -109,13 +110,13 @@ def _settle(recipe: Recipe, base: Base, folder: RunFolder, topology: Topology) -
 
     loaded = load_tokenizer(recipe)
     first_day = (earlier and earlier.prompt_format.get("date")) or channel.from_first(lambda: str(date.today()))
-    data = prepare_data(recipe, loaded.tokenizer, date.fromisoformat(first_day))
+    data = prepare_data(recipe, loaded.tokenizer, date.fromisoformat(first_day), partial(on_first_of_node, topology))
     for notice in data.notices:
         console.notice(notice)
     fingerprints = str([examples.fingerprint for examples in (data.train, *data.evals.values())])
     if len(set(channel.gather(fingerprints))) > 1:
         raise DataError("the nodes read different data. Give every node the same files.")
-    order = StepOrder.of(recipe, data.train.lengths)
+    order = StepOrder.of(recipe, data.train.lengths, data.train.mixture)
 
     spec = specify_model(recipe.model, base, topology.degrees, len(loaded.tokenizer), loaded.new_token_ids)
     compatibility.check_data_fits(spec, data)
@@ -133,7 +134,7 @@ def _settle(recipe: Recipe, base: Base, folder: RunFolder, topology: Topology) -
     if start.initial_weights:
         resuming.warn_of_another_template(start.initial_weights, loaded.tokenizer, base.trust_remote_code)
     if start.resumed:
-        resuming.check_same_run(start.resumed, identity, order.seed, recipe)
+        resuming.check_same_run(start.resumed, identity, order.seed, recipe, data)
         progress = announce_resume(start.resumed, recipe, identity)
         order = replace(order, first_step=progress.step, start=Position(progress.epoch, progress.offset))
     total_steps = order.steps_in(recipe.max_duration)

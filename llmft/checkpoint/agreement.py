@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from llmft.errors import Failure, LlmftError
-from llmft.topology import Channel
+from llmft.topology import Channel, Topology
 
 
 def on_every_rank(channel: Channel, compute: Callable[[], Any]) -> list[Any]:
@@ -29,3 +29,9 @@ def on_every_rank(channel: Channel, compute: Callable[[], Any]) -> list[Any]:
 def on_first_rank(channel: Channel, compute: Callable[[], Any]) -> Any:
     """Rank 0's result, or its error, on every rank."""
     return on_every_rank(channel, compute if channel.rank == 0 else lambda: None)[0]
+
+
+def on_first_of_node(topology: Topology, compute: Callable[[], Any]) -> Any:
+    """The result of this node's first rank. If that of any node fails, every rank raises its error."""
+    results = on_every_rank(topology.channel, compute if topology.local_rank == 0 else lambda: None)
+    return results[topology.rank - topology.local_rank]

@@ -13,13 +13,14 @@ from llmft import console
 from llmft.config.recipe import Recipe
 from llmft.data.order import StepOrder
 from llmft.data.preparing import Data, prepare_data
+from llmft.data.shares import describe_shares
 from llmft.data.store import ExampleSet
 from llmft.data.tokenizer import HfTokenizer, load_tokenizer
 from llmft.examples import Sequences, Tokens
 
 _SIDES = ("chosen", "rejected")
 _NO_TARGET = -100
-_SHOWN_CHARACTERS = 600
+_SHOWN_CHARACTERS, _CONTEXT_TOKENS = 600, 8
 _BINS, _BAR_WIDTH = 10, 40
 
 
@@ -63,19 +64,32 @@ def _print_report(recipe: Recipe, tokenizer: HfTokenizer, data: Data) -> None:
 
     train = data.train
     show("The model learns the text between [[ and ]].")
-    for index in sorted({0, len(train) // 2, len(train) - 1}):
-        for line in _example_lines(tokenizer, train[index], f"Example {index + 1:,} of {len(train):,}"):
+    for index, title in _shown_examples(train).items():
+        for line in _example_lines(tokenizer, train[index], title):
             show(line)
     show()
     show("\n".join(_histogram(train, recipe.seq_len_of(recipe.train_loader))))
     show()
-    for label, examples in (("train", train), *data.evals.items()):
-        show(console.printable(f"{label}: {examples.summary()}"))
-    order = StepOrder.of(recipe, train.lengths)
+    order = StepOrder.of(recipe, train.lengths, train.mixture)
+    steps = order.steps_in(recipe.max_duration)
+    show(console.printable(f"train: {train.summary()}"))
+    for label, share in describe_shares(train, order, steps).items():
+        show(console.printable(f"  {label}: {share}"))
+    for label, examples in data.evals.items():
+        name = f"eval {label}" if train.mixture and label != "eval" else label  # apart from the source of that label
+        show(console.printable(f"{name}: {examples.summary()}"))
     show(
-        f"steps: {order.steps_in(recipe.max_duration):,} for {recipe.max_duration} "
+        f"steps: {steps:,} for {recipe.max_duration} "
         f"({order.steps_per_epoch:,} an epoch, of up to {order.step_size:,} examples each)"
     )
+
+
+def _shown_examples(train: ExampleSet) -> dict[int, str]:
+    """Titles by index: of the first, the middle and the last example, or of each source's first."""
+    if not train.mixture:
+        return {index: f"Example {index + 1:,} of {len(train):,}" for index in (0, len(train) // 2, len(train) - 1)}
+    sources = zip(train.mixture.starts[:-1], train.mixture.components, strict=True)
+    return {int(start): console.printable(f"Example 1 of {own.size:,} in {own.label}") for start, own in sources}
 
 
 def _example_lines(tokenizer: HfTokenizer, example: Sequences, title: str) -> list[Text]:
@@ -89,11 +103,14 @@ def _example_lines(tokenizer: HfTokenizer, example: Sequences, title: str) -> li
 
 def _highlighted(tokenizer: HfTokenizer, tokens: Tokens) -> Text:
     """Decodes a sequence, with each run of targets between [[ and ]]."""
-    text, end, decoded = Text(), 0, ""
+    text, end = Text(), 0
     for is_target, run in groupby(tokens.is_target):
         start, end = end, end + len(list(run))
         # Decoded alone, a run would lose the space that SentencePiece puts on its first token.
-        before, decoded = decoded, tokenizer.decode(tokens.ids[:end].tolist(), clean_up_tokenization_spaces=False)
+        context = tokens.ids[max(start - _CONTEXT_TOKENS, 0) : end].tolist()
+        before, decoded = (
+            tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (context[: start - end], context)
+        )
         piece = decoded[len(before) :] if decoded.startswith(before) else tokenizer.decode(tokens.ids[start:end])
         if len(piece) > _SHOWN_CHARACTERS + 100:
             half = _SHOWN_CHARACTERS // 2

@@ -1,6 +1,8 @@
 """The `train_loader` and `eval_loader` sections."""
 
 import re
+from collections import Counter
+from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -11,8 +13,22 @@ ColumnField = Literal[
     "prompt", "response", "messages", "tools", "system", "instruction", "input", "output", "text", "chosen", "rejected"
 ]
 
+WHERE_KEYS = {"path", "hf_name", "split", "hf_kwargs"}
+# `apply_chat_template` keeps these for itself, so they would never reach the template.
+_NOT_TEMPLATE_VARIABLES = re.compile(
+    r"messages|conversations?|tools|chat_template|add_generation_prompt|continue_final_message|tokenize|padding"
+    r"|truncation|max_length|return_\w+|tokenizer_kwargs|self"
+)
 
-class Dataset(Section):
+
+def check_template_kwargs(kwargs: dict[str, Any]) -> None:
+    for name in filter(_NOT_TEMPLATE_VARIABLES.fullmatch, kwargs):
+        raise ValueError(f"'{name}' is set by llmft, and is no switch of a chat template; remove it")
+
+
+class DatasetKeys(Section):
+    """The keys that a data set and a source of a mixture have in common."""
+
     path: Texts | None = None
     """A file, glob, folder or list of them; local or `s3://`."""
     hf_name: Text | None = None
@@ -21,18 +37,26 @@ class Dataset(Section):
     """The split of `hf_name`. Default: `train`, or `test` in an eval loader."""
     hf_kwargs: dict[str, Any] = {}
     """More arguments of `datasets.load_dataset`."""
+    encoding: Text | None = None
+    """The files' text encoding, such as `cp1250`. Default: UTF-8, UTF-16 or Windows-1252, as the bytes show."""
+    delimiter: Text | None = None
+    """The character between a table's cells, or `tab`. It makes a `.txt` file a table. Default: as the header shows."""
+    sample_by: Literal["line", "paragraph", "document"] | None = None
+    """What one row of a text file is. Default: `document` for `.md`, and `line` for `.txt`."""
     columns: dict[ColumnField, Text] = {}
     """Maps a field to your column, as in `{prompt: question, response: answer}`."""
     preprocessing_fn: Text | dict[str, Text] | None = None
-    """`module:function`, called on each row; or a map like `columns`."""
+    """`module:function`, which returns a row, a list of rows or None for each row; or a map like `columns`."""
     chat: bool = False
     """Send prompt/response rows through the chat template."""
     system: Text | None = None
     """A system message for rows that have none. Implies `chat`."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, as in `{enable_thinking: false}`. A row's column of this name wins."""
     max_seq_len: Count | None = None
     """Default: the top-level `max_seq_len`."""
-    overlong: Literal["truncate", "drop", "error"] = "truncate"
-    """What to do with an example that is longer than `max_seq_len`."""
+    overlong: Literal["truncate", "drop", "error", "split"] = "truncate"
+    """What to do with an example that is longer than `max_seq_len`. `split` cuts `text` rows into pieces."""
     skip_bad_rows: bool = False
     """Skip and count malformed rows instead of stopping."""
     target_responses: Literal["all", "last"] = "all"
@@ -64,13 +88,108 @@ class Dataset(Section):
             raise ValueError(f"expected none, all or length>=N, got '{value}'")
         return value
 
-    @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
+    @field_validator("encoding")
+    @classmethod
+    def _is_a_text_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(f"'{name}' is no text encoding; write one such as utf-8, cp1250 or shift_jis") from None
+        return name
+
+    @field_validator("delimiter")
+    @classmethod
+    def _is_one_character(cls, delimiter: str | None) -> str | None:
+        if delimiter in ("tab", "\\t"):  # YAML reads \t as a tab only between double quotes
+            return "\t"
+        if delimiter is not None and (len(delimiter) > 1 or delimiter in '"\r\n'):
+            raise ValueError(f"expected tab, or one character that is no quote or line break, got {delimiter!r}")
+        return delimiter
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _reach_the_template(cls, kwargs: dict[str, Any]) -> dict[str, Any]:
+        check_template_kwargs(kwargs)
+        return kwargs
+
+    def order_seed(self, default: int) -> int | None:
+        """None keeps the file's order. `default` is the top-level `seed`."""
+        if not self.shuffle:
+            return None
+        return default if self.shuffle_seed is None else self.shuffle_seed
+
+    def _check_where(self, start: str = "") -> None:
         if bool(self.path) == bool(self.hf_name):
-            raise ValueError("give exactly one of path (your files) and hf_name (a data set for `datasets`)")
+            raise ValueError(f"{start}give exactly one of path (your files) and hf_name (a data set for `datasets`)")
         if self.path and (self.split or self.hf_kwargs):
-            raise ValueError("split and hf_kwargs belong to hf_name; with path, name the split's file directly")
+            raise ValueError(f"{start}split and hf_kwargs belong to hf_name; with path, name the split's file directly")
+
+
+class MixSource(DatasetKeys):
+    label: Text | None = None
+    """Names this source in reports and metrics. Default: the name of its file or data set."""
+    weight: Positive | None = None
+    """Its share of the examples drawn, relative to the other weights. Without weights, an epoch has every row once."""
+    max_examples: Count | None = None
+    """Use only its first this many examples. `eval_fraction` is held out of those."""
+
+
+class Dataset(DatasetKeys):
+    mix: tuple[MixSource, ...] | None = None
+    """Several data sets to draw from. Each inherits the keys beside `mix`."""
+
+    @property
+    def sources(self) -> list[MixSource]:
+        """Each source of `mix` with its label and the keys that it inherits; without `mix`, this data set alone."""
+        beside = {name: getattr(self, name) for name in self.model_fields_set - {"mix"}}
+        if not self.mix:
+            return [MixSource.model_construct(**beside)]
+        sources = []
+        taken = {source.label for source in self.mix}
+        for source in self.mix:
+            # A source that says where its rows are does not also inherit the other way of saying so.
+            replaced = WHERE_KEYS if source.path else {"path"} if source.hf_name else set()
+            inherited = beside.keys() - source.model_fields_set - replaced
+            source = source.model_copy(update={name: beside[name] for name in inherited})
+            label = source.label or _default_label(source, taken)
+            taken.add(label)
+            sources.append(source.model_copy(update={"label": label}))
+        return sources
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether any source has an `eval_fraction`."""
+        return any(source.eval_fraction for source in self.sources)
+
+    @model_validator(mode="after")
+    def _sources_agree(self) -> Self:
+        if self.mix is None:
+            self._check_where()
+            return self
+        if not self.mix:
+            raise ValueError("mix is empty; list its data sets, or remove it")
+        for index, (written, source) in enumerate(zip(self.mix, self.sources, strict=True)):
+            source._check_where(f"in mix.{index}, ")
+            if written.packing_ratio:
+                raise ValueError(f"mix.{index}.packing_ratio sets the size of every step; write it beside mix")
+            if (source.weight is None) != (self.mix[0].weight is None):
+                lacking = index if source.weight is None else 0
+                raise ValueError(f"mix.{lacking} has no weight; give one to every source, or to none")
+        for name in sorted(WHERE_KEYS):
+            if (value := getattr(self, name)) and all(getattr(source, name) != value for source in self.sources):
+                raise ValueError(f"no source of mix uses the {name} beside it; remove it, or make it a source")
+        label, count = Counter(source.label for source in self.sources).most_common(1)[0]
+        if count > 1:
+            raise ValueError(f"{count} sources of mix have the label '{label}'; give each one of its own")
         return self
+
+
+def _default_label(source: MixSource, taken: set[str | None]) -> str:
+    """`data/train.jsonl.gz` gives `train`, or `train-2` if that is taken."""
+    where = source.path[0] if source.path else source.hf_name or ""
+    name = PurePosixPath(re.split(r"[*?\[]", where)[0]).name.partition(".")[0].strip("-_") or "source"
+    labels = (f"{name}-{number}" if number > 1 else name for number in range(1, len(taken) + 2))
+    return next(label for label in labels if label not in taken)
 
 
 class Loader(Section):
@@ -81,3 +200,17 @@ class Loader(Section):
     dataset: Dataset
     drop_last: bool = False
     """Leave out an epoch's last, short step. Evaluation always counts every row."""
+
+
+def written_sections(recipe_keys: dict[str, Any]) -> list[dict[str, Any]]:
+    """The keys of `train_loader.dataset` in a recipe as written, and then those of each source of its `mix`.
+
+    A section that is absent, or is only an expression, is empty.
+    """
+
+    def section(value: Any) -> dict[str, Any]:
+        return value if isinstance(value, dict) else {}
+
+    dataset = section(section(recipe_keys.get("train_loader")).get("dataset"))
+    mix = dataset.get("mix")
+    return [dataset, *map(section, mix if isinstance(mix, list) else ())]

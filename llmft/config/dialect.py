@@ -6,6 +6,7 @@ from typing import Any
 from llmft.errors import RecipeError
 
 _LOADER = "train_loader|eval_loader"
+_DATASETS = (f"{_LOADER}.dataset", f"{_LOADER}.dataset.mix")
 
 ENGINE_KEYS = {
     "": "expandable_segments max_split_size_mb cuda_load_lazy python_log_level log_config spin_dataloaders "
@@ -17,8 +18,11 @@ ENGINE_KEYS = {
     "model.lora.args": "inference_mode runtime_config base_model_name_or_path revision auto_mapping peft_version "
     "megatron_core qalora_group_size",
     _LOADER: "num_workers pin_memory prefetch_factor persistent_workers timeout",
-    f"{_LOADER}.dataset": "allow_pad_trimming pad_to_longest safe_load max_leftover_bins_to_keep "
-    "auto_packing_replication override_eos_token_id_mismatch_error override_bos_token_id_mismatch_error",
+    **dict.fromkeys(
+        _DATASETS,
+        "allow_pad_trimming pad_to_longest safe_load max_leftover_bins_to_keep auto_packing_replication "
+        "override_eos_token_id_mismatch_error override_bos_token_id_mismatch_error",
+    ),
     "fsdp_config": "activation_checkpointing_reentrant limit_all_gathers forward_prefetch backward_prefetch "
     "forward_prefetch_limit backward_prefetch_limit sync_module_states state_dict_type load_monolith_rank0_only "
     "keep_low_precision_grads verbose sharded_ckpt_prefix_dir",
@@ -34,7 +38,7 @@ ENGINE_KEYS = {
 }
 """Keys that only tune another engine, by section. They are accepted and listed in one notice."""
 
-_NO_STREAMING = "MDS streaming is not supported; give the files as dataset.path"
+_NO_STREAMING = "MDS streaming is not supported; give the files as dataset.path, and several sources as dataset.mix"
 _NO_BENCHMARKS = "few-shot benchmarks are not built in; remove the key, and run them on the export"
 REFUSED_KEYS = {
     "": {
@@ -62,7 +66,7 @@ REFUSED_KEYS = {
         "use_qalora": "QA-LoRA needs a GPTQ base, which is not supported; use `model.quantization: nf4`",
         "megatron_config": "Megatron layers are not supported; use tp_config",
     },
-    f"{_LOADER}.dataset": dict.fromkeys(("remote", "local", "streams"), _NO_STREAMING),
+    **{section: dict.fromkeys(("remote", "local", "streams"), _NO_STREAMING) for section in _DATASETS},
     "callbacks": {
         "kill_loss_spike": "there is no such callback; a loss that is not finite stops the run",
         "run_timeout": "there is no such callback; send SIGTERM, which saves and stops",
@@ -82,7 +86,7 @@ REFUSED_KEYS = {
 
 ALWAYS_TRUE = {
     "": {"accumulate_train_batch_on_tokens": "a mean of microbatch means would depend on the layout"},
-    f"{_LOADER}.dataset": {"decoder_only_format": "only causal language models are supported"},
+    **{section: {"decoder_only_format": "only causal language models are supported"} for section in _DATASETS},
 }
 
 
@@ -108,7 +112,8 @@ def to_schema_keys(keys: dict[str, Any]) -> list[str]:
     # Evaluation counts each row once, in file order, however these are set.
     unused += [path for path, value in _pop(keys, "eval_loader", ["drop_last"]) if value]
     order_keys = ["shuffle", "shuffle_seed", "packing_ratio"]
-    unused += [path for path, value in _pop(keys, "eval_loader.dataset", order_keys) if value]
+    for section in ("eval_loader.dataset", "eval_loader.dataset.mix"):
+        unused += [path for path, value in _pop(keys, section, order_keys) if value]
 
     notices = [f"these keys tune llm-foundry's engine and have no effect here: {', '.join(unused)}"] if unused else []
     if any(value is False for _, value in list(_pop(keys, "fsdp_config", ["use_orig_params"]))):

@@ -22,8 +22,10 @@ def check_input_paths(recipe: Recipe) -> None:
     check_tokenizer_paths(recipe.tokenizer)
     loaders = [("train_loader", recipe.train_loader), *(("eval_loader", loader) for loader in recipe.eval_loader)]
     for key, loader in loaders:
-        for path in loader.dataset.path or ():
-            _require(f"{key}.dataset.path", path)
+        for index, source in enumerate(loader.dataset.sources):
+            own_key = f"{key}.dataset.mix.{index}" if loader.dataset.mix else f"{key}.dataset"
+            for path in source.path or ():
+                _require(f"{own_key}.path", path)
 
 
 def check_model_paths(model: Model) -> None:

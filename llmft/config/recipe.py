@@ -128,7 +128,7 @@ class Recipe(Section):
         return False
 
     def seq_len_of(self, loader: Loader) -> int:
-        return loader.dataset.max_seq_len or self.max_seq_len
+        return max(source.max_seq_len or self.max_seq_len for source in loader.dataset.sources)
 
     @field_validator("precision", mode="before")
     @classmethod
@@ -154,10 +154,10 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
-        holds_out = self.train_loader.dataset.eval_fraction > 0
+        holds_out = self.train_loader.dataset.holds_out
         if holds_out and self.eval_loader:
             raise ValueError("train_loader.dataset.eval_fraction and eval_loader both name the eval set; remove one")
-        if any(loader.dataset.eval_fraction for loader in self.eval_loader):
+        if any(loader.dataset.holds_out for loader in self.eval_loader):
             raise ValueError("eval_loader.dataset.eval_fraction has no effect; it belongs to train_loader.dataset")
         labels = [loader.label for loader in self.eval_loader]
         if len(labels) > 1 and (None in labels or len(set(labels)) < len(labels)):

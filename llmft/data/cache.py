@@ -4,18 +4,24 @@ import functools
 import hashlib
 import json
 import os
+import re
 import shutil
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from llmft import console, storage
 from llmft.data.store import read_description
 from llmft.errors import StorageError
+
+_UNUSED_DAYS = 30
+_OWN_NAME = re.compile(r"(?P<entry>[0-9a-f]{32})(\.partial|\.lock)?|tmp\w{8}")
+"""An entry, what goes with it, or the downloads of a process that was killed. Nothing else is ever removed."""
 
 
 @contextmanager
@@ -39,7 +45,7 @@ def cache_key(inputs: Any) -> str:
 @functools.cache
 def _code_digest() -> str:
     """A digest of the code that tokenises, so that an upgrade never reuses an entry that older code wrote."""
-    digest = hashlib.sha256(f"{version('transformers')} {version('tokenizers')}".encode())
+    digest = hashlib.sha256(str([version(name) for name in ("transformers", "tokenizers", "xlfmt")]).encode())
     for module in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(module.read_bytes())
     return digest.hexdigest()
@@ -51,6 +57,8 @@ def fill_once(entry: Path, write: Callable[[Path], None]) -> dict[str, Any]:
     `write` fills a temporary folder, which is then renamed, so no reader sees half an entry. Only the process that
     holds the lock writes; the others wait for it and then find the entry there.
     """
+    with suppress(OSError):
+        os.utime(entry)  # marks it as in use, for `prune_cache`
     if description := read_description(entry):
         return description
     with FileLock(entry.with_suffix(".lock")):
@@ -72,3 +80,29 @@ def fill_once(entry: Path, write: Callable[[Path], None]) -> dict[str, Any]:
     if description := read_description(entry):
         return description
     raise StorageError(f"{entry} was removed as soon as it was written. Set LLMFT_CACHE to a folder that lasts.")
+
+
+def prune_cache() -> None:
+    """Removes what no start has used for a month. A run that has an entry mapped keeps reading it all the same."""
+    with cache_folder() as folder:
+        for path in sorted(folder.iterdir()):
+            # Another process may be pruning too, or may own the file. Neither is a reason to stop a run.
+            with suppress(OSError, Timeout):
+                if (name := _OWN_NAME.fullmatch(path.name)) and _is_unused(path):
+                    _remove(path, name["entry"])
+
+
+def _is_unused(path: Path) -> bool:
+    return time.time() - path.stat().st_mtime > _UNUSED_DAYS * 24 * 3600
+
+
+def _remove(path: Path, entry: str | None) -> None:
+    if entry is None:
+        shutil.rmtree(path)
+        return
+    lock = path.with_suffix(".lock")
+    with FileLock(lock, timeout=0):
+        if path != lock and _is_unused(path):
+            shutil.rmtree(path)
+        if not path.with_name(entry).exists():
+            lock.unlink()

@@ -1,12 +1,12 @@
 """Matches a row's columns to the fields of one kind of example, and says what to write when they match none."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from llmft.config.data import Dataset
+from llmft.config.data import DatasetKeys
 from llmft.config.objective import first_name_for
+from llmft.data.column_advice import columns_line, listed, plain, suggest_columns
 from llmft.data.readers.rows import BadRow
 from llmft.data.tally import Tally
 from llmft.errors import RecipeError, did_you_mean
@@ -44,29 +44,11 @@ _SYNONYMS = {
     "tools": ("functions",),
     "system": ("system_prompt",),
 }
-_LIKELY = {
-    "prompt": ("prompt", "question", "instruction", "input", "query", "problem", "user", "source", "text"),
-    "response": ("response", "completion", "answer", "output", "solution", "assistant", "target", "label", "chosen"),
-}
 _NOT_BESIDE_TEXT = {"prompt", "response", "completion", "instruction", "output", "chosen", "rejected"}
 
 
-def _plain(name: object) -> str:
-    return "_".join(str(name).replace("\ufeff", "").lower().split())
-
-
-def _listed(names: Iterable[object]) -> str:
-    names = [str(name)[:40] for name in names]
-    return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "") if names else "none"
-
-
-def _in_yaml(name: str) -> str:
-    is_safe = name.isidentifier() and name.lower() not in ("no", "yes", "on", "off", "true", "false", "null")
-    return name if is_safe else json.dumps(name, ensure_ascii=False)
-
-
 class Columns:
-    def __init__(self, dataset: Dataset, key: str, objective: Objective, tally: Tally) -> None:
+    def __init__(self, dataset: DatasetKeys, key: str, objective: Objective, tally: Tally) -> None:
         pairs = objective.rows == RowKind.PAIR
         self._key, self._objective_name, self._pairs, self._tally = key, objective.name, pairs, tally
         self._columns: dict[str, str] = {str(field): column for field, column in dataset.columns.items()}
@@ -78,11 +60,13 @@ class Columns:
         self._shapes = [shape for shape in (_PAIR_SHAPES if pairs else _SINGLE_SHAPES) if self._uses_mapping(shape)]
         if not self._shapes:
             raise RecipeError(
-                f"{key}.columns: {_listed(self._columns)} do not belong to one kind of row. {self._kinds()}"
+                f"{key}.columns: {listed(self._columns)} do not belong to one kind of row. {self._kinds()}"
                 + (f" Pairs need objective.name: {_FOR_PAIRS}." if "chosen" in self._columns and not pairs else "")
             )
         self._layouts: dict[tuple[tuple[str, ...], tuple[str, ...]], dict[str, str]] = {}
-        self._unseen = set(map(_plain, self._columns.values()))
+        self.mapped = set(map(plain, self._columns.values()))
+        """The columns that the recipe names."""
+        self._unseen = set(self.mapped)
 
     def check_all_were_found(self) -> None:
         """After the last row: an optional column may be missing from some rows, but not from all."""
@@ -96,8 +80,8 @@ class Columns:
         except BadRow:
             return True
 
-    def layout(self, row: dict[str, Any]) -> dict[str, str]:
-        """Which column holds each field."""
+    def layout(self, row: dict[str, Any], extras: Iterable[str] = ()) -> dict[str, str]:
+        """Which column holds each field. `extras` are the columns that a prompt and its answer are read with."""
         names = tuple(row)
         filled = tuple(name for name, value in row.items() if (value if isinstance(value, str) else value is not None))
         if layout := self._layouts.get((names, filled)):
@@ -107,18 +91,19 @@ class Columns:
         if layout is None or "text" in layout:
             whole = self._match(names)
             is_only_text = layout and not (whole and set(whole.values()) & set(filled))
-            layout = layout if is_only_text and not _NOT_BESIDE_TEXT & set(map(_plain, filled)) else whole
+            layout = layout if is_only_text and not _NOT_BESIDE_TEXT & set(map(plain, filled)) else whole
         if layout is None:
             for earlier in self._layouts.values():
                 lacks = [column for column in earlier.values() if column not in names]
                 raise BadRow(
-                    f"the row lacks {_listed(map(repr, lacks))}, which earlier rows have. It has: {_listed(names)}."
+                    f"the row lacks {listed(map(repr, lacks))}, which earlier rows have. It has: {listed(names)}."
                 )
             raise UnknownColumns(self._advice(names))
-        self._unseen -= set(map(_plain, names))
+        self._unseen -= set(map(plain, names))
         if len(self._layouts) < 64:  # keys that differ in every row must not fill the memory, or the screen
             self._layouts[names, filled] = layout
-            self._tell_unused([name for name in names if name not in layout.values()], layout, filled)
+            used = {*layout.values(), *(() if "text" in layout else extras)}
+            self._tell_unused([name for name in names if name not in used], layout, filled)
         return layout
 
     def _uses_mapping(self, shape: _Shape) -> bool:
@@ -127,9 +112,9 @@ class Columns:
 
     def _match(self, names: tuple[str, ...]) -> dict[str, str] | None:
         def find(wanted: str) -> str | None:
-            found = [wanted] if wanted in names else [name for name in names if _plain(name) == _plain(wanted)]
+            found = [wanted] if wanted in names else [name for name in names if plain(name) == plain(wanted)]
             if len(found) > 1:
-                raise UnknownColumns(f"the columns {_listed(map(repr, found))} all mean '{wanted}'. Keep one.")
+                raise UnknownColumns(f"the columns {listed(map(repr, found))} all mean '{wanted}'. Keep one.")
             return found[0] if found else None
 
         mapped = {field: find(column) for field, column in self._columns.items()}
@@ -144,7 +129,7 @@ class Columns:
             if not layout.keys() >= set(shape.needs):
                 continue
             # Half a prompt/response row must not pass as plain text.
-            if "text" not in layout or mapped or not _NOT_BESIDE_TEXT & set(map(_plain, names)):
+            if "text" not in layout or mapped or not _NOT_BESIDE_TEXT & set(map(plain, names)):
                 return layout
         return None
 
@@ -152,37 +137,44 @@ class Columns:
         unused = [name for name in unused if name in filled]
         if "text" in layout and self.is_chat:
             self._tally.tell("chat and system have no effect on rows that have only a text")
-        if not self._pairs and {"chosen", "rejected"} <= set(map(_plain, unused)):
+        if not self._pairs and {"chosen", "rejected"} <= set(map(plain, unused)):
             self._tally.tell(
                 f"the rows have chosen and rejected, but the objective is {self._objective_name}, which does not use "
                 f"them. To train on the pairs, set objective.name: {_FOR_PAIRS}"
             )
         elif unused and "text" in layout and not self._columns:
+            suggestion = suggest_columns(filled, pairs=False)
             self._tally.tell(
-                f"all of the column '{layout['text']}' is trained on, and these are not used: {_listed(unused)}. To "
-                f"learn an answer instead, add {self._columns_line(filled)}"
+                f"all of the column '{layout['text']}' is trained on, and these are not used: {listed(unused)}"
+                + (f". To learn an answer instead, add {columns_line(suggestion)}" if suggestion else "")
             )
         elif unused:
-            self._tally.tell(f"these columns are not used: {_listed(unused)}")
+            self._tally.tell(f"these columns are not used: {listed(unused)}")
 
     def _advice(self, names: tuple[str, ...]) -> str:
-        have = f"The columns are: {_listed(names)}."
-        plain = set(map(_plain, names))
+        have = f"The columns are: {listed(names)}."
+        present = set(map(plain, names))
         for field, column in self._columns.items():
-            if _plain(column) in self._unseen - plain:
+            if plain(column) in self._unseen - present:
                 suggestion = did_you_mean(column, map(str, names))
                 return f"there is no column '{column}', which {self._key}.columns.{field} names. {have}{suggestion}"
-        if not self._pairs and plain >= {"chosen", "rejected"}:
-            field = "response" if plain & {"prompt", "instruction"} else "messages"
+        if not self._pairs and present >= {"chosen", "rejected"}:
             return (
                 f"these are preference pairs, but the objective is {self._objective_name}. {have} Set "
                 f"`objective: {{name: {_FOR_PAIRS}}}`, or learn only the chosen answers with "
-                f"`columns: {{{field}: chosen}}` under {self._key}."
+                f"{columns_line(_chosen_only(names))} under {self._key}."
             )
-        return (
-            f"the columns fit no kind of row. {have} {self._kinds()} To use other names, add a line like this under "
-            f"{self._key}: {self._columns_line(names)}"
-        )
+        return f"the columns fit no kind of row. {have} {self._kinds()} {self._how_to_map(names)}"
+
+    def _how_to_map(self, names: tuple[str, ...]) -> str:
+        suggestion = suggest_columns(names, self._pairs)
+        if len(names) == 1 and not self._pairs and plain(names[0]) not in _NOT_BESIDE_TEXT:
+            suggestion = {"text": str(names[0])}
+        if not suggestion:
+            return f"Say which column is which in {self._key}.columns, or build the row in a preprocessing_fn."
+        others = [name for name in names if name not in suggestion.values()]
+        line = f"To use other names, add this line under {self._key}: {columns_line(suggestion)}"
+        return f"{line}. It does not use: {listed(others)}." if others else line
 
     def _kinds(self) -> str:
         shapes = _PAIR_SHAPES if self._pairs else _SINGLE_SHAPES
@@ -190,25 +182,21 @@ class Columns:
         subject = f"With objective {self._objective_name}, a row" if self._pairs else "A row"
         return f"{subject} needs {kinds}."
 
-    def _guess(self, names: Iterable[str]) -> list[str]:
-        """The likeliest prompt, then the likeliest answers."""
-        left = [str(name) for name in names if _plain(name) not in ("id", "idx", "index", "")]
-        likely = [_LIKELY["prompt"], *([("chosen",), ("rejected",)] if self._pairs else [_LIKELY["response"]])]
-        picks = []
-        for words in likely:
-            picks.append(next((name for word in words for name in left if _plain(name) == word), None))
-            left = [name for name in left if name != picks[-1]]
-        return [_in_yaml(pick or (left.pop(0) if left else "YOUR_COLUMN")) for pick in picks]
-
-    def _columns_line(self, names: tuple[str, ...]) -> str:
-        fields = ("prompt", "chosen", "rejected") if self._pairs else ("prompt", "response")
-        if len(names) == 1 and not self._pairs and _plain(names[0]) not in _NOT_BESIDE_TEXT:
-            return f"`columns: {{text: {_in_yaml(str(names[0]))}}}`"
-        pairs = ", ".join(f"{field}: {name}" for field, name in zip(fields, self._guess(names), strict=True))
-        return f"`columns: {{{pairs}}}`"
-
     def without_prompt(self, names: Iterable[str]) -> UnknownColumns:
+        suggestion = suggest_columns(names, pairs=True) or {}
+        renamed = {field: column for field, column in suggestion.items() if self._columns.get(field, field) != column}
+        example = f", as in {columns_line(self._columns | renamed)}" if renamed else ""
         return UnknownColumns(
-            f"chosen and rejected are text, so they need a prompt beside them. The columns are: {_listed(names)}. "
-            f"Name the prompt's under {self._key}, as in `columns: {{prompt: {self._guess(names)[0]}}}`."
+            "chosen and rejected are text, and do not start with the same turns, so they need a prompt beside them. "
+            f"The columns are: {listed(names)}. Name the prompt's in {self._key}.columns{example}."
         )
+
+
+def _chosen_only(names: tuple[str, ...]) -> dict[str, str]:
+    """The `columns` that read a pair as its prompt and its chosen answer."""
+    if set(map(plain, names)) & {"prompt", "instruction"}:
+        return {"response": "chosen"}
+    if not (pair := suggest_columns(names, pairs=True)):
+        return {"messages": "chosen"}
+    asked = {field: column for field, column in pair.items() if field not in ("chosen", "rejected")}
+    return asked | {"response": "chosen"}

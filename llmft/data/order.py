@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from llmft.config.durations import Duration
 from llmft.config.recipe import Recipe
+from llmft.data.mixture import Mixture, shuffled
 from llmft.errors import RecipeError
 
 
@@ -38,13 +39,16 @@ class StepOrder:
     """None keeps the file's order."""
     first_step: int = 0
     start: Position = Position()
+    mixture: Mixture | None = None
 
     @classmethod
-    def of(cls, recipe: Recipe, lengths: NDArray[np.int64]) -> "StepOrder":
+    def of(cls, recipe: Recipe, lengths: NDArray[np.int64], mixture: Mixture | None = None) -> "StepOrder":
+        """`lengths` and `mixture` are those of the training set."""
         loader, dataset = recipe.train_loader, recipe.train_loader.dataset
+        assert bool(dataset.mix) == bool(mixture), "without the mixture, the weights would be ignored"
         ratio = dataset.packing_ratio or 1
         if ratio == "auto":
-            ratio = max(recipe.seq_len_of(loader) / float(lengths.mean()), 1)
+            ratio = max(recipe.seq_len_of(loader) / mean_length(lengths, mixture), 1)
         step_size = math.floor(round(recipe.global_train_batch_size * float(ratio), 6))
         epoch_size = len(lengths) - len(lengths) % step_size if loader.drop_last else len(lengths)
         if not epoch_size:
@@ -54,8 +58,7 @@ class StepOrder:
             )
         if recipe.train_subset_num_batches > 0:
             epoch_size = min(epoch_size, recipe.train_subset_num_batches * step_size)
-        seed = recipe.seed if dataset.shuffle_seed is None else dataset.shuffle_seed
-        return cls(lengths, step_size, epoch_size, seed if dataset.shuffle else None)
+        return cls(lengths, step_size, epoch_size, dataset.order_seed(recipe.seed), mixture=mixture)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -78,8 +81,11 @@ class StepOrder:
 
     def indices(self, step: int) -> NDArray[np.int64]:
         at = self.position(step)
-        order = _permutation(len(self.lengths), self.seed, at.epoch)
-        return order[at.offset : min(at.offset + self.step_size, self.epoch_size)]
+        return self._order(at.epoch)[at.offset : min(at.offset + self.step_size, self.epoch_size)]
+
+    def examples_by_source(self, step: int) -> dict[str, int]:
+        """By label. Empty without a mixture."""
+        return self.mixture.count_by_label(self.indices(step)) if self.mixture else {}
 
     def steps_in(self, duration: Duration, total_steps: int = 0) -> int:
         """The steps from the run's start until `duration` has passed. `dur` is a share of `total_steps`."""
@@ -97,6 +103,11 @@ class StepOrder:
         steps_in_whole_epochs = (epoch - self.start.epoch - 1) * self.steps_per_epoch
         return end_of_start_epoch + steps_in_whole_epochs + math.ceil(offset / self.step_size)
 
+    def _order(self, epoch: int) -> NDArray[np.int64]:
+        if self.mixture:  # it goes on where the last epoch stopped, so that a shortened epoch keeps the shares too
+            return self.mixture.draws(epoch * self.epoch_size, self.epoch_size)
+        return _permutation(len(self.lengths), self.seed, epoch)
+
     @property
     def _steps_left_in_start_epoch(self) -> int:
         return max(math.ceil((self.epoch_size - self.start.offset) / self.step_size), 0)
@@ -107,7 +118,7 @@ class StepOrder:
             return divmod(int(duration.amount), self.epoch_size)
         epoch, tokens = 0, int(duration.amount)
         while tokens > 0:
-            order = _permutation(len(self.lengths), self.seed, epoch)[: self.epoch_size]
+            order = self._order(epoch)[: self.epoch_size]
             seen = np.cumsum(self.lengths[order])
             if tokens <= seen[-1]:
                 return epoch, int(np.searchsorted(seen, tokens)) + 1
@@ -115,9 +126,11 @@ class StepOrder:
         return epoch, 0
 
 
+def mean_length(lengths: NDArray[np.int64], mixture: Mixture | None) -> float:
+    """Of the examples as training draws them."""
+    return float(mixture.expected_by_source(lengths).sum() if mixture else lengths.mean())
+
+
 @lru_cache(maxsize=2)
 def _permutation(count: int, seed: int | None, epoch: int) -> NDArray[np.int64]:
-    if seed is None:
-        return np.arange(count)
-    # NumPy keeps a bit generator's raw output stable across versions, which it does not promise for `permutation`.
-    return np.argsort(np.random.PCG64([seed, epoch]).random_raw(count), kind="stable")
+    return np.arange(count) if seed is None else shuffled(count, seed, epoch)

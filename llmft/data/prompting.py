@@ -10,11 +10,21 @@ from llmft.data.tokenizer import HfTokenizer
 from llmft.errors import DataError
 
 
-def encode_prompt(tokenizer: HfTokenizer, prompt_format: dict[str, Any], messages: list[Message]) -> list[int]:
-    """The ids after which a model that was trained with `prompt_format` gives its answer to `messages`."""
+def encode_prompt(
+    tokenizer: HfTokenizer,
+    prompt_format: dict[str, Any],
+    messages: list[Message],
+    chat_template_kwargs: dict[str, Any] | None = None,
+) -> list[int]:
+    """The ids after which a model that was trained with `prompt_format` gives its answer to `messages`.
+
+    `chat_template_kwargs` are a row's own, which win over those of training.
+    """
     if prompt_format["kind"] == "chat":
+        kwargs = prompt_format.get("chat_template_kwargs", {}) | (chat_template_kwargs or {})
+        messages = with_system(messages, prompt_format.get("system"))
         try:
-            text = Template(tokenizer).render(with_system(messages, prompt_format.get("system")), prompt=True)
+            text = Template(tokenizer, kwargs=kwargs).render(messages, prompt=True)
         except BadRow as error:
             raise DataError(f"The prompt cannot be formatted: {error}") from None
         ids: list[int] = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -1,14 +1,25 @@
 """Reads a row as a conversation, a completion or a document, according to the columns that it has."""
 
+import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
-from llmft.config.data import Dataset
-from llmft.data.chat.messages import Conversation, Message, as_text, read_messages, read_tools
+from llmft.config.data import DatasetKeys
+from llmft.data.cells import as_text, from_json, nested
+from llmft.data.chat.messages import Conversation, Message, has_known_role, is_message, read_messages
+from llmft.data.chat.parts import TEXT_ONLY, read_content
+from llmft.data.chat.tools import read_tools
+from llmft.data.column_advice import plain
 from llmft.data.columns import Columns
-from llmft.data.readers.rows import BadRow, EmptyRow
-from llmft.data.tally import Tally
+from llmft.data.continuations import join_answers, shared_prompt, transcript_messages, unlearned
+from llmft.data.extras import Extras
+from llmft.data.providers import with_known_columns, with_swift_pair
+from llmft.data.readers.rows import MAX_ROW_CHARACTERS, BadRow, EmptyRow
+from llmft.data.tally import Change, RowNotes, Tally
 from llmft.objectives.base import Objective, RowKind
+
+_MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']""")
 
 
 @dataclass(frozen=True)
@@ -50,115 +61,203 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
 class SampleReader:
     """Reads each row as one sample, or as a chosen and a rejected one."""
 
-    def __init__(self, dataset: Dataset, key: str, objective: Objective, *, has_template: bool, tally: Tally) -> None:
-        self._pairs = objective.rows == RowKind.PAIR
-        self._has_template, self._tally, self._system = has_template, tally, dataset.system
+    def __init__(self, dataset: DatasetKeys, key: str, objective: Objective, has_template: bool, tally: Tally) -> None:
+        self._dataset, self._pairs = dataset, objective.rows == RowKind.PAIR
+        self._has_template, self._tally = has_template, tally
         self.columns = Columns(dataset, key, objective, tally)
 
     def read(self, row: dict[str, Any], place: str) -> tuple[Sample, ...]:
-        layout = self.columns.layout(row)
-        cells = _Cells(row, layout)
-        if "text" in layout:
-            return (Document(cells.required_text("text")),)
-        answer_fields = ("chosen", "rejected") if self._pairs else tuple(layout.keys() & {"response", "output"})
-        if not answer_fields:
-            return (self._conversation(cells, cells.messages("messages"), place),)
-        if "messages" in layout or any(cells.is_messages(field) for field in ("prompt", *answer_fields)):
-            return tuple(self._conversation(cells, turns, place) for turns in _continuations(cells, answer_fields))
+        """Returns no sample for a row that is dropped. Raises `BadRow` or `EmptyRow`."""
+        cells = self._cells(row, RowNotes(self._tally, place))
+        if "text" in cells.layout:
+            longest = math.inf if self._dataset.overlong == "split" else MAX_ROW_CHARACTERS
+            return (Document(cells.required_text("text", longest)),)
+        if cells.extras.label is False and not self._pairs:
+            self._tally.counts.labelled_false += 1
+            cells.notes.changed(Change.LABELLED_FALSE)
+            cells.notes.note(
+                f"dropped, because '{cells.extras.columns['label']}' is false, which marks an answer to avoid; "
+                "to learn them all the same, remove or rename that column"
+            )
+            return ()
+        answers = ("chosen", "rejected") if self._pairs else tuple(cells.layout.keys() & {"response", "output"})
+        if not answers:
+            return (self._conversation(cells, cells.messages("messages")),)
+        cells.parse_messages_in_text(answers)
+        if "messages" in cells.layout or any(cells.is_messages(field) for field in ("prompt", *answers)):
+            return self._from_messages(cells, answers)
+        if "instruction" in cells.layout:
+            return self._from_instruction(cells, answers)
+        return self._from_prompt(cells, answers)
 
-        if "instruction" in layout:
-            instruction, context = cells.required_text("instruction"), cells.text("input")
-            context = context if context.strip() else ""
-            if not (self._has_template or self.columns.is_chat):
-                self._tally.tell("the tokenizer has no chat template, so Alpaca rows get Stanford Alpaca's prompt")
-                prompt = "\n\n".join(filter(None, (cells.text("system"), alpaca_prompt(instruction, context))))
-                return tuple(Completion(prompt, cells.required_text(field), is_alpaca=True) for field in answer_fields)
-            prompt = f"{instruction}\n\n{context}" if context else instruction
-        elif "prompt" not in layout:
-            raise self.columns.without_prompt(row)
-        else:
-            prompt = cells.required_text("prompt")
-            if not self.columns.is_chat:
-                for field in ("system", "tools"):
-                    if cells.get(field):
-                        self._tally.note(f"the column '{layout[field]}' is used only with `chat: true`", place)
-                return tuple(Completion(prompt, cells.required_text(field)) for field in answer_fields)
-        question = {"role": "user", "content": prompt}
-        return tuple(
-            self._conversation(cells, [question, {"role": "assistant", "content": cells.required_text(field)}], place)
-            for field in answer_fields
+    def _cells(self, written: dict[str, Any], notes: RowNotes) -> "_Cells":
+        row = with_known_columns(with_swift_pair(written) if self._pairs else written)
+        if row is not written and self.columns.mapped & set(map(plain, written.keys() - row.keys())):
+            row = written  # the recipe names these columns itself
+        if row is not written:
+            notes.changed(Change.PROVIDER)
+        extras = Extras.of(row, self.columns.mapped)
+        layout = self.columns.layout(row, extras.columns.values())
+        if extras.media and (media := extras.needed_media([row[name] for name in layout.values()], self._is_mapped)):
+            notes.changed(Change.IMAGES)
+            raise BadRow(f"the row comes with the media in '{media}', and {TEXT_ONLY}.")
+        return _Cells({field: row[column] for field, column in layout.items()}, layout, list(row), extras, notes)
+
+    @property
+    def _is_mapped(self) -> bool:
+        return bool(self.columns.mapped)
+
+    def _from_messages(self, cells: "_Cells", answers: tuple[str, ...]) -> tuple[Sample, ...]:
+        sides = [cells.turns(field, "assistant") for field in answers]
+        prompt: list[Message] = []
+        if all(side[0]["role"] in ("assistant", "tool") for side in sides):
+            if "messages" in cells.layout:
+                prompt = cells.messages("messages")
+            elif "prompt" in cells.layout:
+                prompt = cells.turns("prompt", "user")
+            elif "instruction" in cells.layout:
+                prompt = [{"role": "user", "content": cells.instruction()}]
+        conversations = join_answers(prompt, sides, " and ".join(map(cells.name, answers)), cells.notes)
+        return tuple(self._conversation(cells, messages) for messages in conversations)
+
+    def _from_instruction(self, cells: "_Cells", answers: tuple[str, ...]) -> tuple[Sample, ...]:
+        if self._has_template or self.columns.is_chat:
+            return self._as_chats(cells, cells.instruction(), [cells.required_text(field) for field in answers])
+        self._tally.tell("the tokenizer has no chat template, so Alpaca rows get Stanford Alpaca's prompt")
+        earlier = "".join(
+            alpaca_prompt(turn["content"]) if turn["role"] == "user" else f"{turn['content']}\n\n"
+            for turn in cells.history()
         )
+        context = cells.text("input") if cells.text("input").strip() else ""
+        asked = earlier + alpaca_prompt(cells.required_text("instruction"), context)
+        prompt = "\n\n".join(filter(None, (cells.system(), asked)))
+        return tuple(Completion(prompt, cells.required_text(field), is_alpaca=True) for field in answers)
 
-    def _conversation(self, cells: "_Cells", messages: list[Message], place: str) -> Conversation:
-        row_system = cells.text("system")
-        messages = with_system(messages, row_system if row_system.strip() else self._system)
+    def _from_prompt(self, cells: "_Cells", answers: tuple[str, ...]) -> tuple[Sample, ...]:
+        prompt = cells.required_text("prompt") if "prompt" in cells.layout else ""
+        texts = [cells.required_text(field) for field in answers]
+        # Anthropic's pairs are two whole transcripts. Some copies have the prompt, or a part of it, beside them.
+        shared = shared_prompt(texts) if self._pairs else ""
+        if shared and prompt.strip() in shared:
+            cells.notes.changed(Change.PROMPT_IN_ANSWER)
+            self._tally.tell("chosen and rejected are whole transcripts, so the turns that they share are the prompt")
+            turns = [transcript_messages(text) or [] for text in texts]
+            prompt, texts = shared, [text[len(shared) :] for text in texts]
+            if not all(text.strip() for text in texts):
+                raise EmptyRow
+            if self.columns.is_chat and all(turns):
+                conversations = join_answers([], turns, "'chosen' and 'rejected'", cells.notes)
+                return tuple(self._conversation(cells, messages) for messages in conversations)
+            if self.columns.is_chat:
+                cells.notes.note("the transcripts have a chat format of their own, so the template is not applied")
+        elif not prompt:
+            raise self.columns.without_prompt(cells.columns)
+        elif self.columns.is_chat:
+            return self._as_chats(cells, prompt, texts)
+        for column in cells.only_for_chats():
+            cells.notes.note(f"the column '{column}' is used only with `chat: true`")
+        return tuple(Completion(prompt, text) for text in texts)
+
+    def _as_chats(self, cells: "_Cells", prompt: str, answers: list[str]) -> tuple[Sample, ...]:
+        question = {"role": "user", "content": prompt}
+        return tuple(self._conversation(cells, [question, {"role": "assistant", "content": text}]) for text in answers)
+
+    def _conversation(self, cells: "_Cells", messages: list[Message]) -> Conversation:
+        if history := cells.history():
+            opening = 1 if messages[0]["role"] in ("system", "developer") else 0
+            messages = [*messages[:opening], *(unlearned(history) if self._pairs else history), *messages[opening:]]
+        row_system = cells.system()
+        messages = with_system(messages, row_system if row_system.strip() else self._dataset.system)
         if row_system.strip() and messages[0]["content"] != row_system:
-            self._tally.note("the system column is left out where the messages have a system message", place)
-        return Conversation(messages, read_tools(cells.get("tools"), cells.name("tools")))
+            cells.notes.note("the system column is left out where the messages have a system message")
+        if cells.extras.template_kwargs:
+            cells.notes.changed(Change.TEMPLATE_KWARGS)
+        tools = read_tools(cells.values.get("tools"), cells.name("tools"), cells.notes)
+        return Conversation(messages, tools, self._dataset.chat_template_kwargs | cells.extras.template_kwargs)
 
 
 @dataclass(frozen=True)
 class _Cells:
     """A row's values by field, with faults reported under the user's own column names."""
 
-    row: dict[str, Any]
+    values: dict[str, Any]
     layout: dict[str, str]
-
-    def get(self, field: str) -> Any:
-        return self.row[self.layout[field]] if field in self.layout else None
+    columns: list[str]
+    """All of the row's, used or not."""
+    extras: Extras
+    notes: RowNotes
 
     def name(self, field: str) -> str:
         return f"'{self.layout.get(field, field)}'"
 
-    def text(self, field: str) -> str:
-        return as_text(self.get(field), self.name(field))
+    def text(self, field: str, longest: float = MAX_ROW_CHARACTERS) -> str:
+        return as_text(self.values.get(field), self.name(field), longest)
 
-    def required_text(self, field: str) -> str:
+    def required_text(self, field: str, longest: float = MAX_ROW_CHARACTERS) -> str:
         """Raises `EmptyRow` if the cell is blank."""
-        text = self.text(field)
-        if not text.strip():
+        text = self.text(field, longest)
+        if not text or text.isspace():
             raise EmptyRow
         return text
 
+    def instruction(self) -> str:
+        return "\n\n".join(part for part in (self.required_text("instruction"), self.text("input")) if part.strip())
+
+    def system(self) -> str:
+        return read_content(self.values.get("system"), "system", self.name("system"), self.notes).text
+
+    def history(self) -> list[Message]:
+        if not self.extras.history:
+            return []
+        self.notes.changed(Change.HISTORY)
+        return read_messages(self.extras.history, f"'{self.extras.columns['history']}'", self.notes)
+
+    def only_for_chats(self) -> list[str]:
+        """The filled columns that only a conversation has a place for."""
+        extras = {"history": self.extras.history, "chat_template_kwargs": self.extras.template_kwargs}
+        columns = [self.layout[field] for field in ("system", "tools") if self.values.get(field)]
+        return columns + [self.extras.columns[name] for name, value in extras.items() if value]
+
     def is_messages(self, field: str) -> bool:
-        value = self.get(field)
-        first = value[0] if isinstance(value, list) and value else value
-        return isinstance(first, dict) and ("role" in first or "from" in first)
+        value = self.values.get(field)
+        return is_message(value[0] if isinstance(value, list) and value else value)
 
     def messages(self, field: str) -> list[Message]:
-        value = self.get(field)
-        if isinstance(value, dict) and self.is_messages(field):  # one message, without a list around it
-            value = [value]
-        return read_messages(value, self.name(field))
+        value = self.values.get(field)
+        return read_messages([value] if is_message(value) else value, self.name(field), self.notes)
 
     def turns(self, field: str, role: str) -> list[Message]:
         return (
             self.messages(field) if self.is_messages(field) else [{"role": role, "content": self.required_text(field)}]
         )
 
+    def parse_messages_in_text(self, answers: tuple[str, ...]) -> None:
+        """A table can hold messages only as JSON text. Other JSON stays text, since it may be the very answer."""
+        for field in ("prompt", *answers):
+            text = self.values.get(field)
+            if not (isinstance(text, str) and _MESSAGES_AS_TEXT.match(text)):
+                continue
+            # A pair's broken list of messages is a fault. A single answer may be meant to be such a text.
+            is_list_of_a_pair = len(answers) > 1 and text.lstrip().startswith("[")
+            value = from_json(text, self.name(field)) if is_list_of_a_pair else nested(text)
+            items = value if isinstance(value, list) else [value]
+            if not all(map(has_known_role, items)):
+                continue
+            if len(answers) == 1 and field != "prompt" and not self._answers_the_prompt(value):
+                self.notes.note(
+                    f"{self.name(field)} holds messages that do not answer the prompt; it is learned as text"
+                )
+                continue
+            self.values[field] = items
+            self.notes.note(f"{self.name(field)} holds messages as JSON text, and is read as messages")
+            self.notes.changed(Change.MESSAGES_AS_TEXT)
 
-def _continuations(cells: _Cells, answer_fields: tuple[str, ...]) -> list[list[Message]]:
-    """Joins the prompt to each answer, giving one whole conversation for each.
-
-    Assistant messages inside the prompt get `weight: 0`, so that only the answer is learned.
-    """
-    sides = [cells.turns(field, "assistant") for field in answer_fields]
-    prompt: list[Message] = []
-    if all(side[0]["role"] in ("assistant", "tool") for side in sides):
-        if "messages" in cells.layout:
-            prompt = cells.messages("messages")
-        elif "prompt" in cells.layout:
-            prompt = cells.turns("prompt", "user")
-        elif "instruction" in cells.layout:
-            parts = (cells.required_text("instruction"), cells.text("input"))
-            prompt = [{"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}]
-    if not prompt:  # Each answer is a whole conversation, so the prompt is the messages that they all start with.
-        shared = 0
-        while shared < min(map(len, sides)) - 1 and all(side[shared] == sides[0][shared] for side in sides):
-            shared += 1
-        prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
-    if not prompt or any(side[0]["role"] != "assistant" for side in sides):
-        names = " and ".join(map(cells.name, answer_fields))
-        raise BadRow(f"{names} must follow one prompt, and go on from it with an assistant message.")
-    prompt = [{**message, "weight": 0} if message["role"] == "assistant" else message for message in prompt]
-    return [prompt + side for side in sides]
+    def _answers_the_prompt(self, value: Any) -> bool:
+        """Or else the row teaches a model to write a dialogue as JSON."""
+        if self.is_messages("prompt"):
+            return True
+        if not isinstance(value, list):
+            return False
+        roles = [message["role"] for message in read_messages(value, "the answer", RowNotes())]
+        prompt = self.values.get("prompt", self.values.get("instruction"))
+        return roles == ["assistant"] or any(prompt in message.values() for message in value)

@@ -1,16 +1,19 @@
 """Tokenised examples on disk: flat arrays, written once and memory-mapped by every rank."""
 
+import bisect
 import hashlib
 import json
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llmft.data.mixture import Mixture
 from llmft.data.tally import Counts
 from llmft.examples import Sequences, Tokens
 
@@ -21,11 +24,41 @@ _ARRAYS: dict[str, Any] = {
     "sequence_ends": np.int64,  # for each sequence, where it ends in `ids`
     "target_counts": np.int64,  # for each example, its number of targets
     "digests": np.uint64,  # for each example, a hash of its ids and targets
-    "token_counts": np.int64,  # for each id of the vocabulary, how often it occurs
+    "starts_row": np.bool_,  # for each example, false if it is a later piece of a split document
     "places": np.uint8,  # the text that names each example's file and line, end to end
     "place_ends": np.int64,  # for each example, where its text ends in `places`
+    "token_counts": np.int64,  # for each id of the vocabulary, how often it occurs, and how often as a target
 }
 _DESCRIPTION = "description.json"
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some examples as a store's arrays, in which form they pass quickly from one process to another."""
+
+    arrays: dict[str, NDArray[Any]]
+
+    @classmethod
+    def of(cls, rows: list[tuple[str, list[Sequences]]]) -> "Block":
+        """From each row's place and its examples."""
+        examples = [example for _, pieces in rows for example in pieces]
+        sequences = [tokens for example in examples for tokens in example]
+        places = [
+            (f"{place} (piece {number})" if len(pieces) > 1 else place).encode(errors="backslashreplace")
+            for place, pieces in rows
+            for number in range(1, len(pieces) + 1)
+        ]
+        values: dict[str, Any] = {
+            "ids": np.concatenate([tokens.ids for tokens in sequences]),
+            "is_target": np.concatenate([tokens.is_target for tokens in sequences]),
+            "sequence_ends": np.cumsum([len(tokens.ids) for tokens in sequences]),
+            "target_counts": [sum(tokens.target_count for tokens in example) for example in examples],
+            "digests": [_digest(example) for example in examples],
+            "starts_row": [number == 0 for _, pieces in rows for number in range(len(pieces))],
+            "places": np.frombuffer(b"".join(places), np.uint8),
+            "place_ends": np.cumsum([len(place) for place in places]),
+        }
+        return cls({name: np.asarray(value, _ARRAYS[name]) for name, value in values.items()})
 
 
 class ExampleWriter(ExitStack):
@@ -35,34 +68,30 @@ class ExampleWriter(ExitStack):
         super().__init__()
         self._folder = folder
         self._files = {name: self.enter_context((folder / name).open("wb")) for name in _ARRAYS}
-        self._tokens = 0
-        self._token_counts = np.zeros(0, np.int64)
+        self._written = {"sequence_ends": 0, "place_ends": 0}
+        self._token_counts = np.zeros((0, 2), np.int64)
 
-    def write(self, examples: list[Sequences], places: list[str]) -> None:
-        sequences = [tokens for example in examples for tokens in example]
-        if not sequences:
-            return
-        ids = np.concatenate([tokens.ids for tokens in sequences])
-        self._append("ids", ids)
-        self._append("is_target", np.concatenate([tokens.is_target for tokens in sequences]))
-        self._append("sequence_ends", self._tokens + np.cumsum([len(tokens.ids) for tokens in sequences]))
-        self._append("target_counts", [sum(np.count_nonzero(t.is_target) for t in example) for example in examples])
-        self._append("digests", [_digest(example) for example in examples])
-        names = [place.encode(errors="backslashreplace") for place in places]
-        self._append("place_ends", self._files["places"].tell() + np.cumsum([len(name) for name in names]))
-        self._files["places"].writelines(names)
-        self._tokens += len(ids)
-        counts = np.bincount(ids, minlength=len(self._token_counts))
-        counts[: len(self._token_counts)] += self._token_counts
-        self._token_counts = counts
+    def write(self, block: Block) -> None:
+        for name, array in block.arrays.items():
+            if name in self._written:  # a block counts from its own start
+                array = array + self._written[name]
+                self._written[name] = int(array[-1])
+            self._files[name].write(array.tobytes())
+        ids = block.arrays["ids"]
+        if (missing := int(ids.max()) + 1 - len(self._token_counts)) > 0:
+            self._token_counts = np.pad(self._token_counts, ((0, missing), (0, 0)))
+        _count_tokens(Tokens(ids, block.arrays["is_target"]), self._token_counts)
 
     def finish(self, description: dict[str, Any]) -> None:
-        self._append("token_counts", self._token_counts)
+        self._files["token_counts"].write(self._token_counts.tobytes())
         self.close()
-        (self._folder / _DESCRIPTION).write_text(json.dumps({**description, "sha256": _checksums(self._folder)}))
+        description = {**description, "sha256": _checksums(self._folder)}
+        (self._folder / _DESCRIPTION).write_text(json.dumps(description, default=str))
 
-    def _append(self, name: str, values: Any) -> None:
-        self._files[name].write(np.asarray(values, _ARRAYS[name]).tobytes())
+
+def _count_tokens(tokens: Tokens, counts: NDArray[np.int64]) -> None:
+    np.add.at(counts[:, 0], tokens.ids, 1)
+    np.add.at(counts[:, 1], tokens.ids[tokens.is_target], 1)
 
 
 def _digest(example: Sequences) -> int:
@@ -89,44 +118,86 @@ def read_description(folder: Path) -> dict[str, Any] | None:
         return None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class ExampleSet:
-    """Some or all of the examples in a store, in file order."""
+class Store:
+    """One source's examples, in file order."""
 
-    _arrays: dict[str, NDArray[Any]]
-    _selected: NDArray[np.int64]
-    counts: Counts
-    """What happened to the rows of the files, before any were held out."""
-
-    @classmethod
-    def open(cls, folder: Path, counts: Counts) -> "ExampleSet":
-        arrays = {name: np.asarray(np.memmap(folder / name, dtype, "r")) for name, dtype in _ARRAYS.items()}
-        return cls(arrays, np.arange(len(arrays["digests"])), counts)
+    def __init__(self, folder: Path) -> None:
+        self.arrays = {name: np.asarray(np.memmap(folder / name, dtype, "r")) for name, dtype in _ARRAYS.items()}
+        self.sequences_per_example = len(self.arrays["sequence_ends"]) // len(self)
 
     def __len__(self) -> int:
-        return len(self._selected)
+        return len(self.arrays["digests"])
 
     def __getitem__(self, index: int) -> Sequences:
-        ids, is_target, ends = self._arrays["ids"], self._arrays["is_target"], self._arrays["sequence_ends"]
-        first = int(self._selected[index]) * self._sequences_per_example
-        sequences = range(first, first + self._sequences_per_example)
+        ids, is_target, ends = self.arrays["ids"], self.arrays["is_target"], self.arrays["sequence_ends"]
+        first = index * self.sequences_per_example
+        sequences = range(first, first + self.sequences_per_example)
         spans = [slice(ends[sequence - 1] if sequence else 0, ends[sequence]) for sequence in sequences]
         # These are copies, because torch will not take a read-only array.
         return tuple(Tokens(ids[span].copy(), is_target[span].copy()) for span in spans)
 
     def place(self, index: int) -> str:
+        ends = self.arrays["place_ends"]
+        return self.arrays["places"][ends[index - 1] if index else 0 : ends[index]].tobytes().decode()
+
+    def sequence_lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.arrays["sequence_ends"], prepend=0).reshape(-1, self.sequences_per_example)
+
+    def token_counts(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        """A row for each id: how often it occurs in these examples, and how often as a target."""
+        totals = self.arrays["token_counts"].reshape(-1, 2)
+        rest = np.setdiff1d(np.arange(len(self)), indices)
+        # The store has the totals, so only the smaller part needs reading.
+        reads_rest = len(rest) < len(indices)
+        counts = np.zeros_like(totals)
+        for index in rest if reads_rest else indices:
+            for tokens in self[int(index)]:
+                _count_tokens(tokens, counts)
+        return totals - counts if reads_rest else counts
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ExampleSet:
+    """Some or all of a store's examples, in file order. A mixture's are those of each source in turn."""
+
+    _parts: tuple[tuple[Store, NDArray[np.int64]], ...]
+    """Each store, with the indices of the examples that are taken from it."""
+    counts: Counts
+    """What happened to the rows of the files, before any were held out."""
+    mixture: Mixture | None = None
+    """How training draws from the sources, if the recipe has a `mix`."""
+
+    @classmethod
+    def open(cls, folder: Path, counts: Counts) -> "ExampleSet":
+        store = Store(folder)
+        return cls(((store, np.arange(len(store))),), counts)
+
+    @classmethod
+    def mixed(cls, sources: list["ExampleSet"], mixture: Mixture) -> "ExampleSet":
+        parts = tuple(part for source in sources for part in source._parts)
+        return cls(parts, sum((source.counts for source in sources), Counts()), mixture)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Sequences:
+        store, stored = self._locate(index)
+        return store[stored]
+
+    def place(self, index: int) -> str:
         """Where an example came from, as in `train.jsonl, line 7`."""
-        ends, stored = self._arrays["place_ends"], int(self._selected[index])
-        return self._arrays["places"][ends[stored - 1] if stored else 0 : ends[stored]].tobytes().decode()
+        store, stored = self._locate(index)
+        return store.place(stored)
 
     def select(self, indices: NDArray[np.int64]) -> "ExampleSet":
-        return replace(self, _selected=self._selected[indices])
+        """Some examples of one source."""
+        ((store, selected),) = self._parts
+        return ExampleSet(((store, selected[indices]),), self.counts)
 
     @property
     def sequence_lengths(self) -> NDArray[np.int64]:
         """One row per example, one column per sequence."""
-        all_lengths = np.diff(self._arrays["sequence_ends"], prepend=0)
-        return all_lengths.reshape(-1, self._sequences_per_example)[self._selected]
+        return np.concatenate([store.sequence_lengths()[selected] for store, selected in self._parts])
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
@@ -138,41 +209,55 @@ class ExampleSet:
 
     @cached_property
     def target_counts(self) -> NDArray[np.int64]:
-        return self._arrays["target_counts"][self._selected]
+        return self._gather("target_counts")
 
     @property
     def digests(self) -> NDArray[np.uint64]:
         """A hash of each example, by which duplicates can be found."""
-        return self._arrays["digests"][self._selected]
+        return self._gather("digests")
+
+    @property
+    def row_numbers(self) -> NDArray[np.int64]:
+        """Counts the kept rows from 0. The pieces of a split document have the same number."""
+        return np.cumsum(self._gather("starts_row")) - 1
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of the ids and targets alone, so that it survives moving or re-saving the data file."""
-        return hashlib.sha256(self.digests.tobytes()).hexdigest()
-
-    @cached_property
-    def used_token_ids(self) -> NDArray[np.int64]:
-        everything = replace(self, _selected=np.arange(len(self._arrays["digests"])))
-        rest = everything.select(np.setdiff1d(everything._selected, self._selected, assume_unique=True))
-        # The store has the totals, so only the smaller part needs reading.
-        if len(rest) < len(self):
-            return np.flatnonzero(self._arrays["token_counts"] - rest._count_tokens())
-        return np.flatnonzero(self._count_tokens())
-
-    def summary(self) -> str:
-        noun = "pair" if self._sequences_per_example == 2 else "example"
-        size = f"{len(self):,} {noun}{'' if len(self) == 1 else 's'}"
-        tokens = f"{int(self.lengths.sum()):,} tokens, {int(self.target_counts.sum()):,} targets"
-        share = "" if len(self) == self.counts.kept else "a share of the "
-        return f"{size}, {tokens} ({share}rows: {self.counts.line()})"
+        """A digest of the ids and targets, and of how a mixture draws them. It survives moving or re-saving a file."""
+        drawing = self.mixture.fingerprint.encode() if self.mixture else b""
+        return hashlib.sha256(self.digests.tobytes() + drawing).hexdigest()
 
     @property
-    def _sequences_per_example(self) -> int:
-        return len(self._arrays["sequence_ends"]) // len(self._arrays["digests"])
+    def used_token_ids(self) -> NDArray[np.int64]:
+        return self._token_ids[0]
 
-    def _count_tokens(self) -> NDArray[np.int64]:
-        counts = np.zeros_like(self._arrays["token_counts"])
-        for index in range(len(self)):
-            for tokens in self[index]:
-                np.add.at(counts, tokens.ids, 1)
-        return counts
+    @property
+    def target_token_ids(self) -> NDArray[np.int64]:
+        """The ids that the model must learn to write, for which it needs trained rows in its head."""
+        return self._token_ids[1]
+
+    def summary(self) -> str:
+        noun = "pair" if self._parts[0][0].sequences_per_example == 2 else "example"
+        size = f"{len(self):,} {noun}{'' if len(self) == 1 else 's'}"
+        tokens = f"{int(self.lengths.sum()):,} tokens, {int(self.target_counts.sum()):,} targets"
+        share = "" if len(self) == self.counts.examples else "a share of the "
+        return f"{size}, {tokens} ({share}rows: {self.counts.line()})"
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        """Where each part starts, and last where the set ends."""
+        return list(accumulate((len(selected) for _, selected in self._parts), initial=0))
+
+    def _locate(self, index: int) -> tuple[Store, int]:
+        index = range(len(self))[index]
+        part = bisect.bisect_right(self._starts, index) - 1
+        store, selected = self._parts[part]
+        return store, int(selected[index - self._starts[part]])
+
+    def _gather(self, name: str) -> NDArray[Any]:
+        return np.concatenate([store.arrays[name][selected] for store, selected in self._parts])
+
+    @cached_property
+    def _token_ids(self) -> list[NDArray[np.int64]]:
+        counts = [store.token_counts(selected) for store, selected in self._parts]
+        return [np.unique(np.concatenate([np.flatnonzero(own[:, column]) for own in counts])) for column in (0, 1)]

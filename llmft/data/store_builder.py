@@ -1,26 +1,31 @@
 """Builds a store in one pass over a source: each row is tokenised and written, or counted as left out."""
 
+import json
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict
 from datetime import date
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from llmft.config.data import Dataset
+from llmft.config.data import DatasetKeys
 from llmft.console import printable
+from llmft.data import lengths
+from llmft.data.chat.messages import Conversation
 from llmft.data.columns import UnknownColumns
-from llmft.data.readers.rows import BadRow, EmptyRow, Row
+from llmft.data.readers.rows import BadRow, EmptyRow, ReadOptions, Row
 from llmft.data.readers.sources import Source
-from llmft.data.sample_encoder import Encoder, RenderedSample
-from llmft.data.samples import Completion, SampleReader
+from llmft.data.sample_encoder import Batch, Encoder, Formats
+from llmft.data.samples import Completion, Sample, SampleReader
 from llmft.data.store import ExampleWriter
 from llmft.data.tally import Tally
 from llmft.data.tokenizer import HfTokenizer
-from llmft.errors import DataError
+from llmft.data.workers import map_in_order
+from llmft.errors import DataError, RecipeError
 from llmft.objectives.base import Objective
 
 _BATCH_CHARACTERS = 200_000
@@ -28,104 +33,147 @@ _BATCH_ROWS = 1000
 _BAD_ROWS_SHOWN = 3
 
 
-@dataclass
 class StoreBuilder:
-    source: Source
-    tokenizer: HfTokenizer
-    dataset: Dataset
-    key: str
-    max_seq_len: int
-    objective: Objective
-    day: date | None
-    _tally: Tally = field(default_factory=Tally)
-    _first_fault: str = ""
+    """This process reads rows as samples and writes the store. In between, all cores render and tokenise."""
+
+    def __init__(
+        self,
+        source: Source,
+        tokenizer: HfTokenizer,
+        dataset: DatasetKeys,
+        key: str,
+        max_seq_len: int,
+        objective: Objective,
+        day: date | None,
+    ) -> None:
+        self._source, self._dataset, self._key = source, dataset, key
+        self._encoder = Encoder(tokenizer, dataset, max_seq_len, day)
+        # Reading runs ahead of encoding. With a tally for each, the notices' order does not depend on how far.
+        self._tally, self._encoding_tally = Tally(), Tally()
+        self._reader = SampleReader(dataset, key, objective, bool(tokenizer.chat_template), self._tally)
+        self._first_fault = ""
+        self._reading_error: DataError | RecipeError | None = None
+        self.options = ReadOptions(
+            is_header=self._reader.columns.fits,
+            encoding=dataset.encoding,
+            delimiter=dataset.delimiter,
+            sample_by=dataset.sample_by,
+            names_columns=bool(self._reader.columns.mapped - {"text"}),
+            splits_documents=dataset.overlong == "split",
+        )
 
     def write(self, folder: Path) -> None:
-        tally = self._tally
-        encoder = Encoder(self.tokenizer, self.dataset, self.max_seq_len, tally, self.day)
-        with ExampleWriter(folder) as writer, _progress(self.source.name) as advance:
-            for batch in self._batches(encoder):
-                examples, places = [], []
-                for place, example in encoder.encode(batch):
-                    if isinstance(example, BadRow):
-                        self._skip(place, example)
-                    else:
-                        examples.append(example)
-                        places.append(place)
-                writer.write(examples, places)
-                advance(len(batch))
-            if not tally.counts.kept:
+        formats = Formats()
+        with (
+            ExampleWriter(folder) as writer,
+            _progress(self._source.name) as advance,
+            closing(self._batches()) as batches,
+            closing(map_in_order(self._encoder.encode, batches)) as encoded,
+        ):
+            for batch in encoded:
+                for place, fault in batch.faults:
+                    self._skip(place, fault)
+                if batch.block:
+                    writer.write(batch.block)
+                self._encoding_tally.extend(batch.tally)
+                formats.extend(batch.formats)
+                advance(batch.rows)
+            if self._reading_error:
+                raise self._reading_error
+            self._tally.extend(self._encoding_tally)
+            if not self._tally.counts.kept:
                 raise self._no_rows_error()
-            kinds = [kind for kind, _ in encoder.kinds.most_common()]
-            if len(kinds) > 1:
-                tally.tell(f"the rows are formatted in several ways ({', '.join(kinds)}); generation uses {kinds[0]}")
-            writer.finish(
-                {
-                    "counts": asdict(tally.counts),
-                    "notices": tally.notices(),
-                    "stop_token_ids": sorted(encoder.stop_token_ids),
-                    "prompt_format": {"kind": kinds[0], "system": self.dataset.system},
-                }
-            )
+            writer.finish(self._description(formats))
 
-    def _batches(self, encoder: Encoder) -> Iterator[list[tuple[str, tuple[RenderedSample, ...]]]]:
-        """Yields rendered rows with their places, in batches that are small enough to tokenise in one call."""
-        has_template = bool(self.tokenizer.chat_template)
-        reader = SampleReader(self.dataset, self.key, self.objective, has_template=has_template, tally=self._tally)
-        batch: list[tuple[str, tuple[RenderedSample, ...]]] = []
+    def _batches(self) -> Generator[Batch, None, None]:
+        """The rows as samples, in batches that are small enough to tokenise in one call."""
+        batch: Batch = []
         characters = 0
-        for row in self.source.rows(reader.columns.fits, self._tally):
-            if sides := self._render_row(row, reader, encoder):
-                batch.append((row.place, sides))
-                characters += sum(map(_characters, sides))
-            if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ROWS:
-                yield batch
-                batch, characters = [], 0
-        reader.columns.check_all_were_found()
+        try:
+            for row in self._source.rows(self.options, self._tally):
+                if sides := self._read(row):
+                    batch.append((row.place, sides))
+                    if isinstance(sides, BadRow) and not self._dataset.skip_bad_rows:
+                        break
+                    characters += 0 if isinstance(sides, BadRow) else sum(map(_characters, sides))
+                if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ROWS:
+                    yield batch
+                    batch, characters = [], 0
+            self._reader.columns.check_all_were_found()
+        except (DataError, RecipeError) as error:  # it waits, since a row before it may yet turn out to be bad
+            self._reading_error = error
         yield batch
 
-    def _render_row(self, row: Row, reader: SampleReader, encoder: Encoder) -> tuple[RenderedSample, ...] | None:
-        """The row's samples as text, or None if the row is empty or is skipped."""
+    def _read(self, row: Row) -> tuple[Sample, ...] | BadRow:
+        if isinstance(row.content, BadRow):
+            return row.content
         try:
-            if isinstance(row.content, BadRow):
-                raise row.content
             if not row.content:
                 raise EmptyRow
-            return tuple(encoder.format(sample, row.place) for sample in reader.read(row.content, row.place))
+            return self._reader.read(row.content, row.place)
         except BadRow as fault:
-            self._skip(row.place, fault)
+            return fault
         except EmptyRow:
             self._tally.counts.empty += 1
             self._tally.note("left out, because a prompt or an answer is empty", row.place)
-        return None
+            return ()
 
     def _skip(self, place: str, fault: BadRow) -> None:
         """Counts a bad row as skipped, or raises if the recipe does not allow skipping."""
-        if not self.dataset.skip_bad_rows:
-            hint = "" if isinstance(fault, UnknownColumns) else f" To skip such rows, set {self.key}.skip_bad_rows."
+        if not self._dataset.skip_bad_rows:
+            hint = "" if isinstance(fault, UnknownColumns) else f" To skip such rows, set {self._key}.skip_bad_rows."
             raise DataError(f"{place}: {fault}{hint}") from None
+        tally = self._encoding_tally
         self._first_fault = self._first_fault or f"{place}: {fault}"
-        self._tally.counts.skipped += 1
-        if self._tally.counts.skipped <= _BAD_ROWS_SHOWN:
-            self._tally.tell(f"skipped {place}: {fault}")
+        tally.counts.skipped += 1
+        if tally.counts.skipped <= _BAD_ROWS_SHOWN:
+            tally.tell(f"skipped {place}: {fault}")
         else:
-            self._tally.note("more bad rows were skipped", place)
+            tally.note("more bad rows were skipped", place)
+
+    def _description(self, formats: Formats) -> dict[str, Any]:
+        tally, kwargs = self._tally, self._dataset.chat_template_kwargs
+        kinds = [kind for kind, _ in formats.kinds.most_common()]
+        if len(kinds) > 1:
+            tally.tell(f"the rows are formatted in several ways ({', '.join(kinds)}); generation uses {kinds[0]}")
+        if kwargs and "chat" not in kinds:
+            tally.tell("chat_template_kwargs has no effect, because no row goes through the chat template")
+        if len(formats.template_kwargs) == 1:
+            kwargs = json.loads(*formats.template_kwargs)
+        elif formats.template_kwargs:
+            tally.tell(f"the rows differ in their chat_template_kwargs; generation uses the data set's, {kwargs}")
+        prompt_format: dict[str, Any] = {"kind": kinds[0], "system": self._dataset.system}
+        if kwargs and kinds[0] == "chat":
+            prompt_format["chat_template_kwargs"] = kwargs
+        lengths.tell_share_lost(tally, self._encoder.max_seq_len, "text" in kinds and self._dataset.overlong != "split")
+        return {
+            "key": self._key,
+            "counts": asdict(tally.counts),
+            "notices": tally.notices(),
+            "changes": tally.changes(),
+            "stop_token_ids": sorted(formats.stop_token_ids),
+            "prompt_format": prompt_format,
+        }
 
     def _no_rows_error(self) -> DataError:
         counts = self._tally.counts
         if not (counts.empty or counts.dropped or counts.skipped):
-            return DataError(f"{self.key}: {self.source.name} has no rows.")
+            return DataError(f"{self._key}: {self._source.name} has no rows.")
         reasons = [notice for notice in self._tally.notices() if notice.startswith(("dropped", "left out"))]
         if self._first_fault:
             reasons.append(self._first_fault)
         fix = " Raise max_seq_len." if any("max_seq_len" in reason for reason in reasons) else ""
         return DataError(
-            f"{self.key}: no row of {self.source.name} is left to learn from ({counts.line()}): "
+            f"{self._key}: no row of {self._source.name} is left to learn from ({counts.line()}): "
             f"{'; '.join(reasons).rstrip('.')}.{fix}"
         )
 
 
-def _characters(sample: RenderedSample) -> int:
+def _characters(sample: Sample) -> int:
+    if isinstance(sample, Conversation):
+        # Tools and calls can be most of a conversation's text.
+        others = [sample.tools, [message for message in sample.messages if len(message) > 2]]
+        return sum(len(message["content"]) for message in sample.messages) + len(str(others))
     return len(sample.prompt) + len(sample.response) if isinstance(sample, Completion) else len(sample.text)
 
 

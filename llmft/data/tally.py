@@ -1,6 +1,34 @@
 """What happened to a data set's rows: the counts for the summary, and the things that the user must be told."""
 
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
+from enum import StrEnum
+
+_MOST_ALIKE = 20
+"""A notice may quote a key of the data, and keys that differ in every row must not fill the memory."""
+
+
+class Change(StrEnum):
+    """A kind of data that the first release misread. A run that it began on such data cannot resume."""
+
+    ZSTD_SHARD = "a .zst file in the folder was left out, and is now read"
+    README = "a text file that only describes the folder's data was trained on, and is now left out"
+    ARROW_JSON = "a value of Arrow's JSON type was read as text, and is now parsed"
+    LIST_OF_ROWS = "a row for which preprocessing_fn returns a list was skipped, and is now read"
+    LOSS_FLAG = "an answer flagged as not to be learned was learned, and is now masked"
+    SPLIT_CALLS = "tool calls in messages of their own were separate turns, and are now one"
+    TOOL_RESULT_TAGS = "a tool result was wrapped in its tags twice, and now is once"
+    TOOLS_TWICE = "the tools were listed twice, and now are once"
+    TOOL_SCHEMA = "a tool's definition reached the template in another provider's form, and is now converted"
+    PROVIDER = "a row in another provider's form was skipped or read in part, and is now read whole"
+    MESSAGES_AS_TEXT = "messages in a cell were learned as JSON text, and are now read as messages"
+    ANSWER_IN_PROMPT = "the answer was also in the prompt, which now ends before it"
+    PROMPT_IN_ANSWER = "the prompt inside chosen and rejected was not recognised, and now is"
+    LABELLED_FALSE = "an answer labelled false was learned, and is now left out"
+    HISTORY = "the history column was dropped, and is now the earlier turns"
+    IMAGES = "a row with images was trained as text, and is now a bad row"
+    TEMPLATE_KWARGS = "a row's chat_template_kwargs were ignored, and now reach the template"
+    SECOND_EOS = "a text that ends in its own EOS got a second one, and now does not"
+    SPACE_AT_JOIN = "the tokenizer put a space between prompt and response, and now does not"
 
 
 @dataclass
@@ -13,25 +41,68 @@ class Counts:
     overlong: int = 0
     identical: int = 0
     skipped: int = 0
+    labelled_false: int = 0
+    filtered: int = 0
+    """Dropped by `preprocessing_fn`."""
+    split: int = 0
+    """These rows are also counted in `kept`."""
+    examples: int = 0
+    """One for each kept row, or for each of its pieces."""
+    targets: int = 0
+    targets_cut_off: int = 0
+    """Lost to truncation, whether or not the row was left with any."""
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(*(one + two for one, two in zip(astuple(self), astuple(other), strict=True)))
 
     @property
     def dropped(self) -> int:
-        return self.without_targets + self.overlong + self.identical
+        return sum(self._reasons_for_dropping().values())
 
     def line(self) -> str:
-        reasons = {"without targets": self.without_targets, "too long": self.overlong, "identical": self.identical}
-        why = ", ".join(f"{count:,} {reason}" for reason, count in reasons.items() if count)
+        why = ", ".join(f"{count:,} {reason}" for reason, count in self._reasons_for_dropping().items() if count)
+        split = f"{self.split:,} split, " if self.split else ""
         return (
-            f"{self.kept:,} kept, {self.truncated:,} truncated, {self.empty:,} empty, "
+            f"{self.kept:,} kept, {split}{self.truncated:,} truncated, {self.empty:,} empty, "
             f"{self.dropped:,} dropped{f' ({why})' if why else ''}, {self.skipped:,} skipped"
         )
+
+    def _reasons_for_dropping(self) -> dict[str, int]:
+        return {
+            "without targets": self.without_targets,
+            "too long": self.overlong,
+            "identical": self.identical,
+            "labelled false": self.labelled_false,
+            "by preprocessing_fn": self.filtered,
+        }
+
+
+@dataclass
+class _Occurrences:
+    """For each text, how many rows it is about, and the place of the first."""
+
+    by_text: dict[str, tuple[int, str]] = field(default_factory=dict)
+
+    def add(self, text: str, place: str, count: int = 1) -> None:
+        if text in self.by_text or self._has_room_for(text):
+            earlier, first = self.by_text.get(text, (0, place))
+            self.by_text[text] = (earlier + count, first)
+
+    def _has_room_for(self, text: str) -> bool:
+        before_quote = text.partition("'")[0]
+        return sum(other.partition("'")[0] == before_quote for other in self.by_text) < _MOST_ALIKE
+
+    def extend(self, later: "_Occurrences") -> None:
+        for text, (count, place) in later.by_text.items():
+            self.add(text, place, count)
 
 
 @dataclass
 class Tally:
     counts: Counts = field(default_factory=Counts)
     _general_notices: dict[str, None] = field(default_factory=dict)
-    _row_notices: dict[str, tuple[int, str]] = field(default_factory=dict)
+    _row_notices: _Occurrences = field(default_factory=_Occurrences)
+    _changes: _Occurrences = field(default_factory=_Occurrences)
 
     def tell(self, text: str) -> None:
         """Records a notice about a file or the whole data set. The same text is shown only once."""
@@ -39,12 +110,46 @@ class Tally:
 
     def note(self, text: str, place: str) -> None:
         """Records a notice about one row. Rows with the same text share one notice, which names the first of them."""
-        count, first = self._row_notices.get(text, (0, place))
-        self._row_notices[text] = (count + 1, first)
+        self._row_notices.add(text, place)
+
+    def changed(self, change: Change, place: str) -> None:
+        self._changes.add(change.value, place)
+
+    def extend(self, later: "Tally") -> None:
+        """Adds the tally of later rows, or of a later stage."""
+        self.counts += later.counts
+        self._general_notices |= later._general_notices
+        self._row_notices.extend(later._row_notices)
+        self._changes.extend(later._changes)
+
+    def reword(self, text: str, new_text: str) -> None:
+        """Completes a notice with what is known only after the last row."""
+        notices = self._row_notices.by_text
+        self._row_notices.by_text = {new_text if old == text else old: rows for old, rows in notices.items()}
 
     def notices(self) -> list[str]:
         about_rows = [
             f"{text} ({count:,} rows; the first is {first})" if count > 1 else f"{text} (1 row: {first})"
-            for text, (count, first) in self._row_notices.items()
+            for text, (count, first) in self._row_notices.by_text.items()
         ]
         return [*self._general_notices, *about_rows]
+
+    def changes(self) -> list[str]:
+        return [f"{text} (first at {first})" for text, (_, first) in self._changes.by_text.items()]
+
+
+@dataclass(frozen=True)
+class RowNotes:
+    """A tally as seen from one row, for code that need not know the row's place."""
+
+    tally: Tally = field(default_factory=Tally)
+    place: str = ""
+    _noted: set[str] = field(default_factory=set)
+
+    def note(self, text: str) -> None:
+        if text not in self._noted:  # a row counts once, however many of its messages give the same cause
+            self._noted.add(text)
+            self.tally.note(text, self.place)
+
+    def changed(self, change: Change) -> None:
+        self.tally.changed(change, self.place)

@@ -12,11 +12,11 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.utils import logging
 
-from llmft import console
 from llmft import device as devices
 from llmft.checkpoint.opening import Checkpoint, open_checkpoint
 from llmft.config import yaml_parsing
 from llmft.config.loading import model_from_keys, recipe_from_keys
+from llmft.data.prompt_format import with_environment
 from llmft.data.tokenizer import tokenizer_from_files
 from llmft.errors import LayoutError, ModelError
 from llmft.export.source import base_of, checkpoint_of, recipe_at
@@ -50,7 +50,7 @@ class ModelSource:
         identity = checkpoint.identity
         return cls(
             tokenizer=tokenizer_from_files(checkpoint.tokenizer_files, identity.base.trust_remote_code),
-            prompt_format=_with_system_message(identity.prompt_format),
+            prompt_format=with_environment(identity.prompt_format),
             stop_token_ids=identity.stop_token_ids,
             vocab_size=identity.vocab_size,
             recipe_keys=written.written if written else checkpoint.recipe,
@@ -81,7 +81,7 @@ class ModelSource:
         needs_base = adapter.is_file() or bool(name and overrides)  # a merged model does only to be compared with it
         return cls(
             tokenizer=tokenizer,
-            prompt_format=_with_system_message(prompt_format),
+            prompt_format=with_environment(prompt_format),
             stop_token_ids=stops if isinstance(stops, list) else [] if stops is None else [stops],
             vocab_size=usage.get("vocab_size", 0),
             recipe_keys=keys,
@@ -125,16 +125,6 @@ class ModelSource:
         if (self.folder / "adapter_config.json").is_file():
             return PeftModel.from_pretrained(self.load_base(dtype), self.folder).eval()
         return _load(self.folder, trust_remote_code=self.trust_remote_code, **_placement(dtype)).eval()
-
-
-def _with_system_message(prompt_format: dict[str, Any]) -> dict[str, Any]:
-    """One that training took from the environment is taken from there again."""
-    if not (expression := prompt_format.get("system_expression")):
-        return prompt_format
-    system = yaml_parsing.select({"system": expression}, "system")
-    if system is None:
-        console.warn(f"training's system message was {expression}, which is not set here, so there is none")
-    return prompt_format | {"system": system}
 
 
 def _load(name: str | Path, **options: Any) -> Any:

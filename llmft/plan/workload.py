@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from llmft.config.paths import check_input_paths
 from llmft.config.recipe import Recipe
-from llmft.data.order import StepOrder
+from llmft.data.order import StepOrder, mean_length
 from llmft.data.preparing import Data, prepare_data
 from llmft.data.tokenizer import load_tokenizer
 from llmft.engine.dealing import quickest_count
@@ -51,9 +51,9 @@ class Workload:
             ratio = recipe.train_loader.dataset.packing_ratio
             step_size = recipe.global_train_batch_size * (1 if ratio is None or ratio == "auto" else ratio)
             return cls(math.floor(round(step_size, 6)), sequences, limit, limit, None)
-        order = StepOrder.of(recipe, data.train.lengths)
+        order = StepOrder.of(recipe, data.train.lengths, data.train.mixture)
         longest = min(data.train.longest_sequence, limit)
-        mean = min(float(data.train.lengths.mean()) / sequences, longest)
+        mean = min(mean_length(data.train.lengths, data.train.mixture) / sequences, longest)
         step_size = min(order.step_size, order.epoch_size)
         return cls(step_size, sequences, longest, mean, order.steps_in(recipe.max_duration))
 

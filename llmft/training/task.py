@@ -126,6 +126,7 @@ class Task:
             **update.metrics,
             **skipped,
             "examples": len(examples),
+            **({"examples_by_source": self.order.examples_by_source(before.step)} if self.order.mixture else {}),
             "tokens": tokens,
             "target_tokens": sum(example.target_count for example in examples),
             "step_seconds": time.perf_counter() - started,

@@ -19,9 +19,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from llmft.data.chat.messages import REASONING_KEYS, Conversation, Message, check_characters
+from llmft.data.cells import check_characters
+from llmft.data.chat.messages import REASONING_KEYS, Conversation, Message
 from llmft.data.chat.templates import OTHER_TEMPLATE, TAG, Template
-from llmft.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, excerpt
+from llmft.data.chat.tools import tool_names
+from llmft.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow
 
 # A mark has only letters and digits, because those pass unchanged through `trim`, `tojson` and escaping.
 _STEM = "zq7llmft"
@@ -46,12 +48,15 @@ class Answer:
 
 @dataclass(frozen=True)
 class Rendered:
+    conversation: Conversation
     text: str
     answers: list[Answer]
     end_texts: set[str]
     """The end tokens that closed the answers, as text."""
     notes: set[str]
     """Notices for the user about what the template left out, or what had to be added to its text."""
+    unwritten_opening: str
+    """The end of the generation prompt that the text does not have before its last answer."""
 
 
 class AnswerFinder:
@@ -71,12 +76,13 @@ class AnswerFinder:
 
         answers: list[Answer] = []
         end_texts: set[str] = set()
-        openings: dict[str, tuple[str, str]] = {}
+        openings: dict[str, tuple[str, set[str]]] = {}
+        unwritten = ""
         for index, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
             is_last, is_learned = index == len(messages) - 1, message.get("weight") != 0
-            start = self._answer_start(marked, marked_messages, tools, index, openings, notes)
+            start, unwritten = self._answer_start(marked, marked_messages, tools, index, openings)
             *earlier_parts, (start, end, end_text) = self._answer_parts(marked, marked_messages[index], index, start)
             for part_start, part_end, part_end_text in earlier_parts:
                 answers.append(Answer(part_start, part_end, is_learned))
@@ -102,7 +108,7 @@ class AnswerFinder:
             if end_text:
                 end_texts.add(end_text)
             notes |= _notes_on_rewriting(message, text[previous_end:end])
-        return Rendered(text, answers, end_texts, notes)
+        return Rendered(conversation, text, answers, end_texts, notes, unwritten)
 
     def _render(self, conversation: Conversation, marked_messages: list[Message]) -> tuple[str, "_MarkedText"]:
         """Renders without and with marks, and checks that the marks changed nothing else."""
@@ -145,14 +151,13 @@ class AnswerFinder:
         messages: list[Message],
         tools: list[dict[str, Any]],
         index: int,
-        openings: dict[str, tuple[str, str]],
-        notes: set[str],
-    ) -> int:
-        """Where the answer at `index` starts in the unmarked text.
+        openings: dict[str, tuple[str, set[str]]],
+    ) -> tuple[int, str]:
+        """Where the answer at `index` starts in the unmarked text, and the part of its opening that is not there.
 
         An opening is what the template writes between the previous message's mark and the answer when it is asked for a
         generation prompt. The answer starts where the real text stops agreeing with that opening. `openings` caches, by
-        the previous message's role, the opening and the part of it that agreed.
+        the previous message's role, the opening and each part of it that has agreed.
         """
         first = marked.marks_by_message[index][0]
         content_start = _content_start(marked, first, messages[index])
@@ -160,28 +165,24 @@ class AnswerFinder:
         if before is None:  # the conversation opens with this answer
             if content_start is None:
                 raise BadRow(_NOT_FOUND)
-            return marked.unmarked_position(content_start)
+            return marked.unmarked_position(content_start), ""
         following = marked.text[before.end() : first.start()]
         # Rendering every prefix would take quadratic time, so a cached opening is reused if it agrees as far as before.
         role = messages[index - 1]["role"]
-        opening, shared = openings.get(role, ("", None))
-        if index == len(messages) - 1 or self.template.shared_start(opening, following) != shared:
-            _, found, opening = self.template.render(messages[:index], tools, prompt=True).rpartition(before.group())
+        opening, agreed = openings.get(role, ("", set()))
+        shared = self.template.shared_start(opening, following)
+        if index == len(messages) - 1 or shared not in agreed:
+            _, found, fresh = self.template.render(messages[:index], tools, prompt=True).rpartition(before.group())
             if not found:
                 raise BadRow(_NOT_FOUND)
-        shared = self.template.shared_start(opening, following)
-        if role != "assistant":
-            openings[role] = (opening, shared)
+            opening, agreed = fresh, agreed if fresh == opening else set()
+            shared = self.template.shared_start(opening, following)
+            openings[role] = (opening, agreed | {shared})
 
         start = before.end() + len(shared)
-        if shared != opening:
-            start = start if content_start is None else min(start, content_start)
-            if index == len(messages) - 1 and role != "assistant" and opening[len(shared) :].strip():
-                notes.add(
-                    f"at inference the chat template opens an answer with {excerpt(opening[len(shared) :])}, which it "
-                    "does not write before these answers"
-                )
-        return marked.unmarked_position(start)
+        if shared != opening and content_start is not None:
+            start = min(start, content_start)
+        return marked.unmarked_position(start), opening[len(shared) :]
 
     def _answer_parts(
         self, marked: "_MarkedText", message: Message, index: int, start: int
@@ -294,9 +295,8 @@ def _check_omissions(conversation: Conversation, marked: _MarkedText) -> set[str
                 f"the chat template leaves out message {index + 1}, whose role is {role}. Change the row, or "
                 f"{OTHER_TEMPLATE} that renders it."
             )
-    functions = (tool.get("function", tool) for tool in conversation.tools)
     unmarked = re.sub(rf"(?<![\w.-])[\w.-]*{_STEM}\d+c\d+z", "", marked.text) if conversation.tools else ""
-    if any(isinstance(tool, dict) and str(tool.get("name", "")) not in unmarked for tool in functions):
+    if any(name not in unmarked for name in tool_names(conversation.tools)):
         notes.add("the chat template leaves out the list of tools, so the model does not see it in training")
     return notes
 

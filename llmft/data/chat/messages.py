@@ -1,26 +1,22 @@
-"""Normalises OpenAI and ShareGPT conversations to the one message format that chat templates take."""
+"""Normalises conversations, as any tool writes them, to the one message format that chat templates take."""
 
-import datetime
-import decimal
-import json
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from llmft.data.readers.rows import (
-    MAX_MESSAGES,
-    MAX_ROW_CHARACTERS,
-    TOO_LARGE,
-    BadRow,
-    EmptyRow,
-    excerpt,
-    kind_of,
-    parse_json,
-)
+from llmft.data.cells import as_text, as_truth, from_json, is_filled, nested
+from llmft.data.chat.parts import TEXT_ONLY, read_content
+from llmft.data.chat.tools import read_call
+from llmft.data.readers.rows import MAX_MESSAGES, BadRow, EmptyRow, excerpt, kind_of
+from llmft.data.tally import Change, RowNotes
 
 Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+MEDIA_KEYS = frozenset(
+    f"{medium}{ending}"
+    for medium in ("image", "video", "audio")
+    for ending in ("", "s", "_url", "_urls", "_path", "_paths")
+)
 _CALL_ROLES = ("function_call", "tool_call")
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -28,7 +24,14 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "model", "bot", *_CALL_ROLES), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_CONTENT_KEYS = ("content", "value", "parts", "refusal")
+_PASSED_ON = ("name", "tool_call_id", *REASONING_KEYS)
+# The keys with which tools say whether to learn a message, and the value that means "learn it".
+_FLAGS = {
+    **dict.fromkeys(("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask"), True),
+    **dict.fromkeys(("train", "training", "trainable", "learn"), True),
+    "masked": False,
+}
 
 
 @dataclass(frozen=True)
@@ -36,136 +39,137 @@ class Conversation:
     messages: list[Message]
     """An assistant message that must not be learned has `weight: 0`."""
     tools: list[dict[str, Any]] = field(default_factory=list)
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
-def as_text(value: Any, name: str) -> str:
-    """A cell as the text to train on. A missing value is empty."""
-    if isinstance(value, str):
-        if len(value) > MAX_ROW_CHARACTERS:
-            raise BadRow(TOO_LARGE)
-        check_characters(value, name)
-        return value
-    if value is None:
-        return ""
-    if isinstance(value, bool):
-        return "true" if value else "false"
-    if isinstance(value, int | float | decimal.Decimal | datetime.date | datetime.time):
-        return str(value)
-    raise BadRow(f"{name} is {kind_of(value)}, not text. Write it as a string, or convert it in a preprocessing_fn.")
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and ("role" in value or "from" in value)
 
 
-def check_characters(text: str, name: str) -> None:
-    """Refuses a lone surrogate, which JSON can spell but a tokenizer cannot encode."""
-    if not text.isascii() and (found := _SURROGATE.search(text)):
-        raise BadRow(f"{name} holds half of a character, \\u{ord(found.group()):x}. Remove it, or add the other half.")
+def has_known_role(value: Any) -> bool:
+    """For telling a message from other JSON that has a `role`."""
+    return is_message(value) and str(value.get("role") or value.get("from")).lower() in _ROLES
 
 
-def read_messages(value: Any, name: str) -> list[Message]:
+def read_messages(value: Any, name: str, notes: RowNotes) -> list[Message]:
     if value is None or value == "":
         raise EmptyRow
-    items = _from_json(value, name)
+    items = from_json(value, name)
     if not isinstance(items, list):
         raise BadRow(f'{name} is {kind_of(items)}, not a list like [{{"role": "user", "content": "..."}}, ...].')
     if len(items) > MAX_MESSAGES:
         raise BadRow(f"{name} has more than the limit of {MAX_MESSAGES:,} messages. Split the conversation.")
-    messages = [_message(item, f"message {number} of {name}") for number, item in enumerate(items, 1)]
+    messages: list[Message] = []
+    tool_names: dict[str, str] = {}
+    for number, item in enumerate(items, 1):
+        *results, message = _read(nested(item), f"message {number} of {name}", notes, tool_names)
+        messages += results
+        if not (messages and _joins_its_turn(message, messages[-1], notes)):
+            messages.append(message)
     if not messages or any(_is_blank(message) for message in messages if message["role"] in ("user", "assistant")):
         raise EmptyRow
     return messages
-
-
-def read_tools(value: Any, name: str) -> list[dict[str, Any]]:
-    tools = _from_json(value, name) if value else []
-    if not isinstance(tools, list):
-        raise BadRow(f"{name} is {kind_of(tools)}, not a list of tool definitions.")
-    tools = [_from_json(tool, name) for tool in tools]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise BadRow(f"each item of {name} must be an object that describes one tool.")
-    return [tool if "function" in tool or "name" not in tool else _as_tool(tool) for tool in tools]
-
-
-def _as_tool(function: dict[str, Any]) -> dict[str, Any]:
-    """Wraps a bare function definition in OpenAI's tool format."""
-    return {"type": "function", "function": {key: value for key, value in function.items() if key != "type"}}
 
 
 def _is_blank(message: Message) -> bool:
     return not (message["content"].strip() or "tool_calls" in message)
 
 
-def _from_json(value: Any, name: str) -> Any:
-    """Parses `value` if it is a string, since tables and many exports hold a nested value as JSON text."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return parse_json(value)
-    except json.JSONDecodeError as error:
-        raise BadRow(f"{name} should hold JSON, but {excerpt(value)} is not valid ({error.msg}). Mend it.") from None
+def _joins_its_turn(message: Message, before: Message, notes: RowNotes) -> bool:
+    """Adds a message of nothing but tool calls to the answer before it, which would otherwise learn to stop early."""
+    if before["role"] != "assistant" or "tool_calls" not in message or message["content"].strip():
+        return False
+    if message.get("weight") != before.get("weight"):
+        notes.note("a tool call is a turn of its own, because only one of it and the answer before it is to be learned")
+        return False
+    before.setdefault("tool_calls", []).extend(message["tool_calls"])
+    for key in message.keys() & REASONING_KEYS:
+        before[key] = "\n\n".join(filter(None, (before.get(key), message[key])))
+    notes.changed(Change.SPLIT_CALLS)
+    return True
 
 
-def _message(item: Any, name: str) -> Message:
+def _read(item: Any, name: str, notes: RowNotes, tool_names: dict[str, str]) -> list[Message]:
+    """One item as messages: any tool results inside it come first. `tool_names` collects each call's tool by its id."""
     if not isinstance(item, dict):
         raise BadRow(f"{name} is {kind_of(item)}, not an object with a role and a content.")
-    keys = {str(key).strip().lower(): value for key, value in item.items()}
-    written_role = keys.get("role") or keys.get("from")
+    unread = _as_chat_message({str(key).strip().lower(): value for key, value in item.items()})
+    for key in sorted(unread.keys() & MEDIA_KEYS):
+        if is_filled(unread[key]):
+            notes.changed(Change.IMAGES)
+            raise BadRow(f"{name} has {excerpt(key)}; {TEXT_ONLY}.")
+    written_role = _take(unread, "role", "from", skips_empty=True) or (
+        "user" if "parts" in unread else None
+    )  # Gemini's default
     if written_role is None:
         raise BadRow(f"{name} has no 'role' (or 'from'); its keys are {excerpt(', '.join(map(str, item)))}.")
     written_role = str(written_role).strip().lower()
     if written_role not in _ROLES:
         raise BadRow(f"{name} has the role {excerpt(written_role)}. Use system, user, assistant or tool.")
-    role = _ROLES[written_role]
-    content = keys["content"] if keys.get("content") is not None else keys.get("value", keys.get("refusal"))
-    calls = keys.get("tool_calls") or keys.get("function_call")
-    if written_role in _CALL_ROLES and not calls:
-        content, calls = None, content
-    if not calls and not keys.keys() & {"content", "value", "refusal"}:
+    role, has_content = _ROLES[written_role], bool(unread.keys() & _CONTENT_KEYS)
+    written, calls = _take(unread, *_CONTENT_KEYS), _take(unread, "tool_calls", "function_call", skips_empty=True)
+    if not calls and not has_content:
         raise BadRow(f"{name} has no 'content' (or 'value'); its keys are {excerpt(', '.join(map(str, item)))}.")
+    if written_role in _CALL_ROLES and not calls:
+        written, calls = None, written
 
-    message: Message = {"role": role, "content": _content(content, role, f"the content of {name}")}
-    if calls:
+    content = read_content(written, role, f"the content of {name}", notes)
+    message: Message = {"role": role, "content": content.text}
+    calls = from_json(calls, f"the tool call in {name}") if calls else []
+    if calls := (calls if isinstance(calls, list) else [calls]) or content.calls:
         if role != "assistant":
             raise BadRow(f"{name} has tool calls, which only an assistant message may have.")
-        calls = _from_json(calls, f"the tool call in {name}")
-        if not isinstance(calls, list):
-            calls = [calls]
-        if calls:
-            message["tool_calls"] = [_tool_call(call, name) for call in calls]
-    for key in ("name", "tool_call_id", *REASONING_KEYS):
-        if keys.get(key):
-            message[key] = as_text(keys[key], f"the {key} of {name}")
-    weight = keys.get("weight")
-    if weight not in (None, 0, 1, "0", "1"):
-        raise BadRow(f"{name} has the weight {excerpt(weight)}. Use 0 to leave an answer out, or 1.")
-    if role == "assistant" and weight in (0, "0"):
+        message["tool_calls"] = [read_call(call, name) for call in calls]
+        tool_names |= {call["id"]: call["function"]["name"] for call in message["tool_calls"] if "id" in call}
+    if content.reasoning:
+        message["reasoning_content"] = "\n\n".join(content.reasoning)
+    for key in _PASSED_ON:
+        if value := unread.pop(key, None):
+            message[key] = as_text(value, f"the {key} of {name}")
+    if not _is_learned(unread, role, name, notes) and role == "assistant":
         message["weight"] = 0
-    return message
+    for key, value in unread.items():
+        if is_filled(value):
+            notes.note(f"the key {excerpt(key)} in a message is not used")
+
+    for result in content.results:
+        if result.get("tool_call_id") in tool_names:  # some templates name the tool above its result
+            result.setdefault("name", tool_names[result["tool_call_id"]])
+    return content.results if content.results and _is_blank(message) else [*content.results, message]
 
 
-def _content(value: Any, role: str, name: str) -> str:
-    """A message's content as one string. Text parts are joined, and a tool's structured result becomes JSON."""
-    is_parts = isinstance(value, list) and all(isinstance(part, dict) and "text" in part for part in value)
-    if role == "tool" and isinstance(value, dict | list) and not (is_parts and value):
-        return as_text(json.dumps(value, ensure_ascii=False, default=str), name)
-    if not isinstance(value, list):
-        return as_text(value, name)
-    texts = []
-    for part in value:
-        if isinstance(part, dict):
-            if part.get("type", "text") not in ("text", "input_text", "output_text") or "text" not in part:
-                raise BadRow(f"{name} has a part of type {excerpt(part.get('type'))}; only text can be trained on.")
-            part = part["text"]
-        texts.append(as_text(part, name))
-    return "".join(texts)
+def _as_chat_message(keys: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's Responses API lists calls and their results among the messages, without a role."""
+    if keys.get("type") == "function_call" and not is_message(keys):
+        flags = {key: value for key, value in keys.items() if key in _FLAGS}
+        return {"role": "assistant", "tool_calls": [keys], **flags}
+    if keys.get("type") == "function_call_output" and not is_message(keys):
+        return {"role": "tool", "content": keys.get("output"), "tool_call_id": keys.get("call_id")}
+    return {key: value for key, value in keys.items() if key != "type" or value != "message"}
 
 
-def _tool_call(call: Any, name: str) -> dict[str, Any]:
-    call = _from_json(call, f"a tool call in {name}")
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"].strip():
-        raise BadRow(f'a tool call in {name} has no name. Write {{"function": {{"name": ..., "arguments": ...}}}}.')
-    what = f"the arguments of {excerpt(function['name'])} in {name}"
-    arguments = _from_json(function.get("arguments", function.get("parameters")) or {}, what)
-    if not isinstance(arguments, dict):
-        raise BadRow(f"{what} are {kind_of(arguments)}, not a JSON object.")
-    identity = {"id": as_text(call["id"], f"a call's id in {name}")} if call.get("id") is not None else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+def _take(keys: dict[str, Any], *spellings: str, skips_empty: bool = False) -> Any:
+    """Removes and returns the first of these keys that has a value."""
+    for key in spellings:
+        if keys.get(key) if skips_empty else keys.get(key) is not None:
+            return keys.pop(key)
+    return None
+
+
+def _is_learned(keys: dict[str, Any], role: str, name: str, notes: RowNotes) -> bool:
+    """Removes the flags from `keys`. A value such as `loss: 0.73` is no flag, and stays."""
+    is_learned = True
+    for key in [key for key in keys if key in _FLAGS and keys[key] is not None]:
+        truth = bool(float(keys[key])) if keys[key] in (0, 1, "0", "1", "0.0", "1.0") else as_truth(keys[key])
+        if truth is None:
+            if key == "weight":
+                raise BadRow(f"{name} has the weight {excerpt(keys[key])}. Use 0 to leave an answer out, or 1.")
+            continue
+        del keys[key]
+        if truth != _FLAGS[key]:
+            is_learned = False
+            if role == "assistant" and key != "weight":
+                notes.changed(Change.LOSS_FLAG)
+        elif role != "assistant":
+            notes.note(f"the key '{key}' has no effect on a prompt; to learn prompts, set target_prompts")
+    return is_learned

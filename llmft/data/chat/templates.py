@@ -47,14 +47,14 @@ def prints_date(tokenizer: HfTokenizer) -> bool:
 
 
 class Template:
-    def __init__(self, tokenizer: HfTokenizer, day: date | None = None) -> None:
-        """`day` is what a template that prints the date takes for today."""
+    def __init__(self, tokenizer: HfTokenizer, day: date | None = None, kwargs: dict[str, Any] | None = None) -> None:
+        """`day` is what a template that prints the date takes for today. `kwargs` are its own variables."""
         if not template_texts(tokenizer):
             raise DataError(
                 f"The data needs a chat template, and the tokenizer of '{tokenizer.name_or_path}' has none. Use the "
                 f"model's instruct version, or {OTHER_TEMPLATE}."
             )
-        self._tokenizer, self._day = tokenizer, day or date.today()
+        self._tokenizer, self._day, self._kwargs = tokenizer, day or date.today(), kwargs or {}
         self._dated: dict[str, str] = {}
         self.eos: str = tokenizer.eos_token
         added_tokens = tokenizer.added_tokens_decoder
@@ -137,6 +137,25 @@ class Template:
         return EndTokens([*self._tag.findall(last)[-1:], *ends], None)
 
     @cached_property
+    def lists_tools(self) -> bool:
+        with suppress(BadRow):
+            return self.render([_USER_TURN], _TOOLS) != self.render([_USER_TURN])
+        return False
+
+    def wraps_results_in(self, tag: str) -> bool:
+        """Whether the template puts each tool result between `<tag>` and `</tag>`."""
+        before, after = self._around_a_result
+        return f"<{tag}>" in before and f"</{tag}>" in after
+
+    @cached_property
+    def _around_a_result(self) -> tuple[str, str]:
+        with suppress(BadRow):
+            after_call = self._text_after(_VALUE, [_USER_TURN, _CALL_TURN, _RESULT_TURN, _FINAL_TURN], _TOOLS)
+            before, _, after = after_call.partition(_NEXT)
+            return before, after
+        return "", ""
+
+    @cached_property
     def _tool_call_format(self) -> tuple[bool, bool]:
         """Whether to give a call's arguments as a JSON string, and whether to leave out its empty content.
 
@@ -179,6 +198,7 @@ class Template:
                 add_generation_prompt=prompt,
                 tokenize=False,
                 chat_template=self._source(tools),
+                **self._kwargs,
             )
         except Exception as error:  # a template is a program, and can raise anything
             reason = str(error).strip().rstrip(".")[:300]

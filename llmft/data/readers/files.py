@@ -1,19 +1,18 @@
 """A data file as bytes and as lines of text, whatever its compression and encoding."""
 
-import bz2
 import codecs
-import gzip
 import io
 import json
-import lzma
+import os
 import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import IO
+
+from xopen import xopen
 
 from llmft.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow
 from llmft.errors import DataError
@@ -21,10 +20,14 @@ from llmft.errors import DataError
 FORMATS = {
     **dict.fromkeys((".jsonl", ".json", ".ndjson", ".jsonlines"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "table"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "workbook"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
     **dict.fromkeys((".txt", ".text"), "text"),
+    **dict.fromkeys((".md", ".markdown"), "markdown"),
 }
-_COMPRESSIONS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+SUFFIXES = ".jsonl, .json, .csv, .tsv, .xlsx, .parquet, .arrow, .txt or .md"
+_SET_ENCODING = "Save the file as UTF-8, or name its encoding in dataset.encoding."
 _CHUNK = 1 << 20
 # With `surrogateescape`, a byte that is not valid UTF-8 is decoded as a character from U+DC80 to U+DCFF.
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -34,7 +37,7 @@ _NOT_WESTERN = re.compile("[\udcc0-\udcff]{4}|[\udc81\udc8d\udc8f\udc90\udc9d]")
 
 
 def suffix_of(name: str) -> str:
-    return PurePosixPath(re.sub(r"\.(gz|gzip|bz2|xz)$", "", name.lower())).suffix
+    return PurePosixPath(re.sub(r"\.(gz|gzip|bz2|xz|zst|zstd)$", "", name.lower())).suffix
 
 
 @dataclass(frozen=True)
@@ -45,18 +48,21 @@ class DataFile:
     """Where the file is on this machine. A remote file has been downloaded to there."""
     format: str | None = None
     """If set, this is used in place of the format that the name's suffix implies."""
+    stated_encoding: str | None = None
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         try:
-            with open(self.local, "rb") as file:
-                start = file.peek(8)
-                opener = next((opener for magic, opener in _COMPRESSIONS.items() if start.startswith(magic)), None)
-                yield opener(file) if opener else file
-        except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
-            raise DataError(f"{self.name}: the file is damaged or cut short ({error}). Copy it again.") from None
-        except OSError as error:
-            raise DataError(f"{self.name} cannot be read: {error.strerror or error}.") from None
+            # Given a descriptor, xopen goes by the content. A name can lie: browsers unpack a .gz and keep the name.
+            with open(os.open(self.local, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as file:
+                yield file
+        except Exception as error:
+            if getattr(error, "strerror", None):
+                raise DataError(f"{self.name} cannot be read: {getattr(error, 'strerror', '')}.") from None
+            # Each decompressor has an error class of its own, and which one xopen uses depends on the platform.
+            if isinstance(error, EOFError | OSError) or re.search("zlib|isal|lzma|zstd", type(error).__module__):
+                raise DataError(f"{self.name}: the file is damaged or cut short ({error}). Copy it again.") from None
+            raise
 
     def head(self, size: int = 4096) -> bytes:
         with self.open() as file:
@@ -64,7 +70,13 @@ class DataFile:
 
     @cached_property
     def encoding(self) -> str:
-        """Windows-1252 only if nothing in the file is UTF-8: a damaged byte must not garble every other accent."""
+        """Windows-1252 only if nothing in the file is UTF-8: a damaged byte must not garble every other accent.
+
+        This is a rule, and not charset_normalizer's guess. Even limited to these encodings, that takes some valid UTF-8
+        for Windows-1252, finds no encoding for some valid Windows-1252, and needs the whole file in memory.
+        """
+        if self.stated_encoding:
+            return self.stated_encoding
         encoding = json.detect_encoding(self.head(4))
         if encoding != "utf-8":
             return encoding
@@ -86,7 +98,7 @@ class DataFile:
             try:
                 yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
             except UnicodeError as error:
-                raise DataError(f"{self.name} is not valid {encoding} ({error}). Save it as UTF-8.") from None
+                raise DataError(f"{self.name} is not valid {encoding} ({error}). {_SET_ENCODING}") from None
 
     def lines(self) -> Iterator[str | BadRow]:
         """Yields each line. A line past the size limit yields a `BadRow`, and is never held in memory whole."""
@@ -99,9 +111,8 @@ class DataFile:
                 while line and not line.endswith("\n"):
                     line = text.readline(_CHUNK)
 
-
-def fault_in(text: str) -> BadRow | None:
-    """The fault, if the text holds a byte that could not be decoded."""
-    if not text.isascii() and (found := _UNDECODED.search(text)):
-        return BadRow(f"the byte 0x{ord(found.group()) - 0xDC00:x} is not valid UTF-8. Save the file as UTF-8.")
-    return None
+    def fault_in(self, text: str) -> BadRow | None:
+        """The fault, if this part of the file holds a byte that could not be decoded."""
+        if not text.isascii() and (found := _UNDECODED.search(text)):
+            return BadRow(f"the byte 0x{ord(found.group()) - 0xDC00:x} is not valid {self.encoding}. {_SET_ENCODING}")
+        return None

@@ -9,7 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -18,24 +18,24 @@ from typing import Any
 import datasets
 
 from llmft import hub_errors, storage
-from llmft.config.data import Dataset
+from llmft.config.data import DatasetKeys
+from llmft.data.readers.arrow_rows import from_arrow
 from llmft.data.readers.files import FORMATS, DataFile, suffix_of
-from llmft.data.readers.formats import from_arrow
-from llmft.data.readers.rows import Row
-from llmft.data.readers.sources import Files, Source, find_files, has_word
-from llmft.data.readers.table_rows import HeaderTest
+from llmft.data.readers.finding import broken_links_in, find_files, has_word, refuse_broken_links
+from llmft.data.readers.rows import ReadOptions, Row
+from llmft.data.readers.sources import Files, Source
 from llmft.data.tally import Tally
 from llmft.errors import DataError, LlmftError, did_you_mean
 
 _FORMAT_OF_BUILDER = {"json": "json", "csv": "table", "parquet": "parquet", "text": "text"}
 _CHOOSE_FILES = {"data_files", "data_dir", "name", "token", "cache_dir", "keep_in_memory", "num_proc", "streaming"}
 _ONLY_FOR_LOADING = {"streaming", "num_proc", "keep_in_memory", "verification_mode", "save_infos"}
-_MAX_COLUMNS = 1000
+_CELLS_AS_TEXT = {"converters": dict.fromkeys(range(1000), str)}
 """pandas keeps a cell as text only if it is told so for that column."""
 _READING_DEFAULTS = {"field": None, "sep": ",", "column_names": None, "sample_by": "line", "columns": None}
 
 
-def hf_source(dataset: Dataset, default_split: str, key: str, token: bool | str | None, downloads: Path) -> Source:
+def hf_source(dataset: DatasetKeys, default_split: str, key: str, token: bool | str | None, downloads: Path) -> Source:
     name, split = storage.normalize(dataset.hf_name or ""), dataset.split or default_split
     if storage.is_remote(name) or os.path.isfile(name):
         return _files_by_name(name, split, dataset, key, downloads)
@@ -47,31 +47,67 @@ def hf_source(dataset: Dataset, default_split: str, key: str, token: bool | str 
     with _explained(name, key):
         if any(os.path.isfile(os.path.join(name, saved)) for saved in ("state.json", "dataset_dict.json")):
             return _load_from_disk(name, split, dataset, key)
-        builder = datasets.load_dataset_builder(
-            name, **{k: v for k, v in arguments.items() if k not in _ONLY_FOR_LOADING}
-        )
+        builder, arguments = _find_builder(name, arguments)
+        if os.path.isdir(name):  # `datasets` passes over a broken link
+            links = broken_links_in(name)
+            refuse_broken_links([link for link in links if _is_data_of(builder.name, link)], f"{key}.hf_name")
         splits = {str(found): files for found, files in (builder.config.data_files or {}).items()}
         wanted = list(splits) if split == "all" else [part.partition("[")[0].strip() for part in split.split("+")]
         for part in wanted:
             if splits and part not in splits:
                 raise _no_split(key, name, part, list(splits))
         if splits and all(_can_read_directly(builder, dataset, splits[part]) for part in wanted):
-            files = {part: Files([_data_file(path, builder.name) for path in splits[part]], []) for part in wanted}
+            files = {part: Files([_data_file(path, builder.name) for path in splits[part]]) for part in wanted}
             if "[" in split:
                 return _Slices(files, datasets.ReadInstruction.from_spec(split))
-            return Files([file for part in wanted for file in files[part].files], [])
+            return Files([file for part in wanted for file in files[part].files])
         if builder.name == "csv" and "features" not in arguments:
-            arguments = {"converters": dict.fromkeys(range(_MAX_COLUMNS), str), **arguments}
+            arguments = _CELLS_AS_TEXT | arguments
         table = datasets.load_dataset(name, split=split, **arguments)
-    return _Table(f"{name} ({split})", table, is_retyped=builder.name == "json")
+    _refuse_reading_keys(dataset, name, key)
+    guesses_types = builder.info.builder_name == "csv" and not arguments.keys() & {"converters", "features"}
+    retyped = {"json": ("float", "timestamp"), "csv": ("float", "int", "bool") if guesses_types else ()}
+    return _Table(f"{name} ({split})", table, retyped.get(builder.info.builder_name, ()))
 
 
-def _can_read_directly(builder: Any, dataset: Dataset, paths: list[str]) -> bool:
+def _find_builder(name: str, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The builder, and the arguments with which to load it.
+
+    Without the Hub, `datasets` finds a cached copy only by the arguments that made it. For CSV, llmft added its own.
+    """
+
+    def find(arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        for_builder = {key: value for key, value in arguments.items() if key not in _ONLY_FOR_LOADING}
+        return datasets.load_dataset_builder(name, **for_builder), arguments
+
+    try:
+        found = find(arguments)
+    except ValueError:
+        with suppress(ValueError):
+            return find(_CELLS_AS_TEXT | arguments)
+        raise
+    if found[0].name == "cache" and found[0].info.builder_name == "csv":  # another program's copy, with guessed types
+        with suppress(ValueError):
+            return find(_CELLS_AS_TEXT | arguments)
+    return found
+
+
+def _is_data_of(builder_name: str, path: str) -> bool:
+    return FORMATS.get(suffix_of(path)) == _FORMAT_OF_BUILDER.get(builder_name, builder_name)
+
+
+def _refuse_reading_keys(dataset: DatasetKeys, name: str, key: str) -> None:
+    for own in ("encoding", "delimiter", "sample_by"):
+        if getattr(dataset, own):
+            raise DataError(f"{key}.{own}: `datasets` reads '{name}' itself. Write it as {key}.hf_kwargs.{own}.")
+
+
+def _can_read_directly(builder: Any, dataset: DatasetKeys, paths: list[str]) -> bool:
     """Whether these are local files, in a format and with options that llmft's own readers handle."""
     options = {option: getattr(builder.config, option, default) for option, default in _READING_DEFAULTS.items()}
     options["sep"] = "," if options["sep"] == "\t" else options["sep"]  # which is what a .tsv gets
     is_default = options == _READING_DEFAULTS and dataset.hf_kwargs.keys() <= _CHOOSE_FILES
-    are_local = all(os.path.isfile(path) and not path.endswith((".zip", ".zst", ".lz4")) for path in paths)
+    are_local = all(os.path.isfile(path) and not path.endswith((".zip", ".lz4")) for path in paths)
     return builder.name in _FORMAT_OF_BUILDER and is_default and are_local
 
 
@@ -80,7 +116,7 @@ def _data_file(path: str, builder_name: str) -> DataFile:
     return DataFile(name, str(path), _FORMAT_OF_BUILDER[builder_name])
 
 
-def _files_by_name(name: str, split: str, dataset: Dataset, key: str, downloads: Path) -> Files:
+def _files_by_name(name: str, split: str, dataset: DatasetKeys, key: str, downloads: Path) -> Files:
     """One file; or, as in llm-foundry, the files of a remote folder that are named after the split."""
     is_folder = storage.is_folder(name)
     if dataset.hf_kwargs or (not is_folder and dataset.split not in (None, "train")):
@@ -89,18 +125,21 @@ def _files_by_name(name: str, split: str, dataset: Dataset, key: str, downloads:
         return find_files([name], f"{key}.hf_name", downloads)
     files = [path for path in storage.list_files(name) if suffix_of(path) in FORMATS]
     found = [path for path in files if split.isidentifier() and has_word(path.removeprefix(name), split)]
+    # A workbook or a page with the split's name most likely goes with its other files, as their origin or description.
+    found = [path for path in found if FORMATS[suffix_of(path)] in _FORMAT_OF_BUILDER.values()] or found
     if not found:
         raise _no_split(key, name, split, sorted({Path(path).name.partition(".")[0] for path in files})[:20])
     return find_files(found, f"{key}.hf_name", downloads)
 
 
-def _load_from_disk(name: str, split: str, dataset: Dataset, key: str) -> Source:
+def _load_from_disk(name: str, split: str, dataset: DatasetKeys, key: str) -> Source:
     """A folder that `save_to_disk` wrote."""
     table = datasets.load_from_disk(name, **dataset.hf_kwargs)
     splits = table if isinstance(table, datasets.DatasetDict) else {"train": table}
     if split not in splits:
         raise _no_split(key, name, split, list(splits))
-    return _Table(f"{name} ({split})", splits[split], is_retyped=False)
+    _refuse_reading_keys(dataset, name, key)
+    return _Table(f"{name} ({split})", splits[split])
 
 
 def _no_split(key: str, name: str, split: str, splits: list[str]) -> DataError:
@@ -142,17 +181,17 @@ class _Slices:
     def name(self) -> str:
         return " + ".join(files.name for files in self.splits.values())
 
-    def digest(self) -> str:
-        return f"{[files.digest() for files in self.splits.values()]} {self.instruction}"
+    def digest(self, options: ReadOptions) -> str:
+        return f"{[files.digest(options) for files in self.splits.values()]} {self.instruction}"
 
-    def rows(self, is_header: HeaderTest | None, tally: Tally) -> Iterator[Row]:
-        sizes = {split: sum(1 for _ in files.rows(is_header, Tally())) for split, files in self.splits.items()}
+    def rows(self, options: ReadOptions, tally: Tally) -> Iterator[Row]:
+        sizes = {split: sum(1 for _ in files.rows(options, Tally())) for split, files in self.splits.items()}
         try:
             parts = self.instruction.to_absolute(sizes)
         except ValueError as error:
             raise DataError(f"split: '{self.instruction}' cannot be taken from {self.name}: {error}") from None
         for part in parts:
-            yield from islice(self.splits[part.splitname].rows(is_header, tally), part.from_, part.to)
+            yield from islice(self.splits[part.splitname].rows(options, tally), part.from_, part.to)
 
 
 @dataclass(frozen=True)
@@ -161,19 +200,19 @@ class _Table:
 
     name: str
     table: Any
-    is_retyped: bool
-    """Whether `datasets` guessed the columns' types from JSON, which may change how a value is spelled."""
+    guessed_types: tuple[str, ...] = ()
+    """The types that `datasets` may have guessed for a column of text, which may change how a value is spelled."""
 
-    def digest(self) -> str:
-        digest = hashlib.sha256(json.dumps([self.name, str(self.table.features), self.is_retyped]).encode())
+    def digest(self, options: ReadOptions) -> str:
+        digest = hashlib.sha256(json.dumps([self.name, str(self.table.features), self.guessed_types]).encode())
         for batch in self.table.with_format("arrow").iter(1024):
             for part in batch.combine_chunks().to_batches():
                 digest.update(part.serialize())
         return digest.hexdigest()
 
-    def rows(self, is_header: HeaderTest | None, tally: Tally) -> Iterator[Row]:
+    def rows(self, options: ReadOptions, tally: Tally) -> Iterator[Row]:
         for column, feature in self.table.features.items():
-            if self.is_retyped and getattr(feature, "dtype", "").startswith(("float", "timestamp")):
+            if getattr(feature, "dtype", "").startswith(self.guessed_types):
                 tally.tell(f"`datasets` read the column '{column}' as {feature.dtype}, which may respell its values")
         for number, row in enumerate(self.table.with_format(None), 1):
             yield Row(f"{self.name}, row {number}", from_arrow(row))

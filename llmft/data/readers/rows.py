@@ -1,6 +1,7 @@
 """A row as a file holds it, the ways in which one can fail, and the limits on its size."""
 
 import json
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,23 @@ MAX_MESSAGES = 5_000
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it into several rows."
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
 
+HeaderTest = Callable[[Iterable[str]], bool]
+"""Whether a set of column names is one that llmft can train on."""
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the recipe says about how to read its files."""
+
+    is_header: HeaderTest | None = None
+    """None when a `preprocessing_fn` reads the rows, since that may take any columns."""
+    encoding: str | None = None
+    delimiter: str | None = None
+    sample_by: str | None = None
+    names_columns: bool = False
+    """`columns` names some that the lines of a text file would not have."""
+    splits_documents: bool = False
+
 
 class BadRow(Exception):
     """A malformed row. The message gives the cause and the fix; whoever catches it adds the place."""
@@ -17,6 +35,10 @@ class BadRow(Exception):
 
 class EmptyRow(Exception):
     """A well-formed row with nothing in its prompt or its answer."""
+
+
+class UnreadableCell(str):
+    """Stands for a cell that has no value, such as a formula's error, and says why. Its row is bad if it is used."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,113 @@
+"""A message's content as a list of parts, in the forms of OpenAI, Anthropic, Bedrock, Gemini and LLaMA-Factory."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from llmft.data.cells import as_text, is_filled
+from llmft.data.chat.tools import is_only_key
+from llmft.data.readers.rows import BadRow, excerpt
+from llmft.data.tally import Change, RowNotes
+
+TEXT_ONLY = "only text can be trained on"
+
+# A part says what it is by its `type`, or else by having one of these as a key.
+_TEXT = ("text", "input_text", "output_text")
+_REASONING = ("thinking", "reasoning", "reasoningContent")
+_CALL = ("tool_use", "tool_call", "toolUse", "functionCall", "function_call")
+_RESULT = ("tool_result", "toolResult", "functionResponse", "function_response")
+_MEDIA = ("image", "image_url", "input_image", "video", "video_url", "audio", "audio_url", "input_audio")
+_IGNORED = ("cachePoint", "redacted_thinking")
+
+
+@dataclass
+class Content:
+    texts: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[Any] = field(default_factory=list)
+    """As they were written."""
+    results: list[dict[str, Any]] = field(default_factory=list)
+    """Tool messages. Anthropic, Bedrock and Gemini put them inside a user's message."""
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
+
+
+def read_content(value: Any, role: str, name: str, notes: RowNotes) -> Content:
+    if role == "tool" and isinstance(value, dict | list) and not _are_parts(value):
+        return Content([_as_json(value, name)])
+    if not isinstance(value, list):
+        return Content([as_text(value, name)])
+    content = Content()
+    for part in value:
+        if isinstance(part, dict):
+            _add_part(content, part, name, notes)
+        else:
+            content.texts.append(as_text(part, name))
+    return content
+
+
+def _are_parts(value: Any) -> bool:
+    """Or else it is a tool's own structured result."""
+
+    def is_part(part: Any) -> bool:
+        if not isinstance(part, dict):
+            return False
+        is_text = "text" in part or (part.get("type") == "text" and part.keys() == {"type", "value"})
+        is_media = part.get("type") in _MEDIA and part.keys() <= {"type", "source", "value", *_MEDIA}
+        return is_text or is_media or _kind(part) in _RESULT
+
+    return isinstance(value, list) and bool(value) and all(map(is_part, value))
+
+
+def _kind(part: dict[str, Any]) -> Any:
+    if part.get("type") is not None:
+        return part["type"]
+    known = (kind for kind in (*_TEXT, *_REASONING, *_CALL, *_RESULT) if part.get(kind) is not None)
+    return next(known, "text" if "text" in part and len(part) == 1 else next(iter(part), None))
+
+
+def _add_part(content: Content, part: dict[str, Any], name: str, notes: RowNotes) -> None:
+    kind = _kind(part)
+    # The substance is under the kind's name, or under `value`, or else in the part's own keys.
+    key = next((key for key in (kind, "text", "value") if isinstance(key, str) and key in part), None)
+    body = part[key] if key else part
+    if kind in _TEXT and key:
+        (content.reasoning if part.get("thought") is True else content.texts).append(as_text(body, name))
+        for other in sorted(part.keys() - {"type", key, "thought"}, key=str):
+            if is_filled(part[other]):
+                notes.note(f"the key {excerpt(other)} in a part of a message is not used")
+    elif kind in _REASONING:
+        if isinstance(body, dict) and isinstance(body.get("reasoningText"), dict):
+            body = body["reasoningText"].get("text")
+        content.reasoning.append(as_text(body, f"the reasoning in {name}"))
+    elif kind in _CALL:
+        content.calls += body if isinstance(body, list) else [body]
+    elif kind in _RESULT and isinstance(body, dict):
+        content.results.append(_result(body, f"a tool result in {name}", notes))
+    elif kind in _IGNORED:
+        notes.note(f"a part of type {excerpt(kind)} has no text, and is left out")
+    else:
+        raise BadRow(f"{name} has a part of type {excerpt(kind)}; {TEXT_ONLY}.")
+    if kind not in _TEXT or key == "value":
+        notes.changed(Change.PROVIDER)
+
+
+def _result(block: dict[str, Any], name: str, notes: RowNotes) -> dict[str, Any]:
+    value = block.get("content", block.get("response"))
+    if "toolUseId" in block and isinstance(value, list):  # Bedrock: always parts, of which some hold an object
+        parts = [_as_json(part["json"], name) if is_only_key("json", part) else part for part in value]
+        text = read_content(parts, "user", name, notes).text
+    else:
+        text = read_content(value, "tool", name, notes).text
+    message = {"role": "tool", "content": text}
+    id_ = next((block[key] for key in ("tool_use_id", "toolUseId", "id") if block.get(key)), None)
+    for key, detail in (("name", block.get("name")), ("tool_call_id", id_)):
+        if detail:
+            message[key] = as_text(detail, name)
+    return message
+
+
+def _as_json(value: Any, name: str) -> str:
+    return as_text(json.dumps(value, ensure_ascii=False, default=str), name)

@@ -1,0 +1,103 @@
+"""A chat template's own variables, such as `enable_thinking`, and which value makes training match inference.
+
+A model is asked with the template's generation prompt, so its answers should be trained after those very tokens. A
+thinking template often breaks that. Qwen3.5 prompts with `<think>`, `\\n`, but writes `<think>`, `\\n\\n` before an
+answer that has no reasoning: the text starts alike, and the ids do not.
+"""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import replace
+from datetime import date
+from functools import lru_cache
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+
+from llmft.config.data import check_template_kwargs
+from llmft.data.chat.messages import REASONING_KEYS, Conversation
+from llmft.data.chat.templates import OTHER_TEMPLATE, Template, shared_length
+from llmft.data.readers.rows import BadRow
+from llmft.data.tokenizer import HfTokenizer, template_texts
+
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # transformers' addition to Jinja
+_CONTEXT = 100
+"""The characters on each side of the prompt's end that are enough to settle its tokens."""
+_SHOWN_TOKENS = 8
+
+
+def template_variables(tokenizer: HfTokenizer) -> dict[str, list[Any]]:
+    """Each name that the template reads, with the values worth trying: false, true, and those it is compared with."""
+    return {name: values for text in template_texts(tokenizer) for name, values in _variables(text).items()}
+
+
+@lru_cache(maxsize=8)
+def _variables(source: str) -> dict[str, list[Any]]:
+    try:
+        tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(_GENERATION_TAG.sub("", source))
+    except jinja2.TemplateSyntaxError:  # rendering reports that
+        return {}
+    found: dict[str, list[Any]] = {node.name: [False, True] for node in tree.find_all(nodes.Name) if node.ctx == "load"}
+    for test in tree.find_all(nodes.Compare):
+        if isinstance(test.expr, nodes.Name):
+            values = found[test.expr.name]
+            values += [node.value for node in test.find_all(nodes.Const) if node.value not in values]
+    return found
+
+
+def misplaced_variables(tokenizer: HfTokenizer, tokenizer_kwargs: dict[str, Any]) -> list[str]:
+    """Those of `tokenizer.kwargs` that are meant for the template, which they never reach."""
+    meant = {"enable_thinking", "reasoning_effort", "chat_template_kwargs", *template_variables(tokenizer)}
+    return [name for name in tokenizer_kwargs if name in meant and name not in tokenizer.special_tokens_map]
+
+
+def has_reasoning(message: dict[str, Any]) -> bool:
+    return "</think>" in message["content"] or any(key in message for key in REASONING_KEYS)
+
+
+def prompt_notice(tokenizer: HfTokenizer, day: date | None, conversation: Conversation) -> str | None:
+    """If the last answer is not trained after the generation prompt's ids, says so, and what mends it."""
+    untrained = _untrained_tokens(tokenizer, day, conversation)
+    if not untrained:
+        return None
+    shown = ", ".join(repr(tokenizer.decode([id_])) for id_ in untrained[:_SHOWN_TOKENS])
+    more = " and more" if len(untrained) > _SHOWN_TOKENS else ""
+    return (
+        f"at inference the chat template opens an answer with the tokens {shown}{more}, which it does not write before "
+        f"these answers. {_remedy(tokenizer, day, conversation)}"
+    )
+
+
+def _untrained_tokens(tokenizer: HfTokenizer, day: date | None, conversation: Conversation) -> list[int]:
+    """The generation prompt's ids from where the whole conversation's ids stop following them."""
+    template = Template(tokenizer, day, conversation.template_kwargs)
+    prompt = template.render(conversation.messages[:-1], conversation.tools, prompt=True)
+    whole = template.render(conversation.messages, conversation.tools)
+    parting = shared_length(prompt, whole)
+    around = [prompt[max(parting - _CONTEXT, 0) : parting + _CONTEXT]]
+    around.append(whole[max(parting - _CONTEXT, 0) : parting + 2 * _CONTEXT])
+    asked, trained = tokenizer(around, add_special_tokens=False, verbose=False)["input_ids"]
+    return list(asked[shared_length(asked, trained) :])
+
+
+def _remedy(tokenizer: HfTokenizer, day: date | None, conversation: Conversation) -> str:
+    def mends(**changes: Any) -> bool:
+        with suppress(BadRow, ValueError):
+            changed = replace(conversation, **changes)
+            check_template_kwargs(changed.template_kwargs)
+            return not _untrained_tokens(tokenizer, day, changed)
+        return False
+
+    variables = template_variables(tokenizer)
+    likeliest_first = sorted(variables, key=lambda name: (name != "enable_thinking", "think" not in name))
+    for name in likeliest_first:
+        for value in variables[name] if name not in tokenizer.special_tokens_map else ():
+            if mends(template_kwargs={**conversation.template_kwargs, name: value}):
+                return f"To make them agree, set `chat_template_kwargs: {{{name}: {json.dumps(value)}}}`"
+    *earlier, answer = conversation.messages
+    for key in () if has_reasoning(answer) else REASONING_KEYS:
+        if mends(messages=[*earlier, {**answer, key: "Let me see."}]):
+            return f"No switch of the template mends that: give each answer its `{key}`, or {OTHER_TEMPLATE}"
+    return f"No switch of the template mends that: change how the answers start, or {OTHER_TEMPLATE}"

@@ -1,0 +1,68 @@
+"""Finds where a prompt ends and its answers start, in rows that repeat a part of one in the other."""
+
+import re
+
+from llmft.data.chat.messages import Message
+from llmft.data.chat.templates import shared_length
+from llmft.data.readers.rows import BadRow
+from llmft.data.tally import Change, RowNotes
+
+_ANSWER_HEADER = re.compile(
+    r"(?:\n(?:### ?)?(?:Assistant|assistant)|\n### ?Response|\sASSISTANT):\n?"
+    r"|<\|im_start\|>assistant\n|<\|assistant\|>\n?|assistant<\|end_header_id\|>\n\n|<start_of_turn>model\n|\[/INST\]"
+)
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|User|Assistant):")
+
+
+def join_answers(prompt: list[Message], sides: list[list[Message]], names: str, notes: RowNotes) -> list[list[Message]]:
+    """Joins the prompt to each answer, giving one whole conversation for each.
+
+    Without a prompt, each side is a whole conversation, and the prompt is the messages that they all start with.
+    Assistant messages inside the prompt get `weight: 0`, so that only the answer is learned.
+    """
+    if prompt:
+        prompt = _before_the_answer(prompt, sides, notes)
+    else:
+        shared = min(shared_length(sides[0], sides[-1]), min(map(len, sides)) - 1)
+        prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
+    if not prompt or any(side[0]["role"] != "assistant" for side in sides):
+        raise BadRow(f"{names} must follow one prompt, and go on from it with an assistant message.")
+    return [unlearned(prompt) + side for side in sides]
+
+
+def unlearned(messages: list[Message]) -> list[Message]:
+    return [{**message, "weight": 0} if message["role"] == "assistant" else message for message in messages]
+
+
+def _before_the_answer(prompt: list[Message], sides: list[list[Message]], notes: RowNotes) -> list[Message]:
+    def essence(messages: list[Message]) -> list[tuple[object, ...]]:
+        return [(message["role"], message["content"].strip(), message.get("tool_calls")) for message in messages]
+
+    for side in sides:
+        if essence(prompt[-len(side) :]) == essence(side):
+            notes.note("the prompt's messages end with the answer, which is left out of the prompt")
+            notes.changed(Change.ANSWER_IN_PROMPT)
+            return prompt[: -len(side)]
+    if prompt[-1]["role"] == "assistant":
+        notes.note("the prompt ends with an assistant message, so the answer is a second one in a row")
+    return prompt
+
+
+def shared_prompt(texts: list[str]) -> str:
+    """Of transcripts such as `Human: ... Assistant: ...`, the shared start up to the last header of an answer.
+
+    The common prefix would be too long: `Assistant: Pear.` and `Assistant: Plum.` share the P.
+    """
+    ends = [header.end() for header in _ANSWER_HEADER.finditer(texts[0], 0, shared_length(texts[0], texts[-1]))]
+    return texts[0][: max(ends, default=0)]
+
+
+def transcript_messages(text: str) -> list[Message] | None:
+    """The turns of `Human: ... Assistant: ...`, or None for any other text."""
+    before, *parts = _SPEAKER.split(text)
+    if before or not parts:
+        return None
+    return [
+        {"role": "assistant" if speaker == "Assistant" else "user", "content": content.strip()}
+        for speaker, content in zip(parts[::2], parts[1::2], strict=True)
+    ]

@@ -1,0 +1,134 @@
+"""The order in which a mixture draws its examples.
+
+Draws are numbered from the run's start, and each one's source follows from its number by arithmetic. So there is no
+state to save, and any epoch's order can be had without those before it.
+
+Two sources take turns as evenly as their weights allow: of the first n draws, one with the share p gets n * p, rounded.
+With weights 3 and 1 that gives `a a b a  a a b a`. More sources are split into two groups, which take turns in that
+way, and so on within each group. Each split is off by at most half a draw. The groups form a Huffman tree, in which
+the weights above a source grow at least as fast as the Fibonacci numbers, so its errors add up to less than 1.7.
+"""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property, lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+_LARGEST_DENOMINATOR = 2**30
+"""Keeps the products of `_rounded` within 64 bits."""
+
+
+@dataclass(frozen=True)
+class Component:
+    """One source of a mixture."""
+
+    label: str
+    size: int
+    """Its training examples."""
+    weight: Fraction
+    seed: int | None
+    """None keeps the file's order."""
+
+
+@dataclass(frozen=True)
+class _Split:
+    first: "_Split | int"
+    """A group, or the index of a source."""
+    second: "_Split | int"
+    share_of_first: Fraction
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """An example's index counts through the sources in turn, as in their `ExampleSet`."""
+
+    components: tuple[Component, ...]
+
+    @cached_property
+    def shares(self) -> list[Fraction]:
+        """Each source's share of the examples drawn."""
+        total = sum(component.weight for component in self.components)
+        return [component.weight / total for component in self.components]
+
+    @cached_property
+    def starts(self) -> NDArray[np.int64]:
+        """The index of each source's first example, and last the number of all examples."""
+        return np.cumsum([0, *(component.size for component in self.components)])
+
+    @property
+    def fingerprint(self) -> str:
+        """All that decides the order. Labels do not, and weights of 3 and 1 are those of 0.75 and 0.25."""
+        parts = zip(self.components, self.shares, strict=True)
+        return ";".join(f"{component.size} {share} {component.seed}" for component, share in parts)
+
+    def draws(self, first: int, count: int) -> NDArray[np.int64]:
+        """The examples of `count` draws, from the one with the number `first` on."""
+        return _draws(self, first, count)
+
+    def count_by_label(self, indices: NDArray[np.int64]) -> dict[str, int]:
+        sources = np.searchsorted(self.starts, indices, side="right") - 1
+        counts = np.bincount(sources, minlength=len(self.components))
+        return {component.label: int(count) for component, count in zip(self.components, counts, strict=True)}
+
+    def expected_by_source(self, values: NDArray[np.int64]) -> NDArray[np.float64]:
+        """Given a value for each example, such as its length, each source's part in the mean over the draws."""
+        means = np.add.reduceat(values, self.starts[:-1]) / np.diff(self.starts)
+        return np.array(self.shares, np.float64) * means
+
+
+def shuffled(count: int, *seeds: int) -> NDArray[np.int64]:
+    # NumPy keeps a bit generator's raw output stable across versions, which it does not promise for `permutation`.
+    return np.argsort(np.random.PCG64(seeds).random_raw(count), kind="stable")
+
+
+@lru_cache(maxsize=2)
+def _draws(mixture: Mixture, first: int, count: int) -> NDArray[np.int64]:
+    order = np.empty(count, np.int64)
+    for source, earlier, places in _deal(_huffman_tree(mixture.shares), first, np.arange(count)):
+        examples = _next_examples(mixture.components[source], source, earlier, len(places))
+        order[places] = mixture.starts[source] + examples
+    return order
+
+
+def _huffman_tree(shares: list[Fraction]) -> _Split | int:
+    # The lowest index in a group breaks ties, so that the tree is the same everywhere.
+    groups: list[tuple[Fraction, int, _Split | int]] = [(share, index, index) for index, share in enumerate(shares)]
+    heapq.heapify(groups)
+    while len(groups) > 1:
+        (light, light_index, lighter), (heavy, heavy_index, heavier) = heapq.heappop(groups), heapq.heappop(groups)
+        split = _Split(heavier, lighter, (heavy / (light + heavy)).limit_denominator(_LARGEST_DENOMINATOR))
+        heapq.heappush(groups, (light + heavy, min(light_index, heavy_index), split))
+    return groups[0][2]
+
+
+def _deal(group: _Split | int, earlier: int, places: NDArray[np.int64]) -> Iterator[tuple[int, int, NDArray[np.int64]]]:
+    """Shares out these places of the order within a group that has had `earlier` draws.
+
+    Yields each source's index, the draws that it has had, and its places.
+    """
+    if isinstance(group, int):
+        yield group, earlier, places
+        return
+    drawn_by_first = _rounded(earlier + np.arange(len(places) + 1), group.share_of_first)
+    is_first = np.diff(drawn_by_first) > 0
+    yield from _deal(group.first, int(drawn_by_first[0]), places[is_first])
+    yield from _deal(group.second, earlier - int(drawn_by_first[0]), places[~is_first])
+
+
+def _rounded(counts: NDArray[np.int64], share: Fraction) -> NDArray[np.int64]:
+    """`counts * share` to the nearest integer, exactly."""
+    whole, rest = np.divmod(counts, share.denominator)
+    return whole * share.numerator + (2 * rest * share.numerator + share.denominator) // (2 * share.denominator)
+
+
+def _next_examples(component: Component, source: int, earlier: int, count: int) -> NDArray[np.int64]:
+    """A source goes through all of its examples, in a new order each time, before it repeats any."""
+    size, seed = component.size, component.seed
+    if seed is None or size == 1 or not count:
+        return (earlier + np.arange(count)) % size
+    cycles = range(earlier // size, (earlier + count - 1) // size + 1)
+    return np.concatenate([shuffled(size, seed, cycle, source) for cycle in cycles])[earlier % size :][:count]

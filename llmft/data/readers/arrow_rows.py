@@ -1,0 +1,97 @@
+"""Rows from Parquet and Arrow files."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from llmft.data.readers.files import DataFile
+from llmft.data.readers.rows import BadRow, Row, parse_json
+from llmft.data.tally import Change, Tally
+from llmft.errors import DataError
+
+_BATCH_ROWS = 256
+
+
+def read_parquet(file: DataFile, tally: Tally) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with file.open() as source:
+            parquet = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+            yield from _rows(file, parquet.iter_batches(_BATCH_ROWS, use_threads=False), tally)
+    except (pyarrow.ArrowException, UnicodeDecodeError, KeyError) as error:
+        raise DataError(f"{file.name} is not a readable Parquet file: {error} Copy or write it again.") from None
+
+
+def read_arrow(file: DataFile, tally: Tally) -> Iterator[Row]:
+    """`datasets` writes Arrow's stream format, and pandas its file format, which is also called Feather."""
+    import pyarrow
+
+    is_stream = not file.head().startswith(b"ARROW1")
+    try:
+        with file.open() as source:
+            if is_stream:
+                batches = pyarrow.ipc.open_stream(source)
+            else:
+                reader = pyarrow.ipc.open_file(source)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            parts = (batch.slice(at, _BATCH_ROWS) for batch in batches for at in range(0, len(batch), _BATCH_ROWS))
+            yield from _rows(file, parts, tally)
+    except (pyarrow.ArrowException, UnicodeDecodeError, KeyError) as error:
+        raise DataError(f"{file.name} is not a readable Arrow file: {error}. Copy or write it again.") from None
+
+
+def from_arrow(row: dict[str, Any]) -> dict[str, Any]:
+    """Cleans a row that Arrow read. A NaN becomes None, because pandas writes NaN for a missing cell."""
+    return {
+        name: None if isinstance(value, float) and math.isnan(value) else _without_nulls(value)
+        for name, value in row.items()
+    }
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object the keys of all the others, set to null. Those were never in the data."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _rows(file: DataFile, batches: Iterable[Any], tally: Tally) -> Iterator[Row]:
+    number = 0
+    for batch in batches:
+        with_json = {field.name: field.type for field in batch.schema if "arrow.json" in str(field.type)}
+        for row in map(from_arrow, batch.to_pylist(maps_as_pydicts="strict")):
+            number += 1
+            place = f"{file.name}, row {number}"
+            try:
+                decoded = row | {name: _decoded_cell(row[name], type_) for name, type_ in with_json.items()}
+            except (json.JSONDecodeError, BadRow) as error:
+                yield Row(place, BadRow(f"a value of Arrow's JSON type cannot be read: {error}. Mend it."))
+                continue
+            if with_json and decoded != row:
+                tally.changed(Change.ARROW_JSON, place)
+            yield Row(place, decoded)
+
+
+def _decoded_cell(value: Any, type_: Any) -> Any:
+    """A cell that is one JSON object or list stays text: it may be the answer, and a `messages` cell takes text too."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        return value
+    return _decoded(value, type_)
+
+
+def _decoded(value: Any, type_: Any) -> Any:
+    """Parses the values of Arrow's JSON type, in which `datasets` stores its `Json()` feature as text."""
+    import pyarrow
+
+    if isinstance(value, str) and isinstance(type_, pyarrow.JsonType):
+        return parse_json(value)
+    if isinstance(value, dict) and isinstance(type_, pyarrow.StructType):
+        return {key: _decoded(item, type_.field(key).type) for key, item in value.items()}
+    if isinstance(value, dict) and isinstance(type_, pyarrow.MapType):
+        return {key: _decoded(item, type_.item_type) for key, item in value.items()}
+    if isinstance(value, list) and hasattr(type_, "value_type"):
+        return [_decoded(item, type_.value_type) for item in value]
+    return value

@@ -1,0 +1,103 @@
+"""`preprocessing_fn`: the user's function, applied to each row of any source."""
+
+import hashlib
+import importlib
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from llmft.data.readers.rows import BadRow, ReadOptions, Row, check_depth, kind_of
+from llmft.data.readers.sources import Source
+from llmft.data.tally import Change, Tally
+from llmft.errors import RecipeError, did_you_mean
+
+
+@dataclass(frozen=True)
+class Preprocessed:
+    source: Source
+    function: Callable[[dict[str, Any]], Any]
+    seed: int
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    def digest(self, options: ReadOptions) -> str:
+        # A function may depend on any module or file, so only its results show whether it has changed.
+        digest = hashlib.sha256(self.source.digest(options).encode())
+        for row in self.rows(options, Tally()):
+            digest.update(ascii((row.place, row.content)).encode())
+        return digest.hexdigest()
+
+    def rows(self, options: ReadOptions, tally: Tally) -> Iterator[Row]:
+        # A function that draws a prompt at random must draw the same on every node and at every start.
+        states = random.getstate(), np.random.get_state()
+        random.seed(self.seed)
+        np.random.seed(self.seed % 2**32)
+        try:
+            # `columns` names the function's results, and so says nothing about the files.
+            for row in self.source.rows(replace(options, is_header=None, names_columns=False), tally):
+                yield from [row] if isinstance(row.content, BadRow) else self._apply(row.content, row.place, tally)
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+
+    def _apply(self, row: dict[str, Any], place: str, tally: Tally) -> list[Row]:
+        columns = ", ".join(map(str, row))[:200]
+        try:
+            result = self.function(row)
+        except Exception as error:
+            reason = f"preprocessing_fn raised {type(error).__name__}: {error}. The columns are: {columns}."
+            return [Row(place, BadRow(reason))]
+        results = result if isinstance(result, list) else [result]
+        parts = [_checked(part) for part in results if part is not None]
+        if not parts:
+            tally.counts.filtered += 1
+            tally.note("dropped, because preprocessing_fn returned None or an empty list", place)
+        elif isinstance(result, list):
+            tally.changed(Change.LIST_OF_ROWS, place)
+            return [Row(f"{place} (part {number})", part) for number, part in enumerate(parts, 1)]
+        return [Row(place, part) for part in parts]
+
+
+def _checked(result: Any) -> dict[str, Any] | BadRow:
+    if not isinstance(result, Mapping):
+        return BadRow(
+            f"preprocessing_fn returned {kind_of(result)} for a row. It must return a dict of columns, a list of such "
+            "dicts, or None."
+        )
+    try:
+        check_depth(dict(result))
+    except BadRow as fault:
+        return fault
+    return dict(result)
+
+
+def import_function(name: str, key: str) -> Callable[[dict[str, Any]], Any]:
+    module_name, _, function_name = name.partition(":")
+    if not module_name or not function_name:
+        raise RecipeError(
+            f"{key}: '{name}' is not module:function. No functions are registered by a data set's name; to rename "
+            "columns, use `columns`."
+        )
+    sys.path.insert(0, os.getcwd())  # an installed command does not search the working directory
+    importlib.invalidate_caches()
+    try:
+        module = importlib.import_module(module_name.removesuffix(".py").removeprefix("./").replace("/", "."))
+    except Exception as error:
+        raise RecipeError(
+            f"{key}: '{module_name}' cannot be imported: {type(error).__name__}: {error}. It must be installed, or "
+            f"lie in {os.getcwd()}."
+        ) from None
+    finally:
+        sys.path.remove(os.getcwd())
+    function = getattr(module, function_name, None)
+    if not callable(function):
+        suggestion = did_you_mean(function_name, dir(module))
+        raise RecipeError(f"{key}: '{module_name}' has no function '{function_name}'.{suggestion}")
+    return function

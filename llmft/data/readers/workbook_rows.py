@@ -1,0 +1,126 @@
+"""Rows from an Excel workbook. Each cell is the text that the user sees: 7 in the format `000` is `007`."""
+
+import datetime
+import io
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from llmft.data.readers.files import DataFile
+from llmft.data.readers.rows import BadRow, HeaderTest, Row, UnreadableCell
+from llmft.data.readers.table_rows import HEADER_SEARCH, Record, rows_under, score_headers
+from llmft.data.tally import Tally
+from llmft.errors import DataError
+
+# openpyxl's names for the two formats that Excel shows by the settings of the user's computer.
+_REGIONAL_DATES = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd h:mm"}
+_DOT_IN_DATE = re.compile(r'("[^"]*"|\\.|\[[^\]]*\])|\.(?!0)')
+
+
+def read_workbook(file: DataFile, is_header: HeaderTest | None, tally: Tally) -> Iterator[Row]:
+    """Reads the first visible sheet that has usable columns, or else the first that has any cells."""
+    values, formulas = _load(file, data_only=True), _load(file, data_only=False)
+    sheets = [_Sheet(file, sheet, formulas[sheet.title], tally) for sheet in values.worksheets]
+    headers = {sheet: header for sheet in sheets if (header := sheet.header(is_header))}
+    visible = [sheet for sheet in headers if sheet.values.sheet_state == "visible"]
+    if not visible:
+        return
+    chosen = next((sheet for sheet in visible if is_header and is_header(headers[sheet].cells)), visible[0])
+    if others := [repr(sheet.values.title) for sheet in headers if sheet is not chosen]:
+        tally.tell(f"{file.name}: only the sheet '{chosen.values.title}' is read, and not {', '.join(others)}")
+    for row in rows_under(headers[chosen], chosen.records(), chosen.where, tally):
+        cells = row.content.values() if isinstance(row.content, dict) else ()
+        unreadable = next((cell for cell in cells if isinstance(cell, UnreadableCell)), None)
+        # Only a column that is used makes its row bad, but there is no telling which a preprocessing_fn uses.
+        yield Row(row.place, BadRow(unreadable)) if unreadable and not is_header else row
+
+
+def _load(file: DataFile, data_only: bool) -> Any:
+    """The whole workbook, because openpyxl's streaming mode does not know which cells are merged."""
+    import openpyxl
+
+    with file.open() as source:
+        content = io.BytesIO(source.read())
+    try:
+        with warnings.catch_warnings(action="ignore"):  # they are about styles and drawings that it would not save
+            return openpyxl.load_workbook(content, data_only=data_only, keep_links=False)
+    except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise
+        raise DataError(
+            f"{file.name} is not a readable Excel workbook ({error}). Save it again as .xlsx, or save the sheet as CSV."
+        ) from None
+
+
+class _Sheet:
+    def __init__(self, file: DataFile, values: Any, formulas: Any, tally: Tally) -> None:
+        self.values, self._formulas, self._tally = values, formulas, tally
+        has_others = len(values.parent.worksheets) > 1
+        self.where = f"{file.name}, sheet '{values.title}', row" if has_others else f"{file.name}, row"
+
+    def header(self, is_header: HeaderTest | None) -> Record | None:
+        sample = list(islice(self.records(Tally()), HEADER_SEARCH))
+        if not sample:
+            return None
+        _, header = max(score_headers(sample, is_header), key=lambda scored: scored[0])
+        return replace(header, cells=[name or f"column {number}" for number, name in enumerate(header.cells, 1)])
+
+    def records(self, tally: Tally | None = None) -> Iterator[Record]:
+        """The rows that are not blank, without the columns that are."""
+        for number, cells in sorted(self._filled_cells.items()):
+            place = f"{self.where} {number}"
+            texts = [self._shown(cells.get(column), place, tally or self._tally) for column in self._columns]
+            if any(text.strip() for text in texts):
+                if number in self.values.row_dimensions and self.values.row_dimensions[number].hidden:
+                    (tally or self._tally).note("a hidden or filtered row is read too", place)
+                yield Record(number, texts)
+
+    @cached_property
+    def _filled_cells(self) -> dict[int, dict[int, Any]]:
+        """By row and column. A cell that is merged with those below it stands in each of their rows."""
+        filled: dict[int, dict[int, Any]] = defaultdict(dict)
+        for row in self._formulas.iter_rows():
+            for cell in row:
+                if cell.value is not None:
+                    filled[cell.row][cell.column] = self.values.cell(cell.row, cell.column)
+        for merged in self.values.merged_cells.ranges:
+            if (cell := filled.get(merged.min_row, {}).get(merged.min_col)) is not None:
+                for number in filled.keys() & range(merged.min_row, merged.max_row + 1):
+                    filled[number][merged.min_col] = cell
+        return filled
+
+    @cached_property
+    def _columns(self) -> list[int]:
+        return sorted({column for cells in self._filled_cells.values() for column in cells})
+
+    def _shown(self, cell: Any, place: str, tally: Tally) -> str:
+        from openpyxl.utils.datetime import to_excel
+        from openpyxl.utils.escape import unescape
+        from xlfmt import format_value
+
+        if cell is None or (cell.value is None and cell.data_type == "str"):  # or a formula whose result is ""
+            return ""
+        value, format_ = cell.value, cell.number_format
+        if value is None:
+            return UnreadableCell(
+                f"the formula in {cell.coordinate} has no saved result. Open the workbook in Excel, and save it."
+            )
+        if cell.data_type == "e":
+            return UnreadableCell(f"the cell {cell.coordinate} shows the error {value}. Mend its formula.")
+        if isinstance(value, str):
+            return re.sub("\r\n?", "\n", unescape(value))
+        if isinstance(value, bool):
+            return str(value).upper()
+        if format_ in ("General", "@") and isinstance(value, int | float):
+            # Excel's 15 digits, as in its formula bar: how many of them the cell shows depends on the column's width.
+            return str(value) if isinstance(value, int) else f"{value:.15G}"
+        if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+            if format_ in _REGIONAL_DATES or format_ == "General":
+                tally.note("a date that Excel shows by the computer's region is read as year-month-day", place)
+                format_ = _REGIONAL_DATES.get(format_, "yyyy-mm-dd")
+            # xlfmt would take the dots of `dd.mm.yyyy` for decimal points.
+            format_, value = _DOT_IN_DATE.sub(lambda found: found[1] or r"\.", format_), to_excel(value)
+        return str(format_value(value, format_)).strip()  # formats pad with spaces to line numbers up
