@@ -6,6 +6,7 @@ from llmft.config.parallel import Fsdp
 from llmft.config.recipe import Recipe
 from llmft.data.order import StepOrder
 from llmft.data.preparing import Data
+from llmft.data.shares import describe_shares
 from llmft.engine import Engine
 from llmft.placement import Placement
 
@@ -58,6 +59,7 @@ def print_summary(
         "Trainable": f"{trainable:,} of {total:,} parameters ({trainable / total:.2%})",
         "Layout": ", ".join([describe_layout(placement, fsdp), *(text for text, is_on in options.items() if is_on)]),
         "Train data": data.train.summary(),
+        **{f"  {label}": share for label, share in describe_shares(data.train, order, steps).items()},
         **{"Eval data" if label == "eval" else f"Eval {label}": held.summary() for label, held in data.evals.items()},
         "Steps": f"{steps:,} of {order.step_size} examples ({order.steps_per_epoch:,} an epoch), in "
         f"{'packed' if engine.rules.packed else 'padded'} microbatches of up to {placement.microbatch_tokens:,} tokens",
@@ -71,6 +73,8 @@ def print_summary(
         console.notice("fsdp_config: there is one replica; set data_parallel_replicate_degree for more on one node")
     if lora and lora.lora_dropout and not objective.uses_dropout:
         console.notice(f"lora_dropout has no effect: {objective.name.upper()} trains without dropout")
+    if data.train.mixture and len(data.evals) > 1 and (recipe.save_best or recipe.callbacks.early_stopper):
+        console.notice(f"the best checkpoint and early stopping go by the first eval set, {next(iter(data.evals))}")
     if not data.evals and recipe.eval_first:
         console.notice("eval_first has no effect without eval_loader or train_loader.dataset.eval_fraction")
     if order.steps_in(recipe.scheduler.t_warmup, steps) >= steps:

@@ -95,11 +95,15 @@ def _public_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def _with_stand_ins(keys: dict[str, Any]) -> dict[str, Any]:
+def _with_stand_ins(keys: Any) -> Any:
     """Without withheld values, apart from the two that no recipe can do without."""
     required = ("pretrained_model_name_or_path", "path", "hf_name")
+    if isinstance(keys, list):
+        return list(map(_with_stand_ins, keys))
+    if not isinstance(keys, dict):
+        return keys
     return {
-        key: _with_stand_ins(value) if isinstance(value, dict) else value
+        key: _with_stand_ins(value)
         for key, value in keys.items()
         if key in required or not isinstance(value, Unresolved)
     }
@@ -123,7 +127,7 @@ def _facts(checkpoint: Checkpoint, settings: dict[str, Any]) -> list[tuple[str, 
     )
     facts += [
         ("Started from", started_from and f"earlier training, {_name(started_from)}"),
-        ("Data", _data(settings) or None),
+        *_data_facts(settings),
         ("Optimizer", identity.optimizer + ("" if lr is None else f", learning rate {float(lr):g}")),
         ("Schedule", settings.get("scheduler.name")),
         ("Batch size", settings.get("global_train_batch_size")),
@@ -140,18 +144,46 @@ def _facts(checkpoint: Checkpoint, settings: dict[str, Any]) -> list[tuple[str, 
     return [(name, value) for name, value in facts if value is not None]
 
 
-def _data(settings: dict[str, Any]) -> str:
+def _data_facts(settings: dict[str, Any]) -> list[tuple[str, str | None]]:
+    """One row of the table, or one for each source of a mixture."""
+
+    def under(prefix: str) -> dict[str, Any]:
+        return {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix) and value}
+
+    beside = under(_DATASET)
+    numbers = sorted({int(found[1]) for key in beside if (found := re.match(r"mix\.(\d+)\.", key))})
+    if not numbers:
+        return [("Data", _data(beside) or None)]
+    sources = [under(f"{_DATASET}mix.{number}.") for number in numbers]
+    weights = [source.get("weight") for source in sources]
+    facts: list[tuple[str, str | None]] = []
+    for number, source in zip(numbers, sources, strict=True):
+        details = [_data(source if "path" in source else beside | source) or "not named here"]
+        if all(weights):
+            details.append(
+                f"{float(source['weight']) / sum(map(float, filter(None, weights))):.1%} of the examples drawn"
+            )
+        if limit := source.get("max_examples"):
+            details.append(f"its first {int(limit):,} examples")
+        facts.append((f"Data: {markdown.plain(str(source.get('label', f'source {number + 1}')))}", "; ".join(details)))
+    return facts
+
+
+def _data(dataset: dict[str, Any]) -> str:
+    """From a data set's values by dotted key."""
+
     def files_under(*keys: str) -> list[str]:
-        pattern = rf"{re.escape(_DATASET)}({'|'.join(map(re.escape, keys))})(\.\d+)?"
-        values = [value for key, value in settings.items() if value and re.fullmatch(pattern, key)]
+        pattern = rf"({'|'.join(map(re.escape, keys))})(\.\d+)?"
+        values = [value for key, value in dataset.items() if re.fullmatch(pattern, key)]
         files = (file for value in values for file in (value if isinstance(value, list) else [value]))
         return list(dict.fromkeys(_name(str(file)) for file in files if "${oc.env" not in str(file)))
 
-    split = settings.get(f"{_DATASET}split") or "train"
-    names = files_under("path", "hf_kwargs.data_files", f"hf_kwargs.data_files.{split}")
-    if name := settings.get(f"{_DATASET}hf_name"):
+    names = files_under("hf_kwargs.data_files", f"hf_kwargs.data_files.{dataset.get('split', 'train')}")
+    if name := dataset.get("hf_name"):
         is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not os.path.exists(name)
         names = [f"`{name}`", *names] if is_hub_id else names or [_name(name)]
+    else:
+        names = files_under("path") or names
     more = f" and {len(names) - 8} more" if len(names) > 8 else ""
     return ", ".join(names[:8]) + more
 
@@ -212,9 +244,16 @@ def _prompt_lines(prompt_format: dict[str, Any]) -> list[str]:
     messages = [{"role": "user", "content": "Your question"}]
     if prompt_format.get("system") or prompt_format.get("system_expression"):
         messages.insert(0, {"role": "system", "content": prompt_format.get("system") or WITHHELD_SYSTEM})
+    lines = [f"messages = {printable(json.dumps(messages, ensure_ascii=False))}"]
+    kwargs = prompt_format.get("chat_template_kwargs", {})
+    arguments = ""
+    if kwargs or "chat_template_kwargs_expression" in prompt_format:
+        withheld = "  # add training's private ones" if "chat_template_kwargs_expression" in prompt_format else ""
+        lines.append(f"template_kwargs = {kwargs!r}{withheld}")
+        arguments = ", **template_kwargs"
     return [
-        f"messages = {printable(json.dumps(messages, ensure_ascii=False))}",
-        'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
+        *lines,
+        f'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt"{arguments})',
     ]
 
 

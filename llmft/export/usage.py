@@ -7,10 +7,24 @@ from typing import Any
 
 from llmft import console
 from llmft.checkpoint.opening import Checkpoint
+from llmft.config.data import written_sections
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 
 NAME = "llmft.json"
-FORMAT_KEYS = {"columns", "chat", "system", "max_seq_len", "overlong", "target_responses", "target_prompts"}
+_FORMAT_KEYS = ("columns", "chat", "sample_by", "max_seq_len", "overlong", "target_responses", "target_prompts")
+
+
+def format_keys(recipe_keys: dict[str, Any]) -> dict[str, Any]:
+    """The keys of the training data that say how to read a like file. A mixture has those that its sources share."""
+    dataset, *mix = written_sections(recipe_keys)
+    first, *others = [dataset | source for source in mix] or [dataset]
+    shared = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
+    return {key: value for key, value in (dataset | shared).items() if key in _FORMAT_KEYS}
+
+
+def prompt_keys(prompt_format: dict[str, Any]) -> dict[str, Any]:
+    """The keys of a data set that give its rows training's prompt."""
+    return {key: value for key in ("system", "chat_template_kwargs") if (value := prompt_format.get(key))}
 
 
 def public_prompt_format(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -25,14 +39,10 @@ def public_prompt_format(checkpoint: Checkpoint) -> dict[str, Any]:
 def write_usage(checkpoint: Checkpoint, folder: Path) -> None:
     """It may be pushed with the weights, so it names no local path. Its text is literal, and is not interpolated."""
     identity, base, written = checkpoint.identity, checkpoint.identity.base, resolve_the_rest(checkpoint.recipe)
-    loader = written.get("train_loader")
-    dataset = loader.get("dataset") if isinstance(loader, dict) else None
-    dataset = _public(dataset if isinstance(dataset, dict) else {}, FORMAT_KEYS - {"system"}, "dataset.")
     prompt_format = public_prompt_format(checkpoint)
-    if system := prompt_format.get("system"):
-        dataset["system"] = system
+    dataset = _public(format_keys(written), "dataset.") | prompt_keys(prompt_format)
     keys = {"objective": {"name": identity.objective}, "train_loader": {"dataset": dataset}}
-    keys |= _public(written, {"max_seq_len"}, "")
+    keys |= _public({"max_seq_len": written.get("max_seq_len")}, "")
     model: dict[str, Any] = {"config_overrides": base.config_overrides} if base.config_overrides else {}
     if not os.path.isabs(base.name) and base.pretrained:
         model |= {"pretrained_model_name_or_path": base.name, "revision": base.revision}
@@ -62,10 +72,10 @@ def parse_usage(data: bytes) -> dict[str, Any]:
     return usage if isinstance(usage, dict) and {"prompt_format", "recipe"} <= usage.keys() else {}
 
 
-def _public(section: dict[str, Any], wanted: set[str], prefix: str) -> dict[str, Any]:
+def _public(section: dict[str, Any], prefix: str) -> dict[str, Any]:
     kept = {}
     for key, value in section.items():
-        if key not in wanted or value is None:
+        if value is None:
             continue
         if any(isinstance(leaf, Unresolved) for _, leaf in leaves(value)):
             console.notice(

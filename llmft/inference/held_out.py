@@ -1,9 +1,12 @@
 """Draws `eval_fraction` again for `llmft eval`, and proves that the run did not train on those rows."""
 
+import re
 from datetime import date
 
 from llmft import console
+from llmft.builder.changes import explain_misreading
 from llmft.checkpoint.opening import Checkpoint
+from llmft.config.data import WHERE_KEYS
 from llmft.config.loading import recipe_from_keys
 from llmft.config.recipe import Recipe
 from llmft.data.preparing import Data, prepare_data
@@ -20,9 +23,15 @@ def held_out_sets(recipe: Recipe, source: ModelSource) -> dict[str, ExampleSet]:
         console.warn(f"an export does not record which rows were trained on. Name the run instead, {_FIX}")
     elif data.train.fingerprint != checkpoint.identity.data_fingerprint:
         # Overrides such as max_seq_len change the tokens, and yet hold out the same rows.
-        trained_on = _prepare(_as_in_training(checkpoint, recipe), source).train
-        is_restored = trained_on.fingerprint == checkpoint.identity.data_fingerprint
-        if not is_restored or any(_places(trained_on) & _places(held) for held in data.evals.values()):
+        as_trained = _prepare(_as_in_training(checkpoint, recipe), source)
+        is_restored = as_trained.train.fingerprint == checkpoint.identity.data_fingerprint
+        if not is_restored and (misread := explain_misreading(checkpoint, as_trained)):
+            raise DataError(
+                f"train_loader.dataset.eval_fraction: {misread} So the rows that are held out now may have been "
+                f"trained on. Evaluate with that release, {_FIX}"
+            )
+        trained_on = _rows(as_trained.train)
+        if not is_restored or any(trained_on & _rows(held) for held in data.evals.values()):
             raise DataError(
                 "train_loader.dataset.eval_fraction: the data, the share or the seed is not as in training, so the "
                 f"rows that are held out now may have been trained on. Restore it, {_FIX}"
@@ -38,10 +47,17 @@ def _prepare(recipe: Recipe, source: ModelSource) -> Data:
 def _as_in_training(checkpoint: Checkpoint, today: Recipe) -> Recipe:
     """The checkpoint's recipe, with the files where they are today."""
     recipe = recipe_from_keys(checkpoint.recipe)
-    place = today.train_loader.dataset.model_dump(include={"path", "hf_name", "split", "hf_kwargs"})
-    loader = recipe.train_loader.model_copy(update={"dataset": recipe.train_loader.dataset.model_copy(update=place)})
+    dataset, now = recipe.train_loader.dataset, today.train_loader.dataset
+    update = now.model_dump(include=WHERE_KEYS)
+    if dataset.mix:
+        sources = zip(dataset.mix, now.sources, strict=False)
+        update["mix"] = tuple(then.model_copy(update=own.model_dump(include=WHERE_KEYS)) for then, own in sources)
+    elif now.mix:
+        return recipe
+    loader = recipe.train_loader.model_copy(update={"dataset": dataset.model_copy(update=update)})
     return recipe.model_copy(update={"train_loader": loader})
 
 
-def _places(examples: ExampleSet) -> set[str]:
-    return set(map(examples.place, range(len(examples))))
+def _rows(examples: ExampleSet) -> set[str]:
+    """By place. The pieces of a document count as one row, since another max_seq_len cuts it elsewhere."""
+    return {re.sub(r" \(piece \d+\)$", "", examples.place(index)) for index in range(len(examples))}

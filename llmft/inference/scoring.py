@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 
 from llmft import console
+from llmft.config.data import written_sections
 from llmft.config.loading import recipe_from_keys
 from llmft.config.recipe import Recipe
 from llmft.config.yaml_parsing import literal
@@ -11,7 +12,7 @@ from llmft.data.preparing import prepare_eval_sets
 from llmft.device import release_memory
 from llmft.errors import RecipeError
 from llmft.examples import Example
-from llmft.export.usage import FORMAT_KEYS
+from llmft.export.usage import format_keys, prompt_keys
 from llmft.inference.engines import scoring_engine
 from llmft.inference.held_out import held_out_sets
 from llmft.inference.metrics import measure
@@ -52,21 +53,21 @@ def _recipe_for(source: ModelSource, path: str, overrides: Sequence[str]) -> Rec
     keys = copy.deepcopy(source.recipe_keys)
     keys.setdefault("model", {}).setdefault("pretrained_model_name_or_path", literal(path))
     dataset = keys.setdefault("train_loader", {}).setdefault("dataset", {})
-    if not (dataset.get("path") or dataset.get("hf_name")):
+    if not (dataset.get("path") or dataset.get("hf_name") or dataset.get("mix")):
         dataset["path"] = literal(path)  # an export does not say where its training data was, and it is not read
     if any(override.startswith("eval_loader") for override in overrides) and not keys.get("eval_loader"):
-        dataset.pop("eval_fraction", None)
-        keys["eval_loader"] = {"dataset": {key: value for key, value in dataset.items() if key in FORMAT_KEYS}}
-        if source.prompt_format["kind"] == "chat":
-            keys["eval_loader"]["dataset"] |= {"chat": True, "system": literal(source.prompt_format.get("system"))}
+        for section in written_sections(keys):
+            section.pop("eval_fraction", None)
+        is_chat = {"chat": True} if source.prompt_format["kind"] == "chat" else {}
+        keys["eval_loader"] = {"dataset": format_keys(keys) | is_chat | literal(prompt_keys(source.prompt_format))}
     return recipe_from_keys(keys, overrides)
 
 
 def _eval_sets(recipe: Recipe, source: ModelSource) -> dict[str, list[Example]]:
-    if not (recipe.eval_loader or recipe.train_loader.dataset.eval_fraction):
+    if not (recipe.eval_loader or recipe.train_loader.dataset.holds_out):
         raise RecipeError(_NO_EVAL_SET)
     sets = prepare_eval_sets(recipe, source.tokenizer) if recipe.eval_loader else held_out_sets(recipe, source)
-    for examples in sets.values():
-        console.say(f"Eval data: {examples.summary()}")
+    for label, examples in sets.items():
+        console.say(f"Eval {'data' if len(sets) == 1 else label}: {examples.summary()}")
     chosen = slice(recipe.most_eval_examples)
     return {label: [Example(held[i]) for i in range(len(held))[chosen]] for label, held in sets.items()}
