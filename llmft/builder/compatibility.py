@@ -68,40 +68,56 @@ def packing_rules(config: Any, packs: bool, shares_prefixes: bool, degrees: Degr
 
 
 def warn_of_untrained_tokens(spec: ModelSpec, trainable: set[str], tokenizer: Any, data: Data) -> None:
-    """Base models often carry chat tokens that pretraining never saw. With a frozen embedding they stay noise."""
+    """Base models often carry chat tokens that pretraining never saw. Their rows stay noise while they are frozen.
+
+    The model reads a token by its row in the embedding, and writes it by its row in the head.
+    """
     base = spec.base
     added = {index: str(token) for index, token in tokenizer.added_tokens_decoder.items()}
     used = sorted(added.keys() & set(data.train.used_token_ids.tolist()) - set(spec.new_token_ids))
     if not used or not base.pretrained:
         return
     model = empty_transformer(base.config, base.trust_remote_code)
-    weights, embedding = BaseWeights(base.files, model), model.get_input_embeddings()
-    names = [name for name, p in model.named_parameters(remove_duplicate=False) if p is embedding.weight]
-    layers = [name.split(".")[-2] for name in names]
-    if any(f".{layers[0]}." in f".{name}" for name in trainable):
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    layers = [next(name for name, module in model.named_modules() if module is own) for own in (embedding, head)]
+    layers = [name.rpartition(".")[2] for name in layers]
+    trains_embedding, trains_head = (any(f".{layer}." in f".{name}" for name in trainable) for layer in layers)
+    is_tied = head.weight is embedding.weight
+    if not trains_embedding:
+        frozen, part, suspects = embedding, "embedding", used
+    elif not trains_head and not (is_tied and spec.lora and spec.lora.ensure_weight_tying):
+        frozen, part, suspects = head, "head", sorted(set(used) & set(data.train.target_token_ids.tolist()))
+    else:
         return
+    weights = BaseWeights(base.files, model)
+    names = (name for name, p in model.named_parameters(remove_duplicate=False) if p is frozen.weight)
     name = next(name for name in names if name in weights)
+    unused = [index for index in added if index not in used][-32:]
+    unused += range(len(tokenizer), weights.shapes[name][0])[:32]
+    untrained = _untrained_rows(weights, name, suspects, unused)
+    weights.close()
+    if untrained:
+        tying = " with ensure_weight_tying: true" if is_tied else ""
+        console.warn(
+            f"the data uses {', '.join(added[index] for index in untrained)}, which this base model seems never to "
+            f"have trained, and the {part} is frozen, so it may not learn to use them or to stop. Set "
+            f"model.lora.args.modules_to_save: [{', '.join(layers)}]{tying}, or start from the model's instruct version"
+        )
+
+
+def _untrained_rows(weights: BaseWeights, name: str, suspects: list[int], unused: list[int]) -> list[int]:
+    """Those of `suspects` whose rows in this table are blank, or are like the rows of `unused` tokens."""
     rows, width = weights.shapes[name]
-    unused = [index for index in added if index not in used][-32:] + list(range(len(tokenizer), rows))[:32]
 
     def read(indices: list[int]) -> torch.Tensor:
         parts = [weights.read(name, (slice(i, i + 1), slice(0, width))) for i in indices if i < rows]
         return torch.cat([torch.empty(0, width), *parts]).float()
 
-    own, ordinary = read(used), read(list(range(0, rows, max(rows // 64, 1))))
+    own, ordinary = read(suspects), read(list(range(0, rows, max(rows // 64, 1))))
     is_blank = own.norm(dim=1) < 0.05 * ordinary.norm(dim=1).median()
     # Rows that never got a gradient of their own drift together: 0.9998 in SmolLM2, 0.993 after its chat training.
     is_like_unused = (F.normalize(own) @ F.normalize(read(unused)).T > 0.998).any(dim=1)
-    weights.close()
-    if untrained := [index for index, flag in zip(used, is_blank | is_like_unused, strict=False) if flag]:
-        head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
-        saved = ", ".join(dict.fromkeys([layers[0], head.rpartition(".")[2]]))
-        tying = " with ensure_weight_tying: true" if len(names) > 1 else ""
-        console.warn(
-            f"the data uses {', '.join(added[index] for index in untrained)}, which this base model seems never to "
-            "have trained, and the embedding is frozen, so it may not learn to use them or to stop. Set "
-            f"model.lora.args.modules_to_save: [{saved}]{tying}, or start from the model's instruct version"
-        )
+    return [index for index, flag in zip(suspects, is_blank | is_like_unused, strict=False) if flag]
 
 
 def _key_share(config: Any) -> float:

@@ -188,16 +188,17 @@ def test_frozen_parameters_of_a_full_fine_tune_are_not_saved(tiny):
 def test_untrained_chat_tokens_are_named_with_the_fix(tiny):
     shutil.copytree(tiny(), "base")
     tensors = load_file("base/model.safetensors")
-    tensors["model.embed_tokens.weight"][2:4] = 0
+    tensors["model.embed_tokens.weight"][2:4] = tensors["lm_head.weight"][2:4] = 0
     save_file(tensors, "base/model.safetensors")
     keys = ["train_loader.dataset.chat=true", "max_seq_len=200", "max_duration=1ba", "save_overwrite=true"]
     warning = llmft("train", write_recipe("base"), *keys).ok().stderr
     assert "<|im_start|>, <|im_end|>" in warning
     assert "modules_to_save: [embed_tokens, lm_head]" in warning
-    assert (
-        "warning"
-        not in llmft("train", "recipe.yaml", *keys, "model.lora.args.modules_to_save=[embed_tokens]").ok().stderr
-    )
+    saving = "model.lora.args.modules_to_save="
+    warning = llmft("train", "recipe.yaml", *keys, f"{saving}[embed_tokens]").ok().stderr
+    assert "uses <|im_end|>, which" in warning  # the other token is never a target
+    assert "the head is frozen" in warning
+    assert "warning" not in llmft("train", "recipe.yaml", *keys, f"{saving}[embed_tokens,lm_head]").ok().stderr
     assert "warning" not in llmft("train", write_recipe(tiny()), *keys).ok().stderr
 
 
