@@ -98,9 +98,9 @@ def test_the_seed_orders_the_data_and_starts_the_adapters_unless_the_data_has_it
 
 
 def wait_for_a_rank_that_never_comes():
-    topology = Topology.join(load_recipe("recipe.yaml", ["dist_timeout=2"]))
+    topology = Topology.join(load_recipe("recipe.yaml", ["dist_timeout=0.5"]))
     if topology.is_first:
-        with pytest.raises(RuntimeError, match="Timed out waiting 2000ms"):
+        with pytest.raises(RuntimeError, match="Timed out waiting 5500ms"):  # the watchdog gets 5 s to act first
             topology.sum(torch.ones(1))
     topology.channel.barrier()
 
