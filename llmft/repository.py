@@ -42,7 +42,11 @@ class Repository:
             except RemoteEntryNotFoundError:
                 return None
             except LocalEntryNotFoundError as error:
-                if self._is_known_to_lack(filename):
+                # A mirror's 404 may lack the header by which the client knows that the file is missing.
+                is_not_found = (
+                    isinstance(cause := error.__cause__, HfHubHTTPError) and cause.response.status_code == 404
+                )
+                if is_not_found or self._is_known_to_lack(filename):
                     return None
                 raise HubUnreachable(
                     f"{self.key}: {filename} of '{self.name}' is not in the cache, and the Hub cannot be reached: "

@@ -46,3 +46,8 @@ def test_an_outage_is_told_as_one(published, hub, monkeypatch, status):
     hub.outage = status
     with pytest.raises(ModelError, match=f"the Hub cannot be reached: it answers with status {status}"):
         Repository("org/tiny", "key", COMMIT).require("model-00001-of-00005.safetensors")
+
+
+def test_a_mirrors_plain_404_is_no_outage(published, hub):
+    hub.outage = 404
+    assert Repository("org/tiny", "key").find("generation_config.json") is None
