@@ -9,13 +9,15 @@ writing: it never syncs to disk, and it stages a file in the temporary folder, f
 
 import errno
 import glob as local_glob
+import hashlib
 import os
 import posixpath
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -124,7 +126,8 @@ def open_file(path: str) -> Iterator[BinaryIO]:
 def read_bytes(path: str) -> bytes:
     with _explained("read", path):
         filesystem, location = _locate(path)
-        return cast(bytes, filesystem.cat_file(location, max_concurrency=1))  # one request, so one version of an object
+        read = partial(filesystem.cat_file, location, max_concurrency=1)  # one request, so one version of an object
+        return cast(bytes, _again_if_cut_off(read) if is_remote(path) else read())
 
 
 def read_ranges(path: str, ranges: list[tuple[int, int]]) -> list[bytes]:
@@ -132,7 +135,8 @@ def read_ranges(path: str, ranges: list[tuple[int, int]]) -> list[bytes]:
     if is_remote(path):
         starts, stops = [start for start, _ in ranges], [stop for _, stop in ranges]
         with _explained("read", path):
-            return list(_s3().cat_ranges([path] * len(ranges), starts, stops, batch_size=16, on_error="raise"))
+            read = partial(_s3().cat_ranges, [path] * len(ranges), starts, stops, batch_size=16, on_error="raise")
+            return list(_again_if_cut_off(read))
     # `cat_ranges` would open a local file anew for each range, and resharding reads a range for each row of a matrix.
     parts = []
     with open_file(path) as file:
@@ -140,6 +144,15 @@ def read_ranges(path: str, ranges: list[tuple[int, int]]) -> list[bytes]:
             file.seek(start)
             parts.append(file.read(stop - start))
     return parts
+
+
+def sha256(path: str) -> str:
+    digest = hashlib.sha256()
+    with open_file(path) as file:
+        read = partial(file.read, 2**22)
+        while block := _again_if_cut_off(read) if is_remote(path) else read():
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def make_folder(path: str) -> None:
@@ -164,17 +177,17 @@ def write_bytes(path: str, data: bytes) -> None:
         return
     folder, name = os.path.split(os.path.abspath(path))
     make_folder(folder)
-    partial = os.path.join(folder, f".{name}.{secrets.token_hex(4)}.partial")
+    unfinished = os.path.join(folder, f".{name}.{secrets.token_hex(4)}.partial")
     with _explained("write", path):
         try:
-            with open(partial, "xb") as file:
+            with open(unfinished, "xb") as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(partial, path)
+            os.replace(unfinished, path)
         except BaseException:
             with suppress(OSError):
-                os.unlink(partial)
+                os.unlink(unfinished)
             raise
         sync(folder)
 
@@ -278,6 +291,17 @@ def _s3(attempts: int = _READ_ATTEMPTS) -> Any:
     )
     filesystem.retries = 1  # its own attempts would multiply botocore's
     return filesystem
+
+
+def _again_if_cut_off(read: Callable[[], Any]) -> Any:
+    """botocore's attempts end once an answer has begun, and do not cover a connection that breaks after that."""
+    from aiohttp import ClientPayloadError
+    from botocore.exceptions import IncompleteReadError, ResponseStreamingError
+
+    for _ in range(_READ_ATTEMPTS - 1):
+        with suppress(ClientPayloadError, IncompleteReadError, ResponseStreamingError):
+            return read()
+    return read()
 
 
 @contextmanager

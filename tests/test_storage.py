@@ -1,3 +1,4 @@
+import hashlib
 import os
 import subprocess
 import sys
@@ -149,3 +150,13 @@ def test_a_folder_moves_on_s3(bucket):
         storage.write_bytes(f"{bucket}/{name}", b"x")
     storage.move_folder(f"{bucket}/ep0-ba1", f"{bucket}/ep0-ba1.loaded")
     assert storage.list_files(bucket) == [f"{bucket}/ep0-ba1{name}" for name in (".loaded/a", ".loaded/b", "0/a")]
+
+
+def test_a_download_that_breaks_off_is_fetched_again(bucket, s3_server):
+    storage.write_bytes(f"{bucket}/file", b"0123456789")
+    s3_server.cut_answers = 2
+    assert storage.read_bytes(f"{bucket}/file") == b"0123456789"
+    s3_server.cut_answers = 2
+    assert storage.read_ranges(f"{bucket}/file", [(2, 6)]) == [b"2345"]
+    s3_server.cut_answers = 2
+    assert storage.sha256(f"{bucket}/file") == hashlib.sha256(b"0123456789").hexdigest()

@@ -1,6 +1,5 @@
 """Finds a checkpoint, proves that it is whole, and reads any part of any tensor, whatever layout wrote it."""
 
-import hashlib
 import math
 import os
 import posixpath
@@ -162,11 +161,7 @@ def _check(checkpoint: str, name: str, record: FileRecord) -> list[StoredPiece]:
         raise Damage(f"{path} is missing")
     if entry.size != record.size:
         raise Damage(f"{path} has {entry.size} bytes, not {record.size}")
-    digest = hashlib.sha256()
-    with storage.open_file(path) as file:
-        while block := file.read(2**22):
-            digest.update(block)
-    if digest.hexdigest() != record.sha256:
+    if storage.sha256(path) != record.sha256:
         raise Damage(f"{path} does not match its checksum")
     return read_header(checkpoint, name, record.size) if name.endswith(".safetensors") else []
 

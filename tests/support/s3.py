@@ -18,6 +18,8 @@ class S3Server:
     url: str = ""
     outages: int = 0
     """How many of the next requests get a 503."""
+    cut_answers: int = 0
+    """How many of the next downloads break off after their first byte."""
     denied_methods: tuple[str, ...] = ()
     requests: list[tuple[str, str, str | None]] = field(default_factory=list)
     """The method, path and range of each."""
@@ -31,6 +33,9 @@ class S3Server:
         def application(environ, start_response):
             method = environ["REQUEST_METHOD"]
             self.requests.append((method, environ["PATH_INFO"], environ.get("HTTP_RANGE")))
+            if self.cut_answers and method == "GET":
+                self.cut_answers -= 1
+                return [b"".join(moto(environ, start_response))[:1]]
             if not self.outages and method not in self.denied_methods:
                 return moto(environ, start_response)
             status, body = ("503 Service Unavailable", _BUSY) if self.outages else ("403 Forbidden", _DENIED)
