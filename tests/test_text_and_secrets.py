@@ -57,3 +57,9 @@ def test_values_from_the_environment_are_used_and_never_stored(tiny, monkeypatch
     assert abs(loss_in(llmft("eval", "out", HELD_OUT)) - expected) < 1e-4
     monkeypatch.delenv("WHO")
     assert "Be ${oc.env:WHO}., which is not set" in llmft("generate", "run", "a", "--max-new-tokens=1").ok().stderr
+
+
+def test_a_secret_is_not_recorded_however_its_key_is_spelled():
+    secrets = dict.fromkeys(["HF_TOKEN", "aws_session_token", "hub_token", "account_key", "password"], "hunter2")
+    recipe = write_recipe("base", variables=secrets | {"eos_token": "</s>"})
+    assert load_recipe(recipe).written["variables"] == dict.fromkeys(secrets) | {"eos_token": "</s>"}

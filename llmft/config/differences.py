@@ -8,6 +8,7 @@ from typing import Any
 from llmft.config import yaml_parsing
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.config.loading import recipe_from_keys
+from llmft.config.recipe import Recipe
 from llmft.config.secrets import is_secret_key
 from llmft.errors import RecipeError
 
@@ -33,9 +34,12 @@ def environment_digests(written: dict[str, Any], salt: str) -> dict[str, str]:
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[Difference]:
     """Between two recipes as written. Writing out a default, or another spelling of a value, is no difference."""
     try:
-        old, new = (_settings(written) for written in (before, now))
+        recipes = [recipe_from_keys(written) for written in (before, now)]
+        old, new = (_settings(recipe, with_defaults=True) for recipe in recipes)
+        chosen = [_settings(recipe, with_defaults=False) for recipe in reversed(recipes)]
     except RecipeError:  # a variable that the earlier recipe used is not set now
         old, new = (dict(leaves(resolve_the_rest(written))) for written in (before, now))
+        chosen = [new, old]
     private = [value for written in (before, now) for value in _from_environment(written).values()]
 
     def shown(key: str, value: Any) -> str:
@@ -47,22 +51,26 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[Difference]
         text = json.dumps(value, ensure_ascii=False)
         return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
 
-    return [
-        Difference(key, f"{shown(key, old.get(key))} -> {shown(key, new.get(key))}")
-        for key in dict.fromkeys([*new, *old])
-        if old.get(key) != new.get(key) and not (_is_blank(old.get(key)) and _is_blank(new.get(key)))
-    ]
+    found = []
+    for key, written_value in (chosen[1] | chosen[0]).items():
+        old_value, new_value = old.get(key), new.get(key)
+        if written_value == {}:  # a section with its defaults, such as `fsdp_config: {}`; None turns it off
+            if (is_off := _is_off(new, key)) != _is_off(old, key):
+                found.append(Difference(key, "turned off" if is_off else "turned on"))
+        elif old_value != new_value and not (_is_blank(old_value) and _is_blank(new_value)):
+            found.append(Difference(key, f"{shown(key, old_value)} -> {shown(key, new_value)}"))
+    return sorted(found, key=lambda difference: difference.key)
 
 
-def _settings(written: dict[str, Any]) -> dict[str, Any]:
-    keys = recipe_from_keys(written).model_dump(mode="json")
-    if len(keys["eval_loader"]) == 1:
+def _settings(recipe: Recipe, with_defaults: bool) -> dict[str, Any]:
+    keys = recipe.model_dump(mode="json", exclude_defaults=not with_defaults)
+    if len(recipe.eval_loader) == 1:
         (keys["eval_loader"],) = keys["eval_loader"]
-    return {key: True if value == {} and _is_a_switch(key) else value for key, value in leaves(keys)}
+    return dict(leaves(keys))
 
 
-def _is_a_switch(key: str) -> bool:
-    return key.startswith("callbacks.") and key.count(".") == 1
+def _is_off(settings: dict[str, Any], section: str) -> bool:
+    return settings.get(section) is None and not any(key.startswith(f"{section}.") for key in settings)
 
 
 def _is_blank(value: Any) -> bool:

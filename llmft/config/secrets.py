@@ -6,7 +6,10 @@ from typing import Any
 from llmft.config.environment import leaves
 from llmft.config.expansion import KeyPath, interpolated_paths
 
-_SECRET_KEY = re.compile(r"(^|_)(auth_token|hf_token|access_token|secret|password|api_key|access_key)|^(token|key)$")
+_SECRET_KEY = re.compile(
+    r"(^|_)((auth|hf|hub|access|api|session)_token|secret|password|(api|access|account)_key)|^(token|key)$",
+    re.IGNORECASE,
+)
 _HUB_TOKEN = re.compile(r"hf_\w{30,}")
 
 

@@ -223,9 +223,9 @@ def test_a_resume_lists_every_key_that_differs_and_no_secret(tiny, monkeypatch, 
     changed = ["optimizer.lr=0.5", "callbacks.lr_monitor={}", "model.use_auth_token=${oc.env:TOKEN}"]
     run("optimizer.weight_decay=${oc.env:DECAY}", *same, *changed)
     assert capsys.readouterr().err.partition("checkpoint's:\n")[2].splitlines() == [
+        "  callbacks.lr_monitor: turned on",
         "  model.use_auth_token: not set -> (hidden)",
         "  optimizer.lr: 0.01 -> 0.5",
-        "  callbacks.lr_monitor: not set -> true",
         "  optimizer.weight_decay: the environment gives it another value",
     ]
 

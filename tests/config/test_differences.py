@@ -1,0 +1,30 @@
+"""What a resume lists as changed."""
+
+import pytest
+
+from llmft.config.differences import differences
+from llmft.config.loading import recipe_from_keys
+
+KEYS = {"model": {"pretrained_model_name_or_path": "base"}, "train_loader": {"dataset": {"path": "train.jsonl"}}}
+
+
+def listed(before, now):
+    written = (recipe_from_keys(KEYS, overrides).written for overrides in (before, now))
+    return {difference.key: difference.change for difference in differences(*written)}
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "expected"),
+    [
+        ([], ["seed=17", "fsdp_config=null", "tokenizer.kwargs={}"], {}),
+        ([], ["seed=3"], {"seed": "17 -> 3"}),
+        (["objective={name: dpo, beta: 0.5}"], ["objective.name=dpo"], {"objective.beta": "0.5 -> 0.1"}),
+        ([], ["loggers.wandb={}"], {"loggers.wandb": "turned on"}),
+        (["callbacks.lr_monitor={}"], [], {"callbacks.lr_monitor": "turned off"}),
+        ([], ["fsdp_config={}"], {"fsdp_config": "turned on"}),
+        (["fsdp_config={}"], ["fsdp_config.cpu_offload=true"], {"fsdp_config.cpu_offload": "false -> true"}),
+        ([], ["eval_loader.dataset.path=test.csv"], {"eval_loader.dataset.path": 'not set -> ["test.csv"]'}),
+    ],
+)
+def test_only_what_the_user_changed_is_listed(before, now, expected):
+    assert listed(before, now) == expected
