@@ -13,10 +13,12 @@ _writes: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()  #
 
 
 class _QueuedStream:
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, stream: TextIO, writer: threading.Thread) -> None:
+        self._stream, self._writer = stream, writer
 
     def write(self, text: str) -> int:
+        if not self._writer.is_alive():  # a library's logger may keep this stream for good
+            return self._stream.write(text)
         if _writes.qsize() < _MOST_WAITING:
             _writes.put(lambda: print(text, end="", file=self._stream, flush=True))
         return len(text)
@@ -33,7 +35,7 @@ def detached() -> Iterator[None]:
     """In the block, a background thread writes whatever is printed. The block's end waits for it."""
     writer = threading.Thread(target=_write_all, name="llmft-output", daemon=True)
     writer.start()
-    out, err = (cast(TextIO, stream and _QueuedStream(stream)) for stream in (sys.stdout, sys.stderr))
+    out, err = (cast(TextIO, stream and _QueuedStream(stream, writer)) for stream in (sys.stdout, sys.stderr))
     try:
         with redirect_stdout(out), redirect_stderr(err):
             yield

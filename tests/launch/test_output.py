@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from llmft.checkpoint.opening import open_checkpoint
+from llmft.launch import output
 from tests.launch.test_launcher import ENDLESS, assert_saved_at_the_last_step, train_with, wait_for_a_step
 from tests.support.reference import write_recipe
 from tests.support.running import command_line, on_ranks, read_metrics
@@ -78,3 +79,11 @@ def test_a_hangup_saves_unless_it_is_ignored(tiny):
     write_recipe(tiny(), save_overwrite=True)
     assert on_ranks(train_with, hang_up).status == 129
     assert_saved_at_the_last_step()
+
+
+def test_a_logger_that_was_made_during_a_run_is_still_heard_after_it(capsys):
+    with output.detached():
+        kept = sys.stderr
+        print("during", file=kept)
+    print("after", file=kept)
+    assert capsys.readouterr().err == "during\nafter\n"
