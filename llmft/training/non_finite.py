@@ -23,9 +23,8 @@ def rows_to_blame(engine: Engine, source: ExampleSource, indices: Sequence[int])
     return [index for index in suspects if failing([index])]  # NaN may spread to the rest of a microbatch
 
 
-def describe_step(engine: Engine, source: ExampleSource, indices: Sequence[int]) -> str:
-    """Collective."""
-    culprits, rows = rows_to_blame(engine, source, indices), name_rows(source, indices)
+def describe_step(source: ExampleSource, indices: Sequence[int], culprits: Sequence[int]) -> str:
+    rows = name_rows(source, indices)
     if not culprits:
         return f"Its rows are {rows}; each has a finite loss without dropout, so the fault may be in the gradients."
     if len(culprits) == len(indices) > 1:

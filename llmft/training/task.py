@@ -18,7 +18,7 @@ from llmft.errors import TrainingError
 from llmft.objectives.base import Objective
 from llmft.training.checkpoints import HOOKS, Checkpoints
 from llmft.training.example_source import ExampleSource
-from llmft.training.non_finite import describe_step
+from llmft.training.non_finite import describe_step, rows_to_blame
 from llmft.training.updater import Update, Updater
 
 Metrics = dict[str, Any]
@@ -135,13 +135,19 @@ class Task:
     def _skip(self, update: Update) -> Metrics:
         """For a step that is not finite: raises, or counts it as skipped and returns what its line gains."""
         indices, count = self.order.indices(self.progress.step).tolist(), self.progress.skipped_steps + 1
+        culprits = rows_to_blame(self.engine, self.source, indices)
         problem = (
             f"the loss is {update.metrics['loss']:.4g} and the gradient norm {update.metrics['grad_norm']:.4g} at step "
-            f"{self.progress.step + 1}; they must be finite. {describe_step(self.engine, self.source, indices)}"
+            f"{self.progress.step + 1}; they must be finite. {describe_step(self.source, indices, culprits)}"
         )
         if count > self.most_skipped_steps:
+            saved = "Nothing more was saved."
+            if self.progress.step and 0 < len(culprits) < len(indices):  # other rows work, so the weights are sound
+                self.save()
+                self.checkpoints.saver.wait()
+                saved = f"The step before it is saved in {self.checkpoints.latest}."
             raise TrainingError(
-                f"{problem} Nothing more was saved. To pass over such steps, set skip_non_finite_steps to {count} or "
+                f"{problem} {saved} To pass over such steps, set skip_non_finite_steps to {count} or "
                 "more, with autoresume=true. If training diverged, lower optimizer.lr or add "
                 "algorithms.gradient_clipping, and prefer bf16 to fp16."
             )

@@ -35,11 +35,12 @@ def rows(tiny):
 
 def test_it_is_named_and_can_be_skipped_on_any_layout_and_across_a_resume(rows):
     start = initial_weights("recipe.yaml", "autoresume=false")
-    failed = llmft("train", "recipe.yaml")
+    failed = llmft("train", "recipe.yaml", "save_interval=0", ranks=2)
     assert failed.status == 1 and "Traceback" not in failed.stderr
     assert "The cause is train.jsonl, line 7. " in failed.stderr
     assert "rows are train.jsonl, line 6, line 7, line 8, line 9, line 10." in failed.stderr
     assert "skip_non_finite_steps to 1" in failed.stderr
+    assert "saved in run/ep0-ba1" in failed.stderr and Path("run/ep0-ba1/manifest.json").exists()
 
     llmft("train", "recipe.yaml", "skip_non_finite_steps=1", "max_duration=2ba", "fsdp_config={}", ranks=2).ok()
     llmft("train", "recipe.yaml", "skip_non_finite_steps=1").ok()
