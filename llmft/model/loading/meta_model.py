@@ -45,6 +45,9 @@ class _LargeOnMeta(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        # transformers draws every weight, and torch takes milliseconds to do nothing with one that is on meta.
+        if function.__name__ == "normal_" and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
+            return tensor
         if function in (torch.empty, torch.zeros, torch.randn) and "out" not in kwargs:
             on_meta = function(*args, **kwargs | {"device": "meta"})
             if on_meta.numel() >= _LARGER_THAN_ANY_BUFFER:
