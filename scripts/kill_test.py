@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import chdir, suppress
 from pathlib import Path
 
 import psutil
@@ -37,6 +37,8 @@ def train_into_the_pipe(*arguments):
     pipe = os.open(PIPE, os.O_WRONLY)
     for descriptor in (1, 2):
         os.dup2(pipe, descriptor)
+    # If this script's own output goes to a file, the inherited streams believe that they can seek.
+    sys.stdout, sys.stderr = (open(descriptor, "w", closefd=False) for descriptor in (1, 2))  # noqa: SIM115
     command_line(*arguments)
 
 
@@ -46,6 +48,7 @@ class Run:
     def __init__(self, ranks, overrides, uses_launcher):
         self.output, self._reader = "", os.open(PIPE, os.O_RDONLY | os.O_NONBLOCK)
         arguments = ["train", "recipe.yaml", f"save_folder={RUN}", *overrides, "--nproc", str(ranks)]
+        self.splits_weights = bool(overrides)
         self._launcher = self._job = None
         if uses_launcher:
             with open(PIPE, "w") as pipe:
@@ -122,7 +125,9 @@ def close_the_pipe(run, victims, rng):
 
 
 def fill_the_disk(run, victims, rng):
-    for process in run.processes()[-len(victims) :]:  # never the launcher alone, which writes nothing
+    # One process alone must be one that writes: never the launcher, nor a replica of the first rank.
+    processes = run.processes()[-len(victims) :] if run.splits_weights else run.processes()
+    for process in processes:
         process.rlimit(resource.RLIMIT_FSIZE, (rng.randrange(4096), resource.RLIM_INFINITY))
 
 
@@ -171,16 +176,15 @@ def write_files(faults):
     write_yaml("recipe.yaml", recipe)
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", "--kills", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     rng, faults, layouts, torn = random.Random(options.seed), Counter(), Counter(), 0
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
         os.environ["LLMFT_CACHE"] = folder
         write_files(options.faults)
         for index in range(options.faults):
@@ -205,8 +209,8 @@ def main():
     print(f"faults: {dict(faults)}\nlayouts: {dict(layouts)}")
     print(f"each step logged once, with the unbroken run's tokens and learning rate: {'yes' if is_same_data else 'NO'}")
     print(f"largest difference from the unbroken run: loss {loss_gap:.1e}, final weights {gap:.1e}")
-    sys.exit(not (is_same_data and gap < WEIGHT_TOLERANCE))
+    return 0 if is_same_data and gap < WEIGHT_TOLERANCE else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

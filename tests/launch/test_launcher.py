@@ -7,13 +7,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
-import pytest
 
 from llmft import load_recipe, train
 from llmft.checkpoint.opening import open_checkpoint
 from llmft.training.updater import Updater
+from scripts import kill_test
 from tests.support.reference import Trajectory, write_recipe
 from tests.support.running import Job, command_line, free_port, fresh_llmft, llmft, on_ranks, read_metrics
 
@@ -181,9 +182,7 @@ def test_a_terminal_gets_a_progress_bar(tiny):
     assert "step 1/3  loss" not in screen
 
 
-@pytest.mark.long
-def test_each_kind_of_fault_at_a_random_moment_loses_nothing():
-    script = Path(__file__).parents[2] / "scripts" / "kill_test.py"
-    done = subprocess.run([sys.executable, script, "--faults", "5", "--seed", "1"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "5 faults" in done.stdout
+def test_each_kind_of_fault_at_a_random_moment_loses_nothing(capsys):
+    with patch.dict(os.environ):
+        assert kill_test.main(["--faults", "5", "--seed", "1"]) == 0
+    assert "5 faults" in capsys.readouterr().out
