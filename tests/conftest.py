@@ -14,6 +14,7 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     TOKENIZERS_PARALLELISM="false",
     OMP_NUM_THREADS="1",
+    TORCHINDUCTOR_COMPILE_THREADS="1",  # or each rank that compiles starts a pool, which imports torch again
     GLOO_SOCKET_IFNAME="lo",
 )
 for name in ("RUN_NAME", "HF_TOKEN", "WANDB_API_KEY", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"):

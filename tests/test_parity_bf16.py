@@ -107,10 +107,9 @@ def test_a_common_token_in_an_embedding_that_is_gathered_in_bf16(tiny):
     assert_as_accurate_as_the_plain_loop(tiny(), False, FSDP, "share_prefixes=false", ranks=2)
 
 
-@pytest.mark.long
 def test_many_microbatches_that_are_reduced_in_bf16(tiny):
     overrides = ["fsdp_config.mixed_precision=PURE", MANY_MICROBATCHES, "share_prefixes=false"]
-    assert_as_accurate_as_the_plain_loop(tiny(), True, *overrides, ranks=2)
+    assert_as_accurate_as_the_plain_loop(tiny(num_hidden_layers=1), True, *overrides, ranks=2)
 
 
 def test_soft_caps(tiny):

@@ -71,7 +71,8 @@ def test_qlora_with_dora_on_layers_that_are_narrower_than_a_block(tiny):
 
 
 def graphs_of_compiled_qlora(*arguments):
-    with pytest.raises(SystemExit):
+    # Where the graphs break is decided before any code is generated for them, which takes most of the time.
+    with pytest.raises(SystemExit), torch.compiler.set_stance(force_backend="aot_eager"):
         command_line(*arguments)
     print("graphs:", torch._dynamo.utils.counters["stats"]["unique_graphs"])
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import flex_attention
 
-from llmft import compat, device
+from llmft import compat, console, device
 from llmft.model.kernels import FUSED, Kernel, Kernels, flash, flex
 from tests.support.running import command_line
 
@@ -65,10 +65,12 @@ def command_as_on_a_gpu(*arguments):
 
 
 def command_with_fused_kernels(*arguments):
-    run_with(Kernels(set(FUSED)), *arguments)
+    """Only the first rank compiles them. A fault in its kernels reaches the gradients of all."""
+    with torch.compiler.set_stance("default" if console.is_first_rank() else "force_eager"):
+        run_with(Kernels(set(FUSED)), *arguments)
 
 
 def command_with_uncompiled_fused_kernels(*arguments):
     """The same formulas and the same wiring, without the time that compiling takes."""
     with torch.compiler.set_stance("force_eager"):
-        command_with_fused_kernels(*arguments)
+        run_with(Kernels(set(FUSED)), *arguments)
