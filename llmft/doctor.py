@@ -19,7 +19,7 @@ from llmft import device as devices
 from llmft.builder.run import train
 from llmft.config.loading import recipe_from_keys
 from llmft.config.recipe import Recipe
-from llmft.model.kernels import Kernel, Kernels
+from llmft.model.kernels import MIXERS, Kernel, Kernels
 from llmft.model.kernels.trying import try_every_kernel
 from llmft.model.probing.tiny_model import quietly
 from llmft.topology import Topology
@@ -81,6 +81,8 @@ def _report_kernels(topology: Topology, dtype: torch.dtype) -> None:
             outcome = f"failed, so it is not used: {problem}"
         elif kernel in tried:
             outcome = "passed"
+        elif kernel in MIXERS & offered:
+            outcome = "installed; it is checked on a model's own layers, in the first step"
         else:
             outcome = f"not used: {'a faster one passed' if kernel in offered else _why_not(kernel, topology.device)}"
         lines.append(f"{kernel:<33}{outcome}")

@@ -13,7 +13,9 @@ from llmft.config.recipe import Recipe
 from llmft.data.preparing import Data
 from llmft.errors import ModelError, RecipeError
 from llmft.microbatch import PackingRules
-from llmft.model.loading.meta_model import empty_transformer
+from llmft.model.forward.scorer import Shortcuts
+from llmft.model.loading.architectures import per_layer
+from llmft.model.loading.meta_model import empty_base
 from llmft.model.loading.weights import BaseWeights
 from llmft.topology import Degrees
 
@@ -42,13 +44,16 @@ def longest_sequence(data: Data) -> int:
 def packing_rules_for(recipe: Recipe, spec: ModelSpec, degrees: Degrees, longest: int) -> PackingRules:
     has_router_loss = recipe.model.router_aux_loss_coef > 0  # it is over every token of each sequence alone
     shares_prefixes = recipe.share_prefixes and not has_router_loss
-    rules = packing_rules(spec.base.config, spec.shortcuts.packs, shares_prefixes, degrees, longest)
+    rules = packing_rules(spec.base.config, spec.shortcuts, shares_prefixes, degrees, longest)
     return replace(rules, whole_sequences=True) if has_router_loss else rules
 
 
-def packing_rules(config: Any, packs: bool, shares_prefixes: bool, degrees: Degrees, longest: int) -> PackingRules:
+def packing_rules(
+    config: Any, shortcuts: Shortcuts, shares_prefixes: bool, degrees: Degrees, longest: int
+) -> PackingRules:
     """What the model and the layout demand of microbatches whose sequences have up to `longest` tokens."""
-    config, shares = config.get_text_config(), packs and shares_prefixes
+    config, packs = config.get_text_config(), shortcuts.packs
+    shares = packs and shares_prefixes
     # LongRoPE switches its frequencies for a whole pass once any position in it is past the original length.
     runs_alone = any(
         rope.get("rope_type") == "longrope" and longest > rope.get("original_max_position_embeddings", 0)
@@ -59,7 +64,7 @@ def packing_rules(config: Any, packs: bool, shares_prefixes: bool, degrees: Degr
     return PackingRules(
         packed=packs,
         shares_prefixes=shares,
-        shared_token_cost=_key_share(config) if shares else 0.0,
+        shared_token_cost=_shared_token_cost(config, shortcuts) if shares else 0.0,
         whole_sequences=runs_alone,
         length_multiple=1 if runs_alone and not packs else 8 * degrees.tensor,
         pipeline_stages=degrees.pipeline,
@@ -77,7 +82,7 @@ def warn_of_untrained_tokens(spec: ModelSpec, trainable: set[str], tokenizer: An
     used = sorted(added.keys() & set(data.train.used_token_ids.tolist()) - set(spec.new_token_ids))
     if not used or not base.pretrained:
         return
-    model = empty_transformer(base.config, base.trust_remote_code)
+    model = empty_base(base)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     layers = [next(name for name, module in model.named_modules() if module is own) for own in (embedding, head)]
     layers = [name.rpartition(".")[2] for name in layers]
@@ -120,10 +125,12 @@ def _untrained_rows(weights: BaseWeights, name: str, suspects: list[int], unused
     return [index for index, flag in zip(suspects, is_blank | is_like_unused, strict=False) if flag]
 
 
-def _key_share(config: Any) -> float:
-    """A token's keys and values, over all that a block keeps of it for backward."""
-    heads = getattr(config, "num_attention_heads", None) or 1
-    return 2 * (getattr(config, "num_key_value_heads", None) or heads) / heads / KEPT_WIDTHS
+def _shared_token_cost(config: Any, shortcuts: Shortcuts) -> float:
+    """A token's keys and values, over all that a block keeps of it for backward. A mixer keeps all of each copy."""
+    if shortcuts.mixers:
+        return 1.0
+    heads = per_layer(config, "num_attention_heads")[0] or 1
+    return 2 * max(own or heads for own in per_layer(config, "num_key_value_heads")) / heads / KEPT_WIDTHS
 
 
 def _ropes(config: Any) -> list[dict[str, Any]]:

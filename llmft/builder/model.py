@@ -15,13 +15,15 @@ from llmft.builder.spec import ModelSpec
 from llmft.config.optim import Optimizer
 from llmft.config.recipe import Recipe
 from llmft.errors import RecipeError
+from llmft.model.adapters.coverage import Coverage
 from llmft.model.adapters.lora import adapter_repository
 from llmft.model.forward.scorer import Scorer
 from llmft.model.forward.speedups import attention_that_keeps_scores, replace_forwards
 from llmft.model.kernels import Kernels
 from llmft.model.loading.initial_values import InitialValues
-from llmft.model.loading.meta_model import MetaModel, block_list, build_meta_model
+from llmft.model.loading.meta_model import MetaModel, build_meta_model, unload_towers
 from llmft.model.loading.quantizing import quantize_layers
+from llmft.model.loading.structure import block_list, is_within
 from llmft.optim.optimizer import check_patterns_match
 from llmft.parallel.blocks import recompute_in_backward
 from llmft.parallel.tensor import Split
@@ -66,7 +68,8 @@ class PreparedModel:
     initial_values: InitialValues | None
     """None for a model that will never get weights."""
     frozen_but_changed: set[str]
-    """Base weights that a pretrained adapter replaces. They are saved with the trainable ones."""
+    """Base weights that a pretrained adapter replaces, and its weights in towers. They are saved with the trainable."""
+    coverage: Coverage
 
     @property
     def trainable_parameters(self) -> int:
@@ -86,11 +89,12 @@ def make_meta_model(spec: ModelSpec, optimizer: Optimizer, dtype: torch.dtype, w
         dtype=dtype,
         attention=spec.shortcuts.attention,
         with_weights=with_weights,
+        towers=spec.towers,
     )
     trainable = {name: parameter for name, parameter in meta.model.named_parameters() if parameter.requires_grad}
     check_patterns_match(optimizer, trainable)
     for name, parameter in trainable.items():
-        if any(re.search(pattern, name) for pattern in optimizer.disable_grad):
+        if not is_within(name, spec.towers) and any(re.search(pattern, name) for pattern in optimizer.disable_grad):
             if not spec.base.pretrained or name not in meta.origins:
                 raise RecipeError(
                     f"optimizer.disable_grad: {name} is not in the base model, and frozen weights are not saved. "
@@ -99,7 +103,9 @@ def make_meta_model(spec: ModelSpec, optimizer: Optimizer, dtype: torch.dtype, w
             parameter.requires_grad_(False)
         else:
             parameter.data = parameter.data.float()
-    if not any(parameter.requires_grad for parameter in trainable.values()):
+    # What an adapter has in a tower, as one from PEFT may, is passed on to checkpoints and exports as it is.
+    unload_towers(meta.transformer, spec.towers, kept=set(trainable.values()) if spec.lora else ())
+    if not any(parameter.requires_grad for parameter in meta.model.parameters()):
         raise RecipeError("optimizer.disable_grad freezes every parameter. Narrow the patterns.")
     return meta
 
@@ -114,12 +120,14 @@ def prepare_model(
     meta = make_meta_model(spec, recipe.optimizer, machine.dtype, with_weights)
     shapes = {name: tuple(p.shape) for name, p in meta.model.named_parameters() if p.requires_grad}
     total = sum(parameter.numel() for parameter in meta.model.parameters())
+    coverage = Coverage.of(meta.transformer, spec.towers)
     notices = quantize_layers(meta) if recipe.model.quantization else []
     values, changed = None, set[str]()
     if with_weights:
         adapter = adapter_repository(recipe.model)
         values = InitialValues(spec.base, meta, recipe.seed, spec.lora, adapter, spec.new_token_ids)
-        changed = values.replaced_base_weights()
+        in_towers = {name for name, _ in meta.model.named_parameters() if is_within(name, spec.towers)}
+        changed = values.replaced_base_weights() | in_towers
 
     is_on_cuda = machine.device.type == "cuda"
     if fuses_kernels is None:
@@ -137,7 +145,7 @@ def prepare_model(
 
     scorer = Scorer(meta.model, meta.transformer, spec.shortcuts, kernels, recipe.model.router_aux_loss_coef).train()
     splits = split_layers(scorer, machine.tensor_mesh, recipe.tp_config.sequence_parallel)
-    return PreparedModel(spec, scorer, splits, fuses_kernels, shapes, total, notices, values, changed)
+    return PreparedModel(spec, scorer, splits, fuses_kernels, shapes, total, notices, values, changed, coverage)
 
 
 def _is_worth_compiling_on_a_cpu(spec: ModelSpec) -> bool:

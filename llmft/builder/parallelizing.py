@@ -12,7 +12,7 @@ from llmft.engine.runner import Runner
 from llmft.microbatch import PackingRules
 from llmft.model.forward.scorer import Scorer
 from llmft.model.loading.initial_values import InitialValues
-from llmft.model.loading.meta_model import block_list
+from llmft.model.loading.structure import block_list
 from llmft.parallel import pipeline, tensor
 from llmft.parallel.blocks import Recomputation, compile_block
 from llmft.parallel.fsdp import FsdpUnits, shard_model
@@ -26,7 +26,8 @@ def split_layers(scorer: Scorer, mesh: DeviceMesh | None, sequence_parallel: boo
     """Tensor parallelism. It comes before the placement, which goes by the sizes that a rank really holds."""
     if mesh is None:
         return {}
-    shrunk = tensor.split_layers(scorer.transformer, list(block_list(scorer.transformer)), mesh, sequence_parallel)
+    blocks = list(block_list(scorer.transformer))
+    shrunk = tensor.split_layers(scorer.transformer, blocks, scorer.shortcuts.mixers, mesh, sequence_parallel)
     scorer.divide_rows = partial(tensor.divide_rows, mesh)
     return {name: shrunk[parameter] for name, parameter in scorer.model.named_parameters() if parameter in shrunk}
 

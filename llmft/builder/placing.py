@@ -15,7 +15,7 @@ from llmft.builder.stages import embedding_and_head, modules_of, place_stages
 from llmft.config.parallel import Fsdp, MixedPrecision
 from llmft.config.recipe import Recipe
 from llmft.model.forward.scorer import Scorer
-from llmft.model.loading.meta_model import block_list
+from llmft.model.loading.structure import block_list
 from llmft.placement import FsdpPolicy, FsdpUnit, Placement, Stage
 
 _BASE_SHARE = 0.3  # of a GPU, for the gathered base to count as clearly fitting

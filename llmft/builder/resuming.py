@@ -15,6 +15,7 @@ from llmft.config.recipe import Recipe
 from llmft.data.preparing import Data
 from llmft.data.tokenizer import HfTokenizer, tokenizer_from_files
 from llmft.errors import CheckpointError
+from llmft.model.loading.structure import is_within
 from llmft.topology import Channel
 
 _ADAPTER_KEYS = (
@@ -74,7 +75,7 @@ def _is_same(path: str, other: str) -> bool:
     return os.path.realpath(path) == os.path.realpath(other)
 
 
-def check_same_model(checkpoint: Checkpoint, identity: RunIdentity, model: nn.Module) -> None:
+def check_same_model(checkpoint: Checkpoint, identity: RunIdentity, model: nn.Module, towers: tuple[str, ...]) -> None:
     saved, start = checkpoint.identity, f"{checkpoint.path} cannot be loaded"
     if saved.base.fingerprint != identity.base.fingerprint:
         was = saved.base.name + (f" at revision {saved.base.revision}" if saved.base.revision else "")
@@ -91,6 +92,8 @@ def check_same_model(checkpoint: Checkpoint, identity: RunIdentity, model: nn.Mo
         before, now = ((lora or {}).get(key) for lora in (saved.lora, identity.lora))
         _require_same(f"{start}: the adapter's shape has changed", f"model.lora.args.{key}", before, now)
     stored = checkpoint.weight_shapes
+    if not identity.lora:  # the first release saved a wrapper's towers too, which text had never trained
+        stored = {name: shape for name, shape in stored.items() if not is_within(name, towers)}
     may_be_saved = stored.keys() if identity.lora else ()  # frozen weights that came with a pretrained adapter
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad or name in may_be_saved}
     shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}

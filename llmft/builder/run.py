@@ -118,7 +118,8 @@ def _settle(recipe: Recipe, base: Base, folder: RunFolder, topology: Topology) -
         raise DataError("the nodes read different data. Give every node the same files.")
     order = StepOrder.of(recipe, data.train.lengths, data.train.mixture)
 
-    spec = specify_model(recipe.model, base, topology.degrees, len(loaded.tokenizer), loaded.new_token_ids)
+    checkpoint = start.resumed or start.initial_weights
+    spec = specify_model(recipe.model, base, topology.degrees, len(loaded.tokenizer), loaded.new_token_ids, checkpoint)
     compatibility.check_data_fits(spec, data)
     rules = compatibility.packing_rules_for(recipe, spec, topology.degrees, compatibility.longest_sequence(data))
     dtype = devices.compute_dtype(recipe.precision, topology.device)
@@ -129,8 +130,8 @@ def _settle(recipe: Recipe, base: Base, folder: RunFolder, topology: Topology) -
     channel.from_first(lambda: fetch_companions(base.repository))
 
     progress = Progress(order_seed=order.seed, rng_seed=recipe.seed, loss_scale=first_loss_scale(dtype))
-    if checkpoint := start.resumed or start.initial_weights:
-        resuming.check_same_model(checkpoint, identity, meta.model)
+    if checkpoint:
+        resuming.check_same_model(checkpoint, identity, meta.model, spec.towers)
     if start.initial_weights:
         resuming.warn_of_another_template(start.initial_weights, loaded.tokenizer, base.trust_remote_code)
     if start.resumed:

@@ -3,18 +3,24 @@
 from dataclasses import dataclass
 
 from peft import LoraConfig
+from transformers import AutoModelForCausalLM
 
 from llmft import console
 from llmft.builder.stages import head_cost
 from llmft.builder.trials import prove_shortcuts
+from llmft.checkpoint.opening import Checkpoint
 from llmft.config.model import Model
 from llmft.config.recipe import Recipe
-from llmft.errors import LayoutError, RecipeError
-from llmft.model.adapters.lora import adapter_repository, lora_config, train_new_tokens
-from llmft.model.adapters.saved_adapter import embedding_rows
+from llmft.errors import LayoutError, ModelError, RecipeError
+from llmft.model.adapters.lora import adapter_repository, check_each_name_matches, lora_config, train_new_tokens
+from llmft.model.adapters.saved_adapter import embedding_rows, saved_tensor_names
+from llmft.model.adapters.targets import choose_targets
+from llmft.model.adapters.two_classes import class_that_fits
 from llmft.model.forward.scorer import Shortcuts
+from llmft.model.loading.architectures import auto_class, per_layer
 from llmft.model.loading.base import Base
-from llmft.model.loading.meta_model import block_list, empty_transformer
+from llmft.model.loading.meta_model import empty_base
+from llmft.model.loading.structure import block_list, is_within
 from llmft.model.probing.tiny_model import TinyModel
 from llmft.parallel import pipeline, tensor
 from llmft.topology import Degrees
@@ -33,16 +39,31 @@ class ModelSpec:
 
     @property
     def blocks_return_tuples(self) -> bool:
-        return bool(self.tiny and self.tiny.blocks_return_tuples)
+        return bool(self.tiny and self.tiny.observed.blocks_return_tuples)
+
+    @property
+    def towers(self) -> tuple[str, ...]:
+        return self.tiny.observed.towers if self.tiny else ()
 
 
 def specify_model(
-    settings: Model, base: Base, degrees: Degrees, tokenizer_size: int = 0, new_token_ids: list[int] | None = None
+    settings: Model,
+    base: Base,
+    degrees: Degrees,
+    tokenizer_size: int = 0,
+    new_token_ids: list[int] | None = None,
+    checkpoint: Checkpoint | None = None,
 ) -> ModelSpec:
-    plain = empty_transformer(base.config, base.trust_remote_code)
+    """`checkpoint` is the one that the run starts from. The model gets a place for all that it holds."""
+    lora, adapter = lora_config(settings), adapter_repository(settings)
+    saved_names = [*(checkpoint.weight_shapes if checkpoint else ()), *(saved_tensor_names(adapter) if adapter else ())]
+    base = class_that_fits(base, saved_names, lora)
+    plain = empty_base(base)
     if degrees.tensor > 1:
         tensor.check_plan(plain)
-        tensor.check_heads(base.config, degrees.tensor)
+        text = base.config.get_text_config()
+        heads = {count or 1 for count in per_layer(text, "num_attention_heads")}
+        tensor.check_heads(heads, set(filter(None, per_layer(text, "num_key_value_heads"))) or heads, degrees.tensor)
     if degrees.pipeline > 1:
         pipeline.check_depth(len(block_list(plain)), degrees.pipeline)
     _check_router_loss(settings, base, degrees)
@@ -50,14 +71,20 @@ def specify_model(
     rows, new_ids = plain.get_input_embeddings().weight.shape[0], list(new_token_ids or [])
     if settings.allow_embedding_resizing:
         new_ids = sorted({*new_ids, *range(rows, tokenizer_size)})
-    lora = lora_config(settings)
-    adapter = adapter_repository(settings)
     grown_for_adapter = range(rows, embedding_rows(adapter, lora, plain)) if adapter and lora else ()
     if lora and new_ids:
         train_new_tokens(lora, plain, new_ids)
     new_ids = sorted({*new_ids, *grown_for_adapter})
 
-    tiny = TinyModel.of(base.config, base.trust_remote_code, degrees.tensor)
+    tiny = TinyModel.of(base.config, base.trust_remote_code, degrees.tensor, base.as_wrapper)
+    _check_runs_on_text(base, tiny)
+    if lora:
+        towers = tiny.observed.towers if tiny else ()
+        has_tower_adapters = any(".lora_" in name and is_within(name, towers) for name in saved_names)
+        if not adapter:
+            check_each_name_matches(plain, lora)
+        experts = settings.lora.experts if settings.lora and not adapter else None
+        lora = choose_targets(lora, plain, () if has_tower_adapters else towers, experts)
     shortcuts, notices = prove_shortcuts(base.config, tiny)
     for notice in notices:
         console.notice(notice)
@@ -71,10 +98,21 @@ def assumed_token_ids(recipe: Recipe, base: Base) -> list[int]:
     return list(range(rows, rows + len(recipe.tokenizer.add_tokens)))
 
 
+def _check_runs_on_text(base: Base, tiny: TinyModel | None) -> None:
+    start = f"model.pretrained_model_name_or_path: this {base.config.model_type} model"
+    if tiny is None and auto_class(base.config) is not AutoModelForCausalLM:
+        raise ModelError(f"{start} could not be run on text alone. Name a model that continues a text.")
+    if tiny and not tiny.is_causal:
+        fix = "Name a causal language model."
+        if getattr(base.config, "is_decoder", None) is False:
+            fix = "Set model.config_overrides.is_decoder: true, or name a causal language model."
+        raise ModelError(f"{start} lets a token see those after it, so it would copy its targets. {fix}")
+
+
 def _check_router_loss(settings: Model, base: Base, degrees: Degrees) -> None:
     if settings.router_aux_loss_coef and degrees.pipeline > 1:
         raise LayoutError(f"{pipeline.KEY}: only 1 works with model.router_aux_loss_coef. Remove one of the two.")
-    if settings.router_aux_loss_coef and not hasattr(base.config, "output_router_logits"):
+    if settings.router_aux_loss_coef and not hasattr(base.config.get_text_config(), "output_router_logits"):
         raise RecipeError(
             f"model.router_aux_loss_coef: a {base.config.model_type} model has no router. Remove the key."
         )

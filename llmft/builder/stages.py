@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from llmft.model.forward.scorer import Scorer
-from llmft.model.loading.meta_model import block_list
+from llmft.model.loading.structure import block_list
 from llmft.placement import Placement, Stage
 from llmft.topology import Degrees
 

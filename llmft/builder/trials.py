@@ -27,9 +27,17 @@ def prove_shortcuts(config: PreTrainedConfig, tiny: TinyModel | None) -> tuple[S
     # The head's scale may depend on the sizes that shrinking changes, so the real model's is measured too.
     head = measure_head(config, tiny)
     tiny_head = measure_head(tiny.config, tiny) if head else None
-    found = Shortcuts(PACKED, tiny_head, replaces_layers=True)
+    mixers, attentions = tiny.observed.mixers, tiny.observed.attentions
+    found = Shortcuts(PACKED, tiny_head, replaces_layers=True, mixers=mixers)
     if not _matches(tiny, found):  # add them one by one
-        found = Shortcuts(next((name for name in (PACKED, "sdpa") if _matches(tiny, Shortcuts(name))), "eager"))
+        fastest_first = [
+            Shortcuts(PACKED, mixers=mixers),
+            # An attention layer may go by a token's place in the row, as Llama 4's does, or have a convolution inside.
+            Shortcuts(PACKED, mixers=mixers | attentions),
+            Shortcuts("sdpa", mixers=mixers),
+        ]
+        tried = dict.fromkeys(fastest_first)
+        found = next((shortcuts for shortcuts in tried if _matches(tiny, shortcuts)), Shortcuts("eager", mixers=mixers))
         if tiny_head and _matches(tiny, replace(found, head=tiny_head)):
             found = replace(found, head=tiny_head)
         if _matches(tiny, replace(found, replaces_layers=True)):
@@ -72,7 +80,7 @@ def prove_layout(
             scorer = tiny.scorer(own_shortcuts).to(topology.device)
             splits = split_layers(scorer, topology.tensor_mesh, sequence_parallel)
             placement = place_stages(scorer, degrees, head_cost, sequence_parallel)
-            engine = parallelize(scorer, splits, placement, rules, topology, tiny.blocks_return_tuples)
+            engine = parallelize(scorer, splits, placement, rules, topology, tiny.observed.blocks_return_tuples)
             scores = engine.score([tiny.example])
     except (RuntimeError, TypeError, ValueError, AttributeError, IndexError, KeyError) as error:
         if isinstance(error, torch.distributed.DistError) or devices.is_out_of_memory(error):  # not the model's fault

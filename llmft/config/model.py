@@ -20,7 +20,7 @@ class LoraArgs(Section):
     lora_dropout: Fraction = 0.0
     """Dropout on the adapters' input."""
     target_modules: Text | tuple[Text, ...] | None = None
-    """Layer names, a regular expression, or `all-linear`. Default: PEFT's choice for the model."""
+    """Layer names, a regular expression, or `all-linear`. Default: PEFT's choice, or else `all-linear`."""
     exclude_modules: Text | tuple[Text, ...] | None = None
     """Layer names, or a regular expression, to leave without an adapter."""
     target_parameters: Texts | None = None
@@ -86,6 +86,8 @@ class LoraArgs(Section):
 
 class Lora(Section):
     args: LoraArgs = LoraArgs()
+    experts: bool | None = None
+    """`true` also adapts a mixture's experts; `false` leaves them and its routers out. Default: as `args` has it."""
 
 
 class Model(Section):

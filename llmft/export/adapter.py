@@ -11,6 +11,8 @@ from torch import Tensor
 
 from llmft.export.trained import TrainedModel, copy_finite
 from llmft.model.adapters.lora import ADAPTER, config_as_json
+from llmft.model.adapters.two_classes import OtherClass
+from llmft.model.loading.architectures import has_two_classes
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -28,6 +30,10 @@ class AdapterWeights:
         needed = [*filter(trained.is_saved, state.values()), *self._tables_to_carry()]
         left_out = {id(tensor) for tensor in needed} - included
         self._tensors |= {name: tensor for name, tensor in state.items() if id(tensor) in left_out}
+        self._other = OtherClass(trained.base) if has_two_classes(trained.base.config) else None
+        if self._other:  # each class loads the tensors that have its names, and passes over the rest
+            second_names = {self._other.name_of(name): tensor for name, tensor in self._tensors.items()}
+            self._tensors = {name: tensor for name, tensor in second_names.items() if name} | self._tensors
         self.size = sum(tensor.numel() for tensor in self._tensors.values()) * self._dtype.itemsize
 
     def write(self, folder: Path) -> None:
@@ -67,4 +73,5 @@ class AdapterWeights:
         model: Any = self._trained.meta.model
         base = self._trained.base
         origin = {"base_model_name_or_path": base.name, "revision": base.repository.revision}
-        return config_as_json(model.peft_config[ADAPTER]) | origin | {"inference_mode": True}
+        config = self._other.config_for_both(model) if self._other else model.peft_config[ADAPTER]
+        return config_as_json(config) | origin | {"inference_mode": True}

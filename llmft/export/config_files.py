@@ -18,7 +18,7 @@ from llmft.export.companions import GENERATION_CONFIG, LICENCE_FILES, PROCESSOR_
 from llmft.export.tokenizer_files import portable_tokenizer
 from llmft.export.trained import TrainedModel
 from llmft.model.loading.base import Base
-from llmft.model.loading.meta_model import empty_transformer
+from llmft.model.loading.meta_model import empty_base
 from llmft.repository import Repository
 
 BASE_CONFIG_FOLDER = "base_config"
@@ -35,13 +35,16 @@ def write_tokenizer_and_companions(trained: TrainedModel, folder: Path, is_adapt
 def write_merged_config(trained: TrainedModel, folder: Path, dtype: torch.dtype | None, unties: bool) -> None:
     config = copy.deepcopy(trained.base.config)
     if trained.is_grown:
-        config.get_text_config().vocab_size = trained.vocab_size
+        text, grown = config.get_text_config(), trained.meta.transformer.config.get_text_config()
+        for key in [key for key in vars(text) if key.startswith("vocab_size")]:  # a per-layer table has its own
+            setattr(text, key, getattr(grown, key))
+        text.vocab_size = trained.vocab_size
     if unties:
         config.tie_word_embeddings = False
         config.get_text_config().tie_word_embeddings = False
     _write_config(trained.base, config, folder, dtype)
     if unties:
-        state = empty_transformer(config, trained.base.trust_remote_code).state_dict(keep_vars=True)
+        state = empty_base(replace(trained.base, config=config)).state_dict(keep_vars=True)
         # If one tensor of the untied architecture would have to hold two different results, it is still tied.
         tensors = {id(tensor) for tensor in state.values()}
         results = {(id(tensor), trained.merge_inputs(name).identity) for name, tensor in state.items()}

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -14,7 +14,7 @@ from transformers import AutoConfig
 
 from llmft.errors import ExportError
 from llmft.export.trained import TrainedModel, copy_finite, has_lora_bias, is_finite
-from llmft.model.loading.meta_model import empty_transformer
+from llmft.model.loading.meta_model import empty_base
 from llmft.model.loading.weights import BaseWeights, as_stored
 
 SHARD_BYTES = 2 * 10**9
@@ -119,7 +119,7 @@ class MergedWeights:
             token=base.repository.token or None,
             trust_remote_code=base.trust_remote_code,
         )
-        whole = BaseWeights(base.files, empty_transformer(config, base.trust_remote_code))
+        whole = BaseWeights(base.files, empty_base(replace(base, config=config)))
         return set(whole.parameters_by_stored()) - set(sources)
 
     def _dtype_of(self, parameters: tuple[str, ...], stored: torch.dtype) -> torch.dtype:

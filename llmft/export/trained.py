@@ -17,9 +17,11 @@ from torch import Tensor, nn
 from llmft.checkpoint.opening import Checkpoint
 from llmft.errors import ExportError
 from llmft.model.adapters.lora import ADAPTER
+from llmft.model.adapters.two_classes import class_that_fits
 from llmft.model.loading.base import Base
 from llmft.model.loading.initial_values import InitialValues
-from llmft.model.loading.meta_model import build_meta_model, empty_transformer
+from llmft.model.loading.meta_model import build_meta_model, empty_base
+from llmft.model.loading.structure import beside_the_language_model, is_within, token_tables
 from llmft.shards import Shard
 
 
@@ -44,11 +46,12 @@ class MergeInputs:
 class TrainedModel:
     def __init__(self, checkpoint: Checkpoint, base: Base) -> None:
         identity = checkpoint.identity
+        base = class_that_fits(base, checkpoint.weight_shapes)
         self.checkpoint, self.base = checkpoint, base
         known = {field.name for field in dataclasses.fields(LoraConfig)}
         self.lora = identity.lora and LoraConfig(**{key: value for key, value in identity.lora.items() if key in known})
         self.meta = build_meta_model(base, self.lora, vocab_size=identity.vocab_size)
-        self.plain = empty_transformer(base.config, base.trust_remote_code)
+        self.plain = empty_base(base)
         """The base as transformers builds it, for its names and ties."""
         # This is asked only for the rows of new tokens, which are not random, so any seed will do.
         self._initial = InitialValues(base, self.meta, 0, self.lora, None, identity.new_token_ids)
@@ -59,6 +62,8 @@ class TrainedModel:
         self._saved = {id(state[name]): name for name in saved if name in state}
         misfits = [name for name, shape in saved.items() if name not in state or state[name].shape != shape]
         unsaved = [name for name, tensor in state.items() if tensor.requires_grad and not self.is_saved(tensor)]
+        others = beside_the_language_model(self.plain)
+        unsaved = [name for name in unsaved if not (name in self.meta.origins and is_within(name, others))]
         misfits += [name for name in unsaved if not (base.pretrained and name in self.meta.origins)]  # or frozen
         if misfits:
             raise ExportError(
@@ -71,8 +76,7 @@ class TrainedModel:
         self.is_grown = self.vocab_size > old_size
         self.new_rows = {*identity.new_token_ids, *range(old_size, self.vocab_size)}
         """The rows of the embedding and the head that did not start as the base's."""
-        tables = [table for table in (self.plain.get_input_embeddings(), self.plain.get_output_embeddings()) if table]
-        in_tables = {id(parameter) for table in tables for parameter in table.parameters()}
+        in_tables = {id(parameter) for table in token_tables(self.plain) for parameter in table.parameters()}
         self.table_names = [
             name for name, tensor in self.plain.state_dict(keep_vars=True).items() if id(tensor) in in_tables
         ]

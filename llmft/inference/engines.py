@@ -9,8 +9,10 @@ from llmft.device import visible_gpus
 from llmft.engine import Engine
 from llmft.engine.decoding import Limits
 from llmft.microbatch import PackingRules
+from llmft.model.forward.mixers import isolate_mixers
 from llmft.model.forward.scorer import Scorer, Shortcuts
 from llmft.model.kernels import Kernels
+from llmft.model.loading.architectures import for_the_language_model, has_two_classes
 from llmft.model.probing.tiny_model import TinyModel
 from llmft.topology import Degrees
 
@@ -24,9 +26,10 @@ def scoring_engine(model: Any, trust_remote_code: bool, is_portable: bool, longe
     """For sequences of up to `longest` tokens. A model that is spread over several GPUs runs its own padded forward."""
     shortcuts = Shortcuts()
     if visible_gpus() <= 1:
-        shortcuts, _ = prove_shortcuts(model.config, TinyModel.of(model.config, trust_remote_code))
+        tiny = TinyModel.of(model.config, trust_remote_code, as_wrapper=has_two_classes(model.config))
+        shortcuts, _ = prove_shortcuts(model.config, tiny)
     kernels = Kernels() if is_portable else Kernels.for_device(model.device, fuses=False)
-    rules = packing_rules(model.config, shortcuts.packs, shares_prefixes=True, degrees=Degrees(), longest=longest)
+    rules = packing_rules(model.config, shortcuts, shares_prefixes=True, degrees=Degrees(), longest=longest)
     return _engine(model, shortcuts, kernels, rules)
 
 
@@ -40,5 +43,6 @@ def _engine(model: Any, shortcuts: Shortcuts, kernels: Kernels, rules: PackingRu
     engine = unsplit_engine(Scorer(model, transformer, shortcuts, kernels), rules, model.device)
     engine.cached_attention = transformer.config._attn_implementation
     if shortcuts.packs:
-        transformer.set_attn_implementation(shortcuts.attention)
+        transformer.set_attn_implementation(for_the_language_model(transformer.config, shortcuts.attention))
+        isolate_mixers(transformer, shortcuts.mixers, kernels)
     return engine

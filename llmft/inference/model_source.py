@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
 from transformers.utils import logging
 
 from llmft import device as devices
@@ -21,8 +21,14 @@ from llmft.data.tokenizer import tokenizer_from_files
 from llmft.errors import LayoutError, ModelError
 from llmft.export.source import base_of, checkpoint_of, recipe_at
 from llmft.export.usage import read_usage
+from llmft.model.adapters.saved_adapter import saved_tensor_names
+from llmft.model.adapters.two_classes import class_that_fits, repeated_for_the_other_class
+from llmft.model.loading.architectures import auto_class
 from llmft.model.loading.base import Base
+from llmft.model.loading.meta_model import new_transformer
+from llmft.model.loading.structure import token_tables
 from llmft.model.probing.tiny_model import quietly
+from llmft.repository import Repository
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ class ModelSource:
             stop_token_ids=identity.stop_token_ids,
             vocab_size=identity.vocab_size,
             recipe_keys=written.written if written else checkpoint.recipe,
-            base=base_of(checkpoint, recipe),
+            base=class_that_fits(base_of(checkpoint, recipe), checkpoint.weight_shapes),
             checkpoint=checkpoint,
             trust_remote_code=identity.base.trust_remote_code,
         )
@@ -79,13 +85,16 @@ class ModelSource:
         stops = json.loads(generation.read_text()).get("eos_token_id") if generation.is_file() else None
         prompt_format = usage.get("prompt_format") or {"kind": "chat" if tokenizer.chat_template else "plain"}
         needs_base = adapter.is_file() or bool(name and overrides)  # a merged model does only to be compared with it
+        base = Base.find(model_from_keys(model | {"pretrained_model_name_or_path": name})) if needs_base else None
+        if base and adapter.is_file():
+            base = class_that_fits(base, saved_tensor_names(Repository(str(folder), "SOURCE")))
         return cls(
             tokenizer=tokenizer,
             prompt_format=with_environment(prompt_format),
             stop_token_ids=stops if isinstance(stops, list) else [] if stops is None else [stops],
             vocab_size=usage.get("vocab_size", 0),
             recipe_keys=keys,
-            base=Base.find(model_from_keys(model | {"pretrained_model_name_or_path": name})) if needs_base else None,
+            base=base,
             folder=folder,
             trust_remote_code=trust,
         )
@@ -106,15 +115,13 @@ class ModelSource:
         with quietly():
             if base.pretrained:
                 options |= {"revision": base.repository.revision, "token": base.repository.token or None}
-                model = _load(base.name, config=copy.deepcopy(base.config), **options)
+                model = _load(base.name, base.as_wrapper, config=copy.deepcopy(base.config), **options)
             else:
-                model = AutoModelForCausalLM.from_config(
-                    base.config, dtype=dtype, trust_remote_code=base.trust_remote_code
-                )
+                model = new_transformer(base.config, base.trust_remote_code, dtype, None, base.as_wrapper)
                 model.to(devices.claim_device(0))
             if self.vocab_size > (rows := len(model.get_input_embeddings().weight)):
                 model.resize_token_embeddings(self.vocab_size, mean_resizing=False)
-                for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+                for table in token_tables(model):
                     table.weight.data[rows:] = table.weight.data[:rows].mean(0)
         return model.eval()
 
@@ -123,16 +130,22 @@ class ModelSource:
             return _with_checkpoint(self.load_base(dtype), self.checkpoint).eval()
         assert self.folder is not None
         if (self.folder / "adapter_config.json").is_file():
-            return PeftModel.from_pretrained(self.load_base(dtype), self.folder).eval()
+            assert self.base is not None
+            # An export for two classes repeats each tensor under names that this class does not have.
+            names = saved_tensor_names(Repository(str(self.folder), "SOURCE"))
+            check: Any = "ignore" if repeated_for_the_other_class(self.base, names) else "warn"
+            return PeftModel.from_pretrained(self.load_base(dtype), self.folder, strict_adapter_check=check).eval()
         return _load(self.folder, trust_remote_code=self.trust_remote_code, **_placement(dtype)).eval()
 
 
-def _load(name: str | Path, **options: Any) -> Any:
+def _load(name: str | Path, as_wrapper: bool = False, **options: Any) -> Any:
     too_large = LayoutError(
         f"{name} does not fit on the visible GPUs. Use more of them, or run on the CPU with CUDA_VISIBLE_DEVICES=''."
     )
     try:
-        model = AutoModelForCausalLM.from_pretrained(name, **options)
+        trust = options["trust_remote_code"]
+        config = options.get("config") or AutoConfig.from_pretrained(name, trust_remote_code=trust)
+        model = auto_class(config, as_wrapper).from_pretrained(name, **options)
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise ModelError(

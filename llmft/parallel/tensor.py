@@ -7,8 +7,9 @@ Each rank's loss is its share of the whole, and each collective's backward is it
 gradients: a split parameter's is complete, and any other parameter's is summed over the ranks.
 """
 
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -40,11 +41,12 @@ class Split:
     groups: int = 1
 
 
-def check_heads(config: Any, degree: int) -> None:
-    heads = config.get_text_config().num_attention_heads
-    kv_heads = getattr(config.get_text_config(), "num_key_value_heads", None) or heads
-    if heads % degree or kv_heads % degree:
-        works = ", ".join(str(n) for n in range(1, kv_heads + 1) if heads % n == 0 and kv_heads % n == 0)
+def check_heads(query_heads: set[int], key_value_heads: set[int], degree: int) -> None:
+    """The counts that the model's layers have."""
+    common = math.gcd(*query_heads, *key_value_heads)
+    if common % degree:
+        heads, kv_heads = (" or ".join(map(str, sorted(counts))) for counts in (query_heads, key_value_heads))
+        works = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
         raise LayoutError(
             f"{KEY}: {degree} does not divide the model's {heads} query and {kv_heads} key-value heads. "
             f"Values that work: {works}."
@@ -61,28 +63,34 @@ def check_plan(transformer: Any) -> None:
 
 
 def split_layers(
-    transformer: Any, blocks: list[nn.Module], mesh: DeviceMesh, splits_sequence: bool
+    transformer: Any, blocks: list[nn.Module], mixers: Collection[str], mesh: DeviceMesh, splits_sequence: bool
 ) -> dict[nn.Parameter, Split]:
-    """Replaces the parameters that the plan splits with this rank's slices, and adds the collectives around them."""
+    """Replaces the parameters that the plan splits with this rank's slices, and adds the collectives around them.
+
+    `mixers` are the classes of the parts that need all of a row's tokens even where the plan leaves them whole.
+    """
     plan = {re.escape(pattern).replace(r"\*", r"\d+"): style for pattern, style in transformer.tp_plan.items()}
     names = {module: name for name, module in transformer.named_modules()}
     splits: dict[nn.Parameter, Split] = {}
     for block in blocks:
         for part in block.children():  # attention, MLP or norm
-            before = len(splits)
+            before, is_partial = len(splits), False
             for layer in part.modules():
                 style = next((style for pattern, style in plan.items() if re.fullmatch(pattern, names[layer])), None)
                 if names[layer].endswith(".experts"):
                     splits |= _split_experts(layer, mesh)
+                    is_partial = True
                 elif style in _BY_COLUMN + _BY_ROW:
                     splits |= _split_linear(layer, style, mesh)
+                    is_partial |= style in _BY_ROW
                 elif style is not None and style not in _LEFT_WHOLE + _EXPERT_STYLES:
                     raise LayoutError(f"{KEY}: the model's plan splits {names[layer]} as '{style}', so only 1 works.")
-            is_split = len(splits) > before
-            if is_split and splits_sequence:
+            if is_partial and splits_sequence:
                 map_hidden(part, partial(_all_gather, mesh, 1), partial(_reduce_scatter, mesh, 1))
-            elif is_split:
+            elif is_partial:
                 map_hidden(part, None, partial(_all_reduce, mesh))
+            elif splits_sequence and (len(splits) > before or type(part).__name__ in mixers):  # its output is whole
+                map_hidden(part, partial(_all_gather, mesh, 1), partial(_local_slice, mesh, 1))
     return splits
 
 

@@ -1,16 +1,19 @@
 """One optimizer step: gradients, fp16's loss scaling, clipping and the update."""
 
 import math
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 
 import torch
 
+from llmft import console
 from llmft.checkpoint.state import Progress
 from llmft.config.optim import GradientClipping
 from llmft.engine import Batch, Engine
 from llmft.objectives.base import Objective
 from llmft.optim.optimizer import Optimizer, unscale_and_clip
 from llmft.optim.schedule import Schedule
+from llmft.topology import Channel
 from llmft.training import signals
 
 _STEPS_BEFORE_GROWTH = 2000
@@ -33,13 +36,14 @@ class Update:
     """The signal that some rank has received, or 0."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Updater:
     engine: Engine
     objective: Objective
     optimizer: Optimizer
     schedule: Schedule
     clipping: GradientClipping | None
+    _has_checked_reach: bool = field(default=False, init=False)
 
     def update(self, batch: Batch, progress: Progress) -> Update:
         is_scaled, seed = self.engine.placement.dtype == torch.float16, (progress.rng_seed, progress.step)
@@ -57,6 +61,9 @@ class Updater:
             del gradients
             scale, steps_at_scale = scale / 2, 0  # fp16 overflowed: do the step again, so that no example is skipped
 
+        if norm and not self._has_checked_reach:
+            self._has_checked_reach = True
+            _warn_of_unreached_weights(gradients.by_name, self.engine.topology.channel)
         unscale_and_clip(gradients.by_name, scale, norm, self.clipping)
         updates_so_far = progress.step - progress.skipped_steps
         self.optimizer.update(self.engine.parameters.weights, gradients.by_name, updates_so_far, factor)
@@ -67,3 +74,24 @@ class Updater:
             if steps_at_scale == _STEPS_BEFORE_GROWTH:
                 scale, steps_at_scale = scale * 2, 0
         return Update(metrics | {"lr": lr}, True, scale, steps_at_scale, stop_signal)
+
+
+def _warn_of_unreached_weights(gradients: dict[str, torch.Tensor], channel: Channel) -> None:
+    """A kernel that reads a layer's raw weight bypasses its adapter, and so does a layer that only ranks or selects.
+
+    It goes by the gradients' values, which are the same on every layout. Collective.
+    """
+    has_gradient: dict[str, bool] = {}
+    for on_rank in channel.gather({name: bool(gradient.any()) for name, gradient in gradients.items()}):
+        for name, is_reached in on_rank.items():
+            if ".trainable_tokens_" not in name:  # a step need not have the new tokens
+                layer = re.sub(r"^base_model\.model\.|\.lora_\w+\..*", "", name)  # while B is zero, A's gradient is too
+                has_gradient[layer] = has_gradient.get(layer, False) or is_reached
+    if unreached := [layer for layer, is_reached in has_gradient.items() if not is_reached]:
+        kinds = list(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "*", layer) for layer in unreached))
+        more = f" and {len(kinds) - 6} more kinds" if len(kinds) > 6 else ""
+        console.warn(
+            f"the first step's backward never reached {len(unreached)} of the trainable layers or weights: "
+            f"{', '.join(kinds[:6])}{more}. They will not learn unless other data reaches them. To leave them out, use "
+            "model.lora.args.exclude_modules, or optimizer.disable_grad in a full fine-tune"
+        )

@@ -21,7 +21,12 @@ from llmft.builder.summary import describe_layout, describe_reduction
 from llmft.checkpoint.opening import open_checkpoint
 from llmft.config.recipe import Recipe
 from llmft.device import exact_fp32
+from llmft.model.adapters.lora import adapter_repository
+from llmft.model.adapters.saved_adapter import saved_tensor_names
+from llmft.model.adapters.two_classes import class_that_fits
+from llmft.model.loading.architectures import auto_class
 from llmft.model.loading.base import Base
+from llmft.model.loading.structure import is_within
 from llmft.model.probing.tiny_model import quietly
 from llmft.placement import Placement
 from llmft.topology import Degrees, Topology
@@ -94,7 +99,14 @@ def plain_trajectory(recipe: Recipe, degrees: Degrees, folder: Path, nudges: boo
     settings, adapter = recipe.model, folder / "adapter" if recipe.model.uses_lora else None
     steps = tiny_run.make_rows(degrees, recipe.objective.rows)
     with quietly():
-        model = reference.load(folder / "model", adapter, bool(settings.quantization), settings.trust_remote_code)
+        tiny = tiny_run.tiny_recipe(recipe, degrees, folder).model
+        saved = adapter_repository(tiny)
+        base = class_that_fits(Base.find(tiny), saved_tensor_names(saved) if saved else ())
+        model = reference.load(auto_class(base.config, base.as_wrapper), folder / "model", settings.trust_remote_code)
+        towers = tiny_run.towers_of(model)
+        model = reference.for_training(model, adapter, bool(settings.quantization))
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad &= not is_within(name, towers)
         for parameter in model.parameters() if nudges else ():
             parameter.data *= 1 + 1e-7 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
         return reference.train(model, steps, PlainLoss(model, recipe.objective, steps))

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from peft import PeftModel
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 LR = 1e-3  # a larger one lets a random model amplify rounding from step to step
@@ -34,10 +33,13 @@ class Trajectory:
     weights: dict[str, Tensor]
 
 
-def load(model_folder: Path, adapter_folder: Path | None, is_quantized: bool, trust_remote_code: bool) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(
-        model_folder, dtype=torch.float32, attn_implementation="eager", trust_remote_code=trust_remote_code
+def load(auto_class: Any, folder: Path, trust_remote_code: bool) -> Any:
+    return auto_class.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", trust_remote_code=trust_remote_code
     )
+
+
+def for_training(model: Any, adapter_folder: Path | None, is_quantized: bool) -> Any:
     if adapter_folder:
         model = PeftModel.from_pretrained(model, adapter_folder, is_trainable=True, torch_device="cpu")
     if is_quantized:

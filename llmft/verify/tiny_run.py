@@ -14,9 +14,14 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 from llmft.config.loading import recipe_from_keys
 from llmft.config.recipe import Recipe
 from llmft.errors import ModelError
-from llmft.model.adapters.lora import add_adapters, lora_config
+from llmft.model.adapters.lora import adapter_repository, check_each_name_matches, lora_config
+from llmft.model.adapters.saved_adapter import saved_tensor_names
+from llmft.model.adapters.targets import choose_targets
+from llmft.model.adapters.two_classes import class_that_fits
+from llmft.model.loading.architectures import auto_class
 from llmft.model.loading.base import Base
-from llmft.model.loading.meta_model import empty_transformer
+from llmft.model.loading.meta_model import empty_base
+from llmft.model.probing.observing import observing
 from llmft.model.probing.shrinking import random_model, small_configs
 from llmft.objectives.base import RowKind
 from llmft.topology import Degrees
@@ -57,23 +62,25 @@ def make_rows(degrees: Degrees, kind: RowKind) -> list[list[Row]]:
 
 def write_files(recipe: Recipe, degrees: Degrees, folder: Path) -> None:
     base = Base.find(recipe.model)
-    model = _tiny_model(base, degrees, unit=64 if recipe.model.quantization else 16)
-    model.save_pretrained(folder / "model")
+    _tiny_model(base, degrees, unit=64 if recipe.model.quantization else 16).save_pretrained(folder / "model")
     backend = Tokenizer(models.WordLevel({f"w{i}.": i for i in range(_WORDS)}, "w0."))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=f"w{_EOS}.").save_pretrained(folder / "tokenizer")
 
     if lora := lora_config(recipe.model):
-        add_adapters(
-            empty_transformer(base.config, base.trust_remote_code), lora
-        )  # names are checked on the real model
+        adapter = adapter_repository(recipe.model)
+        base = class_that_fits(base, saved_tensor_names(adapter) if adapter else (), lora)
+        if not adapter:
+            check_each_name_matches(empty_base(base), lora)  # on the real model
+        model = reference.load(auto_class(base.config, base.as_wrapper), folder / "model", base.trust_remote_code)
         lora.lora_dropout, lora.init_lora_weights = 0.0, True
         lora.layers_to_transform = lora.layers_pattern = lora.layer_replication = None
         if isinstance(lora.trainable_token_indices, dict):
             lora.trainable_token_indices = {table: [3, 5] for table in lora.trainable_token_indices}
         elif lora.trainable_token_indices:
             lora.trainable_token_indices = [3, 5]
-        adapted = get_peft_model(model, lora)
+        experts = recipe.model.lora.experts if recipe.model.lora and not adapter else None
+        adapted = get_peft_model(model, choose_targets(lora, model, towers_of(model), experts))
         with torch.no_grad():  # with B at zero, A would have no gradient to get wrong in the first step
             for name, parameter in adapted.named_parameters():
                 if ".lora_B." in name:
@@ -121,8 +128,14 @@ def tiny_recipe(recipe: Recipe, degrees: Degrees, folder: Path) -> Recipe:
     )
 
 
+def towers_of(model: Any) -> tuple[str, ...]:
+    with torch.no_grad(), observing(model) as observed:
+        model(input_ids=torch.arange(3, 20)[None], use_cache=False)
+    return observed.towers
+
+
 def _tiny_model(base: Base, degrees: Degrees, unit: int) -> Any:
-    """Deep enough for two blocks a stage, and for one block of each kind."""
+    """Of the class that the base names. Deep enough for two blocks a stage, and for one block of each kind."""
     kinds = getattr(base.config.get_text_config(), "layer_types", None) or [None]
     layers = max(2 * degrees.pipeline, *(kinds.index(kind) + 1 for kind in kinds))
     if getattr(base.config.get_text_config(), "num_kv_shared_layers", 0):
@@ -133,7 +146,7 @@ def _tiny_model(base: Base, degrees: Degrees, unit: int) -> Any:
             try:
                 _switch_off_dropout(config)
                 config = type(config).from_dict(config.to_dict())  # it must also load again
-                model = random_model(config, base.trust_remote_code)
+                model = random_model(config, base.trust_remote_code, as_wrapper=True)
                 model(input_ids=torch.arange(3, 20)[None], use_cache=False)
                 return model
             except Exception as error:  # the next config is less shrunk

@@ -126,8 +126,10 @@ def test_an_embedding_that_came_with_the_adapter_reaches_the_export(tiny):
 def test_a_router_that_peft_cannot_adapt_is_named(tiny):
     write_recipe(tiny("phimoe", num_local_experts=4))
     with pytest.raises(RecipeError, match=r"exclude_modules: \[router\]"):
-        build()
-    assert build("model.lora.args.exclude_modules=[router]").parameters.weights
+        build("model.lora.args.target_modules=[q_proj,router]")
+    assert {name.split(".")[-4] for name in build().parameters.weights if "experts" not in name} == {
+        f"{kind}_proj" for kind in "qkvo"
+    }
 
 
 def test_dora_on_both_of_gpt2s_kinds_of_layer(tiny):

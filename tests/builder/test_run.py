@@ -5,7 +5,7 @@ import torch
 
 from llmft import load_recipe
 from llmft.builder.run import build_task
-from llmft.model.loading.meta_model import block_list
+from llmft.model.loading.structure import block_list
 from llmft.topology import Topology
 from tests.support.reference import write_recipe
 from tests.support.running import on_ranks

@@ -46,16 +46,13 @@ def models(config, attention):
         ("cohere", {"logit_scale": 0.3}, True),
         ("gemma3_text", {"head_dim": 8, "sliding_window": 5, "num_hidden_layers": 6}, True),
         ("gpt_oss", {"head_dim": 8, "sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2}, True),
-        (
-            "llama4_text",
-            LLAMA4,
-            False,
-        ),  # it scales queries by their place in the row
+        ("llama4_text", LLAMA4 | {"floor_scale": 5}, True),  # it scales queries by their place in the row
         ("llama4_text", {**LLAMA4, "attn_temperature_tuning": False}, True),
         ("phi3", {}, True),
         ("gpt_neox", {}, True),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
-        ("mamba", {"state_size": 4}, False),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, True),
+        ("mamba", {"state_size": 4}, True),
+        ("bloom", {}, False),
     ],
 )
 def test_other_families_keep_their_own_log_probabilities_and_gradients(family, settings, packs):

@@ -10,7 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from llmft import LayoutError, load_recipe
 from llmft.builder.run import build_task
 from llmft.builder.stages import head_cost, stage_blocks
-from llmft.model.loading.meta_model import block_list, empty_transformer
+from llmft.model.loading.meta_model import empty_transformer
+from llmft.model.loading.structure import block_list
 from llmft.topology import Degrees, Topology
 from tests.support.reference import (
     LORA,

@@ -20,6 +20,8 @@ from llmft.config.dialect import REFUSED_KEYS
 from llmft.config.model import LoraArgs, Model
 from llmft.errors import ModelError, RecipeError, did_you_mean
 from llmft.model.adapters.fused_lora import FusedLora
+from llmft.model.adapters.targets import spelled_out
+from llmft.model.loading.structure import beside_the_language_model, is_within, token_tables
 from llmft.repository import Repository
 
 ADAPTER = "default"
@@ -54,12 +56,10 @@ def adapter_config(model: Any) -> dict[str, Any] | None:
 
 
 def train_new_tokens(config: LoraConfig, model: PreTrainedModel, token_ids: list[int]) -> None:
-    """Make the new rows of the embedding, and of an untied head, trainable."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    """Make the new rows of the embedding, of an untied head and of a per-layer table trainable."""
     names = {module: name for name, module in model.named_modules()}
-    tables = [names[embedding]]
-    if head is not None and head.weight is not embedding.weight:
-        tables.append(names[head])
+    by_weight = {table.weight: names[table] for table in reversed(token_tables(model))}
+    tables = [by_weight[weight] for weight in dict.fromkeys(table.weight for table in token_tables(model))]
     wanted = config.trainable_token_indices or []
     rows = dict(wanted) if isinstance(wanted, dict) else {tables[0]: wanted}
     for table in tables:
@@ -73,7 +73,6 @@ def add_adapters(model: PreTrainedModel, config: LoraConfig) -> PeftModel:
     config = copy.deepcopy(config)
     config._register_custom_module({nn.Linear: FusedLora})
     layer_names = _layer_names(model)
-    _check_each_name_matches(model, config, layer_names)
     try:
         with torch.device("meta"), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -121,23 +120,16 @@ def _saved_arguments(repository: Repository) -> LoraArgs:
 
 def _layer_names(model: PreTrainedModel) -> list[str]:
     """The short names of the model's weight matrices, such as `q_proj`, to suggest in messages."""
-    names = []
+    names, others = [], beside_the_language_model(model)
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        if parameter.ndim > 1:
+        if parameter.ndim > 1 and not is_within(name, others):
             names.append(".".join(name.split(".")[-2:]).removesuffix(".weight"))
     return list(dict.fromkeys(names))
 
 
-def _check_each_name_matches(model: PreTrainedModel, config: LoraConfig, layer_names: list[str]) -> None:
+def check_each_name_matches(model: PreTrainedModel, config: LoraConfig) -> None:
     """Refuses a name that matches nothing. PEFT needs only one to match, so a typo would silently train less."""
-    from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
-
-    # This turns the names that experts have on disk (w1, w2, w3) into their fused parameters.
-    converted = copy.deepcopy(config)
-    try:
-        convert_peft_config_for_transformers(converted, model, None)
-    except ValueError as error:
-        raise RecipeError(f"model.lora.args.target_modules: {error}") from None
+    converted, layer_names = spelled_out(config, model), _layer_names(model)
     modules = [name for name, _ in model.named_modules()]
     parameters = [name for name, _ in model.named_parameters()]
     for key, candidates in (
@@ -148,12 +140,13 @@ def _check_each_name_matches(model: PreTrainedModel, config: LoraConfig, layer_n
     ):
         wanted = getattr(converted, key) or ()
         if isinstance(wanted, str):
-            is_found = wanted.lower() == "all-linear" or any(re.fullmatch(wanted, name) for name in candidates)
+            is_found = any(re.fullmatch(wanted, name) for name in candidates)
             unmatched = [] if is_found else [wanted]
         else:
             dot = "" if key == "modules_to_save" else "."
+            endings = set(wanted) - set(candidates)
             unmatched = sorted(
-                ending for ending in wanted if not any(f".{name}".endswith(dot + ending) for name in candidates)
+                ending for ending in endings if not any(f".{name}".endswith(dot + ending) for name in candidates)
             )
         if unmatched:
             hint = did_you_mean(unmatched[0], layer_names)

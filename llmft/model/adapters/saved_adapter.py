@@ -9,6 +9,8 @@ from transformers import PreTrainedModel
 
 from llmft.errors import ModelError
 from llmft.model.adapters.lora import ADAPTER
+from llmft.model.adapters.two_classes import repeated_for_the_other_class
+from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import MetaModel
 from llmft.model.loading.weight_files import TensorFiles
 from llmft.repository import Repository
@@ -35,15 +37,20 @@ def embedding_rows(repository: Repository, lora: LoraConfig, model: PreTrainedMo
     return max([0, *sizes, *(index + 1 for own in by_table for index in own)])
 
 
+def saved_tensor_names(repository: Repository) -> list[str]:
+    return list(_weight_files(repository).tensors)
+
+
 def _weight_files(repository: Repository) -> TensorFiles:
     usual = "adapter_model.safetensors"
     return TensorFiles([repository.find_first(usual, "adapter_model.bin") or repository.require(usual)])
 
 
 class SavedAdapter:
-    def __init__(self, repository: Repository, meta: MetaModel) -> None:
+    def __init__(self, repository: Repository, base: Base, meta: MetaModel) -> None:
         files = _weight_files(repository)
-        saved = {name: files.read(name) for name in files.tensors}
+        repeated = repeated_for_the_other_class(base, files.tensors)
+        saved = {name: files.read(name) for name in files.tensors if name not in repeated}
         parameters = dict(meta.model.named_parameters())
         names = {_saved_name(name): name for name in parameters}
         if any(".lora_" in name and _saved_name(name) not in names for name in saved):  # experts from transformers 4

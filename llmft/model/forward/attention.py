@@ -35,6 +35,12 @@ def packed_as(segments: tuple[Segment, ...], kernels: Kernels) -> Iterator[None]
         _ROW.reset(token)
 
 
+def current_segments() -> tuple[Segment, ...]:
+    """Of the row that a `Scorer` is running. There are none for padded rows."""
+    row = _ROW.get(None)
+    return row[0] if row else ()
+
+
 class PackedMask:
     """Stands in for the mask tensor. The model hands it to each block, so a recomputed block gets its own again."""
 
@@ -42,6 +48,17 @@ class PackedMask:
         self._segments, self.kernels = _ROW.get()
         self._rule = rule
         self._biases: dict[tuple[int, int, torch.dtype], Tensor] = {}
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "PackedMask":
+        """Gemma 4 cuts its masks down to the queries whose logits are wanted, and here that is all of them."""
+        if any(side.start or side.stop is not None for side in index):
+            raise IndexError("a packed row's mask cannot be cut")
+        return self
+
+    def of_one_sequence(self, length: int) -> "PackedMask":
+        """The same rule, for a row that holds nothing else."""
+        with packed_as((Segment(length),), self.kernels):
+            return PackedMask(**self._rule)
 
     @cached_property
     def lengths(self) -> list[int]:

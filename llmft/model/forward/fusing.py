@@ -6,11 +6,12 @@ Only the `forward` of our own instances is replaced. Classes, parameters and the
 import inspect
 import operator
 from functools import partial
-from types import FunctionType, MethodType
+from types import MethodType
 
 import torch
 from torch import Tensor, fx, nn
 
+from llmft.model.forward.rebinding import called_by, rebound
 from llmft.model.kernels import Kernels, rope
 from llmft.model.kernels.checking import random_like
 from llmft.model.kernels.gated_activation import activation_computed_by, gated_activation
@@ -101,16 +102,8 @@ def _graph_of(module: nn.Module) -> fx.Graph | None:
 
 def _fuse_rope(module: nn.Module, kernels: Kernels) -> None:
     """Attention layers call a function of their file for this. Ours gets a copy of its forward that calls another."""
-    forward = inspect.unwrap(type(module).forward)
-    replacements = {
-        name: rope.fuse(kernels, forward.__globals__[name])
-        for name in forward.__code__.co_names
-        if "rotary" in name
-        and callable(forward.__globals__.get(name))
-        and rope.is_computed_by(forward.__globals__[name])
-    }
-    if replacements:
-        names = forward.__globals__ | replacements
-        copy = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
-        copy.__kwdefaults__ = forward.__kwdefaults__
-        module.forward = MethodType(copy, module)
+    called = called_by(type(module).forward).items()
+    rotations = {name: function for name, function in called if "rotary" in name and rope.is_computed_by(function)}
+    if rotations:
+        fused = {name: rope.fuse(kernels, function) for name, function in rotations.items()}
+        module.forward = MethodType(rebound(type(module).forward, fused), module)

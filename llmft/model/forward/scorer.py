@@ -30,6 +30,8 @@ class Shortcuts:
     """None when only the model's own full logits are right."""
     replaces_layers: bool = False
     """Whether the model still gives its own results with llmft's forwards for its experts, gates, norms and RoPE."""
+    mixers: frozenset[str] = frozenset()
+    """The classes of the layers that no mask reaches into. In a packed row they run on one sequence at a time."""
 
     @property
     def packs(self) -> bool:
@@ -63,7 +65,8 @@ class Scorer(nn.Module):
             inputs["attention_mask"] = microbatch.attention_mask
         else:  # with a mask of ones, transformers does not look for boundaries in the positions itself
             inputs |= {"position_ids": microbatch.position_ids, "attention_mask": torch.ones_like(microbatch.input_ids)}
-        if hasattr(self.transformer.config, "output_router_logits"):
+        config = self.transformer.config.get_text_config()
+        if hasattr(config, "output_router_logits"):
             inputs["output_router_logits"] = self.router_loss_coef > 0
 
         head, transform = self.transformer.get_output_embeddings(), self.shortcuts.head
@@ -75,7 +78,7 @@ class Scorer(nn.Module):
         log_probs, best = self.divide_rows(score, rows, microbatch.labels).unbind(1)
         router_losses = None
         if self.router_loss_coef:
-            balance = balance_losses(outputs.router_logits, self.transformer.config, microbatch)
+            balance = balance_losses(outputs.router_logits, config, microbatch)
             router_losses = self.router_loss_coef * balance
         return Predictions(log_probs.clone(), best.detach().long(), router_losses)
 

@@ -9,21 +9,24 @@ from llmft.model.adapters.fused_lora import FusedLora
 from llmft.model.forward.experts import group_experts
 from llmft.model.forward.fp32_sums import sum_embedding_gradients_in_fp32
 from llmft.model.forward.fusing import fuse_layers
+from llmft.model.forward.mixers import isolate_mixers
 from llmft.model.forward.scorer import Shortcuts
 from llmft.model.kernels import FUSED, Kernels
-from llmft.model.loading.meta_model import block_list
+from llmft.model.loading.structure import block_list, language_model
 
 
 def replace_forwards(transformer: PreTrainedModel, shortcuts: Shortcuts, kernels: Kernels, is_compiled: bool) -> None:
+    text = language_model(transformer)
     for module in transformer.modules():
         if isinstance(module, FusedLora):
             module.kernels = kernels
-        if isinstance(module, nn.Embedding) and module.weight.requires_grad:
+        if isinstance(module, nn.Embedding) and any(weight.requires_grad for weight in module.parameters()):
             sum_embedding_gradients_in_fp32(module)
     if shortcuts.replaces_layers:
-        group_experts(transformer, kernels)
+        group_experts(text, kernels)
         if kernels.enabled & FUSED and not is_compiled:  # the compiler fuses a whole block by itself
-            fuse_layers(transformer, kernels)
+            fuse_layers(text, kernels)
+    isolate_mixers(transformer, shortcuts.mixers, kernels)
 
 
 def attention_that_keeps_scores(transformer: PreTrainedModel, shortcuts: Shortcuts, is_gpu: bool) -> list[nn.Module]:

@@ -1,5 +1,5 @@
 """Fast kernels, one to a file. Each is used only once it has matched the portable path on the real device and type."""
 
-from llmft.model.kernels.selection import FUSED, Kernel, Kernels
+from llmft.model.kernels.selection import FUSED, MIXERS, Kernel, Kernels
 
-__all__ = ["FUSED", "Kernel", "Kernels"]
+__all__ = ["FUSED", "MIXERS", "Kernel", "Kernels"]

@@ -24,11 +24,16 @@ class Kernel(StrEnum):
     FLASH = "variable-length flash attention"
     FLEX = "FlexAttention"
     GROUPED_MATMUL = "grouped matmul"
+    MIXER = "hybrid layers' kernel"
+    PACKED_MIXER = "hybrid layers' packed kernel"
     ONEDNN = "oneDNN matmul"
 
 
 FUSED = frozenset({Kernel.RMS_NORM, Kernel.GATED_ACTIVATION, Kernel.ROPE, Kernel.SOFTMAX})
 """These need `torch.compile`, and with it a C++ compiler on a CPU or Triton on a GPU."""
+MIXERS = frozenset({Kernel.MIXER, Kernel.PACKED_MIXER})
+"""These are checked on a model's own layers."""
+MIXER_PACKAGES = ("fla", "causal_conv1d", "mamba_ssm")
 _ON_ANY_GPU = frozenset({Kernel.FLASH, Kernel.FLEX, Kernel.GROUPED_MATMUL})
 
 
@@ -47,6 +52,8 @@ class Kernels:
         enabled = set(FUSED) if fuses else set()
         if device.type == "cuda":
             enabled |= _ON_ANY_GPU | _installed_flash_versions()
+            if any(map(importlib.util.find_spec, MIXER_PACKAGES)):
+                enabled |= MIXERS
         elif onednn.is_faster_here():
             enabled.add(Kernel.ONEDNN)
         return cls(enabled)

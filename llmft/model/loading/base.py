@@ -29,6 +29,8 @@ class Base:
     """With the recipe's overrides. Copy it before changing it."""
     trust_remote_code: bool
     pretrained: bool
+    as_wrapper: bool = False
+    """Build the multimodal class even though there is one for the language model alone."""
 
     @classmethod
     def find(cls, model: Model) -> "Base":

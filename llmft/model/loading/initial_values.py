@@ -17,7 +17,8 @@ from llmft.model.adapters.lora import ADAPTER
 from llmft.model.adapters.saved_adapter import SavedAdapter
 from llmft.model.loading import quantizing
 from llmft.model.loading.base import Base
-from llmft.model.loading.meta_model import MetaModel, block_list, empty_transformer
+from llmft.model.loading.meta_model import MetaModel, empty_base
+from llmft.model.loading.structure import block_list, token_tables
 from llmft.repository import Repository
 from llmft.shards import Box, Shard, overlap, shape_of, whole, within
 
@@ -46,11 +47,10 @@ class InitialValues:
         self._meta, self._seed, self._lora = meta, seed, lora
         self._shapes = {name: tuple(p.shape) for name, p in meta.model.named_parameters(remove_duplicate=False)}
         self._modules: dict[str, Any] = dict(meta.model.named_modules(remove_duplicate=False))
-        self._saved = SavedAdapter(adapter, meta) if adapter else None
+        self._saved = SavedAdapter(adapter, base, meta) if adapter else None
         self._stored: Any = meta.weights or _RandomWeights(base, seed)
         self._new_token_ids = new_token_ids
-        tables = (meta.transformer.get_input_embeddings(), meta.transformer.get_output_embeddings())
-        in_tables = {parameter for table in tables if table is not None for parameter in table.parameters()}
+        in_tables = {parameter for table in token_tables(meta.transformer) for parameter in table.parameters()}
         self._tables = {
             origin
             for name, parameter in meta.model.named_parameters()
@@ -83,7 +83,7 @@ class InitialValues:
         frozen = [name for name, parameter in self._meta.model.named_parameters() if not parameter.requires_grad]
         replaced = set()
         for name in frozen:
-            if self._saved and name in self._saved:
+            if self._saved and name in self._saved and name in self._meta.origins:
                 saved = self._saved.read(name)
                 in_base = self._from_base(self._meta.origins[name], whole(saved.shape), saved.shape)
                 if not torch.equal(saved, in_base.to(saved.dtype)):
@@ -199,7 +199,7 @@ class _RandomWeights:
     """Stands in for `BaseWeights` with the architecture's own random initialisation, one block at a time."""
 
     def __init__(self, base: Base, seed: int) -> None:
-        self._model, self._seed = empty_transformer(base.config, base.trust_remote_code), seed
+        self._model, self._seed = empty_base(base), seed
         self.shapes = {name: tuple(p.shape) for name, p in self._model.named_parameters()}
         blocks = set(block_list(self._model))
         self._blocks = [name for name, module in self._model.named_modules() if module in blocks]

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +12,14 @@ from accelerate import init_empty_weights
 from peft import LoraConfig
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from llmft import console
 from llmft.errors import ModelError
 from llmft.model.adapters.lora import add_adapters
+from llmft.model.loading.architectures import auto_class, for_the_language_model
 from llmft.model.loading.base import Base
+from llmft.model.loading.structure import beside_the_language_model, is_within
 from llmft.model.loading.weights import BaseWeights
 
 _LARGER_THAN_ANY_BUFFER = 1 << 26  # elements
@@ -55,8 +58,27 @@ class _LargeOnMeta(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+def new_transformer(
+    config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype, attention: str | None, as_wrapper: bool
+) -> PreTrainedModel:
+    return auto_class(config, as_wrapper).from_config(
+        copy.deepcopy(config),
+        dtype=dtype,
+        attn_implementation=for_the_language_model(config, attention),
+        trust_remote_code=trust_remote_code,
+    )
+
+
+def empty_base(base: Base, dtype: torch.dtype = torch.float32, attention: str | None = None) -> PreTrainedModel:
+    return empty_transformer(base.config, base.trust_remote_code, dtype, attention, base.as_wrapper)
+
+
 def empty_transformer(
-    config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype = torch.float32, attention: str | None = None
+    config: PreTrainedConfig,
+    trust_remote_code: bool,
+    dtype: torch.dtype = torch.float32,
+    attention: str | None = None,
+    as_wrapper: bool = False,
 ) -> PreTrainedModel:
     """A model whose parameters are on the meta device.
 
@@ -64,15 +86,15 @@ def empty_transformer(
     """
     try:
         with init_empty_weights(include_buffers=False), _LargeOnMeta():
-            model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), dtype=dtype, attn_implementation=attention, trust_remote_code=trust_remote_code
-            )
-    except ValueError as error:
+            model = new_transformer(config, trust_remote_code, dtype, attention, as_wrapper)
+    except Exception as error:  # the model's own code objects to its config, or needs a library
         if "Unrecognized configuration class" not in str(error):
-            raise ModelError(f"cannot build this {config.model_type} model: {error}") from error
+            raise ModelError(
+                f"cannot build this {config.model_type} model: {' '.join(str(error).split()):.300}"
+            ) from error
         raise ModelError(
             f"model.pretrained_model_name_or_path: a {config.model_type} model is not a causal language model. "
-            "Name one that AutoModelForCausalLM loads."
+            "Name one that AutoModelForCausalLM or AutoModelForMultimodalLM loads."
         ) from None
     model.tie_weights()  # moving parameters to meta makes each one a new object
     return model
@@ -86,13 +108,19 @@ def build_meta_model(
     dtype: torch.dtype = torch.float32,
     attention: str | None = None,
     with_weights: bool = True,
+    towers: Collection[str] | None = None,
 ) -> MetaModel:
-    """Frozen parameters are `dtype`. `vocab_size` grows the embedding and the head, and never shrinks them."""
-    transformer = empty_transformer(base.config, base.trust_remote_code, dtype, attention)
+    """Frozen parameters are `dtype`. `vocab_size` grows the embedding and the head, and never shrinks them.
+
+    The base's files need not hold the `towers`, which by default are all that a wrapper has beside its language model.
+    """
+    transformer = empty_base(base, dtype, attention)
     weights = BaseWeights(base.files, transformer) if with_weights and base.pretrained else None
     if weights:
         _untie_if_stored_apart(transformer, weights)
-        _check_shapes(transformer, weights, base.name)
+        _check_shapes(
+            transformer, weights, base.name, beside_the_language_model(transformer) if towers is None else towers
+        )
     _keep_modules_in_fp32(transformer, dtype)
     if vocab_size and vocab_size > transformer.get_input_embeddings().weight.shape[0]:
         _grow_vocabulary(transformer, vocab_size)
@@ -112,17 +140,16 @@ def build_meta_model(
     return MetaModel(model, transformer, origins, weights)
 
 
-def block_list(transformer: PreTrainedModel) -> nn.ModuleList:
-    """The decoder's blocks: the list that holds the most parameters."""
-    lists = [module for module in transformer.modules() if isinstance(module, nn.ModuleList)]
-    in_decoder = [module for module in transformer.get_decoder().modules() if isinstance(module, nn.ModuleList)]
-    return max(in_decoder or lists, key=lambda m: sum(p.numel() for p in m.parameters()), default=nn.ModuleList())
-
-
-def decoder_of(transformer: PreTrainedModel) -> nn.Module:
-    """The module that runs the blocks. `get_decoder()` gives the whole model for some families."""
-    blocks = block_list(transformer)
-    return next((module for module in transformer.modules() if blocks in module.children()), transformer.get_decoder())
+def unload_towers(transformer: PreTrainedModel, towers: Collection[str], kept: Collection[nn.Parameter] = ()) -> None:
+    """Removes the towers' parameters, so that they take no memory and are never read. Those in `kept` are frozen."""
+    for name, parameter in list(transformer.named_parameters(remove_duplicate=False)):
+        if not is_within(name, towers):
+            continue
+        if parameter in kept:
+            parameter.requires_grad_(False)
+        else:
+            owner, _, own_name = name.rpartition(".")
+            transformer.get_submodule(owner).register_parameter(own_name, None)
 
 
 def _untie_if_stored_apart(model: PreTrainedModel, weights: BaseWeights) -> None:
@@ -139,10 +166,11 @@ def _untie_if_stored_apart(model: PreTrainedModel, weights: BaseWeights) -> None
             model.config.tie_word_embeddings = False
 
 
-def _check_shapes(model: PreTrainedModel, weights: BaseWeights, name: str) -> None:
+def _check_shapes(model: PreTrainedModel, weights: BaseWeights, name: str, towers: Collection[str]) -> None:
     parameters = dict(model.named_parameters(remove_duplicate=False))
     found = {id(parameter) for key, parameter in parameters.items() if key in weights}
-    if missing := [key for key, parameter in parameters.items() if id(parameter) not in found]:
+    missing = [key for key, parameter in parameters.items() if id(parameter) not in found]
+    if missing := [key for key in missing if not is_within(key, towers)]:
         raise ModelError(
             f"the files of '{name}' lack {len(missing)} of the model's weights, such as {missing[0]}. "
             "Check that the download is whole, and that model.config_overrides adds no layers."

@@ -107,7 +107,13 @@ def quantize_layers(meta: MetaModel) -> list[str]:
     head = set(meta.transformer.get_output_embeddings().modules())
     for name, layer in list(meta.model.named_modules()):
         origin = meta.origins.get(f"{name}.weight")
-        if type(layer) not in (nn.Linear, Conv1D) or not origin or len(origin) > 1 or layer in head:
+        if (
+            type(layer) not in (nn.Linear, Conv1D)
+            or not origin
+            or layer.weight is None
+            or len(origin) > 1
+            or layer in head
+        ):
             continue
         weight: Any = layer.weight
         if not weight.requires_grad and weight.numel() % BLOCK == 0:

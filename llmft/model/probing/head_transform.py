@@ -4,7 +4,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from llmft.model.forward.head import LogitTransform
-from llmft.model.loading.meta_model import decoder_of, empty_transformer
+from llmft.model.loading.meta_model import empty_transformer
 from llmft.model.probing.tiny_model import TinyModel, quietly
 
 
@@ -12,7 +12,8 @@ def measure_head(config: PreTrainedConfig, tiny: TinyModel) -> LogitTransform | 
     """None if that is more than a scale and a soft cap."""
     try:
         with quietly(), torch.no_grad():
-            return _fit_transform(empty_transformer(config, tiny.trust_remote_code, attention="eager"), tiny)
+            model = empty_transformer(config, tiny.trust_remote_code, attention="eager", as_wrapper=tiny.as_wrapper)
+            return _fit_transform(model, tiny)
     except Exception:  # there are weights, or worse, between the decoder and the logits
         return None
 
@@ -26,7 +27,8 @@ def _fit_transform(model: PreTrainedModel, tiny: TinyModel) -> LogitTransform | 
     near_zero, huge = 2.0**-20, 2.0**40
     emitted = torch.randn(1, ids.shape[1], head.weight.shape[0], generator=torch.Generator().manual_seed(0)) * 40
     emitted[0, 0, :2] = torch.tensor([near_zero, huge])
-    decoder_of(model).forward = lambda *args, **kwargs: tiny.decoder_output
+    for name, output in tiny.observed.decoder_outputs.items():
+        model.get_submodule(name).forward = lambda *args, output=output, **kwargs: output
     head.forward = lambda hidden: emitted.clone()
     head.weight = torch.nn.Parameter(torch.empty(0))  # some models read its device
     logits = model(input_ids=ids, use_cache=False).logits

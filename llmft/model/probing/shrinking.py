@@ -3,11 +3,12 @@
 import copy
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from llmft.model.loading.meta_model import empty_transformer
+from llmft.model.loading.meta_model import empty_transformer, new_transformer
 
 VOCAB_SIZE = 96
 _MAX_PARAMETERS = 100_000_000
@@ -16,6 +17,17 @@ _INNER_WIDTH = re.compile(r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|d_
 _HEAD_DIM = re.compile(r"(^|_)head_dim$|^d_head$|^kv_channels$|_lora_rank$")
 _KV_HEADS = re.compile(r"num_key_value_heads|num_kv_heads|kv_n_heads|n_head_kv")
 _WINDOW = re.compile(r"^(sliding_window|attention_chunk_size|window_size|floor_scale)$")
+_LINEAR_HEADS = re.compile(r"linear_num_(key|value)_heads")
+_COUNTS = {
+    r"(moe_)?(num|n)_(local_|routed_)?experts": 8,
+    r"num_experts_per_tok(en)?|top_k_experts|moe_k|moe_top_?k": 2,
+    r"n_group|num_expert_group": 2,
+    r"topk_group": 1,
+    r"index_topk|indexer_budget": 8,  # sparse attention must have to choose among a test sequence's tokens
+    r"(mamba_)?chunk_size|mamba_d_state|(ssm_)?state_size|hidden_size_per_layer_input": 16,
+    r"mamba_num_heads": 8,
+}
+"""The most that each of these keys keeps."""
 _STATE_SPACE_KEYS = (
     ("mamba_n_heads", "mamba_d_head", "mamba_n_groups", "mamba_expand"),
     ("num_heads", "head_dim", "n_groups", "expand"),
@@ -40,20 +52,22 @@ def small_configs(
     yield copy.deepcopy(config)
 
 
-def random_model(config: PreTrainedConfig, trust_remote_code: bool, attention: str | None = "eager") -> PreTrainedModel:
-    """A model with large weights and uneven norms and biases, so that any mistake shows in its output."""
-    if empty_transformer(config, trust_remote_code, attention=attention).num_parameters() > _MAX_PARAMETERS:
+def random_model(
+    config: PreTrainedConfig, trust_remote_code: bool, attention: str | None = "eager", as_wrapper: bool = False
+) -> PreTrainedModel:
+    """A model with large weights, uneven norms and biases, and a long memory, so that any mistake shows."""
+    empty = empty_transformer(config, trust_remote_code, attention=attention, as_wrapper=as_wrapper)
+    if empty.num_parameters() > _MAX_PARAMETERS:
         raise ValueError("it could not be made small")
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(config),
-            dtype=torch.float32,
-            attn_implementation=attention,
-            trust_remote_code=trust_remote_code,
-        )
-        for parameter in model.parameters():
-            if parameter.ndim > 1:
+        model = new_transformer(config, trust_remote_code, torch.float32, attention, as_wrapper)
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # the rate at which a recurrent state fades; by default, within a token or two
+                parameter.uniform_(-5.0, -3.0)
+            elif name.endswith("dt_bias"):  # by default, Mamba writes next to nothing into its state
+                parameter.uniform_(-1.0, 0.0)
+            elif parameter.ndim > 1:
                 parameter.normal_(std=0.7 * parameter.shape[-1] ** -0.5)
             else:
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
@@ -62,41 +76,54 @@ def random_model(config: PreTrainedConfig, trust_remote_code: bool, attention: s
 
 def _shrink(config: PreTrainedConfig, split: int, layers: int | None, unit: int, head_dim: int | None) -> None:
     """Shrinks the config in place. Architectures name their sizes differently, so keys are recognised by pattern."""
+    by_layer = config.to_dict().get("per_layer_config") if config.is_heterogeneous else None
+    config.per_layer_config = None
     width, heads = getattr(config, "hidden_size", None), getattr(config, "num_attention_heads", None)
-    depth = getattr(config, "num_hidden_layers", None)
+    depth, real_head_dim = getattr(config, "num_hidden_layers", None), getattr(config, "head_dim", None)
     small_heads = min(heads, 2 * max(split, 2)) if heads else 0
     if heads and width:
         small_width = small_heads * (head_dim or width // heads)
         config.num_attention_heads = small_heads
     else:
         small_width = 4 * unit
+
+    def smaller(key: str, value: Any) -> Any:
+        if isinstance(value, list) and len(value) == depth and not key.endswith("token_id"):  # one for each layer
+            return [smaller(key, item) for item in value[:layers]]
+        if key.endswith(("token_id", "token_index")) and value is not None:
+            return value if type(value) is int and value < VOCAB_SIZE else 0
+        if type(value) is not int or value <= 0:
+            return value
+        if "vocab_size" in key:
+            return min(value, VOCAB_SIZE)
+        if _KV_HEADS.search(key) and heads:
+            return small_heads if value == heads else min(value, max(small_heads // 2, 1))
+        if _INNER_WIDTH.search(key):
+            return 2 * unit * split
+        if head_dim and _HEAD_DIM.search(key):
+            return head_dim
+        if head_dim and key == "rotary_dim":
+            return head_dim // 2
+        if layers and key in ("first_k_dense_replace", "num_kv_shared_layers"):  # leave blocks of both sorts
+            return 1
+        if _WINDOW.search(key):
+            return 7  # short enough for a test sequence to exceed it
+        if value == width and _WIDTH.search(key):
+            return small_width
+        for pattern, most in _COUNTS.items():
+            if re.fullmatch(pattern, key):
+                return min(value, most)
+        return min(value, 2 * split * (2 if "value" in key else 1)) if _LINEAR_HEADS.fullmatch(key) else value
+
+    text = config.get_text_config()
     for key, value in list(vars(config).items()):
-        is_size = type(value) is int and value > 0
-        if isinstance(value, PreTrainedConfig):
+        if not isinstance(value, PreTrainedConfig):
+            if (small := smaller(key, value)) != value:
+                setattr(config, key, small)
+        elif text is config or value is text:
             _shrink(value, split, layers, unit, head_dim)
-        elif isinstance(value, list) and len(value) == depth and not key.endswith("token_id"):
-            # The list has one entry for each layer.
-            setattr(config, key, [2 * unit * split if _INNER_WIDTH.search(key) else item for item in value[:layers]])
-        elif key.endswith(("token_id", "token_index")) and value is not None:
-            setattr(config, key, value if type(value) is int and value < VOCAB_SIZE else 0)
-        elif not is_size:
-            continue
-        elif "vocab_size" in key:
-            setattr(config, key, min(value, VOCAB_SIZE))
-        elif _KV_HEADS.search(key) and heads and small_heads:
-            setattr(config, key, small_heads if value == heads else min(value, max(small_heads // 2, 1)))
-        elif _INNER_WIDTH.search(key):
-            setattr(config, key, 2 * unit * split)
-        elif head_dim and _HEAD_DIM.search(key):
-            setattr(config, key, head_dim)
-        elif head_dim and key == "rotary_dim":
-            setattr(config, key, head_dim // 2)
-        elif layers and key in ("first_k_dense_replace", "num_kv_shared_layers"):  # leave blocks of both sorts
-            setattr(config, key, 1)
-        elif _WINDOW.search(key):
-            setattr(config, key, 7)  # short enough for a test sequence to exceed it
-        elif value == width and _WIDTH.search(key):
-            setattr(config, key, small_width)
+        else:
+            _shrink_tower(value, unit, head_dim)
     # In a state-space layer, the heads must fill the expanded width exactly.
     for keys in _STATE_SPACE_KEYS:
         if all(key in vars(config) for key in keys):
@@ -105,5 +132,28 @@ def _shrink(config: PreTrainedConfig, split: int, layers: int | None, unit: int,
             setattr(config, heads_key, 4)
             setattr(config, head_dim_key, expanded_width // 4)
             setattr(config, groups_key, 1)
+    if head_dim and heads and width:
+        _shrink_rotary_sections(config, head_dim / (real_head_dim or width // heads))
     if layers and depth and depth > layers:
         config.num_hidden_layers = layers
+    if by_layer is not None:
+        kept = {index: own for index, own in by_layer.items() if int(index) < config.num_hidden_layers}
+        config.per_layer_config = {
+            index: {key: smaller(key, value) for key, value in own.items()} for index, own in kept.items()
+        }
+
+
+def _shrink_tower(config: PreTrainedConfig, unit: int, head_dim: int | None) -> None:
+    """A tower is built and never run, so one layer is enough."""
+    _shrink(config, 1, 1, unit, head_dim)
+    for key, value in list(vars(config).items()):
+        if key in ("depth", "num_layers", "encoder_layers", "num_global_layers") and type(value) is int:
+            setattr(config, key, 1)
+
+
+def _shrink_rotary_sections(config: PreTrainedConfig, ratio: float) -> None:
+    """Multimodal RoPE shares a head's frequencies out between time, height and width."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if sections := rope.get("mrope_section"):
+        total = round(sum(sections) * ratio)
+        rope["mrope_section"] = [(total + index) // len(sections) for index in reversed(range(len(sections)))]

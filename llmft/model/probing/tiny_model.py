@@ -7,78 +7,105 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
 from llmft.examples import Example, Tokens
 from llmft.model.forward.experts import group_experts
 from llmft.model.forward.fusing import fuse_layers
+from llmft.model.forward.mixers import isolate_mixers
 from llmft.model.forward.scorer import Scorer, Shortcuts
 from llmft.model.kernels import Kernels
-from llmft.model.loading.meta_model import block_list, decoder_of
+from llmft.model.loading.meta_model import unload_towers
+from llmft.model.loading.structure import language_model
+from llmft.model.probing.observing import Observations, observing
 from llmft.model.probing.shrinking import random_model, small_configs
 from llmft.scores import Scores
 
-_TOLERANCE = 2e-4  # on log-probabilities; rounding gives under 1e-5, and a wrong mask over 1e-2
+_TOLERANCE = 2e-4  # on log-probabilities; in a few layers, rounding gives under 1e-5 and a wrong mask over 1e-2
+_TIMES_THE_NOISE = 10  # a deep model amplifies rounding and mistakes alike
+_LOOSEST_TOLERANCE = 2e-2
 
 
 @dataclass(frozen=True)
 class TinyModel:
     config: PreTrainedConfig
     trust_remote_code: bool
+    as_wrapper: bool
     example: Example
     """Three sequences. As one example they are sure to share a microbatch."""
     expected: Tensor
     """The log-probabilities of their targets, from the model's own forward on one sequence at a time."""
-    decoder_output: Any
-    """For the last sequence."""
-    blocks_return_tuples: bool
+    observed: Observations
+    """On the last sequence."""
+    is_causal: bool
+    """False if a token's output depends on the tokens after it."""
 
     @classmethod
-    def of(cls, config: PreTrainedConfig, trust_remote_code: bool, tensor_ranks: int = 1) -> "TinyModel | None":
+    def of(
+        cls, config: PreTrainedConfig, trust_remote_code: bool, tensor_ranks: int = 1, as_wrapper: bool = False
+    ) -> "TinyModel | None":
         for small in small_configs(config, tensor_ranks):
             try:
-                with quietly():
-                    return cls._run(small, trust_remote_code)
+                with quietly(), torch.no_grad():
+                    return cls._run(small, trust_remote_code, as_wrapper)
             except Exception:  # whatever this config does to the model's code, the next one shrinks less
                 continue
         return None
 
     @classmethod
-    def _run(cls, config: PreTrainedConfig, trust_remote_code: bool) -> "TinyModel":
-        model = random_model(config, trust_remote_code)
+    def _run(cls, config: PreTrainedConfig, trust_remote_code: bool, as_wrapper: bool) -> "TinyModel":
+        model = random_model(config, trust_remote_code, as_wrapper=as_wrapper)
         first, second, third = np.random.default_rng(0).integers(3, 30, (3, 21), dtype=np.int32)
         rows = [first, np.concatenate([first[:12], second[:5]]), third[:9]]  # a shared prefix, longer than the window
-        sequences = tuple(Tokens(ids, np.arange(len(ids)) >= 4) for ids in rows)
-        expected, outputs, block_outputs = [], [None], []
-        for block in block_list(model)[:1]:
-            block.register_forward_hook(lambda *call: block_outputs.append(call[2]))
-        with torch.no_grad(), decoder_of(model).register_forward_hook(lambda *call: outputs.append(call[2])):
-            for sequence in sequences:
-                ids = torch.tensor(sequence.ids).long()
-                log_probs = model(input_ids=ids[None], use_cache=False).logits[0, :-1].float().log_softmax(-1)
-                expected.append(log_probs.gather(1, ids[1:, None])[sequence.is_target[1:], 0])
+        # A short convolution would leak only into a sequence's first tokens, so those are targets too.
+        sequences = tuple(Tokens(ids, np.arange(len(ids)) > 0) for ids in rows)
+        expected = [_log_probs(model, ids) for ids in rows[:-1]]
+        with observing(model) as observed:
+            expected.append(_log_probs(model, rows[-1]))
         if not torch.cat(expected).isfinite().all():
             raise ValueError("the tiny model's output is not finite")
-        returns_tuples = any(isinstance(output, tuple | list) for output in block_outputs)
-        return cls(config, trust_remote_code, Example(sequences), torch.cat(expected), outputs[-1], returns_tuples)
+        is_causal = torch.allclose(expected[0][:11], expected[1][:11], rtol=0, atol=_LOOSEST_TOLERANCE)
+        return cls(config, trust_remote_code, as_wrapper, Example(sequences), torch.cat(expected), observed, is_causal)
 
     def scorer(self, shortcuts: Shortcuts) -> Scorer:
         """A new model with the same weights, which takes these shortcuts."""
-        model = random_model(self.config, self.trust_remote_code, shortcuts.attention)
+        model = random_model(self.config, self.trust_remote_code, shortcuts.attention, self.as_wrapper)
+        unload_towers(model, self.observed.towers)
         portable = Kernels()  # the kernels have checks of their own; this tries how they are wired in
         if shortcuts.replaces_layers:
-            group_experts(model, portable)
-            fuse_layers(model, portable)
+            group_experts(language_model(model), portable)
+            fuse_layers(language_model(model), portable)
+        isolate_mixers(model, shortcuts.mixers, portable)
         return Scorer(model, model, shortcuts, portable)
 
     def matches(self, scores: Scores) -> bool:
-        return torch.allclose(scores.log_probs.cpu(), self.expected, rtol=0, atol=_TOLERANCE)
+        gap = (scores.log_probs.cpu() - self.expected).abs().max().item()
+        return gap <= _TOLERANCE or (gap <= _LOOSEST_TOLERANCE and gap <= _TIMES_THE_NOISE * self.noise)
+
+    @cached_property
+    @torch.no_grad()
+    def noise(self) -> float:
+        """How far the model's own forward moves when its weights are rounded differently."""
+        model = random_model(self.config, self.trust_remote_code, as_wrapper=self.as_wrapper)
+        generator = torch.Generator().manual_seed(0)
+        for parameter in model.parameters():
+            parameter *= 1 + 1e-7 * torch.randn(parameter.shape, generator=generator)
+        found = torch.cat([_log_probs(model, sequence.ids) for sequence in self.example.sequences])
+        return (found - self.expected).abs().max().item()
+
+
+def _log_probs(model: PreTrainedModel, tokens: NDArray[np.int32]) -> Tensor:
+    """Of each token but the first."""
+    ids = torch.tensor(tokens).long()
+    log_probs = model(input_ids=ids[None], use_cache=False).logits[0, :-1].float().log_softmax(-1)
+    return log_probs.gather(1, ids[1:, None])[:, 0]
 
 
 @contextmanager

@@ -1,0 +1,101 @@
+"""Which layers get adapters: what PEFT makes of the recipe, without the towers and what cannot be adapted."""
+
+import copy
+from collections.abc import Iterable
+from contextlib import suppress
+
+from peft import LoraConfig, LoraModel
+from peft.tuners.tuners_utils import (
+    _check_lora_target_modules_mamba,
+    _maybe_include_all_linear_layers,
+    check_target_module_exists,
+)
+from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+from torch import nn
+from transformers import PreTrainedModel
+
+from llmft.errors import RecipeError
+from llmft.model.loading.structure import block_list, fused_experts, is_router, is_within
+
+_ALL_LINEAR = "all-linear"
+
+
+def choose_targets(
+    config: LoraConfig, model: PreTrainedModel, towers: Iterable[str], experts: bool | None = None
+) -> LoraConfig:
+    """A config that PEFT applies as it is. Where nothing has to change, it keeps the recipe's own words."""
+    config = copy.deepcopy(config)
+    if config.target_modules is None and not config.target_parameters:
+        kinds = (model.config.model_type, model.config.get_text_config().model_type)
+        default = next(filter(None, map(LoraModel.target_module_mapping.get, kinds)), _ALL_LINEAR)
+        config.target_modules = default if isinstance(default, str) else set(default)
+    is_all_linear = str(config.target_modules).lower() == _ALL_LINEAR
+
+    spelled = spelled_out(config, model)
+    matched = matching_layers(spelled, model)
+    wanted = {name for name in matched if not is_within(name, towers)}
+    if is_all_linear:
+        wanted = {name for name in wanted if _can_be_adapted(name, model, config)}
+    parameters = set(spelled.target_parameters or ())
+    if experts is not None:
+        wanted, parameters = _with_experts(model, wanted, parameters, experts)
+    if wanted == matched and parameters == set(spelled.target_parameters or ()):
+        return config
+    if not wanted and not parameters:
+        raise RecipeError(
+            f"model.lora.args.target_modules: nothing is left to adapt. It matches only layers such as "
+            f"{min(matched or spelled.target_parameters or ())}, and text never reaches a tower. Name layers of the "
+            "language model, or all-linear."
+        )
+
+    spelled.target_parameters = sorted(parameters) or None
+    spelled.target_modules = {name.rpartition(".")[2] for name in wanted} or None
+    if matching_layers(spelled, model) != wanted:  # a tower's layers are often named like the language model's
+        spelled.target_modules = wanted
+        spelled.exclude_modules = spelled.layers_to_transform = spelled.layers_pattern = None
+    return spelled
+
+
+def spelled_out(config: LoraConfig, model: PreTrainedModel) -> LoraConfig:
+    """With `all-linear` as layers' names, and the names that experts have on disk as their fused parameters."""
+    spelled = copy.deepcopy(config)
+    try:
+        convert_peft_config_for_transformers(spelled, model, None)
+    except ValueError as error:
+        raise RecipeError(f"model.lora.args.target_modules: {error}") from None
+    return _maybe_include_all_linear_layers(spelled, model)
+
+
+def matching_layers(spelled: LoraConfig, model: nn.Module) -> set[str]:
+    if not spelled.target_modules:
+        return set()
+    return {name for name, _ in model.named_modules() if name and check_target_module_exists(spelled, name)}
+
+
+def _can_be_adapted(name: str, model: PreTrainedModel, config: LoraConfig) -> bool:
+    """PEFT refuses the layers that Mamba's fused kernels read, and a router returns more than a linear layer does."""
+    with suppress(ValueError):
+        _check_lora_target_modules_mamba(config, model, name.rpartition(".")[2])
+        return "Router" not in type(model.get_submodule(name)).__name__
+    return False
+
+
+def _with_experts(
+    model: PreTrainedModel, layers: set[str], parameters: set[str], adapts: bool
+) -> tuple[set[str], set[str]]:
+    """Adds a mixture's routed experts to the targets, or takes them and its routers out."""
+    in_blocks = set(block_list(model).modules())
+    modules = {name: module for name, module in model.named_modules() if module in in_blocks}
+    fused = [name for name in fused_experts(model) if name.rpartition(".")[0] in modules]
+    apart = {name for name, module in modules.items() if ".experts." in name and type(module) is nn.Linear}
+    if not fused and not apart:
+        raise RecipeError(f"model.lora.experts: a {model.config.model_type} model has no experts. Remove the key.")
+    if adapts:
+        missing = [name for name in fused if not any(f".{name}".endswith(f".{ending}") for ending in parameters)]
+        return layers | apart, parameters | {".".join(name.split(".")[-2:]) for name in missing}
+    routers = [name for name, module in modules.items() if is_router(name, module)]
+    left_out = [*fused, *(f"{router}.weight" for router in routers)]
+    return (
+        {name for name in layers - apart if not is_within(name, routers)},
+        {ending for ending in parameters if not any(f".{name}".endswith(f".{ending}") for name in left_out)},
+    )

@@ -1,0 +1,90 @@
+"""Learns what a model is made of by watching it run: which parts text never reaches, and which mix its tokens."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
+
+from llmft.model.loading.structure import around_the_blocks, beside_the_language_model, block_list, is_within
+
+
+@dataclass
+class Observations:
+    towers: tuple[str, ...] = ()
+    """The names of the parts of a wrapper that text never reaches."""
+    mixers: frozenset[str] = frozenset()
+    """The classes of the blocks' parts that carry something from token to token, and take no attention mask."""
+    attentions: frozenset[str] = frozenset()
+    """The classes of those that take one."""
+    blocks_return_tuples: bool = False
+    decoder_outputs: dict[str, Any] = field(default_factory=dict)
+    """Of the modules around the blocks, by name."""
+
+
+class _UsedParameters(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.used: set[nn.Parameter] = set()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.used.update(value for value in (*args, *(kwargs or {}).values()) if isinstance(value, nn.Parameter))
+        return function(*args, **kwargs or {})
+
+
+@contextmanager
+def observing(model: PreTrainedModel) -> Iterator[Observations]:
+    """Around one forward pass, with eager attention. The observations are whole once the block has ended."""
+    seen = Observations()
+    calls: dict[str, tuple[nn.Module, tuple[Any, ...], dict[str, Any]]] = {}
+
+    def note_call(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        calls.setdefault(type(part).__name__, (part, args, kwargs))
+
+    def note_output(name: str, module: nn.Module, args: Any, output: Any) -> None:
+        seen.decoder_outputs[name] = output
+
+    def note_block_output(block: nn.Module, args: Any, output: Any) -> None:
+        seen.blocks_return_tuples |= isinstance(output, tuple | list)
+
+    with ExitStack() as hooks:
+        for name, module in around_the_blocks(model).items():
+            hooks.enter_context(module.register_forward_hook(partial(note_output, name)))
+        for block in block_list(model):
+            hooks.enter_context(block.register_forward_hook(note_block_output))
+            for part in block.children():
+                hooks.enter_context(part.register_forward_pre_hook(note_call, with_kwargs=True))
+        with _UsedParameters() as mode:
+            yield seen
+
+    used = [name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter in mode.used]
+    others = beside_the_language_model(model)
+    seen.towers = tuple(part for part in others if not any(is_within(name, [part]) for name in used))
+    mixing = {kind: call for kind, call in calls.items() if _mixes_tokens(*call)}
+    seen.attentions = frozenset(kind for kind, (_, args, kwargs) in mixing.items() if _has_mask(args, kwargs))
+    seen.mixers = frozenset(mixing) - seen.attentions
+
+
+def _mixes_tokens(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether changing the first half of the tokens changes what the part makes of the rest."""
+
+    def run(hidden: Tensor) -> Tensor:
+        output = part(hidden, *args[1:], **kwargs) if args else part(**kwargs | {"hidden_states": hidden})
+        return output[0] if isinstance(output, tuple) else output
+
+    with suppress(Exception):  # it does not map (rows, tokens, width) to the same, so it cannot be run by sequence
+        hidden = args[0] if args else kwargs["hidden_states"]
+        (_, tokens, _), changed = hidden.shape, hidden.clone()
+        changed[:, : tokens // 2] = hidden[:, : tokens // 2].roll(1, dims=-1)
+        before, after = (run(x)[:, tokens // 2 :] for x in (hidden.clone(), changed))
+        return bool(before.ndim == 3 and (before - after).norm() > 1e-5 * before.norm())
+    return False
+
+
+def _has_mask(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+    return any(tensor.ndim == 4 and tensor.shape[2] == tensor.shape[3] for tensor in tensors)
