@@ -19,6 +19,7 @@ from llmft import console, storage
 from llmft.data.store import read_description
 from llmft.errors import StorageError
 
+_LIBRARIES = ("transformers", "tokenizers", "chardet", "openpyxl", "xlfmt")
 _UNUSED_DAYS = 30
 _OWN_NAME = re.compile(r"(?P<entry>[0-9a-f]{32})(\.partial|\.lock)?|tmp\w{8}")
 """An entry, what goes with it, or the downloads of a process that was killed. Nothing else is ever removed."""
@@ -45,7 +46,7 @@ def cache_key(inputs: Any) -> str:
 @functools.cache
 def _code_digest() -> str:
     """A digest of the code that tokenises, so that an upgrade never reuses an entry that older code wrote."""
-    digest = hashlib.sha256(str([version(name) for name in ("transformers", "tokenizers", "xlfmt")]).encode())
+    digest = hashlib.sha256(str([version(name) for name in _LIBRARIES]).encode())
     for module in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(module.read_bytes())
     return digest.hexdigest()

@@ -17,6 +17,7 @@ from llmft.console import printable
 from llmft.data import lengths
 from llmft.data.chat.messages import Conversation
 from llmft.data.columns import UnknownColumns
+from llmft.data.readers.files import WrongEncoding
 from llmft.data.readers.rows import BadRow, EmptyRow, ReadOptions, Row
 from llmft.data.readers.sources import Source
 from llmft.data.sample_encoder import Batch, Encoder, Formats
@@ -120,6 +121,8 @@ class StoreBuilder:
 
     def _skip(self, place: str, fault: BadRow) -> None:
         """Counts a bad row as skipped, or raises if the recipe does not allow skipping."""
+        if isinstance(fault, WrongEncoding):
+            raise DataError(f"{place}: {fault}") from None
         if not self._dataset.skip_bad_rows:
             hint = "" if isinstance(fault, UnknownColumns) else f" To skip such rows, set {self._key}.skip_bad_rows."
             raise DataError(f"{place}: {fault}{hint}") from None

@@ -1,8 +1,6 @@
 """A data file as bytes and as lines of text, whatever its compression and encoding."""
 
-import codecs
 import io
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -12,6 +10,7 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import IO
 
+import chardet
 from xopen import xopen
 
 from llmft.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow
@@ -29,11 +28,17 @@ FORMATS = {
 SUFFIXES = ".jsonl, .json, .csv, .tsv, .xlsx, .parquet, .arrow, .txt or .md"
 _SET_ENCODING = "Save the file as UTF-8, or name its encoding in dataset.encoding."
 _CHUNK = 1 << 20
-# With `surrogateescape`, a byte that is not valid UTF-8 is decoded as a character from U+DC80 to U+DCFF.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
+"""Other code pages cannot be told from these in a short file, so they take `dataset.encoding`."""
+_SAMPLE_BYTES, _SHORTEST_SAMPLE = 100_000, 16
+# With `surrogateescape`, a byte that is not valid in the encoding is decoded as a character from U+DC80 to U+DCFF.
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_DECODED = re.compile("[\x80-\udc7f\udd00-\U0010ffff]")
-# Western text has an accent here and there. A run of them is another script, and five bytes are not in the code page.
-_NOT_WESTERN = re.compile("[\udcc0-\udcff]{4}|[\udc81\udc8d\udc8f\udc90\udc9d]")
+# Western text has an accent here and there. Four in a row are another script, and the rest is how UTF-8 spells one.
+_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\xc2\xc3\xd0\xd1][\x80-\xbf]|[\xe1-\xf0][\x80-\xbf]{2}")
+
+
+class WrongEncoding(BadRow):
+    """The fault lies with the whole file, so the row cannot be skipped."""
 
 
 def suffix_of(name: str) -> str:
@@ -70,25 +75,19 @@ class DataFile:
 
     @cached_property
     def encoding(self) -> str:
-        """Windows-1252 only if nothing in the file is UTF-8: a damaged byte must not garble every other accent.
-
-        This is a rule, and not charset_normalizer's guess. Even limited to these encodings, that takes some valid UTF-8
-        for Windows-1252, finds no encoding for some valid Windows-1252, and needs the whole file in memory.
-        """
+        """chardet's choice, since charset_normalizer takes some valid UTF-8, such as `∑x²`, for Windows-1252."""
         if self.stated_encoding:
             return self.stated_encoding
-        encoding = json.detect_encoding(self.head(4))
-        if encoding != "utf-8":
-            return encoding
-        decoder, has_undecoded = codecs.getincrementaldecoder("utf-8")("surrogateescape"), False
+        found = chardet.detect(self._sample(), include_encodings=_ENCODINGS, compat_names=False)
+        return found["encoding"] or "utf-8"
+
+    def _sample(self) -> bytes:
+        """The first line that is not plain ASCII. It may lie far into the file, and damage further on is a bad row."""
         with self.open() as file:
-            while chunk := file.read(_CHUNK):
-                text = decoder.decode(chunk)
-                if not text.isascii():
-                    if _DECODED.search(text) or _NOT_WESTERN.search(text):
-                        return "utf-8"
-                    has_undecoded = True
-        return "cp1252" if has_undecoded or decoder.getstate()[0] else "utf-8"
+            while line := file.readline(_SAMPLE_BYTES):
+                if not line.isascii() or b"\0" in line:
+                    return line + file.read(max(_SHORTEST_SAMPLE - len(line), 0))
+        return b""
 
     @contextmanager
     def text(self) -> Iterator[IO[str]]:
@@ -111,8 +110,19 @@ class DataFile:
                 while line and not line.endswith("\n"):
                     line = text.readline(_CHUNK)
 
+    @property
+    def is_taken_for_western(self) -> bool:
+        return not self.stated_encoding and self.encoding == "cp1252"
+
     def fault_in(self, text: str) -> BadRow | None:
-        """The fault, if this part of the file holds a byte that could not be decoded."""
-        if not text.isascii() and (found := _UNDECODED.search(text)):
+        """The fault, if this part of the file was not decoded to what its author wrote."""
+        if text.isascii():
+            return None
+        if self.is_taken_for_western and _NOT_WESTERN.search(text.encode("cp1252", "surrogateescape")):
+            return WrongEncoding(
+                f"this is not Windows-1252, and the file is not all UTF-8. {_SET_ENCODING} With `encoding: utf-8`, the "
+                "lines that are not are bad rows."
+            )
+        if found := _UNDECODED.search(text):
             return BadRow(f"the byte 0x{ord(found.group()) - 0xDC00:x} is not valid {self.encoding}. {_SET_ENCODING}")
         return None

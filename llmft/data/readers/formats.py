@@ -39,7 +39,7 @@ def read_rows(file: DataFile, options: ReadOptions, tally: Tally) -> Iterator[Ro
         return read_arrow(file, tally)
     if format_ == "workbook":
         return read_workbook(file, options.is_header, tally)
-    if file.encoding == "cp1252" and not options.encoding:
+    if file.is_taken_for_western:
         tally.tell(
             f"{file.name} is not UTF-8, and is read as Windows-1252, which gives words such as {_guessed_word(file)!r}."
             " If that is wrong, name its encoding, as in `encoding: cp1250`"

@@ -24,8 +24,7 @@ _DOT_IN_DATE = re.compile(r'("[^"]*"|\\.|\[[^\]]*\])|\.(?!0)')
 
 def read_workbook(file: DataFile, is_header: HeaderTest | None, tally: Tally) -> Iterator[Row]:
     """Reads the first visible sheet that has usable columns, or else the first that has any cells."""
-    values, formulas = _load(file, data_only=True), _load(file, data_only=False)
-    sheets = [_Sheet(file, sheet, formulas[sheet.title], tally) for sheet in values.worksheets]
+    sheets = _sheets(file, tally)
     headers = {sheet: header for sheet in sheets if (header := sheet.header(is_header))}
     visible = [sheet for sheet in headers if sheet.values.sheet_state == "visible"]
     if not visible:
@@ -38,6 +37,17 @@ def read_workbook(file: DataFile, is_header: HeaderTest | None, tally: Tally) ->
         unreadable = next((cell for cell in cells if isinstance(cell, UnreadableCell)), None)
         # Only a column that is used makes its row bad, but there is no telling which a preprocessing_fn uses.
         yield Row(row.place, BadRow(unreadable)) if unreadable and not is_header else row
+
+
+def _sheets(file: DataFile, tally: Tally) -> list["_Sheet"]:
+    """openpyxl gives either formulas or their results. Both are needed to tell a missing result from a blank cell."""
+    workbook = _load(file, data_only=False)
+    # `iter_rows` would make every cell up to the last one that has a style, which can be billions.
+    cells = {sheet.title: sheet._cells.values() for sheet in workbook.worksheets}
+    filled = {title: [(c.row, c.column) for c in own if c.value is not None] for title, own in cells.items()}
+    if any(cell.data_type == "f" for own in cells.values() for cell in own):
+        workbook = _load(file, data_only=True)
+    return [_Sheet(file, sheet, filled[sheet.title], tally) for sheet in workbook.worksheets]
 
 
 def _load(file: DataFile, data_only: bool) -> Any:
@@ -56,8 +66,9 @@ def _load(file: DataFile, data_only: bool) -> Any:
 
 
 class _Sheet:
-    def __init__(self, file: DataFile, values: Any, formulas: Any, tally: Tally) -> None:
-        self.values, self._formulas, self._tally = values, formulas, tally
+    def __init__(self, file: DataFile, values: Any, filled: list[tuple[int, int]], tally: Tally) -> None:
+        """`filled` is the row and column of each cell that has a value or a formula."""
+        self.values, self._filled, self._tally = values, filled, tally
         has_others = len(values.parent.worksheets) > 1
         self.where = f"{file.name}, sheet '{values.title}', row" if has_others else f"{file.name}, row"
 
@@ -82,13 +93,11 @@ class _Sheet:
     def _filled_cells(self) -> dict[int, dict[int, Any]]:
         """By row and column. A cell that is merged with those below it stands in each of their rows."""
         filled: dict[int, dict[int, Any]] = defaultdict(dict)
-        for row in self._formulas.iter_rows():
-            for cell in row:
-                if cell.value is not None:
-                    filled[cell.row][cell.column] = self.values.cell(cell.row, cell.column)
+        for row, column in self._filled:
+            filled[row][column] = self.values.cell(row, column)
         for merged in self.values.merged_cells.ranges:
             if (cell := filled.get(merged.min_row, {}).get(merged.min_col)) is not None:
-                for number in filled.keys() & range(merged.min_row, merged.max_row + 1):
+                for number in filter(filled.__contains__, range(merged.min_row, merged.max_row + 1)):
                     filled[number][merged.min_col] = cell
         return filled
 
