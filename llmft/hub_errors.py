@@ -28,9 +28,17 @@ def explain_download(error: BaseException, page: str, revision_key: str, other_f
     return f"{_on_one_line(error)}. {other_fix}"
 
 
+def find_outage(error: BaseException) -> BaseException | None:
+    """The error behind this one which shows that the Hub gave no answer. `datasets` reports that as a missing file."""
+    for cause in _causes(error):
+        if isinstance(cause, HfHubHTTPError) and (cause.response.status_code == 429 or cause.response.is_server_error):
+            return cause
+    return next((cause for cause in _causes(error) if isinstance(cause, ConnectionError)), None)
+
+
 def explain_outage(error: BaseException) -> str:
     """For a file that the client found neither on the Hub nor in its cache, because the Hub gave no answer."""
-    cause = error.__cause__ or error
+    cause = error if isinstance(error, HfHubHTTPError) else error.__cause__ or error
     if isinstance(cause, HfHubHTTPError):
         return f"it answers with status {cause.response.status_code}. Try again later, or name a local folder."
     return f"{_on_one_line(cause)}. Check the spelling, the connection and HF_HUB_OFFLINE, or name a local folder."

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from llmft.config.data import DatasetKeys, MixSource
 from llmft.config.dialect import ALWAYS_TRUE, ENGINE_KEYS, REFUSED_KEYS
 from llmft.config.durations import Duration
 from llmft.config.messages import section_type
@@ -191,9 +192,14 @@ def reference_tables() -> str:
 
 def _section_tables(section: type[BaseModel], schema: Schema, path: str) -> Iterator[str]:
     yield f"## {_section_name(path).capitalize() if not path else _section_name(path)}\n"
+    inherited = DatasetKeys.model_fields if section is MixSource else {}
+    if inherited:
+        yield "A source takes every key of `train_loader.dataset` but `mix` and `packing_ratio`, and also these.\n"
     yield "| Key | Values | Default | Meaning |\n|---|---|---|---|"
     inner = []
     for name, field in section.model_fields.items():
+        if name in inherited:
+            continue
         node, key = schema["properties"][name], f"{path}.{name}".lstrip(".")
         child = section_type(field.annotation)
         link = f"[section](#{key.replace('eval_loader', 'train_loader').replace('.', '')})"

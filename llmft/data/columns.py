@@ -7,6 +7,7 @@ from typing import Any
 from llmft.config.data import DatasetKeys
 from llmft.config.objective import first_name_for
 from llmft.data.column_advice import columns_line, listed, plain, suggest_columns
+from llmft.data.providers import SWIFT_REJECTED
 from llmft.data.readers.rows import BadRow
 from llmft.data.tally import Tally
 from llmft.errors import RecipeError, did_you_mean
@@ -75,8 +76,9 @@ class Columns:
 
     def fits(self, names: Iterable[str]) -> bool:
         """Whether these could be a table's header."""
+        names = tuple(names)
         try:
-            return self._match(tuple(names)) is not None
+            return self._match(names) is not None or (self._pairs and SWIFT_REJECTED in names)
         except BadRow:
             return True
 

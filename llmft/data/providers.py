@@ -5,6 +5,8 @@ from typing import Any
 from llmft.data.cells import nested
 from llmft.data.chat.messages import is_message
 
+SWIFT_REJECTED = "rejected_response"
+
 
 def with_known_columns(row: dict[str, Any]) -> dict[str, Any]:
     """Returns the row itself if it is in none of these forms."""
@@ -44,9 +46,9 @@ def _from_openai_pair(row: dict[str, Any]) -> dict[str, Any]:
 
 def with_swift_pair(row: dict[str, Any]) -> dict[str, Any]:
     """ms-swift writes a pair as a row for supervised training with a `rejected_response` beside it."""
-    if "rejected_response" not in row or "chosen" in row:
+    if SWIFT_REJECTED not in row or "chosen" in row:
         return row
-    pair = _without(row, "rejected_response") | {"rejected": row["rejected_response"]}
+    pair = _without(row, SWIFT_REJECTED) | {"rejected": row[SWIFT_REJECTED]}
     messages = nested(row.get("messages"))
     if isinstance(messages, list) and len(messages) > 1 and is_message(messages[-1]):
         return pair | {"messages": messages[:-1], "chosen": messages[-1:]}

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.support.models import tiny_tokenizer
+from tests.support.reference import write_recipe
 from tests.support.running import llmft, write_jsonl, write_yaml
 
 
@@ -63,3 +64,14 @@ def test_a_bad_row_is_one_short_message(recipe):
     write_jsonl("rows.jsonl", [{"question": "Q", "answer": "A"}])
     result = llmft("data", recipe, "--json").refused("rows.jsonl, line 1", "{prompt: question, response: answer}")
     assert not result.stdout
+
+
+def test_a_mixture_shows_each_sources_example_shares_and_repeats(tiny):
+    write_jsonl("short.jsonl", [{"prompt": "s", "response": "a"}] * 2)
+    write_jsonl("long.jsonl", [{"prompt": "l", "response": "b" * 17}] * 6)
+    mix = [{"path": "short.jsonl", "weight": 3}, {"path": "long.jsonl", "weight": 1}]
+    write_recipe(tiny(), train_loader={"dataset": {"mix": mix}}, max_duration="2ep")
+    report = llmft("data", "recipe.yaml").ok().stdout
+    assert "Example 1 of 6 in long" in report
+    assert "short: 75.0% of examples, 25.0% of target tokens; its 2 examples are each seen 6.00 times" in report
+    assert "long: 25.0% of examples, 75.0% of target tokens; its 6 examples are each seen 0.67 times" in report

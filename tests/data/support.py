@@ -11,6 +11,7 @@ from tests.support.models import tiny_tokenizer
 from tests.support.running import write_jsonl
 
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
+DPO = {"objective": {"name": "dpo"}}
 TOOLS = [
     {
         "type": "function",
@@ -90,3 +91,8 @@ def with_template(name, *tokens):
     tokenizer = tiny_tokenizer((TEMPLATES / f"{name}.jinja").read_text())
     tokenizer.add_tokens(list(tokens), special_tokens=True)
     return tokenizer
+
+
+def learned(rows, tokenizer=None, keys=None, **dataset):
+    """The text of each sequence, as `shown` gives it."""
+    return shown(prepare(rows, tokenizer, {"max_seq_len": 5000, **(keys or {})}, **dataset).train, tokenizer)

@@ -1,15 +1,21 @@
 """The cache, the eval sets, and what an `ExampleSet` reports."""
 
 import os
+import re
+import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from llmft.checkpoint.agreement import on_first_of_node
+from llmft.data.preparing import prepare_data
 from llmft.data.store import ExampleWriter
 from llmft.data.store_builder import StoreBuilder
 from llmft.errors import DataError, RecipeError, StorageError
-from tests.data.support import prepare, shown, told
+from llmft.topology import Topology
+from tests.data.support import prepare, recipe_for, shown, told
 from tests.support.models import CHATML, tiny_tokenizer
 from tests.support.running import on_ranks, write_jsonl
 
@@ -86,16 +92,38 @@ def test_a_failed_write_leaves_no_entry(cache, monkeypatch):
     assert not [path for path in cache.iterdir() if path.is_dir()]
 
 
-def prepare_and_report():
-    write = StoreBuilder.write
-    StoreBuilder.write = lambda *arguments: (os.write(1, b"tokenising\n"), write(*arguments))
-    os.write(1, f"{prepare('a.jsonl', eval_fraction=0.1).train.fingerprint}\n".encode())
+def test_entries_that_no_start_has_used_for_a_month_are_removed(cache):
+    def entries():
+        return {path for path in cache.iterdir() if path.is_dir()}
+
+    prepare(ROWS, chat=True)
+    (unused,) = entries()
+    prepare(ROWS)
+    (cache / "the-users-own").mkdir()
+    before = entries()
+    for path in cache.iterdir():
+        os.utime(path, (0, time.time() - 31 * 24 * 3600))
+    prepare(ROWS)
+    assert entries() == before - {unused}
 
 
-def test_one_rank_tokenises_for_all():
-    write_jsonl("a.jsonl", ROWS * 200)
-    lines = on_ranks(prepare_and_report, ranks=3).ok().stdout.split()
-    assert sorted(lines) == sorted(["tokenising", *[prepare("a.jsonl", eval_fraction=0.1).train.fingerprint] * 3])
+def prepare_on_two_nodes():
+    """Of two ranks each, with a cache of their own."""
+    rank = int(os.environ["RANK"])
+    os.environ |= {"LOCAL_RANK": str(rank % 2), "LOCAL_WORLD_SIZE": "2", "LLMFT_CACHE": f"cache-{rank // 2}"}
+    recipe = recipe_for({"path": "a.jsonl", "preprocessing_fn": "note_rank:shape", "eval_fraction": 0.1})
+    once_per_node = partial(on_first_of_node, Topology.join(recipe))
+    print(prepare_data(recipe, tiny_tokenizer(), None, once_per_node).train.fingerprint, flush=True)
+
+
+def test_one_rank_of_each_node_reads_the_data_for_all():
+    write_jsonl("a.jsonl", ROWS)
+    Path("note_rank.py").write_text(
+        "import os\ndef shape(row):\n    open('read-by-' + os.environ['RANK'], 'w').close()\n    return row\n"
+    )
+    fingerprints = re.findall("[0-9a-f]{64}", on_ranks(prepare_on_two_nodes, ranks=4).ok().stdout)
+    assert fingerprints == [prepare("a.jsonl", eval_fraction=0.1).train.fingerprint] * 4
+    assert sorted(path.name for path in Path().glob("read-by-*")) == ["read-by-0", "read-by-2"]
 
 
 def test_batches_lose_and_reorder_nothing():

@@ -61,11 +61,12 @@ def read_messages(value: Any, name: str, notes: RowNotes) -> list[Message]:
         raise BadRow(f"{name} has more than the limit of {MAX_MESSAGES:,} messages. Split the conversation.")
     messages: list[Message] = []
     tool_names: dict[str, str] = {}
-    for number, item in enumerate(items, 1):
-        *results, message = _read(nested(item), f"message {number} of {name}", notes, tool_names)
-        messages += results
-        if not (messages and _joins_its_turn(message, messages[-1], notes)):
-            messages.append(message)
+    may_be_turns = []
+    for number, item in enumerate(map(nested, items), 1):
+        *results, message = _read(item, f"message {number} of {name}", notes, tool_names)
+        messages += [*results, message]
+        may_be_turns += [True] * len(results) + [bool(item.get("tool_calls") or item.get("function_call"))]
+    messages = _with_calls_in_their_turns(messages, may_be_turns, notes)
     if not messages or any(_is_blank(message) for message in messages if message["role"] in ("user", "assistant")):
         raise EmptyRow
     return messages
@@ -75,18 +76,37 @@ def _is_blank(message: Message) -> bool:
     return not (message["content"].strip() or "tool_calls" in message)
 
 
-def _joins_its_turn(message: Message, before: Message, notes: RowNotes) -> bool:
-    """Adds a message of nothing but tool calls to the answer before it, which would otherwise learn to stop early."""
-    if before["role"] != "assistant" or "tool_calls" not in message or message["content"].strip():
-        return False
-    if message.get("weight") != before.get("weight"):
-        notes.note("a tool call is a turn of its own, because only one of it and the answer before it is to be learned")
-        return False
-    before.setdefault("tool_calls", []).extend(message["tool_calls"])
-    for key in message.keys() & REASONING_KEYS:
-        before[key] = "\n\n".join(filter(None, (before.get(key), message[key])))
-    notes.changed(Change.SPLIT_CALLS)
-    return True
+def _with_calls_in_their_turns(messages: list[Message], may_be_turns: list[bool], notes: RowNotes) -> list[Message]:
+    """Adds a message of nothing but tool calls to the answer before it, which would otherwise learn to stop early.
+
+    Many formats have a message for each call. OpenAI's could hold text and calls in one, so there (`may_be_turns`) a
+    text and then a call are two turns, as written. Two calls with no result between them never are.
+    """
+    joined: list[Message] = []
+    for index, message in enumerate(messages):
+        if not (joined and joined[-1]["role"] == "assistant" and _is_only_calls(message)):
+            joined.append(message)
+            continue
+        before, is_one_of_several = joined[-1], any(map(_is_only_calls, messages[index + 1 : index + 2]))
+        if message.get("weight") != before.get("weight"):
+            notes.note("a tool call is a turn of its own, because only one of it and the answer before it is learned")
+            joined.append(message)
+        elif may_be_turns[index] and "tool_calls" not in before and not is_one_of_several:
+            notes.note(
+                "an answer and the tool call after it are two turns, so the model learns to stop before the call. To "
+                "make them one, put the text in the call's message"
+            )
+            joined.append(message)
+        else:
+            before.setdefault("tool_calls", []).extend(message["tool_calls"])
+            for key in message.keys() & REASONING_KEYS:
+                before[key] = "\n\n".join(filter(None, (before.get(key), message[key])))
+            notes.changed(Change.SPLIT_CALLS)
+    return joined
+
+
+def _is_only_calls(message: Message) -> bool:
+    return "tool_calls" in message and not message["content"].strip()
 
 
 def _read(item: Any, name: str, notes: RowNotes, tool_names: dict[str, str]) -> list[Message]:

@@ -30,7 +30,7 @@ _SET_ENCODING = "Save the file as UTF-8, or name its encoding in dataset.encodin
 _CHUNK = 1 << 20
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
 """Other code pages cannot be told from these in a short file, so they take `dataset.encoding`."""
-_SAMPLE_BYTES, _SHORTEST_SAMPLE = 100_000, 16
+_SAMPLE_BYTES, _SHORTEST_SAMPLE = 100_000, 12
 # With `surrogateescape`, a byte that is not valid in the encoding is decoded as a character from U+DC80 to U+DCFF.
 _UNDECODED = re.compile("[\udc80-\udcff]")
 # Western text has an accent here and there. Four in a row are another script, and the rest is how UTF-8 spells one.
@@ -86,7 +86,8 @@ class DataFile:
         with self.open() as file:
             while line := file.readline(_SAMPLE_BYTES):
                 if not line.isascii() or b"\0" in line:
-                    return line + file.read(max(_SHORTEST_SAMPLE - len(line), 0))
+                    # A few more bytes complete the last character, in whichever of the encodings.
+                    return line + file.read(max(4 - len(line) % 4, _SHORTEST_SAMPLE - len(line)))
         return b""
 
     @contextmanager

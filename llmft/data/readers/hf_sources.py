@@ -158,6 +158,11 @@ def _explained(name: str, key: str) -> Iterator[None]:
     except LlmftError:
         raise
     except Exception as error:  # `datasets` passes on whatever its readers and the Hub's client raise
+        if outage := hub_errors.find_outage(error):
+            raise DataError(
+                f"{key}.hf_name: '{name}' is not in the cache, and the Hub cannot be reached: "
+                + hub_errors.explain_outage(outage)
+            ) from error
         cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else None
         fix = (
             f"Check the name, split and hf_kwargs; for a private data set, {hub_errors.LOG_IN}. "

@@ -1,5 +1,6 @@
 """Files as people save them give the tokens of the clean file, or an error that names the cause."""
 
+import bz2
 import csv
 import gzip
 import io
@@ -74,6 +75,9 @@ LAYOUTS = {
     "no-suffix": JSONL,
     "joined-with-boms.jsonl": "".join(f"\ufeff{line}\n" for line in JSONL.splitlines()),
     "UPPER.JSONL.GZ": gzip.compress(JSONL.encode()),
+    "level-1.jsonl.bz2": bz2.compress(JSONL.encode(), 1),
+    "two-frames.jsonl.zst": b"".join(pyarrow.compress(part.encode(), "zstd", True) for part in (JSONL[:9], JSONL[9:])),
+    "unpacked-by-a-browser.jsonl.gz": JSONL,
     "packed.jsonl.xz": lzma.compress(JSONL.encode()),
     "semicolons.csv": table(delimiter=";"),
     "tabs.csv": table(delimiter="\t"),
@@ -208,3 +212,17 @@ def test_a_huge_row_is_refused_before_it_is_tokenised(name, start, end):
 def test_endless_nesting_is_refused(text):
     with pytest.raises(DataError, match="nested deeper"):
         prepare(saved("a.json", text))
+
+
+def test_a_large_file_with_one_fault_is_not_called_a_long_row():
+    count = MAX_ROW_CHARACTERS // 100_000 + 5
+    saved("a.json", json.dumps({"version": 1, "data": [{"text": "a", "padding": "x" * 100_000}] * count}))
+    assert len(prepare("a.json").train) == count
+    saved("a.csv", 'prompt,response\na,b\n"c,d\n' + f"e,{'x' * 100_000}\n" * count)
+    with pytest.raises(DataError, match="line 3: a quote is not closed"):
+        prepare("a.csv")
+
+
+def test_a_delimiter_that_cannot_be_told_from_the_file():
+    assert shown(prepare(saved("a.csv", table(delimiter="~")), delimiter="~").train) == EXPECTED
+    assert told(prepare(saved("a.jsonl", JSONL), delimiter="~"), "delimiter has no effect on json files")

@@ -4,8 +4,11 @@ from pathlib import Path
 import datasets
 import pytest
 
+from llmft import load_recipe
+from llmft.data.preparing import prepare_data
 from llmft.errors import DataError, RecipeError
 from tests.data.support import prepare, shown, told
+from tests.support.models import tiny_tokenizer
 from tests.support.running import write_jsonl
 
 pytest_plugins = ["tests.support.s3"]
@@ -124,3 +127,40 @@ def test_faults_of_a_preprocessing_fn():
     for name, message in [("my_prep:shap", "Did you mean 'shape'"), ("nowhere:f", "cannot be"), ("a/b", "module:func")]:
         with pytest.raises(RecipeError, match=message):
             prepare([{"body": "a"}], preprocessing_fn=name)
+
+
+def test_a_preprocessing_fn_may_drop_or_split_a_row():
+    Path("my_prep.py").write_text("def words(row):\n    return [{'text': w} for w in row['body'].split()] or None\n")
+    data = prepare([{"body": "a b"}, {"body": ""}, {"body": "c"}], preprocessing_fn="my_prep:words")
+    assert texts_of(data.train) == ["a", "b", "c"]
+    assert data.train.place(1) == "rows.jsonl, line 1 (part 2)"
+    assert "1 dropped (1 by preprocessing_fn)" in data.train.summary()
+    assert told(data, "returned None", "line 2")
+
+
+def test_a_saved_data_set_as_a_path():
+    splits = {"train": ["a", "b", "c"], "test": ["d"]}
+    tables = {split: datasets.Dataset.from_dict({"text": texts}) for split, texts in splits.items()}
+    datasets.DatasetDict(tables).save_to_disk("saved", num_shards={"train": 2, "test": 1})
+    data = prepare("saved", keys={"eval_loader": {"dataset": {"path": "saved"}}})
+    assert (texts_of(data.train), texts_of(data.evals["eval"])) == (["a", "b", "c"], ["d"])
+    assert told(data, "only train is read")
+    assert texts_of(prepare("saved/test").train) == ["d"]
+
+
+@pytest.mark.parametrize("dataset", [{"path": ["d"]}, {"path": ["d/*.jsonl"]}, {"hf_name": "d"}])
+def test_a_broken_link_among_the_shards_is_refused(dataset):
+    write_texts("d/train-0.jsonl", "a")
+    Path("d/train-1.jsonl").symlink_to("/unmounted/train-1.jsonl")
+    with pytest.raises(DataError, match=r"train-1.jsonl' is a link to '/unmounted"):
+        prepare(None, **dataset)
+
+
+def test_thousands_of_paths_in_a_recipe():
+    for number in range(2000):
+        write_texts(f"d/{number}.jsonl", str(number))
+    paths = "".join(f"\n      - d/{number}.jsonl" for number in range(2000))
+    Path("r.yaml").write_text(
+        f"model: {{pretrained_model_name_or_path: m}}\ntrain_loader:\n  dataset:\n    path:{paths}"
+    )
+    assert len(prepare_data(load_recipe("r.yaml"), tiny_tokenizer()).train) == 2000
