@@ -7,14 +7,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.numpy import save_file
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM
 
 from llmft import load_recipe
 from llmft.builder.run import build_task, train
 from llmft.parallel.fsdp import AdapterUnit
 from llmft.topology import Topology
-from tests.support.models import save_tiny_model
+from tests.support.models import tiny_config, tiny_tokenizer
 from tests.support.reference import LORA, assert_parity, saved_weights, write_recipe
 from tests.support.running import llmft, on_ranks, read_metrics
 
@@ -132,16 +134,31 @@ def memory(key):
 def record_growth():
     recipe = load_recipe("recipe.yaml")
     topology = Topology.join(recipe)
+    # A model of this size gets the fused kernels. One rank is enough to count the compiler's memory too.
+    torch.compiler.set_stance("default" if topology.is_first else "force_eager")
     before = memory("VmRSS")
     train(recipe, topology)
     Path(f"growth{topology.rank}").write_text(str(memory("VmHWM") - before))
     topology.channel.barrier()
 
 
+def save_large_model(folder, **sizes):
+    """Every tensor is a slice of one random buffer, which is much quicker than initialising them."""
+    config = tiny_config(**sizes, architectures=["LlamaForCausalLM"])
+    with torch.device("meta"):
+        tensors = AutoModelForCausalLM.from_config(config).state_dict()
+    values = (0.02 * torch.randn(max(tensor.numel() for tensor in tensors.values()))).numpy()
+    config.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    weights = {name: values[: tensor.numel()].reshape(tensor.shape) for name, tensor in tensors.items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads Linux's peak memory")
 def test_no_rank_of_four_grows_by_over_70_percent_of_a_1_6_gb_model(tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 22, "vocab_size": 32000}
-    folder = save_tiny_model(tmp_path / "large", **sizes, initializer_range=0.02)
+    folder = save_large_model(tmp_path / "large", **sizes)
     model_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     assert model_bytes > 1.6e9
     write_recipe(folder, fsdp_config={}, max_duration="1ba", global_train_batch_size=4)

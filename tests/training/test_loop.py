@@ -209,6 +209,8 @@ def test_samples_are_the_models_greedy_answers_on_a_split_model(tiny):
 def count_graphs_after_each_step():
     recipe = load_recipe("recipe.yaml", ["compile=true", "activation_checkpointing=true", "fsdp_config={}"])
     topology = Topology.join(recipe)
+    # The second rank traces the same graphs, and is spared generating their code again.
+    torch.compiler.set_stance(force_backend=None if topology.is_first else "eager")
     with build_task(recipe, topology) as task:
         graphs = []
         task.batches = (graphs.append(counters["stats"]["unique_graphs"]) or batch for batch in task.batches)
@@ -219,7 +221,8 @@ def count_graphs_after_each_step():
 
 @pytest.mark.long
 def test_compiled_blocks_match_and_are_not_recompiled_for_each_length(tiny):
-    expected = plain_training(plain_model(tiny(), LORA, initial_weights(write_recipe(tiny()))), tiny())
+    lora = LORA | {"target_modules": ["v_proj", "down_proj"]}
+    expected = plain_training(plain_model(tiny(), lora, initial_weights(write_recipe(tiny(), lora))), tiny())
     on_ranks(count_graphs_after_each_step, ranks=2).ok()
     Trajectory.of_run().assert_matches(expected)
     llmft("export-hf", "run", "adapter", "--adapter").ok()
