@@ -35,6 +35,7 @@ _LAST_TAG = re.compile(rf"(?:{TAG})\Z")
 _NOT_FOUND = (
     f"the answers cannot be told from the rest of the chat template's text. Change the row, or {OTHER_TEMPLATE}."
 )
+_Openings = dict[tuple[str, str], tuple[str, set[str]]]
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class AnswerFinder:
 
         answers: list[Answer] = []
         end_texts: set[str] = set()
-        openings: dict[str, tuple[str, set[str]]] = {}
+        openings: _Openings = {}
         unwritten = ""
         for index, message in enumerate(messages):
             if message["role"] != "assistant":
@@ -151,13 +152,13 @@ class AnswerFinder:
         messages: list[Message],
         tools: list[dict[str, Any]],
         index: int,
-        openings: dict[str, tuple[str, set[str]]],
+        openings: _Openings,
     ) -> tuple[int, str]:
         """Where the answer at `index` starts in the unmarked text, and the part of its opening that is not there.
 
         An opening is what the template writes between the previous message's mark and the answer when it is asked for a
         generation prompt. The answer starts where the real text stops agreeing with that opening. `openings` caches, by
-        the previous message's role, the opening and each part of it that has agreed.
+        the previous message's role and its text after the mark, the opening and each part of it that has agreed.
         """
         first = marked.marks_by_message[index][0]
         content_start = _content_start(marked, first, messages[index])
@@ -168,8 +169,9 @@ class AnswerFinder:
             return marked.unmarked_position(content_start), ""
         following = marked.text[before.end() : first.start()]
         # Rendering every prefix would take quadratic time, so a cached opening is reused if it agrees as far as before.
-        role = messages[index - 1]["role"]
-        opening, agreed = openings.get(role, ("", set()))
+        previous = messages[index - 1]
+        kind = (previous["role"], previous["content"].partition(before.group())[2])
+        opening, agreed = openings.get(kind, ("", set()))
         shared = self.template.shared_start(opening, following)
         if index == len(messages) - 1 or shared not in agreed:
             _, found, fresh = self.template.render(messages[:index], tools, prompt=True).rpartition(before.group())
@@ -177,7 +179,7 @@ class AnswerFinder:
                 raise BadRow(_NOT_FOUND)
             opening, agreed = fresh, agreed if fresh == opening else set()
             shared = self.template.shared_start(opening, following)
-            openings[role] = (opening, agreed | {shared})
+            openings[kind] = (opening, agreed | {shared})
 
         start = before.end() + len(shared)
         if shared != opening and content_start is not None:

@@ -3,6 +3,7 @@ import re
 import pytest
 from transformers import AddedToken, ByT5Tokenizer
 
+from llmft.data.chat.templates import Template
 from llmft.errors import DataError
 from tests.data.support import (
     TOOLS,
@@ -187,3 +188,18 @@ def test_a_tokenizer_without_offsets():
     assert targets(rendered([user("é?"), assistant("é!"), *TWO_TURNS], tokenizer)[0]) == [
         f"{answer}<|im_end|>" for answer in ("é!", "A1", "A2")
     ]
+
+
+@pytest.mark.parametrize("has_questions", [True, False])
+def test_a_longer_conversation_is_not_rendered_more_often(monkeypatch, has_questions):
+    """Or the time would grow with the square of its turns."""
+    renderings, render = [], Template.render
+    monkeypatch.setattr(Template, "render", lambda *given, **named: renderings.append(1) or render(*given, **named))
+    counts = []
+    for turns in (12, 120):
+        ends = ["", " ", "\n"] * (turns // 3)
+        messages = [own for end in ends for own in (user(f"q{end}"), assistant(f"a{end}"))[not has_questions :]]
+        prepare([{"messages": [user("Go."), *messages]}], with_template("qwen3"))
+        counts.append(len(renderings))
+        renderings.clear()
+    assert counts[0] == counts[1]
