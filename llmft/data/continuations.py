@@ -11,6 +11,8 @@ _ANSWER_HEADER = re.compile(
     r"(?:\n(?:### ?)?(?:Assistant|assistant)|\n### ?Response|\sASSISTANT):\n?"
     r"|<\|im_start\|>assistant\n|<\|assistant\|>\n?|assistant<\|end_header_id\|>\n\n|<start_of_turn>model\n|\[/INST\]"
 )
+_VAGUE_ANSWER_HEADER = re.compile(r"\n(?:### ?)?(?:A|AI|Answer|Bot|GPT|Model|Response):\n?", re.IGNORECASE)
+"""These also occur inside an answer, so they count only in a text that has none of the others."""
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|User|Assistant):")
 
 
@@ -53,7 +55,8 @@ def shared_prompt(texts: list[str]) -> str:
 
     The common prefix would be too long: `Assistant: Pear.` and `Assistant: Plum.` share the P.
     """
-    ends = [header.end() for header in _ANSWER_HEADER.finditer(texts[0], 0, shared_length(texts[0], texts[-1]))]
+    pattern = _ANSWER_HEADER if _ANSWER_HEADER.search(texts[0]) else _VAGUE_ANSWER_HEADER
+    ends = [header.end() for header in pattern.finditer(texts[0], 0, shared_length(texts[0], texts[-1]))]
     return texts[0][: max(ends, default=0)]
 
 

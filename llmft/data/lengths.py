@@ -52,9 +52,9 @@ def tell_share_lost(tally: Tally, limit: int, has_documents: bool) -> None:
     if not counts.truncated:
         return
     total = counts.targets + counts.targets_cut_off
-    lost = (
-        f"{counts.targets_cut_off / total:.1%} of the target tokens are lost, {counts.targets_cut_off:,} of {total:,}"
-    )
+    share = counts.targets_cut_off / total
+    percentage = "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}"
+    lost = f"{percentage} of the target tokens are lost, {counts.targets_cut_off:,} of {total:,}"
     fix = "; `overlong: split` keeps all of a `text` row" if has_documents else ""
     tally.reword(_truncated(limit), f"{_truncated(limit)}: {lost}{fix}")
 

@@ -13,8 +13,9 @@ def describe_shares(train: ExampleSet, order: StepOrder, total_steps: int) -> di
     drawn = end.epoch * order.epoch_size + end.offset
     lines = {}
     for component, share, own_targets in zip(mixture.components, map(float, mixture.shares), targets, strict=True):
+        repeats = share * drawn / component.size
         lines[component.label] = (
             f"{share:.1%} of examples, {own_targets / targets.sum():.1%} of target tokens; its {component.size:,} "
-            f"examples are each seen {share * drawn / component.size:,.2f} times"
+            f"examples are each seen {repeats:{',.2f' if repeats >= 0.01 else '.1g'}} times"
         )
     return lines

@@ -45,9 +45,12 @@ def test_an_answer_that_is_meant_to_be_json_stays_text():
     assert learned([{"prompt": "Who?", "response": answer}]) == [f"<s>Who?⟦{answer}</s>⟧"]
 
 
-def test_transcripts_share_whole_turns_and_not_their_first_letters():
-    prompt = "\n\nHuman: A fruit?\n\nAssistant: Pear.\n\nHuman: Another?\n\nAssistant:"
+@pytest.mark.parametrize(
+    "prompt", ["\n\nHuman: A fruit?\n\nAssistant: Pear.\n\nHuman: Another?\n\nAssistant:", "Q: A fruit?\nA:"]
+)
+def test_transcripts_share_whole_turns_and_not_their_first_letters(prompt):
     row = {side: f"{prompt} {answer}" for side, answer in ANSWERS.items()}
     assert learned([row], keys=DPO) == [f"<s>{prompt}⟦ {answer}</s>⟧" for answer in ANSWERS.values()]
+    assert learned([row | {"prompt": "Go on."}], keys=DPO)[0].startswith("<s>Go on.⟦")
     with pytest.raises(DataError, match="they need a prompt beside them"):
         prepare([ANSWERS], keys=DPO)

@@ -33,8 +33,11 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 _SAMPLE_BYTES, _SHORTEST_SAMPLE = 100_000, 12
 # With `surrogateescape`, a byte that is not valid in the encoding is decoded as a character from U+DC80 to U+DCFF.
 _UNDECODED = re.compile("[\udc80-\udcff]")
-# Western text has an accent here and there. Four in a row are another script, and the rest is how UTF-8 spells one.
-_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\xc2\xc3\xd0\xd1][\x80-\xbf]|[\xe1-\xf0][\x80-\xbf]{2}")
+_NOT_WESTERN = re.compile(
+    rb"[\xc0-\xff]{4}"  # Western text has an accent here and there, so a run of them is another script
+    rb"|[\x81\x8d\x8f\x90\x9d]"  # not in the code page
+    rb"|[\xc2\xc3\xd0\xd1][\x80-\xbf]|[\xe1-\xf0][\x80-\xbf]{2}"  # a character in UTF-8
+)
 
 
 class WrongEncoding(BadRow):
@@ -79,13 +82,13 @@ class DataFile:
         if self.stated_encoding:
             return self.stated_encoding
         found = chardet.detect(self._sample(), include_encodings=_ENCODINGS, compat_names=False)
-        return found["encoding"] or "utf-8"
+        return found["encoding"] or "cp1252"  # None is a line that is not UTF-8, and has control characters
 
     def _sample(self) -> bytes:
         """The first line that is not plain ASCII. It may lie far into the file, and damage further on is a bad row."""
         with self.open() as file:
             while line := file.readline(_SAMPLE_BYTES):
-                if not line.isascii() or b"\0" in line:
+                if not line.isascii() or b"\0" in line[:4]:  # UTF-16 pads ASCII with zeros
                     # A few more bytes complete the last character, in whichever of the encodings.
                     return line + file.read(max(4 - len(line) % 4, _SHORTEST_SAMPLE - len(line)))
         return b""
@@ -121,8 +124,8 @@ class DataFile:
             return None
         if self.is_taken_for_western and _NOT_WESTERN.search(text.encode("cp1252", "surrogateescape")):
             return WrongEncoding(
-                f"this is not Windows-1252, and the file is not all UTF-8. {_SET_ENCODING} With `encoding: utf-8`, the "
-                "lines that are not are bad rows."
+                f"this is not Windows-1252, and the file is not all UTF-8. {_SET_ENCODING} If it is UTF-8 with some "
+                "damaged rows, set `encoding: utf-8` to find or skip those."
             )
         if found := _UNDECODED.search(text):
             return BadRow(f"the byte 0x{ord(found.group()) - 0xDC00:x} is not valid {self.encoding}. {_SET_ENCODING}")
