@@ -86,9 +86,10 @@ class DataFile:
 
     def _sample(self) -> bytes:
         """The first line that is not plain ASCII. It may lie far into the file, and damage further on is a bad row."""
+        is_wide = b"\0" in self.head(4)  # UTF-16 pads ASCII with zeros
         with self.open() as file:
             while line := file.readline(_SAMPLE_BYTES):
-                if not line.isascii() or b"\0" in line[:4]:  # UTF-16 pads ASCII with zeros
+                if is_wide or not line.isascii():
                     # A few more bytes complete the last character, in whichever of the encodings.
                     return line + file.read(max(4 - len(line) % 4, _SHORTEST_SAMPLE - len(line)))
         return b""
