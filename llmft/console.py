@@ -3,9 +3,12 @@
 import os
 import re
 import sys
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_LISTENER: ContextVar[Callable[[str, str], object] | None] = ContextVar("listener", default=None)
 
 
 def is_first_rank() -> bool:
@@ -24,24 +27,45 @@ def say(text: str) -> None:
 
 def notice(text: str) -> None:
     """Something was changed, left out or done another way than the user may expect."""
-    if is_first_rank():
-        _remark(f"notice: {printable(text)}")
+    remark("notice", text)
 
 
 def warn(text: str) -> None:
     """Something is probably wrong, but the run can go on."""
-    if is_first_rank():
-        _remark(f"warning: {printable(text)}")
+    remark("warning", text)
+
+
+def remark(label: str, text: str) -> None:
+    if listener := _LISTENER.get():
+        with remarks_to(None):
+            listener(label, text)
+    elif is_first_rank():
+        _to_stderr(f"{label}: {printable(text)}")
+
+
+@contextmanager
+def remarks_to(listener: Callable[[str, str], object] | None) -> Iterator[None]:
+    """This thread's notices and warnings go to `listener(label, text)`, which may print them with `remark`."""
+    token = _LISTENER.set(listener)
+    try:
+        yield
+    finally:
+        _LISTENER.reset(token)
+
+
+def about(adapter: str) -> AbstractContextManager[None]:
+    """Starts each of this thread's notices and warnings with an adapter's name."""
+    return remarks_to(lambda label, text: remark(label, f"{adapter}: {text}"))
 
 
 def report(error: BaseException) -> None:
     """The last words of a command that did not finish."""
     label = "stopped" if getattr(error, "exit_status", 1) > 128 else "error"
     show_cursor = "\x1b[?25h" if sys.stderr and sys.stderr.isatty() else ""  # a progress bar may have been cut off
-    _remark(f"{show_cursor}{label}: {printable(str(error))}")
+    _to_stderr(f"{show_cursor}{label}: {printable(str(error))}")
 
 
-def _remark(line: str) -> None:
+def _to_stderr(line: str) -> None:
     with suppress(OSError):  # if nobody can read it, the exit status must still be the command's own
         print(line, file=sys.stderr, flush=True)
 

@@ -15,6 +15,8 @@ class Tokens:
     ids: NDArray[np.int32]
     is_target: NDArray[np.bool_]
     """Unshifted: true where the model learns to predict this token. Never true for the first token."""
+    adapter: int = 0
+    """Which of a job's adapters it runs through. The engine sets this."""
 
     @property
     def target_count(self) -> int:

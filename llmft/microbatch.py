@@ -44,6 +44,17 @@ class Segment:
 
 
 @dataclass(frozen=True)
+class AdapterSpan:
+    """One adapter's stretch of a microbatch. The stretches follow each other, and the last takes in the padding."""
+
+    adapter: int
+    positions: int
+    """Of the flattened rows."""
+    predictions: int
+    examples: int
+
+
+@dataclass(frozen=True)
 class Microbatch:
     """Either one packed row, described by `segments`, or right-padded rows with an `attention_mask`."""
 
@@ -65,6 +76,7 @@ class Microbatch:
     """For each target token, the sequence that it belongs to, counted through the examples in order."""
     examples: tuple[int, ...]
     """The examples' places in their step. Empty in a microbatch that only keeps a rank in step with the others."""
+    spans: tuple[AdapterSpan, ...] = ()
 
     def to(self, device: torch.device) -> "Microbatch":
         moved = {name: tensor.to(device, non_blocking=True) for name, tensor in self._tensors().items()}

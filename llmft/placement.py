@@ -38,6 +38,8 @@ class FsdpUnit:
     reshards_after_forward: bool
     stays_gathered: bool
     """For the whole run."""
+    adapter: int | None = None
+    """Of a job's several, the one whose weights these are. The unit runs only in passes that have its examples."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 """llmft against TRL on the same rows, each in a fresh process, on one CPU process or one GPU.
 
   benchmark.py --data train.jsonl   chats, DPO and memory on --model
+  benchmark.py --data F --adapters  several adapters in one job, and a sweep, against separate runs
   benchmark.py --work llama-8b      Llama 3 8B's shape with random weights; needs a GPU or --tiny, but no network
   benchmark.py --gpu-suite          `llmft doctor`, the GPU tests and llama-8b, in parts with a time limit
   benchmark.py --count              count a GPU's operations for llama-8b and other shapes; needs no GPU
@@ -18,7 +19,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import gpu_suite, workloads
+from benchmarks import adapters, gpu_suite, workloads
 from benchmarks.comparison import compare
 from benchmarks.fresh_process import ProcessFailed, in_fresh_process
 from benchmarks.hardware import best_product_rate, flops_per_token, has_gpu
@@ -74,6 +75,13 @@ def make_parser() -> argparse.ArgumentParser:
     modes.add_argument("--count", action="store_true", help="count a GPU's operations. Takes --tiny and --set")
     modes.add_argument("--weights-only", action="store_true", help="write the model into --folder, and stop")
     modes.add_argument(
+        "--adapters",
+        nargs="*",
+        choices=adapters.PARTS,
+        metavar="PART",
+        help=f"run these parts, or all: {', '.join(adapters.PARTS)}. Needs --data; takes --steps and --rounds",
+    )
+    modes.add_argument(
         "--gpu-suite",
         nargs="*",
         choices=gpu_suite.PARTS,
@@ -101,6 +109,8 @@ def parse_options() -> argparse.Namespace:
             parser.error(f"every workload but {LLAMA_WORKLOAD} needs --data")
         if options.profile or options.count or options.weights_only or is_suite:
             parser.error("--profile, --count, --weights-only and --gpu-suite use no data; leave out --data")
+    if options.adapters is not None and not options.data:
+        parser.error("--adapters needs --data")
     if options.weights_only and not options.folder:
         parser.error("--weights-only needs a --folder to keep them in")
     if LLAMA_WORKLOAD in options.work:
@@ -131,6 +141,9 @@ def run(options: argparse.Namespace) -> None:
     if options.gpu_suite is not None:
         if not gpu_suite.run_suite(options):
             sys.exit(1)
+    elif options.adapters is not None:
+        for part in options.adapters or adapters.PARTS:
+            adapters.PARTS[part](options)
     elif options.count:
         from benchmarks.counting import print_counts  # it imports torch, which this process otherwise leaves alone
 

@@ -1,19 +1,16 @@
 """The hooks that a recipe asks for, in the order in which they run after a step."""
 
-from typing import Any
-
-from llmft.checkpoint.run_folder import RunFolder
-from llmft.config.recipe import Recipe
-from llmft.data.tokenizer import HfTokenizer
+from llmft.builder.settling import Settled
 from llmft.export.exporting import export_hf
 from llmft.training.hooks.best import BestCheckpoint
 from llmft.training.hooks.closing_words import ClosingWords
-from llmft.training.hooks.display import Display
+from llmft.training.hooks.display import Bars, Display
 from llmft.training.hooks.early_stopping import EarlyStopping
 from llmft.training.hooks.evaluation import Evaluation
 from llmft.training.hooks.exporting import Exporting
 from llmft.training.hooks.metrics_file import MetricsFile
 from llmft.training.hooks.monitors import Monitors
+from llmft.training.hooks.releasing import Releasing
 from llmft.training.hooks.samples import Samples
 from llmft.training.hooks.saving import Saving
 from llmft.training.hooks.taking_over import TakingOver
@@ -21,19 +18,13 @@ from llmft.training.hooks.wandb_logger import WandbLogger
 from llmft.training.task import Hook, Task
 
 
-def make_hooks(
-    recipe: Recipe,
-    task: Task,
-    folder: RunFolder,
-    kept_until_step: int,
-    tokenizer: HfTokenizer,
-    prompt_format: dict[str, Any],
-) -> list[Hook]:
-    """`kept_until_step` is the last step of the folder's past that is this run's too."""
+def make_hooks(run: Settled, task: Task, bars: Bars) -> list[Hook]:
+    recipe, folder, kept_until_step = run.recipe, run.folder, run.kept_until_step
     callbacks, is_first = recipe.callbacks, task.engine.topology.is_first
-    is_name_public = task.checkpoints.identity.run_name == recipe.run_name  # the plot goes into the model card
-    metrics_file = MetricsFile(folder, kept_until_step, recipe.run_name if is_name_public else "") if is_first else None
-    hooks: list[Hook] = [ClosingWords(folder.path, recipe.run_name, task.progress.step)]
+    # The plot goes into the model card, so a name from the environment stays out of it.
+    title = " ".join(filter(None, [recipe.run_name if run.identity.run_name == recipe.run_name else "", task.name]))
+    metrics_file = MetricsFile(folder, kept_until_step, title) if is_first else None
+    hooks: list[Hook] = [Releasing() if task.name else ClosingWords(folder.path, recipe.run_name, task.progress.step)]
 
     # Hooks that add to a step's metrics, or that stop a run by them, go here: before the loggers and the evaluation.
     hooks.append(Monitors(callbacks))
@@ -44,14 +35,14 @@ def make_hooks(
     if is_first:
         if recipe.loggers.wandb:
             hooks.append(WandbLogger(recipe.loggers.wandb, recipe.written, recipe.save_folder, recipe.run_name))
-        hooks.append(Display(recipe.progress_bar, recipe.log_to_console, recipe.console_log_interval))
+        hooks.append(Display(bars, recipe.log_to_console, recipe.console_log_interval))
 
     # Whether the run ends with this step depends on its evaluation, so that comes before all else that may be due.
     hooks.append(Evaluation(recipe.eval_interval, recipe.eval_first, recipe.most_eval_examples))
     hooks.append(EarlyStopping(callbacks.early_stopper))
     if sampling := callbacks.generate_callback:
         interval, longest = sampling.interval or recipe.eval_interval, recipe.seq_len_of(recipe.train_loader)
-        hooks.append(Samples(sampling, interval, longest, tokenizer, prompt_format, task))
+        hooks.append(Samples(sampling, interval, longest, run.tokenizer, run.data.prompt_format, task))
     hooks += [BestCheckpoint(recipe.save_best), Saving(recipe.save_interval)]
     if callbacks.hf_checkpointer:
         hooks.append(Exporting(callbacks.hf_checkpointer, export_hf, metrics_file, recipe.run_name))

@@ -17,6 +17,7 @@ from llmft.config.recipe import Recipe
 from llmft.errors import RecipeError
 from llmft.model.adapters.coverage import Coverage
 from llmft.model.adapters.lora import adapter_repository
+from llmft.model.adapters.switching import AdapterSwitch
 from llmft.model.forward.scorer import Scorer
 from llmft.model.forward.speedups import attention_that_keeps_scores, replace_forwards
 from llmft.model.kernels import Kernels
@@ -80,6 +81,27 @@ class PreparedModel:
         return list(block_list(self.scorer.transformer))
 
 
+@dataclass(frozen=True)
+class JoinedAdapter:
+    solo_names: dict[str, str]
+    """What its solo run calls each of its parameters. So do its checkpoints."""
+    trainable_parameters: int
+    coverage: Coverage
+    initial_values: InitialValues | None
+    frozen_but_changed: set[str]
+
+
+@dataclass(frozen=True)
+class JointModel:
+    """One base with all of a job's adapters. `sharing.py` makes it."""
+
+    meta: MetaModel
+    adapters: list[JoinedAdapter]
+    mixes: bool
+    """Whether a microbatch can hold several adapters' examples."""
+    base_has_dropout: bool
+
+
 def make_meta_model(spec: ModelSpec, optimizer: Optimizer, dtype: torch.dtype, with_weights: bool) -> MetaModel:
     """The model with its adapters: frozen weights in `dtype`, trainable ones in fp32."""
     meta = build_meta_model(
@@ -111,23 +133,27 @@ def make_meta_model(spec: ModelSpec, optimizer: Optimizer, dtype: torch.dtype, w
 
 
 def prepare_model(
-    recipe: Recipe, spec: ModelSpec, machine: Machine, with_weights: bool, fuses_kernels: bool | None = None
+    recipe: Recipe,
+    spec: ModelSpec,
+    machine: Machine,
+    with_weights: bool,
+    fuses_kernels: bool | None = None,
+    joint: JointModel | None = None,
 ) -> PreparedModel:
     """Adapters, quantisation, llmft's own forwards, and tensor parallelism, in that order.
 
     Without weights, the model can only be traced. `fuses_kernels` overrules what the model's size would decide.
     """
-    meta = make_meta_model(spec, recipe.optimizer, machine.dtype, with_weights)
+    meta = joint.meta if joint else make_meta_model(spec, recipe.optimizer, machine.dtype, with_weights)
     shapes = {name: tuple(p.shape) for name, p in meta.model.named_parameters() if p.requires_grad}
     total = sum(parameter.numel() for parameter in meta.model.parameters())
     coverage = Coverage.of(meta.transformer, spec.towers)
     notices = quantize_layers(meta) if recipe.model.quantization else []
     values, changed = None, set[str]()
-    if with_weights:
-        adapter = adapter_repository(recipe.model)
-        values = InitialValues(spec.base, meta, recipe.seed, spec.lora, adapter, spec.new_token_ids)
-        in_towers = {name for name, _ in meta.model.named_parameters() if is_within(name, spec.towers)}
-        changed = values.replaced_base_weights() | in_towers
+    if with_weights and joint:
+        values = InitialValues(spec.base, meta, recipe.seed, None, None, spec.new_token_ids)
+    elif with_weights:
+        values, changed = initial_values_of(recipe, spec, meta)
 
     is_on_cuda = machine.device.type == "cuda"
     if fuses_kernels is None:
@@ -144,8 +170,18 @@ def prepare_model(
         recompute_in_backward(layer)
 
     scorer = Scorer(meta.model, meta.transformer, spec.shortcuts, kernels, recipe.model.router_aux_loss_coef).train()
+    if joint:
+        scorer.switch = AdapterSwitch(meta.transformer, joint.mixes, joint.base_has_dropout)
     splits = split_layers(scorer, machine.tensor_mesh, recipe.tp_config.sequence_parallel)
     return PreparedModel(spec, scorer, splits, fuses_kernels, shapes, total, notices, values, changed, coverage)
+
+
+def initial_values_of(recipe: Recipe, spec: ModelSpec, meta: MetaModel) -> tuple[InitialValues, set[str]]:
+    """And the frozen weights that differ from the base's."""
+    adapter = adapter_repository(recipe.model)
+    values = InitialValues(spec.base, meta, recipe.seed, spec.lora, adapter, spec.new_token_ids)
+    in_towers = {name for name, _ in meta.model.named_parameters() if is_within(name, spec.towers)}
+    return values, values.replaced_base_weights() | in_towers
 
 
 def _is_worth_compiling_on_a_cpu(spec: ModelSpec) -> bool:

@@ -1,5 +1,6 @@
 """Applies a placement to a model, which gives an engine, and loads this rank's part of the weights into it."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -10,6 +11,7 @@ from llmft.engine import Engine
 from llmft.engine.pipeline_runner import PipelineRunner
 from llmft.engine.runner import Runner
 from llmft.microbatch import PackingRules
+from llmft.model.adapters.joining import adapter_in
 from llmft.model.forward.scorer import Scorer
 from llmft.model.loading.initial_values import InitialValues
 from llmft.model.loading.structure import block_list
@@ -48,6 +50,8 @@ def parallelize(
         stage_input = pipeline.cut_to_stage(scorer, all_blocks, stage, blocks_return_tuples)
     if placement.sequence_parallel and topology.mesh is not None:
         tensor.split_sequence_through(blocks, topology.mesh["tensor"])
+        if scorer.switch:
+            scorer.switch.sequence_part = topology.index("tensor"), topology.degrees.tensor
     if placement.compiles:
         for block in blocks:
             compile_block(block)
@@ -71,11 +75,14 @@ def unsplit_engine(scorer: Scorer, rules: PackingRules, device: torch.device) ->
     return Engine(scorer, runner, parameters, Placement(topology.degrees, stages=()), rules)
 
 
-def load_weights(engine: Engine, values: InitialValues) -> None:
-    """Collective."""
+def load_weights(engine: Engine, values: InitialValues, by_adapter: Sequence[InitialValues | None] = ()) -> None:
+    """With several adapters, `values` are the base's, and each adapter starts as in its solo run. Collective."""
     parameters, model, device = engine.parameters, engine.scorer.model, engine.topology.device
     parameters.allocate(offloads=bool(engine.placement.fsdp and engine.placement.fsdp.offloads))
-    values.fill({name: parameters.shard(name) for name in parameters.by_name}, device)
+    values.fill({name: parameters.shard(name) for name in parameters.by_name if adapter_in(name) is None}, device)
+    for own, own_values in zip(engine.by_adapter, by_adapter, strict=False):
+        assert own_values is not None
+        own_values.fill({name: own.shard(name) for name in own.by_name}, device)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))

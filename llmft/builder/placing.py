@@ -3,7 +3,7 @@
 All of it follows from sizes, never from the memory that happens to be free, so that a resumed run decides the same.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 import torch
@@ -14,6 +14,7 @@ from llmft.builder.model import Machine, PreparedModel
 from llmft.builder.stages import embedding_and_head, modules_of, place_stages
 from llmft.config.parallel import Fsdp, MixedPrecision
 from llmft.config.recipe import Recipe
+from llmft.model.adapters.joining import adapter_in
 from llmft.model.forward.scorer import Scorer
 from llmft.model.loading.structure import block_list
 from llmft.placement import FsdpPolicy, FsdpUnit, Placement, Stage
@@ -81,7 +82,7 @@ def _fsdp_policy(config: Fsdp, by_stage: list[list[nn.Parameter]], machine: Mach
 def _fsdp_units(
     scorer: Scorer, stage: Stage, policy: FsdpPolicy, reshards: bool, has_adapters: bool
 ) -> tuple[FsdpUnit, ...]:
-    """For each block, and then for the rest: a unit of its adapters if it has any, and one of all else."""
+    """For each block, and then for the rest: a unit for each adapter that it has, and one of all else."""
     modules = modules_of(scorer, stage)
     names = {module: name for name, module in reversed(modules.items())}
     uses = Counter(parameter for module in modules.values() for parameter in module.parameters(recurse=False))
@@ -90,7 +91,10 @@ def _fsdp_units(
         holders = [member for member in members if any(True for _ in member.parameters(recurse=False))]
         adapters = [holder for holder in holders if has_adapters and _is_trainable_leaf(holder)]
         others = [holder for holder in holders if holder not in adapters]
-        return [unit(outer, adapters, True), unit(outer, others, False)] if adapters else [unit(outer, others, False)]
+        by_adapter = defaultdict(list)
+        for holder in adapters:
+            by_adapter[adapter_in(names[holder])].append(holder)
+        return [*(unit(outer, own, True) for own in by_adapter.values()), unit(outer, others, False)]
 
     def unit(outer: nn.Module | None, holders: list[nn.Module], holds_adapters: bool) -> FsdpUnit:
         trains = any(p.requires_grad for holder in holders for p in holder.parameters(recurse=False))
@@ -103,6 +107,7 @@ def _fsdp_units(
             trains=trains,
             reshards_after_forward=reshards and outer is not None and not is_held,  # backward starts at the head
             stays_gathered=stays_gathered,
+            adapter=adapter_in(names[holders[0]]) if holds_adapters else None,
         )
 
     blocks, embedding = block_list(scorer.transformer), embedding_and_head(scorer)[0]

@@ -1,11 +1,10 @@
 """What a run says about itself before its first step."""
 
 from llmft import console
-from llmft.builder.model import Machine, PreparedModel
+from llmft.builder.model import JointModel, Machine, PreparedModel
+from llmft.builder.settling import Settled
 from llmft.config.parallel import Fsdp
 from llmft.config.recipe import Recipe
-from llmft.data.order import StepOrder
-from llmft.data.preparing import Data
 from llmft.data.shares import describe_shares
 from llmft.engine import Engine
 from llmft.placement import Placement
@@ -33,14 +32,62 @@ def describe_reduction(placement: Placement) -> str:
     return f"gradients reduced once a {'microbatch' if is_each_microbatch else 'step'}"
 
 
-def print_summary(
-    recipe: Recipe, model: PreparedModel, engine: Engine, data: Data, order: StepOrder, steps: int
-) -> None:
-    placement, lora, fsdp, objective = engine.placement, model.spec.lora, recipe.fsdp_config, recipe.objective
+def print_summary(run: Settled, model: PreparedModel, engine: Engine) -> None:
+    recipe, data, order, steps, lora = run.recipe, run.data, run.order, run.total_steps, model.spec.lora
     trainable, total = model.trainable_parameters, model.total_parameters
-    method = "full fine-tune"
-    if lora:
-        method = f"{'QLoRA' if recipe.model.quantization else 'LoRA'} r={lora.r}"
+    method = f"{_lora_kind(recipe)} r={lora.r}" if lora else "full fine-tune"
+    _print_rows(
+        {
+            "Model": f"{recipe.model.pretrained_model_name_or_path}, {method}, {recipe.objective.name.upper()}",
+            "Trainable": f"{trainable:,} of {total:,} parameters ({trainable / total:.2%})",
+            "Layout": _layout_in_full(recipe, engine),
+            "Train data": data.train.summary(),
+            **{f"  {label}": share for label, share in describe_shares(data.train, order, steps).items()},
+            **{"Eval data" if label == "eval" else f"Eval {label}": own.summary() for label, own in data.evals.items()},
+            "Steps": f"{steps:,} of {order.step_size} examples ({order.steps_per_epoch:,} an epoch), in "
+            f"{_microbatches(engine)}",
+            "Run folder": recipe.save_folder,
+        }
+    )
+    remark_on_settings(run, engine.placement)
+
+
+def print_job_summary(recipe: Recipe, runs: dict[str, Settled], joint: JointModel, engine: Engine) -> None:
+    adapters = f"{len(runs)} {_lora_kind(recipe)} {'adapter' if len(runs) == 1 else 'adapters'}"
+    _print_rows(
+        {
+            "Model": f"{recipe.model.pretrained_model_name_or_path}, {adapters}",
+            "Layout": _layout_in_full(recipe, engine),
+            "Steps": f"{'shared, ' if joint.mixes else ''}in {_microbatches(engine)}",
+            "Run folders": f"in {recipe.save_folder}",
+        }
+    )
+    width = max(map(len, runs))
+    for (name, run), adapter in zip(runs.items(), joint.adapters, strict=True):
+        assert run.spec.lora is not None
+        console.say(
+            f"  {name:<{width}}  {run.recipe.objective.name.upper()}, r={run.spec.lora.r} on "
+            f"{' '.join(adapter.coverage.adapted)} ({adapter.trainable_parameters:,} parameters); "
+            f"{run.total_steps:,} steps of {run.order.step_size} from {len(run.data.train):,} examples"
+        )
+
+
+def _print_rows(rows: dict[str, str]) -> None:
+    for name, text in rows.items():
+        console.say(f"{name:<11} {text}")
+
+
+def _lora_kind(recipe: Recipe) -> str:
+    return "QLoRA" if recipe.model.quantization else "LoRA"
+
+
+def _microbatches(engine: Engine) -> str:
+    kind = "packed" if engine.rules.packed else "padded"
+    return f"{kind} microbatches of up to {engine.placement.microbatch_tokens:,} tokens"
+
+
+def _layout_in_full(recipe: Recipe, engine: Engine) -> str:
+    placement = engine.placement
     may_recompute = recipe.recomputation(Machine.of(engine.topology, recipe.precision).is_gpu)
     options = {
         engine.topology.device.type: True,
@@ -54,19 +101,14 @@ def print_summary(
         "fused kernels": placement.fuses_kernels,
         "portable kernels": recipe.kernels == "portable",
     }
-    rows = {
-        "Model": f"{recipe.model.pretrained_model_name_or_path}, {method}, {objective.name.upper()}",
-        "Trainable": f"{trainable:,} of {total:,} parameters ({trainable / total:.2%})",
-        "Layout": ", ".join([describe_layout(placement, fsdp), *(text for text, is_on in options.items() if is_on)]),
-        "Train data": data.train.summary(),
-        **{f"  {label}": share for label, share in describe_shares(data.train, order, steps).items()},
-        **{"Eval data" if label == "eval" else f"Eval {label}": held.summary() for label, held in data.evals.items()},
-        "Steps": f"{steps:,} of {order.step_size} examples ({order.steps_per_epoch:,} an epoch), in "
-        f"{'packed' if engine.rules.packed else 'padded'} microbatches of up to {placement.microbatch_tokens:,} tokens",
-        "Run folder": recipe.save_folder,
-    }
-    for name, text in rows.items():
-        console.say(f"{name:<11} {text}")
+    layout = describe_layout(placement, recipe.fsdp_config)
+    return ", ".join([layout, *(text for text, is_on in options.items() if is_on)])
+
+
+def remark_on_settings(run: Settled, placement: Placement) -> None:
+    """Those that have no effect, or probably not the intended one."""
+    recipe, data, order, steps = run.recipe, run.data, run.order, run.total_steps
+    lora, fsdp, objective = run.spec.lora, recipe.fsdp_config, recipe.objective
     if fsdp and fsdp.keep_base_gathered is True and not lora:
         console.notice("fsdp_config.keep_base_gathered has no effect: a full fine-tune has no frozen base")
     if fsdp and "HYBRID" in fsdp.sharding_strategy and placement.degrees.replicate == 1:

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 from rich.console import Console
@@ -21,12 +22,33 @@ from llmft.examples import Sequences, Tokens
 _SIDES = ("chosen", "rejected")
 _NO_TARGET = -100
 _SHOWN_CHARACTERS, _CONTEXT_TOKENS = 600, 8
+_DATA_KEYS: dict[str, Any] = {
+    **dict.fromkeys(["train_loader", "eval_loader", "tokenizer", "max_seq_len", "seed", "max_duration"], True),
+    **dict.fromkeys(["global_train_batch_size", "train_subset_num_batches"], True),
+    "objective": {"name"},
+    "model": {"pretrained_lora_id_or_path"},
+}
+"""All that the report depends on, of the keys that an adapter may change."""
 _BINS, _BAR_WIDTH = 10, 40
 
 
 def show_data(recipe: Recipe, as_json: bool) -> None:
     for notice in recipe.notices:
         console.notice(notice)
+    if not recipe.adapter_recipes:
+        _show(recipe, as_json)
+    shown: dict[object, str] = {}
+    for name, own in recipe.adapter_recipes.items():
+        if not as_json:
+            same = shown.setdefault(own.model_dump_json(include=_DATA_KEYS), name)
+            console.say(f"=== Adapter {name}" + ("" if same == name else f" has the data and the steps of {same}"))
+            if same != name:
+                continue
+        with console.about(name):
+            _show(own, as_json, {"adapter": name})
+
+
+def _show(recipe: Recipe, as_json: bool, extra_columns: dict[str, str] | None = None) -> None:
     tokenizer = load_tokenizer(recipe).tokenizer
     data = prepare_data(recipe, tokenizer)
     for notice in data.notices:
@@ -35,7 +57,7 @@ def show_data(recipe: Recipe, as_json: bool) -> None:
         return
     try:
         if as_json:
-            _print_json(data.train)
+            _print_json(data.train, extra_columns or {})
         else:
             _print_report(recipe, tokenizer, data)
         sys.stdout.flush()
@@ -43,14 +65,14 @@ def show_data(recipe: Recipe, as_json: bool) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _print_json(examples: ExampleSet) -> None:
+def _print_json(examples: ExampleSet, extra_columns: dict[str, str]) -> None:
     print(f"train: {examples.summary()}", file=sys.stderr)
     for index in range(len(examples)):
         sides = [
             {"input_ids": tokens.ids.tolist(), "labels": np.where(tokens.is_target, tokens.ids, _NO_TARGET).tolist()}
             for tokens in examples[index]
         ]
-        print(json.dumps(sides[0] if len(sides) == 1 else dict(zip(_SIDES, sides, strict=True))))
+        print(json.dumps(extra_columns | (sides[0] if len(sides) == 1 else dict(zip(_SIDES, sides, strict=True)))))
 
 
 def _print_report(recipe: Recipe, tokenizer: HfTokenizer, data: Data) -> None:

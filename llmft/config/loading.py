@@ -1,20 +1,27 @@
 """From a recipe file and overrides to a validated, frozen `Recipe`."""
 
+import copy
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from llmft.config import dialect, expansion, messages, yaml_parsing
+from llmft.config import adapters, dialect, expansion, messages, yaml_parsing
+from llmft.config.expansion import KeyPath
 from llmft.config.model import Model
 from llmft.config.recipe import Recipe
 from llmft.config.secrets import without_secrets
 from llmft.errors import RecipeError
 
 _FULL_FINE_TUNE_LR = 2e-5
+_SECTIONS_OF_NAMES = ("callbacks", "loggers", "adapters")
+
+_Place = tuple[str | int, ...]
+"""The keys and list indices that lead to a value."""
 
 
 def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
@@ -23,26 +30,42 @@ def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
 
 
 def recipe_from_keys(keys: dict[str, Any], overrides: Sequence[str] = (), default_name: str = "run") -> Recipe:
-    keys = _with_bare_names_on(keys)
-    written = yaml_parsing.apply_overrides(keys, [_in_spelling_of(keys, override) for override in overrides])
-    for name in ("callbacks", "loggers"):
-        if isinstance(written.get(name), dict):
-            written[name] = {key: value for key, value in written[name].items() if value is not None}
+    written = _overridden(keys, overrides)
     # A helper stays a helper when an override replaces the value that used it.
     helpers = {*expansion.interpolated_paths(keys), *expansion.interpolated_paths(written)}
     fallback_name = os.environ.get("RUN_NAME") or default_name
     if not written.get("run_name"):
         written["run_name"] = yaml_parsing.literal(fallback_name)
+    # In the first release, `adapters` and `sweep` could be the names of helpers.
+    helper_names = {path[0] for path in helpers if path}
+    if job_keys := [key for key in adapters.KEYS if written.get(key) is not None and key not in helper_names]:
+        return adapters.expand(
+            written, job_keys, overrides, lambda own, changes: _load(_overridden(own, changes), helpers, fallback_name)
+        )
+    return _load(written, helpers, fallback_name)
+
+
+def _overridden(keys: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    keys = _with_bare_names_on(keys)
+    written = yaml_parsing.apply_overrides(keys, [_in_spelling_of(keys, override) for override in overrides])
+    for name in _SECTIONS_OF_NAMES:
+        if isinstance(written.get(name), dict):
+            written[name] = {key: value for key, value in written[name].items() if value is not None}
+    return written
+
+
+def _load(written: dict[str, Any], helpers: set[KeyPath], fallback_name: str) -> Recipe:
     resolved = yaml_parsing.resolve(written)
     resolved["run_name"] = resolved["run_name"] or fallback_name
-    resolved.pop("variables", None)
+    for name in ("variables", *adapters.KEYS):
+        resolved.pop(name, None)
 
     uses_synonym = _uses_peft_config(resolved)
     notices = dialect.to_schema_keys(resolved)
     has_one_eval_loader = isinstance(resolved.get("eval_loader"), dict)
     _fill_in(resolved)
     try:
-        recipe = _validate(resolved, helpers)
+        recipe, helper_keys = _validate(resolved, helpers)
     except RecipeError as error:
         message = str(error).replace("model.lora.args", "model.peft_config") if uses_synonym else str(error)
         raise RecipeError(message.replace("eval_loader.0", "eval_loader") if has_one_eval_loader else message) from None
@@ -53,7 +76,7 @@ def recipe_from_keys(keys: dict[str, Any], overrides: Sequence[str] = (), defaul
         notices.append("tp_config.sequence_parallel has no effect while tensor_parallel_degree is 1")
     if recipe.model.lora and recipe.model.pretrained_lora_id_or_path:
         notices.append("model.lora has no effect: the adapter at model.pretrained_lora_id_or_path has its own settings")
-    recipe._written = without_secrets(written)
+    recipe._written = without_secrets(_without_unused(written, helper_keys))
     recipe._notices = tuple(notices)
     return recipe
 
@@ -71,7 +94,7 @@ def model_from_keys(keys: dict[str, Any]) -> Model:
 
 def _with_bare_names_on(keys: dict[str, Any]) -> dict[str, Any]:
     """In a file, `wandb:` with nothing after it asks for wandb. As an override, `loggers.wandb=null` removes it."""
-    sections = {name: keys[name] for name in ("callbacks", "loggers") if isinstance(keys.get(name), dict)}
+    sections = {name: keys[name] for name in _SECTIONS_OF_NAMES if isinstance(keys.get(name), dict)}
     return keys | {name: {k: {} if v is None else v for k, v in own.items()} for name, own in sections.items()}
 
 
@@ -105,18 +128,41 @@ def _fill_in(keys: dict[str, Any]) -> None:
             optimizer.setdefault("lr", _FULL_FINE_TUNE_LR)
 
 
-def _validate(keys: dict[str, Any], helpers: set[tuple[str, ...]]) -> Recipe:
+def _validate(keys: dict[str, Any], helpers: set[KeyPath]) -> tuple[Recipe, list[_Place]]:
+    """Also returns the keys that turned out to be nothing but helpers."""
     try:
-        return Recipe.model_validate(keys)
+        return Recipe.model_validate(keys), []
     except ValidationError as failure:
         errors = failure.errors()
     unknown = [messages.path_of(error, keys) for error in errors if error["type"] == "extra_forbidden"]
-    used = [path for path in unknown if any(helper[: len(path)] == tuple(map(str, path)) for helper in helpers)]
+    used = [place for place in unknown if _is_referred_to(place, helpers)]
     if not used:
         raise RecipeError(messages.explain(errors, keys))
-    for *parents, name in used:
-        section: Any = keys
-        for parent in parents:
-            section = section[parent]
-        del section[name]
-    return _validate(keys, helpers)
+    for place in used:
+        _remove(keys, place)
+    recipe, others = _validate(keys, helpers)
+    return recipe, used + others
+
+
+def _without_unused(written: dict[str, Any], helper_keys: list[_Place]) -> dict[str, Any]:
+    """A helper whose every use was overridden would be an unknown key to whoever reads the saved recipe."""
+    references = set(expansion.interpolated_paths(written))
+    unused = [place for place in helper_keys if not _is_referred_to(place, references)]
+    if not unused:
+        return written
+    written = copy.deepcopy(written)
+    for place in unused:
+        with suppress(KeyError, TypeError):  # it is written under another spelling
+            _remove(written, place)
+    return _without_unused(written, [place for place in helper_keys if place not in unused])
+
+
+def _is_referred_to(place: _Place, references: set[KeyPath]) -> bool:
+    return any(reference[: len(place)] == tuple(map(str, place)) for reference in references)
+
+
+def _remove(keys: dict[str, Any], place: _Place) -> None:
+    section: Any = keys
+    for parent in place[:-1]:
+        section = section[parent]
+    del section[place[-1]]

@@ -11,6 +11,11 @@ from llmft.errors import RecipeError, did_you_mean
 
 
 def check_paths(recipe: Recipe) -> None:
+    for name, own in recipe.adapter_recipes.items():
+        try:
+            check_paths(own)
+        except RecipeError as error:
+            raise RecipeError(f"adapter {name}: {error}") from None
     check_input_paths(recipe)
     if recipe.load_path and not recipe.autoresume:  # a resumed run no longer needs where it started from
         _require("load_path", recipe.load_path)

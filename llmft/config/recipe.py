@@ -13,6 +13,7 @@ from llmft.config.objective import BY_NAME, DEFAULT, NamedObjective
 from llmft.config.optim import Algorithms, Optimizer, Scheduler
 from llmft.config.parallel import Fsdp, PipelineParallel, TensorParallel
 from llmft.config.section import Count, Integer, Positive, Section, Seed, Text
+from llmft.config.sweep import Overrides, Sweep
 
 
 class Recipe(Section):
@@ -44,6 +45,11 @@ class Recipe(Section):
     """How many steps of the whole run may have a loss or gradient that is not finite. Their updates are skipped."""
     precision: Literal["fp32", "amp_bf16", "amp_fp16"] | None = None
     """Default: `amp_bf16` on GPUs that have it, else `fp32`. `bf16` and `fp16` are synonyms."""
+
+    adapters: dict[str, Overrides | None] | None = None
+    """Train several adapters over one base: each name with its overrides of this recipe, by dotted key."""
+    sweep: Sweep | None = None
+    """Train an adapter for each combination of some settings, and stop the worse ones early."""
 
     fsdp_config: Fsdp | None = None
     """Leave out for DDP."""
@@ -102,6 +108,33 @@ class Recipe(Section):
 
     _written: dict[str, Any] = PrivateAttr(default_factory=dict)
     _notices: tuple[str, ...] = PrivateAttr(default=())
+    _adapter_recipes: dict[str, "Recipe"] = PrivateAttr(default_factory=dict)
+
+    @property
+    def adapter_recipes(self) -> dict[str, "Recipe"]:
+        """With `adapters` or `sweep`, each adapter's by name. Only the keys that they share then count in this one."""
+        return self._adapter_recipes
+
+    @property
+    def runs(self) -> list["Recipe"]:
+        """One for each run folder that this recipe trains."""
+        return list(self._adapter_recipes.values()) or [self]
+
+    def to_message(self) -> dict[str, Any]:
+        """As JSON for another process, secrets included."""
+        adapters = {name: recipe.to_message() for name, recipe in self._adapter_recipes.items()}
+        return {
+            "keys": self.model_dump(mode="json", exclude_unset=True),
+            "written": self._written,
+            "adapters": adapters,
+        }
+
+    @classmethod
+    def from_message(cls, message: dict[str, Any]) -> Self:
+        recipe = cls.model_validate(message["keys"])
+        recipe._written = message["written"]
+        recipe._adapter_recipes = {name: cls.from_message(own) for name, own in message["adapters"].items()}
+        return recipe
 
     @property
     def written(self) -> dict[str, Any]:

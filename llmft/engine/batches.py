@@ -13,33 +13,21 @@ from llmft.topology import Topology
 
 
 @dataclass(frozen=True)
-class Batch:
-    """A step's examples, ready for the engine. Their values may still be replaced, but not their sequences."""
-
-    examples: Sequence[Example]
-    """All of the step's, on every rank."""
-    microbatches: list[Microbatch]
-    """This rank's."""
-
-
-@dataclass(frozen=True)
 class Batcher:
     topology: Topology
     rules: PackingRules
     capacity: int
     """The most tokens in a microbatch."""
 
-    def batch(self, examples: Sequence[Example]) -> Batch:
+    def batch(self, examples: Sequence[Example]) -> list[Microbatch]:
         sequences = [example.sequences for example in examples]
         bins = deal(sequences, self.topology.degrees.data, self.capacity, self.rules)[self.topology.data_rank]
         dealt = [[sequences[place] for place in places] for places in bins]
         shape = self._common_shape(dealt) if self.rules.same_shapes else (1, 1)
         microbatches = [pack(own, places, self.rules, shape) for own, places in zip(dealt, bins, strict=True)]
-        if can_pin(self.topology.device):
-            microbatches = [microbatch.pinned() for microbatch in microbatches]
-        return Batch(examples, microbatches)
+        return [microbatch.pinned() for microbatch in microbatches] if can_pin(self.topology.device) else microbatches
 
-    def batches(self, steps: Iterable[Sequence[Example]]) -> Iterator[Batch]:
+    def batches(self, steps: Iterable[Sequence[Example]]) -> Iterator[list[Microbatch]]:
         """Each step is fetched and packed in the background while the one before it is in use."""
         prepared = map(self.batch, steps)
         with ThreadPoolExecutor(1, "llmft-batches", self.topology.use_device) as pool:

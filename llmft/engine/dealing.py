@@ -101,10 +101,12 @@ class _Lineup:
         self._sizes, self._rules = sizes, rules
         self._saving = dict.fromkeys(range(len(examples)), 0)
         if rules.packed and rules.shares_prefixes:
-            self._order = sorted(range(len(examples)), key=lambda place: examples[place][0].ids.tobytes())
+            firsts = [example[0] for example in examples]
+            self._order = sorted(range(len(firsts)), key=lambda at: (firsts[at].adapter, firsts[at].ids.tobytes()))
             for left, right in pairwise(self._order):
-                shared = min(common_prefix(examples[left][0].ids, examples[right][0].ids), sizes[right] - 1)
-                self._saving[right] = int(shared * (1 - rules.shared_token_cost)) if shared >= SHORTEST_SHARED else 0
+                shared = min(common_prefix(firsts[left].ids, firsts[right].ids), sizes[right] - 1)
+                if shared >= SHORTEST_SHARED and firsts[left].adapter == firsts[right].adapter:
+                    self._saving[right] = int(shared * (1 - rules.shared_token_cost))
         else:
             self._order = sorted(range(len(examples)), key=lambda place: -sizes[place])
 

@@ -1,23 +1,24 @@
 """Scores examples, answers prompts and finds gradients, with the same result on every rank and every layout.
 
-Every method but `batches` is collective: all ranks must call it, in the same order and with the same arguments.
+Every method but `batch` is collective: all ranks must call it, in the same order and with the same arguments.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from llmft import device as devices
-from llmft.engine.batches import Batch, Batcher
+from llmft.engine.batches import Batcher
 from llmft.engine.decoding import Limits, decode_by_scoring, decode_with_cache
 from llmft.engine.packing import pack
 from llmft.engine.runner import Runner
-from llmft.examples import Example
+from llmft.examples import Example, Tokens
 from llmft.microbatch import Microbatch, PackingRules, Predictions
 from llmft.model.forward.scorer import Scorer
 from llmft.model.loading.initial_values import seed_of
@@ -31,6 +32,17 @@ _SCORED_PER_RANK = 128  # examples that are dealt at a time: enough to fill micr
 
 
 @dataclass(frozen=True)
+class Loss:
+    """What one task wants the gradients of: its objective's mean over its examples of a step."""
+
+    objective: Objective
+    examples: Sequence[Example]
+    seed: tuple[int, ...]
+    scale: float = 1.0
+    adapter: int = 0
+
+
+@dataclass(frozen=True)
 class Gradients:
     by_name: dict[str, Tensor]
     """This rank's parts, still multiplied by the loss scale."""
@@ -40,6 +52,10 @@ class Gradients:
     """Of the whole gradient, without the loss scale."""
     flags: list[bool]
     """For each flag, whether any rank raised it."""
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.metrics["loss"]) and math.isfinite(self.norm)
 
 
 @dataclass
@@ -52,9 +68,30 @@ class Engine:
     recomputation: Recomputation | None = None
     cached_attention: str | None = None
     """For a model that transformers has loaded whole: the attention with which it can use a key-value cache."""
+    by_adapter: tuple[LocalParameters, ...] = ()
+    """With several adapters: each one's parameters, under the names of its solo run."""
+    adapter: int = 0
+    """The one that this engine scores and generates with."""
 
     def __post_init__(self) -> None:
         self.topology = self.runner.topology
+        self.by_adapter = self.by_adapter or (self.parameters,)
+
+    def for_adapter(self, adapter: int) -> "Engine":
+        """The same model, as it looks to a task that has no other adapter than this one."""
+        return replace(self, parameters=self.by_adapter[adapter], adapter=adapter)
+
+    def pass_kind(self, objective: Objective) -> Hashable:
+        """Tasks can share microbatches if this is the same for them."""
+        switch = self.scorer.switch
+        if switch is None or not switch.mixes:
+            return self.runner, self.adapter
+        return self.runner, objective.uses_dropout or not switch.base_has_dropout
+
+    def free_adapter(self) -> None:
+        """Its weights are gone after this, so this engine can do no more."""
+        if self.scorer.switch:
+            self.runner.units.retire(self.adapter, list(self.parameters.trainable.values()))
 
     def resize(self, placement: Placement) -> None:
         """Take on the recomputation and the microbatch sizes of a placement that is otherwise the same."""
@@ -63,43 +100,46 @@ class Engine:
             stage = placement.stages[self.topology.index("pipeline")]
             self.recomputation.count = len(placement.recomputed_blocks(stage))
 
-    def batches(self, steps: Iterable[Sequence[Example]]) -> Iterator[Batch]:
-        """Prepares each step for `gradients`, one step ahead. So a step's sequences must not depend on the weights."""
-        return Batcher(self.topology, self.rules, self.placement.microbatch_tokens).batches(steps)
+    def batch(self, examples: Mapping[int, Sequence[Example]]) -> list[Microbatch]:
+        """This rank's microbatches for `gradients`, from each adapter's examples. Any thread may call this."""
+        joined = [example for adapter, own in examples.items() for example in _through(adapter, own)]
+        return Batcher(self.topology, self.rules, self.placement.microbatch_tokens).batch(joined)
 
     def gradients(
-        self, batch: Batch, objective: Objective, seed: tuple[int, ...], loss_scale: float, flags: Sequence[bool] = ()
-    ) -> Gradients:
-        """Of the objective's mean loss over the step. `flags` ride along on the step's one message."""
-        names, weight, device = objective.train_metrics, objective.weight(batch.examples), self.topology.device
-        totals = torch.zeros(len(names), dtype=torch.float64, device=device)
+        self, microbatches: list[Microbatch], losses: Sequence[Loss], flags: Sequence[bool] = ()
+    ) -> list[Gradients]:
+        """Of each loss, from one set of passes. `flags` ride along on the step's one message.
+
+        The losses have the adapters and the examples that `batch` was given, in that order. Only values may differ.
+        """
+        device, examples = self.topology.device, [example for loss in losses for example in loss.examples]
+        totals = {loss.adapter: _Totals(loss, device, counts=self.runner.reports) for loss in losses}
 
         def loss_of(microbatch: Microbatch, predictions: Predictions) -> Tensor:
             if not microbatch.examples:  # it only keeps this rank in step with the others
                 return predictions.log_probs[:0].sum()
-            router = predictions.router_losses
-            scores = Scores(
-                examples=[batch.examples[place] for place in microbatch.examples],
-                log_probs=predictions.log_probs[microbatch.target_prediction],
-                router_losses=None if router is None else router[microbatch.target_sequence],
-            )
-            sums = objective.sums(scores)
-            if self.runner.reports:
-                totals.add_(torch.stack([sums[name].detach().double() for name in names]))
-            return sums["loss"].float() * (loss_scale / weight)
+            scores = _scores_by_adapter(microbatch, predictions, examples)
+            return torch.stack([totals[adapter].add(own) for adapter, own in scores.items()]).sum()
 
         # Tensor-parallel ranks get the same seeds, so their dropout agrees wherever they hold the same activations.
+        seed = [part for loss in losses for part in loss.seed]
         place = (*seed, self.topology.data_rank, self.topology.index("pipeline"))
-        seeds = [seed_of(*place, index) for index in range(len(batch.microbatches))]
-        self.runner.train(batch.microbatches, loss_of, seeds, objective.uses_dropout)
-        gradients = self.parameters.reduce_gradients()
+        seeds = [seed_of(*place, index) for index in range(len(microbatches))]
+        self.runner.use_adapters(list(totals))
+        self.runner.train(microbatches, loss_of, seeds, any(loss.objective.uses_dropout for loss in losses))
 
+        found, message = [], [torch.tensor(flags, dtype=torch.float64).to(device, non_blocking=True)]
+        for loss in losses:
+            parameters = self.by_adapter[loss.adapter]
+            found.append(parameters.reduce_gradients())
+            message += [totals[loss.adapter].sums, parameters.squared_norm(found[-1]).double()[None]]
         # The step's only wait for the device, and its only message besides the gradients.
-        squared_norm = self.parameters.squared_norm(gradients).double()[None]
-        raised = torch.tensor(flags, dtype=torch.float64).to(device, non_blocking=True)
-        summed = iter(self.topology.sum(torch.cat([totals, squared_norm, raised])).tolist())
-        metrics = {name: next(summed) / weight for name in names}
-        return Gradients(gradients, metrics, math.sqrt(next(summed)) / loss_scale, [count > 0 for count in summed])
+        summed = iter(self.topology.sum(torch.cat(message)).tolist())
+        raised, gradients = [next(summed) > 0 for _ in flags], []
+        for loss, by_name in zip(losses, found, strict=True):
+            metrics = {name: next(summed) / totals[loss.adapter].weight for name in loss.objective.train_metrics}
+            gradients.append(Gradients(by_name, metrics, math.sqrt(next(summed)) / loss.scale, raised))
+        return gradients
 
     def score(self, examples: Sequence[Example]) -> Scores:
         """Without gradients or dropout."""
@@ -109,7 +149,9 @@ class Engine:
         at_once = _SCORED_PER_RANK * self.topology.degrees.data
         firsts = range(0, len(examples), at_once)
         batcher = Batcher(self.topology, self.rules, self.placement.eval_microbatch_tokens)
-        for first, batch in zip(firsts, batcher.batches(examples[i : i + at_once] for i in firsts), strict=True):
+        batches = batcher.batches(_through(self.adapter, examples[first : first + at_once]) for first in firsts)
+        self.runner.use_adapters([self.adapter])
+        for first, microbatches in zip(firsts, batches, strict=True):
 
             def record(microbatch: Microbatch, predictions: Predictions, first: int = first) -> None:
                 if self.runner.reports and microbatch.examples:
@@ -118,7 +160,7 @@ class Engine:
                     places = torch.cat(spans).to(found.device, non_blocking=True)
                     found[:, places] = both[:, microbatch.target_prediction]
 
-            self.runner.infer(batch.microbatches, record)
+            self.runner.infer(microbatches, record)
         log_probs, likeliest = self.topology.sum(found)
         return Scores(examples, log_probs, likeliest.long())
 
@@ -143,15 +185,63 @@ class Engine:
         """The fewest of a GPU's `usable` bytes that any rank has left, when every microbatch holds these examples."""
         used = devices.restart_peak_memory(self.topology.device)
         if examples:
-            microbatch = pack([example.sequences for example in examples], range(len(examples)), self.rules)
-            count = self.rules.fewest_microbatches + 1  # from the second on, the gradients take memory too
-            self.runner.train([microbatch] * count, lambda _, predictions: predictions.log_probs.mean(), range(count))
-            self.parameters.reduce_gradients()
+            everyone, switch = list(range(len(self.by_adapter))), self.scorer.switch
+            for together in [[adapter] for adapter in everyone] if switch and not switch.mixes else [everyone]:
+                self._try_pass(examples, together)
             used = devices.peak_memory(self.topology.device)
         return min(self.topology.channel.gather(usable - used))
+
+    def _try_pass(self, examples: Sequence[Example], adapters: list[int]) -> None:
+        """The first adapter gets the examples, and each other one token, which is enough to give it gradients."""
+        token = Example((Tokens(np.zeros(2, np.int32), np.array([False, True])),))
+        dealt = _through(adapters[0], examples) + [_through(adapter, [token])[0] for adapter in adapters[1:]]
+        microbatch = pack([example.sequences for example in dealt], range(len(dealt)), self.rules)
+        count = self.rules.fewest_microbatches + 1  # from the second on, the gradients take memory too
+        self.runner.use_adapters(adapters)
+        self.runner.train([microbatch] * count, lambda _, predictions: predictions.log_probs.mean(), range(count))
+        for adapter in adapters:
+            self.by_adapter[adapter].reduce_gradients()
 
     def on_first_rank(self, work: Callable[[], object]) -> None:
         """The other ranks wait, however long it takes."""
         if self.topology.is_first:
             work()
         self.topology.channel.barrier()
+
+
+class _Totals:
+    """One loss's metrics, summed over this rank's microbatches."""
+
+    def __init__(self, loss: Loss, device: torch.device, counts: bool) -> None:
+        self._loss, self._counts = loss, counts
+        self.weight = loss.objective.weight(loss.examples)
+        self.sums = torch.zeros(len(loss.objective.train_metrics), dtype=torch.float64, device=device)
+
+    def add(self, scores: Scores) -> Tensor:
+        """Returns these examples' share of the scaled loss."""
+        objective = self._loss.objective
+        sums = objective.sums(scores)
+        if self._counts:
+            self.sums.add_(torch.stack([sums[name].detach().double() for name in objective.train_metrics]))
+        return sums["loss"].float() * (self._loss.scale / self.weight)
+
+
+def _through(adapter: int, examples: Sequence[Example]) -> list[Example]:
+    """The examples, with their sequences marked as this adapter's."""
+    if adapter == 0:
+        return list(examples)
+    return [Example(tuple(replace(tokens, adapter=adapter) for tokens in own.sequences)) for own in examples]
+
+
+def _scores_by_adapter(microbatch: Microbatch, predictions: Predictions, step: Sequence[Example]) -> dict[int, Scores]:
+    places = iter(microbatch.examples)
+    examples = [[step[next(places)] for _ in range(span.examples)] for span in microbatch.spans]
+    targets = [sum(example.target_count for example in own) for own in examples]
+    log_probs = predictions.log_probs[microbatch.target_prediction].split(targets)
+    router_losses: Sequence[Tensor | None] = [None] * len(examples)
+    if predictions.router_losses is not None:
+        router_losses = predictions.router_losses[microbatch.target_sequence].split(targets)
+    return {
+        span.adapter: Scores(examples[index], log_probs[index], router_losses=router_losses[index])
+        for index, span in enumerate(microbatch.spans)
+    }

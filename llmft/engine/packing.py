@@ -1,16 +1,17 @@
 """Packs examples into one microbatch: a packed row in which shared prefixes stand once, or padded rows."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, groupby, pairwise
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from llmft.examples import Sequences, Tokens
-from llmft.microbatch import Microbatch, PackingRules, Segment
+from llmft.microbatch import AdapterSpan, Microbatch, PackingRules, Segment
 
 SHORTEST_SHARED = 8  # a shorter run saves less than its own attention call costs
 
@@ -35,10 +36,12 @@ def common_prefix(first: Ids, second: Ids) -> int:
 
 def computed_tokens(examples: Iterable[Sequences], rules: PackingRules) -> int:
     """The positions that a microbatch of these examples runs through the model, before rounding up."""
-    inputs = [_input_of(sequence, rules) for example in examples for sequence in example]
+    sequences = [sequence for example in examples for sequence in example]
+    inputs = [_input_of(sequence, rules) for sequence in sequences]
     if not rules.packed:
         return len(inputs) * max(map(len, inputs), default=0)
-    return sum(node.stop - node.start for node in _prefix_tree(inputs, rules.shares_prefixes))
+    nodes = _prefix_tree(inputs, [sequence.adapter for sequence in sequences], rules.shares_prefixes)
+    return sum(node.stop - node.start for node in nodes)
 
 
 def pack(
@@ -48,9 +51,11 @@ def pack(
     at_least: tuple[int, int] = (1, 1),
 ) -> Microbatch:
     """`at_least` is the smallest (rows, length). With no examples, the microbatch is all padding and has no weight."""
-    sequences = [sequence for example in examples for sequence in example]
+    by_adapter = sorted(zip(examples, places_in_step, strict=True), key=lambda pair: pair[0][0].adapter)
+    sequences = [sequence for example, _ in by_adapter for sequence in example]
+    adapters = [sequence.adapter for sequence in sequences]
     inputs = [_input_of(sequence, rules) for sequence in sequences]
-    nodes = _prefix_tree(inputs, rules.packed and rules.shares_prefixes)
+    nodes = _prefix_tree(inputs, adapters, rules.packed and rules.shares_prefixes)
     lengths = [node.stop - node.start for node in nodes]
     used = sum(lengths) if rules.packed else max(lengths, default=0)
     width = math.ceil(max(used, at_least[1], 2) / rules.length_multiple) * rules.length_multiple
@@ -75,6 +80,10 @@ def pack(
         is_real = (sequence_at >= 0).reshape(rows, width)
         is_real[:, 0] = True  # a row that sees nothing would give NaN
         attention_mask = torch.from_numpy(is_real).long()
+    predictions = _predictions(sequences, places)
+    first_positions: dict[int, int] = {}
+    for node, start in zip(nodes, starts, strict=False):
+        first_positions.setdefault(adapters[node.members[0]], int(start))
     return Microbatch(
         input_ids=torch.from_numpy(ids).view(rows, width),
         position_ids=torch.from_numpy(positions).view(rows, width),
@@ -82,8 +91,20 @@ def pack(
         segments=segments,
         sequences=len(sequences),
         sequence_at=torch.from_numpy(sequence_at),
-        examples=tuple(places_in_step),
-        **_predictions(sequences, places),
+        examples=tuple(place for _, place in by_adapter),
+        spans=_spans(first_positions, rows * width, predictions["predict_at"], examples),
+        **predictions,
+    )
+
+
+def _spans(
+    first_positions: dict[int, int], positions: int, predict_at: torch.Tensor, examples: Sequence[Sequences]
+) -> tuple[AdapterSpan, ...]:
+    counts, edges = Counter(example[0].adapter for example in examples), [*first_positions.values(), positions]
+    predictions = np.diff(np.searchsorted(predict_at.numpy(), edges)).tolist()
+    return tuple(
+        AdapterSpan(adapter, stop - start, predicted, counts[adapter])
+        for adapter, (start, stop), predicted in zip(first_positions, pairwise(edges), predictions, strict=True)
     )
 
 
@@ -94,20 +115,22 @@ def _input_of(sequence: Tokens, rules: PackingRules) -> Ids:
     return sequence.ids[: len(sequence.ids) - 1 - int(sequence.is_target[::-1].argmax())]
 
 
-def _prefix_tree(inputs: list[Ids], shares: bool) -> list[_Node]:
-    """Each node is followed directly by its descendants.
+def _prefix_tree(inputs: list[Ids], adapters: list[int], shares: bool) -> list[_Node]:
+    """Each node is followed directly by its descendants. Inputs of different adapters share nothing.
 
     If each letter is a run of 8 tokens, the inputs `abc`, `abd` and `e` give four nodes: `ab` for inputs 0 and 1, then
     `c` and `d`, each with `ab` as its ancestor, and then `e`. That is 5 runs to compute instead of 7.
     """
     if not shares or not inputs:
         return [_Node([index], 0, len(tokens), ()) for index, tokens in enumerate(inputs)]
-    order = sorted(range(len(inputs)), key=lambda index: inputs[index].tobytes())
+    order = sorted(range(len(inputs)), key=lambda index: (adapters[index], inputs[index].tobytes()))
     common = [common_prefix(inputs[left], inputs[right]) for left, right in pairwise(order)]
     nodes: list[_Node] = []
     # Sorted, the inputs that share a prefix are neighbours. Each entry is a range of them, with the tokens that
     # their ancestors already cover, and those ancestors.
-    pending: list[tuple[int, int, int, tuple[int, ...]]] = [(0, len(order), 0, ())]
+    roots = [0, *accumulate(len(list(own)) for _, own in groupby(order, key=adapters.__getitem__))]
+    pending: list[tuple[int, int, int, tuple[int, ...]]] = []
+    pending += reversed([(first, end, 0, ()) for first, end in pairwise(roots)])
     while pending:
         first, end, depth, ancestors = pending.pop()
         is_alone = end - first == 1

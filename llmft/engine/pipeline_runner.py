@@ -9,6 +9,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from llmft.engine.runner import Consume, LossOf, Runner
 from llmft.microbatch import Microbatch
+from llmft.model.forward.scorer import Scorer
 from llmft.parallel.fsdp import FsdpUnits
 from llmft.parallel.pipeline import StageInput
 from llmft.placement import Placement
@@ -17,7 +18,7 @@ from llmft.topology import Topology
 
 class PipelineRunner(Runner):
     def __init__(
-        self, scorer: nn.Module, topology: Topology, placement: Placement, units: FsdpUnits, stage_input: StageInput
+        self, scorer: Scorer, topology: Topology, placement: Placement, units: FsdpUnits, stage_input: StageInput
     ) -> None:
         super().__init__(scorer, topology, placement.dtype, units)
         self._input, self._hidden_size, self._hidden_dtype = stage_input, placement.hidden_size, placement.hidden_dtype
@@ -32,7 +33,7 @@ class PipelineRunner(Runner):
             output = self._through_stage(received, microbatch, loss_of, seeds[index])
             output = output.reshape(1) if self._is_last else output
             output = output if output.requires_grad else output.requires_grad_()  # a stage with nothing to train
-            output.register_hook(lambda _: self.units.before_backward(is_last=index == len(microbatches) - 1))
+            output.register_hook(lambda _: self._before_backward(microbatches, index))
             return output
 
         # The shapes are fixed for a schedule but change from step to step, and a schedule is cheap to make.

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from llmft import device as devices
 from llmft.microbatch import Microbatch, Predictions
+from llmft.model.forward.scorer import Scorer
 from llmft.parallel.fsdp import FsdpUnits
 from llmft.topology import Topology
 
@@ -16,8 +17,13 @@ Consume = Callable[[Microbatch, Predictions], object]
 
 
 class Runner:
-    def __init__(self, scorer: nn.Module, topology: Topology, dtype: torch.dtype, units: FsdpUnits) -> None:
+    def __init__(self, scorer: Scorer, topology: Topology, dtype: torch.dtype, units: FsdpUnits) -> None:
         self.scorer, self.topology, self.dtype, self.units = scorer, topology, dtype, units
+
+    def use_adapters(self, adapters: Sequence[int]) -> None:
+        """Of a job's several adapters, those that the coming passes have examples of, on any rank."""
+        if self.scorer.switch:
+            self.scorer.switch.in_use = self.units.adapters_in_use = tuple(adapters)
 
     @property
     def reports(self) -> bool:
@@ -41,8 +47,13 @@ class Runner:
     def _train(self, microbatches: Sequence[Microbatch], loss_of: LossOf, seeds: Sequence[int]) -> None:
         for index, microbatch in enumerate(microbatches):
             loss = loss_of(*self._forward(microbatch, seeds[index]))
-            self.units.before_backward(is_last=index == len(microbatches) - 1)
+            self._before_backward(microbatches, index)
             loss.backward()
+
+    def _before_backward(self, microbatches: Sequence[Microbatch], index: int) -> None:
+        self.units.before_backward(is_last=index == len(microbatches) - 1)
+        if self.scorer.switch:  # a pipeline has run later microbatches since, and blocks are about to be recomputed
+            self.scorer.switch.select(microbatches[index])
 
     def _infer(self, microbatches: Sequence[Microbatch], consume: Consume) -> None:
         for microbatch in microbatches:

@@ -1,10 +1,13 @@
 """Finds the checkpoint that the user means, and the base model that it was trained on."""
 
+import json
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from llmft import console, storage
+from llmft.checkpoint import catalog
 from llmft.checkpoint.opening import Checkpoint, newest_checkpoint, open_checkpoint
 from llmft.config.loading import load_recipe
 from llmft.config.model import Model
@@ -32,6 +35,7 @@ def recipe_at(source: str | os.PathLike[str]) -> Recipe | None:
 def checkpoint_of(source: str | os.PathLike[str]) -> Checkpoint:
     """One checkpoint, or the newest whole one of a run folder or of a recipe's `save_folder`."""
     recipe = recipe_at(source)
+    _refuse_a_job(source, recipe)
     if recipe is None:
         return open_checkpoint(source)
     if checkpoint := newest_checkpoint(recipe.save_folder):
@@ -40,6 +44,21 @@ def checkpoint_of(source: str | os.PathLike[str]) -> Checkpoint:
         f"the save_folder of {source}, {recipe.save_folder}, holds no whole checkpoint. Train it first with "
         f"`llmft train {source}`; if the run saved elsewhere, name that folder instead of the recipe."
     )
+
+
+def _refuse_a_job(source: str | os.PathLike[str], recipe: Recipe | None) -> None:
+    """Which of its adapters is meant, only the user knows."""
+    folder, names = storage.normalize(recipe.save_folder if recipe else source), []
+    if recipe:
+        names = list(recipe.adapter_recipes)
+    if (names or not recipe) and storage.is_folder(folder) and not catalog.slots(folder):
+        with suppress(storage.MissingFile, ValueError, TypeError, KeyError):  # which has the best first
+            names = [str(row["name"]) for row in json.loads(storage.read_bytes(storage.join(folder, "summary.json")))]
+    if names:
+        raise CheckpointError(
+            f"{source} is a job of several adapters. Name the run folder of one, such as "
+            f"{storage.join(folder, names[0])}."
+        )
 
 
 def base_of(checkpoint: Checkpoint, recipe: Recipe | None = None) -> Base:

@@ -14,12 +14,17 @@ def run_training(recipe: Recipe, nproc: int | None) -> str:
     check_paths(recipe)
     for notice in recipe.notices:
         console.notice(notice)
-    return run_job("llmft.builder.run:train", recipe, nproc)
+    return run_job(training_function(recipe), recipe, nproc)
+
+
+def training_function(recipe: Recipe) -> str:
+    return "llmft.builder.job:train" if recipe.adapter_recipes else "llmft.builder.run:train"
 
 
 def run_verification(recipe: Recipe, nproc: int | None) -> bool:
-    check_model_paths(recipe.model)
-    check_tokenizer_paths(recipe.tokenizer)
+    for run in recipe.runs:
+        check_model_paths(run.model)
+        check_tokenizer_paths(run.tokenizer)
     world_size = os.environ.get("WORLD_SIZE")
     if os.environ.get("LOCAL_WORLD_SIZE", world_size) != world_size:
         raise RecipeError(f"verify runs on one machine. Without torchrun, --nproc {world_size} tries the same layout.")

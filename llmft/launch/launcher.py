@@ -43,8 +43,7 @@ def launch(function: str, recipe: Recipe, nproc: int) -> Any:
                 os.kill(pid, number)
 
     with tempfile.TemporaryDirectory(prefix="llmft-") as folder, signals.handled_by(forward_signal):
-        keys = recipe.model_dump(mode="json", exclude_unset=True)
-        job = json.dumps({"function": function, "keys": keys, "written": recipe.written})
+        job = json.dumps({"function": function, "recipe": recipe.to_message()})
         pipes = [_offer(job, Path(folder, str(rank))) for rank in range(nproc)]
         # torch's own signal handlers would give the ranks no time to save, and would undo nohup.
         os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ""

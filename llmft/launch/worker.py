@@ -26,8 +26,7 @@ def main(job_pipe: str, launcher: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback from inside an import
     threading.Thread(target=_end_with_launcher, args=(int(launcher),), daemon=True).start()
     job = json.loads(Path(job_pipe).read_text())
-    recipe = Recipe.model_validate(job["keys"])
-    recipe._written = job["written"]
+    recipe = Recipe.from_message(job["recipe"])
     from llmft.launch.rank import run_rank
 
     try:

@@ -5,6 +5,7 @@ Apart, the frozen base is never reduced and can stay gathered, while the adapter
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -13,6 +14,7 @@ from torch.distributed.tensor import Shard
 
 from llmft import compat
 from llmft import device as devices
+from llmft.parallel.parameters import local
 from llmft.parallel.wrapping import wrap_forward
 from llmft.placement import FsdpPolicy, FsdpUnit
 from llmft.topology import Topology
@@ -40,16 +42,33 @@ class FsdpUnits:
     policy: FsdpPolicy | None = None
     trainable: list[FSDPModule] = field(default_factory=list)
     frozen: list[FSDPModule] = field(default_factory=list)
+    adapter_of: dict[FSDPModule, int] = field(default_factory=dict)
+    """For the units that hold one of a job's several adapters."""
+    adapters_in_use: tuple[int, ...] = ()
 
     def before_backward(self, is_last: bool) -> None:
         if self.policy is None:
             return
         for unit in self.trainable:
-            if self.policy.reduces_once:
+            if not self.is_in_use(unit):  # FSDP would reduce zeros for it
+                unit.set_requires_gradient_sync(False, recurse=False)
+            elif self.policy.reduces_once:
                 unit.set_requires_gradient_sync(is_last, recurse=False)
                 unit.set_reshard_after_backward(is_last, recurse=False)
-            elif self.policy.sums_replicas_once:
-                unit.set_requires_all_reduce(is_last, recurse=False)
+            else:
+                unit.set_requires_gradient_sync(True, recurse=False)
+                unit.set_requires_all_reduce(is_last or not self.policy.sums_replicas_once, recurse=False)
+
+    def is_in_use(self, unit: FSDPModule) -> bool:
+        return unit not in self.adapter_of or self.adapter_of[unit] in self.adapters_in_use
+
+    def retire(self, adapter: int, parameters: list[nn.Parameter]) -> None:
+        """Frees the weights of an adapter that has finished, except those in a unit that others still gather."""
+        if self.policy:
+            own_units: list[Any] = [unit for unit, owner in self.adapter_of.items() if owner == adapter]
+            parameters = [parameter for unit in own_units for parameter in unit.parameters()]
+        for parameter in parameters:
+            local(parameter).untyped_storage().resize_(0)
 
     def after_loading(self) -> None:
         """The shards have been overwritten, so every gathered copy is stale."""
@@ -97,9 +116,15 @@ def shard_model(scorer: Any, units: Sequence[FsdpUnit], policy: FsdpPolicy, topo
         if unit.holds_adapters:
             in_adapter_units |= set(target.parameters())
             scorer.adapter_units.append(target)
-            wrap_forward(module, target)
+            wrap_forward(module, target if unit.adapter is None else partial(_if_in_use, live, target))
+        if unit.adapter is not None:
+            live.adapter_of[sharded] = unit.adapter
         (live.trainable if unit.trains else live.frozen).append(sharded)
     return live
+
+
+def _if_in_use(live: FsdpUnits, unit: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return unit(forward, *args, **kwargs) if live.is_in_use(unit) else forward(*args, **kwargs)
 
 
 def shard_dim(parameter: nn.Parameter, shards: int) -> int:

@@ -39,6 +39,13 @@ class LocalParameters:
         """The local parts of the trainable parameters."""
         return {name: local(parameter) for name, parameter in self.trainable.items()}
 
+    def renamed(self, new_names: dict[str, str]) -> "LocalParameters":
+        """Only the parameters that have a new name, under that name."""
+        by_name = {new_names[name]: parameter for name, parameter in self.by_name.items() if name in new_names}
+        splits = {new_names[name]: split for name, split in self.splits.items() if name in new_names}
+        on_every_stage = {new_names[name] for name in self.on_every_stage if name in new_names}
+        return LocalParameters(by_name, splits, on_every_stage, self.topology)
+
     def allocate(self, offloads: bool) -> None:
         """Give the meta parameters storage. They stay the same objects, so ties hold, and buffers are not touched."""
         for parameter in self.by_name.values():

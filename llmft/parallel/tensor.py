@@ -143,11 +143,12 @@ def _split_experts(wrapped: Any, mesh: DeviceMesh) -> dict[nn.Parameter, Split]:
         raise LayoutError(f"{KEY}: this model's experts cannot be split, so only 1 works. Use fsdp_config instead.")
     splits = _split_parameter(experts, "gate_up_proj", Split(1, groups=2), mesh)
     splits |= _split_parameter(experts, "down_proj", Split(2), mesh)
-    for adapter in wrapped.modules():
-        if getattr(adapter, "parameter_name", None) == "gate_up_proj":
-            splits |= _split_parameter(adapter, "lora_B.default.weight", Split(0, groups=2), mesh)
-        elif getattr(adapter, "parameter_name", None) == "down_proj":
-            splits |= _split_parameter(adapter, "lora_A.default.weight", Split(1), mesh)
+    for layer in wrapped.modules():
+        for adapter in vars(layer).get("r", ()):
+            if layer.parameter_name == "gate_up_proj":
+                splits |= _split_parameter(layer, f"lora_B.{adapter}.weight", Split(0, groups=2), mesh)
+            elif layer.parameter_name == "down_proj":
+                splits |= _split_parameter(layer, f"lora_A.{adapter}.weight", Split(1), mesh)
     return splits
 
 

@@ -9,11 +9,13 @@ import torch
 from llmft.builder.compatibility import check_data_fits, packing_rules_for
 from llmft.builder.model import Machine, PreparedModel, prepare_model
 from llmft.builder.placing import place
+from llmft.builder.sharing import join_adapters
 from llmft.builder.sizing import Headroom, LargestStep, checkpoint_bytes, fit_to_memory
 from llmft.builder.spec import ModelSpec, assumed_token_ids, specify_model
 from llmft.config.recipe import Recipe
 from llmft.microbatch import PackingRules
 from llmft.model.loading.base import Base
+from llmft.optim.optimizer import moment_kinds
 from llmft.placement import Placement
 from llmft.plan.fakes import pretend_mesh
 from llmft.plan.hardware import Hardware
@@ -65,7 +67,7 @@ class Planner:
 
     def __init__(self, base: Base, inputs: Inputs, mesh: torch.distributed.DeviceMesh | None) -> None:
         self._base, self._inputs, self._mesh = base, inputs, mesh
-        self._specs: dict[bool, ModelSpec] = {}
+        self._specs: dict[str, ModelSpec] = {}
         self._tracers: dict[tuple[object, ...], Tracer] = {}
         self._rules: dict[int, PackingRules] = {}
 
@@ -73,7 +75,10 @@ class Planner:
         """Unless it `grows`, whatever is automatic on a GPU takes the least memory, which tells whether it can fit."""
         machine = hardware.machine(recipe, self._mesh)
         tracer, ranks = self._tracer(recipe, machine), machine.degrees.data
-        model, work = tracer.model, Workload.of(recipe, self._inputs.data)
+        model, inputs = tracer.model, self._inputs
+        work = Workload.of_job(recipe, inputs) if recipe.adapter_recipes else Workload.of(recipe, inputs.data)
+        optimizer = max((run.optimizer for run in recipe.runs), key=lambda settings: len(moment_kinds(settings)))
+        longest_recipe = max(recipe.runs, key=lambda run: run.seq_len_of(run.train_loader))
         if work.longest not in self._rules:
             self._rules[work.longest] = packing_rules_for(recipe, model.spec, machine.degrees, work.longest)
         rules, longest_example = self._rules[work.longest], (work.longest,) * work.sequences_per_example
@@ -81,7 +86,7 @@ class Planner:
 
         def replay(placement: Placement, lengths: tuple[int, ...], microbatches: int) -> list[Ledger]:
             trace = tracer.trace(placement, lengths, rules)
-            return replay_step(model, placement, recipe.optimizer, hardware.is_gpu, trace, microbatches)
+            return replay_step(model, placement, optimizer, hardware.is_gpu, trace, microbatches)
 
         def worked_out(placement: Placement, tokens: int) -> float:
             lengths = sum(step.fullest_microbatch(tokens), ()) or longest_example
@@ -94,7 +99,7 @@ class Planner:
         if not grows:
             headroom = _nothing_left
         placement = place(model, recipe, machine)
-        placement = fit_to_memory(placement, recipe, self._base.config, step, hardware.is_gpu, headroom)
+        placement = fit_to_memory(placement, longest_recipe, self._base.config, step, hardware.is_gpu, headroom)
 
         lengths = work.fullest_microbatch(ranks, placement.microbatch_tokens, rules)
         most, usual = (work.microbatches(ranks, lengths, rules, typical) for typical in (False, True))
@@ -130,19 +135,25 @@ class Planner:
             machine.device,
         )
         if key not in self._tracers:
-            model = prepare_model(recipe, self._spec(recipe, machine), machine, with_weights=False)
+            runs = {
+                name: (own, self._spec(own, self._inputs.of_adapter(name), machine))
+                for name, own in recipe.adapter_recipes.items()
+            }
+            joint = join_adapters(runs, machine.dtype, with_weights=False) if runs else None
+            spec = next(iter(runs.values()))[1] if runs else self._spec(recipe, self._inputs, machine)
+            model = prepare_model(recipe, spec, machine, with_weights=False, joint=joint)
             self._tracers[key] = Tracer(model, machine)
         return self._tracers[key]
 
-    def _spec(self, recipe: Recipe, machine: Machine) -> ModelSpec:
-        if recipe.model.uses_lora not in self._specs:
-            inputs = self._inputs
+    def _spec(self, recipe: Recipe, inputs: Inputs, machine: Machine) -> ModelSpec:
+        key = recipe.model.model_dump_json(include={"lora", "pretrained_lora_id_or_path"})
+        if key not in self._specs:
             new_ids = list(inputs.new_token_ids) if inputs.tokenizer_size else assumed_token_ids(recipe, self._base)
             spec = specify_model(recipe.model, self._base, machine.degrees, inputs.tokenizer_size or 0, new_ids)
             if inputs.data:
                 check_data_fits(spec, inputs.data)
-            self._specs[recipe.model.uses_lora] = spec
-        return self._specs[recipe.model.uses_lora]
+            self._specs[key] = spec
+        return self._specs[key]
 
 
 def _nothing_left(placement: Placement, tokens: int) -> float:

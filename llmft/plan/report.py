@@ -43,6 +43,7 @@ class Plan:
         return {
             "total_parameters": estimate.model.total_parameters,
             "trainable_parameters": estimate.model.trainable_parameters,
+            **({"adapters": list(estimate.recipe.adapter_recipes)} if estimate.recipe.adapter_recipes else {}),
             "world_size": estimate.hardware.world_size,
             "degrees": asdict(estimate.placement.degrees),
             "layout": describe_layout(estimate.placement, estimate.recipe.fsdp_config),
@@ -86,6 +87,7 @@ class Plan:
             peak += f" ({format_bytes(self.least_peak)} if the `auto` settings used no free memory)"
         rows = {
             "Model": [f"{estimate.recipe.model.pretrained_model_name_or_path}, {self._dtype}"],
+            "Adapters": [", ".join(estimate.recipe.adapter_recipes)] if estimate.recipe.adapter_recipes else [],
             "Trainable": [f"{trainable:,} of {total:,} parameters ({trainable / total:.2%})"],
             "Layout": [describe_layout(estimate.placement, estimate.recipe.fsdp_config)],
             "Wrapping": [self._wrapping],
@@ -153,6 +155,7 @@ class Plan:
                 self.why_no_data
             ),
             f"  {self.why_no_data}": self.why_no_data,
+            "every adapter takes part in the step, and is saved": recipe.adapter_recipes,
             "every token is a target, and no prefix is shared": True,
             f"{1 - USABLE_SHARE:.0%} of a GPU is left for fragmentation, CUDA and NCCL": hardware.memory,
             "the automatic microbatch is one example; with --memory it grows, as in training": is_auto and unsized,

@@ -88,6 +88,8 @@ class Tracer:
 def _trace_pass(model: PreparedModel, machine: Machine, settings: _Settings) -> Trace:
     # Every token is a target, and no two sequences start alike.
     rows = [Tokens(np.full(n, i, np.int32), np.arange(n) > 0) for i, n in enumerate(settings.lengths)]
+    if (switch := model.scorer.switch) and switch.mixes:  # one token of each other adapter makes its layers keep inputs
+        rows += [Tokens(np.zeros(2, np.int32), np.arange(2) > 0, adapter) for adapter in switch.adapters[1:]]
     microbatch = pack([(row,) for row in rows], range(len(rows)), settings.rules)
     problem = None
     for stand_ins in (_first_of_each_kind(model), list(range(len(model.blocks)))):

@@ -1,7 +1,7 @@
 """What a step holds: from the data where it can be read, and otherwise the most that the recipe allows."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from llmft.config.paths import check_input_paths
 from llmft.config.recipe import Recipe
@@ -22,9 +22,13 @@ class Inputs:
     new_token_ids: tuple[int, ...] = ()
     problem: str | None = None
     """Why there is no data."""
+    by_adapter: dict[str, "Inputs"] = field(default_factory=dict)
 
     @classmethod
     def read(cls, recipe: Recipe) -> "Inputs":
+        if by_adapter := {name: cls.read(own) for name, own in recipe.adapter_recipes.items()}:
+            problems = (f"adapter {name}: {own.problem}" for name, own in by_adapter.items() if own.problem)
+            return cls(problem=next(problems, None), by_adapter=by_adapter)
         size, new_ids = None, tuple[int, ...]()
         try:
             check_input_paths(recipe)
@@ -33,6 +37,9 @@ class Inputs:
             return cls(prepare_data(recipe, loaded.tokenizer), size, new_ids)
         except LlmftError as error:
             return cls(None, size, new_ids, str(error))
+
+    def of_adapter(self, name: str) -> "Inputs":
+        return self.by_adapter.get(name, Inputs())
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,15 @@ class Workload:
     """The tokens of the longest sequence."""
     mean: float
     steps: int | None
+
+    @classmethod
+    def of_job(cls, recipe: Recipe, inputs: Inputs) -> "Workload":
+        """A first step, in which every adapter takes part. Each example counts as being of the largest kind."""
+        parts = [cls.of(own, inputs.of_adapter(name).data) for name, own in recipe.adapter_recipes.items()]
+        step_size, sequences = sum(part.step_size for part in parts), max(part.sequences_per_example for part in parts)
+        tokens = sum(part.step_size * part.sequences_per_example * part.mean for part in parts)
+        steps = None if any(part.steps is None for part in parts) else max(part.steps or 0 for part in parts)
+        return cls(step_size, sequences, max(part.longest for part in parts), tokens / step_size / sequences, steps)
 
     @classmethod
     def of(cls, recipe: Recipe, data: Data | None) -> "Workload":

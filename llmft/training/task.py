@@ -1,10 +1,9 @@
 """A task is one thing that is being trained, with all that belongs to it. Its hooks do whatever is not a step."""
 
 import math
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -13,12 +12,12 @@ from llmft import console
 from llmft.checkpoint.state import Progress
 from llmft.config.durations import Duration
 from llmft.data.order import StepOrder
-from llmft.engine import Batch, Engine
-from llmft.errors import TrainingError
+from llmft.engine import Engine, Gradients
+from llmft.examples import Example
 from llmft.objectives.base import Objective
 from llmft.training.checkpoints import HOOKS, Checkpoints
 from llmft.training.example_source import ExampleSource
-from llmft.training.non_finite import describe_step, rows_to_blame
+from llmft.training.non_finite import NotFinite, describe_step, rows_to_blame
 from llmft.training.updater import Update, Updater
 
 Metrics = dict[str, Any]
@@ -43,6 +42,10 @@ class Hook:
     def after_samples(self, task: "Task", samples: list[tuple[str, str]]) -> None:
         """Each prompt and its answer."""
 
+    def is_ready(self, task: "Task") -> bool:
+        """False makes the task sit out a step of the job's other tasks. It must be the same on every rank."""
+        return True
+
     def reason_to_stop(self, task: "Task") -> str | None:
         """Why the task should end early, for the user to read, or None. It must be the same on every rank."""
         return None
@@ -61,11 +64,14 @@ class Hook:
     def after_training(self, task: "Task") -> None:
         """At the end, or on a signal. The hooks run in reverse order."""
 
+    def after_failure(self, task: "Task") -> None:
+        """In place of `after_training`, for a task that has failed while the job's others go on."""
+
     def close(self, has_failed: bool) -> None:
         """Always, and last. Release what the hook holds, and ask nothing of the other ranks."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Task:
     engine: Engine
     objective: Objective
@@ -81,14 +87,15 @@ class Task:
     most_skipped_steps: int = 0
     stop_signal: int = 0
     """The signal that some rank had received by the last step. All ranks learn of it at the same step."""
+    name: str = ""
+    """In a job of several adapters."""
+    failure: str | None = None
 
     def __post_init__(self) -> None:
         self._before_step = self.progress
 
-    @cached_property
-    def batches(self) -> Iterator[Batch]:
-        steps = range(self.progress.step, self.total_steps)
-        return self.engine.batches(self.source.take(self.order.indices(step)) for step in steps)
+    def examples_of(self, step: int) -> list[Example]:
+        return self.source.take(self.order.indices(step))
 
     @property
     def reason_to_stop(self) -> str | None:
@@ -96,21 +103,34 @@ class Task:
 
     @property
     def is_done(self) -> bool:
-        return self.progress.step >= self.total_steps or self.reason_to_stop is not None
+        return bool(self.progress.step >= self.total_steps or self.failure or self.reason_to_stop)
 
     @property
-    def is_interrupted(self) -> bool:
-        return bool(self.stop_signal) and not self.is_done
+    def is_ready(self) -> bool:
+        """Whether it takes the job's next step. A hook that it has been waiting for may end it here. Collective."""
+        return not self.is_done and all(hook.is_ready(self) for hook in self.hooks) and not self.is_done
 
-    def step(self) -> Metrics:
+    @contextmanager
+    def on_its_own(self) -> Iterator[None]:
+        """In a job of several adapters, remarks get this one's name, and a loss that is not finite ends only it."""
+        if not self.name:
+            yield
+            return
+        with console.about(self.name):
+            try:
+                yield
+            except NotFinite as error:
+                self.failure = str(error)
+                console.warn(f"{error} This adapter stops here, and any others go on.")
+
+    def step(self, examples: Sequence[Example], gradients: Gradients | None) -> Metrics:
+        """`gradients` are those of `updater.loss`, if they have been found already."""
         before = self._before_step = self.progress
-        started, batch = time.perf_counter(), next(self.batches)
-        examples = self.objective.annotated(batch.examples, self.engine)
-        update = self.updater.update(replace(batch, examples=examples), before)
+        update = self.updater.update(examples, before, gradients)
+        self.stop_signal = update.stop_signal
         skipped = {} if update.is_applied else self._skip(update)
         tokens, position = sum(example.token_count for example in examples), self.order.position(before.step + 1)
         self.checkpoints.saver.check()  # a save that failed in the background ends the run here
-        self.stop_signal = update.stop_signal
         self.record(
             step=before.step + 1,
             epoch=position.epoch,
@@ -129,7 +149,6 @@ class Task:
             **({"examples_by_source": self.order.examples_by_source(before.step)} if self.order.mixture else {}),
             "tokens": tokens,
             "target_tokens": sum(example.target_count for example in examples),
-            "step_seconds": time.perf_counter() - started,
         }
 
     def _skip(self, update: Update) -> Metrics:
@@ -146,7 +165,7 @@ class Task:
                 self.save()
                 self.checkpoints.saver.wait()
                 saved = f"The step before it is saved in {self.checkpoints.latest}."
-            raise TrainingError(
+            raise NotFinite(
                 f"{problem} {saved} To pass over such steps, set skip_non_finite_steps to {count} or "
                 "more, with autoresume=true. If training diverged, lower optimizer.lr or add "
                 "algorithms.gradient_clipping, and prefer bf16 to fp16."

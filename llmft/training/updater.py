@@ -2,14 +2,16 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from llmft import console
 from llmft.checkpoint.state import Progress
 from llmft.config.optim import GradientClipping
-from llmft.engine import Batch, Engine
+from llmft.engine import Engine, Gradients, Loss
+from llmft.examples import Example
 from llmft.objectives.base import Objective
 from llmft.optim.optimizer import Optimizer, unscale_and_clip
 from llmft.optim.schedule import Schedule
@@ -45,20 +47,32 @@ class Updater:
     clipping: GradientClipping | None
     _has_checked_reach: bool = field(default=False, init=False)
 
-    def update(self, batch: Batch, progress: Progress) -> Update:
-        is_scaled, seed = self.engine.placement.dtype == torch.float16, (progress.rng_seed, progress.step)
-        scale, steps_at_scale = (progress.loss_scale, progress.steps_at_loss_scale) if is_scaled else (1.0, 0)
+    @property
+    def _is_scaled(self) -> bool:
+        return self.engine.placement.dtype == torch.float16
+
+    def loss(self, examples: Sequence[Example], progress: Progress) -> Loss:
+        scale = progress.loss_scale if self._is_scaled else 1.0
+        return Loss(self.objective, examples, (progress.rng_seed, progress.step), scale, self.engine.adapter)
+
+    def update(self, examples: Sequence[Example], progress: Progress, gradients: Gradients | None = None) -> Update:
+        """Without `gradients`, it finds them in passes of this task's own."""
+        is_scaled, wanted = self._is_scaled, self.loss(examples, progress)
+        scale, steps_at_scale = wanted.scale, progress.steps_at_loss_scale if is_scaled else 0
         factor = self.schedule(progress.step)
         lr = self.optimizer.groups[0].lr * factor
         while True:
-            gradients = self.engine.gradients(batch, self.objective, seed, scale, signals.received())
+            if gradients is None:
+                microbatches = self.engine.batch({wanted.adapter: examples})
+                (gradients,) = self.engine.gradients(microbatches, [replace(wanted, scale=scale)], signals.received())
             loss, norm, stop_signal = gradients.metrics["loss"], gradients.norm, signals.first_of(gradients.flags)
-            if math.isfinite(loss) and math.isfinite(norm):
+            if gradients.is_finite:
                 break
             if not is_scaled or not math.isfinite(loss) or scale <= _SMALLEST_LOSS_SCALE:
                 metrics = gradients.metrics | {"grad_norm": norm, "lr": lr}
                 return Update(metrics, False, progress.loss_scale, progress.steps_at_loss_scale, stop_signal)
-            del gradients
+            gradients.by_name.clear()  # the caller may still hold it
+            gradients = None
             scale, steps_at_scale = scale / 2, 0  # fp16 overflowed: do the step again, so that no example is skipped
 
         if norm and not self._has_checked_reach:

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import replace
+from enum import Enum
 from functools import partial
 from pathlib import Path
 
@@ -13,9 +14,11 @@ import torch
 from transformers.utils import logging
 
 from llmft import console
+from llmft.builder import job
 from llmft.builder.model import Machine, prepare_model
 from llmft.builder.placing import place
 from llmft.builder.run import train
+from llmft.builder.sharing import join_adapters
 from llmft.builder.spec import assumed_token_ids, specify_model
 from llmft.builder.summary import describe_layout, describe_reduction
 from llmft.checkpoint.opening import open_checkpoint
@@ -37,32 +40,67 @@ from llmft.verify.reference import Trajectory
 _TOLERANCES = {"loss": 1e-5, "gradient norm": 1e-4, "weights": 1e-5}
 
 
+class Verdict(Enum):
+    PASS = "PASS: this layout matches the plain loop."
+    UNDECIDED = "UNDECIDED: this tiny model amplifies rounding, and the plain loop differs from itself as much."
+    FAIL = "FAIL: this layout does not match the plain loop. Do not train with it."
+
+
 def verify(recipe: Recipe, topology: Topology) -> bool:
     logging.disable_progress_bar()
     real = _real_placement(recipe, topology)
+    adapters = _one_of_each_kind(recipe.adapter_recipes)
+    runs = adapters or {"": recipe}
     with ExitStack() as cleanup:
         folder = prepare_files(recipe, topology, cleanup)
         method = "QLoRA" if recipe.model.quantization else "LoRA" if recipe.model.uses_lora else "full fine-tune"
         kind = Base.find(recipe.model).config.model_type
-        console.say(f"Model   a tiny random {kind}, {method}, {recipe.objective.name.upper()}")
+        objectives = " and ".join(dict.fromkeys(run.objective.name.upper() for run in runs.values()))
+        console.say(f"Model   a tiny random {kind}, {method}, {objectives}")
+        if adapters:
+            console.say(f"Job     {', '.join(adapters)} together, each against a plain loop of its own")
         console.say(f"Layout  {describe_layout(real, recipe.fsdp_config)}")
         console.say(f"Modes   as the real model's: {', '.join(_modes(real))}")
         console.say(f"Method  {tiny_run.STEPS} AdamW steps in fp32, with no dropout and no router loss")
         with redirect_stdout(io.StringIO()), exact_fp32():
-            train(tiny_run.tiny_recipe(recipe, topology.degrees, folder), topology, like=real)
-        plain = partial(plain_trajectory, recipe, topology.degrees, folder)
-        return topology.channel.from_first(lambda: _judge(trained_trajectory(folder / "run"), plain))
+            if adapters:
+                job.train(tiny_run.tiny_job(adapters, topology.degrees, folder), topology, like=real)
+            else:
+                train(tiny_run.tiny_recipe(recipe, topology.degrees, folder), topology, like=real)
+
+        def judge() -> bool:
+            verdicts = []
+            for name, run in runs.items():
+                plain = partial(plain_trajectory, run, topology.degrees, folder / name)
+                verdicts.append(_judge(name, trained_trajectory(folder / "run" / name), plain))
+            worst = max(verdicts, key=list(Verdict).index)
+            console.say(f"\n{worst.value}")
+            return worst is Verdict.PASS
+
+        return topology.channel.from_first(judge)
+
+
+def _one_of_each_kind(recipes: dict[str, Recipe]) -> dict[str, Recipe]:
+    """Adapters that differ only in what the tiny run replaces, such as the rate, are alike. Still, two are tried."""
+    firsts = {(own.model.model_dump_json(), own.objective): name for name, own in reversed(recipes.items())}
+    names = {*firsts.values(), *list(recipes)[:2]}
+    return {name: own for name, own in recipes.items() if name in names}
 
 
 def _real_placement(recipe: Recipe, topology: Topology) -> Placement:
     """What `llmft train` would decide on these devices. A tiny model's sizes would lead to other modes."""
     machine, base = Machine.of(topology, recipe.precision), Base.find(recipe.model)
     with redirect_stderr(io.StringIO()):  # the tiny model's run gives the same notices
-        spec = specify_model(recipe.model, base, topology.degrees, new_token_ids=assumed_token_ids(recipe, base))
-    placement = place(prepare_model(recipe, spec, machine, with_weights=False), recipe, machine)
+        specs = {
+            model.model_dump_json(): specify_model(model, base, topology.degrees, 0, assumed_token_ids(recipe, base))
+            for model in {run.model.model_dump_json(): run.model for run in recipe.runs}.values()
+        }
+        runs = {name: (own, specs[own.model.model_dump_json()]) for name, own in recipe.adapter_recipes.items()}
+        joint = join_adapters(runs, machine.dtype, with_weights=False) if runs else None
+    model = prepare_model(recipe, next(iter(specs.values())), machine, with_weights=False, joint=joint)
     # How many blocks `auto` recomputes depends on the data, so it is tried with blocks of both sorts.
     kept_blocks = {True: 0, "auto": 1, False: None}[recipe.recomputation(machine.is_gpu)]
-    return replace(placement, kept_blocks=kept_blocks)
+    return replace(place(model, recipe, machine), kept_blocks=kept_blocks)
 
 
 def _modes(placement: Placement) -> list[str]:
@@ -82,7 +120,8 @@ def prepare_files(recipe: Recipe, topology: Topology, cleanup: ExitStack) -> Pat
     def prepare() -> str:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="llmft-verify-"))
         with quietly():
-            tiny_run.write_files(recipe, topology.degrees, Path(folder))
+            for name, run in (_one_of_each_kind(recipe.adapter_recipes) or {"": recipe}).items():
+                tiny_run.write_files(run, topology.degrees, Path(folder, name))
         return folder
 
     return Path(topology.channel.from_first(prepare))
@@ -112,8 +151,10 @@ def plain_trajectory(recipe: Recipe, degrees: Degrees, folder: Path, nudges: boo
         return reference.train(model, steps, PlainLoss(model, recipe.objective, steps))
 
 
-def _judge(found: Trajectory, plain: Callable[[bool], Trajectory]) -> bool:
+def _judge(adapter: str, found: Trajectory, plain: Callable[[bool], Trajectory]) -> Verdict:
     expected = plain(False)
+    if adapter:
+        console.say(f"\nAdapter {adapter}")
     console.say(f"\n{'step':<6}{'loss':>12}{'plain loop':>12}{'grad norm':>14}{'plain loop':>12}")
     for step, row in enumerate(zip(found.losses, expected.losses, found.norms, expected.norms, strict=True), 1):
         console.say(f"{step:<6}{row[0]:>12.6f}{row[1]:>12.6f}{row[2]:>14.6f}{row[3]:>12.6f}")
@@ -124,14 +165,9 @@ def _judge(found: Trajectory, plain: Callable[[bool], Trajectory]) -> bool:
     for name, difference in gaps.items():
         console.say(f"{name:<15}{difference:>9.1e}  {'OVER' if name in failed else 'within'} {_TOLERANCES[name]:.0e}")
     if not failed:
-        console.say("\nPASS: this layout matches the plain loop.")
-        return True
+        return Verdict.PASS
     rounding = differences(plain(True), expected)
-    if all(gaps[name] < 10 * rounding[name] for name in failed):
-        console.say("\nUNDECIDED: this tiny model amplifies rounding, and the plain loop differs from itself as much.")
-    else:
-        console.say("\nFAIL: this layout does not match the plain loop. Do not train with it.")
-    return False
+    return Verdict.UNDECIDED if all(gaps[name] < 10 * rounding[name] for name in failed) else Verdict.FAIL
 
 
 def differences(found: Trajectory, expected: Trajectory) -> dict[str, float]:

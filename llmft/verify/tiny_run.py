@@ -128,6 +128,22 @@ def tiny_recipe(recipe: Recipe, degrees: Degrees, folder: Path) -> Recipe:
     )
 
 
+def tiny_job(recipes: dict[str, Recipe], degrees: Degrees, folder: Path) -> Recipe:
+    """Each adapter has its files in a folder of its name. Their rows are alike, and must still share no prefix."""
+    alone = {name: tiny_recipe(recipe, degrees, folder / name) for name, recipe in recipes.items()}
+    adapters = {
+        name: {
+            "model.pretrained_lora_id_or_path": own.model.pretrained_lora_id_or_path,
+            "train_loader.dataset.path": str(folder / name / "rows.jsonl"),
+            "objective": own.objective.model_dump(mode="json"),
+        }
+        for name, own in alone.items()
+    }
+    common = {key: value for key, value in next(iter(alone.values())).written.items() if key != "objective"}
+    job = {"adapters": adapters, "save_folder": str(folder / "run"), "device_train_microbatch_size": 3}
+    return recipe_from_keys(common | job)
+
+
 def towers_of(model: Any) -> tuple[str, ...]:
     with torch.no_grad(), observing(model) as observed:
         model(input_ids=torch.arange(3, 20)[None], use_cache=False)

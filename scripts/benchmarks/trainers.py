@@ -111,6 +111,8 @@ class Trl:
     """None leaves it at TRL's default."""
     liger: bool = False
     """Liger's RMSNorm, RoPE and SwiGLU. TRL keeps its own chunked head, and so its loss and its count of tokens."""
+    lr: float = LR
+    rank: int = LORA["r"]
 
     def why_unavailable(self) -> str | None:
         if self.liger and not has_gpu():
@@ -141,7 +143,7 @@ class Trl:
             "gradient_accumulation_steps": job.rows_per_step // self.microbatch,
             "max_length": job.max_seq_len,
             "num_train_epochs": 1,
-            "learning_rate": LR,
+            "learning_rate": self.lr,
             "lr_scheduler_type": "constant",
             "train_sampling_strategy": "sequential",
             "bf16": job.bf16,
@@ -160,7 +162,7 @@ class Trl:
             model,
             args=config_class("run", **settings),
             train_dataset=Dataset.from_list(_trl_rows(job)),
-            peft_config=LoraConfig(task_type="CAUSAL_LM", **LORA),
+            peft_config=LoraConfig(task_type="CAUSAL_LM", **LORA | {"r": self.rank}),
             callbacks=[Clock()],
         )
         trainer.train()

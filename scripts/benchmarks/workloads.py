@@ -3,6 +3,7 @@
 import json
 from argparse import Namespace
 from dataclasses import dataclass
+from pathlib import Path
 
 from benchmarks import random_llama
 from benchmarks.trainers import Job, Llmft, Trl
@@ -66,7 +67,7 @@ def _llama_workload(options: Namespace) -> Workload:
 def _data_workload(name: str, options: Namespace) -> Workload:
     from transformers import AutoTokenizer
 
-    data = [json.loads(line) for line in options.data.read_text(encoding="utf-8").splitlines()]
+    data = read_questions(options.data)
     steps, tokenizer = options.steps or DATA_STEPS, AutoTokenizer.from_pretrained(options.model)
     tolerance = 2e-2 if options.bf16 else 1e-4
 
@@ -86,10 +87,10 @@ def _data_workload(name: str, options: Namespace) -> Workload:
         return Workload(title, job, contenders, warmup_steps=0 if is_dpo else 1, loss_tolerance=tolerance)
 
     if name == "chat":
-        return speed_workload("Chats, 16 a step", "chat", _chats(data[: 16 * steps]), 16)
+        return speed_workload("Chats, 16 a step", "chat", chats(data[: 16 * steps]), 16)
     if name == "few-shot":
         worked = "\n\n".join(f"Question: {row['question']}\nAnswer: {row['answer']}" for row in data[:3])
-        rows = _chats(data[3 : 3 + 8 * steps], system=f"Solve the problem as in these examples.\n\n{worked}")
+        rows = chats(data[3 : 3 + 8 * steps], system=f"Solve the problem as in these examples.\n\n{worked}")
         return speed_workload("Chats with three worked examples as the system prompt, 8 a step", "chat", rows, 8)
     if name == "dpo":
         pairs = [[text(3 * pair + part, 96) for part in range(3)] for pair in range(8 * steps)]
@@ -97,7 +98,7 @@ def _data_workload(name: str, options: Namespace) -> Workload:
         return speed_workload("DPO, prompt and answers of 96 tokens each, 8 pairs a step", "dpo", rows, 8)
 
     length = 2048 if name == "memory" else 4096
-    rows = _chats([{"question": text(0, length // 4), "answer": text(9, length * 3 // 4 - 45)}])
+    rows = chats([{"question": text(0, length // 4), "answer": text(9, length * 3 // 4 - 45)}])
     one_at_a_time = [*options.set, "device_train_microbatch_size=1"]
     contenders = [
         Contender("llmft", Llmft(one_at_a_time)),
@@ -110,7 +111,11 @@ def _data_workload(name: str, options: Namespace) -> Workload:
     return Workload(title, job, contenders, warmup_steps=0, loss_tolerance=tolerance)
 
 
-def _chats(data: list[dict], system: str | None = None) -> list[dict]:
+def read_questions(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def chats(data: list[dict], system: str | None = None) -> list[dict]:
     opening = [{"role": "system", "content": system}] if system else []
     return [
         {

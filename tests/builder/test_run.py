@@ -8,7 +8,7 @@ from llmft.builder.run import build_task
 from llmft.model.loading.structure import block_list
 from llmft.topology import Topology
 from tests.support.reference import write_recipe
-from tests.support.running import on_ranks
+from tests.support.running import first_microbatches, on_ranks
 
 
 def first_step(task):
@@ -26,12 +26,12 @@ def q_proj(task):
 def saved_for_backward(task):
     sizes = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
-        task.engine.scorer(next(task.batches).microbatches[0])
+        task.engine.scorer(first_microbatches(task)[0])
     return sum(sizes)
 
 
 def positions_computed(task):
-    return sum(microbatch.input_ids.numel() for microbatch in next(task.batches).microbatches)
+    return sum(microbatch.input_ids.numel() for microbatch in first_microbatches(task))
 
 
 def seen_with(look, *overrides):

@@ -69,12 +69,12 @@ def test_every_target_is_trained_once_in_its_own_context(seed):
     batchers = [Batcher(Topology(Degrees(replicate=ranks), rank), rules, capacity) for rank in range(ranks)]
     batches = [batcher.batch(list(map(Example, examples))) for batcher in batchers]
 
-    assert len({len(batch.microbatches) for batch in batches}) == 1
+    assert len({len(batch) for batch in batches}) == 1
     trained = []
     for batch in batches:
-        assert len(batch.microbatches) >= rules.fewest_microbatches
-        assert not rules.same_shapes or len({microbatch.input_ids.shape for microbatch in batch.microbatches}) == 1
-        for microbatch in batch.microbatches:
+        assert len(batch) >= rules.fewest_microbatches
+        assert not rules.same_shapes or len({microbatch.input_ids.shape for microbatch in batch}) == 1
+        for microbatch in batch:
             own = [examples[index] for index in microbatch.examples]
             wanted = [
                 [s.ids[: at + 1].tolist() for at in np.flatnonzero(s.is_target)] for example in own for s in example
@@ -109,7 +109,7 @@ def test_the_keys_that_each_example_copies_from_a_prefix_count_against_the_capac
 def test_padding_to_one_shape_stays_within_the_capacity():
     examples = [answer_after([], length, 0) for length in [101] * 2 + [6] * 40]
     batcher = Batcher(Topology(), PackingRules(packed=False, pipeline_stages=2), 200)
-    microbatches = batcher.batch(list(map(Example, examples))).microbatches
+    microbatches = batcher.batch(list(map(Example, examples)))
     assert {microbatch.input_ids.shape for microbatch in microbatches} == {(2, 100)}
 
 

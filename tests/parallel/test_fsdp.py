@@ -18,7 +18,7 @@ from llmft.parallel.fsdp import AdapterUnit
 from llmft.topology import Topology
 from tests.support.models import tiny_config, tiny_tokenizer
 from tests.support.reference import LORA, assert_parity, saved_weights, write_recipe
-from tests.support.running import llmft, on_ranks, read_metrics
+from tests.support.running import first_microbatches, llmft, on_ranks, read_metrics
 
 
 class Collectives(TorchDispatchMode):
@@ -45,10 +45,9 @@ def record_second_step(*overrides):
         units = [module for module in scorer.modules() if isinstance(module, FSDPModule)]
         groups = [fully_shard.state(unit)._fsdp_param_group for unit in units]
         held = [[p.sharded_param for p in group.fsdp_params] if group else [] for group in groups]
-        batch = next(task.batches)
-        task.updater.update(batch, task.progress)
+        task.updater.update(task.examples_of(0), task.progress)
         with Collectives() as seen:
-            task.updater.update(batch, task.progress)
+            task.updater.update(task.examples_of(0), task.progress)
         found = {
             "units": [
                 [isinstance(unit, AdapterUnit), [p.requires_grad for p in own]]
@@ -56,7 +55,7 @@ def record_second_step(*overrides):
             ],
             "adapter_bytes": sum(p.nbytes for own in held for p in own if p.requires_grad),
             "base_bytes": sum(p.nbytes for own in held for p in own if not p.requires_grad),
-            "microbatches": len(batch.microbatches),
+            "microbatches": len(first_microbatches(task)),
             "all_reduces": seen.all_reduces,
             "calls": seen.calls,
             "bytes": seen.bytes,

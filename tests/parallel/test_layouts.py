@@ -22,7 +22,7 @@ from tests.support.reference import (
     plain_training,
     write_recipe,
 )
-from tests.support.running import command_line, llmft, on_ranks, read_metrics
+from tests.support.running import command_line, first_microbatches, llmft, on_ranks, read_metrics
 from tests.test_parity import FSDP, LAYOUTS, PP, SP, TP
 
 NF4 = "model.quantization=nf4"
@@ -144,8 +144,7 @@ def check_replicated_activations_agree():
         outputs = []
         last = block_list(task.engine.scorer.transformer)[-1]
         last.register_forward_hook(lambda *call: outputs.append(call[2].double().sum().item()))
-        batch = next(task.batches)
-        task.engine.runner.train(batch.microbatches[:1] * 2, lambda _, scores: scores.log_probs.sum(), [1, 2])
+        task.engine.runner.train(first_microbatches(task)[:1] * 2, lambda _, scores: scores.log_probs.sum(), [1, 2])
         assert outputs[0] != outputs[1], "dropout is off"
         assert topology.channel.gather(outputs) == [outputs, outputs]
 

@@ -129,3 +129,7 @@ def read_metrics(folder, key="loss"):
     """The lines of a run's `metrics.jsonl` that have `key`."""
     lines = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
     return [line for line in lines if key in line]
+
+
+def first_microbatches(task):
+    return task.engine.batch({task.engine.adapter: task.examples_of(0)})

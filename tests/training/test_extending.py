@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from llmft import load_recipe
-from llmft.builder import run
+from llmft.builder import run, tasks
 from llmft.objectives.base import Objective
 from llmft.topology import Topology
 from llmft.training import loop
@@ -66,8 +66,8 @@ class LossSoFar(Hook):
 
 
 def command_with_the_hook(*arguments):
-    built_in = run.make_hooks
-    run.make_hooks = lambda *args, **kwargs: [LossSoFar(), *built_in(*args, **kwargs)]
+    built_in = tasks.make_hooks
+    tasks.make_hooks = lambda *args, **kwargs: [LossSoFar(), *built_in(*args, **kwargs)]
     command_line(*arguments)
 
 

@@ -16,6 +16,7 @@ from llmft.checkpoint.opening import open_checkpoint
 from llmft.topology import Topology
 from llmft.training import example_source, loop
 from llmft.training.hooks.evaluation import Evaluation
+from llmft.training.task import Hook
 from tests.support.reference import (
     LORA,
     Trajectory,
@@ -213,7 +214,9 @@ def count_graphs_after_each_step():
     torch.compiler.set_stance(force_backend=None if topology.is_first else "eager")
     with build_task(recipe, topology) as task:
         graphs = []
-        task.batches = (graphs.append(counters["stats"]["unique_graphs"]) or batch for batch in task.batches)
+        counter = Hook()
+        counter.before_training = counter.after_step = lambda *_: graphs.append(counters["stats"]["unique_graphs"])
+        task.hooks.append(counter)
         loop.train([task])
     assert 0 < graphs[1] == counters["stats"]["unique_graphs"], graphs
     topology.channel.barrier()

@@ -1,12 +1,13 @@
-"""A frozen linear layer and its adapter with one hand-written backward.
+"""A frozen linear layer and its adapters, with one hand-written backward.
 
 PEFT's forward makes three more tensors of the output's size, and under mixed precision or dropout keeps a copy of the
 input for each adapter. This keeps the input itself, which sibling layers share, and a one-byte dropout mask.
 """
 
 import copy
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 from peft import LoraConfig
@@ -26,73 +27,111 @@ class FusedLora(lora.Linear):
         self.kernels = Kernels()
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if args or kwargs or not self._is_plain() or torch.compiler.is_compiling():
+        names = [name for name in self.active_adapters if name in self.lora_A]
+        if args or kwargs or not names or not self.fuses(names) or torch.compiler.is_compiling():
             return super().forward(x, *args, **kwargs)
-        (name,) = self.active_adapters
-        dropout = getattr(self.lora_dropout[name], "p", 0.0) if self.training else 0.0
+        return self.forward_by_rows(x, {names[0]: slice(None)})
+
+    def forward_by_rows(self, x: Tensor, rows_of: dict[str, slice]) -> Tensor:
+        """Each adapter acts on its own rows of the flattened input, and the frozen weight on all of them at once."""
         dtype, base, kernels = working_dtype(x), self.base_layer, self.kernels
-        down, up = self.lora_A[name].weight.to(dtype), self.lora_B[name].weight.to(dtype)
-        rows, scale = x.reshape(-1, x.shape[-1]).to(dtype), self.scaling[name] / (1 - dropout)
-        with torch.no_grad():
-            kept = torch.empty_like(rows, dtype=torch.bool).bernoulli_(1 - dropout) if dropout else None
-            low_rank = kernels.linear(rows if kept is None else rows * kept, down).mul_(scale)
+        rows = x.reshape(-1, x.shape[-1]).to(dtype)
+        paths = [self._low_rank_path(name, rows, own) for name, own in rows_of.items()]
 
         def compute_output() -> Tensor:
-            weight = base.weight.to(dtype)
-            if kept is None and kernels.prefers_merged_weight(rows, weight):
-                output = kernels.linear(rows, torch.addmm(weight, up, down, alpha=scale))
+            weight, first = base.weight.to(dtype), paths[0]
+            if not first.takes_all_rows:
+                output = kernels.linear(rows, weight)
+                for path in paths:
+                    output[path.rows].addmm_(path.low_rank, path.up.T)
+            elif first.kept is None and kernels.prefers_merged_weight(rows, weight):
+                output = kernels.linear(rows, torch.addmm(weight, first.up, first.down, alpha=first.scale))
             else:
-                output = kernels.sum_of_linears(rows, weight, low_rank, up)
+                output = kernels.sum_of_linears(rows, weight, first.low_rank, first.up)
             return output if base.bias is None else output.add_(base.bias)
 
         # Recomputation stops at the last tensor that a block saves. Saving first spares it the block's last matmul.
-        placeholder = _SaveForBackward.apply(rows, down, up, low_rank, kept, scale, self)
-        return _ComputeOutput.apply(placeholder, compute_output).view(*x.shape[:-1], len(up))
+        placeholder = _SaveForBackward.apply(self, rows, *(part for path in paths for part in path))
+        return _ComputeOutput.apply(placeholder, compute_output).view(*x.shape[:-1], placeholder.shape[1])
 
-    def _is_plain(self) -> bool:
+    def fuses(self, names: Iterable[str]) -> bool:
+        """Whether these adapters are plain LoRA on a frozen linear layer."""
         base = self.base_layer
         is_linear = type(base) is nn.Linear or getattr(base, "is_plain_linear", False)
         is_frozen = not any(parameter.requires_grad for parameter in base.parameters())
-        is_lora = not (self.lora_variant or any(self.lora_bias.values()) or self.merged or self.disable_adapters)
-        return is_linear and is_frozen and is_lora
+        is_lora = not any(name in self.lora_variant or self.lora_bias[name] for name in names)
+        return is_linear and is_frozen and is_lora and not (self.merged or self.disable_adapters)
+
+    def _low_rank_path(self, name: str, x: Tensor, rows: slice) -> "_LowRankPath":
+        dropout = getattr(self.lora_dropout[name], "p", 0.0) if self.training else 0.0
+        down, up = self.lora_A[name].weight.to(x.dtype), self.lora_B[name].weight.to(x.dtype)
+        with torch.no_grad():
+            own, scale = x[rows], self.scaling[name] / (1 - dropout)
+            kept = torch.empty_like(own, dtype=torch.bool).bernoulli_(1 - dropout) if dropout else None
+            low_rank = self.kernels.linear(own if kept is None else own * kept, down).mul_(scale)
+        return _LowRankPath(down, up, low_rank, kept, scale, rows)
+
+
+class _LowRankPath(NamedTuple):
+    """One adapter's part of a pass."""
+
+    down: Tensor
+    up: Tensor
+    low_rank: Tensor
+    """Its rows after `down`, scaled."""
+    kept: Tensor | None
+    """The dropout's mask."""
+    scale: float
+    rows: slice
+
+    @property
+    def takes_all_rows(self) -> bool:
+        return self.rows == slice(None)
+
+
+_PARTS, _TENSOR_PARTS = len(_LowRankPath._fields), 4
 
 
 class _SaveForBackward(torch.autograd.Function):
     """All of the layer's backward. Its forward only saves, and returns the output's shape with no memory behind it."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        down: Tensor,
-        up: Tensor,
-        low_rank: Tensor,
-        kept: Tensor | None,
-        scale: float,
-        layer: FusedLora,
-    ) -> Tensor:
-        ctx.save_for_backward(x, down, up, low_rank, kept)
-        ctx.scale, ctx.layer = scale, layer
-        return x.new_empty_strided((len(x), len(up)), (0, 0))
+    def forward(ctx: Any, layer: FusedLora, x: Tensor, *parts: Any) -> Tensor:
+        """`parts` are those of each path in turn, since autograd does not look inside a tuple."""
+        paths = [_LowRankPath(*parts[start : start + _PARTS]) for start in range(0, len(parts), _PARTS)]
+        ctx.save_for_backward(x, *(tensor for path in paths for tensor in path[:_TENSOR_PARTS]))
+        ctx.layer, ctx.settings = layer, [path[_TENSOR_PARTS:] for path in paths]
+        return x.new_empty_strided((len(x), len(paths[0].up)), (0, 0))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, down, up, low_rank, kept = ctx.saved_tensors
-        grad, kernels = grad.contiguous(), ctx.layer.kernels
-        grad_low_rank = kernels.linear(grad, up.T).mul_(ctx.scale)
-        grad_down = kernels.linear(grad_low_rank.T, (x if kept is None else x * kept).T)
-        grad_up = kernels.linear(low_rank.T, grad.T).T.contiguous()
-        grad_x = None
-        if ctx.needs_input_grad[0]:
-            # The weight is looked up again: FSDP has gathered it anew, and NF4 decodes it anew.
-            weight = ctx.layer.base_layer.weight.to(grad.dtype)
-            if kept is not None:
-                grad_x = kernels.linear(grad, weight.T).addcmul_(kernels.linear(grad_low_rank, down.T), kept)
-            elif kernels.prefers_merged_weight(grad, weight):
-                grad_x = kernels.linear(grad, torch.addmm(weight, up, down, alpha=ctx.scale).T)
-            else:
-                grad_x = kernels.sum_of_linears(grad, weight.T, grad_low_rank, down.T)
-        return grad_x, grad_down, grad_up, None, None, None, None
+        saved, grad, kernels = iter(ctx.saved_tensors), grad.contiguous(), ctx.layer.kernels
+        x = next(saved)
+        paths = [_LowRankPath(*islice(saved, _TENSOR_PARTS), *settings) for settings in ctx.settings]
+        grads_low_rank, grad_parts = [], []
+        for _, up, low_rank, kept, scale, rows in paths:
+            grads_low_rank.append(kernels.linear(grad[rows], up.T).mul_(scale))
+            grad_down = kernels.linear(grads_low_rank[-1].T, (x[rows] if kept is None else x[rows] * kept).T)
+            grad_up = kernels.linear(low_rank.T, grad[rows].T).T.contiguous()
+            grad_parts += [grad_down, grad_up, *[None] * (_PARTS - 2)]
+        grad_x = _input_gradient(ctx.layer, grad, paths, grads_low_rank) if ctx.needs_input_grad[1] else None
+        return None, grad_x, *grad_parts
+
+
+def _input_gradient(layer: Any, grad: Tensor, paths: list[_LowRankPath], grads_low_rank: list[Tensor]) -> Tensor:
+    # The weight is looked up again: FSDP has gathered it anew, and NF4 decodes it anew.
+    weight, kernels, first = layer.base_layer.weight.to(grad.dtype), layer.kernels, paths[0]
+    if first.takes_all_rows and first.kept is None:
+        if kernels.prefers_merged_weight(grad, weight):
+            return kernels.linear(grad, torch.addmm(weight, first.up, first.down, alpha=first.scale).T)
+        return kernels.sum_of_linears(grad, weight.T, grads_low_rank[0], first.down.T)
+    grad_x = kernels.linear(grad, weight.T)
+    for path, grad_low_rank in zip(paths, grads_low_rank, strict=True):
+        if path.kept is None:
+            grad_x[path.rows].addmm_(grad_low_rank, path.down)
+        else:
+            grad_x[path.rows].addcmul_(kernels.linear(grad_low_rank, path.down.T), path.kept)
+    return grad_x
 
 
 class _ComputeOutput(torch.autograd.Function):

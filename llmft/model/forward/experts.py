@@ -62,7 +62,7 @@ class _GroupedExperts:
         experts, multiply = self._experts, partial(grouped_matmul, self._kernels, ends=ends)
         weight = getattr(experts, name).to(rows.dtype)
         output = multiply(rows, weight if experts.is_transposed else weight.mT)
-        if name in self._adapters:
+        if name in self._adapters and self._adapters[name].active_adapters:
             down, up, scale = _factors(self._adapters[name], len(weight), rows.dtype)
             output = output + multiply(multiply(rows, down.mT) * scale, up.mT)
         if experts.has_bias:

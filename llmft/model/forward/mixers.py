@@ -7,6 +7,7 @@ No mask reaches into such a mixer, so it runs on whole sequences, which are gath
 """
 
 from collections.abc import Callable, Collection
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
@@ -28,6 +29,17 @@ _SHORTEST_IN_BATCH = 7 / 8  # of its longest sequence; this bounds the padding
 
 
 @dataclass(frozen=True)
+class MixerCall:
+    """Where in the row a call's tokens are from. The layers inside a mixer need that to tell adapters apart."""
+
+    shape: tuple[int, int]
+    places: list[int]
+
+
+CURRENT_CALL: ContextVar[MixerCall | None] = ContextVar("mixer call", default=None)
+
+
+@dataclass(frozen=True)
 class _Batches:
     """Calls of a mixer that together cover a packed row."""
 
@@ -35,6 +47,7 @@ class _Batches:
     """For each call, a matrix of the places in the row that its input is read from."""
     first_copies: Tensor
     """For each place in the row, where its output is among those of all calls, flattened and joined."""
+    calls: list[MixerCall]
 
 
 class PackedSequences:
@@ -60,13 +73,14 @@ class PackedSequences:
                 groups.append([places])
             else:
                 groups[-1].append(places + places[-1:] * (len(groups[-1][0]) - len(places)))
-        return self._batches(groups)
+        return self._batches([sorted(group) for group in groups])  # in the row's order, as its adapters are
 
     @cached_property
     def end_to_end(self) -> tuple[_Batches, dict[str, Tensor]]:
         """One call for all, and the arguments that tell a kernel where each sequence starts."""
-        joined = [place for places in self._places for place in places]
-        return self._batches([[joined]]), sequence_boundaries(list(map(len, self._places)), self._device)
+        in_order = sorted(self._places)
+        joined = [place for places in in_order for place in places]
+        return self._batches([[joined]]), sequence_boundaries(list(map(len, in_order)), self._device)
 
     def _batches(self, groups: list[list[list[int]]]) -> _Batches:
         # These are Python's lists up to here, because `llmft plan` gives tensors no values.
@@ -77,7 +91,8 @@ class PackedSequences:
             torch.tensor(values).to(self._device, non_blocking=True)
             for values in (*groups, [first_copies[place] for place in range(self.tokens)])
         )
-        return _Batches(places, firsts)
+        calls = [MixerCall((len(group), len(group[0])), [at for own in group for at in own]) for group in groups]
+        return _Batches(places, firsts, calls)
 
 
 @dataclass
@@ -128,10 +143,14 @@ def _run_mixer(current: _Current, forwards: MixerForwards, *args: Any, **kwargs:
     # Each argument is gathered once for all calls: the backward of every gather allocates the whole row.
     each_args = zip(*(_for_each_call(value, sequences, batches) for value in args), strict=True)
     each_value = {name: _for_each_call(value, sequences, batches) for name, value in kwargs.items()}
-    outputs = [
-        forward(*next(each_args, ()), **{name: values[call] for name, values in each_value.items()} | boundaries)
-        for call in range(len(batches.places))
-    ]
+    outputs = []
+    for index, call in enumerate(batches.calls):
+        own_kwargs = {name: values[index] for name, values in each_value.items()} | boundaries
+        token = CURRENT_CALL.set(call)
+        try:
+            outputs.append(forward(*next(each_args, ()), **own_kwargs))
+        finally:
+            CURRENT_CALL.reset(token)
     states = [(output[0] if isinstance(output, tuple) else output).flatten(0, 1) for output in outputs]
     row = select_rows(torch.cat(states), batches.first_copies)[None]
     return (row, *outputs[0][1:]) if isinstance(outputs[0], tuple) else row

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from llmft.microbatch import Microbatch, Predictions
+from llmft.model.adapters.switching import AdapterSwitch
 from llmft.model.forward.attention import PACKED, packed_as
 from llmft.model.forward.fp32_sums import select_rows
 from llmft.model.forward.head import LogitTransform, score_hidden, score_logits
@@ -54,12 +55,16 @@ class Scorer(nn.Module):
         self.router_loss_coef = router_loss_coef
         self.divide_rows: Callable[[ScoreRows, Tensor, Tensor], Tensor] = lambda score, *rows: score(*rows)
         """Tensor parallelism replaces this to share the head's work."""
+        self.switch: AdapterSwitch | None = None
+        """For a model with several adapters."""
 
     @property
     def transformer(self) -> PreTrainedModel:
         return self._inner[0]
 
     def forward(self, microbatch: Microbatch) -> Predictions:
+        if self.switch:
+            self.switch.select(microbatch)
         inputs: dict[str, Any] = {"input_ids": microbatch.input_ids, "use_cache": False}
         if microbatch.segments is None:
             inputs["attention_mask"] = microbatch.attention_mask
@@ -74,13 +79,21 @@ class Scorer(nn.Module):
             outputs = self.transformer(**inputs)
         # The end of a shared prefix is selected once for each token that follows it.
         rows = select_rows((hidden[0] if transform else outputs.logits).flatten(0, -2), microbatch.predict_at)
-        score = partial(score_hidden, head, transform, self.kernels) if transform else score_logits
-        log_probs, best = self.divide_rows(score, rows, microbatch.labels).unbind(1)
+        if self.switch and transform:
+            scored = self.switch.over_head(head, self._score_rows, rows, microbatch.labels)
+        else:
+            scored = self._score_rows(head, rows, microbatch.labels)
+        log_probs, best = scored.unbind(1)
         router_losses = None
         if self.router_loss_coef:
             balance = balance_losses(outputs.router_logits, config, microbatch)
             router_losses = self.router_loss_coef * balance
         return Predictions(log_probs.clone(), best.detach().long(), router_losses)
+
+    def _score_rows(self, head: Any, rows: Tensor, labels: Tensor) -> Tensor:
+        transform = self.shortcuts.head
+        score = partial(score_hidden, head, transform, self.kernels) if transform else score_logits
+        return self.divide_rows(score, rows, labels)
 
 
 @contextmanager

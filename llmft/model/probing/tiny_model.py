@@ -4,7 +4,7 @@ Compared with that, a shortcut gets a tight tolerance whatever the run's precisi
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
@@ -74,16 +74,17 @@ class TinyModel:
         is_causal = torch.allclose(expected[0][:11], expected[1][:11], rtol=0, atol=_LOOSEST_TOLERANCE)
         return cls(config, trust_remote_code, as_wrapper, Example(sequences), torch.cat(expected), observed, is_causal)
 
-    def scorer(self, shortcuts: Shortcuts) -> Scorer:
-        """A new model with the same weights, which takes these shortcuts."""
+    def scorer(self, shortcuts: Shortcuts, adapt: Callable[[PreTrainedModel], nn.Module] | None = None) -> Scorer:
+        """A new model with the same weights, which takes these shortcuts. `adapt` gives it adapters."""
         model = random_model(self.config, self.trust_remote_code, shortcuts.attention, self.as_wrapper)
+        outermost = adapt(model) if adapt else model
         unload_towers(model, self.observed.towers)
         portable = Kernels()  # the kernels have checks of their own; this tries how they are wired in
         if shortcuts.replaces_layers:
             group_experts(language_model(model), portable)
             fuse_layers(language_model(model), portable)
         isolate_mixers(model, shortcuts.mixers, portable)
-        return Scorer(model, model, shortcuts, portable)
+        return Scorer(outermost, model, shortcuts, portable)
 
     def matches(self, scores: Scores) -> bool:
         gap = (scores.log_probs.cpu() - self.expected).abs().max().item()

@@ -15,7 +15,7 @@ class ClosingWords(Hook):
 
     def after_training(self, task: Task) -> None:
         progress, checkpoint = task.progress, task.checkpoints.latest
-        if task.is_interrupted:
+        if not task.is_done:  # a signal has stopped it
             return
         if task.reason_to_stop and (progress.step < task.total_steps or progress.step == self.start_step):
             console.say(f"Stopped early at step {progress.step}: {task.reason_to_stop}.")

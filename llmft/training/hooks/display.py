@@ -5,7 +5,7 @@ from collections import deque
 from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 
 from llmft import console
 from llmft.config.durations import Duration
@@ -14,18 +14,49 @@ from llmft.training.task import EvalResults, Hook, Metrics, Task
 _PROMPT_CHARACTERS_SHOWN = 120
 
 
+class Bars:
+    """The terminal's progress bars, one line for each task."""
+
+    def __init__(self, is_wanted: bool) -> None:
+        self.is_shown = is_wanted and sys.stdout.isatty()
+        self._progress: Progress | None = None
+        self._rows: dict[Task, TaskID] = {}
+        self._unfinished: set[Task] = set()
+
+    def add(self, task: Task) -> None:
+        if self._progress is None:
+            title, state = (TextColumn(text, markup=False) for text in ("{task.fields[title]}", "{task.description}"))
+            columns = (title, MofNCompleteColumn(), BarColumn(20), state)
+            self._progress = Progress(*columns, console=Console(), refresh_per_second=2)
+            self._progress.start()
+        step, title_text = task.progress.step, task.name or "step"
+        self._rows[task] = self._progress.add_task("", total=task.total_steps, completed=step, title=title_text)
+        self._unfinished.add(task)
+
+    def show(self, task: Task, text: str) -> None:
+        if self._progress and task in self._rows:
+            self._progress.update(self._rows[task], completed=task.progress.step, description=text)
+
+    def finish(self, task: Task) -> None:
+        self._unfinished.discard(task)
+        if not self._unfinished:
+            self.close()
+
+    def close(self) -> None:
+        if self._progress:
+            self._progress.stop()
+            self._progress = None
+
+
 class Display(Hook):
-    def __init__(self, wants_bar: bool, prints_lines: bool, line_interval: Duration) -> None:
-        self._wants_bar, self._prints_lines, self._line_interval = wants_bar, prints_lines, line_interval
+    def __init__(self, bars: Bars, prints_lines: bool, line_interval: Duration) -> None:
+        self._bars, self._prints_lines, self._line_interval = bars, prints_lines, line_interval
         self._recent: deque[tuple[int, float]] = deque(maxlen=20)
-        self._bar: Progress | None = None
+        self._quality = self._last_eval = ""
 
     def before_training(self, task: Task) -> None:
-        if self._wants_bar and sys.stdout.isatty() and task.progress.step < task.total_steps:
-            columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}"))
-            self._bar = Progress(*columns, console=Console(), refresh_per_second=2)
-            self._row = self._bar.add_task("", total=task.total_steps, completed=task.progress.step)
-            self._bar.start()
+        if self._bars.is_shown and (task.name or task.progress.step < task.total_steps):
+            self._bars.add(task)
 
     def after_step(self, task: Task, metrics: Metrics) -> None:
         self._recent.append((metrics["tokens"], metrics["step_seconds"]))
@@ -35,37 +66,46 @@ class Display(Hook):
         quality = f"loss {metrics['loss']:.4f}"
         for name in task.objective.train_metrics[1:2]:
             quality += f"  {_in_words(name)} {metrics[name]:.2f}"
-        speed = f"{tokens / seconds:,.0f} tokens/s  {left} left"
-        if self._bar:
-            self._bar.update(self._row, completed=step, description=f"{quality}  {speed}")
-        elif self._prints_lines and task.is_due(self._line_interval):
+        self._quality, speed = quality, f"{tokens / seconds:,.0f} tokens/s  {left} left"
+        if self._bars.is_shown:
+            self._bars.show(task, f"{quality}  {self._last_eval}{left} left" if task.name else f"{quality}  {speed}")
+        elif task.is_due(self._line_interval):
             details = f"grad norm {metrics['grad_norm']:.3f}  lr {metrics['lr']:.2e}"
-            console.say(f"step {step}/{task.total_steps}  {quality}  {details}  {speed}")
+            self._say(task, f"step {step}/{task.total_steps}  {quality}  {details}  {speed}")
 
     def after_evaluation(self, task: Task, results: EvalResults) -> None:
+        self._last_eval = f"eval {next(iter(results.values()))['loss']:.4f}  "
+        if task.name and self._bars.is_shown:  # each adapter keeps to its one line
+            self._bars.show(task, f"{self._quality}  {self._last_eval}".strip())
+            return
         for label, metrics in results.items():
             title = "eval" if label == "eval" else f"eval {label}"
             values = "  ".join(f"{_in_words(name)} {metrics[name]:.4f}" for name in task.objective.eval_metrics)
-            self._say(f"{title} at step {task.progress.step}  {values}  ({metrics['examples']:,} examples)")
+            self._say(task, f"{title} at step {task.progress.step}  {values}  ({metrics['examples']:,} examples)")
 
     def after_samples(self, task: Task, samples: list[tuple[str, str]]) -> None:
         for prompt, answer in samples:
             shown = " ".join(prompt.split())
             if len(shown) > _PROMPT_CHARACTERS_SHOWN:
                 shown = f"...{shown[-_PROMPT_CHARACTERS_SHOWN:]}"
-            self._say(f"sample at step {task.progress.step}  {shown}\n  -> {answer.strip()}")
+            self._say(task, f"sample at step {task.progress.step}  {shown}\n  -> {answer.strip()}")
 
     def after_training(self, task: Task) -> None:
-        self.close(has_failed=False)
+        if task.name:
+            ending = "finished" if task.progress.step >= task.total_steps else "stopped"
+            self._bars.show(task, f"{self._quality}  {self._last_eval}{ending}".strip())
+        self._bars.finish(task)
+
+    def after_failure(self, task: Task) -> None:
+        self._bars.show(task, "failed")
+        self._bars.finish(task)
 
     def close(self, has_failed: bool) -> None:
-        if self._bar:
-            self._bar.stop()
-            self._bar = None
+        self._bars.close()
 
-    def _say(self, text: str) -> None:
-        if self._bar or self._prints_lines:
-            console.say(text)
+    def _say(self, task: Task, text: str) -> None:
+        if self._bars.is_shown or self._prints_lines:
+            console.say(f"{task.name}  {text}" if task.name else text)
 
 
 def _in_words(metric: str) -> str:

@@ -1,6 +1,7 @@
 """The objective over each eval set, with every example counted once on any layout."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,19 +21,19 @@ class Evaluation(Hook):
 
     def before_training(self, task: Task) -> None:
         if self.also_first and task.progress.step == 0:
-            self._evaluate(task)
+            self.evaluate(task, task.hooks)
 
     def after_step(self, task: Task, metrics: Metrics) -> None:
         if task.is_due(self.interval):
             if task.stop_signal:  # the evaluation may outlast a scheduler's grace period
                 task.save()
-            self._evaluate(task)
+            self.evaluate(task, task.hooks)
 
-    def _evaluate(self, task: Task) -> None:
+    def evaluate(self, task: Task, listeners: Iterable[Hook]) -> None:
         results = {label: self.metrics_of(task, source) for label, source in task.eval_sources.items()}
         if results:
             task.record(eval_loss=next(iter(results.values()))["loss"])
-            for hook in task.hooks:
+            for hook in listeners:
                 hook.after_evaluation(task, results)
 
     def metrics_of(self, task: Task, source: ExampleSource) -> dict[str, float]:

@@ -28,7 +28,10 @@ class Exporting(Hook):
         if self.metrics_file:
             self.metrics_file.plot()
         settings, identity, progress = self.settings, task.checkpoints.identity, task.progress
-        out = storage.join(settings.save_folder, "huggingface", settings.huggingface_folder_name)
+        folder = settings.save_folder
+        if task.name and task.name not in folder.split("/"):  # or a job's adapters would replace each other's exports
+            folder = storage.join(folder, task.name)
+        out = storage.join(folder, "huggingface", settings.huggingface_folder_name)
         for name, value in {"run_name": self.run_name, "batch": progress.step, "epoch": progress.epoch}.items():
             out = out.replace(f"{{{name}}}", str(value))
         options = {"adapter": identity.lora is not None, "dtype": settings.precision, "overwrite": settings.overwrite}

@@ -60,6 +60,10 @@ class MetricsFile(Hook):
     def after_training(self, task: Task) -> None:
         self.plot()
 
+    def after_failure(self, task: Task) -> None:
+        if self._is_writing:
+            self.plot()
+
     def plot(self) -> None:
         if self.lines:
             self._folder.write_file(loss_plot.NAME, loss_plot.draw(self.lines, self._plot_title))

@@ -48,12 +48,17 @@ class WandbLogger(Hook):
             "config": self._recipe_keys,
             "dir": save_folder if is_local else None,
         }
+        arguments |= settings.init_kwargs
+        if task.name:  # one of a job's several adapters, which all log from this process
+            own = {"name": f"{arguments['name']}-{task.name}", "group": arguments["group"] or self._run_name}
+            own["id"] = f"{settings.init_kwargs['id']}-{task.name}" if "id" in settings.init_kwargs else identity.run_id
+            arguments |= own | {"reinit": "create_new"}
         try:
             # Its metadata would hold the command line, where an override may give a token.
             client = {"console": "off", "quiet": True, "x_disable_meta": True} | settings.init_kwargs.get(
                 "settings", {}
             )
-            self._run = wandb.init(**arguments | settings.init_kwargs | {"settings": client})
+            self._run = wandb.init(**arguments | {"settings": client})
             # wandb drops rows whose own counter goes back, as steps do after a resume; so ours is a plain column.
             self._run.define_metric("*", step_metric="step")
         except (TypeError, ValidationError, wandb.errors.UsageError) as error:

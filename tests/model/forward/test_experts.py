@@ -33,10 +33,9 @@ class Operations(TorchDispatchMode):
 
 
 def operations_of_a_step(folder, lora):
-    with build_task(load_recipe(write_recipe(folder, lora), ["precision=bf16"]), Topology()) as task:
-        batch = next(task.batches)
-        with Operations() as seen:
-            task.updater.update(batch, task.progress)
+    recipe = load_recipe(write_recipe(folder, lora), ["precision=bf16"])
+    with build_task(recipe, Topology()) as task, Operations() as seen:
+        task.updater.update(task.examples_of(0), task.progress)
     return seen.results
 
 

@@ -1,0 +1,158 @@
+"""Builds a job of several adapters over one base, and trains it. Each adapter is put together as its solo run is."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from llmft import console
+from llmft import device as devices
+from llmft.builder import compatibility
+from llmft.builder.model import JointModel
+from llmft.builder.run import allocation_for, build_engine
+from llmft.builder.settling import Settled, claimed, find_base, settle
+from llmft.builder.sharing import join_adapters
+from llmft.builder.sizing import checkpoint_bytes
+from llmft.builder.summary import print_job_summary, remark_on_settings
+from llmft.builder.tasks import check_space, make_task, open_hooks, restore, size_engine
+from llmft.checkpoint.agreement import on_first_rank
+from llmft.checkpoint.run_folder import RunFolder
+from llmft.config.recipe import Recipe
+from llmft.engine import Engine
+from llmft.errors import CheckpointError, Interrupted, LlmftError, RecipeError, TrainingError
+from llmft.optim.optimizer import Optimizer
+from llmft.placement import Placement
+from llmft.topology import Topology
+from llmft.training import loop, ranking
+from llmft.training.hooks.display import Bars
+from llmft.training.hooks.halving import Halving
+from llmft.training.task import Task
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: RunFolder
+    tasks: list[Task]
+
+
+def train(recipe: Recipe, topology: Topology, like: Placement | None = None) -> str:
+    """Returns the last checkpoint of the adapter with the lowest eval loss."""
+    with build_job(recipe, topology, like) as job, allocation_for(topology):
+        loop.train(job.tasks)
+        standings = ranking.rank(job.tasks, recipe.adapters or {}, job.folder)
+        title = job.tasks[0].checkpoints.identity.run_name  # which holds nothing from the environment
+        on_first_rank(topology.channel, lambda: ranking.write_files(standings, job.folder, title))
+        ranking.print_table(standings, recipe.sweep, job.folder, recipe.run_name)
+    if failed := [task.name for task in job.tasks if task.failure]:
+        others = " The others finished." if len(failed) < len(job.tasks) else ""
+        raise TrainingError(f"{', '.join(failed)} failed: the loss or the weights were not finite; see above.{others}")
+    return standings[0].task.checkpoints.latest
+
+
+@contextmanager
+def build_job(recipe: Recipe, topology: Topology, like: Placement | None = None) -> Iterator[Job]:
+    """The folders are the job's, and its hooks are open, until the block ends."""
+    base, runs = find_base(recipe, topology), dict[str, Settled]()
+    with ExitStack() as claims:
+        folder = claims.enter_context(claimed(recipe.save_folder, topology))
+        on_first_rank(topology.channel, lambda: _require_a_job_folder(folder))
+        halving = Halving(recipe.sweep.halve_at, folder, topology.channel) if recipe.sweep else None
+
+        def settle_one(name: str) -> None:
+            own = recipe.adapter_recipes[name]
+            own_folder = claims.enter_context(claimed(own.save_folder, topology))
+            runs[name] = settle(own, base, own_folder, topology, list(runs.values()))
+
+        _for_each(recipe, settle_one)
+        if recipe.sweep:
+            _check_comparable(runs)
+        joint, engine = _build_engine(recipe, runs, topology, like)
+        tasks = _make_tasks(recipe, runs, joint, engine, like)
+        print_job_summary(recipe, runs, joint, engine)
+        adapters = dict(zip(runs, joint.adapters, strict=True))
+        sizes = {name: checkpoint_bytes(run.recipe, adapters[name].trainable_parameters) for name, run in runs.items()}
+        _check_space(runs, sizes)
+
+        def start_one(name: str) -> None:
+            run, task = runs[name], tasks[name]
+            remark_on_settings(run, engine.placement)
+            if topology.is_first:
+                trainable = {key for key, weight in run.meta.model.named_parameters() if weight.requires_grad}
+                compatibility.warn_of_untrained_tokens(run.spec, trainable, run.tokenizer, run.data)
+            if halving:
+                halving.enter(task)
+            restore(run, task)
+
+        _for_each(recipe, start_one)
+        with open_hooks(list(tasks.values())):
+            yield Job(folder, list(tasks.values()))
+
+
+def _require_a_job_folder(folder: RunFolder) -> None:
+    if folder.has_checkpoints():
+        raise CheckpointError(
+            f"save_folder: {folder.path} holds the checkpoints of a run of its own, and a job puts a run folder for "
+            "each adapter there. Choose another save_folder."
+        )
+    ranking.require_no_foreign_summary(folder)
+
+
+def _for_each(recipe: Recipe, work: Callable[[str], None]) -> None:
+    """An error names its adapter. A remark is made once, and names its adapters unless it is about them all."""
+    remarks: dict[tuple[str, str], list[str]] = defaultdict(list)
+    done = 0
+    try:
+        for name in recipe.adapter_recipes:
+            done += 1
+            with console.remarks_to(lambda *remark, name=name: remarks[remark].append(name)):
+                work(name)
+    except Interrupted:
+        raise
+    except LlmftError as error:
+        error.args = (f"adapter {name}: {error}",)
+        raise
+    finally:
+        for (label, text), names in remarks.items():
+            console.remark(label, text if len(set(names)) == done else f"{', '.join(dict.fromkeys(names))}: {text}")
+
+
+def _check_comparable(runs: dict[str, Settled]) -> None:
+    if not all(run.data.evals for run in runs.values()):
+        raise RecipeError("sweep: it ranks by eval loss. Add eval_loader, or train_loader.dataset.eval_fraction.")
+    if len({run.identity.eval_fingerprint for run in runs.values()}) > 1:
+        console.warn(
+            "sweep.grid changes the eval set (eval_fraction's rows go by the seed), so the eval losses that rank the "
+            "settings are of different examples. An eval_loader with a file of its own keeps them the same"
+        )
+    if len({run.recipe.objective for run in runs.values()}) > 1:
+        console.warn("sweep.grid changes the objective, so the eval losses that rank the settings are on other scales")
+
+
+def _build_engine(
+    recipe: Recipe, runs: dict[str, Settled], topology: Topology, like: Placement | None
+) -> tuple[JointModel, Engine]:
+    dtype = devices.compute_dtype(recipe.precision, topology.device)
+    joint = join_adapters({name: (run.recipe, run.spec) for name, run in runs.items()}, dtype, with_weights=True)
+    longest = max(runs.values(), key=lambda run: compatibility.longest_sequence(run.data))  # its rules hold for all
+    return joint, build_engine(recipe, longest.spec, longest.rules, topology, like, joint)[1]
+
+
+def _make_tasks(
+    recipe: Recipe, runs: dict[str, Settled], joint: JointModel, engine: Engine, like: Placement | None
+) -> dict[str, Task]:
+    by_adapter = zip(runs.values(), engine.by_adapter, strict=True)
+    optimizers = [Optimizer(run.recipe.optimizer, parameters.weights) for run, parameters in by_adapter]
+    size_engine(list(runs.values()), engine, like)
+    bars, tasks = Bars(recipe.progress_bar), {}
+    for index, (name, run) in enumerate(runs.items()):
+        changed = joint.adapters[index].frozen_but_changed
+        tasks[name] = make_task(run, engine.for_adapter(index), optimizers[index], changed, bars, name)
+    return tasks
+
+
+def _check_space(runs: dict[str, Settled], sizes: dict[str, int]) -> None:
+    """The adapters that have nothing saved yet fill the same disk, so they count as one large run."""
+    new = [name for name, run in runs.items() if not run.kept_until_step]
+    for name, run in runs.items():
+        if name not in new[1:]:
+            check_space(run, sum(sizes[other] for other in new) if name in new else sizes[name])

@@ -1,0 +1,101 @@
+"""Makes the task of a settled run, on an engine that has its weights."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from llmft.builder import resuming
+from llmft.builder.hooks import make_hooks
+from llmft.builder.model import Machine
+from llmft.builder.settling import Settled
+from llmft.builder.sizing import LargestStep, fit_to_memory, longest_example, measured_headroom
+from llmft.checkpoint.opening import open_checkpoint
+from llmft.checkpoint.saving import Saver
+from llmft.data.tokenizer import tokenizer_files
+from llmft.engine import Engine
+from llmft.errors import Interrupted
+from llmft.optim.optimizer import Optimizer
+from llmft.optim.schedule import make_schedule
+from llmft.placement import Placement
+from llmft.training import reference_scores
+from llmft.training.checkpoints import Checkpoints
+from llmft.training.example_source import make_sources
+from llmft.training.hooks.display import Bars
+from llmft.training.task import Task
+from llmft.training.updater import Updater
+
+
+def size_engine(runs: Sequence[Settled], engine: Engine, like: Placement | None) -> None:
+    """For steps that hold all of these runs' examples. Their optimizers must exist, so that the trials see them."""
+    recipe = max((run.recipe for run in runs), key=lambda recipe: recipe.seq_len_of(recipe.train_loader))
+    machine = Machine.of(engine.topology, recipe.precision)
+    lengths = max((longest_example(run.data.train, engine.rules) for run in runs), key=sum)
+    examples = math.ceil(sum(run.order.step_size for run in runs) / machine.degrees.data)
+    step = LargestStep(lengths, examples, engine.rules.fewest_microbatches)
+    headroom = measured_headroom(engine, step, machine.memory) if machine.memory and not like else None
+    placement = fit_to_memory(engine.placement, recipe, runs[0].spec.base.config, step, machine.is_gpu, headroom)
+    engine.resize(replace(placement, kept_blocks=like.kept_blocks) if like else placement)
+
+
+def make_task(
+    run: Settled, engine: Engine, optimizer: Optimizer, frozen_but_changed: set[str], bars: Bars, name: str = ""
+) -> Task:
+    """`name` is the adapter's, in a job of several. Collective."""
+    recipe, order, total_steps = run.recipe, run.order, run.total_steps
+    schedule = make_schedule(recipe.scheduler, lambda duration: order.steps_in(duration, total_steps))
+    updater = Updater(engine, recipe.objective, optimizer, schedule, recipe.algorithms.gradient_clipping)
+    loaded_name = resuming.name_in_folder(recipe.load_path, run.folder)
+    checkpoints = Checkpoints(
+        saver=Saver(run.folder, engine.topology, recipe.save_num_checkpoints_to_keep, loaded_name),
+        engine=engine,
+        optimizer=optimizer,
+        identity=run.identity,
+        recipe_keys=recipe.written,
+        tokenizer_files=tokenizer_files(run.tokenizer),
+        frozen_but_changed=set(frozen_but_changed),
+        saves_weights_only=recipe.save_weights_only,
+    )
+    source, eval_sources = make_sources(run.data.train, run.data.evals, recipe.objective.uses_reference)
+    task = Task(engine, recipe.objective, source, eval_sources, order, total_steps, updater, checkpoints, run.progress)
+    task.most_skipped_steps, task.name = recipe.skip_non_finite_steps, name
+    task.hooks = make_hooks(run, task, bars)
+    return task
+
+
+def check_space(run: Settled, checkpoint_size: int) -> None:
+    keep, keeps_best = run.recipe.save_num_checkpoints_to_keep, run.recipe.save_best
+    run.folder.check_space(checkpoint_size, run.kept_until_step, run.saves_left, keep, keeps_best)
+
+
+def restore(run: Settled, task: Task) -> None:
+    """First the weights of step 0, which score the reference, and then the state to continue from."""
+    recipe, resumed, initial, checkpoints = run.recipe, run.start.resumed, run.start.initial_weights, task.checkpoints
+    if resumed:
+        checkpoints.restore_tensors(resumed, task.saved_tensors())
+    remaining_steps = map(task.order.indices, range(task.progress.step, task.total_steps))
+    unscored = reference_scores.find_unscored(task.source, task.eval_sources.values(), remaining_steps)
+    if unscored and resumed and recipe.load_path and recipe.load_weights_only:  # it goes further than was planned
+        initial = open_checkpoint(recipe.load_path, task.engine.topology.channel)
+    if initial:
+        checkpoints.restore_weights(initial)
+    if unscored:
+        reference_scores.fill_in(task.engine, task.source, unscored)
+    if resumed:
+        checkpoints.restore(resumed, task.progress)
+
+
+@contextmanager
+def open_hooks(tasks: Sequence[Task]) -> Iterator[None]:
+    """Closes them when the block ends, however it ends."""
+    has_failed = True
+    try:
+        yield
+        has_failed = False
+    except Interrupted:
+        has_failed = False
+        raise
+    finally:
+        for task in tasks:
+            for hook in reversed(task.hooks):
+                hook.close(has_failed or task.failure is not None)

@@ -1,0 +1,143 @@
+"""A sweep's successive halving: at each of some times, the worse half of the adapters stops.
+
+An adapter that reaches such a time waits until all others have. The verdicts are then written to `sweep.json` before
+anyone goes on, so a resumed job follows them, whichever checkpoint each adapter comes back from.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pydantic import BaseModel, ValidationError
+
+from llmft import console, storage
+from llmft.checkpoint.agreement import on_first_rank
+from llmft.checkpoint.run_folder import RunFolder
+from llmft.config.durations import Duration
+from llmft.errors import CheckpointError
+from llmft.topology import Channel
+from llmft.training.hooks.early_stopping import EarlyStopping
+from llmft.training.hooks.evaluation import Evaluation
+from llmft.training.task import EvalResults, Hook, Metrics, Task
+
+NAME = "sweep.json"
+_ONLY_ROUNDING = 2e-5
+
+
+class Verdict(BaseModel):
+    name: str
+    step: int
+    eval_loss: float | None
+    """None if it was not finite, or the adapter had failed."""
+    goes_on: bool
+
+
+class Verdicts(BaseModel):
+    halvings: list[dict[str, Verdict]]
+    """By `run_id`, so that none applies to an adapter that has started anew."""
+
+
+def read_verdicts(folder: RunFolder) -> Verdicts:
+    try:
+        return Verdicts.model_validate_json(folder.read_file(NAME) or b'{"halvings": []}')
+    except ValidationError:
+        raise CheckpointError(
+            f"save_folder: {storage.join(folder.path, NAME)} was not written by llmft, and this sweep would replace "
+            "it. Move it away, or choose another save_folder."
+        ) from None
+
+
+def best_first(losses: Sequence[float | None]) -> list[int]:
+    """Their indices. Losses that differ only by rounding keep their order, so that no layout changes the ranking."""
+    finite = {index: loss for index, loss in enumerate(losses) if loss is not None and math.isfinite(loss)}
+    ties: list[list[int]] = []
+    for index in sorted(finite, key=finite.__getitem__):
+        if ties and math.isclose(finite[index], finite[ties[-1][-1]], rel_tol=_ONLY_ROUNDING):
+            ties[-1].append(index)
+        else:
+            ties.append([index])
+    return [index for tied in ties for index in sorted(tied)] + [i for i in range(len(losses)) if i not in finite]
+
+
+@dataclass(frozen=True)
+class _Contestant:
+    evaluation: Evaluation
+    steps: list[int]
+    """Of each halving."""
+
+
+class Halving(Hook):
+    """One for the whole sweep, which comes after the evaluation among each task's hooks."""
+
+    def __init__(self, times: Sequence[Duration], folder: RunFolder, channel: Channel) -> None:
+        self._times, self._folder, self._channel = times, folder, channel
+        saved = Verdicts.model_validate(on_first_rank(channel, lambda: read_verdicts(folder).model_dump()))
+        self._halvings = [*saved.halvings, *({} for _ in times)][: len(times)]
+        self._contestants: dict[Task, _Contestant] = {}
+        self._evaluated_at: dict[Task, int] = {}
+
+    def enter(self, task: Task) -> None:
+        evaluation = next(hook for hook in task.hooks if isinstance(hook, Evaluation))
+        steps = sorted(max(task.order.steps_in(time, task.total_steps), 1) for time in self._times)
+        if steps and steps[-1] >= task.total_steps:
+            console.notice(f"sweep.halve_at: step {steps[-1]:,} is not before the end, so that halving stops nothing")
+        self._contestants[task] = _Contestant(evaluation, steps)
+        task.hooks.insert(task.hooks.index(evaluation) + 1, self)
+
+    def after_evaluation(self, task: Task, results: EvalResults) -> None:
+        self._evaluated_at[task] = task.progress.step
+
+    def after_step(self, task: Task, metrics: Metrics) -> None:
+        contestant, step = self._contestants[task], task.progress.step
+        if (task.is_done or step in contestant.steps) and self._evaluated_at.get(task) != step:
+            # The solo run has no evaluation here, so this one must not use up any patience.
+            contestant.evaluation.evaluate(task, [hook for hook in task.hooks if not isinstance(hook, EarlyStopping)])
+
+    def is_ready(self, task: Task) -> bool:
+        for index, step in enumerate(self._contestants[task].steps):
+            if task.progress.step >= step and self._is_to_be_judged(task, index) and not self._decide(index):
+                return False
+        return True
+
+    def reason_to_stop(self, task: Task) -> str | None:
+        verdicts = filter(None, (verdicts.get(_run_id(task)) for verdicts in self._halvings))
+        has_lost = any(not verdict.goes_on and task.progress.step >= verdict.step for verdict in verdicts)
+        return "it was in the worse half" if has_lost else None
+
+    def _is_to_be_judged(self, task: Task, index: int) -> bool:
+        earlier = filter(None, (verdicts.get(_run_id(task)) for verdicts in self._halvings[:index]))
+        return _run_id(task) not in self._halvings[index] and all(verdict.goes_on for verdict in earlier)
+
+    def _decide(self, index: int) -> bool:
+        """False while some adapter is still on its way. One that joins later is ranked with those already judged."""
+        verdicts, due_at = self._halvings[index], {task: own.steps[index] for task, own in self._contestants.items()}
+        new = [task for task in due_at if self._is_to_be_judged(task, index)]
+        if not all(task.is_done or task.progress.step >= due_at[task] for task in new):
+            return False
+        field = [task for task in due_at if task in new or _run_id(task) in verdicts]
+        losses = [self._loss_of(task) if task in new else verdicts[_run_id(task)].eval_loss for task in field]
+        ranked, kept = best_first(losses), math.ceil(len(field) / 2)
+        stopped = []
+        for place, (task, loss) in enumerate((field[at], losses[at]) for at in ranked):
+            if task in new:
+                if place >= kept and not task.is_done:
+                    stopped.append(task.name)
+                step = max(due_at[task], task.progress.step)
+                verdicts[_run_id(task)] = Verdict(name=task.name, step=step, eval_loss=loss, goes_on=place < kept)
+        content = Verdicts(halvings=self._halvings).model_dump_json(indent=1).encode()
+        on_first_rank(self._channel, lambda: self._folder.write_file(NAME, content))
+        console.say(f"Halving {index + 1} of {len(self._halvings)} stops {', '.join(stopped) or 'none'}")
+        return True
+
+    def _loss_of(self, task: Task) -> float | None:
+        if task.failure:
+            return None
+        loss = task.progress.eval_loss
+        if not task.is_done and self._evaluated_at.get(task) != task.progress.step:  # it has resumed at this very step
+            deciding_set = next(iter(task.eval_sources.values()))
+            loss = self._contestants[task].evaluation.metrics_of(task, deciding_set)["loss"]
+        return loss if loss is not None and math.isfinite(loss) else None
+
+
+def _run_id(task: Task) -> str:
+    return task.checkpoints.identity.run_id

@@ -1,0 +1,14 @@
+"""Frees the memory of an adapter that has ended, while the job's others train on."""
+
+from llmft.training.task import Hook, Task
+
+
+class Releasing(Hook):
+    """It must be the first of a task's hooks, so that it is the last to run at the end."""
+
+    def after_training(self, task: Task) -> None:
+        task.updater.optimizer.moments.clear()
+        task.engine.free_adapter()
+
+    def after_failure(self, task: Task) -> None:
+        self.after_training(task)

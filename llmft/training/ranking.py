@@ -1,0 +1,99 @@
+"""How a job of several adapters ends: a ranked table, `summary.json`, one plot, and what to do next."""
+
+import json
+import math
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from llmft import console, storage
+from llmft.checkpoint.catalog import checkpoint_name
+from llmft.checkpoint.run_folder import RunFolder
+from llmft.config.sweep import Overrides, Sweep
+from llmft.errors import CheckpointError
+from llmft.training.hooks import loss_plot
+from llmft.training.hooks.halving import best_first
+from llmft.training.hooks.metrics_file import MetricsFile
+from llmft.training.task import Task
+
+NAME = "summary.json"
+_COLUMNS = ("name", "overrides", "steps", "eval_loss")
+
+
+@dataclass(frozen=True)
+class Standing:
+    task: Task
+    overrides: Overrides
+    eval_loss: float | None
+    """Of `source`."""
+    source: str
+    """What to export: the adapter's run folder or, with `save_best`, its best checkpoint."""
+
+
+def require_no_foreign_summary(folder: RunFolder) -> None:
+    try:
+        is_ours = all(row.keys() >= set(_COLUMNS) for row in json.loads(folder.read_file(NAME) or b"[]"))
+    except (ValueError, TypeError, AttributeError):
+        is_ours = False
+    if not is_ours:
+        raise CheckpointError(
+            f"save_folder: {storage.join(folder.path, NAME)} was not written by llmft, and this job would replace it. "
+            "Move it away, or choose another save_folder."
+        )
+
+
+def rank(tasks: Sequence[Task], overrides: Mapping[str, Overrides | None], folder: RunFolder) -> list[Standing]:
+    """Best first. Adapters with no eval loss keep the recipe's order, and those that failed come last."""
+    standings = []
+    for task in sorted(tasks, key=lambda task: bool(task.failure)):
+        progress, source = task.progress, storage.join(folder.path, task.name)
+        loss = progress.eval_loss
+        if progress.best_step and progress.best_epoch is not None and progress.best_step != progress.step:
+            loss = progress.best_eval_loss
+            source = storage.join(source, checkpoint_name(progress.best_epoch, progress.best_step))
+        is_known = not task.failure and loss is not None and math.isfinite(loss)
+        standings.append(Standing(task, overrides[task.name] or {}, loss if is_known else None, source))
+    return [standings[index] for index in best_first([standing.eval_loss for standing in standings])]
+
+
+def write_files(standings: list[Standing], folder: RunFolder, title: str) -> None:
+    """On the first rank."""
+    rows = [(own.task.name, own.overrides, own.task.progress.step, own.eval_loss) for own in standings]
+    summary = [dict(zip(_COLUMNS, row, strict=True)) for row in rows]
+    folder.write_file(NAME, json.dumps(summary, indent=1).encode())
+    curves = {
+        own.task.name: hook.lines for own in standings for hook in own.task.hooks if isinstance(hook, MetricsFile)
+    }
+    folder.write_file(loss_plot.NAME, loss_plot.draw_together(curves, title))
+
+
+def print_table(standings: list[Standing], sweep: Sweep | None, folder: RunFolder, run_name: str) -> None:
+    width = max(len(name) for name in ("adapter", *(own.task.name for own in standings)))
+    console.say(f"\n{'':>2}  {'adapter':<{width}}  {'steps':>7}  {'eval loss':>9}")
+    for place, own in enumerate(standings, 1):
+        task, loss = own.task, "-" if own.eval_loss is None else f"{own.eval_loss:.4f}"
+        row = f"{place:>2}  {task.name:<{width}}  {task.progress.step:>7,}  {loss:>9}  {_ending_of(task)}"
+        console.say(row.rstrip())
+    console.say(f"\nResults     {NAME}, {loss_plot.NAME} and each adapter's run folder are in {folder.path}")
+    best = standings[0]
+    if best.task.failure or (sweep and best.eval_loss is None):
+        return
+    if sweep:
+        settings = " ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in best.overrides.items())
+        console.say(f"Winner      {settings}")
+    source, out = shlex.quote(best.source), shlex.quote(f"{run_name}-hf" if sweep else f"{best.task.name}-hf")
+    console.say(f"{'Try it' if sweep else 'Try one':<11} llmft generate {source}")
+    console.say(f"Export it   llmft export-hf {source} {out}")
+    for key, edge in sweep.edges(best.overrides).items() if sweep else ():
+        console.notice(
+            f"the best {key}, {best.overrides[key]}, is the {edge} in the grid, so a better one may lie beyond that "
+            "edge. Add values there and run again with autoresume=true, which trains only the new ones"
+        )
+
+
+def _ending_of(task: Task) -> str:
+    if task.failure:
+        return "failed"
+    if task.progress.step < task.total_steps and task.reason_to_stop:
+        return f"stopped: {task.reason_to_stop.partition('. ')[0]}"
+    return f"{task.progress.skipped_steps:,} updates skipped" if task.progress.skipped_steps else ""

@@ -1,0 +1,72 @@
+"""Takes a step of each of some tasks. Their examples share microbatches wherever the engine allows it."""
+
+import time
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, Self
+
+from llmft.examples import Example
+from llmft.microbatch import Microbatch
+from llmft.training import signals
+from llmft.training.task import Metrics, Task
+
+_Steps = tuple[tuple[Task, int], ...]
+"""Tasks that share passes, each with the step that it takes."""
+
+
+class _Prepared(NamedTuple):
+    examples: list[list[Example]]
+    """Each task's."""
+    microbatches: list[Microbatch]
+
+
+class Stepper:
+    """Reads and packs the next step while this one runs. So a step's sequences must not depend on the weights."""
+
+    def __init__(self) -> None:
+        self._background = ThreadPoolExecutor(1, "llmft-steps")
+        self._upcoming: dict[_Steps, Future[_Prepared]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._background.shutdown(cancel_futures=True)
+
+    def step(self, tasks: Sequence[Task]) -> dict[Task, Metrics]:
+        """Each task's line of `metrics.jsonl`. A task that has failed has none. Collective."""
+        started, foreseen, self._upcoming = time.perf_counter(), self._upcoming, {}
+        by_kind: dict[Hashable, list[Task]] = defaultdict(list)
+        for task in tasks:
+            by_kind[task.engine.pass_kind(task.objective)].append(task)
+        lines: dict[Task, Metrics] = {}
+        for together in by_kind.values():
+            steps = tuple((task, task.progress.step) for task in together)
+            prepared = (foreseen.pop(steps, None) or self._background.submit(_prepare, steps)).result()
+            # A task may also stop early, or have to wait. The next step is then prepared again.
+            if following := tuple((task, step + 1) for task, step in steps if step + 1 < task.total_steps):
+                self._upcoming[following] = self._background.submit(_prepare, following)
+            lines |= _step_together(together, prepared)
+        seconds = time.perf_counter() - started
+        return {task: metrics | {"step_seconds": seconds} for task, metrics in lines.items()}
+
+
+def _prepare(steps: _Steps) -> _Prepared:
+    engine = steps[0][0].engine
+    engine.topology.use_device()
+    by_adapter = {task.engine.adapter: task.examples_of(step) for task, step in steps}
+    return _Prepared(list(by_adapter.values()), engine.batch(by_adapter))
+
+
+def _step_together(tasks: list[Task], prepared: _Prepared) -> dict[Task, Metrics]:
+    examples = [task.objective.annotated(own, task.engine) for task, own in zip(tasks, prepared.examples, strict=True)]
+    losses = [task.updater.loss(own, task.progress) for task, own in zip(tasks, examples, strict=True)]
+    found = tasks[0].engine.gradients(prepared.microbatches, losses, signals.received())
+    lines = {}
+    for task, own, gradients in zip(tasks, examples, found, strict=True):
+        # Some kernels let NaN spread to a microbatch's other examples, so a task is judged only by a pass of its own.
+        is_its_own = gradients.is_finite or len(tasks) == 1
+        with task.on_its_own():
+            lines[task] = task.step(own, gradients if is_its_own else None)
+    return lines
