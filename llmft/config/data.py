@@ -22,8 +22,9 @@ _NOT_TEMPLATE_VARIABLES = re.compile(
 
 
 def check_template_kwargs(kwargs: dict[str, Any]) -> None:
-    for name in filter(_NOT_TEMPLATE_VARIABLES.fullmatch, kwargs):
-        raise ValueError(f"'{name}' is set by llmft, and is no switch of a chat template; remove it")
+    for name in kwargs:
+        if _NOT_TEMPLATE_VARIABLES.fullmatch(name):
+            raise ValueError(f"'{name}' is set by llmft, and is no switch of a chat template; remove it")
 
 
 class DatasetKeys(Section):

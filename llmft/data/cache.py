@@ -86,15 +86,15 @@ def fill_once(entry: Path, write: Callable[[Path], None]) -> dict[str, Any]:
 def prune_cache() -> None:
     """Removes what no start has used for a month. A run that has an entry mapped keeps reading it all the same."""
     with cache_folder() as folder:
-        for path in sorted(folder.iterdir()):
+        for found in list(os.scandir(folder)):
             # Another process may be pruning too, or may own the file. Neither is a reason to stop a run.
             with suppress(OSError, Timeout):
-                if (name := _OWN_NAME.fullmatch(path.name)) and _is_unused(path):
-                    _remove(path, name["entry"])
+                if _is_unused(found.path) and (name := _OWN_NAME.fullmatch(found.name)):
+                    _remove(Path(found.path), name["entry"])
 
 
-def _is_unused(path: Path) -> bool:
-    return time.time() - path.stat().st_mtime > _UNUSED_DAYS * 24 * 3600
+def _is_unused(path: str | Path) -> bool:
+    return time.time() - os.stat(path).st_mtime > _UNUSED_DAYS * 24 * 3600
 
 
 def _remove(path: Path, entry: str | None) -> None:

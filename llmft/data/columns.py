@@ -71,7 +71,8 @@ class Columns:
 
     def check_all_were_found(self) -> None:
         """After the last row: an optional column may be missing from some rows, but not from all."""
-        for names, _ in self._layouts if self._unseen else ():
+        if self._unseen and self._layouts:
+            names, _ = next(iter(self._layouts))
             raise RecipeError(f"{self._key}: {self._advice(names)}")
 
     def fits(self, names: Iterable[str]) -> bool:

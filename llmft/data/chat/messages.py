@@ -118,9 +118,9 @@ def _read(item: Any, name: str, notes: RowNotes, tool_names: dict[str, str]) -> 
         if is_filled(unread[key]):
             notes.changed(Change.IMAGES)
             raise BadRow(f"{name} has {excerpt(key)}; {TEXT_ONLY}.")
-    written_role = _take(unread, "role", "from", skips_empty=True) or (
-        "user" if "parts" in unread else None
-    )  # Gemini's default
+    written_role = _take(unread, "role", "from", skips_empty=True)
+    if written_role is None and "parts" in unread:
+        written_role = "user"  # Gemini's default
     if written_role is None:
         raise BadRow(f"{name} has no 'role' (or 'from'); its keys are {excerpt(', '.join(map(str, item)))}.")
     written_role = str(written_role).strip().lower()

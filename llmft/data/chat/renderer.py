@@ -46,8 +46,9 @@ class ChatRenderer:
             found.add("a message spells out a special token, which is read as that token")
         if rendered.answers and conversation.messages[-1]["role"] != "assistant":
             found.add("the conversation goes on after its last answer, and nothing is learned from that part")
-        for name in conversation.template_kwargs.keys() - self._variables:
-            found.add(f"the chat template has no variable {excerpt(name)}, so chat_template_kwargs sets it in vain")
+        for name in conversation.template_kwargs:
+            if name not in self._variables:
+                found.add(f"the chat template has no variable {excerpt(name)}, so chat_template_kwargs sets it in vain")
         for note in sorted(found):
             notes.note(note)
         return rendered

@@ -49,8 +49,9 @@ def _variables(source: str) -> dict[str, list[Any]]:
 
 def misplaced_variables(tokenizer: HfTokenizer, tokenizer_kwargs: dict[str, Any]) -> list[str]:
     """Those of `tokenizer.kwargs` that are meant for the template, which they never reach."""
-    meant = {"enable_thinking", "reasoning_effort", "chat_template_kwargs", *template_variables(tokenizer)}
-    return [name for name in tokenizer_kwargs if name in meant and name not in tokenizer.special_tokens_map]
+    usual = ("enable_thinking", "reasoning_effort", "chat_template_kwargs")
+    names = [name for name in tokenizer_kwargs if name not in tokenizer.special_tokens_map]
+    return [name for name in names if name in usual or name in template_variables(tokenizer)]
 
 
 def has_reasoning(message: dict[str, Any]) -> bool:

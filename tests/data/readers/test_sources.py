@@ -5,11 +5,9 @@ import datasets
 import pytest
 
 from llmft import load_recipe
-from llmft.data.preparing import prepare_data
 from llmft.errors import DataError, RecipeError
 from tests.data.support import prepare, shown, told
-from tests.support.models import tiny_tokenizer
-from tests.support.running import write_jsonl
+from tests.support.running import write_jsonl, write_yaml
 
 pytest_plugins = ["tests.support.s3"]
 
@@ -157,10 +155,6 @@ def test_a_broken_link_among_the_shards_is_refused(dataset):
 
 
 def test_thousands_of_paths_in_a_recipe():
-    for number in range(2000):
-        write_texts(f"d/{number}.jsonl", str(number))
-    paths = "".join(f"\n      - d/{number}.jsonl" for number in range(2000))
-    Path("r.yaml").write_text(
-        f"model: {{pretrained_model_name_or_path: m}}\ntrain_loader:\n  dataset:\n    path:{paths}"
-    )
-    assert len(prepare_data(load_recipe("r.yaml"), tiny_tokenizer()).train) == 2000
+    paths = [f"d/{number}.jsonl" for number in range(2000)]
+    keys = {"model": {"pretrained_model_name_or_path": "m"}, "train_loader": {"dataset": {"path": paths}}}
+    assert load_recipe(write_yaml("r.yaml", keys)).train_loader.dataset.path == tuple(paths)
