@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -63,3 +64,11 @@ def tiny(tmp_path_factory):
         return folders[key]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """`published("Qwen3.5")` is the folder of a small random model in that family's published shape, made once."""
+    from tests.support.published import save_published
+
+    return functools.cache(lambda family: save_published(tmp_path_factory.mktemp("published"), family))

@@ -23,6 +23,9 @@ LAYOUTS = {
     "dpo-qwen3-8b": (1, "one process"),
     "full-bloom-7b": (2, "FSDP FULL_SHARD over 2 ranks"),
     "full-qwen3-8b": (2, "FSDP FULL_SHARD over 2 ranks"),
+    "lora-gemma4-e2b": (1, "one process"),
+    "lora-qwen3.5-9b": (1, "one process"),
+    "qlora-gpt-oss-20b": (1, "one process"),
     "lora-llama2-7b": (2, "FSDP FULL_SHARD over 2 ranks"),
     "lora-mixtral-8x7b": (4, "tensor and sequence parallel over 4 ranks"),
     "lora-qwen3-8b": (1, "one process"),
@@ -60,10 +63,13 @@ def test_the_stated_plan_is_true(name):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_the_layout_trains_at_tiny_size(tiny, name):
+def test_the_layout_trains_at_tiny_size(tiny, published, name):
     model, (ranks, layout) = load_recipe(RECIPES[name]).model, LAYOUTS[name]
     family = PUBLISHED[model.pretrained_model_name_or_path][1]
-    base = tiny(family, num_key_value_heads=4) if family == "mixtral" else tiny(family)
+    if wrapper := {"qwen3_5": "Qwen3.5", "gemma4": "Gemma 4 E2B"}.get(family):
+        base = published(wrapper)
+    else:
+        base = tiny(family, num_key_value_heads=4) if family == "mixtral" else tiny(family)
     if model.pretrained_lora_id_or_path:
         adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(base), sft_adapter())
         adapted.save_pretrained(model.pretrained_lora_id_or_path)

@@ -43,6 +43,7 @@ def identify(
             config_overrides=settings.config_overrides,
             trust_remote_code=settings.trust_remote_code,
             quantization=settings.quantization,
+            quantizes_experts=bool(settings.quantization) and spec.quantizes_experts,
         ),
         lora=adapter_config(meta.model),
         vocab_size=spec.vocab_size,

@@ -23,8 +23,9 @@ from llmft.model.forward.speedups import attention_that_keeps_scores, replace_fo
 from llmft.model.kernels import Kernels
 from llmft.model.loading.initial_values import InitialValues
 from llmft.model.loading.meta_model import MetaModel, build_meta_model, unload_towers
+from llmft.model.loading.quantized_experts import quantize_experts
 from llmft.model.loading.quantizing import quantize_layers
-from llmft.model.loading.structure import block_list, is_within
+from llmft.model.loading.structure import block_list, fused_experts, is_within
 from llmft.optim.optimizer import check_patterns_match
 from llmft.parallel.blocks import recompute_in_backward
 from llmft.parallel.tensor import Split
@@ -148,7 +149,11 @@ def prepare_model(
     shapes = {name: tuple(p.shape) for name, p in meta.model.named_parameters() if p.requires_grad}
     total = sum(parameter.numel() for parameter in meta.model.parameters())
     coverage = Coverage.of(meta.transformer, spec.towers)
-    notices = quantize_layers(meta) if recipe.model.quantization else []
+    notices = _quantize(meta, spec) if recipe.model.quantization else []
+    if scheme := spec.base.scheme:
+        kept_as = "NF4" if recipe.model.quantization else str(machine.dtype).removeprefix("torch.")
+        hint = "; model.quantization: nf4 would keep it in 4 bits" if spec.lora and kept_as != "NF4" else ""
+        notices.append(f"the base is an upload in {scheme.name}, and is decoded into {kept_as}{hint}")
     values, changed = None, set[str]()
     if with_weights and joint:
         values = InitialValues(spec.base, meta, recipe.seed, None, None, spec.new_token_ids)
@@ -182,6 +187,14 @@ def initial_values_of(recipe: Recipe, spec: ModelSpec, meta: MetaModel) -> tuple
     values = InitialValues(spec.base, meta, recipe.seed, spec.lora, adapter, spec.new_token_ids)
     in_towers = {name for name, _ in meta.model.named_parameters() if is_within(name, spec.towers)}
     return values, values.replaced_base_weights() | in_towers
+
+
+def _quantize(meta: MetaModel, spec: ModelSpec) -> list[str]:
+    quantize_layers(meta)
+    if spec.quantizes_experts:
+        return quantize_experts(meta)
+    is_mixture = bool(fused_experts(meta.model))
+    return ["this run began with its fused experts unquantised, so they stay at their full size"] if is_mixture else []
 
 
 def _is_worth_compiling_on_a_cpu(spec: ModelSpec) -> bool:

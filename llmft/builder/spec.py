@@ -36,6 +36,8 @@ class ModelSpec:
     shortcuts: Shortcuts
     head_cost: float
     """The time of the output head, in blocks. Only a pipeline needs it."""
+    quantizes_experts: bool
+    """Whether QLoRA covers the fused experts. A run that began without that goes on without it."""
 
     @property
     def blocks_return_tuples(self) -> bool:
@@ -89,7 +91,10 @@ def specify_model(
     for notice in notices:
         console.notice(notice)
     cost = head_cost(plain) if degrees.pipeline > 1 else 0.0
-    return ModelSpec(base, lora, max(rows, max(new_ids, default=0) + 1), new_ids, tiny, shortcuts, cost)
+    earlier = checkpoint.identity.base if checkpoint else None
+    began_without = bool(earlier and earlier.quantization and not earlier.quantizes_experts)
+    vocab_size = max(rows, max(new_ids, default=0) + 1)
+    return ModelSpec(base, lora, vocab_size, new_ids, tiny, shortcuts, cost, quantizes_experts=not began_without)
 
 
 def assumed_token_ids(recipe: Recipe, base: Base) -> list[int]:

@@ -7,6 +7,8 @@ from llmft.config.parallel import Fsdp
 from llmft.config.recipe import Recipe
 from llmft.data.shares import describe_shares
 from llmft.engine import Engine
+from llmft.model.adapters.two_classes import OtherClass
+from llmft.model.loading.architectures import has_two_classes
 from llmft.placement import Placement
 
 
@@ -40,6 +42,7 @@ def print_summary(run: Settled, model: PreparedModel, engine: Engine) -> None:
         {
             "Model": f"{recipe.model.pretrained_model_name_or_path}, {method}, {recipe.objective.name.upper()}",
             "Trainable": f"{trainable:,} of {total:,} parameters ({trainable / total:.2%})",
+            **_what_is_trained(model),
             "Layout": _layout_in_full(recipe, engine),
             "Train data": data.train.summary(),
             **{f"  {label}": share for label, share in describe_shares(data.train, order, steps).items()},
@@ -121,3 +124,14 @@ def remark_on_settings(run: Settled, placement: Placement) -> None:
         console.notice("eval_first has no effect without eval_loader or train_loader.dataset.eval_fraction")
     if order.steps_in(recipe.scheduler.t_warmup, steps) >= steps:
         console.warn("scheduler.t_warmup is as long as the whole run, so the learning rate never reaches optimizer.lr")
+
+
+def _what_is_trained(model: PreparedModel) -> dict[str, str]:
+    spec = model.spec
+    # The class for a language model alone has no towers, but the base's files do.
+    towers = OtherClass(spec.base).towers if has_two_classes(spec.base.config) and not spec.towers else spec.towers
+    left = [f"towers ({', '.join(name.rpartition('.')[2] for name in towers)})"] if towers else []
+    rows = {"Not trained": left}
+    if spec.lora:
+        rows = {"Adapted": list(model.coverage.adapted), "Not adapted": [*model.coverage.not_adapted, *left]}
+    return {name: ", ".join(kinds) for name, kinds in rows.items() if kinds}

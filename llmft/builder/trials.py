@@ -8,10 +8,12 @@ from transformers import PreTrainedConfig
 from llmft import device as devices
 from llmft.builder.parallelizing import parallelize, split_layers, unsplit_engine
 from llmft.builder.stages import place_stages
+from llmft.engine.packing import pack
 from llmft.errors import LayoutError
 from llmft.microbatch import PackingRules
 from llmft.model.forward.attention import PACKED
 from llmft.model.forward.scorer import Shortcuts
+from llmft.model.loading.structure import block_list
 from llmft.model.probing.head_transform import measure_head
 from llmft.model.probing.tiny_model import TinyModel, quietly
 from llmft.parallel import pipeline, tensor
@@ -74,9 +76,18 @@ def prove_layout(
     if tiny is None:
         raise LayoutError(f"{refusal} could not be made to try the layout on. Use fsdp_config instead.")
     rules = PackingRules(packed=shortcuts.packs, length_multiple=8 * degrees.tensor)
+    fix = (
+        "Try it without tp_config.sequence_parallel, or use fsdp_config."
+        if sequence_parallel
+        else "Use fsdp_config instead."
+    )
+    own_shortcuts = replace(shortcuts, head=measure_head(tiny.config, tiny) if shortcuts.head else None)
+    if degrees.pipeline > 1:
+        own_problem = _problem_of_stage(tiny, own_shortcuts, rules, head_cost, topology)
+        if problem := next(filter(None, topology.channel.gather(own_problem)), None):
+            raise LayoutError(f"{refusal} fails when split ({problem:.150}). Use fsdp_config instead.")
     try:
         with quietly(), devices.exact_fp32():
-            own_shortcuts = replace(shortcuts, head=measure_head(tiny.config, tiny) if shortcuts.head else None)
             scorer = tiny.scorer(own_shortcuts).to(topology.device)
             splits = split_layers(scorer, topology.tensor_mesh, sequence_parallel)
             placement = place_stages(scorer, degrees, head_cost, sequence_parallel)
@@ -86,6 +97,25 @@ def prove_layout(
         if isinstance(error, torch.distributed.DistError) or devices.is_out_of_memory(error):  # not the model's fault
             raise
         problem = str(error).partition("\n")[0]
-        raise LayoutError(f"{refusal} fails when split ({problem:.150}). Use fsdp_config instead.") from error
+        raise LayoutError(f"{refusal} fails when split ({problem:.150}). {fix}") from error
     if not tiny.matches(scores):
-        raise LayoutError(f"{refusal} gives other results when split. Use fsdp_config instead.")
+        raise LayoutError(f"{refusal} gives other results when split. {fix}")
+
+
+def _problem_of_stage(
+    tiny: TinyModel, shortcuts: Shortcuts, rules: PackingRules, head_cost: float, topology: Topology
+) -> str | None:
+    """Runs this rank's stage alone. If it first failed inside the pipeline, the other stages would wait for it."""
+    microbatch = pack([tiny.example.sequences], [0], rules)
+    try:
+        with quietly(), torch.no_grad():
+            scorer = tiny.scorer(shortcuts)
+            placement = place_stages(scorer, topology.degrees, head_cost, sequence_parallel=False)
+            stage, blocks = placement.stages[topology.index("pipeline")], block_list(scorer.transformer)
+            stage_input = pipeline.cut_to_stage(scorer, blocks, stage, tiny.observed.blocks_return_tuples)
+            stage_input.hidden = received = torch.ones(*microbatch.input_ids.shape, placement.hidden_size)
+            output = scorer(microbatch)
+    except Exception as error:
+        return f"a stage needs more from the one before than its hidden states: {type(error).__name__}"
+    is_wider = isinstance(output, torch.Tensor) and output.shape != received.shape
+    return "its blocks pass on several streams of hidden states" if is_wider else None

@@ -25,6 +25,8 @@ class BaseIdentity(_Record):
     config_overrides: dict[str, Any]
     trust_remote_code: bool
     quantization: str | None
+    quantizes_experts: bool = False
+    """Whether `quantization` covers fused experts. In the first release it did not."""
 
 
 class RunIdentity(_Record):

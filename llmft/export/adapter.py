@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from peft import get_peft_model_state_dict
+from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
 from safetensors.torch import save_file
 from torch import Tensor
 
+from llmft import console
 from llmft.export.trained import TrainedModel, copy_finite
 from llmft.model.adapters.lora import ADAPTER, config_as_json
 from llmft.model.adapters.two_classes import OtherClass
@@ -30,14 +32,19 @@ class AdapterWeights:
         needed = [*filter(trained.is_saved, state.values()), *self._tables_to_carry()]
         left_out = {id(tensor) for tensor in needed} - included
         self._tensors |= {name: tensor for name, tensor in state.items() if id(tensor) in left_out}
-        self._other = OtherClass(trained.base) if has_two_classes(trained.base.config) else None
-        if self._other:  # each class loads the tensors that have its names, and passes over the rest
-            second_names = {self._other.name_of(name): tensor for name, tensor in self._tensors.items()}
+        model: Any = trained.meta.model
+        self._lora, self._from_base = model.peft_config[ADAPTER], {}
+        _warn_of_names_that_peft_garbles(model, self._tensors)
+        if has_two_classes(trained.base.config):  # each class loads the tensors that have its names, and no others
+            other = OtherClass(trained.base)
+            second_names = {other.name_of(name): tensor for name, tensor in self._tensors.items()}
             self._tensors = {name: tensor for name, tensor in second_names.items() if name} | self._tensors
+            self._lora = other.config_for_both(model)
+            self._from_base = other.tower_tensors_to_save(self._lora)
         self.size = sum(tensor.numel() for tensor in self._tensors.values()) * self._dtype.itemsize
 
     def write(self, folder: Path) -> None:
-        tensors = {}
+        tensors = dict(self._from_base)
         for name, tensor in self._tensors.items():
             dtype = self._dtype if tensor.is_floating_point() else tensor.dtype
             tensors[name] = torch.empty(tensor.shape, dtype=dtype, device="cpu")
@@ -70,8 +77,16 @@ class AdapterWeights:
         return tables
 
     def _config(self) -> dict[str, Any]:
-        model: Any = self._trained.meta.model
         base = self._trained.base
         origin = {"base_model_name_or_path": base.name, "revision": base.repository.revision}
-        config = self._other.config_for_both(model) if self._other else model.peft_config[ADAPTER]
-        return config_as_json(config) | origin | {"inference_mode": True}
+        return config_as_json(self._lora) | origin | {"inference_mode": True}
+
+
+def _warn_of_names_that_peft_garbles(model: Any, tensors: dict[str, Tensor]) -> None:
+    """As it loads an adapter, PEFT applies transformers' rules for old checkpoints, which may match wrongly."""
+    loaded = convert_peft_adapter_state_dict_for_transformers(model, model.peft_config[ADAPTER], dict(tensors), ADAPTER)
+    if lost := sorted({name.partition(".lora_")[0].rpartition(".")[2] for name in tensors if name not in loaded}):
+        console.warn(
+            f"PEFT will misread the names of this adapter's {', '.join(lost)} layers, and load it without them. Export "
+            "it merged, or train with those in model.lora.args.exclude_modules"
+        )

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import ModelCardData
 
 from llmft import storage
@@ -24,19 +25,28 @@ from llmft.export.config_files import BASE_CONFIG_FOLDER
 from llmft.export.ownership import CARD
 from llmft.export.trained import TrainedModel
 from llmft.export.usage import public_prompt_format
+from llmft.model.loading.architectures import auto_class, has_two_classes
+from llmft.model.loading.quantized_files import FP8, MXFP4
 
 THIS_FOLDER, WITHHELD_SYSTEM = "path/to/this/folder", "The system message of training"
 _PLOT = "loss.png"
 _DATASET = "train_loader.dataset."
 _QUOTED = ("model", "train_loader", "optimizer", "scheduler", "global_train_batch_size", "max_seq_len", "seed")
 _LORA_SWITCHES = ("lora_dropout", "use_rslora", "use_dora", "lora_bias", "modules_to_save", "target_parameters")
+_DECODING_CONFIGS = {MXFP4: "Mxfp4Config", FP8: "FineGrainedFP8Config"}
+_TWO_CLASSES_NOTE = (
+    " It loads on the multimodal class that the base names and on `AutoModelForCausalLM`. Each tensor is stored under "
+    "both classes' names, so PEFT's warning of unexpected keys is harmless."
+)
 QLORA_NOTE = (
     "The adapter was trained against a 4-bit (NF4) copy of the base and is merged into the original, unquantised "
     "weights, so the outputs differ a little from those in training."
 )
 
 
-def write_card(trained: TrainedModel, folder: Path, is_adapter: bool, repo_id: str | None) -> None:
+def write_card(
+    trained: TrainedModel, folder: Path, is_adapter: bool, repo_id: str | None, dtype: torch.dtype | None
+) -> None:
     checkpoint = trained.checkpoint
     identity, settings = checkpoint.identity, _public_settings(checkpoint)
     base = identity.base
@@ -60,6 +70,10 @@ def write_card(trained: TrainedModel, folder: Path, is_adapter: bool, repo_id: s
         else:
             kind = "A full fine-tune of"
         summary = f"{kind} {origin}, trained with llmft. See the base model and the data for their licences."
+    if (scheme := trained.base.scheme) and not is_adapter:
+        summary += f" {scheme.export_note(dtype or trained.base.decoded_dtype)}"
+    if is_adapter and has_two_classes(trained.base.config):
+        summary += _TWO_CLASSES_NOTE
     if base.quantization:
         summary += (
             " The adapter was trained against a 4-bit (NF4) copy of the base." if is_adapter else f" {QLORA_NOTE}"
@@ -201,13 +215,19 @@ def _usage_snippet(trained: TrainedModel, is_adapter: bool, repo_id: str | None)
     identity = trained.checkpoint.identity
     base = identity.base
     trust = ", trust_remote_code=True" if base.trust_remote_code else ""
+    loader = auto_class(trained.base.config, trained.base.as_wrapper).__name__
+    decoding = _DECODING_CONFIGS.get(trained.base.scheme.name) if trained.base.scheme else None
     if is_adapter:
-        classes = "AutoModelForCausalLM, AutoTokenizer, GenerationConfig"
-        if base.config_overrides:
-            classes = f"AutoConfig, {classes}"
-        imports = ["from peft import PeftModel", f"from transformers import {classes}"]
+        classes = [
+            "AutoConfig" if base.config_overrides else None,
+            loader,
+            "AutoTokenizer",
+            "GenerationConfig",
+            decoding,
+        ]
+        imports = ["from peft import PeftModel", f"from transformers import {', '.join(filter(None, classes))}"]
     else:
-        imports = ["from transformers import AutoModelForCausalLM, AutoTokenizer"]
+        imports = [f"from transformers import {loader}, AutoTokenizer"]
     lines = [
         *imports,
         "",
@@ -219,13 +239,15 @@ def _usage_snippet(trained: TrainedModel, is_adapter: bool, repo_id: str | None)
         if base.config_overrides:
             lines.append(f'config = AutoConfig.from_pretrained(name, subfolder="{BASE_CONFIG_FOLDER}"{trust})')
             arguments += ", config=config"
-        lines.append(f"base = AutoModelForCausalLM.from_pretrained({arguments}{trust})")
+        if decoding:  # PEFT adapts the decoded layers, as training did
+            arguments += f", quantization_config={decoding}(dequantize=True)"
+        lines.append(f"base = {loader}.from_pretrained({arguments}{trust})")
         if trained.is_grown:
             lines.append(f"base.resize_token_embeddings({trained.vocab_size}, mean_resizing=False)")
         lines.append("base.generation_config = GenerationConfig.from_pretrained(name)")
         lines.append("model = PeftModel.from_pretrained(base, name)")
     else:
-        lines.append(f"model = AutoModelForCausalLM.from_pretrained(name{trust})")
+        lines.append(f"model = {loader}.from_pretrained(name{trust})")
     return "\n".join(
         [
             *lines,

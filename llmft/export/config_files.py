@@ -96,6 +96,8 @@ def _write_config(base: Base, wanted: PreTrainedConfig, folder: Path, dtype: tor
     keys = json.loads(base.repository.require("config.json").read_text(encoding="utf-8"))
     if os.path.isabs(keys.get("_name_or_path") or ""):
         del keys["_name_or_path"]
+    for section in (keys, keys.get("text_config") or {}) if base.scheme or not base.pretrained else ():
+        section.pop("quantization_config", None)  # the weights are decoded
     _copy_remote_code(base, keys, folder)
     target = _as_json(wanted)
     for _ in range(4):  # a change can move what the config derives from it

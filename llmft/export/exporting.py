@@ -70,6 +70,9 @@ def export_hf(
             destination.require_apart_from(f"the run's {key}", folder_name)
     destination.require_free()
     trained = TrainedModel(checkpoint, base)
+    if base.scheme and not adapter:
+        weight_dtype = weight_dtype or (None if base.config.dtype == base.decoded_dtype else base.decoded_dtype)
+        console.notice(base.scheme.export_note(weight_dtype or base.decoded_dtype))
     weights = (AdapterWeights if adapter else MergedWeights)(trained, weight_dtype)
     if checkpoint.identity.base.quantization and not adapter:
         console.notice(f"QLoRA: {QLORA_NOTE}")
@@ -86,7 +89,7 @@ def export_hf(
             config_files.write_merged_config(trained, staging, weight_dtype, weights.unties)
         else:
             config_files.write_overridden_base_config(trained, staging)
-        write_card(trained, staging, adapter, push)
+        write_card(trained, staging, adapter, push, weight_dtype)
         write_usage(checkpoint, staging)
         for name in sorted(destination.foreign_among(set(LICENCE_FILES) & set(files_in(staging)))):
             console.notice(f"{destination.path} has a {name} of its own, which stays in place of the base model's")

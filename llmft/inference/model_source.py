@@ -25,7 +25,8 @@ from llmft.model.adapters.saved_adapter import saved_tensor_names
 from llmft.model.adapters.two_classes import class_that_fits, repeated_for_the_other_class
 from llmft.model.loading.architectures import auto_class
 from llmft.model.loading.base import Base
-from llmft.model.loading.meta_model import new_transformer
+from llmft.model.loading.meta_model import empty_transformer, new_transformer
+from llmft.model.loading.quantized_experts import round_experts
 from llmft.model.loading.structure import token_tables
 from llmft.model.probing.tiny_model import quietly
 from llmft.repository import Repository
@@ -113,12 +114,17 @@ class ModelSource:
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
             )
         with quietly():
-            if base.pretrained:
+            if base.scheme:  # transformers would run some schemes as they are, and those not as training did
+                options["state_dict"] = _decoded_tensors(base, dtype)
+                model = _load(base.name, base.as_wrapper, config=copy.deepcopy(base.config), **options)
+            elif base.pretrained:
                 options |= {"revision": base.repository.revision, "token": base.repository.token or None}
                 model = _load(base.name, base.as_wrapper, config=copy.deepcopy(base.config), **options)
             else:
                 model = new_transformer(base.config, base.trust_remote_code, dtype, None, base.as_wrapper)
                 model.to(devices.claim_device(0))
+            if self.checkpoint and self.checkpoint.identity.base.quantizes_experts:
+                round_experts(model)
             if self.vocab_size > (rows := len(model.get_input_embeddings().weight)):
                 model.resize_token_embeddings(self.vocab_size, mean_resizing=False)
                 for table in token_tables(model):
@@ -138,6 +144,15 @@ class ModelSource:
         return _load(self.folder, trust_remote_code=self.trust_remote_code, **_placement(dtype)).eval()
 
 
+def _decoded_tensors(base: Base, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    tensors = {}
+    for name, stored in base.files.tensors.items():
+        tensor = base.files.read(name)
+        tensors[name] = tensor if tensor.dtype == stored.dtype else tensor.to(dtype)
+    base.files.close()
+    return tensors
+
+
 def _load(name: str | Path, as_wrapper: bool = False, **options: Any) -> Any:
     too_large = LayoutError(
         f"{name} does not fit on the visible GPUs. Use more of them, or run on the CPU with CUDA_VISIBLE_DEVICES=''."
@@ -145,7 +160,11 @@ def _load(name: str | Path, as_wrapper: bool = False, **options: Any) -> Any:
     try:
         trust = options["trust_remote_code"]
         config = options.get("config") or AutoConfig.from_pretrained(name, trust_remote_code=trust)
-        model = auto_class(config, as_wrapper).from_pretrained(name, **options)
+        if "state_dict" in options:  # only a concrete class takes one, and then in place of a folder
+            empty = empty_transformer(config, trust, as_wrapper=as_wrapper)
+            model = type(empty).from_pretrained(None, **options | {"config": empty.config})
+        else:
+            model = auto_class(config, as_wrapper).from_pretrained(name, **options)
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise ModelError(

@@ -57,7 +57,11 @@ def cut_to_stage(scorer: Any, blocks: nn.ModuleList, stage: Stage, blocks_return
         if index not in stage.blocks:
             _drop(block, receive if index < stage.blocks.start else end)
     if not stage.holds_embedding:
+        device = "cpu" if embedding.weight.is_meta else embedding.weight.device
         _drop(embedding, embed_as_zeros)
+        if isinstance(embedding, nn.Embedding):  # Llama 4 asks where its weight is; a buffer moves with the model
+            del embedding.weight
+            embedding.register_buffer("weight", torch.empty(0, width, dtype=dtype, device=device), persistent=False)
     if not stage.holds_head:
         _drop(head, end)
     wrap_forward(scorer, _until_the_stage_ends)

@@ -139,10 +139,13 @@ def _split_experts(wrapped: Any, mesh: DeviceMesh) -> dict[nn.Parameter, Split]:
     """Every expert is split like an MLP, so the ranks have equal work however the router chooses."""
     experts = wrapped.get_base_layer() if hasattr(wrapped, "get_base_layer") else wrapped
     is_plain = getattr(experts, "is_concatenated", False) and not (experts.has_bias or experts.is_transposed)
-    if not is_plain or {name for name, _ in experts.named_parameters()} != {"gate_up_proj", "down_proj"}:
+    # Quantised, each matrix is two parameters, which keep its dimensions.
+    matrices = {name: re.sub("_(codes|scales)$", "", name) for name, _ in experts.named_parameters()}
+    if not is_plain or set(matrices.values()) != {"gate_up_proj", "down_proj"}:
         raise LayoutError(f"{KEY}: this model's experts cannot be split, so only 1 works. Use fsdp_config instead.")
-    splits = _split_parameter(experts, "gate_up_proj", Split(1, groups=2), mesh)
-    splits |= _split_parameter(experts, "down_proj", Split(2), mesh)
+    splits: dict[nn.Parameter, Split] = {}
+    for name, matrix in matrices.items():
+        splits |= _split_parameter(experts, name, Split(2) if matrix == "down_proj" else Split(1, groups=2), mesh)
     for layer in wrapped.modules():
         for adapter in vars(layer).get("r", ()):
             if layer.parameter_name == "gate_up_proj":

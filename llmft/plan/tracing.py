@@ -115,7 +115,10 @@ def _first_of_each_kind(model: PreparedModel) -> list[int]:
     for index, block in enumerate(model.blocks):
         shapes = tuple((name, p.shape, p.requires_grad) for name, p in block.named_parameters())
         end = index if index in (0, len(model.blocks) - 1) else None
-        stand_ins.append(firsts.setdefault((shapes, *layer_types[index : index + 1], follows_trainable, end), index))
+        # A flag may say that a block's keys and values are kept for later ones, as in Gemma 4.
+        flags = tuple(value for part in block.children() for value in vars(part).values() if isinstance(value, bool))
+        kind = (shapes, flags, *layer_types[index : index + 1], follows_trainable, end)
+        stand_ins.append(firsts.setdefault(kind, index))
         follows_trainable |= any(trains for _, _, trains in shapes)
     return stand_ins
 

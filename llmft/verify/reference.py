@@ -3,6 +3,7 @@
 It imports nothing from llmft, so that no fault of the trainer's can be repeated here.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from peft import PeftModel
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
@@ -42,6 +44,9 @@ def load(auto_class: Any, folder: Path, trust_remote_code: bool) -> Any:
 def for_training(model: Any, adapter_folder: Path | None, is_quantized: bool) -> Any:
     if adapter_folder:
         model = PeftModel.from_pretrained(model, adapter_folder, is_trainable=True, torch_device="cpu")
+        # PEFT puts an adapter's names through transformers' rules for old checkpoints, which garble a few.
+        saved = load_file(adapter_folder / "adapter_model.safetensors")
+        model.load_state_dict({re.sub(r"\.weight$", ".default.weight", n): t for n, t in saved.items()}, strict=False)
     if is_quantized:
         _round_to_nf4(model)
     return model.train()
@@ -71,10 +76,18 @@ def answer_log_probs(model: Any, prompt: list[int], answer: list[int]) -> Tensor
 def _round_to_nf4(model: Any) -> None:
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
+    def rounded(weight: Tensor) -> Tensor:
+        return dequantize_4bit(*quantize_4bit(weight.reshape(-1, 64), blocksize=64, quant_type="nf4")).view(
+            weight.shape
+        )
+
     head = set(model.get_output_embeddings().modules())
     for layer in model.modules():
         if type(layer) in (torch.nn.Linear, Conv1D) and layer not in head and not layer.weight.requires_grad:
             weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
             if weight.numel() % 64 == 0:
-                rounded = dequantize_4bit(*quantize_4bit(weight.reshape(-1, 64), blocksize=64, quant_type="nf4"))
-                weight.copy_(rounded.view(weight.shape))
+                weight.copy_(rounded(weight))
+        elif "Expert" in type(layer).__name__:  # fused experts, each a matrix of a parameter
+            for weight in layer.parameters(recurse=False):
+                if weight.ndim == 3 and weight.shape[2] % 64 == 0 and not weight.requires_grad:
+                    weight.copy_(rounded(weight))

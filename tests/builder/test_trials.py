@@ -5,16 +5,24 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from llmft.builder.trials import prove_shortcuts
+from llmft import ModelError
+from llmft.builder.spec import specify_model
+from llmft.builder.trials import _matches, prove_shortcuts
+from llmft.config.model import Model
 from llmft.engine.packing import pack
 from llmft.examples import Tokens
 from llmft.microbatch import PackingRules
+from llmft.model.forward.attention import PACKED
 from llmft.model.forward.head import LogitTransform
-from llmft.model.forward.scorer import Scorer
+from llmft.model.forward.scorer import Scorer, Shortcuts
 from llmft.model.forward.speedups import replace_forwards
 from llmft.model.kernels import Kernels
+from llmft.model.loading.base import Base
 from llmft.model.probing.tiny_model import TinyModel
+from llmft.scores import Scores
+from llmft.topology import Degrees
 from tests.support.models import tiny_config
+from tests.support.real_sizes import REAL_SIZES, real_config
 
 LLAMA4 = {"head_dim": 8, "attention_chunk_size": 6, "num_local_experts": 2, "intermediate_size_mlp": 48}
 LLAMA4 |= {"num_hidden_layers": 4}
@@ -102,3 +110,22 @@ def test_changing_one_packed_example_leaves_the_other_bit_for_bit():
         return log_probs[microbatch.target_sequence == 1]
 
     assert torch.equal(scores_of_second(first), scores_of_second(Tokens(first.ids + 1, first.is_target)))
+
+
+@pytest.mark.parametrize("name", REAL_SIZES)
+def test_a_current_model_at_its_real_size_keeps_every_shortcut(name):
+    shortcuts, notices = prove(real_config(name))
+    assert (shortcuts.packs, bool(shortcuts.head), shortcuts.replaces_layers, notices) == (True, True, True, [])
+
+
+def test_a_deep_models_rounding_is_told_from_a_mistake():
+    tiny = TinyModel.of(real_config("Qwen/Qwen3.6-27B"), False)
+    rounded = Scores([tiny.example], tiny.expected + 2 * tiny.noise)
+    assert tiny.noise > 2e-4 and tiny.matches(rounded)
+    assert not _matches(tiny, Shortcuts(PACKED))  # its mixers leak
+
+
+def test_a_model_that_sees_later_tokens_is_refused_with_the_fix(tiny):
+    model = Model(pretrained_model_name_or_path=str(tiny("bert", pad_token_id=0)))
+    with pytest.raises(ModelError, match=r"lets a token see those after it.*is_decoder: true"):
+        specify_model(model, Base.find(model), Degrees())

@@ -1,8 +1,11 @@
 """The configs of the models that the recipes name, from their published sizes."""
 
+import copy
 from pathlib import Path
 
 from transformers import AutoConfig
+
+from tests.support.real_sizes import REAL_SIZES
 
 _7B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 32000}
 PUBLISHED = {
@@ -34,12 +37,15 @@ PUBLISHED = {
         "bloom",
         {"hidden_size": 4096, "n_layer": 30, "n_head": 32, "vocab_size": 250880},
     ),
+    "Qwen/Qwen3.5-9B": (8_953_803_264, *REAL_SIZES["Qwen/Qwen3.5-9B"]),
+    "google/gemma-4-E2B-it": (4_628_569_344, *REAL_SIZES["google/gemma-4-E2B-it"]),
+    "openai/gpt-oss-20b": (20_914_757_184, *REAL_SIZES["openai/gpt-oss-20b"]),
 }
-"""For each: its parameter count, its family and its sizes."""
+"""For each: its parameter count without towers, its family and its sizes."""
 
 
 def save_config(name):
     """Writes a folder called `name`, which a recipe then finds instead of the Hub's."""
     _, family, sizes = PUBLISHED[name]
-    AutoConfig.for_model(family, **sizes).save_pretrained(name)
+    AutoConfig.for_model(family, **copy.deepcopy(sizes)).save_pretrained(name)
     return Path(name)

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.support.real_sizes import real_config
 from tests.support.running import llmft, write_jsonl, write_yaml
 
 
@@ -40,3 +41,20 @@ def test_json_counts_the_steps_and_uses_the_longest_example(plan, tiny):
 )
 def test_what_training_would_refuse_is_refused(plan, arguments, fragments):
     assert plan(*arguments, "--json").refused(*fragments).stdout == ""
+
+
+def plan_of(plan, name, *arguments):
+    real_config(name).save_pretrained("real")
+    keys = ["model.pretrained_model_name_or_path=real", "max_seq_len=4096", "activation_checkpointing=true"]
+    return json.loads(plan(*keys, "model.lora.args.r=16", *arguments, "--world-size", 1, "--json").ok().stdout)
+
+
+def test_gemma_4_e2b_needs_under_4_gib_of_activations(plan):
+    found = plan_of(plan, "google/gemma-4-E2B-it", "model.lora.args.target_modules=all-linear", "--memory", 24)
+    assert found["microbatch_tokens"] == 4096
+    assert found["peak_bytes_by_kind"]["activations"] < 4 * 2**30
+
+
+def test_qlora_puts_qwen3_30b_a3b_on_one_24_gib_gpu(plan):
+    attention = "model.lora.args.target_modules=[q_proj,k_proj,v_proj,o_proj]"
+    assert plan_of(plan, "Qwen/Qwen3-30B-A3B", attention, "model.quantization=nf4", "--memory", 24)["fits"]

@@ -20,7 +20,7 @@ from llmft.config.dialect import REFUSED_KEYS
 from llmft.config.model import LoraArgs, Model
 from llmft.errors import ModelError, RecipeError, did_you_mean
 from llmft.model.adapters.fused_lora import FusedLora
-from llmft.model.adapters.targets import spelled_out
+from llmft.model.adapters.targets import acts_as_a_linear_layer, spelled_out
 from llmft.model.loading.structure import beside_the_language_model, is_within, token_tables
 from llmft.repository import Repository
 
@@ -92,10 +92,10 @@ def add_adapters(model: PreTrainedModel, config: LoraConfig) -> PeftModel:
             "Remove this key to adapt them apart, or move the embedding to modules_to_save."
         )
     for name, layer in model.named_modules():
-        if isinstance(layer, FusedLora) and "Router" in type(layer.base_layer).__name__:
+        if isinstance(layer, FusedLora) and not acts_as_a_linear_layer(layer.base_layer):
             raise RecipeError(
-                f"model.lora.args.target_modules: PEFT cannot adapt the router {name}, which returns more than a "
-                f"linear layer does. Add exclude_modules: [{name.rpartition('.')[2]}]."
+                f"model.lora.args.target_modules: PEFT cannot adapt {name}, which takes or returns something else "
+                f"than a linear layer does. Add exclude_modules: [{name.rpartition('.')[2]}]."
             )
     for wrapper in adapted.modules():
         if isinstance(wrapper, AuxiliaryTrainingWrapper):  # a snapshot of rows that only PEFT's unmerge reads

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterable
 from contextlib import suppress
 
+import torch
 from peft import LoraConfig, LoraModel
 from peft.tuners.tuners_utils import (
     _check_lora_target_modules_mamba,
@@ -49,10 +50,16 @@ def choose_targets(
         )
 
     spelled.target_parameters = sorted(parameters) or None
-    spelled.target_modules = {name.rpartition(".")[2] for name in wanted} or None
-    if matching_layers(spelled, model) != wanted:  # a tower's layers are often named like the language model's
-        spelled.target_modules = wanted
-        spelled.exclude_modules = spelled.layers_to_transform = spelled.layers_pattern = None
+    if experts is False:  # PEFT has added a rank and an alpha for them
+        spelled.rank_pattern, spelled.alpha_pattern = config.rank_pattern, config.alpha_pattern
+    # Short names may not do: a tower's layers have them too, and PEFT takes `down_proj` to mean the experts as well.
+    for steps in (1, 2):
+        spelled.target_modules = {".".join(name.split(".")[-steps:]) for name in wanted} or None
+        applied = spelled_out(spelled, model)
+        if matching_layers(applied, model) == wanted and set(applied.target_parameters or ()) == parameters:
+            return spelled
+    spelled.target_modules = wanted
+    spelled.exclude_modules = spelled.layers_to_transform = spelled.layers_pattern = None
     return spelled
 
 
@@ -72,11 +79,19 @@ def matching_layers(spelled: LoraConfig, model: nn.Module) -> set[str]:
     return {name for name, _ in model.named_modules() if name and check_target_module_exists(spelled, name)}
 
 
+def acts_as_a_linear_layer(layer: nn.Module) -> bool:
+    """A subclass may not: a router returns its choices too, and a grouped layer takes another shape of input."""
+    if not isinstance(layer, nn.Linear) or type(layer).forward is nn.Linear.forward:
+        return True
+    with suppress(Exception), torch.no_grad():
+        return bool(layer(layer.weight.new_zeros(3, layer.in_features)).shape == (3, layer.out_features))
+    return False
+
+
 def _can_be_adapted(name: str, model: PreTrainedModel, config: LoraConfig) -> bool:
-    """PEFT refuses the layers that Mamba's fused kernels read, and a router returns more than a linear layer does."""
-    with suppress(ValueError):
+    with suppress(ValueError):  # PEFT refuses the layers whose weights Mamba's fused kernels read
         _check_lora_target_modules_mamba(config, model, name.rpartition(".")[2])
-        return "Router" not in type(model.get_submodule(name)).__name__
+        return acts_as_a_linear_layer(model.get_submodule(name))
     return False
 
 

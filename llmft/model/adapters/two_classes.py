@@ -16,6 +16,7 @@ from typing import Any
 from peft import LoraConfig
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import get_pattern_key
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from llmft.model.adapters.lora import ADAPTER
@@ -24,6 +25,7 @@ from llmft.model.loading.architectures import has_two_classes
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import empty_base
 from llmft.model.loading.structure import beside_the_language_model, block_list, is_within
+from llmft.model.loading.weights import BaseWeights
 
 _PEFT_PREFIX = "base_model.model."
 
@@ -54,6 +56,7 @@ class OtherClass:
     """The class that `base` is not built as."""
 
     def __init__(self, base: Base) -> None:
+        self._base = base
         self.own, self.other = empty_base(base), empty_base(replace(base, as_wrapper=not base.as_wrapper))
         self.towers = beside_the_language_model(self.own if base.as_wrapper else self.other)
         own_parts, other_parts = _parts(self.own), _parts(self.other)
@@ -88,6 +91,17 @@ class OtherClass:
             config.target_modules = _pattern_of(own | wanted)
             config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
         return config
+
+    def tower_tensors_to_save(self, config: LoraConfig) -> dict[str, Tensor]:
+        """The base's values for whatever `modules_to_save` also matches in the wrapper's towers. PEFT demands them."""
+        endings = () if self._base.as_wrapper else tuple(config.modules_to_save or ())
+        saved = [
+            name for name, _ in self.other.named_modules() if is_within(name, self.towers) and name.endswith(endings)
+        ]
+        if not saved:
+            return {}
+        weights = BaseWeights(self._base.files, self.other)
+        return {_PEFT_PREFIX + name: weights.read(name) for name in weights.shapes if is_within(name, saved)}
 
     def _common_ending(self, name: str) -> str:
         steps = zip(reversed(name.split(".")), reversed((self.name_of(name) or name).split(".")), strict=False)

@@ -18,6 +18,7 @@ from llmft.model.forward.fp32_sums import select_rows
 from llmft.model.kernels import Kernels
 from llmft.model.kernels.gated_activation import activation_computed_by, gated_activation
 from llmft.model.kernels.grouped_matmul import ALIGNMENT, grouped_matmul
+from llmft.model.loading.quantized_experts import Nf4Experts
 
 _MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 
@@ -38,6 +39,10 @@ class _GroupedExperts:
     def __init__(self, experts: Any, adapters: dict[str, Any], kernels: Kernels) -> None:
         self._experts, self._adapters, self._kernels = experts, adapters, kernels
         self._activate = _activation_of(experts, kernels)
+        self._quantized: dict[str, Nf4Experts] = vars(experts).get("nf4", {})
+        self._count = len(
+            self._quantized["down_proj"].stored[0] if "down_proj" in self._quantized else experts.down_proj
+        )
 
     @torch.compiler.disable  # the shapes depend on the router's choices
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -46,7 +51,7 @@ class _GroupedExperts:
         # There is a row for each token's each choice. Sorted by expert, each expert's rows are one run.
         expert_of_row, order = top_k_index.flatten().sort(stable=True)
         inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-        every_expert = torch.arange(len(experts.down_proj), device=order.device)
+        every_expert = torch.arange(self._count, device=order.device)
         ends = torch.searchsorted(expert_of_row, every_expert, right=True, out_int32=True)
 
         with torch.autocast(hidden_states.device.type, enabled=False):
@@ -60,10 +65,13 @@ class _GroupedExperts:
 
     def _linear(self, name: str, rows: Tensor, expert_of_row: Tensor, ends: Tensor) -> Tensor:
         experts, multiply = self._experts, partial(grouped_matmul, self._kernels, ends=ends)
-        weight = getattr(experts, name).to(rows.dtype)
-        output = multiply(rows, weight if experts.is_transposed else weight.mT)
+        if name in self._quantized:
+            output = _Nf4Matmul.apply(rows, self._quantized[name], multiply, not experts.is_transposed)
+        else:
+            weight = getattr(experts, name).to(rows.dtype)
+            output = multiply(rows, weight if experts.is_transposed else weight.mT)
         if name in self._adapters and self._adapters[name].active_adapters:
-            down, up, scale = _factors(self._adapters[name], len(weight), rows.dtype)
+            down, up, scale = _factors(self._adapters[name], self._count, rows.dtype)
             output = output + multiply(multiply(rows, down.mT) * scale, up.mT)
         if experts.has_bias:
             output = output + select_rows(getattr(experts, f"{name}_bias").to(rows.dtype), expert_of_row)
@@ -88,6 +96,23 @@ def _factors(adapter: Any, experts: int, dtype: torch.dtype) -> tuple[Tensor, Te
     if missing := -down.shape[1] % ALIGNMENT:
         down, up = F.pad(down, (0, 0, 0, missing)), F.pad(up, (0, missing))
     return down, up.contiguous(), adapter.scaling[name]
+
+
+class _Nf4Matmul(torch.autograd.Function):
+    """Backward decodes the experts again, so that they are never kept at their full size."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, weight: Nf4Experts, multiply: Callable[..., Tensor], transposes: bool
+    ) -> Tensor:
+        ctx.weight, ctx.multiply, ctx.transposes = weight, multiply, transposes
+        decoded = weight.decoded().to(rows.dtype)
+        return multiply(rows, decoded.mT if transposes else decoded)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        decoded = ctx.weight.decoded().to(grad.dtype)
+        return ctx.multiply(grad.contiguous(), decoded if ctx.transposes else decoded.mT), None, None, None
 
 
 class _Reorder(torch.autograd.Function):

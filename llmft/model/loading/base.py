@@ -13,6 +13,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from llmft.config.model import Model
 from llmft.errors import ModelError, RecipeError, did_you_mean
+from llmft.model.loading.quantized_files import MODELOPT_CONFIG, DecodedFiles, Scheme, refuse_modelopt, unsupported
 from llmft.model.loading.weight_files import TensorFiles
 from llmft.repository import Repository
 from llmft.shards import whole
@@ -29,6 +30,8 @@ class Base:
     """With the recipe's overrides. Copy it before changing it."""
     trust_remote_code: bool
     pretrained: bool
+    scheme: Scheme | None = None
+    """How the upload is quantised, if it is. `config` and `files` are those of the decoded model."""
     as_wrapper: bool = False
     """Build the multimodal class even though there is one for the language model alone."""
 
@@ -48,15 +51,30 @@ class Base:
         else:
             repository = replace(repository, revision=folder.name)
         config = _read_config(repository, model.trust_remote_code)
+        scheme = _take_scheme(config, repository, model.pretrained)
         _override(config, model.config_overrides, "model.config_overrides")
-        return cls(repository, config, model.trust_remote_code, model.pretrained)
+        return cls(repository, config, model.trust_remote_code, model.pretrained, scheme)
 
     @property
     def name(self) -> str:
         return self.repository.name
 
+    @property
+    def decoded_dtype(self) -> torch.dtype:
+        """What a quantised upload's tensors count as."""
+        return torch.float16 if self.config.dtype == torch.float16 else torch.bfloat16
+
     @cached_property
     def files(self) -> TensorFiles:
+        files = DecodedFiles(self._as_uploaded, self.scheme, self.decoded_dtype) if self.scheme else self._as_uploaded
+        for name, stored in files.tensors.items():
+            if stored.dtype.is_floating_point and stored.dtype.itemsize == 1:  # without its scales, it would be wrong
+                refuse_modelopt(self.repository.find(MODELOPT_CONFIG), self.repository)
+                raise unsupported(self.repository, f"an FP8 format in which {name} has no scales that it declares")
+        return files
+
+    @cached_property
+    def _as_uploaded(self) -> TensorFiles:
         return TensorFiles(self._weight_paths() if self.pretrained else [])
 
     @cached_property
@@ -68,7 +86,7 @@ class Base:
         keys = json.loads(self.repository.require("config.json").read_text())
         architecture = {key: value for key, value in keys.items() if key not in _NOT_ARCHITECTURE}
         digest = hashlib.sha256(json.dumps(architecture, sort_keys=True).encode())
-        for name, stored in sorted(self.files.tensors.items()):
+        for name, stored in sorted(self._as_uploaded.tensors.items()):
             digest.update(f"{name}{stored.shape}".encode())
             boxes = [whole(stored.shape)]
             if stored.numel > _HASHED_WHOLE and len(stored.shape) > 1:
@@ -77,8 +95,8 @@ class Base:
                 starts = [[int(share * (size - 1)) for size in rows] for share in (0, 0.5, 1)]
                 boxes = [(*(slice(i, i + 1) for i in start), slice(0, width)) for start in starts]
             for box in boxes:
-                digest.update(self.files.read(name, box).to(torch.float32).numpy().tobytes())
-        self.files.close()
+                digest.update(self._as_uploaded.read(name, box).to(torch.float32).numpy().tobytes())
+        self._as_uploaded.close()
         return digest.hexdigest()
 
     def _weight_paths(self) -> list[Path]:
@@ -108,12 +126,19 @@ def _read_config(repository: Repository, trust_remote_code: bool) -> PreTrainedC
                 f"'{repository.name}' has its own Python code. If you trust it, set model.trust_remote_code: true."
             ) from None
         raise ModelError(f"{repository.key}: cannot use the config of '{repository.name}': {error}") from None
-    if getattr(config, "quantization_config", None):
-        raise ModelError(
-            f"{repository.key}: '{repository.name}' is already quantised. Name its 16-bit original, and set "
-            "model.quantization: nf4 if memory is short."
-        )
     return config
+
+
+def _take_scheme(config: PreTrainedConfig, repository: Repository, is_pretrained: bool) -> Scheme | None:
+    """Removes `quantization_config` from the config, and refuses a scheme that cannot be decoded."""
+    declared = [vars(section).pop("quantization_config", None) for section in (config, config.get_text_config())]
+    if not is_pretrained:
+        return None
+    if keys := next(filter(None, declared), None):
+        return Scheme.of(keys, repository)
+    if repository.is_local:  # the Hub is asked only if the weights turn out to be FP8
+        refuse_modelopt(repository.find(MODELOPT_CONFIG), repository)
+    return None
 
 
 def _override(config: Any, overrides: dict[str, Any], path: str) -> None:

@@ -5,6 +5,7 @@ import hashlib
 import math
 import re
 from functools import lru_cache
+from itertools import count
 from typing import Any
 
 import torch
@@ -18,11 +19,13 @@ from llmft.model.adapters.saved_adapter import SavedAdapter
 from llmft.model.loading import quantizing
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import MetaModel, empty_base
+from llmft.model.loading.quantized_experts import Nf4Experts
 from llmft.model.loading.structure import block_list, token_tables
 from llmft.repository import Repository
 from llmft.shards import Box, Shard, overlap, shape_of, whole, within
 
 _ROWS_AT_ONCE = 4096
+_ELEMENTS_AT_ONCE = 1 << 26
 
 
 def seed_of(*parts: object) -> int:
@@ -68,10 +71,16 @@ class InitialValues:
                 if name.endswith(".codes"):
                     self._fill_quantized(layer, shard, shards[name.removesuffix("codes") + "scales"], device)
                 continue
+            stem, _, part = name.rpartition(".")[2].rpartition("_")
+            if experts := vars(layer).get("nf4", {}).get(stem) if part in ("codes", "scales") else None:
+                if part == "codes":
+                    self._fill_experts(experts, shard, shards[name.removesuffix("codes") + "scales"], device)
+                continue
             for piece in shard.pieces:
                 piece.data.copy_(self._value(name, piece.box))
         for name, buffer in self._meta.model.named_buffers():
-            if stored := next((origin for origin in self._meta.origins.get(name, ()) if origin in self._stored), None):
+            stored = next((origin for origin in self._meta.origins.get(name, ()) if origin in self._stored), None)
+            if stored and buffer.numel():  # an empty one stands in for another stage's embedding
                 buffer.copy_(self._stored.read(stored))
         self._stored.close()
 
@@ -193,6 +202,19 @@ class InitialValues:
             new_codes, new_scales = quantizing.encode(self._rows_of(layer, code_piece.box).to(device))
             code_piece.data.copy_(new_codes)
             scale_piece.data.copy_(new_scales)
+
+    def _fill_experts(self, weight: Nf4Experts, codes: Shard, scales: Shard, device: torch.device) -> None:
+        """A few experts at a time, since a whole layer's may not fit in 16 bits."""
+        for code_piece, scale_piece in zip(codes.pieces, scales.pieces, strict=True):
+            experts, rows, pairs = code_piece.box
+            at_once = max(_ELEMENTS_AT_ONCE // (2 * code_piece.data.shape[1:].numel()), 1)
+            parts = zip(code_piece.data.split(at_once), scale_piece.data.split(at_once), strict=True)
+            for first, (own_codes, own_scales) in zip(count(experts.start, at_once), parts):
+                box = (slice(first, first + len(own_codes)), rows, slice(2 * pairs.start, 2 * pairs.stop))
+                values = self._stored.read(weight.origin[0], box).to(device, weight.dtype)
+                new_codes, new_scales = quantizing.encode(values.flatten(0, 1))
+                own_codes.copy_(new_codes.view(own_codes.shape))
+                own_scales.copy_(new_scales.view(own_scales.shape))
 
 
 class _RandomWeights:

@@ -5,7 +5,6 @@ row per row of the weight, so FSDP and tensor parallelism split them like any we
 own part. The result is bit for bit that of quantising the whole matrix.
 """
 
-import importlib.util
 import math
 from typing import Any
 
@@ -14,8 +13,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from llmft.device import working_dtype
-from llmft.errors import RecipeError
 from llmft.model.loading.meta_model import MetaModel
+from llmft.model.loading.quantized_files import require_bitsandbytes
 
 BLOCK = 64
 
@@ -98,12 +97,9 @@ def decode(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return dequantize_4bit(codes.detach().view(-1, 1), state).view(shape)
 
 
-def quantize_layers(meta: MetaModel) -> list[str]:
-    """Replace every frozen linear layer but the head, on meta. Returns notices."""
-    if importlib.util.find_spec("bitsandbytes") is None:
-        raise RecipeError(
-            "model.quantization needs bitsandbytes. Install llmft's `qlora` extra: pip install '.[qlora]'"
-        )
+def quantize_layers(meta: MetaModel) -> None:
+    """Replace every frozen linear layer but the head, on meta."""
+    require_bitsandbytes("model.quantization")
     head = set(meta.transformer.get_output_embeddings().modules())
     for name, layer in list(meta.model.named_modules()):
         origin = meta.origins.get(f"{name}.weight")
@@ -118,6 +114,3 @@ def quantize_layers(meta: MetaModel) -> list[str]:
         weight: Any = layer.weight
         if not weight.requires_grad and weight.numel() % BLOCK == 0:
             meta.model.set_submodule(name, Nf4Linear(layer, origin))
-    if any(parameter.ndim > 2 and "expert" in name for name, parameter in meta.model.named_parameters()):
-        return ["model.quantization covers linear layers only; this model's fused experts keep their full size"]
-    return []

@@ -12,6 +12,8 @@ from safetensors import safe_open
 from llmft.errors import ModelError
 from llmft.shards import SAFETENSORS_DTYPES, Box
 
+_FP8_DTYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu}
+_DTYPES = SAFETENSORS_DTYPES | _FP8_DTYPES
 _REMAP_AFTER_BYTES = 32 << 20  # pages that were read count as this process's memory until the file is unmapped
 
 
@@ -53,6 +55,10 @@ class TensorFiles:
         self.bytes_read += tensor.nbytes
         return tensor.detach().clone(memory_format=torch.contiguous_format)
 
+    def read_dtype(self, name: str) -> torch.dtype:
+        """Of what `read` returns."""
+        return self.tensors[name].dtype
+
     def close(self) -> None:
         self._open = None
 
@@ -62,10 +68,7 @@ class TensorFiles:
             tensors = {name: value for name, value in file.items() if isinstance(value, torch.Tensor)}
             return {name: StoredTensor(path, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        return {
-            name: StoredTensor(path, tuple(s.get_shape()), SAFETENSORS_DTYPES[s.get_dtype()])
-            for name, s in slices.items()
-        }
+        return {name: StoredTensor(path, tuple(s.get_shape()), _DTYPES[s.get_dtype()]) for name, s in slices.items()}
 
     def _file(self, path: Path) -> Any:
         """The open file. Only one is kept open, and it is reopened now and then to release the mapped pages."""

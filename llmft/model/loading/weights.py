@@ -99,7 +99,7 @@ class BaseWeights:
         first, *others = self.parts[name]
         if not others and first.stacked_dim is None:
             return self.files.read(first.stored, box)
-        tensor = torch.empty(shape_of(box), dtype=self.files.tensors[first.stored].dtype)
+        tensor = torch.empty(shape_of(box), dtype=self.files.read_dtype(first.stored))
         for part in (first, *others):
             if common := overlap(part.box, box):
                 in_part = within(part.box, common)

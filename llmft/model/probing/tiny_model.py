@@ -31,6 +31,7 @@ from llmft.scores import Scores
 _TOLERANCE = 2e-4  # on log-probabilities; in a few layers, rounding gives under 1e-5 and a wrong mask over 1e-2
 _TIMES_THE_NOISE = 10  # a deep model amplifies rounding and mistakes alike
 _LOOSEST_TOLERANCE = 2e-2
+_SHARED = 12  # the tokens that the first two sequences start with
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,6 @@ class TinyModel:
     """The log-probabilities of their targets, from the model's own forward on one sequence at a time."""
     observed: Observations
     """On the last sequence."""
-    is_causal: bool
-    """False if a token's output depends on the tokens after it."""
 
     @classmethod
     def of(
@@ -63,7 +62,11 @@ class TinyModel:
     def _run(cls, config: PreTrainedConfig, trust_remote_code: bool, as_wrapper: bool) -> "TinyModel":
         model = random_model(config, trust_remote_code, as_wrapper=as_wrapper)
         first, second, third = np.random.default_rng(0).integers(3, 30, (3, 21), dtype=np.int32)
-        rows = [first, np.concatenate([first[:12], second[:5]]), third[:9]]  # a shared prefix, longer than the window
+        rows = [
+            first,
+            np.concatenate([first[:_SHARED], second[:5]]),
+            third[:9],
+        ]  # a shared prefix, longer than the window
         # A short convolution would leak only into a sequence's first tokens, so those are targets too.
         sequences = tuple(Tokens(ids, np.arange(len(ids)) > 0) for ids in rows)
         expected = [_log_probs(model, ids) for ids in rows[:-1]]
@@ -71,8 +74,7 @@ class TinyModel:
             expected.append(_log_probs(model, rows[-1]))
         if not torch.cat(expected).isfinite().all():
             raise ValueError("the tiny model's output is not finite")
-        is_causal = torch.allclose(expected[0][:11], expected[1][:11], rtol=0, atol=_LOOSEST_TOLERANCE)
-        return cls(config, trust_remote_code, as_wrapper, Example(sequences), torch.cat(expected), observed, is_causal)
+        return cls(config, trust_remote_code, as_wrapper, Example(sequences), torch.cat(expected), observed)
 
     def scorer(self, shortcuts: Shortcuts, adapt: Callable[[PreTrainedModel], nn.Module] | None = None) -> Scorer:
         """A new model with the same weights, which takes these shortcuts. `adapt` gives it adapters."""
@@ -89,6 +91,13 @@ class TinyModel:
     def matches(self, scores: Scores) -> bool:
         gap = (scores.log_probs.cpu() - self.expected).abs().max().item()
         return gap <= _TOLERANCE or (gap <= _LOOSEST_TOLERANCE and gap <= _TIMES_THE_NOISE * self.noise)
+
+    @property
+    def is_causal(self) -> bool:
+        """False if a token's output depends on the tokens after it."""
+        first, second, _ = self.expected.split([len(sequence.ids) - 1 for sequence in self.example.sequences])
+        gap = (first[: _SHARED - 1] - second[: _SHARED - 1]).abs().max().item()
+        return gap <= _LOOSEST_TOLERANCE or gap <= _TIMES_THE_NOISE * self.noise
 
     @cached_property
     @torch.no_grad()
