@@ -1,7 +1,8 @@
 """Prints the tables of docs/data.md: how the time and memory of preparing data grow.
 
-    python scripts/measure_data_scale.py rows [--shape messages] [--rows 5000 50000]
-    python scripts/measure_data_scale.py growth
+    python scripts/measure_data_scale.py rows      # processor time and memory, by the number of rows
+    python scripts/measure_data_scale.py growth    # the same, by the size of one row
+    python scripts/measure_data_scale.py cores     # time on the clock, on one core and on all; needs an idle machine
 
 Each figure is a forked process on generated rows, so it leaves out the imports. Linux only.
 """
@@ -33,6 +34,8 @@ Row = dict[str, Any]
 
 class Cost(NamedTuple):
     seconds: float
+    processor_seconds: float
+    """Of all processes together."""
     peak_mib: float
     """Of the largest process."""
 
@@ -78,7 +81,7 @@ def measure(folder: Path, tokenizer: Any, cores: int, cache: str, **dataset: Any
     _, status, usage = os.wait4(child, 0)
     if status:
         sys.exit("preparing the data failed")
-    return Cost(time.perf_counter() - began, usage.ru_maxrss / 1024)
+    return Cost(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 
 
 def write_rows(folder: Path, rows: Iterable[Row]) -> None:
@@ -86,42 +89,52 @@ def write_rows(folder: Path, rows: Iterable[Row]) -> None:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def print_rows_table(folder: Path, tokenizer: Any, shapes: list[str], counts: list[int]) -> None:
+def print_rows_table(folder: Path, tokenizer: Any, count: int) -> None:
     cores = len(os.sched_getaffinity(0))
-    print(f"| Shape | Rows | One core | {cores} cores | Speed-up | Peak memory | From the cache |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    for shape in shapes:
-        for count in counts:
-            write_rows(folder, (SHAPES[shape]() for _ in range(count)))
-            one = measure(folder, tokenizer, 1, "one")
+    print("| Shape | Rows | Processor time | Peak memory | From the cache |")
+    print("|---|--:|--:|--:|--:|")
+    for shape, make_row in SHAPES.items():
+        for rows in (count // 10, count):
+            write_rows(folder, (make_row() for _ in range(rows)))
             first, second = (measure(folder, tokenizer, cores, "all") for _ in range(2))
-            times = f"{one.seconds:.1f} s | {first.seconds:.1f} s | {one.seconds / first.seconds:.2f}x"
-            print(f"| {shape} | {count:,} | {times} | {first.peak_mib:,.0f} MiB | {second.seconds:.1f} s |", flush=True)
+            cost = f"{first.processor_seconds:.1f} s | {first.peak_mib:,.0f} MiB | {second.processor_seconds:.2f} s"
+            print(f"| {shape} | {rows:,} | {cost} |", flush=True)
+
+
+def print_cores_table(folder: Path, tokenizer: Any, count: int) -> None:
+    cores = len(os.sched_getaffinity(0))
+    print(f"| {count:,} rows | One core | {cores} cores | Speed-up |")
+    print("|---|--:|--:|--:|")
+    for shape, make_row in SHAPES.items():
+        write_rows(folder, (make_row() for _ in range(count)))
+        one, every = measure(folder, tokenizer, 1, "one").seconds, measure(folder, tokenizer, cores, "all").seconds
+        print(f"| {shape} | {one:.1f} s | {every:.1f} s | {one / every:.2f}x |", flush=True)
 
 
 def print_growth_table(folder: Path, tokenizer: Any) -> None:
-    print("| One row | Size | Time | Peak memory | Ten times the size | Peak memory |")
+    print("| One row | Size | Processor time | Peak memory | Ten times the size | Peak memory |")
     print("|---|--:|--:|--:|--:|--:|")
     for name, (size, make_row) in GROWING_ROWS.items():
         cells = []
         for factor in (1, 10):
             write_rows(folder, [make_row(size * factor)])
             cost = measure(folder, tokenizer, 1, "one", overlong="split")
-            cells += [f"{cost.seconds:.1f} s", f"{cost.peak_mib:,.0f} MiB"]
+            cells += [f"{cost.processor_seconds:.1f} s", f"{cost.peak_mib:,.0f} MiB"]
         print(f"| {name} | {size:,} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("table", choices=["rows", "growth"])
-    parser.add_argument("--shape", choices=list(SHAPES), nargs="+", default=list(SHAPES))
-    parser.add_argument("--rows", type=int, nargs="+", default=[5_000, 50_000])
+    parser.add_argument("table", choices=["rows", "growth", "cores"])
+    parser.add_argument("--rows", type=int, default=50_000)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(arguments.tokenizer)
     with tempfile.TemporaryDirectory() as folder:
         if arguments.table == "rows":
-            print_rows_table(Path(folder), tokenizer, arguments.shape, arguments.rows)
+            print_rows_table(Path(folder), tokenizer, arguments.rows)
+        elif arguments.table == "cores":
+            print_cores_table(Path(folder), tokenizer, arguments.rows)
         else:
             print_growth_table(Path(folder), tokenizer)
 
