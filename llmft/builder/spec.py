@@ -106,7 +106,7 @@ def assumed_token_ids(recipe: Recipe, base: Base) -> list[int]:
 def _check_runs_on_text(base: Base, tiny: TinyModel | None) -> None:
     start = f"model.pretrained_model_name_or_path: this {base.config.model_type} model"
     if tiny is None and auto_class(base.config) is not AutoModelForCausalLM:
-        raise ModelError(f"{start} could not be run on text alone. Name a model that continues a text.")
+        raise ModelError(f"{start} did not run on text alone, as a tiny copy. Name a model that continues a text.")
     if tiny and not tiny.is_causal:
         fix = "Name a causal language model."
         if getattr(base.config, "is_decoder", None) is False:

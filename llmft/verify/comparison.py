@@ -30,6 +30,7 @@ from llmft.model.adapters.two_classes import class_that_fits
 from llmft.model.loading.architectures import auto_class
 from llmft.model.loading.base import Base
 from llmft.model.loading.structure import is_within
+from llmft.model.probing.observing import find_towers
 from llmft.model.probing.tiny_model import quietly
 from llmft.placement import Placement
 from llmft.topology import Degrees, Topology
@@ -142,7 +143,7 @@ def plain_trajectory(recipe: Recipe, degrees: Degrees, folder: Path, nudges: boo
         saved = adapter_repository(tiny)
         base = class_that_fits(Base.find(tiny), saved_tensor_names(saved) if saved else ())
         model = reference.load(auto_class(base.config, base.as_wrapper), folder / "model", settings.trust_remote_code)
-        towers = tiny_run.towers_of(model)
+        towers = find_towers(model)
         model = reference.for_training(model, adapter, bool(settings.quantization))
         for name, parameter in model.named_parameters():
             parameter.requires_grad &= not is_within(name, towers)

@@ -21,7 +21,7 @@ from llmft.model.adapters.two_classes import class_that_fits
 from llmft.model.loading.architectures import auto_class
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import empty_base
-from llmft.model.probing.observing import observing
+from llmft.model.probing.observing import find_towers
 from llmft.model.probing.shrinking import random_model, small_configs
 from llmft.objectives.base import RowKind
 from llmft.topology import Degrees
@@ -80,7 +80,7 @@ def write_files(recipe: Recipe, degrees: Degrees, folder: Path) -> None:
         elif lora.trainable_token_indices:
             lora.trainable_token_indices = [3, 5]
         experts = recipe.model.lora.experts if recipe.model.lora and not adapter else None
-        adapted = get_peft_model(model, choose_targets(lora, model, towers_of(model), experts))
+        adapted = get_peft_model(model, choose_targets(lora, model, find_towers(model), experts))
         with torch.no_grad():  # with B at zero, A would have no gradient to get wrong in the first step
             for name, parameter in adapted.named_parameters():
                 if ".lora_B." in name:
@@ -142,12 +142,6 @@ def tiny_job(recipes: dict[str, Recipe], degrees: Degrees, folder: Path) -> Reci
     common = {key: value for key, value in next(iter(alone.values())).written.items() if key != "objective"}
     job = {"adapters": adapters, "save_folder": str(folder / "run"), "device_train_microbatch_size": 3}
     return recipe_from_keys(common | job)
-
-
-def towers_of(model: Any) -> tuple[str, ...]:
-    with torch.no_grad(), observing(model) as observed:
-        model(input_ids=torch.arange(3, 20)[None], use_cache=False)
-    return observed.towers
 
 
 def _tiny_model(base: Base, degrees: Degrees, unit: int) -> Any:

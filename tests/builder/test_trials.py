@@ -18,6 +18,8 @@ from llmft.model.forward.scorer import Scorer, Shortcuts
 from llmft.model.forward.speedups import replace_forwards
 from llmft.model.kernels import Kernels
 from llmft.model.loading.base import Base
+from llmft.model.probing.head_transform import measure_head
+from llmft.model.probing.shrinking import small_configs
 from llmft.model.probing.tiny_model import TinyModel
 from llmft.scores import Scores
 from llmft.topology import Degrees
@@ -128,4 +130,26 @@ def test_a_deep_models_rounding_is_told_from_a_mistake():
 def test_a_model_that_sees_later_tokens_is_refused_with_the_fix(tiny):
     model = Model(pretrained_model_name_or_path=str(tiny("bert", pad_token_id=0)))
     with pytest.raises(ModelError, match=r"lets a token see those after it.*is_decoder: true"):
+        specify_model(model, Base.find(model), Degrees())
+
+
+@pytest.mark.parametrize(
+    ("family", "towers"),
+    [
+        ("granite_docling", ["vision_model"]),  # it reads its device from the tower's first weight
+        ("nemotron_h_omni", ["vision_model", "multi_modal_projector"]),  # only its language model knows the head
+        ("minimax_m3_vl", ["vision_tower", "multi_modal_projector"]),  # its projector has sizes of its own
+    ],
+)
+def test_another_wrappers_towers_and_head_are_found(family, towers):
+    config = next(small_configs(AutoConfig.for_model(family), layers=4))
+    tiny = TinyModel.of(config, False)
+    assert [name.rpartition(".")[2] for name in tiny.observed.towers] == towers
+    assert measure_head(config, tiny)
+
+
+def test_a_wrapper_that_needs_an_image_is_refused_by_name(tmp_path):
+    next(small_configs(AutoConfig.for_model("blip"), layers=1)).save_pretrained(tmp_path)
+    model = Model(pretrained_model_name_or_path=str(tmp_path))
+    with pytest.raises(ModelError, match="this blip model did not run on text alone"):
         specify_model(model, Base.find(model), Degrees())

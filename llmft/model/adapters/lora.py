@@ -20,7 +20,7 @@ from llmft.config.dialect import REFUSED_KEYS
 from llmft.config.model import LoraArgs, Model
 from llmft.errors import ModelError, RecipeError, did_you_mean
 from llmft.model.adapters.fused_lora import FusedLora
-from llmft.model.adapters.targets import acts_as_a_linear_layer, spelled_out
+from llmft.model.adapters.targets import ALL_LINEAR, acts_as_a_linear_layer, spelled_out
 from llmft.model.loading.structure import beside_the_language_model, is_within, token_tables
 from llmft.repository import Repository
 
@@ -130,6 +130,7 @@ def _layer_names(model: PreTrainedModel) -> list[str]:
 def check_each_name_matches(model: PreTrainedModel, config: LoraConfig) -> None:
     """Refuses a name that matches nothing. PEFT needs only one to match, so a typo would silently train less."""
     converted, layer_names = spelled_out(config, model), _layer_names(model)
+    is_all_linear = str(config.target_modules).lower() == ALL_LINEAR
     modules = [name for name, _ in model.named_modules()]
     parameters = [name for name, _ in model.named_parameters()]
     for key, candidates in (
@@ -138,9 +139,9 @@ def check_each_name_matches(model: PreTrainedModel, config: LoraConfig) -> None:
         ("modules_to_save", modules),
         ("target_parameters", parameters),
     ):
-        wanted = getattr(converted, key) or ()
+        wanted = getattr(config if is_all_linear else converted, key) or ()  # PEFT guesses at all-linear's routers
         if isinstance(wanted, str):
-            is_found = any(re.fullmatch(wanted, name) for name in candidates)
+            is_found = wanted.lower() == ALL_LINEAR or any(re.fullmatch(wanted, name) for name in candidates)
             unmatched = [] if is_found else [wanted]
         else:
             dot = "" if key == "modules_to_save" else "."

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from llmft.errors import RecipeError
 from llmft.model.loading.structure import block_list, fused_experts, is_router, is_within
 
-_ALL_LINEAR = "all-linear"
+ALL_LINEAR = "all-linear"
 
 
 def choose_targets(
@@ -28,9 +28,9 @@ def choose_targets(
     config = copy.deepcopy(config)
     if config.target_modules is None and not config.target_parameters:
         kinds = (model.config.model_type, model.config.get_text_config().model_type)
-        default = next(filter(None, map(LoraModel.target_module_mapping.get, kinds)), _ALL_LINEAR)
+        default = next(filter(None, map(LoraModel.target_module_mapping.get, kinds)), ALL_LINEAR)
         config.target_modules = default if isinstance(default, str) else set(default)
-    is_all_linear = str(config.target_modules).lower() == _ALL_LINEAR
+    is_all_linear = str(config.target_modules).lower() == ALL_LINEAR
 
     spelled = spelled_out(config, model)
     matched = matching_layers(spelled, model)

@@ -120,6 +120,7 @@ def _read_config(repository: Repository, trust_remote_code: bool) -> PreTrainedC
             token=repository.token or None,
             trust_remote_code=trust_remote_code,
         )
+        config.get_text_config()  # it raises if there are several, as in a model that makes music
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise ModelError(

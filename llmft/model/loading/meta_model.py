@@ -19,7 +19,7 @@ from llmft.errors import ModelError
 from llmft.model.adapters.lora import add_adapters
 from llmft.model.loading.architectures import auto_class, for_the_language_model
 from llmft.model.loading.base import Base
-from llmft.model.loading.structure import beside_the_language_model, is_within
+from llmft.model.loading.structure import beside_the_language_model, is_within, language_model
 from llmft.model.loading.weights import BaseWeights
 
 _LARGER_THAN_ANY_BUFFER = 1 << 26  # elements
@@ -61,12 +61,15 @@ class _LargeOnMeta(TorchFunctionMode):
 def new_transformer(
     config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype, attention: str | None, as_wrapper: bool
 ) -> PreTrainedModel:
-    return auto_class(config, as_wrapper).from_config(
+    model = auto_class(config, as_wrapper).from_config(
         copy.deepcopy(config),
         dtype=dtype,
         attn_implementation=for_the_language_model(config, attention),
         trust_remote_code=trust_remote_code,
     )
+    if model.get_output_embeddings() is None and (text := language_model(model)) is not model:
+        model.get_output_embeddings = text.get_output_embeddings  # a wrapper may not pass the question on
+    return model
 
 
 def empty_base(base: Base, dtype: torch.dtype = torch.float32, attention: str | None = None) -> PreTrainedModel:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from llmft.model.loading.structure import around_the_blocks, beside_the_language_model, block_list, is_within
+from llmft.model.loading.meta_model import unload_towers
+from llmft.model.loading.structure import around_the_blocks, beside_the_language_model, block_list
 
 
 @dataclass
@@ -26,14 +27,27 @@ class Observations:
     """Of the modules around the blocks, by name."""
 
 
-class _UsedParameters(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.used: set[nn.Parameter] = set()
+@torch.no_grad()
+def find_towers(model: PreTrainedModel) -> tuple[str, ...]:
+    """The parts of a wrapper without whose weights it gives a text the same logits."""
+    others, parameters = beside_the_language_model(model), dict(model.named_parameters(remove_duplicate=False))
+    if not others:
+        return ()
+    run = partial(model, input_ids=torch.arange(3, 8)[None], use_cache=False)
+    expected = run().logits
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.used.update(value for value in (*args, *(kwargs or {}).values()) if isinstance(value, nn.Parameter))
-        return function(*args, **kwargs or {})
+    def can_go(parts: list[str]) -> bool:
+        unload_towers(model, parts)
+        try:
+            return torch.equal(run().logits, expected)
+        except Exception:
+            return False
+        finally:
+            for name, parameter in parameters.items():
+                owner, _, own_name = name.rpartition(".")
+                model.get_submodule(owner).register_parameter(own_name, parameter)
+
+    return tuple(others if can_go(others) else [part for part in others if can_go([part])])
 
 
 @contextmanager
@@ -58,12 +72,9 @@ def observing(model: PreTrainedModel) -> Iterator[Observations]:
             hooks.enter_context(block.register_forward_hook(note_block_output))
             for part in block.children():
                 hooks.enter_context(part.register_forward_pre_hook(note_call, with_kwargs=True))
-        with _UsedParameters() as mode:
-            yield seen
+        yield seen
 
-    used = [name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter in mode.used]
-    others = beside_the_language_model(model)
-    seen.towers = tuple(part for part in others if not any(is_within(name, [part]) for name in used))
+    seen.towers = find_towers(model)
     mixing = {kind: call for kind, call in calls.items() if _mixes_tokens(*call)}
     seen.attentions = frozenset(kind for kind, (_, args, kwargs) in mixing.items() if _has_mask(args, kwargs))
     seen.mixers = frozenset(mixing) - seen.attentions

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ _INNER_WIDTH = re.compile(r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|d_
 _HEAD_DIM = re.compile(r"(^|_)head_dim$|^d_head$|^kv_channels$|_lora_rank$")
 _KV_HEADS = re.compile(r"num_key_value_heads|num_kv_heads|kv_n_heads|n_head_kv")
 _WINDOW = re.compile(r"^(sliding_window|attention_chunk_size|window_size|floor_scale)$")
+_TOWER_SIZE, _TOWER_WIDTH = re.compile(r"(size|dim|channels|num_embeddings)$"), 64
 _LINEAR_HEADS = re.compile(r"linear_num_(key|value)_heads")
 _COUNTS = {
     r"(moe_)?(num|n)_(local_|routed_)?experts": 8,
@@ -42,9 +44,12 @@ def small_configs(
     Head counts and widths stay divisible by `split`, the tensor-parallel degree, and widths also by `unit`. `layers`
     limits the number of blocks.
     """
-    for head_dim in (unit, None):
+    is_wrapper = config.get_text_config() is not config
+    for narrows_towers, head_dim in product((True, False) if is_wrapper else (False,), (unit, None)):
         small = copy.deepcopy(config)
         try:
+            if narrows_towers:
+                _narrow_towers(small, small.get_text_config())
             _shrink(small, split, layers, unit, head_dim)
         except Exception:  # a config that validates or derives its keys in a way that these rules break
             continue
@@ -141,6 +146,15 @@ def _shrink(config: PreTrainedConfig, split: int, layers: int | None, unit: int,
         config.per_layer_config = {
             index: {key: smaller(key, value) for key, value in own.items()} for index, own in kept.items()
         }
+
+
+def _narrow_towers(config: PreTrainedConfig, text: PreTrainedConfig) -> None:
+    """A projector's or a tokenizer's sizes follow no pattern, and can add up to far more than the tiny model."""
+    for key, value in list(vars(config).items()):
+        if isinstance(value, PreTrainedConfig) and value is not text:
+            _narrow_towers(value, text)
+        elif type(value) is int and _TOWER_SIZE.search(key) and not re.search("image|patch|vocab|position", key):
+            setattr(config, key, min(value, _TOWER_WIDTH))
 
 
 def _shrink_tower(config: PreTrainedConfig, unit: int, head_dim: int | None) -> None:
