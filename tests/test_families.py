@@ -122,8 +122,9 @@ def test_the_documented_layouts_are_those_that_pass_their_trial(published, layou
     assert set(map(tuple, json.loads(Path("allowed.json").read_text()))) == set(stated)
 
 
-def test_a_wrappers_card_runs_and_llmft_tries_out_what_it_trained(published):
-    base = published("Mistral 3")
+@pytest.mark.parametrize("family", ["Mistral 3", "Gemma 4 E2B", "Qwen3.5"])
+def test_a_wrappers_card_runs_and_llmft_tries_out_what_it_trained(published, family):
+    base = published(family)
     llmft("train", write_recipe(base, max_duration="1ba"), "train_loader.dataset.eval_fraction=0.3").ok()
     llmft("export-hf", "run", "adapter", "--adapter").ok()
     snippet = Path("adapter/README.md").read_text().split("```")[1].removeprefix("python")

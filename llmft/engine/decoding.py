@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from llmft.examples import Example, Tokens
+from llmft.model.loading.architectures import for_the_language_model
 from llmft.scores import Scores
 
 
@@ -56,7 +57,7 @@ def decode_with_cache(
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
     room = (limits.most_tokens or 0) - width
     attention_for_scoring = transformer.config._attn_implementation
-    transformer.set_attn_implementation(attention)
+    transformer.set_attn_implementation(for_the_language_model(transformer.config, attention))
     try:
         output = transformer.generate(
             input_ids=ids,
@@ -72,6 +73,6 @@ def decode_with_cache(
             streamer=streamer,
         )
     finally:
-        transformer.set_attn_implementation(attention_for_scoring)
+        transformer.set_attn_implementation(for_the_language_model(transformer.config, attention_for_scoring))
     answers = output[:, width:].tolist()
     return [answer[: next((i for i, token in enumerate(answer) if token in stops), None)] for answer in answers]
