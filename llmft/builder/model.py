@@ -20,7 +20,7 @@ from llmft.model.adapters.lora import adapter_repository
 from llmft.model.adapters.switching import AdapterSwitch
 from llmft.model.forward.scorer import Scorer
 from llmft.model.forward.speedups import attention_that_keeps_scores, replace_forwards
-from llmft.model.kernels import Kernels
+from llmft.model.kernels import MIXERS, Kernels
 from llmft.model.loading.initial_values import InitialValues
 from llmft.model.loading.meta_model import MetaModel, build_meta_model, unload_towers
 from llmft.model.loading.quantized_experts import quantize_experts
@@ -169,6 +169,12 @@ def prepare_model(
         kernels = Kernels.for_device(machine.device, fuses_kernels)
     else:
         kernels = Kernels.for_tracing(is_on_cuda, fuses_kernels)
+    is_hybrid = bool(spec.tiny and spec.tiny.observed.mixers)
+    if is_hybrid and is_on_cuda and with_weights and recipe.kernels == "auto" and not kernels.enabled & MIXERS:
+        notices.append(
+            "this model's hybrid layers run as plain torch code, which is slow. Install causal-conv1d, and "
+            "flash-linear-attention for DeltaNet or mamba-ssm for Mamba"
+        )
     # A compiled block cannot be traced. It fuses at least as much as the kernels that then stand in for it.
     replace_forwards(meta.transformer, spec.shortcuts, kernels, is_compiled=recipe.compile and with_weights)
     for layer in attention_that_keeps_scores(meta.transformer, spec.shortcuts, is_on_cuda):

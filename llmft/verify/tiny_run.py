@@ -22,7 +22,7 @@ from llmft.model.loading.architectures import auto_class
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import empty_base
 from llmft.model.probing.observing import find_towers
-from llmft.model.probing.shrinking import random_model, small_configs
+from llmft.model.probing.shrinking import random_model, require_small, small_configs
 from llmft.objectives.base import RowKind
 from llmft.topology import Degrees
 from llmft.verify import reference
@@ -80,7 +80,9 @@ def write_files(recipe: Recipe, degrees: Degrees, folder: Path) -> None:
         elif lora.trainable_token_indices:
             lora.trainable_token_indices = [3, 5]
         experts = recipe.model.lora.experts if recipe.model.lora and not adapter else None
-        adapted = get_peft_model(model, choose_targets(lora, model, find_towers(model), experts))
+        with torch.random.fork_rng(devices=[]):  # the same recipe must get the same verdict
+            torch.default_generator.manual_seed(0)
+            adapted = get_peft_model(model, choose_targets(lora, model, find_towers(model), experts))
         with torch.no_grad():  # with B at zero, A would have no gradient to get wrong in the first step
             for name, parameter in adapted.named_parameters():
                 if ".lora_B." in name:
@@ -156,6 +158,7 @@ def _tiny_model(base: Base, degrees: Degrees, unit: int) -> Any:
             try:
                 _switch_off_dropout(config)
                 config = type(config).from_dict(config.to_dict())  # it must also load again
+                require_small(config, base.trust_remote_code, as_wrapper=True)
                 model = random_model(config, base.trust_remote_code, as_wrapper=True)
                 model(input_ids=torch.arange(3, 20)[None], use_cache=False)
                 return model

@@ -19,6 +19,7 @@ _HEAD_DIM = re.compile(r"(^|_)head_dim$|^d_head$|^kv_channels$|_lora_rank$")
 _KV_HEADS = re.compile(r"num_key_value_heads|num_kv_heads|kv_n_heads|n_head_kv")
 _WINDOW = re.compile(r"^(sliding_window|attention_chunk_size|window_size|floor_scale)$")
 _TOWER_SIZE, _TOWER_WIDTH = re.compile(r"(size|dim|channels|num_embeddings)$"), 64
+_INDEXER_HEADS = re.compile(r"index(er)?_(n|num)_heads")
 _LINEAR_HEADS = re.compile(r"linear_num_(key|value)_heads")
 _COUNTS = {
     r"(moe_)?(num|n)_(local_|routed_)?experts": 8,
@@ -57,13 +58,16 @@ def small_configs(
     yield copy.deepcopy(config)
 
 
+def require_small(config: PreTrainedConfig, trust_remote_code: bool, as_wrapper: bool) -> None:
+    empty = empty_transformer(config, trust_remote_code, attention="eager", as_wrapper=as_wrapper)
+    if empty.num_parameters() > _MAX_PARAMETERS:
+        raise ValueError("it could not be made small")
+
+
 def random_model(
     config: PreTrainedConfig, trust_remote_code: bool, attention: str | None = "eager", as_wrapper: bool = False
 ) -> PreTrainedModel:
     """A model with large weights, uneven norms and biases, and a long memory, so that any mistake shows."""
-    empty = empty_transformer(config, trust_remote_code, attention=attention, as_wrapper=as_wrapper)
-    if empty.num_parameters() > _MAX_PARAMETERS:
-        raise ValueError("it could not be made small")
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         model = new_transformer(config, trust_remote_code, torch.float32, attention, as_wrapper)
@@ -111,6 +115,8 @@ def _shrink(config: PreTrainedConfig, split: int, layers: int | None, unit: int,
             return head_dim // 2
         if layers and key in ("first_k_dense_replace", "num_kv_shared_layers"):  # leave blocks of both sorts
             return 1
+        if _INDEXER_HEADS.fullmatch(key):  # with few, tokens tie at a score of 0, and a row's length breaks the tie
+            return 32
         if _WINDOW.search(key):
             return 7  # short enough for a test sequence to exceed it
         if value == width and _WIDTH.search(key):

@@ -25,7 +25,7 @@ from llmft.model.kernels import Kernels
 from llmft.model.loading.meta_model import unload_towers
 from llmft.model.loading.structure import language_model
 from llmft.model.probing.observing import Observations, observing
-from llmft.model.probing.shrinking import random_model, small_configs
+from llmft.model.probing.shrinking import random_model, require_small, small_configs
 from llmft.scores import Scores
 
 _TOLERANCE = 2e-4  # on log-probabilities; in a few layers, rounding gives under 1e-5 and a wrong mask over 1e-2
@@ -60,6 +60,7 @@ class TinyModel:
 
     @classmethod
     def _run(cls, config: PreTrainedConfig, trust_remote_code: bool, as_wrapper: bool) -> "TinyModel":
+        require_small(config, trust_remote_code, as_wrapper)
         model = random_model(config, trust_remote_code, as_wrapper=as_wrapper)
         first, second, third = np.random.default_rng(0).integers(3, 30, (3, 21), dtype=np.int32)
         rows = [
