@@ -1,6 +1,6 @@
 """Fine-tune Hugging Face causal language models from a YAML recipe.
 
-`__all__` is the whole public API; every other module is internal.
+`__all__`, `llmft.plugins` and `llmft.rewards` are the whole public API; every other module is internal.
 """
 
 import os

@@ -40,3 +40,11 @@ class Example:
     @property
     def target_count(self) -> int:
         return sum(sequence.target_count for sequence in self.sequences)
+
+    def with_answer_of(self, other: "Example", most_tokens: int) -> "Example":
+        """This example's prompt, which ends at its first target, and what follows the other's."""
+        own, theirs = self.sequences[0], other.sequences[0]
+        end, start = int(own.is_target.argmax()), int(theirs.is_target.argmax())
+        ids = np.concatenate([own.ids[:end], theirs.ids[start:]])
+        is_target = np.concatenate([own.is_target[:end], theirs.is_target[start:]])
+        return Example((Tokens(ids[:most_tokens], is_target[:most_tokens]),))

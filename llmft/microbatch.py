@@ -1,8 +1,8 @@
 """What goes into one forward pass, and what comes out."""
 
 import dataclasses
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -97,3 +97,17 @@ class Predictions(NamedTuple):
     """The model's own choice at each of `predict_at`. Not computed in training."""
     router_losses: Tensor | None = None
     """Each sequence's expert load-balancing loss times its coefficient, if that is not zero."""
+    divergences: Tensor | None = None
+    """From a teacher's predictions."""
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """One pass of generation: left-padded prompts, or each sample's latest token with the cache of those before."""
+
+    input_ids: Tensor
+    position_ids: Tensor
+    attention_mask: Tensor | None = None
+    """Over the cached tokens too. None if nothing is padded."""
+    cache: dict[str, Any] = field(default_factory=dict)
+    """Under the name that the model gives it."""

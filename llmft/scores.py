@@ -22,6 +22,8 @@ class Scores:
     """The token that the model would have chosen in each target's place. None in training."""
     router_losses: Tensor | None = None
     """For each target, its sequence's weighted load-balancing loss. Only in training, with `router_aux_loss_coef`."""
+    divergences: Tensor | None = None
+    """For each target, the KL divergence between the model's prediction and its teacher's, if it has one."""
 
     @cached_property
     def labels(self) -> Tensor:
@@ -43,6 +45,10 @@ class Scores:
     def value(self, name: str) -> Tensor:
         """One of the examples' `values`, with a row for each example."""
         return self._on_device(np.stack([np.asarray(example.values[name]) for example in self.examples]))
+
+    def target_values(self, name: str) -> Tensor:
+        """One of the examples' `values` that has an entry for each target, flat."""
+        return self._on_device(np.concatenate([example.values[name] for example in self.examples]))
 
     def by_sequence(self, per_target: Tensor) -> tuple[Tensor, ...]:
         """Cuts a flat tensor into one for each sequence."""

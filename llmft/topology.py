@@ -86,6 +86,10 @@ class Channel:
     rank: int = 0
     group: dist.ProcessGroup | None = None
 
+    @property
+    def size(self) -> int:
+        return self.group.size() if self.group else 1
+
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, by rank, on every rank."""
         text = json.dumps(value).encode()

@@ -3,6 +3,7 @@
 
   benchmark.py --data train.jsonl   chats, DPO and memory on --model
   benchmark.py --data F --adapters  several adapters in one job, and a sweep, against separate runs
+  benchmark.py --data F --grpo      a whole GRPO step
   benchmark.py --work llama-8b      Llama 3 8B's shape with random weights; needs a GPU or --tiny, but no network
   benchmark.py --gpu-suite          `llmft doctor`, the GPU tests and llama-8b, in parts with a time limit
   benchmark.py --count              count a GPU's operations for llama-8b and other shapes; needs no GPU
@@ -22,6 +23,7 @@ from pathlib import Path
 from benchmarks import adapters, gpu_suite, workloads
 from benchmarks.comparison import compare
 from benchmarks.fresh_process import ProcessFailed, in_fresh_process
+from benchmarks.grpo import compare_grpo
 from benchmarks.hardware import best_product_rate, flops_per_token, has_gpu
 from benchmarks.profiling import print_profile
 from benchmarks.random_llama import model_folder
@@ -74,6 +76,7 @@ def make_parser() -> argparse.ArgumentParser:
     modes.add_argument("--profile", action="store_true", help=f"the top operators in an llmft step of {LLAMA_WORKLOAD}")
     modes.add_argument("--count", action="store_true", help="count a GPU's operations. Takes --tiny and --set")
     modes.add_argument("--weights-only", action="store_true", help="write the model into --folder, and stop")
+    modes.add_argument("--grpo", action="store_true", help="time whole GRPO steps. Needs --data")
     modes.add_argument(
         "--adapters",
         nargs="*",
@@ -109,8 +112,8 @@ def parse_options() -> argparse.Namespace:
             parser.error(f"every workload but {LLAMA_WORKLOAD} needs --data")
         if options.profile or options.count or options.weights_only or is_suite:
             parser.error("--profile, --count, --weights-only and --gpu-suite use no data; leave out --data")
-    if options.adapters is not None and not options.data:
-        parser.error("--adapters needs --data")
+    if (options.adapters is not None or options.grpo) and not options.data:
+        parser.error("--adapters and --grpo need --data")
     if options.weights_only and not options.folder:
         parser.error("--weights-only needs a --folder to keep them in")
     if LLAMA_WORKLOAD in options.work:
@@ -144,6 +147,8 @@ def run(options: argparse.Namespace) -> None:
     elif options.adapters is not None:
         for part in options.adapters or adapters.PARTS:
             adapters.PARTS[part](options)
+    elif options.grpo:
+        compare_grpo(options)
     elif options.count:
         from benchmarks.counting import print_counts  # it imports torch, which this process otherwise leaves alone
 

@@ -64,13 +64,15 @@ def editor_schema() -> Schema:
     keys["eval_loader"] = {"description": loaders.pop("description"), "anyOf": [loaders["items"], loaders]}
     keys["variables"] = {"description": "Any values, for other keys to interpolate."}
     accepted = _widen(strict, "")
+    closed = _closed(accepted, "")
+    _allow_plugins(accepted["properties"], closed["properties"])
     own_keys = "|".join(Recipe.model_fields)
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "llmft recipe",
         **accepted,
         "if": {"$ref": "#/definitions/uses_no_helper"},
-        "then": _closed(accepted, ""),
+        "then": closed,
         "definitions": {
             "interpolation": {"type": "string", "pattern": r"\$\{|^\?\?\?$"},
             "uses_no_helper": {
@@ -81,6 +83,15 @@ def editor_schema() -> Schema:
             },
         },
     }
+
+
+def _allow_plugins(accepted: Schema, closed: Schema) -> None:
+    """A plug-in's keys are its own."""
+    named = {"type": "string", "pattern": ".:."}
+    objective = {"type": "object", "properties": {"name": named}, "required": ["name"]}
+    accepted["objective"]["anyOf"].append(objective)
+    closed["objective"] = {"anyOf": [closed["objective"], objective]}
+    closed["callbacks"]["patternProperties"] = {named["pattern"]: {}}
 
 
 def _options(node: Schema) -> Iterator[Schema]:

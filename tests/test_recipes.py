@@ -110,3 +110,19 @@ def test_an_installed_package_has_its_recipes_inside_it(tmp_path, monkeypatch):
     (tmp_path / "recipes" / "inside.yaml").touch()
     monkeypatch.setattr(command, "_PACKAGE", tmp_path)
     assert list(command.shipped_recipes()) == ["inside"]
+
+
+@pytest.mark.parametrize("name", ["grpo-smollm2", "distill-smollm2", "kto-smollm2", "orpo-smollm2"])
+def test_a_post_training_recipe_takes_the_rows_that_it_describes(tiny, name):
+    columns = {
+        "grpo-smollm2": ("train.jsonl", {"question": "1+1?", "answer": 2}),
+        "distill-smollm2": ("train.jsonl", {"prompt": "1+1?", "response": "2"}),
+        "kto-smollm2": ("labelled.jsonl", {"prompt": "1+1?", "completion": "3", "label": False}),
+        "orpo-smollm2": ("pairs.jsonl", {"prompt": "1+1?", "chosen": "2", "rejected": "3"}),
+    }
+    path, row = columns[name]
+    write_jsonl(path, [row] * 3)
+    smaller = {"grpo-smollm2": ["objective.max_new_tokens=2"], "distill-smollm2": [f"objective.teacher={tiny('qwen3')}"]}
+    overrides = [f"model.pretrained_model_name_or_path={tiny()}", "max_duration=1ba", *smaller.get(name, [])]
+    llmft("train", RECIPES[name], *overrides, "save_folder=run").ok()
+    assert read_metrics("run", "eval_loss")

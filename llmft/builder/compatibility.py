@@ -7,14 +7,13 @@ import torch
 import torch.nn.functional as F
 
 from llmft import console
-from llmft.builder.sizing import KEPT_WIDTHS
+from llmft.builder.sizing import KEPT_WIDTHS, key_value_widths
 from llmft.builder.spec import ModelSpec
 from llmft.config.recipe import Recipe
 from llmft.data.preparing import Data
 from llmft.errors import ModelError, RecipeError
 from llmft.microbatch import PackingRules
 from llmft.model.forward.scorer import Shortcuts
-from llmft.model.loading.architectures import per_layer
 from llmft.model.loading.meta_model import empty_base
 from llmft.model.loading.weights import BaseWeights
 from llmft.topology import Degrees
@@ -28,8 +27,7 @@ def check_data_fits(spec: ModelSpec, data: Data) -> None:
             f"the data has token id {largest}, but the model's embedding has {spec.vocab_size} rows. Use the "
             "model's own tokenizer, or set model.allow_embedding_resizing: true."
         )
-    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-    if limit and 0 < limit < (longest := longest_sequence(data)):
+    if (limit := _positions(config)) and limit < (longest := longest_sequence(data)):
         problem = f"an example has {longest} tokens, but the model has {limit} positions."
         kinds = {rope.get("rope_type") for rope in _ropes(config)}
         if not kinds or "dynamic" in kinds:  # dynamic scaling would make one example depend on those before it
@@ -39,6 +37,23 @@ def check_data_fits(spec: ModelSpec, data: Data) -> None:
 
 def longest_sequence(data: Data) -> int:
     return max(examples.longest_sequence for examples in (data.train, *data.evals.values()))
+
+
+def most_tokens(recipe: Recipe, spec: ModelSpec) -> int:
+    """Of a sequence that training makes up, such as a prompt with its sample."""
+    limit = max(map(recipe.seq_len_of, (recipe.train_loader, *recipe.eval_loader)))
+    return min(limit, _positions(spec.base.config.get_text_config()) or limit)
+
+
+def with_sample(recipe: Recipe, spec: ModelSpec, longest_row: int) -> int:
+    """The longest sequence that a step can have. A prompt's row has one token in the answer's place."""
+    sampling = recipe.objective.sampling
+    return min(longest_row - 1 + sampling.max_new_tokens, most_tokens(recipe, spec)) if sampling else longest_row
+
+
+def _positions(config: Any) -> int | None:
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return limit if limit and limit > 0 else None
 
 
 def packing_rules_for(recipe: Recipe, spec: ModelSpec, degrees: Degrees, longest: int) -> PackingRules:
@@ -129,8 +144,7 @@ def _shared_token_cost(config: Any, shortcuts: Shortcuts) -> float:
     """A token's keys and values, over all that a block keeps of it for backward. A mixer keeps all of each copy."""
     if shortcuts.mixers:
         return 1.0
-    heads = per_layer(config, "num_attention_heads")[0] or 1
-    return 2 * max(own or heads for own in per_layer(config, "num_key_value_heads")) / heads / KEPT_WIDTHS
+    return key_value_widths(config) / KEPT_WIDTHS
 
 
 def _ropes(config: Any) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from llmft.builder.settling import Settled
 from llmft.export.exporting import export_hf
+from llmft.objectives.plugged import Plugged
 from llmft.training.hooks.best import BestCheckpoint
 from llmft.training.hooks.closing_words import ClosingWords
 from llmft.training.hooks.display import Bars, Display
@@ -10,8 +11,10 @@ from llmft.training.hooks.evaluation import Evaluation
 from llmft.training.hooks.exporting import Exporting
 from llmft.training.hooks.metrics_file import MetricsFile
 from llmft.training.hooks.monitors import Monitors
+from llmft.training.hooks.plugin import Plugin
 from llmft.training.hooks.releasing import Releasing
 from llmft.training.hooks.samples import Samples
+from llmft.training.hooks.samples_file import SamplesFile
 from llmft.training.hooks.saving import Saving
 from llmft.training.hooks.taking_over import TakingOver
 from llmft.training.hooks.wandb_logger import WandbLogger
@@ -28,11 +31,16 @@ def make_hooks(run: Settled, task: Task, bars: Bars) -> list[Hook]:
 
     # Hooks that add to a step's metrics, or that stop a run by them, go here: before the loggers and the evaluation.
     hooks.append(Monitors(callbacks))
+    if isinstance(objective := run.objective, Plugged):
+        hooks.append(Plugin(objective.name, objective.plugin, objective.model_extra or {}, folder.path))
+    hooks += [Plugin(name, own, recipe.plugin_callbacks[name], folder.path) for name, own in run.callbacks.items()]
 
     if metrics_file:
         hooks.append(metrics_file)
     hooks.append(TakingOver(folder, kept_until_step, metrics_file))
     if is_first:
+        if task.rollouts:
+            hooks.append(SamplesFile(folder, kept_until_step))
         if recipe.loggers.wandb:
             hooks.append(WandbLogger(recipe.loggers.wandb, recipe.written, recipe.save_folder, recipe.run_name))
         hooks.append(Display(bars, recipe.log_to_console, recipe.console_log_interval))

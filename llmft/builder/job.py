@@ -9,18 +9,18 @@ from llmft import console
 from llmft import device as devices
 from llmft.builder import compatibility
 from llmft.builder.model import JointModel
-from llmft.builder.run import allocation_for, build_engine
+from llmft.builder.run import allocation_for, build_engine, build_teacher
 from llmft.builder.settling import Settled, claimed, find_base, settle
 from llmft.builder.sharing import join_adapters
 from llmft.builder.sizing import checkpoint_bytes
 from llmft.builder.summary import print_job_summary, remark_on_settings
-from llmft.builder.tasks import check_space, make_task, open_hooks, restore, size_engine
+from llmft.builder.tasks import Allocations, check_space, make_task, open_hooks, restore, size_engine
 from llmft.checkpoint.agreement import on_first_rank
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.config.recipe import Recipe
 from llmft.engine import Engine
+from llmft.engine.runner import Runner
 from llmft.errors import CheckpointError, Interrupted, LlmftError, RecipeError, TrainingError
-from llmft.optim.optimizer import Optimizer
 from llmft.placement import Placement
 from llmft.topology import Topology
 from llmft.training import loop, ranking
@@ -124,7 +124,12 @@ def _check_comparable(runs: dict[str, Settled]) -> None:
             "sweep.grid changes the eval set (eval_fraction's rows go by the seed), so the eval losses that rank the "
             "settings are of different examples. An eval_loader with a file of its own keeps them the same"
         )
-    if len({run.recipe.objective for run in runs.values()}) > 1:
+    # Under rewards, the eval loss is minus the reward, whatever the objective's other keys are.
+    scales = {
+        repr(own.rewards) if (own := run.objective.sampling) and own.rewards else repr(run.objective)
+        for run in runs.values()
+    }
+    if len(scales) > 1:
         console.warn("sweep.grid changes the objective, so the eval losses that rank the settings are on other scales")
 
 
@@ -133,20 +138,25 @@ def _build_engine(
 ) -> tuple[JointModel, Engine]:
     dtype = devices.compute_dtype(recipe.precision, topology.device)
     joint = join_adapters({name: (run.recipe, run.spec) for name, run in runs.items()}, dtype, with_weights=True)
-    longest = max(runs.values(), key=lambda run: compatibility.longest_sequence(run.data))  # its rules hold for all
-    return joint, build_engine(recipe, longest.spec, longest.rules, topology, like, joint)[1]
+    strictest = max(runs.values(), key=lambda run: run.rules.most_examples == 1)  # the strictest rules hold for all
+    return joint, build_engine(recipe, strictest.spec, strictest.rules, topology, like, joint)[1]
 
 
 def _make_tasks(
     recipe: Recipe, runs: dict[str, Settled], joint: JointModel, engine: Engine, like: Placement | None
 ) -> dict[str, Task]:
-    by_adapter = zip(runs.values(), engine.by_adapter, strict=True)
-    optimizers = [Optimizer(run.recipe.optimizer, parameters.weights) for run, parameters in by_adapter]
-    size_engine(list(runs.values()), engine, like)
+    teachers: dict[str, Runner] = {}
+    held = []
+    for run, parameters in zip(runs.values(), engine.by_adapter, strict=True):
+        name = run.teacher.spec.base.name if run.teacher else ""
+        if run.teacher and name not in teachers:
+            teachers[name] = build_teacher(run.teacher, engine.rules, engine.topology, like)
+        held.append(Allocations.of(run, parameters, teachers.get(name)))
+    size_engine(list(runs.values()), held, engine, like)
     bars, tasks = Bars(recipe.progress_bar), {}
     for index, (name, run) in enumerate(runs.items()):
         changed = joint.adapters[index].frozen_but_changed
-        tasks[name] = make_task(run, engine.for_adapter(index), optimizers[index], changed, bars, name)
+        tasks[name] = make_task(run, engine.for_adapter(index), held[index], changed, bars, name)
     return tasks
 
 

@@ -103,8 +103,8 @@ class JointModel:
     base_has_dropout: bool
 
 
-def make_meta_model(spec: ModelSpec, optimizer: Optimizer, dtype: torch.dtype, with_weights: bool) -> MetaModel:
-    """The model with its adapters: frozen weights in `dtype`, trainable ones in fp32."""
+def make_meta_model(spec: ModelSpec, optimizer: Optimizer | None, dtype: torch.dtype, with_weights: bool) -> MetaModel:
+    """The model with its adapters: frozen weights in `dtype`, trainable ones in fp32. No optimizer freezes all."""
     meta = build_meta_model(
         spec.base,
         spec.lora,
@@ -114,6 +114,9 @@ def make_meta_model(spec: ModelSpec, optimizer: Optimizer, dtype: torch.dtype, w
         with_weights=with_weights,
         towers=spec.towers,
     )
+    if optimizer is None:
+        unload_towers(meta.transformer.requires_grad_(False), spec.towers)
+        return meta
     trainable = {name: parameter for name, parameter in meta.model.named_parameters() if parameter.requires_grad}
     check_patterns_match(optimizer, trainable)
     for name, parameter in trainable.items():
@@ -140,12 +143,14 @@ def prepare_model(
     with_weights: bool,
     fuses_kernels: bool | None = None,
     joint: JointModel | None = None,
+    is_teacher: bool = False,
 ) -> PreparedModel:
     """Adapters, quantisation, llmft's own forwards, and tensor parallelism, in that order.
 
     Without weights, the model can only be traced. `fuses_kernels` overrules what the model's size would decide.
     """
-    meta = joint.meta if joint else make_meta_model(spec, recipe.optimizer, machine.dtype, with_weights)
+    optimizer = None if is_teacher else recipe.optimizer
+    meta = joint.meta if joint else make_meta_model(spec, optimizer, machine.dtype, with_weights)
     shapes = {name: tuple(p.shape) for name, p in meta.model.named_parameters() if p.requires_grad}
     total = sum(parameter.numel() for parameter in meta.model.parameters())
     coverage = Coverage.of(meta.transformer, spec.towers)
@@ -180,7 +185,9 @@ def prepare_model(
     for layer in attention_that_keeps_scores(meta.transformer, spec.shortcuts, is_on_cuda):
         recompute_in_backward(layer)
 
-    scorer = Scorer(meta.model, meta.transformer, spec.shortcuts, kernels, recipe.model.router_aux_loss_coef).train()
+    scorer = Scorer(meta.model, meta.transformer, spec.shortcuts, kernels, recipe.model.router_aux_loss_coef)
+    scorer.is_teacher = is_teacher
+    scorer.train(not is_teacher)
     if joint:
         scorer.switch = AdapterSwitch(meta.transformer, joint.mixes, joint.base_has_dropout)
     splits = split_layers(scorer, machine.tensor_mesh, recipe.tp_config.sequence_parallel)

@@ -13,12 +13,13 @@ from llmft.builder.settling import claimed, find_base, settle
 from llmft.builder.sizing import checkpoint_bytes
 from llmft.builder.spec import ModelSpec
 from llmft.builder.summary import print_summary
-from llmft.builder.tasks import check_space, make_task, open_hooks, restore, size_engine
+from llmft.builder.tasks import Allocations, check_space, make_task, open_hooks, restore, size_engine
+from llmft.builder.teacher import TeacherSpec, about_the_teacher
 from llmft.builder.trials import prove_layout
 from llmft.config.recipe import Recipe
 from llmft.engine import Engine
+from llmft.engine.runner import Runner
 from llmft.microbatch import PackingRules
-from llmft.optim.optimizer import Optimizer
 from llmft.placement import Placement
 from llmft.topology import Topology
 from llmft.training import loop
@@ -46,9 +47,10 @@ def build_task(recipe: Recipe, topology: Topology, like: Placement | None = None
         model, engine = build_engine(recipe, run.spec, run.rules, topology, like)
         if topology.is_first and run.spec.lora:
             compatibility.warn_of_untrained_tokens(run.spec, set(model.trainable_shapes), run.tokenizer, run.data)
-        optimizer = Optimizer(recipe.optimizer, engine.parameters.weights)
-        size_engine([run], engine, like)
-        task = make_task(run, engine, optimizer, model.frozen_but_changed, Bars(recipe.progress_bar))
+        teacher = build_teacher(run.teacher, run.rules, topology, like) if run.teacher else None
+        held = Allocations.of(run, engine.parameters, teacher)
+        size_engine([run], [held], engine, like)
+        task = make_task(run, engine, held, model.frozen_but_changed, Bars(recipe.progress_bar))
         print_summary(run, model, engine)
         check_space(run, checkpoint_bytes(recipe, model.trainable_parameters))
         restore(run, task)
@@ -63,11 +65,14 @@ def build_engine(
     topology: Topology,
     like: Placement | None = None,
     joint: JointModel | None = None,
+    is_teacher: bool = False,
 ) -> tuple[PreparedModel, Engine]:
     """With the weights of step 0, as the base and the seed give them."""
     prove_layout(spec.tiny, spec.shortcuts, spec.head_cost, recipe.tp_config.sequence_parallel, topology)
     machine, fuses_kernels = Machine.of(topology, recipe.precision), like.fuses_kernels if like else None
-    model = prepare_model(recipe, spec, machine, with_weights=True, fuses_kernels=fuses_kernels, joint=joint)
+    model = prepare_model(
+        recipe, spec, machine, with_weights=True, fuses_kernels=fuses_kernels, joint=joint, is_teacher=is_teacher
+    )
     for notice in model.notices:
         console.notice(notice)
     placement = place(model, recipe, machine, like)
@@ -77,3 +82,9 @@ def build_engine(
     assert model.initial_values is not None
     load_weights(engine, model.initial_values, [adapter.initial_values for adapter in joint.adapters] if joint else ())
     return model, engine
+
+
+def build_teacher(teacher: TeacherSpec, rules: PackingRules, topology: Topology, like: Placement | None) -> Runner:
+    with about_the_teacher():
+        topology.channel.from_first(lambda: teacher.spec.base.fingerprint)  # which fetches its weights, once
+        return build_engine(teacher.recipe, teacher.spec, rules, topology, like, is_teacher=True)[1].runner

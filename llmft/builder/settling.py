@@ -1,5 +1,6 @@
 """Settles all that can be known about a run before its weights load, so that it fails as early as it can."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +17,9 @@ from llmft.builder import compatibility, resuming
 from llmft.builder.changes import announce_resume
 from llmft.builder.identity import identify
 from llmft.builder.model import make_meta_model
+from llmft.builder.sampling import prove_cache
 from llmft.builder.spec import ModelSpec, specify_model
+from llmft.builder.teacher import TeacherSpec, about_the_teacher, specify_teacher
 from llmft.checkpoint.agreement import on_first_of_node, on_first_rank
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.state import Progress, RunIdentity
@@ -24,14 +27,20 @@ from llmft.config.recipe import Recipe
 from llmft.data.order import Position, StepOrder
 from llmft.data.preparing import Data, prepare_data
 from llmft.data.tokenizer import HfTokenizer, load_tokenizer
-from llmft.errors import DataError
+from llmft.engine.sampling import CacheUse
+from llmft.errors import DataError, RecipeError
 from llmft.export.companions import fetch_companions
 from llmft.microbatch import PackingRules
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import MetaModel
+from llmft.objectives.base import Objective
+from llmft.objectives.plugged import blamed_on, plugin_class
+from llmft.plugins import Callback
 from llmft.topology import Topology
 from llmft.training.hooks import wandb_logger
 from llmft.training.hooks.metrics_file import require_no_foreign_files
+from llmft.training.hooks.samples_file import require_no_foreign_samples
+from llmft.training.reward_functions import RewardFunction
 from llmft.training.updater import first_loss_scale
 
 
@@ -51,6 +60,12 @@ class Settled:
     progress: Progress
     order: StepOrder
     total_steps: int
+    objective: Objective
+    callbacks: dict[str, Callback]
+    """The user's own."""
+    rewards: list[RewardFunction]
+    teacher: TeacherSpec | None
+    cache_use: CacheUse | None
 
     @property
     def kept_until_step(self) -> int:
@@ -90,7 +105,12 @@ def settle(
     recipe: Recipe, base: Base, folder: RunFolder, topology: Topology, others: Sequence[Settled] = ()
 ) -> Settled:
     """`others` are the job's earlier adapters. One with the same model spares working that out again. Collective."""
-    channel = topology.channel
+    channel, objective, callbacks = topology.channel, recipe.objective.for_a_run(), _make_callbacks(recipe)
+    rewards = (
+        [RewardFunction(name, recipe.dist_timeout) for name in objective.sampling.rewards] if objective.sampling else []
+    )
+    if objective.sampling:
+        on_first_rank(channel, lambda: require_no_foreign_samples(folder))
     start = resuming.find_start(recipe, folder, channel)
     earlier = start.resumed.identity if start.resumed else None
 
@@ -107,11 +127,17 @@ def settle(
     checkpoint = start.resumed or start.initial_weights
     vocabulary = len(loaded.tokenizer), loaded.new_token_ids
     patterns = recipe.optimizer.disable_grad, [group.param_str_match for group in recipe.optimizer.param_groups]
-    model_key = recipe.model, vocabulary, patterns, checkpoint and set(checkpoint.weight_shapes)
+    model_key = recipe.model, objective.teaching, vocabulary, patterns, checkpoint and set(checkpoint.weight_shapes)
     twin = next((other for other in others if other.model_key == model_key), None)
     spec = twin.spec if twin else specify_model(recipe.model, base, topology.degrees, *vocabulary, checkpoint)
-    compatibility.check_data_fits(spec, data)
-    rules = compatibility.packing_rules_for(recipe, spec, topology.degrees, compatibility.longest_sequence(data))
+    spec, teacher = (spec, twin.teacher) if twin else specify_teacher(recipe, spec, topology.degrees, loaded.tokenizer)
+    rules = _packing_rules(recipe, spec, data, topology)
+    if teacher:
+        with about_the_teacher():
+            rules = max(
+                rules, _packing_rules(recipe, teacher.spec, data, topology), key=lambda own: own.most_examples == 1
+            )
+    cache_use = prove_cache(recipe, spec, rules, topology.degrees)
     dtype = devices.compute_dtype(recipe.precision, topology.device)
     devices.advise_fp16(recipe.precision, topology.device, "precision: amp_fp16")
     # Without weights, so that a wrong name costs no download.
@@ -131,17 +157,37 @@ def settle(
         order = replace(order, first_step=progress.step, start=Position(progress.epoch, progress.offset))
     total_steps = order.steps_in(recipe.max_duration)
     return Settled(
-        recipe,
-        folder,
-        start,
-        loaded.tokenizer,
-        data,
-        spec,
-        meta,
-        model_key,
-        rules,
-        identity,
-        progress,
-        order,
-        total_steps,
+        recipe=recipe,
+        folder=folder,
+        start=start,
+        tokenizer=loaded.tokenizer,
+        data=data,
+        spec=spec,
+        meta=meta,
+        model_key=model_key,
+        rules=rules,
+        identity=identity,
+        progress=progress,
+        order=order,
+        total_steps=total_steps,
+        objective=objective,
+        callbacks=callbacks,
+        rewards=rewards,
+        teacher=teacher,
+        cache_use=cache_use,
     )
+
+
+def _packing_rules(recipe: Recipe, spec: ModelSpec, data: Data, topology: Topology) -> PackingRules:
+    compatibility.check_data_fits(spec, data)
+    longest = compatibility.with_sample(recipe, spec, compatibility.longest_sequence(data))
+    return compatibility.packing_rules_for(recipe, spec, topology.degrees, longest)
+
+
+def _make_callbacks(recipe: Recipe) -> dict[str, Callback]:
+    callbacks = {}
+    for name, arguments in recipe.plugin_callbacks.items():
+        kind = plugin_class(name, "callbacks", Callback)
+        with blamed_on(name, "its constructor, which gets the keys under its name", RecipeError):
+            callbacks[name] = kind(**copy.deepcopy(arguments))
+    return callbacks

@@ -77,6 +77,8 @@ def _common_spec(specs: dict[str, ModelSpec]) -> ModelSpec:
             problem = "add different tokens to the base's embedding"
         elif spec.base.as_wrapper != first.base.as_wrapper:
             problem = "start from adapters for different classes of the base"
+        elif spec.shortcuts != first.shortcuts:
+            problem = "cannot share microbatches, since the teacher of one needs padded rows"
         if problem:
             raise RecipeError(f"adapters: {first_name} and {name} {problem}. Train them in separate jobs.")
     return first

@@ -19,6 +19,7 @@ from llmft.engine import Engine
 from llmft.engine.packing import computed_tokens
 from llmft.examples import Example, Tokens
 from llmft.microbatch import PackingRules
+from llmft.model.loading.architectures import per_layer
 from llmft.optim.optimizer import moment_kinds
 from llmft.placement import Placement
 
@@ -67,7 +68,9 @@ def longest_example(data: ExampleSet, rules: PackingRules) -> tuple[int, ...]:
 
 
 def checkpoint_bytes(recipe: Recipe, trainable_parameters: int) -> int:
-    tensors = 1 if recipe.save_weights_only else 1 + len(moment_kinds(recipe.optimizer))
+    tensors = (
+        1 if recipe.save_weights_only else 1 + len(moment_kinds(recipe.optimizer)) + recipe.objective.uses_start_weights
+    )
     return 4 * tensors * trainable_parameters
 
 
@@ -161,3 +164,9 @@ def _cpu_kept_blocks(config: PreTrainedConfig, tokens: int, ranks: int) -> int:
 def _kept_bytes(config: PreTrainedConfig) -> int:
     """By one block, of one token, in fp32."""
     return KEPT_WIDTHS * 4 * getattr(config.get_text_config(), "hidden_size", 1)
+
+
+def key_value_widths(config: PreTrainedConfig) -> float:
+    """A token's keys and values in one block, in hidden sizes."""
+    heads = max(count or 1 for count in per_layer(config, "num_attention_heads"))
+    return 2 * max(count or heads for count in per_layer(config, "num_key_value_heads")) / heads

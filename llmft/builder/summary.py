@@ -1,6 +1,7 @@
 """What a run says about itself before its first step."""
 
 from llmft import console
+from llmft.builder.compatibility import most_tokens
 from llmft.builder.model import JointModel, Machine, PreparedModel
 from llmft.builder.settling import Settled
 from llmft.config.parallel import Fsdp
@@ -40,14 +41,15 @@ def print_summary(run: Settled, model: PreparedModel, engine: Engine) -> None:
     method = f"{_lora_kind(recipe)} r={lora.r}" if lora else "full fine-tune"
     _print_rows(
         {
-            "Model": f"{recipe.model.pretrained_model_name_or_path}, {method}, {recipe.objective.name.upper()}",
+            "Model": f"{recipe.model.pretrained_model_name_or_path}, {method}, {recipe.objective.title}",
+            **({"Teacher": run.teacher.spec.base.name} if run.teacher else {}),
             "Trainable": f"{trainable:,} of {total:,} parameters ({trainable / total:.2%})",
             **_what_is_trained(model),
             "Layout": _layout_in_full(recipe, engine),
             "Train data": data.train.summary(),
             **{f"  {label}": share for label, share in describe_shares(data.train, order, steps).items()},
             **{"Eval data" if label == "eval" else f"Eval {label}": own.summary() for label, own in data.evals.items()},
-            "Steps": f"{steps:,} of {order.step_size} examples ({order.steps_per_epoch:,} an epoch), in "
+            "Steps": f"{steps:,} of {order.step_size} {_step_unit(run)} ({order.steps_per_epoch:,} an epoch), in "
             f"{_microbatches(engine)}",
             "Run folder": recipe.save_folder,
         }
@@ -69,7 +71,7 @@ def print_job_summary(recipe: Recipe, runs: dict[str, Settled], joint: JointMode
     for (name, run), adapter in zip(runs.items(), joint.adapters, strict=True):
         assert run.spec.lora is not None
         console.say(
-            f"  {name:<{width}}  {run.recipe.objective.name.upper()}, r={run.spec.lora.r} on "
+            f"  {name:<{width}}  {run.recipe.objective.title}, r={run.spec.lora.r} on "
             f"{' '.join(adapter.coverage.adapted)} ({adapter.trainable_parameters:,} parameters); "
             f"{run.total_steps:,} steps of {run.order.step_size} from {len(run.data.train):,} examples"
         )
@@ -78,6 +80,11 @@ def print_job_summary(recipe: Recipe, runs: dict[str, Settled], joint: JointMode
 def _print_rows(rows: dict[str, str]) -> None:
     for name, text in rows.items():
         console.say(f"{name:<11} {text}")
+
+
+def _step_unit(run: Settled) -> str:
+    sampling = run.objective.sampling
+    return f"prompts x {sampling.per_prompt} samples" if sampling else "examples"
 
 
 def _lora_kind(recipe: Recipe) -> str:
@@ -117,9 +124,16 @@ def remark_on_settings(run: Settled, placement: Placement) -> None:
     if fsdp and "HYBRID" in fsdp.sharding_strategy and placement.degrees.replicate == 1:
         console.notice("fsdp_config: there is one replica; set data_parallel_replicate_degree for more on one node")
     if lora and lora.lora_dropout and not objective.uses_dropout:
-        console.notice(f"lora_dropout has no effect: {objective.name.upper()} trains without dropout")
+        console.notice(f"lora_dropout has no effect: {objective.title} trains without dropout")
     if data.train.mixture and len(data.evals) > 1 and (recipe.save_best or recipe.callbacks.early_stopper):
         console.notice(f"the best checkpoint and early stopping go by the first eval set, {next(iter(data.evals))}")
+    if sampling := objective.sampling:
+        room = most_tokens(recipe, run.spec) - (data.train.longest_sequence - 1)
+        if room < sampling.max_new_tokens:
+            console.notice(f"max_seq_len leaves {room:,} tokens after the longest prompt, so such samples end there")
+        if placement.fsdp and not placement.fsdp.keeps_base_gathered:
+            remedy = "; fsdp_config.keep_base_gathered: true avoids that, if the base fits" if lora else ""
+            console.notice(f"sampling gathers the whole model for each new token, which is slow{remedy}")
     if not data.evals and recipe.eval_first:
         console.notice("eval_first has no effect without eval_loader or train_loader.dataset.eval_fraction")
     if order.steps_in(recipe.scheduler.t_warmup, steps) >= steps:

@@ -3,48 +3,84 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from llmft.builder import resuming
+import torch
+from torch import Tensor
+
+from llmft.builder import compatibility, resuming
 from llmft.builder.hooks import make_hooks
 from llmft.builder.model import Machine
+from llmft.builder.sampling import make_sampler
 from llmft.builder.settling import Settled
 from llmft.builder.sizing import LargestStep, fit_to_memory, longest_example, measured_headroom
 from llmft.checkpoint.opening import open_checkpoint
 from llmft.checkpoint.saving import Saver
 from llmft.data.tokenizer import tokenizer_files
 from llmft.engine import Engine
+from llmft.engine.decoding import Limits
+from llmft.engine.runner import Runner, Teacher
 from llmft.errors import Interrupted
+from llmft.microbatch import PackingRules
 from llmft.optim.optimizer import Optimizer
 from llmft.optim.schedule import make_schedule
+from llmft.parallel.parameters import LocalParameters
 from llmft.placement import Placement
 from llmft.training import reference_scores
 from llmft.training.checkpoints import Checkpoints
 from llmft.training.example_source import make_sources
 from llmft.training.hooks.display import Bars
+from llmft.training.policy import Policy
+from llmft.training.rollouts import Rollouts
 from llmft.training.task import Task
 from llmft.training.updater import Updater
 
 
-def size_engine(runs: Sequence[Settled], engine: Engine, like: Placement | None) -> None:
-    """For steps that hold all of these runs' examples. Their optimizers must exist, so that the trials see them."""
+@dataclass(frozen=True)
+class Allocations:
+    """What a task keeps on the device besides the model. It must exist before the engine is sized."""
+
+    optimizer: Optimizer
+    start_weights: dict[str, Tensor]
+    teacher: Teacher | None
+
+    @classmethod
+    def of(cls, run: Settled, parameters: LocalParameters, teacher: Runner | None) -> "Allocations":
+        weights, objective = parameters.weights, run.objective
+        kept = {name: torch.empty_like(own) for name, own in weights.items()} if objective.uses_start_weights else {}
+        taught = Teacher(teacher, objective.teaching.reverses) if teacher and objective.teaching else None
+        return cls(Optimizer(run.recipe.optimizer, weights), kept, taught)
+
+
+def size_engine(runs: Sequence[Settled], held: Sequence[Allocations], engine: Engine, like: Placement | None) -> None:
+    """For steps that hold all of these runs' examples."""
+    engine.teacher = next((own.teacher for own in held if own.teacher), None)  # it takes part in the trials
     recipe = max((run.recipe for run in runs), key=lambda recipe: recipe.seq_len_of(recipe.train_loader))
     machine = Machine.of(engine.topology, recipe.precision)
-    lengths = max((longest_example(run.data.train, engine.rules) for run in runs), key=sum)
-    examples = math.ceil(sum(run.order.step_size for run in runs) / machine.degrees.data)
+    lengths = max((_longest_example(run, engine.rules) for run in runs), key=sum)
+    examples = math.ceil(
+        sum(run.order.step_size * run.objective.examples_per_row for run in runs) / machine.degrees.data
+    )
     step = LargestStep(lengths, examples, engine.rules.fewest_microbatches)
     headroom = measured_headroom(engine, step, machine.memory) if machine.memory and not like else None
     placement = fit_to_memory(engine.placement, recipe, runs[0].spec.base.config, step, machine.is_gpu, headroom)
     engine.resize(replace(placement, kept_blocks=like.kept_blocks) if like else placement)
 
 
+def _longest_example(run: Settled, rules: PackingRules) -> tuple[int, ...]:
+    return tuple(compatibility.with_sample(run.recipe, run.spec, own) for own in longest_example(run.data.train, rules))
+
+
 def make_task(
-    run: Settled, engine: Engine, optimizer: Optimizer, frozen_but_changed: set[str], bars: Bars, name: str = ""
+    run: Settled, engine: Engine, held: Allocations, frozen_but_changed: set[str], bars: Bars, name: str = ""
 ) -> Task:
     """`name` is the adapter's, in a job of several. Collective."""
-    recipe, order, total_steps = run.recipe, run.order, run.total_steps
+    recipe, order, total_steps, objective = run.recipe, run.order, run.total_steps, run.objective
+    sampling, most_tokens, optimizer = objective.sampling, compatibility.most_tokens(recipe, run.spec), held.optimizer
+    engine.teacher, engine.temperature = held.teacher, sampling.temperature if sampling else 1.0
+    engine.sampler = make_sampler(engine, run.spec, run.cache_use) if run.cache_use else None
     schedule = make_schedule(recipe.scheduler, lambda duration: order.steps_in(duration, total_steps))
-    updater = Updater(engine, recipe.objective, optimizer, schedule, recipe.algorithms.gradient_clipping)
+    updater = Updater(engine, objective, optimizer, schedule, recipe.algorithms.gradient_clipping)
     loaded_name = resuming.name_in_folder(recipe.load_path, run.folder)
     checkpoints = Checkpoints(
         saver=Saver(run.folder, engine.topology, recipe.save_num_checkpoints_to_keep, loaded_name),
@@ -55,9 +91,18 @@ def make_task(
         tokenizer_files=tokenizer_files(run.tokenizer),
         frozen_but_changed=set(frozen_but_changed),
         saves_weights_only=recipe.save_weights_only,
+        start_weights=held.start_weights,
     )
-    source, eval_sources = make_sources(run.data.train, run.data.evals, recipe.objective.uses_reference)
-    task = Task(engine, recipe.objective, source, eval_sources, order, total_steps, updater, checkpoints, run.progress)
+    source, eval_sources = make_sources(run.data.train, run.data.evals, objective.uses_reference)
+    policy = Policy(engine, most_tokens, held.start_weights)
+    task = Task(engine, objective, source, eval_sources, order, total_steps, updater, checkpoints, run.progress, policy)
+    if sampling:
+        limits = Limits(
+            [*run.identity.stop_token_ids, run.tokenizer.eos_token_id], sampling.max_new_tokens, most_tokens
+        )
+        task.rollouts = Rollouts(
+            engine, engine.topology.channel, sampling, limits, run.tokenizer, run.rewards, total_steps
+        )
     task.most_skipped_steps, task.name = recipe.skip_non_finite_steps, name
     task.hooks = make_hooks(run, task, bars)
     return task
@@ -72,13 +117,14 @@ def restore(run: Settled, task: Task) -> None:
     """First the weights of step 0, which score the reference, and then the state to continue from."""
     recipe, resumed, initial, checkpoints = run.recipe, run.start.resumed, run.start.initial_weights, task.checkpoints
     if resumed:
-        checkpoints.restore_tensors(resumed, task.saved_tensors())
+        task.restore_tensors(resumed)
     remaining_steps = map(task.order.indices, range(task.progress.step, task.total_steps))
     unscored = reference_scores.find_unscored(task.source, task.eval_sources.values(), remaining_steps)
     if unscored and resumed and recipe.load_path and recipe.load_weights_only:  # it goes further than was planned
         initial = open_checkpoint(recipe.load_path, task.engine.topology.channel)
     if initial:
         checkpoints.restore_weights(initial)
+    task.policy.keep_as_start()
     if unscored:
         reference_scores.fill_in(task.engine, task.source, unscored)
     if resumed:

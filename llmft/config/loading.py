@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from llmft.config import adapters, dialect, expansion, messages, yaml_parsing
 from llmft.config.expansion import KeyPath
 from llmft.config.model import Model
+from llmft.config.objective import names_a_plugin
 from llmft.config.recipe import Recipe
 from llmft.config.secrets import without_secrets
 from llmft.errors import RecipeError
@@ -63,6 +64,7 @@ def _load(written: dict[str, Any], helpers: set[KeyPath], fallback_name: str) ->
     uses_synonym = _uses_peft_config(resolved)
     notices = dialect.to_schema_keys(resolved)
     has_one_eval_loader = isinstance(resolved.get("eval_loader"), dict)
+    plugin_callbacks = _take_plugins(resolved)
     _fill_in(resolved)
     try:
         recipe, helper_keys = _validate(resolved, helpers)
@@ -77,7 +79,7 @@ def _load(written: dict[str, Any], helpers: set[KeyPath], fallback_name: str) ->
     if recipe.model.lora and recipe.model.pretrained_lora_id_or_path:
         notices.append("model.lora has no effect: the adapter at model.pretrained_lora_id_or_path has its own settings")
     recipe._written = without_secrets(_without_unused(written, helper_keys))
-    recipe._notices = tuple(notices)
+    recipe._notices, recipe._plugin_callbacks = tuple(notices), plugin_callbacks
     return recipe
 
 
@@ -109,6 +111,19 @@ def _in_spelling_of(keys: dict[str, Any], override: str) -> str:
     if isinstance(keys.get("model"), dict) and keys["model"].get("lora"):
         return re.sub(r"^model\.peft_config\.", "model.lora.args.", override)
     return override
+
+
+def _take_plugins(keys: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Removes the user's own callbacks, which no schema knows, and returns their arguments. Nothing is imported."""
+    callbacks = keys.get("callbacks")
+    names = filter(names_a_plugin, list(callbacks)) if isinstance(callbacks, dict) else ()
+    plugins = {name: keys["callbacks"].pop(name) for name in names}
+    for name, arguments in plugins.items():
+        if not isinstance(arguments, dict | bool):
+            raise RecipeError(f"callbacks.{name}: expected its arguments, as in {{every: 10}}, or {{}} for none.")
+    return {
+        name: {} if arguments is True else arguments for name, arguments in plugins.items() if arguments is not False
+    }
 
 
 def _fill_in(keys: dict[str, Any]) -> None:

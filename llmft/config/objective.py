@@ -1,14 +1,17 @@
 """The `objective` section, whose keys depend on its `name`. Each objective declares its own, in `llmft/objectives/`."""
 
+import json
 import operator
 from functools import reduce
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, create_model
+from pydantic.fields import FieldInfo
 
 from llmft.config.section import Section
 from llmft.objectives import OBJECTIVES
 from llmft.objectives.base import Objective, RowKind
+from llmft.objectives.plugged import Plugged
 
 BY_NAME: dict[str, type[Objective]] = {kind.model_fields["name"].default: kind for kind in OBJECTIVES}
 DEFAULT = next(iter(BY_NAME))
@@ -19,8 +22,16 @@ def first_name_for(rows: RowKind) -> str:
     return next(name for name, kind in BY_NAME.items() if kind.rows == rows)
 
 
+def names_a_plugin(name: object) -> bool:
+    return isinstance(name, str) and all(name.partition(":"))
+
+
 def _owners(key: str) -> list[str]:
     return [name for name, kind in BY_NAME.items() if key in kind.model_fields]
+
+
+def _default_of(field: FieldInfo) -> str:
+    return "Required." if field.is_required() else f"Default: {json.dumps(field.default).strip(chr(34))}."
 
 
 def _all_keys() -> type[Section]:
@@ -30,9 +41,10 @@ def _all_keys() -> type[Section]:
         own = {name: BY_NAME[name].model_fields[key] for name in _owners(key)}
         if key == "name":
             description = " ".join(f"`{name}`: {field.description}" for name, field in own.items())
+            description += " Or `module:Class`, a [plug-in](plugins.md)."
             fields[key] = (Literal[tuple(BY_NAME)], Field(DEFAULT, description=description))
         else:
-            description = " ".join(f"`{name}`: {f.description} Default: {f.default}." for name, f in own.items())
+            description = " ".join(f"`{name}`: {field.description} {_default_of(field)}" for name, field in own.items())
             types = [field.rebuild_annotation() for field in own.values()]
             fields[key] = (reduce(operator.or_, types), Field(None, description=description))
     return create_model("AllObjectiveKeys", __base__=Section, **fields)
@@ -44,6 +56,8 @@ ALL_KEYS = _all_keys()
 def _as_the_named_objective(keys: Any) -> Any:
     if isinstance(keys, Objective):
         return keys
+    if isinstance(keys, dict) and names_a_plugin(keys.get("name")):
+        return Plugged.model_validate(keys)
     ALL_KEYS.model_validate(keys)  # which says what is wrong with a name or an unknown key
     name = keys.get("name", DEFAULT)
     if stray := sorted(keys.keys() - BY_NAME[name].model_fields.keys()):

@@ -25,6 +25,8 @@ def check_input_paths(recipe: Recipe) -> None:
     """Of the model, the tokenizer and the data."""
     check_model_paths(recipe.model)
     check_tokenizer_paths(recipe.tokenizer)
+    if teaching := recipe.objective.teaching:
+        _require_unless_hub_id("objective.teacher", teaching.teacher)
     loaders = [("train_loader", recipe.train_loader), *(("eval_loader", loader) for loader in recipe.eval_loader)]
     for key, loader in loaders:
         for index, source in enumerate(loader.dataset.sources):

@@ -109,6 +109,12 @@ class Recipe(Section):
     _written: dict[str, Any] = PrivateAttr(default_factory=dict)
     _notices: tuple[str, ...] = PrivateAttr(default=())
     _adapter_recipes: dict[str, "Recipe"] = PrivateAttr(default_factory=dict)
+    _plugin_callbacks: dict[str, dict[str, Any]] = PrivateAttr(default_factory=dict)
+
+    @property
+    def plugin_callbacks(self) -> dict[str, dict[str, Any]]:
+        """The arguments of each `module:Class` under `callbacks`."""
+        return self._plugin_callbacks
 
     @property
     def adapter_recipes(self) -> dict[str, "Recipe"]:
@@ -126,13 +132,14 @@ class Recipe(Section):
         return {
             "keys": self.model_dump(mode="json", exclude_unset=True),
             "written": self._written,
+            "plugins": self._plugin_callbacks,
             "adapters": adapters,
         }
 
     @classmethod
     def from_message(cls, message: dict[str, Any]) -> Self:
         recipe = cls.model_validate(message["keys"])
-        recipe._written = message["written"]
+        recipe._written, recipe._plugin_callbacks = message["written"], message["plugins"]
         recipe._adapter_recipes = {name: cls.from_message(own) for name, own in message["adapters"].items()}
         return recipe
 

@@ -26,6 +26,7 @@ _NUMBER = BeforeValidator(_refuse_booleans)
 Integer = Annotated[int, _NUMBER]
 Count = Annotated[int, Field(ge=1), _NUMBER]
 Seed = Annotated[int, Field(ge=0, lt=2**63), _NUMBER]
+Number = Annotated[float, _NUMBER]
 Positive = Annotated[float, Field(gt=0), _NUMBER]
 NonNegative = Annotated[float, Field(ge=0), _NUMBER]
 Fraction = Annotated[float, Field(ge=0, lt=1), _NUMBER]

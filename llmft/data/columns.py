@@ -36,6 +36,17 @@ _PAIR_SHAPES = (
     _Shape(("messages", "chosen", "rejected"), ("system", "tools")),
     _Shape(("chosen", "rejected"), ("system", "tools")),
 )
+_PROMPT_SHAPES = (
+    _Shape(("messages",), ("system", "tools", "response")),
+    _Shape(("prompt",), ("system", "tools", "response")),
+    _Shape(("instruction",), ("input", "system", "output")),
+)
+_SHAPES = {
+    RowKind.SINGLE: _SINGLE_SHAPES,
+    RowKind.PAIR: _PAIR_SHAPES,
+    RowKind.LABELLED: _SINGLE_SHAPES[:-1],
+    RowKind.PROMPT: _PROMPT_SHAPES,
+}
 _FOR_PAIRS = first_name_for(RowKind.PAIR)
 _SYNONYMS = {
     "messages": ("conversations", "conversation"),
@@ -52,13 +63,14 @@ class Columns:
     def __init__(self, dataset: DatasetKeys, key: str, objective: Objective, tally: Tally) -> None:
         pairs = objective.rows == RowKind.PAIR
         self._key, self._objective_name, self._pairs, self._tally = key, objective.name, pairs, tally
+        self._kind = objective.rows
         self._columns: dict[str, str] = {str(field): column for field, column in dataset.columns.items()}
         if isinstance(dataset.preprocessing_fn, dict):
             if self._columns:
                 raise RecipeError(f"{key}: columns, and preprocessing_fn as a map, are the same thing; keep one.")
             self._columns = dict(dataset.preprocessing_fn)
         self.is_chat = dataset.chat or bool(dataset.system) or bool(self._columns.keys() & {"system", "tools"})
-        self._shapes = [shape for shape in (_PAIR_SHAPES if pairs else _SINGLE_SHAPES) if self._uses_mapping(shape)]
+        self._shapes = [shape for shape in _SHAPES[self._kind] if self._uses_mapping(shape)]
         if not self._shapes:
             raise RecipeError(
                 f"{key}.columns: {listed(self._columns)} do not belong to one kind of row. {self._kinds()}"
@@ -137,6 +149,8 @@ class Columns:
         return None
 
     def _tell_unused(self, unused: list[str], layout: dict[str, str], filled: tuple[str, ...]) -> None:
+        if self._kind == RowKind.PROMPT:  # they go to the rewards
+            return
         unused = [name for name in unused if name in filled]
         if "text" in layout and self.is_chat:
             self._tally.tell("chat and system have no effect on rows that have only a text")
@@ -172,7 +186,7 @@ class Columns:
     def _how_to_map(self, names: tuple[str, ...]) -> str:
         suggestion = suggest_columns(names, self._pairs)
         if len(names) == 1 and not self._pairs and plain(names[0]) not in _NOT_BESIDE_TEXT:
-            suggestion = {"text": str(names[0])}
+            suggestion = {"prompt" if self._kind == RowKind.PROMPT else "text": str(names[0])}
         if not suggestion:
             return f"Say which column is which in {self._key}.columns, or build the row in a preprocessing_fn."
         others = [name for name in names if name not in suggestion.values()]
@@ -180,9 +194,9 @@ class Columns:
         return f"{line}. It does not use: {listed(others)}." if others else line
 
     def _kinds(self) -> str:
-        shapes = _PAIR_SHAPES if self._pairs else _SINGLE_SHAPES
+        shapes = _SHAPES[self._kind]
         kinds = "; or ".join(" + ".join(shape.needs) for shape in shapes)
-        subject = f"With objective {self._objective_name}, a row" if self._pairs else "A row"
+        subject = "A row" if self._kind == RowKind.SINGLE else f"With objective {self._objective_name}, a row"
         return f"{subject} needs {kinds}."
 
     def without_prompt(self, names: Iterable[str]) -> UnknownColumns:

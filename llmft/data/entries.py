@@ -51,7 +51,9 @@ class EntryMaker:
                     )
 
             settings = dataset.model_dump(exclude=_NOT_ABOUT_TOKENS)
-            name = cache_key([content, self._tokenizer_digest, settings, max_seq_len, objective.name, self._day])
+            name = cache_key(
+                [content, self._tokenizer_digest, settings, max_seq_len, objective.name, objective.rows.name, self._day]
+            )
             description = fill_once(cache / name, write)
         # A source keeps its entry when it moves within a recipe.
         notices = [notice.replace(description["key"], key) for notice in description["notices"]]
@@ -84,7 +86,7 @@ class EntryMaker:
                     f"tokenizer.kwargs.{name.removesuffix('_id')}."
                 )
         objective = self._recipe.objective
-        if objective.rows == RowKind.PAIR and dataset.target_prompts != "none":
+        if objective.rows != RowKind.SINGLE and dataset.target_prompts != "none":
             raise RecipeError(
-                f"{key}.target_prompts has no meaning for {objective.name}, which compares answers only. Remove it."
+                f"{key}.target_prompts has no meaning for {objective.name}, which learns from answers only. Remove it."
             )

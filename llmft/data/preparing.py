@@ -21,6 +21,7 @@ from llmft.data.store import ExampleSet
 from llmft.data.tally import Counts
 from llmft.data.tokenizer import HfTokenizer
 from llmft.errors import DataError, RecipeError
+from llmft.objectives.plugged import Plugged
 
 OncePerNode = Callable[[Callable[[], list[Entry]]], list[Entry]]
 """Runs a function on one rank of each node, and gives its result to all ranks of that node."""
@@ -119,7 +120,7 @@ def prepare_data(
         train,
         evals,
         stop_token_ids=sorted({id_ for source in sources for id_ in source.entry["stop_token_ids"]}),
-        prompt_format=prompt_format | ({"date": str(day)} if day else {}),
+        prompt_format=prompt_format | ({"date": str(day)} if day else {}) | _kind_of_row(recipe),
         notices=notices,
         changes=[change for source in sources for change in source.entry["changes"]],
     )
@@ -135,6 +136,11 @@ def prepare_eval_sets(recipe: Recipe, tokenizer: HfTokenizer) -> dict[str, Examp
         is_held_out = source.wanted in held
         evals[source.wanted.label] = _hold_out(examples, source.wanted, recipe.seed)[1] if is_held_out else examples
     return evals
+
+
+def _kind_of_row(recipe: Recipe) -> dict[str, str]:
+    """Only a plug-in's code knows which it takes, and whoever reads the checkpoint must not import that."""
+    return {"rows": recipe.objective.rows.name} if isinstance(recipe.objective, Plugged) else {}
 
 
 def _sources_of(loader: Loader, key: str, label: str | None = None) -> list[_Wanted]:

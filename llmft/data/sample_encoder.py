@@ -12,17 +12,18 @@ from llmft.data import lengths
 from llmft.data.chat.masks import Rendered
 from llmft.data.chat.messages import Conversation
 from llmft.data.chat.renderer import ChatRenderer, kwargs_key
+from llmft.data.long_texts import encode_texts
 from llmft.data.prompting import appends_eos
 from llmft.data.readers.rows import BadRow
 from llmft.data.sample_tokens import RenderedSample, SampleTokenizer, Tokenized
-from llmft.data.samples import Completion, Document, Sample
-from llmft.data.store import Block
+from llmft.data.samples import Completion, Document, ReadRow, Sample
+from llmft.data.store import Block, Values
 from llmft.data.tally import RowNotes, Tally
 from llmft.data.tokenizer import HfTokenizer
 from llmft.examples import Sequences, Tokens
 
-Batch = list[tuple[str, tuple[Sample, ...] | BadRow]]
-"""Each row's place, as in `train.jsonl, line 7`, with its fault or its sides: one sample, or the two of a pair."""
+Batch = list[tuple[str, ReadRow | BadRow]]
+"""Each row's place, as in `train.jsonl, line 7`, with its samples or its fault."""
 
 
 @dataclass
@@ -60,16 +61,18 @@ class Encoder:
     dataset: DatasetKeys
     max_seq_len: int
     day: date | None = None
+    only_prompts: bool = False
+    """Each example is a prompt, and then one target that holds the answer's place."""
 
     def encode(self, batch: Batch) -> EncodedBatch:
         result = EncodedBatch(len(batch))
         rows = self._render(batch, result)
-        samples = [sample for _, sides in rows for sample in sides]
+        samples = [sample for _, sides, _ in rows for sample in sides]
         if any(isinstance(sample, Completion) for sample in samples) and appends_eos(self.tokenizer):
             result.tally.tell("the tokenizer ends every text with EOS; that is left off prompts, so do the same later")
         tokenized = self._sample_tokenizer.tokenize(samples)
-        kept: list[tuple[str, list[Sequences]]] = []
-        for notes, sides in rows:
+        kept: list[tuple[str, list[Sequences], Values]] = []
+        for notes, sides, values in rows:
             encoded = [next(tokenized) for _ in sides]
             if len(encoded) == 2 and not _share_their_prompt(*encoded):
                 fault = BadRow("the chat template renders the prompt differently for chosen and for rejected.")
@@ -78,8 +81,10 @@ class Encoder:
             for change in (change for side in encoded for change in side.changes):
                 notes.changed(change)
             example, is_document = tuple(map(self._with_targets, encoded)), isinstance(sides[0], Document)
+            if self.only_prompts:
+                example = (self._prompt_of(sides[0], encoded[0]),)
             if pieces := lengths.fit(example, is_document, self.max_seq_len, self.dataset.overlong, notes):
-                kept.append((notes.place, pieces))
+                kept.append((notes.place, pieces, values))
                 for sample, side in zip(sides, encoded, strict=True):
                     self._record_format(sample, side, result.formats, notes)
         result.block = Block.of(kept) if kept else None
@@ -93,15 +98,15 @@ class Encoder:
     def _sample_tokenizer(self) -> SampleTokenizer:
         return SampleTokenizer(self.tokenizer)
 
-    def _render(self, batch: Batch, result: EncodedBatch) -> list[tuple[RowNotes, list[RenderedSample]]]:
+    def _render(self, batch: Batch, result: EncodedBatch) -> list[tuple[RowNotes, list[RenderedSample], Values]]:
         """Applies the chat template to conversations; other samples are text already."""
-        rows: list[tuple[RowNotes, list[RenderedSample]]] = []
-        for place, sides in batch:
+        rows: list[tuple[RowNotes, list[RenderedSample], Values]] = []
+        for place, row in batch:
             notes = RowNotes(result.tally, place)
             try:
-                if isinstance(sides, BadRow):
-                    raise sides
-                rows.append((notes, [self._as_text(sample, notes) for sample in sides]))
+                if isinstance(row, BadRow):
+                    raise row
+                rows.append((notes, [self._as_text(sample, notes) for sample in row.sides], row.values))
             except BadRow as fault:
                 result.faults.append((place, fault))
                 if not self.dataset.skip_bad_rows:
@@ -110,6 +115,13 @@ class Encoder:
 
     def _as_text(self, sample: Sample, notes: RowNotes) -> RenderedSample:
         return self._renderer.render(sample, notes) if isinstance(sample, Conversation) else sample
+
+    def _prompt_of(self, sample: RenderedSample, tokenized: Tokenized) -> Tokens:
+        if isinstance(sample, Rendered):  # the generation prompt may differ from what precedes an answer in training
+            ids = encode_texts(self.tokenizer, [self._renderer.generation_prompt(sample.conversation)])[0].ids
+        else:
+            ids = tokenized.ids[: tokenized.answers[0].start]
+        return Tokens(np.append(ids, np.int32(self._sample_tokenizer.eos)), np.arange(len(ids) + 1) == len(ids))
 
     def _with_targets(self, tokenized: Tokenized) -> Tokens:
         is_target = np.zeros(len(tokenized.ids), np.bool_)
@@ -138,7 +150,8 @@ class Encoder:
             return
         formats.kinds["chat"] += 1
         formats.template_kwargs.add(kwargs_key(sample.conversation.template_kwargs))
-        self._renderer.check_prompt(sample, tokenized.joined_text, notes)
+        if not self.only_prompts:
+            self._renderer.check_prompt(sample, tokenized.joined_text, notes)
         for text in sorted(sample.end_texts):
             if text in self._renderer.template.tokens:
                 formats.stop_token_ids.add(self._renderer.template.tokens[text])

@@ -2,10 +2,11 @@
 
 import math
 import re
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from llmft.config.data import DatasetKeys
+from llmft.config.objective import first_name_for
 from llmft.data.cells import as_text, from_json, nested
 from llmft.data.chat.messages import Conversation, Message, has_known_role, is_message, read_messages
 from llmft.data.chat.parts import TEXT_ONLY, read_content
@@ -14,6 +15,7 @@ from llmft.data.column_advice import plain
 from llmft.data.columns import Columns
 from llmft.data.continuations import join_answers, shared_prompt, transcript_messages, unlearned
 from llmft.data.extras import Extras
+from llmft.data.prompt_rows import PLACEHOLDER, reward_values, split_off_answer
 from llmft.data.providers import with_known_columns, with_swift_pair
 from llmft.data.readers.rows import MAX_ROW_CHARACTERS, BadRow, EmptyRow
 from llmft.data.tally import Change, RowNotes, Tally
@@ -41,6 +43,13 @@ class Document:
 Sample = Conversation | Completion | Document
 
 
+class ReadRow(NamedTuple):
+    sides: tuple[Sample, ...]
+    """One sample, or the two of a pair. None for a row that is dropped."""
+    values: dict[str, Any] | None = None
+    """What travels with the example."""
+
+
 def alpaca_prompt(instruction: str, context: str = "") -> str:
     """The prompt of Stanford Alpaca, for a tokenizer without a chat template."""
     paired = ", paired with an input that provides further context" if context else ""
@@ -63,21 +72,51 @@ class SampleReader:
 
     def __init__(self, dataset: DatasetKeys, key: str, objective: Objective, has_template: bool, tally: Tally) -> None:
         self._dataset, self._pairs = dataset, objective.rows == RowKind.PAIR
-        self._has_template, self._tally = has_template, tally
+        self._kind, self._has_template, self._tally = objective.rows, has_template, tally
         self.columns = Columns(dataset, key, objective, tally)
 
-    def read(self, row: dict[str, Any], place: str) -> tuple[Sample, ...]:
-        """Returns no sample for a row that is dropped. Raises `BadRow` or `EmptyRow`."""
+    def read(self, row: dict[str, Any], place: str) -> ReadRow:
+        """Raises `BadRow` or `EmptyRow`."""
         cells = self._cells(row, RowNotes(self._tally, place))
+        if self._kind == RowKind.PROMPT:
+            return self._prompt(row, cells)
+        if self._kind != RowKind.LABELLED:
+            return ReadRow(self._sides(cells))
+        if cells.extras.label is None:
+            raise BadRow("the row needs a `label` that is true or false, which says whether its answer is good.")
+        (sample,) = self._sides(cells)
+        if isinstance(sample, Conversation) and not cells.layout.keys() & {"response", "output"}:
+            sample = replace(sample, messages=[*unlearned(sample.messages[:-1]), sample.messages[-1]])
+        return ReadRow((sample,), {"label": cells.extras.label})
+
+    def _prompt(self, row: dict[str, Any], cells: "_Cells") -> ReadRow:
+        cells.parse_messages_in_text(())
+        field, answer = next(name for name in ("messages", "prompt", "instruction") if name in cells.layout), None
+        asked: Any
+        sample: Sample
+        if field == "messages" or cells.is_messages(field):
+            messages, answer = split_off_answer(cells.messages(field))
+            sample = self._conversation(cells, [*messages, {"role": "assistant", "content": PLACEHOLDER}])
+            asked = sample.messages[:-1]
+        else:
+            answer_field, read = (
+                ("response", self._from_prompt) if field == "prompt" else ("output", self._from_instruction)
+            )
+            (sample,) = read(replace(cells, values=cells.values | {answer_field: PLACEHOLDER}), (answer_field,))
+            asked = cells.text(field) if field == "prompt" else cells.instruction()
+        return ReadRow((sample,), reward_values(row, cells.layout, asked, answer))
+
+    def _sides(self, cells: "_Cells") -> tuple[Sample, ...]:
         if "text" in cells.layout:
             longest = math.inf if self._dataset.overlong == "split" else MAX_ROW_CHARACTERS
             return (Document(cells.required_text("text", longest)),)
-        if cells.extras.label is False and not self._pairs:
+        if cells.extras.label is False and self._kind == RowKind.SINGLE:
             self._tally.counts.labelled_false += 1
             cells.notes.changed(Change.LABELLED_FALSE)
             cells.notes.note(
                 f"dropped, because '{cells.extras.columns['label']}' is false, which marks an answer to avoid; "
-                "to learn them all the same, remove or rename that column"
+                f"to learn from them, use objective.name: {first_name_for(RowKind.LABELLED)}; to learn them all the "
+                "same, remove or rename that column"
             )
             return ()
         answers = ("chosen", "rejected") if self._pairs else tuple(cells.layout.keys() & {"response", "output"})
@@ -165,7 +204,11 @@ class SampleReader:
     def _conversation(self, cells: "_Cells", messages: list[Message]) -> Conversation:
         if history := cells.history():
             opening = 1 if messages[0]["role"] in ("system", "developer") else 0
-            messages = [*messages[:opening], *(unlearned(history) if self._pairs else history), *messages[opening:]]
+            messages = [
+                *messages[:opening],
+                *(history if self._kind == RowKind.SINGLE else unlearned(history)),
+                *messages[opening:],
+            ]
         row_system = cells.system()
         messages = with_system(messages, row_system if row_system.strip() else self._dataset.system)
         if row_system.strip() and messages[0]["content"] != row_system:

@@ -27,9 +27,13 @@ _ARRAYS: dict[str, Any] = {
     "starts_row": np.bool_,  # for each example, false if it is a later piece of a split document
     "places": np.uint8,  # the text that names each example's file and line, end to end
     "place_ends": np.int64,  # for each example, where its text ends in `places`
+    "values": np.uint8,  # the JSON of what travels with each example, such as a label, end to end
+    "value_ends": np.int64,  # for each example, where its JSON ends in `values`
     "token_counts": np.int64,  # for each id of the vocabulary, how often it occurs, and how often as a target
 }
 _DESCRIPTION = "description.json"
+
+Values = dict[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -39,13 +43,14 @@ class Block:
     arrays: dict[str, NDArray[Any]]
 
     @classmethod
-    def of(cls, rows: list[tuple[str, list[Sequences]]]) -> "Block":
-        """From each row's place and its examples."""
-        examples = [example for _, pieces in rows for example in pieces]
+    def of(cls, rows: list[tuple[str, list[Sequences], Values]]) -> "Block":
+        """From each row's place, examples and values."""
+        examples = [example for _, pieces, _ in rows for example in pieces]
+        texts = [json.dumps(own or {}, default=str).encode() for _, pieces, own in rows for _ in pieces]
         sequences = [tokens for example in examples for tokens in example]
         places = [
             (f"{place} (piece {number})" if len(pieces) > 1 else place).encode(errors="backslashreplace")
-            for place, pieces in rows
+            for place, pieces, _ in rows
             for number in range(1, len(pieces) + 1)
         ]
         values: dict[str, Any] = {
@@ -53,10 +58,12 @@ class Block:
             "is_target": np.concatenate([tokens.is_target for tokens in sequences]),
             "sequence_ends": np.cumsum([len(tokens.ids) for tokens in sequences]),
             "target_counts": [sum(tokens.target_count for tokens in example) for example in examples],
-            "digests": [_digest(example) for example in examples],
-            "starts_row": [number == 0 for _, pieces in rows for number in range(len(pieces))],
+            "digests": list(map(_digest, examples, texts)),
+            "starts_row": [number == 0 for _, pieces, _ in rows for number in range(len(pieces))],
             "places": np.frombuffer(b"".join(places), np.uint8),
             "place_ends": np.cumsum([len(place) for place in places]),
+            "values": np.frombuffer(b"".join(texts), np.uint8),
+            "value_ends": np.cumsum([len(text) for text in texts]),
         }
         return cls({name: np.asarray(value, _ARRAYS[name]) for name, value in values.items()})
 
@@ -68,7 +75,7 @@ class ExampleWriter(ExitStack):
         super().__init__()
         self._folder = folder
         self._files = {name: self.enter_context((folder / name).open("wb")) for name in _ARRAYS}
-        self._written = {"sequence_ends": 0, "place_ends": 0}
+        self._written = {"sequence_ends": 0, "place_ends": 0, "value_ends": 0}
         self._token_counts = np.zeros((0, 2), np.int64)
 
     def write(self, block: Block) -> None:
@@ -94,8 +101,8 @@ def _count_tokens(tokens: Tokens, counts: NDArray[np.int64]) -> None:
     np.add.at(counts[:, 1], tokens.ids[tokens.is_target], 1)
 
 
-def _digest(example: Sequences) -> int:
-    digest = hashlib.blake2b(digest_size=8)
+def _digest(example: Sequences, values: bytes) -> int:
+    digest = hashlib.blake2b(b"" if values == b"{}" else values, digest_size=8)
     for tokens in example:
         digest.update(len(tokens.ids).to_bytes(8) + tokens.ids.tobytes() + tokens.is_target.tobytes())
     return int.from_bytes(digest.digest())
@@ -139,6 +146,10 @@ class Store:
     def place(self, index: int) -> str:
         ends = self.arrays["place_ends"]
         return self.arrays["places"][ends[index - 1] if index else 0 : ends[index]].tobytes().decode()
+
+    def values(self, index: int) -> dict[str, Any]:
+        ends = self.arrays["value_ends"]
+        return dict(json.loads(self.arrays["values"][ends[index - 1] if index else 0 : ends[index]].tobytes()))
 
     def sequence_lengths(self) -> NDArray[np.int64]:
         return np.diff(self.arrays["sequence_ends"], prepend=0).reshape(-1, self.sequences_per_example)
@@ -188,6 +199,11 @@ class ExampleSet:
         """Where an example came from, as in `train.jsonl, line 7`."""
         store, stored = self._locate(index)
         return store.place(stored)
+
+    def values(self, index: int) -> dict[str, Any]:
+        """Those that its kind of row has; see `RowKind`."""
+        store, stored = self._locate(index)
+        return store.values(stored)
 
     def select(self, indices: NDArray[np.int64]) -> "ExampleSet":
         """Some examples of one source."""

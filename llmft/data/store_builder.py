@@ -21,13 +21,13 @@ from llmft.data.readers.files import WrongEncoding
 from llmft.data.readers.rows import BadRow, EmptyRow, ReadOptions, Row
 from llmft.data.readers.sources import Source
 from llmft.data.sample_encoder import Batch, Encoder, Formats
-from llmft.data.samples import Completion, Sample, SampleReader
+from llmft.data.samples import Completion, ReadRow, Sample, SampleReader
 from llmft.data.store import ExampleWriter
 from llmft.data.tally import Tally
 from llmft.data.tokenizer import HfTokenizer
 from llmft.data.workers import map_in_order
 from llmft.errors import DataError, RecipeError
-from llmft.objectives.base import Objective
+from llmft.objectives.base import Objective, RowKind
 
 _BATCH_CHARACTERS = 200_000
 _BATCH_ROWS = 1000
@@ -48,7 +48,7 @@ class StoreBuilder:
         day: date | None,
     ) -> None:
         self._source, self._dataset, self._key = source, dataset, key
-        self._encoder = Encoder(tokenizer, dataset, max_seq_len, day)
+        self._encoder = Encoder(tokenizer, dataset, max_seq_len, day, only_prompts=objective.rows == RowKind.PROMPT)
         # Reading runs ahead of encoding. With a tally for each, the notices' order does not depend on how far.
         self._tally, self._encoding_tally = Tally(), Tally()
         self._reader = SampleReader(dataset, key, objective, bool(tokenizer.chat_template), self._tally)
@@ -92,11 +92,14 @@ class StoreBuilder:
         characters = 0
         try:
             for row in self._source.rows(self.options, self._tally):
-                if sides := self._read(row):
-                    batch.append((row.place, sides))
-                    if isinstance(sides, BadRow) and not self._dataset.skip_bad_rows:
+                read = self._read(row)
+                if isinstance(read, BadRow):
+                    batch.append((row.place, read))
+                    if not self._dataset.skip_bad_rows:
                         break
-                    characters += 0 if isinstance(sides, BadRow) else sum(map(_characters, sides))
+                elif read.sides:
+                    batch.append((row.place, read))
+                    characters += sum(map(_characters, read.sides)) + len(str(read.values or ""))
                 if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ROWS:
                     yield batch
                     batch, characters = [], 0
@@ -105,7 +108,7 @@ class StoreBuilder:
             self._reading_error = error
         yield batch
 
-    def _read(self, row: Row) -> tuple[Sample, ...] | BadRow:
+    def _read(self, row: Row) -> ReadRow | BadRow:
         if isinstance(row.content, BadRow):
             return row.content
         try:
@@ -117,7 +120,7 @@ class StoreBuilder:
         except EmptyRow:
             self._tally.counts.empty += 1
             self._tally.note("left out, because a prompt or an answer is empty", row.place)
-            return ()
+            return ReadRow(())
 
     def _skip(self, place: str, fault: BadRow) -> None:
         """Counts a bad row as skipped, or raises if the recipe does not allow skipping."""

@@ -19,6 +19,9 @@ class Limits:
     most_tokens: int | None = None
     """Of a prompt and its answer together."""
 
+    def room_after(self, prompt_tokens: int) -> int:
+        return min(self.most_new_tokens, self.most_tokens - prompt_tokens) if self.most_tokens else self.most_new_tokens
+
 
 def decode_by_scoring(
     score: Callable[[list[Example]], Scores], prompts: list[list[int]], limits: Limits
@@ -27,8 +30,7 @@ def decode_by_scoring(
     answers: list[list[int]] = [[] for _ in prompts]
 
     def has_room(index: int) -> bool:
-        length = len(prompts[index]) + len(answers[index])
-        return len(answers[index]) < limits.most_new_tokens and length < (limits.most_tokens or length + 1)
+        return len(answers[index]) < limits.room_after(len(prompts[index]))
 
     unfinished = [index for index in range(len(prompts)) if has_room(index)]
     while unfinished:

@@ -17,7 +17,8 @@ from llmft import device as devices
 from llmft.engine.batches import Batcher
 from llmft.engine.decoding import Limits, decode_by_scoring, decode_with_cache
 from llmft.engine.packing import pack
-from llmft.engine.runner import Runner
+from llmft.engine.runner import Runner, Teacher
+from llmft.engine.sampling import Request, Sample, Sampler
 from llmft.examples import Example, Tokens
 from llmft.microbatch import Microbatch, PackingRules, Predictions
 from llmft.model.forward.scorer import Scorer
@@ -72,6 +73,10 @@ class Engine:
     """With several adapters: each one's parameters, under the names of its solo run."""
     adapter: int = 0
     """The one that this engine scores and generates with."""
+    temperature: float = 1.0
+    """Of the scores."""
+    teacher: Teacher | None = None
+    sampler: Sampler | None = None
 
     def __post_init__(self) -> None:
         self.topology = self.runner.topology
@@ -86,7 +91,7 @@ class Engine:
         switch = self.scorer.switch
         if switch is None or not switch.mixes:
             return self.runner, self.adapter
-        return self.runner, objective.uses_dropout or not switch.base_has_dropout
+        return self.runner, self.temperature, self.teacher, objective.uses_dropout or not switch.base_has_dropout
 
     def free_adapter(self) -> None:
         """Its weights are gone after this, so this engine can do no more."""
@@ -125,7 +130,7 @@ class Engine:
         seed = [part for loss in losses for part in loss.seed]
         place = (*seed, self.topology.data_rank, self.topology.index("pipeline"))
         seeds = [seed_of(*place, index) for index in range(len(microbatches))]
-        self.runner.use_adapters(list(totals))
+        self._begin(list(totals))
         self.runner.train(microbatches, loss_of, seeds, any(loss.objective.uses_dropout for loss in losses))
 
         found, message = [], [torch.tensor(flags, dtype=torch.float64).to(device, non_blocking=True)]
@@ -145,27 +150,36 @@ class Engine:
         """Without gradients or dropout."""
         # Each example is scored on one rank, which writes it into its place. The sum over the ranks then has them all.
         starts = [0, *accumulate(example.target_count for example in examples)]
-        found = torch.zeros(2, starts[-1], device=self.topology.device)  # fp32 holds any token id exactly
+        found = torch.zeros(3 if self.teacher else 2, starts[-1], device=self.topology.device)  # fp32 holds any id
         at_once = _SCORED_PER_RANK * self.topology.degrees.data
         firsts = range(0, len(examples), at_once)
         batcher = Batcher(self.topology, self.rules, self.placement.eval_microbatch_tokens)
         batches = batcher.batches(_through(self.adapter, examples[first : first + at_once]) for first in firsts)
-        self.runner.use_adapters([self.adapter])
+        self._begin([self.adapter])
         for first, microbatches in zip(firsts, batches, strict=True):
 
             def record(microbatch: Microbatch, predictions: Predictions, first: int = first) -> None:
                 if self.runner.reports and microbatch.examples:
                     spans = [torch.arange(starts[first + i], starts[first + i + 1]) for i in microbatch.examples]
-                    both = torch.stack([predictions.log_probs, predictions.likeliest.float()])
+                    columns = [predictions.log_probs, predictions.likeliest.float(), predictions.divergences]
+                    stacked = torch.stack([column for column in columns if column is not None])
                     places = torch.cat(spans).to(found.device, non_blocking=True)
-                    found[:, places] = both[:, microbatch.target_prediction]
+                    found[:, places] = stacked[:, microbatch.target_prediction]
 
             self.runner.infer(microbatches, record)
-        log_probs, likeliest = self.topology.sum(found)
-        return Scores(examples, log_probs, likeliest.long())
+        log_probs, likeliest, *divergences = self.topology.sum(found)
+        return Scores(examples, log_probs, likeliest.long(), divergences=next(iter(divergences), None))
+
+    def sample(self, requests: Sequence[Request], limits: Limits, temperature: float) -> list[list[Sample]]:
+        assert self.sampler is not None
+        self._begin([self.adapter])
+        return self.sampler.sample(requests, limits, temperature)
 
     def generate(self, prompts: list[list[int]], limits: Limits, streamer: Any = None) -> list[list[int]]:
         """Each prompt's greedy answer. A transformers `streamer` gets the tokens as they come, if there is a cache."""
+        if self.sampler:
+            groups = self.sample([Request(prompt, [0]) for prompt in prompts], limits, temperature=0)
+            return [[token for token in group[0].ids if token not in limits.stop_token_ids] for group in groups]
         if self.cached_attention is None:
             return decode_by_scoring(self.score, prompts, limits)
         return decode_with_cache(self.scorer.transformer, self.cached_attention, prompts, limits, streamer)
@@ -191,13 +205,18 @@ class Engine:
             used = devices.peak_memory(self.topology.device)
         return min(self.topology.channel.gather(usable - used))
 
+    def _begin(self, adapters: Sequence[int]) -> None:
+        """A job's engines share one runner."""
+        self.runner.use_adapters(adapters)
+        self.runner.teacher, self.scorer.temperature = self.teacher, self.temperature
+
     def _try_pass(self, examples: Sequence[Example], adapters: list[int]) -> None:
         """The first adapter gets the examples, and each other one token, which is enough to give it gradients."""
         token = Example((Tokens(np.zeros(2, np.int32), np.array([False, True])),))
         dealt = _through(adapters[0], examples) + [_through(adapter, [token])[0] for adapter in adapters[1:]]
         microbatch = pack([example.sequences for example in dealt], range(len(dealt)), self.rules)
         count = self.rules.fewest_microbatches + 1  # from the second on, the gradients take memory too
-        self.runner.use_adapters(adapters)
+        self._begin(adapters)
         self.runner.train([microbatch] * count, lambda _, predictions: predictions.log_probs.mean(), range(count))
         for adapter in adapters:
             self.by_adapter[adapter].reduce_gradients()
@@ -238,10 +257,13 @@ def _scores_by_adapter(microbatch: Microbatch, predictions: Predictions, step: S
     examples = [[step[next(places)] for _ in range(span.examples)] for span in microbatch.spans]
     targets = [sum(example.target_count for example in own) for own in examples]
     log_probs = predictions.log_probs[microbatch.target_prediction].split(targets)
-    router_losses: Sequence[Tensor | None] = [None] * len(examples)
-    if predictions.router_losses is not None:
-        router_losses = predictions.router_losses[microbatch.target_sequence].split(targets)
+
+    def by_adapter(values: Tensor | None, index: Tensor) -> Sequence[Tensor | None]:
+        return [None] * len(examples) if values is None else values[index].split(targets)
+
+    router_losses = by_adapter(predictions.router_losses, microbatch.target_sequence)
+    divergences = by_adapter(predictions.divergences, microbatch.target_prediction)
     return {
-        span.adapter: Scores(examples[index], log_probs[index], router_losses=router_losses[index])
+        span.adapter: Scores(examples[index], log_probs[index], None, router_losses[index], divergences[index])
         for index, span in enumerate(microbatch.spans)
     }

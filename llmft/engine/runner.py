@@ -1,14 +1,17 @@
 """Runs a rank's microbatches forward, and in training backward, one after the other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from llmft import device as devices
-from llmft.microbatch import Microbatch, Predictions
+from llmft.microbatch import Continuation, Microbatch, Predictions
 from llmft.model.forward.scorer import Scorer
+from llmft.model.loading.architectures import for_the_language_model
 from llmft.parallel.fsdp import FsdpUnits
 from llmft.topology import Topology
 
@@ -16,9 +19,18 @@ LossOf = Callable[[Microbatch, Predictions], Tensor]
 Consume = Callable[[Microbatch, Predictions], object]
 
 
+@dataclass(frozen=True)
+class Teacher:
+    """A frozen model that runs each microbatch just before the student does."""
+
+    runner: "Runner"
+    reverses: bool
+
+
 class Runner:
     def __init__(self, scorer: Scorer, topology: Topology, dtype: torch.dtype, units: FsdpUnits) -> None:
         self.scorer, self.topology, self.dtype, self.units = scorer, topology, dtype, units
+        self.teacher: Teacher | None = None
 
     def use_adapters(self, adapters: Sequence[int]) -> None:
         """Of a job's several adapters, those that the coming passes have examples of, on any rank."""
@@ -37,12 +49,42 @@ class Runner:
         """Add the gradient of the summed losses. Each microbatch's dropout starts from its seed."""
         self._set_training(dropout)
         self._train(microbatches, lambda *scored: loss_of(*scored) / self.topology.degrees.tensor, seeds)
+        self._dismiss_teacher()
 
     def infer(self, microbatches: Sequence[Microbatch], consume: Consume) -> None:
         self._set_training(False)
         with torch.no_grad():
             self._infer(microbatches, consume)
         self.units.after_inference()
+        self._dismiss_teacher()
+
+    @contextmanager
+    def decoding(self, attention: str) -> Iterator[None]:
+        """For `decode`, which needs one of transformers' own attentions, since those know its caches."""
+        transformer = self.scorer.transformer
+        self._set_training(False)
+        transformer.set_attn_implementation(for_the_language_model(transformer.config, attention))
+        try:
+            # Every pass has another shape, and is too short to gain from compiling for it.
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            usual = for_the_language_model(transformer.config, self.scorer.shortcuts.attention)
+            transformer.set_attn_implementation(usual)
+        self.units.after_inference()
+
+    def decode(self, step: Continuation) -> tuple[Tensor, dict[str, Any]]:
+        """The logits of each row's next token, and the cache."""
+        device = self.topology.device
+        moved = {name: value.to(device) for name, value in vars(step).items() if isinstance(value, Tensor)}
+        with devices.autocast(device, self.dtype):
+            logits, cache = self.scorer(replace(step, **moved))  # type: ignore[arg-type]
+        return logits, cache
+
+    def _dismiss_teacher(self) -> None:
+        """Not before, since the student's backward needs the teacher's head."""
+        if self.teacher:
+            self.teacher.runner.units.after_inference()
 
     def _train(self, microbatches: Sequence[Microbatch], loss_of: LossOf, seeds: Sequence[int]) -> None:
         for index, microbatch in enumerate(microbatches):
@@ -65,7 +107,11 @@ class Runner:
             devices.seed(self.topology.device, seed)
         microbatch = microbatch.to(self.topology.device)
         with devices.autocast(self.topology.device, self.dtype):
-            return microbatch, self.scorer(microbatch)
+            if self.teacher is None:
+                return microbatch, self.scorer(microbatch)
+            with torch.no_grad():
+                taught = self.teacher.runner.scorer(microbatch)._replace(reverses=self.teacher.reverses)
+            return microbatch, self.scorer(microbatch, taught)
 
     def _set_training(self, is_training: bool) -> None:
         if self.scorer.training != is_training:

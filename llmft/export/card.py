@@ -57,7 +57,11 @@ def write_card(
         base_model_relation=("adapter" if is_adapter else "finetune") if credits_base else None,
         library_name="peft" if is_adapter else "transformers",
         pipeline_tag="text-generation",
-        tags=["llmft", identity.objective, *(["lora"] if identity.lora else [])],
+        tags=[
+            "llmft",
+            *([] if ":" in identity.objective else [identity.objective]),
+            *(["lora"] if identity.lora else []),
+        ],
     )
     origin = f"[{base.name}](https://huggingface.co/{base.name})" if is_on_hub else f"a local model, {_name(base.name)}"
     if not base.pretrained:

@@ -13,6 +13,7 @@ from llmft.data.preparing import Data, prepare_data
 from llmft.data.store import ExampleSet
 from llmft.errors import DataError
 from llmft.inference.model_source import ModelSource
+from llmft.objectives.plugged import Plugged
 
 _FIX = "or name an eval set, as in: eval_loader.dataset.path=test.jsonl"
 
@@ -47,6 +48,8 @@ def _prepare(recipe: Recipe, source: ModelSource) -> Data:
 def _as_in_training(checkpoint: Checkpoint, today: Recipe) -> Recipe:
     """The checkpoint's recipe, with the files where they are today."""
     recipe = recipe_from_keys(checkpoint.recipe)
+    if isinstance(recipe.objective, Plugged):  # its code is not to be imported
+        recipe = recipe.model_copy(update={"objective": today.objective})
     dataset, now = recipe.train_loader.dataset, today.train_loader.dataset
     update = now.model_dump(include=WHERE_KEYS)
     if dataset.mix:

@@ -49,7 +49,7 @@ def measure(
 def _score(engine: Engine, examples: list[Example], doing: str) -> list[list[_Scored]]:
     """By example and then by sequence."""
     scored = []
-    for start in _with_progress(range(0, len(examples), _EXAMPLES_AT_ONCE), doing):
+    for start in with_progress(range(0, len(examples), _EXAMPLES_AT_ONCE), doing):
         scores = engine.score(examples[start : start + _EXAMPLES_AT_ONCE])
         assert scores.likeliest is not None
         both = zip(scores.by_sequence(scores.log_probs.cpu()), scores.by_sequence(scores.likeliest.cpu()), strict=True)
@@ -81,7 +81,7 @@ def _exact_match(
             # This may yet become the same text in other tokens.
             unsettled.append((prompt + chosen[: fork + 1], chosen[: fork + 1], wanted))
     unsettled.sort(key=lambda case: len(case[0]))
-    for start in _with_progress(range(0, len(unsettled), _PROMPTS_AT_ONCE), doing):
+    for start in with_progress(range(0, len(unsettled), _PROMPTS_AT_ONCE), doing):
         prompts, begun, wanted_all = zip(*unsettled[start : start + _PROMPTS_AT_ONCE], strict=True)
         with quietly():  # an answer that runs on far past the right one is wrong already
             rests = engine.generate(list(prompts), limits_for(engine, source.stops, max(map(len, wanted_all)) + 8))
@@ -95,6 +95,6 @@ def _last_answer(sequence: Tokens) -> tuple[list[int], list[int]]:
     return sequence.ids[:start].tolist(), sequence.ids[start:stop].tolist()
 
 
-def _with_progress(items: Sequence[Any], doing: str) -> Iterable[Any]:
+def with_progress(items: Sequence[Any], doing: str) -> Iterable[Any]:
     terminal = Console(stderr=True)
     return track(items, doing, console=terminal, transient=True, disable=not terminal.is_terminal)

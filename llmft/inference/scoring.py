@@ -6,19 +6,25 @@ from collections.abc import Sequence
 from llmft import console
 from llmft.config.data import written_sections
 from llmft.config.loading import recipe_from_keys
+from llmft.config.objective import BY_NAME, first_name_for
 from llmft.config.recipe import Recipe
 from llmft.config.yaml_parsing import literal
 from llmft.data.preparing import prepare_eval_sets
+from llmft.data.store import ExampleSet
 from llmft.device import release_memory
 from llmft.errors import RecipeError
 from llmft.examples import Example
+from llmft.export.source import recipe_at
 from llmft.export.usage import format_keys, prompt_keys
 from llmft.inference.engines import scoring_engine
 from llmft.inference.held_out import held_out_sets
+from llmft.inference.mean_reward import mean_reward
 from llmft.inference.metrics import measure
 from llmft.inference.model_source import ModelSource, inference_dtype
+from llmft.objectives.base import RowKind
+from llmft.objectives.plugged import Plugged
 
-_NO_EVAL_SET = "there is no eval set. Name one, as in: llmft eval SOURCE eval_loader.dataset.path=test.jsonl"
+_NAME_ONE = "Name one, as in: llmft eval SOURCE eval_loader.dataset.path=test.jsonl"
 
 
 def compare_with_base(path: str, overrides: Sequence[str], precision: str | None) -> None:
@@ -33,18 +39,22 @@ def compare_with_base(path: str, overrides: Sequence[str], precision: str | None
         console.notice(
             "the base model is not known here; add model.pretrained_model_name_or_path=... to compare with it"
         )
-    longest = max(len(own.ids) for examples in sets.values() for example in examples for own in example.sequences)
+    longest = max(held.longest_sequence for held in sets.values())
     results: dict[str, dict[str, dict[str, float]]] = {label: {} for label in sets}
+    examples = {label: _examples(held, recipe) for label, held in sets.items()}
     for name, load in (loaders | {"trained": source.load_trained}).items():
         engine = scoring_engine(load(dtype), source.trust_remote_code, recipe.kernels == "portable", longest)
-        for label, examples in sets.items():
-            results[label][name] = measure(engine, source, examples, recipe.eval_exact_match, name)
+        for label, held in sets.items():
+            if recipe.objective.sampling:
+                results[label][name] = mean_reward(engine, source, recipe, held, name)
+            else:
+                results[label][name] = measure(engine, source, examples[label], recipe.eval_exact_match, name)
         del engine
         release_memory()
     for label, columns in results.items():
-        console.say(f"{f'{label}: {len(sets[label]):,} examples':<26}" + "".join(f"{name:>12}" for name in columns))
+        console.say(f"{f'{label}: {len(examples[label]):,} examples':<26}" + "".join(f"{name:>12}" for name in columns))
         for metric in columns["trained"]:
-            style = ".4f" if metric == "loss" else ".3f" if metric == "perplexity" else ".1%"
+            style = ".4f" if metric in ("loss", "reward") else ".3f" if metric == "perplexity" else ".1%"
             console.say(f"{metric:<26}" + "".join(f"{values[metric]:>12{style}}" for values in columns.values()))
 
 
@@ -60,14 +70,49 @@ def _recipe_for(source: ModelSource, path: str, overrides: Sequence[str]) -> Rec
             section.pop("eval_fraction", None)
         is_chat = {"chat": True} if source.prompt_format["kind"] == "chat" else {}
         keys["eval_loader"] = {"dataset": format_keys(keys) | is_chat | literal(prompt_keys(source.prompt_format))}
-    return recipe_from_keys(keys, overrides)
+    named = BY_NAME.get((keys.get("objective") or {}).get("name", ""))
+    is_incomplete = (
+        named and source.checkpoint is None and any(own.is_required() for own in named.model_fields.values())
+    )
+    if is_incomplete and not any(override.startswith("objective.") for override in overrides):
+        del keys["objective"]  # an export records only the name, without a teacher or rewards
+    return _without_user_code(recipe_from_keys(keys, overrides), source, path, overrides)
 
 
-def _eval_sets(recipe: Recipe, source: ModelSource) -> dict[str, list[Example]]:
+def _without_user_code(recipe: Recipe, source: ModelSource, path: str, overrides: Sequence[str]) -> Recipe:
+    """A checkpoint may come from anyone, so a plug-in or a reward that only it names is never imported."""
+    objective, sampling = recipe.objective, recipe.objective.sampling
+    if isinstance(objective, Plugged):  # only its kind of row matters here
+        return _with_objective_for(RowKind[source.prompt_format.get("rows", "SINGLE")], recipe)
+    if sampling and not sampling.rewards:
+        if not recipe.eval_loader:
+            raise RecipeError(f"this run's rows are prompts, so it has no eval set with answers. {_NAME_ONE}")
+        return _with_objective_for(RowKind.SINGLE, recipe)
+    for name in sampling.rewards if sampling and not recipe_at(path) else ():
+        if not name.startswith("llmft.rewards:") and not any(name in override for override in overrides):
+            raise RecipeError(
+                f"this run's reward, {name}, is code, which llmft never imports on a checkpoint's word. Name the "
+                f"recipe instead, or add the override objective.rewards={name}"
+            )
+    return recipe
+
+
+def _with_objective_for(rows: RowKind, recipe: Recipe) -> Recipe:
+    return recipe.model_copy(update={"objective": BY_NAME[first_name_for(rows)].model_validate({})})
+
+
+def _eval_sets(recipe: Recipe, source: ModelSource) -> dict[str, ExampleSet]:
     if not (recipe.eval_loader or recipe.train_loader.dataset.holds_out):
-        raise RecipeError(_NO_EVAL_SET)
+        raise RecipeError(f"there is no eval set. {_NAME_ONE}")
     sets = prepare_eval_sets(recipe, source.tokenizer) if recipe.eval_loader else held_out_sets(recipe, source)
     for label, examples in sets.items():
         console.say(f"Eval {'data' if len(sets) == 1 else label}: {examples.summary()}")
-    chosen = slice(recipe.most_eval_examples)
-    return {label: [Example(held[i]) for i in range(len(held))[chosen]] for label, held in sets.items()}
+    return sets
+
+
+def _examples(held: ExampleSet, recipe: Recipe) -> list[Example]:
+    """An answer that is labelled false should not be likely, so it is left out."""
+    indices = range(len(held))[: recipe.most_eval_examples]
+    if not (examples := [Example(held[index]) for index in indices if held.values(index).get("label", True)]):
+        raise RecipeError(f"the eval set has no answer that is labelled true. {_NAME_ONE}")
+    return examples

@@ -5,10 +5,10 @@ seconds. So their files use the methods of tensors, or import torch inside a fun
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import replace
-from enum import Enum
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, final
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, final
 
 from llmft.config.section import Section
 
@@ -20,19 +20,54 @@ if TYPE_CHECKING:
 
 
 class RowKind(Enum):
-    """What a row of data must hold. The value is the number of sequences that it becomes."""
+    """What a row of data must hold."""
 
-    SINGLE = 1
+    SINGLE = auto()
     """A prompt and its answer, a conversation, or a text."""
-    PAIR = 2
+    PAIR = auto()
     """A prompt with a chosen and a rejected answer."""
+    LABELLED = auto()
+    """A prompt and its answer, with the value `label`: whether the answer is good."""
+    PROMPT = auto()
+    """A prompt for the model to answer, with the values `prompt` and `columns` for rewards."""
+
+    @property
+    def sequences(self) -> int:
+        return 2 if self is RowKind.PAIR else 1
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How a step's prompts become the examples that are trained on."""
+
+    per_prompt: int
+    max_new_tokens: int
+    temperature: float = 1.0
+    """Also of the log-probabilities that the objective gets."""
+    rewards: Mapping[str, float] = field(default_factory=dict)
+    """Weights by `module:function`. Each example gets the weighted sum as its value `reward`."""
+
+
+@dataclass(frozen=True)
+class Teaching:
+    """Gives `scores.divergences`."""
+
+    teacher: str
+    reverses: bool
 
 
 class Scoring(Protocol):
-    """What an objective may ask of the engine."""
+    """What an objective may ask of the model that it trains. Every rank gets the same answer."""
+
+    @property
+    def most_tokens(self) -> int:
+        """Of a sequence."""
 
     def score(self, examples: "Sequence[Example]") -> "Scores":
-        """With the weights as they are now, without gradients or dropout. Every rank gets the same answer."""
+        """With the weights as they are now, without gradients or dropout."""
+
+    def score_at_start(self, examples: "Sequence[Example]") -> "Scores":
+        """The same with the weights of step 0. It needs `uses_start_weights`."""
 
 
 class Objective(Section):
@@ -48,10 +83,32 @@ class Objective(Section):
     """False turns all dropout off, as a comparison with the reference, or between two answers, needs."""
     uses_reference: ClassVar[bool] = False
     """Each example gets the value `reference`: its sequences' log-probabilities under the weights of step 0."""
+    uses_start_weights: ClassVar[bool] = False
+    """Keeps a copy of the trainable weights of step 0, for sequences that are not known before training."""
     uses_router_losses: ClassVar[bool] = False
     """`sums` adds `scores.router_losses`. Otherwise `model.router_aux_loss_coef` is refused."""
 
-    def annotate(self, examples: "Sequence[Example]", engine: Scoring) -> list[dict[str, Any]]:
+    @property
+    def title(self) -> str:
+        return self.name.upper()
+
+    @property
+    def sampling(self) -> Sampling | None:
+        return None
+
+    @property
+    def teaching(self) -> Teaching | None:
+        return None
+
+    @property
+    def examples_per_row(self) -> int:
+        return self.sampling.per_prompt if self.sampling else 1
+
+    def for_a_run(self) -> Self:
+        """One that has state gives each run a copy of its own."""
+        return self
+
+    def annotate(self, examples: "Sequence[Example]", policy: Scoring) -> list[dict[str, Any]]:
         """More values for each example, for `scores.value`. Every rank calls this with all of a step's examples.
 
         A statistic over the step belongs here, since `sums` sees only a part of it.
@@ -59,17 +116,28 @@ class Objective(Section):
         return [{} for _ in examples]
 
     @final
-    def annotated(self, examples: "Sequence[Example]", engine: Scoring) -> "list[Example]":
-        added = zip(examples, self.annotate(examples, engine), strict=True)
+    def annotated(self, examples: "Sequence[Example]", policy: Scoring) -> "list[Example]":
+        added = zip(examples, self.annotate(examples, policy), strict=True)
         return [replace(example, values={**example.values, **values}) for example, values in added]
 
-    def weight(self, examples: "Sequence[Example]") -> int:
+    def weight(self, examples: "Sequence[Example]") -> float:
         """What the sums over these examples are divided by."""
         return len(examples)
 
     @abstractmethod
     def sums(self, scores: "Scores") -> dict[str, "Tensor"]:
         """Each metric summed, not averaged, over these examples: one or more of a step's, however it was laid out."""
+
+    def evaluate(self, examples: "Sequence[Example]", policy: Scoring) -> tuple[dict[str, float], float]:
+        """The sums of `eval_metrics` over some of an eval set's examples, and their weight."""
+        examples = self.annotated(examples, policy)
+        sums = self.sums(policy.score(examples))
+        return {name: sums[name].item() for name in self.eval_metrics}, self.weight(examples)
+
+
+def count_right(margins: "Tensor") -> "Tensor":
+    """Margins over a reference that are only rounding count as half right, so step 1 reads 0.5 on every layout."""
+    return (margins > 0).double().masked_fill(margins.abs() < 1e-4, 0.5).sum()
 
 
 def log_sigmoid(x: "Tensor") -> "Tensor":

@@ -5,14 +5,12 @@ from typing import TYPE_CHECKING, Literal, Self
 from pydantic import model_validator
 
 from llmft.config.section import Fraction, NonNegative, Positive
-from llmft.objectives.base import Objective, RowKind, log_sigmoid
+from llmft.objectives.base import Objective, RowKind, count_right, log_sigmoid
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from llmft.scores import Scores
-
-_ONLY_ROUNDING = 1e-4
 
 
 class Dpo(Objective):
@@ -20,6 +18,8 @@ class Dpo(Objective):
     """Direct preference optimisation."""
     beta: Positive = 0.1
     """How strongly the policy is held to its reference."""
+    loss_type: Literal["sigmoid", "ipo"] = "sigmoid"
+    """`ipo` aims for a fixed margin of the mean log-ratios, which is harder to overfit (Azar et al., 2023)."""
     label_smoothing: Fraction = 0.0
     """The assumed share of wrongly ordered pairs, below 0.5."""
     sft_weight: NonNegative = 0.0
@@ -34,15 +34,19 @@ class Dpo(Objective):
     def _keeps_the_preferences(self) -> Self:
         if self.label_smoothing >= 0.5:
             raise ValueError("label_smoothing of 0.5 or more would erase or reverse the preferences")
+        if self.label_smoothing and self.loss_type == "ipo":
+            raise ValueError("label_smoothing has no effect with loss_type: ipo; remove it")
         return self
 
     def sums(self, scores: "Scores") -> dict[str, "Tensor"]:
         policy = scores.sequence_log_probs
-        chosen, rejected = (policy - scores.value("reference")).unbind(1)
-        margins = self.beta * (chosen - rejected)
-        losses = -log_sigmoid(margins).lerp(log_sigmoid(-margins), self.label_smoothing)
+        log_ratios = policy - scores.value("reference")
+        margins = self.beta * (log_ratios[:, 0] - log_ratios[:, 1])
+        if self.loss_type == "ipo":
+            chosen, rejected = (log_ratios / scores.target_counts).unbind(1)
+            losses = (chosen - rejected - 1 / (2 * self.beta)).square()
+        else:
+            losses = -log_sigmoid(margins).lerp(log_sigmoid(-margins), self.label_smoothing)
         if self.sft_weight:
             losses = losses - self.sft_weight * policy[:, 0] / scores.target_counts[:, 0]
-        # Margins that are only rounding count as half right, so that step 1 reads 0.5 on every layout.
-        is_right = (margins > 0).double().masked_fill(margins.abs() < _ONLY_ROUNDING, 0.5)
-        return {"loss": losses.sum(), "reward_accuracy": is_right.sum(), "reward_margin": margins.sum()}
+        return {"loss": losses.sum(), "reward_accuracy": count_right(margins), "reward_margin": margins.sum()}

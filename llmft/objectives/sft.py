@@ -19,7 +19,7 @@ class Sft(Objective):
     eval_metrics = ("loss", "token_accuracy")
     uses_router_losses = True
 
-    def weight(self, examples: "Sequence[Example]") -> int:
+    def weight(self, examples: "Sequence[Example]") -> float:
         return sum(example.target_count for example in examples)
 
     def sums(self, scores: "Scores") -> dict[str, "Tensor"]:

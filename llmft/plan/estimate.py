@@ -12,15 +12,16 @@ from llmft.builder.placing import place
 from llmft.builder.sharing import join_adapters
 from llmft.builder.sizing import Headroom, LargestStep, checkpoint_bytes, fit_to_memory
 from llmft.builder.spec import ModelSpec, assumed_token_ids, specify_model
+from llmft.builder.teacher import TeacherSpec, specify_teacher, with_teacher_as_base
 from llmft.config.recipe import Recipe
 from llmft.microbatch import PackingRules
 from llmft.model.loading.base import Base
-from llmft.optim.optimizer import moment_kinds
 from llmft.placement import Placement
 from llmft.plan.fakes import pretend_mesh
 from llmft.plan.hardware import Hardware
 from llmft.plan.ledger import Ledger
 from llmft.plan.replay import replay_step
+from llmft.plan.teacher_memory import replay_teacher
 from llmft.plan.tracing import Tracer
 from llmft.plan.workload import Inputs, Workload
 
@@ -69,6 +70,7 @@ class Planner:
         self._base, self._inputs, self._mesh = base, inputs, mesh
         self._specs: dict[str, ModelSpec] = {}
         self._tracers: dict[tuple[object, ...], Tracer] = {}
+        self._teacher_specs: dict[str, TeacherSpec | None] = {}
         self._rules: dict[int, PackingRules] = {}
 
     def estimate(self, recipe: Recipe, hardware: Hardware, grows: bool = True) -> Estimate:
@@ -77,23 +79,27 @@ class Planner:
         tracer, ranks = self._tracer(recipe, machine), machine.degrees.data
         model, inputs = tracer.model, self._inputs
         work = Workload.of_job(recipe, inputs) if recipe.adapter_recipes else Workload.of(recipe, inputs.data)
-        optimizer = max((run.optimizer for run in recipe.runs), key=lambda settings: len(moment_kinds(settings)))
         longest_recipe = max(recipe.runs, key=lambda run: run.seq_len_of(run.train_loader))
         if work.longest not in self._rules:
             self._rules[work.longest] = packing_rules_for(recipe, model.spec, machine.degrees, work.longest)
         rules, longest_example = self._rules[work.longest], (work.longest,) * work.sequences_per_example
         step = LargestStep(longest_example, work.examples_per_rank(ranks), rules.fewest_microbatches)
 
+        teachers = self._teachers(recipe, model.spec, machine)
+
+        def of_teachers(lengths: tuple[int, ...], microbatches: int) -> list[Ledger]:
+            return [replay_teacher(*own, hardware.is_gpu, sum(lengths), microbatches) for own in teachers]
+
         def replay(placement: Placement, lengths: tuple[int, ...], microbatches: int) -> list[Ledger]:
             trace = tracer.trace(placement, lengths, rules)
-            return replay_step(model, placement, optimizer, hardware.is_gpu, trace, microbatches)
+            return replay_step(model, placement, recipe, hardware.is_gpu, trace, microbatches)
 
         def worked_out(placement: Placement, tokens: int) -> float:
             lengths = sum(step.fullest_microbatch(tokens), ()) or longest_example
             in_step = work.microbatches(ranks, lengths, rules, typical=False) if rules.pipeline_stages > 1 else 0
             ledgers = replay(placement, lengths, max(in_step, rules.fewest_microbatches + 1))
             used = [ledger.peak - (0 if tokens else ledger.at_peak["activations"]) for ledger in ledgers]
-            return (hardware.usable or 0) - max(used)
+            return (hardware.usable or 0) - max(used) - sum(ledger.peak for ledger in of_teachers(lengths, 1))
 
         headroom: Headroom | None = worked_out if hardware.usable else None
         if not grows:
@@ -106,6 +112,9 @@ class Planner:
         ledgers = replay(placement, lengths, most)
         typical = ledgers if usual == most else replay(placement, lengths, usual)
         sent = max((ledger.sent for ledger in typical), key=lambda sent: sent.total())
+        taught = of_teachers(lengths, usual)
+        sent = sum((ledger.sent for ledger in taught), sent)
+        memory = max(ledgers, key=lambda ledger: ledger.peak).at_peak
         # Activations are sent for the tokens that a typical step really has, and weights however many it has.
         tokens = work.examples_per_rank(ranks) * work.sequences_per_example * work.mean
         filled = min(tokens / (usual * sum(lengths)), 1)
@@ -118,10 +127,22 @@ class Planner:
             workload=work,
             microbatch_tokens=sum(lengths),
             microbatches=usual,
-            memory=max(ledgers, key=lambda ledger: ledger.peak).at_peak,
-            host_bytes=max(ledger.host_peak for ledger in ledgers),
+            memory=memory | ({"teacher": sum(ledger.peak for ledger in taught)} if taught else {}),
+            host_bytes=max(ledger.host_peak for ledger in ledgers) + sum(ledger.host_peak for ledger in taught),
             sent={kind: round(size * shares.get(kind, 1)) for kind, size in sent.items() if size},
         )
+
+    def _teachers(self, recipe: Recipe, student: ModelSpec, machine: Machine) -> list[tuple[PreparedModel, Placement]]:
+        found = []
+        for name, run in {own.teacher: run for run in recipe.runs if (own := run.objective.teaching)}.items():
+            if name not in self._teacher_specs:
+                self._teacher_specs[name] = specify_teacher(run, student, machine.degrees, self._inputs.tokenizer)[1]
+            teacher = self._teacher_specs[name]
+            assert teacher is not None
+            own_recipe = with_teacher_as_base(run)
+            model = prepare_model(own_recipe, teacher.spec, machine, with_weights=False, is_teacher=True)
+            found.append((model, place(model, own_recipe, machine)))
+        return found
 
     def _tracer(self, recipe: Recipe, machine: Machine) -> Tracer:
         """Variants that differ only in their placement share a model and its traces."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from llmft.builder.model import PreparedModel
-from llmft.config.optim import Optimizer
+from llmft.config.recipe import Recipe
 from llmft.optim.optimizer import moment_kinds
 from llmft.placement import Placement, Stage
 from llmft.plan.ledger import Ledger
@@ -16,9 +16,11 @@ _LION_TENSORS_AT_ONCE = 64
 
 
 def replay_step(
-    model: PreparedModel, placement: Placement, optimizer: Optimizer, is_gpu: bool, trace: Trace, microbatches: int
+    model: PreparedModel, placement: Placement, recipe: Recipe, is_gpu: bool, trace: Trace, microbatches: int
 ) -> list[Ledger]:
     """For any one rank of each pipeline stage."""
+    # A job's adapters are all counted with the largest state that any of them has.
+    copies = max(len(moment_kinds(run.optimizer)) + run.objective.uses_start_weights for run in recipe.runs)
     by_name = dict(model.scorer.model.named_parameters(remove_duplicate=False))
     shards, on_host = placement.degrees.shard, is_gpu and placement.fsdp is not None and placement.fsdp.offloads
     ledgers = []
@@ -26,7 +28,7 @@ def replay_step(
         ledger, own = Ledger(), {name: by_name[name] for name in stage.parameters}
         gradient_bytes = {name: 4 * local_elements(p, shards) for name, p in own.items() if p.requires_grad}
         ledger.add("weights", sum(local_elements(p, shards) * p.element_size() for p in own.values()), on_host)
-        ledger.add("optimizer", len(moment_kinds(optimizer)) * sum(gradient_bytes.values()), on_host)
+        ledger.add("optimizer", copies * sum(gradient_bytes.values()), on_host)
         weights: Replicated | Sharded = Replicated(ledger, model, stage, list(own.values()))
         if placement.fsdp:
             weights = Sharded(ledger, model, stage, placement.fsdp, placement.degrees, on_host)
@@ -43,7 +45,7 @@ def replay_step(
         ledger.add("buffers", -in_transit)
 
         _sum_gradients(ledger, model, placement, gradient_bytes, on_host)
-        if optimizer.name == "decoupled_lionw" and not on_host:
+        if recipe.optimizer.name == "decoupled_lionw" and not on_host:
             ledger.briefly(optimizer=sum(list(gradient_bytes.values())[:_LION_TENSORS_AT_ONCE]))
         ledgers.append(ledger)
     return ledgers

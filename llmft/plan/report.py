@@ -156,6 +156,10 @@ class Plan:
             ),
             f"  {self.why_no_data}": self.why_no_data,
             "every adapter takes part in the step, and is saved": recipe.adapter_recipes,
+            "every sample has max_new_tokens, and the sampler's cache fits where the activations do": any(
+                run.objective.sampling for run in recipe.runs
+            ),
+            "the teacher's peak comes at the same time as the student's": "teacher" in self.estimate.memory,
             "every token is a target, and no prefix is shared": True,
             f"{1 - USABLE_SHARE:.0%} of a GPU is left for fragmentation, CUDA and NCCL": hardware.memory,
             "the automatic microbatch is one example; with --memory it grows, as in training": is_auto and unsized,

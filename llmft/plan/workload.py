@@ -7,7 +7,7 @@ from llmft.config.paths import check_input_paths
 from llmft.config.recipe import Recipe
 from llmft.data.order import StepOrder, mean_length
 from llmft.data.preparing import Data, prepare_data
-from llmft.data.tokenizer import load_tokenizer
+from llmft.data.tokenizer import HfTokenizer, load_tokenizer
 from llmft.engine.dealing import quickest_count
 from llmft.errors import LlmftError
 from llmft.microbatch import PackingRules
@@ -23,6 +23,7 @@ class Inputs:
     problem: str | None = None
     """Why there is no data."""
     by_adapter: dict[str, "Inputs"] = field(default_factory=dict)
+    tokenizer: HfTokenizer | None = None
 
     @classmethod
     def read(cls, recipe: Recipe) -> "Inputs":
@@ -34,7 +35,7 @@ class Inputs:
             check_input_paths(recipe)
             loaded = load_tokenizer(recipe)
             size, new_ids = len(loaded.tokenizer), tuple(loaded.new_token_ids)
-            return cls(prepare_data(recipe, loaded.tokenizer), size, new_ids)
+            return cls(prepare_data(recipe, loaded.tokenizer), size, new_ids, tokenizer=loaded.tokenizer)
         except LlmftError as error:
             return cls(None, size, new_ids, str(error))
 
@@ -62,15 +63,19 @@ class Workload:
 
     @classmethod
     def of(cls, recipe: Recipe, data: Data | None) -> "Workload":
-        limit, sequences = recipe.seq_len_of(recipe.train_loader), recipe.objective.rows.value
+        limit, sequences = recipe.seq_len_of(recipe.train_loader), recipe.objective.rows.sequences
+        sampling, samples = recipe.objective.sampling, recipe.objective.examples_per_row
         if data is None:
             ratio = recipe.train_loader.dataset.packing_ratio
             step_size = recipe.global_train_batch_size * (1 if ratio is None or ratio == "auto" else ratio)
-            return cls(math.floor(round(step_size, 6)), sequences, limit, limit, None)
+            return cls(math.floor(round(step_size, 6)) * samples, sequences, limit, limit, None)
         order = StepOrder.of(recipe, data.train.lengths, data.train.mixture)
         longest = min(data.train.longest_sequence, limit)
         mean = min(mean_length(data.train.lengths, data.train.mixture) / sequences, longest)
-        step_size = min(order.step_size, order.epoch_size)
+        if sampling:  # every sample is taken to run to its limit
+            longest = min(longest - 1 + sampling.max_new_tokens, limit)
+            mean = min(mean - 1 + sampling.max_new_tokens, longest)
+        step_size = min(order.step_size, order.epoch_size) * samples
         return cls(step_size, sequences, longest, mean, order.steps_in(recipe.max_duration))
 
     def examples_per_rank(self, ranks: int) -> int:

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-from llmft import console
 from llmft.checkpoint.opening import WEIGHTS, Checkpoint
 from llmft.checkpoint.saving import Saver
 from llmft.checkpoint.state import Progress, RunIdentity, TrainState
@@ -31,6 +30,7 @@ class Checkpoints:
     tokenizer_files: dict[str, bytes]
     frozen_but_changed: set[str]
     saves_weights_only: bool
+    start_weights: dict[str, Tensor]
     latest: str = ""
     """The path of the checkpoint that was last saved or resumed."""
     _latest_progress: Progress | None = None
@@ -42,7 +42,8 @@ class Checkpoints:
         tensors = self._weights()
         if not self.saves_weights_only:
             is_first = self.engine.topology.is_first
-            tensors |= self._moments() | {name: Shard.of_whole(tensor, is_first) for name, tensor in others.items()}
+            tensors |= self._moments() | self._start_weights()
+            tensors |= {name: Shard.of_whole(tensor, is_first) for name, tensor in others.items()}
         if not math.isfinite(self.engine.weight_norm()):
             raise NotFinite(
                 f"the weights are not finite after step {progress.step}, so they were not saved. Lower optimizer.lr."
@@ -62,6 +63,13 @@ class Checkpoints:
             if name not in checkpoint.shapes:
                 raise CheckpointError(f"{checkpoint.path} has no {name}. Set optimizer.amsgrad as it was.")
             checkpoint.read_into(name, shard)
+        for name, shard in self._start_weights().items():
+            if name not in checkpoint.shapes:
+                raise CheckpointError(
+                    f"{checkpoint.path} does not have the weights of step 0, which this objective now compares with. "
+                    "Set objective.beta back; or start a new run from it, with load_path and load_weights_only: true."
+                )
+            checkpoint.read_into(name, shard)
         self.latest, self._latest_progress = checkpoint.path, progress
 
     def restore_weights(self, checkpoint: Checkpoint) -> None:
@@ -69,14 +77,6 @@ class Checkpoints:
         for name, shard in self._weights().items():
             checkpoint.read_into(name, shard)
         self.engine.after_loading_weights()
-
-    def restore_tensors(self, checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            if name in checkpoint.shapes:  # an eval set or a hook may be a new one
-                checkpoint.read_into(name, Shard.of_whole(tensor))
-        for name in sorted(checkpoint.shapes.keys() - tensors.keys()):
-            if name.startswith(HOOKS):
-                console.notice(f"the checkpoint's {name} is left behind, since no callback of this run uses it")
 
     def _weights(self) -> dict[str, Shard]:
         parameters = self.engine.parameters
@@ -89,3 +89,7 @@ class Checkpoints:
             for kind, moments in self.optimizer.moments.items()
             for name, moment in moments.items()
         }
+
+    def _start_weights(self) -> dict[str, Shard]:
+        shard = self.engine.parameters.shard
+        return {f"objective/start/{name}": shard(name, kept) for name, kept in self.start_weights.items()}

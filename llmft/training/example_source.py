@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,10 +24,11 @@ class ExampleSource:
         return len(self.data)
 
     def take(self, indices: Iterable[int]) -> list[Example]:
-        if self.reference is None:
-            return [Example(self.data[int(index)]) for index in indices]
-        reference = self.reference.numpy()
-        return [Example(self.data[int(index)], {"reference": reference[index]}) for index in indices]
+        return [Example(self.data[index], self._values(index)) for index in map(int, indices)]
+
+    def _values(self, index: int) -> dict[str, Any]:
+        values = self.data.values(index)
+        return values if self.reference is None else values | {"reference": self.reference.numpy()[index]}
 
     def in_parts(self, indices: NDArray[np.int64]) -> list[NDArray[np.int64]]:
         """Few enough tokens at a time for every rank to hold their scores. The parts are the same on every layout."""

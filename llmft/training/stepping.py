@@ -22,7 +22,7 @@ class _Prepared(NamedTuple):
 
 
 class Stepper:
-    """Reads and packs the next step while this one runs. So a step's sequences must not depend on the weights."""
+    """Reads and packs the next step while this one runs, unless its examples are samples from the updated weights."""
 
     def __init__(self) -> None:
         self._background = ThreadPoolExecutor(1, "llmft-steps")
@@ -42,25 +42,38 @@ class Stepper:
             by_kind[task.engine.pass_kind(task.objective)].append(task)
         lines: dict[Task, Metrics] = {}
         for together in by_kind.values():
-            steps = tuple((task, task.progress.step) for task in together)
-            prepared = (foreseen.pop(steps, None) or self._background.submit(_prepare, steps)).result()
-            # A task may also stop early, or have to wait. The next step is then prepared again.
-            if following := tuple((task, step + 1) for task, step in steps if step + 1 < task.total_steps):
-                self._upcoming[following] = self._background.submit(_prepare, following)
+            if any(task.rollouts for task in together):
+                sampled = [
+                    task.sample_next_step() if task.rollouts else task.examples_of(task.progress.step)
+                    for task in together
+                ]
+                prepared = _pack(together, sampled)
+            else:
+                prepared = self._read(tuple((task, task.progress.step) for task in together), foreseen)
             lines |= _step_together(together, prepared)
         seconds = time.perf_counter() - started
         return {task: metrics | {"step_seconds": seconds} for task, metrics in lines.items()}
 
+    def _read(self, steps: _Steps, foreseen: dict[_Steps, Future[_Prepared]]) -> _Prepared:
+        prepared = (foreseen.pop(steps, None) or self._background.submit(_prepare, steps)).result()
+        # A task may also stop early, or have to wait. The next step is then prepared again.
+        if following := tuple((task, step + 1) for task, step in steps if step + 1 < task.total_steps):
+            self._upcoming[following] = self._background.submit(_prepare, following)
+        return prepared
+
 
 def _prepare(steps: _Steps) -> _Prepared:
-    engine = steps[0][0].engine
-    engine.topology.use_device()
-    by_adapter = {task.engine.adapter: task.examples_of(step) for task, step in steps}
-    return _Prepared(list(by_adapter.values()), engine.batch(by_adapter))
+    steps[0][0].engine.topology.use_device()
+    return _pack([task for task, _ in steps], [task.examples_of(step) for task, step in steps])
+
+
+def _pack(tasks: list[Task], examples: list[list[Example]]) -> _Prepared:
+    by_adapter = {task.engine.adapter: own for task, own in zip(tasks, examples, strict=True)}
+    return _Prepared(examples, tasks[0].engine.batch(by_adapter))
 
 
 def _step_together(tasks: list[Task], prepared: _Prepared) -> dict[Task, Metrics]:
-    examples = [task.objective.annotated(own, task.engine) for task, own in zip(tasks, prepared.examples, strict=True)]
+    examples = [task.objective.annotated(own, task.policy) for task, own in zip(tasks, prepared.examples, strict=True)]
     losses = [task.updater.loss(own, task.progress) for task, own in zip(tasks, examples, strict=True)]
     found = tasks[0].engine.gradients(prepared.microbatches, losses, signals.received())
     lines = {}

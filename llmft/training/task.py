@@ -9,15 +9,19 @@ from typing import Any
 from torch import Tensor
 
 from llmft import console
+from llmft.checkpoint.opening import Checkpoint
 from llmft.checkpoint.state import Progress
 from llmft.config.durations import Duration
 from llmft.data.order import StepOrder
 from llmft.engine import Engine, Gradients
 from llmft.examples import Example
 from llmft.objectives.base import Objective
+from llmft.shards import Shard
 from llmft.training.checkpoints import HOOKS, Checkpoints
 from llmft.training.example_source import ExampleSource
 from llmft.training.non_finite import NotFinite, describe_step, rows_to_blame
+from llmft.training.policy import Policy
+from llmft.training.rollouts import Rollout, Rollouts
 from llmft.training.updater import Update, Updater
 
 Metrics = dict[str, Any]
@@ -51,11 +55,17 @@ class Hook:
         return None
 
     def state(self) -> dict[str, Tensor]:
-        """Tensors to save with each checkpoint, from the first rank. A resume overwrites them in place.
+        """Tensors to save with each checkpoint, from the first rank.
 
         Their names are part of the checkpoint, so they must stay the same, and differ from every other hook's.
         """
         return {}
+
+    def load_state(self, saved: dict[str, Tensor]) -> None:
+        """On a resume, with those of its tensors that the checkpoint has. By default they are overwritten in place."""
+        for name, tensor in self.state().items():
+            if name in saved:
+                tensor.copy_(saved[name])
 
     def before_save(self, task: "Task") -> Callable[[], None] | None:
         """May return work that must be done before the checkpoint counts as whole. Another thread will do it."""
@@ -83,6 +93,9 @@ class Task:
     updater: Updater
     checkpoints: Checkpoints
     progress: Progress
+    policy: Policy
+    rollouts: Rollouts | None = None
+    """For an objective that trains on the model's own answers."""
     hooks: list[Hook] = field(default_factory=list)
     most_skipped_steps: int = 0
     stop_signal: int = 0
@@ -90,12 +103,23 @@ class Task:
     name: str = ""
     """In a job of several adapters."""
     failure: str | None = None
+    rollout: Rollout | None = None
+    """The last step's."""
 
     def __post_init__(self) -> None:
         self._before_step = self.progress
 
     def examples_of(self, step: int) -> list[Example]:
         return self.source.take(self.order.indices(step))
+
+    def sample_next_step(self) -> list[Example]:
+        """With the weights as they are now. Collective."""
+        assert self.rollouts is not None
+        step = self.progress.step
+        self.rollout = self.rollouts.roll_out(
+            self.source, self.order.indices(step).tolist(), step, self.progress.rng_seed
+        )
+        return self.rollout.examples
 
     @property
     def reason_to_stop(self) -> str | None:
@@ -129,13 +153,14 @@ class Task:
         update = self.updater.update(examples, before, gradients)
         self.stop_signal = update.stop_signal
         skipped = {} if update.is_applied else self._skip(update)
+        rows = len(self.order.indices(before.step))  # an objective that samples has several examples for each
         tokens, position = sum(example.token_count for example in examples), self.order.position(before.step + 1)
         self.checkpoints.saver.check()  # a save that failed in the background ends the run here
         self.record(
             step=before.step + 1,
             epoch=position.epoch,
             offset=position.offset,
-            examples=before.examples + len(examples),
+            examples=before.examples + rows,
             tokens=before.tokens + tokens,
             loss=update.metrics["loss"] if update.is_applied else before.loss,
             loss_scale=update.loss_scale,
@@ -144,8 +169,9 @@ class Task:
         return {
             "step": self.progress.step,
             **update.metrics,
+            **(self.rollout.metrics if self.rollout else {}),
             **skipped,
-            "examples": len(examples),
+            "examples": rows,
             **({"examples_by_source": self.order.examples_by_source(before.step)} if self.order.mixture else {}),
             "tokens": tokens,
             "target_tokens": sum(example.target_count for example in examples),
@@ -197,14 +223,27 @@ class Task:
             for work in pending:
                 work()
 
-        self.checkpoints.save(self.progress, self.saved_tensors(), before_manifest)
-
-    def saved_tensors(self) -> dict[str, Tensor]:
-        """What a checkpoint holds besides the weights and the optimizer's state, by its name there."""
-        sources = (self.source, *self.eval_sources.values())
-        tensors = {f"objective/{own.name}": own.reference for own in sources if own.reference is not None}
+        tensors = self.reference_scores()
         for hook in self.hooks:
             for name, tensor in hook.state().items():
                 assert HOOKS + name not in tensors, f"two hooks both call their state '{name}'"
                 tensors[HOOKS + name] = tensor
-        return tensors
+        self.checkpoints.save(self.progress, tensors, before_manifest)
+
+    def reference_scores(self) -> dict[str, Tensor]:
+        """By their names in a checkpoint."""
+        sources = (self.source, *self.eval_sources.values())
+        return {f"objective/{own.name}": own.reference for own in sources if own.reference is not None}
+
+    def restore_tensors(self, checkpoint: Checkpoint) -> None:
+        """The reference scores and the hooks' state. An eval set or a hook may be a new one, and then has none."""
+        for name, tensor in self.reference_scores().items():
+            if name in checkpoint.shapes:
+                checkpoint.read_into(name, Shard.of_whole(tensor))
+        unclaimed = {name.removeprefix(HOOKS) for name in checkpoint.shapes if name.startswith(HOOKS)}
+        for hook in self.hooks:
+            names = unclaimed.intersection(hook.state())
+            hook.load_state({name: checkpoint.read(HOOKS + name) for name in names})
+            unclaimed -= names
+        for name in sorted(unclaimed):
+            console.notice(f"the checkpoint's {HOOKS}{name} is left behind, since no callback of this run uses it")

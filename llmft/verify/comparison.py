@@ -9,6 +9,7 @@ from dataclasses import replace
 from enum import Enum
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers.utils import logging
@@ -22,6 +23,7 @@ from llmft.builder.sharing import join_adapters
 from llmft.builder.spec import assumed_token_ids, specify_model
 from llmft.builder.summary import describe_layout, describe_reduction
 from llmft.checkpoint.opening import open_checkpoint
+from llmft.config.model import Model
 from llmft.config.recipe import Recipe
 from llmft.device import exact_fp32
 from llmft.model.adapters.lora import adapter_repository
@@ -32,11 +34,12 @@ from llmft.model.loading.base import Base
 from llmft.model.loading.structure import is_within
 from llmft.model.probing.observing import find_towers
 from llmft.model.probing.tiny_model import quietly
+from llmft.objectives.plugged import Plugged
 from llmft.placement import Placement
 from llmft.topology import Degrees, Topology
 from llmft.verify import reference, tiny_run
-from llmft.verify.plain_loss import PlainLoss
-from llmft.verify.reference import Trajectory
+from llmft.verify.plain_loss import PlainLoss, with_plugin_calls
+from llmft.verify.reference import Row, Trajectory
 
 _TOLERANCES = {"loss": 1e-5, "gradient norm": 1e-4, "weights": 1e-5}
 
@@ -56,7 +59,7 @@ def verify(recipe: Recipe, topology: Topology) -> bool:
         folder = prepare_files(recipe, topology, cleanup)
         method = "QLoRA" if recipe.model.quantization else "LoRA" if recipe.model.uses_lora else "full fine-tune"
         kind = Base.find(recipe.model).config.model_type
-        objectives = " and ".join(dict.fromkeys(run.objective.name.upper() for run in runs.values()))
+        objectives = " and ".join(dict.fromkeys(run.objective.title for run in runs.values()))
         console.say(f"Model   a tiny random {kind}, {method}, {objectives}")
         if adapters:
             console.say(f"Job     {', '.join(adapters)} together, each against a plain loop of its own")
@@ -72,8 +75,12 @@ def verify(recipe: Recipe, topology: Topology) -> bool:
         def judge() -> bool:
             verdicts = []
             for name, run in runs.items():
-                plain = partial(plain_trajectory, run, topology.degrees, folder / name)
-                verdicts.append(_judge(name, trained_trajectory(folder / "run" / name), plain))
+                plain = partial(
+                    plain_trajectory, run, topology.degrees, folder / name, run_folder=folder / "run" / name
+                )
+                # Advantages sum to zero, so such a loss can be far smaller than the terms whose rounding it carries.
+                smallest_loss = 1.0 if run.objective.sampling and run.objective.sampling.rewards else 0.0
+                verdicts.append(_judge(name, trained_trajectory(folder / "run" / name), plain, smallest_loss))
             worst = max(verdicts, key=list(Verdict).index)
             console.say(f"\n{worst.value}")
             return worst is Verdict.PASS
@@ -83,7 +90,7 @@ def verify(recipe: Recipe, topology: Topology) -> bool:
 
 def _one_of_each_kind(recipes: dict[str, Recipe]) -> dict[str, Recipe]:
     """Adapters that differ only in what the tiny run replaces, such as the rate, are alike. Still, two are tried."""
-    firsts = {(own.model.model_dump_json(), own.objective): name for name, own in reversed(recipes.items())}
+    firsts = {(own.model.model_dump_json(), repr(own.objective)): name for name, own in reversed(recipes.items())}
     names = {*firsts.values(), *list(recipes)[:2]}
     return {name: own for name, own in recipes.items() if name in names}
 
@@ -135,9 +142,14 @@ def trained_trajectory(run: Path) -> Trajectory:
     return Trajectory([line["loss"] for line in lines], [line["grad_norm"] for line in lines], weights)
 
 
-def plain_trajectory(recipe: Recipe, degrees: Degrees, folder: Path, nudges: bool) -> Trajectory:
+def plain_trajectory(
+    recipe: Recipe, degrees: Degrees, folder: Path, nudges: bool, run_folder: Path | None = None
+) -> Trajectory:
+    """An objective that samples is followed on the samples in `run_folder`."""
     settings, adapter = recipe.model, folder / "adapter" if recipe.model.uses_lora else None
-    steps = tiny_run.make_rows(degrees, recipe.objective.rows)
+    objective = tiny_run.tiny_recipe(recipe, degrees, folder).objective.for_a_run()
+    run_folder = run_folder or folder / "run"
+    steps = tiny_run.sampled_rows(run_folder) if objective.sampling else tiny_run.make_rows(degrees, objective.rows)
     with quietly():
         tiny = tiny_run.tiny_recipe(recipe, degrees, folder).model
         saved = adapter_repository(tiny)
@@ -149,10 +161,20 @@ def plain_trajectory(recipe: Recipe, degrees: Degrees, folder: Path, nudges: boo
             parameter.requires_grad &= not is_within(name, towers)
         for parameter in model.parameters() if nudges else ():
             parameter.data *= 1 + 1e-7 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
-        return reference.train(model, steps, PlainLoss(model, recipe.objective, steps))
+        teacher = _plain_teacher(settings, folder / "teacher") if objective.teaching else None
+        loss_of: Callable[[list[Row]], torch.Tensor] = PlainLoss(model, objective, teacher, tiny_run.MOST_TOKENS)
+        if isinstance(objective, Plugged):
+            loss_of = with_plugin_calls(loss_of, objective.plugin, run_folder)
+        return reference.train(model, steps, loss_of)
 
 
-def _judge(adapter: str, found: Trajectory, plain: Callable[[bool], Trajectory]) -> Verdict:
+def _plain_teacher(settings: Model, folder: Path) -> Any:
+    base = Base.find(Model(pretrained_model_name_or_path=str(folder), trust_remote_code=settings.trust_remote_code))
+    teacher = reference.load(auto_class(base.config), folder, settings.trust_remote_code).requires_grad_(False)
+    return reference.for_training(teacher, None, bool(settings.quantization)).eval()
+
+
+def _judge(adapter: str, found: Trajectory, plain: Callable[[bool], Trajectory], smallest_loss: float) -> Verdict:
     expected = plain(False)
     if adapter:
         console.say(f"\nAdapter {adapter}")
@@ -160,22 +182,22 @@ def _judge(adapter: str, found: Trajectory, plain: Callable[[bool], Trajectory])
     for step, row in enumerate(zip(found.losses, expected.losses, found.norms, expected.norms, strict=True), 1):
         console.say(f"{step:<6}{row[0]:>12.6f}{row[1]:>12.6f}{row[2]:>14.6f}{row[3]:>12.6f}")
 
-    gaps = differences(found, expected)
+    gaps = differences(found, expected, smallest_loss)
     failed = [name for name, difference in gaps.items() if not difference <= _TOLERANCES[name]]
     console.say("\nLargest difference (relative; absolute for weights)")
     for name, difference in gaps.items():
         console.say(f"{name:<15}{difference:>9.1e}  {'OVER' if name in failed else 'within'} {_TOLERANCES[name]:.0e}")
     if not failed:
         return Verdict.PASS
-    rounding = differences(plain(True), expected)
+    rounding = differences(plain(True), expected, smallest_loss)
     return Verdict.UNDECIDED if all(gaps[name] < 10 * rounding[name] for name in failed) else Verdict.FAIL
 
 
-def differences(found: Trajectory, expected: Trajectory) -> dict[str, float]:
+def differences(found: Trajectory, expected: Trajectory, smallest_loss: float = 0.0) -> dict[str, float]:
     names = found.weights.keys() if found.weights.keys() == expected.weights.keys() else ()
     gaps = [(found.weights[name] - expected.weights[name]).abs().max().item() for name in names]
     return {
-        "loss": max(abs(a - b) / abs(b) for a, b in zip(found.losses, expected.losses, strict=True)),
+        "loss": max(abs(a - b) / max(abs(b), smallest_loss) for a, b in zip(found.losses, expected.losses, strict=True)),
         "gradient norm": max(abs(a - b) / abs(b) for a, b in zip(found.norms, expected.norms, strict=True)),
         "weights": max(gaps, default=float("inf")),
     }

@@ -5,7 +5,7 @@ It imports nothing from llmft, so that no fault of the trainer's can be repeated
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ class Row:
     prompt: list[int]
     answers: list[list[int]]
     """One, or the chosen and the rejected one."""
+    values: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,10 @@ def train(model: Any, steps: list[list[Row]], loss_of: Callable[[list[Row]], Ten
     return Trajectory(losses, norms, {name: parameter.detach() for name, parameter in trainable.items()})
 
 
-def answer_log_probs(model: Any, prompt: list[int], answer: list[int]) -> Tensor:
-    """Of each of the answer's tokens."""
+def predictions(model: Any, prompt: list[int], answer: list[int], temperature: float = 1.0) -> Tensor:
+    """The log-probability of every token, in the place of each of the answer's."""
     logits = model(input_ids=torch.tensor([prompt + answer]), use_cache=False).logits[0, len(prompt) - 1 : -1]
-    return -F.cross_entropy(logits.float(), torch.tensor(answer), reduction="none")
+    return F.log_softmax(logits.float() / temperature, dim=-1)
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from peft import get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
+from llmft.builder.teacher import about_the_teacher, with_teacher_as_base
 from llmft.config.loading import recipe_from_keys
 from llmft.config.recipe import Recipe
 from llmft.errors import ModelError
@@ -23,12 +24,13 @@ from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import empty_base
 from llmft.model.probing.observing import find_towers
 from llmft.model.probing.shrinking import random_model, require_small, small_configs
-from llmft.objectives.base import RowKind
+from llmft.objectives.base import Objective, RowKind
 from llmft.topology import Degrees
 from llmft.verify import reference
 from llmft.verify.reference import Row
 
 STEPS = 3
+MOST_TOKENS = 40
 _WORDS = 32
 _EOS = 2
 _LAYOUT_KEYS = {
@@ -39,7 +41,6 @@ _LAYOUT_KEYS = {
     "compile",
     "kernels",
     "share_prefixes",
-    "objective",
 }
 
 
@@ -55,14 +56,23 @@ def make_rows(degrees: Degrees, kind: RowKind) -> list[list[Row]]:
     def row() -> Row:
         start = prefix if rng.randint(0, 1) else []
         prompt, answers = start + words(2, 6), [[*words(2, 14), _EOS] for _ in range(2)]
-        return Row(prompt, answers[: kind.value])
+        label = {"label": len(prompt) % 2 == 0} if kind == RowKind.LABELLED else {}
+        return Row(prompt, answers[: kind.sequences], label)
 
     return [[row() for _ in range(2 * degrees.data + 3)] for _ in range(STEPS)]
 
 
 def write_files(recipe: Recipe, degrees: Degrees, folder: Path) -> None:
     base = Base.find(recipe.model)
-    _tiny_model(base, degrees, unit=64 if recipe.model.quantization else 16).save_pretrained(folder / "model")
+    unit = 64 if recipe.model.quantization else 16
+    _tiny_model(base, degrees, unit).save_pretrained(folder / "model")
+    if recipe.objective.teaching:
+        with about_the_teacher():
+            teacher = _tiny_model(Base.find(with_teacher_as_base(recipe).model), degrees, unit)
+        generator = torch.Generator().manual_seed(1)
+        for parameter in teacher.parameters():  # or one of the student's family would be the student itself
+            parameter.data *= 1 + 0.5 * torch.randn(parameter.shape, generator=generator)
+        teacher.save_pretrained(folder / "teacher")
     backend = Tokenizer(models.WordLevel({f"w{i}.": i for i in range(_WORDS)}, "w0."))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=f"w{_EOS}.").save_pretrained(folder / "tokenizer")
@@ -98,7 +108,7 @@ def write_files(recipe: Recipe, degrees: Degrees, folder: Path) -> None:
         columns = ("chosen", "rejected") if recipe.objective.rows == RowKind.PAIR else ("response",)
         for row in (row for rows in make_rows(degrees, recipe.objective.rows) for row in rows):
             answers = dict(zip(columns, map(text, row.answers), strict=True))
-            print(json.dumps({"prompt": text(row.prompt), **answers}), file=file)
+            print(json.dumps({"prompt": text(row.prompt), **answers, **row.values}), file=file)
 
 
 def tiny_recipe(recipe: Recipe, degrees: Degrees, folder: Path) -> Recipe:
@@ -106,6 +116,7 @@ def tiny_recipe(recipe: Recipe, degrees: Degrees, folder: Path) -> Recipe:
     keys: dict[str, Any] = recipe.model_dump(mode="json", include=_LAYOUT_KEYS, exclude_unset=True)
     if keys.get("fsdp_config") and isinstance(keys["fsdp_config"].get("mixed_precision"), dict):
         del keys["fsdp_config"]["mixed_precision"]
+    keys["objective"] = _tiny_objective(recipe.objective, folder)
     model = {
         "pretrained_model_name_or_path": str(folder / "model"),
         "pretrained_lora_id_or_path": str(folder / "adapter") if recipe.model.uses_lora else None,
@@ -118,7 +129,7 @@ def tiny_recipe(recipe: Recipe, degrees: Degrees, folder: Path) -> Recipe:
             "model": model,
             "tokenizer": {"name": str(folder / "tokenizer")},
             "train_loader": {"dataset": {"path": str(folder / "rows.jsonl"), "shuffle": False}},
-            "max_seq_len": 40,
+            "max_seq_len": MOST_TOKENS,
             "max_duration": f"{STEPS}ba",
             "global_train_batch_size": len(make_rows(degrees, recipe.objective.rows)[0]),
             "device_train_microbatch_size": 1,
@@ -128,6 +139,29 @@ def tiny_recipe(recipe: Recipe, degrees: Degrees, folder: Path) -> Recipe:
             "save_folder": str(folder / "run"),
         }
     )
+
+
+def _tiny_objective(objective: Objective, folder: Path) -> dict[str, Any]:
+    keys = objective.model_dump(mode="json")
+    if objective.teaching:
+        keys["teacher"] = str(folder / "teacher")
+    if sampling := objective.sampling:
+        keys["max_new_tokens"] = 8
+        if sampling.rewards:  # the user's own would find nothing to reward in a random model's answers
+            keys |= {"rewards": f"{__name__}:reward", "samples_per_prompt": 3}
+    return keys
+
+
+def reward(completion_ids: list[list[int]]) -> list[float]:
+    return [float(sum(ids) % 5) for ids in completion_ids]
+
+
+def sampled_rows(run: Path) -> list[list[Row]]:
+    """What a run has trained on, by step."""
+    steps: list[list[Row]] = [[] for _ in range(STEPS)]
+    for line in map(json.loads, (run / "samples.jsonl").read_text().splitlines()):
+        steps[line["step"] - 1].append(Row(line["prompt_ids"], [line["completion_ids"]], {"reward": line["reward"]}))
+    return steps
 
 
 def tiny_job(recipes: dict[str, Recipe], degrees: Degrees, folder: Path) -> Recipe:

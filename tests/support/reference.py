@@ -134,3 +134,11 @@ def assert_parity(folder, lora, *overrides, ranks=1, command=command_line):
     result = on_ranks(command, "train", recipe, *overrides, "--nproc", ranks, ranks=ranks).ok()
     Trajectory.of_run().assert_matches(_EXPECTED[key])
     return result
+
+
+def assert_parity_across_a_resume(expected, recipe, *overrides):
+    """The first step in one process, and the others on two FSDP ranks."""
+    llmft("train", recipe, *overrides, "autoresume=true", "max_duration=1ba").ok()
+    result = llmft("train", recipe, *overrides, "autoresume=true", "fsdp_config={}", ranks=2).ok()
+    Trajectory.of_run().assert_matches(expected)
+    return result

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 import yaml
@@ -133,3 +134,9 @@ def read_metrics(folder, key="loss"):
 
 def first_microbatches(task):
     return task.engine.batch({task.engine.adapter: task.examples_of(0)})
+
+
+def read_samples(folder):
+    """The lines of a run's `samples.jsonl`, by step."""
+    lines = map(json.loads, Path(folder, "samples.jsonl").read_text().splitlines())
+    return [list(own) for _, own in groupby(lines, key=lambda line: line["step"])]

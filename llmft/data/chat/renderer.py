@@ -53,6 +53,11 @@ class ChatRenderer:
             notes.note(note)
         return rendered
 
+    def generation_prompt(self, conversation: Conversation) -> str:
+        """For the conversation's last answer."""
+        template = self._finder(conversation.template_kwargs).template
+        return template.render(conversation.messages[:-1], conversation.tools or None, prompt=True)
+
     def check_prompt(self, rendered: Rendered, joined_text: str, notes: RowNotes) -> None:
         """Tells if the last answer is trained after other ids than the generation prompt's.
 

@@ -1,10 +1,7 @@
 """`preprocessing_fn`: the user's function, applied to each row of any source."""
 
 import hashlib
-import importlib
-import os
 import random
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +11,8 @@ import numpy as np
 from llmft.data.readers.rows import BadRow, ReadOptions, Row, check_depth, kind_of
 from llmft.data.readers.sources import Source
 from llmft.data.tally import Change, Tally
-from llmft.errors import RecipeError, did_you_mean
+from llmft.errors import RecipeError
+from llmft.user_code import import_named
 
 
 @dataclass(frozen=True)
@@ -85,19 +83,5 @@ def import_function(name: str, key: str) -> Callable[[dict[str, Any]], Any]:
             f"{key}: '{name}' is not module:function. No functions are registered by a data set's name; to rename "
             "columns, use `columns`."
         )
-    sys.path.insert(0, os.getcwd())  # an installed command does not search the working directory
-    importlib.invalidate_caches()
-    try:
-        module = importlib.import_module(module_name.removesuffix(".py").removeprefix("./").replace("/", "."))
-    except Exception as error:
-        raise RecipeError(
-            f"{key}: '{module_name}' cannot be imported: {type(error).__name__}: {error}. It must be installed, or "
-            f"lie in {os.getcwd()}."
-        ) from None
-    finally:
-        sys.path.remove(os.getcwd())
-    function = getattr(module, function_name, None)
-    if not callable(function):
-        suggestion = did_you_mean(function_name, dir(module))
-        raise RecipeError(f"{key}: '{module_name}' has no function '{function_name}'.{suggestion}")
+    function: Callable[[dict[str, Any]], Any] = import_named(name, key)
     return function

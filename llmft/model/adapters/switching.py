@@ -56,7 +56,13 @@ class AdapterSwitch:
         for layer in self._layers.values():
             layer.activate(self._spans[0].adapter)
 
-    def over_head(self, head: Any, score: Callable[..., Tensor], rows: Tensor, labels: Tensor) -> Tensor:
+    def select_one(self) -> None:
+        """For a pass of any shape, all of which is for the adapter that is in use."""
+        self._spans = (AdapterSpan(self.in_use[0], 0, 0, 0),)
+        for layer in self._layers.values():
+            layer.activate(self.in_use[0])
+
+    def over_head(self, score: Callable[..., Tensor], head: Any, rows: Tensor, labels: Tensor) -> Tensor:
         """`score(head, rows, labels)`, with each row going through its own adapter's head."""
         if (layer := self._layers.get(head)) is None:
             return score(head, rows, labels)

@@ -30,6 +30,9 @@ class LogitTransform:
     def __call__(self, logits: Tensor) -> Tensor:
         return transformed(logits, self.scale, self.cap)
 
+    def at_temperature(self, temperature: float) -> "LogitTransform":
+        return LogitTransform(self.vocab_size, self.scale / temperature, self.cap and self.cap / temperature)
+
 
 def score_logits(logits: Tensor, labels: Tensor) -> Tensor:
     """Each row's log-probability of its label and, outside training, its likeliest token, as two fp32 columns."""
@@ -48,13 +51,13 @@ def score_hidden(head: Any, transform: LogitTransform, kernels: Kernels, hidden:
             return score_logits(transform(head(hidden)), labels)
 
         # As arguments, the tensors tell `checkpoint` which device's random state to restore for the adapter's dropout.
-        chunks = _row_chunks(hidden, labels, transform.vocab_size)
+        chunks = row_chunks(hidden, labels, transform.vocab_size)
         return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
 
     hidden, softmax = hidden.to(working_dtype(hidden)), Softmax(kernels, transform.scale, transform.cap)
     if not torch.is_grad_enabled():
         weight, scores = head.weight.to(hidden.dtype), []
-        for rows, own_labels in _row_chunks(hidden, labels, len(weight)):
+        for rows, own_labels in row_chunks(hidden, labels, len(weight)):
             logits = _logits(kernels, rows, weight, head.bias)
             scores.append(torch.stack([softmax.score(logits, own_labels).log_probs, logits.argmax(-1).float()], dim=1))
         return torch.cat(scores)
@@ -63,9 +66,12 @@ def score_hidden(head: Any, transform: LogitTransform, kernels: Kernels, hidden:
     return torch.stack([log_probs, torch.zeros_like(log_probs)], dim=1)
 
 
-def _row_chunks(hidden: Tensor, labels: Tensor, vocab_size: int) -> Iterator[tuple[Tensor, Tensor]]:
-    fewest = _FEWEST_ROWS if working_dtype(hidden) == torch.float32 else _FEWEST_16_BIT_ROWS
-    rows = max(_CHUNK_LOGITS // vocab_size, fewest)
+def chunk_rows(vocab_size: int, dtype: torch.dtype) -> int:
+    return max(_CHUNK_LOGITS // vocab_size, _FEWEST_ROWS if dtype == torch.float32 else _FEWEST_16_BIT_ROWS)
+
+
+def row_chunks(hidden: Tensor, labels: Tensor, vocab_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    rows = chunk_rows(vocab_size, working_dtype(hidden))
     return zip(hidden.split(rows), labels.split(rows), strict=True)
 
 
@@ -83,7 +89,7 @@ class _FrozenHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, softmax: Softmax) -> Any:
         weight, all_log_probs, gradients = weight.to(hidden.dtype), [], []
-        for rows, own_labels in _row_chunks(hidden, labels, len(weight)):
+        for rows, own_labels in row_chunks(hidden, labels, len(weight)):
             logits = _logits(softmax.kernels, rows, weight, bias)
             scores = softmax.score(logits, own_labels)
             softmax.to_gradient_(logits, own_labels, scores, torch.ones_like(scores.log_probs))
@@ -111,7 +117,7 @@ class _TrainableHead(torch.autograd.Function):
         cast = weight.to(hidden.dtype)
         chunks = [
             softmax.score(_logits(softmax.kernels, rows, cast, bias), own_labels)
-            for rows, own_labels in _row_chunks(hidden, labels, len(weight))
+            for rows, own_labels in row_chunks(hidden, labels, len(weight))
         ]
         log_probs, log_sums = (torch.cat(parts) for parts in zip(*chunks, strict=True))
         ctx.save_for_backward(hidden, cast, bias, labels, log_probs, log_sums)

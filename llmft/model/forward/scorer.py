@@ -1,5 +1,6 @@
 """Runs any causal LM on a microbatch, through its own forward, and returns the log-probability of each prediction."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
-from llmft.microbatch import Microbatch, Predictions
+from llmft.microbatch import Continuation, Microbatch, Predictions
 from llmft.model.adapters.switching import AdapterSwitch
 from llmft.model.forward.attention import PACKED, packed_as
+from llmft.model.forward.divergence import TeacherRows, score_against
 from llmft.model.forward.fp32_sums import select_rows
 from llmft.model.forward.head import LogitTransform, score_hidden, score_logits
 from llmft.model.forward.router import balance_losses
@@ -57,12 +59,18 @@ class Scorer(nn.Module):
         """Tensor parallelism replaces this to share the head's work."""
         self.switch: AdapterSwitch | None = None
         """For a model with several adapters."""
+        self.temperature = 1.0
+        self.is_teacher = False
+        """A teacher returns what its head would get, for a student's pass to use."""
 
     @property
     def transformer(self) -> PreTrainedModel:
         return self._inner[0]
 
-    def forward(self, microbatch: Microbatch) -> Predictions:
+    def forward(self, microbatch: Microbatch | Continuation, teacher: TeacherRows | None = None) -> Any:
+        """Returns `Predictions`, as a rule. All passes go through here, since this is where FSDP gathers."""
+        if isinstance(microbatch, Continuation):
+            return self._continue(microbatch)
         if self.switch:
             self.switch.select(microbatch)
         inputs: dict[str, Any] = {"input_ids": microbatch.input_ids, "use_cache": False}
@@ -79,21 +87,40 @@ class Scorer(nn.Module):
             outputs = self.transformer(**inputs)
         # The end of a shared prefix is selected once for each token that follows it.
         rows = select_rows((hidden[0] if transform else outputs.logits).flatten(0, -2), microbatch.predict_at)
+        if self.is_teacher and transform:
+            return TeacherRows(rows, head.weight, head.bias, transform)
+        if teacher:
+            rows = torch.cat([rows, teacher.hidden], dim=1)
+        score = partial(self._score_rows, teacher)
         if self.switch and transform:
-            scored = self.switch.over_head(head, self._score_rows, rows, microbatch.labels)
-        else:
-            scored = self._score_rows(head, rows, microbatch.labels)
-        log_probs, best = scored.unbind(1)
+            score = partial(self.switch.over_head, score)
+        log_probs, best, *divergences = score(head, rows, microbatch.labels).unbind(1)
         router_losses = None
         if self.router_loss_coef:
             balance = balance_losses(outputs.router_logits, config, microbatch)
             router_losses = self.router_loss_coef * balance
-        return Predictions(log_probs.clone(), best.detach().long(), router_losses)
+        return Predictions(log_probs.clone(), best.detach().long(), router_losses, *map(torch.clone, divergences))
 
-    def _score_rows(self, head: Any, rows: Tensor, labels: Tensor) -> Tensor:
-        transform = self.shortcuts.head
-        score = partial(score_hidden, head, transform, self.kernels) if transform else score_logits
-        return self.divide_rows(score, rows, labels)
+    def _score_rows(self, teacher: TeacherRows | None, head: Any, rows: Tensor, labels: Tensor) -> Tensor:
+        if self.shortcuts.head is None:
+            return self.divide_rows(score_logits, rows if self.temperature == 1 else rows / self.temperature, labels)
+        transform = self.shortcuts.head.at_temperature(self.temperature)
+        if teacher:
+            return self.divide_rows(partial(score_against, teacher, head, transform), rows, labels)
+        return self.divide_rows(partial(score_hidden, head, transform, self.kernels), rows, labels)
+
+    def _continue(self, step: Continuation) -> tuple[Tensor, dict[str, Cache]]:
+        """The logits of each row's next token, and the cache."""
+        if self.switch:
+            self.switch.select_one()
+        given = {"input_ids": step.input_ids, "attention_mask": step.attention_mask, "position_ids": step.position_ids}
+        if "position_ids" not in inspect.signature(self.transformer.forward).parameters:
+            del given["position_ids"]
+        head, transform = self.transformer.get_output_embeddings(), self.shortcuts.head
+        with _diverted(head, transform) as hidden:
+            outputs = self.transformer(**given, **step.cache, use_cache=True)
+        logits = transform(head(hidden[0][:, -1])) if transform else outputs.logits[:, -1]
+        return logits, {name: value for name, value in outputs.items() if isinstance(value, Cache)}
 
 
 @contextmanager

@@ -90,7 +90,16 @@ class TinyModel:
         return Scorer(outermost, model, shortcuts, portable)
 
     def matches(self, scores: Scores) -> bool:
-        gap = (scores.log_probs.cpu() - self.expected).abs().max().item()
+        return self.is_only_rounding(scores.log_probs.cpu() - self.expected)
+
+    @torch.no_grad()
+    def log_probs_of(self, texts: list[list[int]]) -> list[Tensor]:
+        """Of each token but the first, by the model's own forward."""
+        model = random_model(self.config, self.trust_remote_code, as_wrapper=self.as_wrapper)
+        return [_log_probs(model, np.array(ids, np.int32)) for ids in texts]
+
+    def is_only_rounding(self, differences: Tensor) -> bool:
+        gap = differences.abs().max().item()
         return gap <= _TOLERANCE or (gap <= _LOOSEST_TOLERANCE and gap <= _TIMES_THE_NOISE * self.noise)
 
     @property

@@ -38,14 +38,17 @@ class Evaluation(Hook):
 
     def metrics_of(self, task: Task, source: ExampleSource) -> dict[str, float]:
         objective, indices = task.objective, np.arange(len(source))[: self.most_examples]
-        totals, weight = dict.fromkeys(objective.eval_metrics, 0.0), 0
+        totals, weight = dict.fromkeys(objective.eval_metrics, 0.0), 0.0
         for part in source.in_parts(indices):
-            examples = objective.annotated(source.take(part), task.engine)
-            sums = objective.sums(task.engine.score(examples))
-            if not sums["loss"].isfinite() and math.isfinite(totals["loss"]):
+            if task.rollouts:  # its greedy answers
+                examples = task.rollouts.roll_out(source, part.tolist(), task.progress.step, seed=None).examples
+            else:
+                examples = source.take(part)
+            sums, part_weight = objective.evaluate(examples, task.policy)
+            if not math.isfinite(sums["loss"]) and math.isfinite(totals["loss"]):
                 culprits = rows_to_blame(task.engine, source, part.tolist())
                 cause = f", because of {name_rows(source, culprits)}" if culprits else ""
                 console.warn(f"the eval loss is not finite at step {task.progress.step}{cause}")
-            totals = {name: total + sums[name].item() for name, total in totals.items()}
-            weight += objective.weight(examples)
+            totals = {name: total + sums[name] for name, total in totals.items()}
+            weight += part_weight
         return {name: total / weight for name, total in totals.items()} | {"examples": len(indices)}

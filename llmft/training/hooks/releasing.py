@@ -8,6 +8,7 @@ class Releasing(Hook):
 
     def after_training(self, task: Task) -> None:
         task.updater.optimizer.moments.clear()
+        task.policy.start_weights.clear()
         task.engine.free_adapter()
 
     def after_failure(self, task: Task) -> None:

@@ -1,0 +1,72 @@
+"""Finds a way to use a model's key-value cache that gives the model's own results, and sizes that cache."""
+
+from dataclasses import replace
+
+import torch
+
+from llmft.builder.parallelizing import unsplit_engine
+from llmft.builder.sizing import KEPT_WIDTHS, key_value_widths
+from llmft.builder.spec import ModelSpec
+from llmft.config.recipe import Recipe
+from llmft.engine import Engine
+from llmft.engine.decoding import Limits
+from llmft.engine.sampling import CachedSampler, CacheUse, Request
+from llmft.errors import LayoutError
+from llmft.microbatch import PackingRules
+from llmft.model.forward.scorer import Shortcuts
+from llmft.model.probing.head_transform import measure_head
+from llmft.model.probing.tiny_model import TinyModel, quietly
+from llmft.parallel import pipeline, tensor
+from llmft.topology import Degrees
+
+
+def prove_cache(recipe: Recipe, spec: ModelSpec, rules: PackingRules, degrees: Degrees) -> CacheUse | None:
+    """None if the run needs no sampler, or if it only prints samples and can do without the cache."""
+    is_required = recipe.objective.sampling is not None
+    if not is_required and not recipe.callbacks.generate_callback:
+        return None
+    use, start = None, f"objective {recipe.objective.name} samples from the model"
+    if keys := [key for key, degree in ((tensor.KEY, degrees.tensor), (pipeline.KEY, degrees.pipeline)) if degree > 1]:
+        problem = f"{' and '.join(keys)}: only 1 works, since {start}. Use fsdp_config instead."
+    elif rules.most_examples == 1:
+        problem = (
+            f"max_seq_len: {start}, whose positions all change once a text passes its original length. Lower "
+            "max_seq_len to the config's original_max_position_embeddings."
+        )
+    else:
+        problem = (
+            f"{start}, but a tiny copy of this {spec.base.config.model_type} model gives other results with its cache."
+        )
+        ways = (CacheUse(attention, pads) for pads in (True, False) for attention in ("sdpa", "eager"))
+        use = next((way for way in ways if spec.tiny and _matches(spec.tiny, spec.shortcuts, way)), None)
+    if is_required and use is None:
+        raise LayoutError(problem)
+    return use
+
+
+def make_sampler(engine: Engine, spec: ModelSpec, use: CacheUse) -> CachedSampler:
+    """The cache gets the memory that a training microbatch's activations take, which is free while it samples."""
+    placement = engine.placement
+    recomputed = placement.recomputed_count  # such a block keeps only its input
+    widths = (KEPT_WIDTHS * (placement.block_count - recomputed + 1) + recomputed) / placement.block_count
+    # The cache is copied as it grows and shrinks, one block at a time, and the logits need room too.
+    capacity = placement.microbatch_tokens * widths / key_value_widths(spec.base.config.get_text_config()) / 2
+    return CachedSampler(engine.runner, use, int(capacity))
+
+
+def _matches(tiny: TinyModel, shortcuts: Shortcuts, use: CacheUse) -> bool:
+    """With prompts of unlike length, several samples of one, and samples that end at different times."""
+    first, _, third = (sequence.ids.tolist() for sequence in tiny.example.sequences)
+    requests, limits = [Request(first[:13], (0, 1)), Request(third[:4], (2,))], Limits((), 5, most_tokens=16)
+    try:
+        with quietly():
+            own = replace(shortcuts, head=measure_head(tiny.config, tiny) if shortcuts.head else None)
+            engine = unsplit_engine(tiny.scorer(own), PackingRules(), torch.device("cpu"))
+            groups = CachedSampler(engine.runner, use, capacity=100).sample(requests, limits, temperature=1.0)
+            samples = [(request.prompt, one) for request, group in zip(requests, groups, strict=True) for one in group]
+            expected = tiny.log_probs_of([prompt + sample.ids for prompt, sample in samples])
+    except Exception:  # the model's code does not take this path
+        return False
+    pairs = zip(samples, expected, strict=True)
+    gaps = [torch.tensor(sample.log_probs) - plain[len(prompt) - 1 :] for (prompt, sample), plain in pairs]
+    return tiny.is_only_rounding(torch.cat(gaps))

@@ -1,0 +1,96 @@
+"""A teacher for distillation: a second model, frozen, and laid out and quantised like the base."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from llmft import console
+from llmft.builder.spec import ModelSpec, specify_model
+from llmft.config.model import Lora, Model, Tokenizer
+from llmft.config.recipe import Recipe
+from llmft.data.tokenizer import HfTokenizer, load_tokenizer
+from llmft.errors import Interrupted, LayoutError, LlmftError, ModelError
+from llmft.model.loading.base import Base
+from llmft.parallel import pipeline
+from llmft.topology import Degrees
+
+KEY = "objective.teacher"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+
+@dataclass(frozen=True)
+class TeacherSpec:
+    recipe: Recipe
+    """The run's, with the teacher as its base."""
+    spec: ModelSpec
+
+
+def specify_teacher(
+    recipe: Recipe, student: ModelSpec, degrees: Degrees, tokenizer: HfTokenizer | None
+) -> tuple[ModelSpec, TeacherSpec | None]:
+    """Also returns the student's spec, since both run the same microbatches: padded ones, if either must."""
+    if recipe.objective.teaching is None:
+        return student, None
+    if degrees.pipeline > 1:
+        raise LayoutError(f"{pipeline.KEY}: only 1 works with a teacher. Use fsdp_config or tp_config instead.")
+    own = with_teacher_as_base(recipe)
+    plain = own.model.model_copy(update={"lora": None})
+    with about_the_teacher():
+        base = Base.find(plain)
+        if tokenizer:  # a plan can do without
+            _require_same_vocabulary(own, base, student, tokenizer)
+        spec = specify_model(plain, base, degrees)
+    for role, checked in (("student", student), ("teacher", spec)):
+        if checked.shortcuts.head is None:
+            kind = checked.base.config.model_type
+            raise ModelError(
+                f"{KEY}: the head of the {role}, a {kind} model, cannot run in chunks, as distilling needs."
+            )
+    if student.shortcuts.packs != spec.shortcuts.packs:
+        student, spec = _padded(student), _padded(spec)
+    return student, TeacherSpec(own, spec)
+
+
+def with_teacher_as_base(recipe: Recipe) -> Recipe:
+    """To the layout, a frozen model is a base with adapters, of which it happens to have none."""
+    assert recipe.objective.teaching is not None
+    shared = recipe.model.model_dump(include={"trust_remote_code", "use_auth_token", "quantization"})
+    model = Model(pretrained_model_name_or_path=recipe.objective.teaching.teacher, lora=Lora(), **shared)
+    return recipe.model_copy(update={"model": model, "tokenizer": Tokenizer()})
+
+
+@contextmanager
+def about_the_teacher() -> Iterator[None]:
+    """The code that loads a model speaks of the base, so its messages get the teacher's key."""
+    try:
+        with console.about("the teacher"):
+            yield
+    except LlmftError as error:
+        if not isinstance(error, Interrupted) and not str(error).startswith(KEY):
+            error.args = (f"{KEY}: {str(error).removeprefix('model.pretrained_model_name_or_path: ')}",)
+        raise
+
+
+def _require_same_vocabulary(own: Recipe, base: Base, student: ModelSpec, tokenizer: HfTokenizer) -> None:
+    rows, fix = base.config.get_text_config().vocab_size, "Name a teacher with the student's vocabulary."
+    has_tokenizer, ours = bool(base.repository.find_first(*_TOKENIZER_FILES)), tokenizer.get_vocab()
+    theirs = load_tokenizer(own).tokenizer.get_vocab() if has_tokenizer else ours
+    if differing := ours.items() ^ theirs.items():
+        token = min(differing, key=lambda item: item[1])[0]
+        here, there = (
+            f"token {vocabulary[token]}" if token in vocabulary else "missing" for vocabulary in (ours, theirs)
+        )
+        raise ModelError(
+            f"it has another vocabulary: {token!r} is {here} in the student's, and {there} in its own. {fix}"
+        )
+    if rows != student.vocab_size:
+        # Rows beyond the tokenizer's are only padding, in which the sizes of one family often differ.
+        if not has_tokenizer or min(rows, student.vocab_size) < len(ours):
+            raise ModelError(f"its vocabulary has {rows:,} tokens, and the student's {student.vocab_size:,}. {fix}")
+        console.notice(
+            f"its embedding is padded to another size, so {min(rows, student.vocab_size):,} tokens are compared"
+        )
+
+
+def _padded(spec: ModelSpec) -> ModelSpec:
+    return replace(spec, shortcuts=replace(spec.shortcuts, attention="eager")) if spec.shortcuts.packs else spec

@@ -1,0 +1,47 @@
+"""Kahneman-Tversky optimisation (Ethayarajh et al., 2024), for single answers that are labelled good or bad."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from llmft.config.section import Positive
+from llmft.objectives.base import Objective, RowKind, Scoring, count_right
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from llmft.examples import Example
+    from llmft.scores import Scores
+
+
+class Kto(Objective):
+    name: Literal["kto"] = "kto"
+    """Preference optimisation from answers with a true or false `label`, in place of pairs."""
+    beta: Positive = 0.1
+    """How strongly the policy is held to its reference."""
+    desirable_weight: Positive = 1.0
+    """The weight of the rows labelled true."""
+    undesirable_weight: Positive = 1.0
+    """The weight of the rows labelled false."""
+
+    rows = RowKind.LABELLED
+    train_metrics = eval_metrics = ("loss", "reward_accuracy", "kl")
+    uses_dropout = False
+    uses_start_weights = True
+
+    def annotate(self, examples: "Sequence[Example]", policy: Scoring) -> list[dict[str, Any]]:
+        """The baseline is the mean log-ratio of each prompt with the next example's answer, over the whole step."""
+        following = [*examples[1:], examples[0]]
+        pairs = zip(examples, following, strict=True)
+        mismatched = [own.with_answer_of(other, policy.most_tokens) for own, other in pairs]
+        references = policy.score_at_start([*examples, *mismatched]).sequence_log_probs[:, 0]
+        log_ratios = policy.score(mismatched).sequence_log_probs[:, 0] - references[len(examples) :]
+        baseline = log_ratios.mean().clamp(min=0).item()
+        return [{"reference": reference, "baseline": baseline} for reference in references[: len(examples)].tolist()]
+
+    def sums(self, scores: "Scores") -> dict[str, "Tensor"]:
+        log_ratios = scores.sequence_log_probs[:, 0] - scores.value("reference")
+        is_good, baseline = scores.value("label"), scores.value("baseline")
+        gains = self.beta * (log_ratios - baseline).where(is_good, baseline - log_ratios)
+        shortfalls = 1 - gains.sigmoid()
+        losses = (self.desirable_weight * shortfalls).where(is_good, self.undesirable_weight * shortfalls)
+        return {"loss": losses.sum(), "reward_accuracy": count_right(gains), "kl": baseline.sum()}

@@ -1,0 +1,99 @@
+"""The user's own objective, named as `module:Class`. Reading a recipe does not import it; only using it does."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import ConfigDict
+
+from llmft import plugins
+from llmft.errors import LlmftError, RecipeError, TrainingError
+from llmft.objectives.base import Objective, RowKind
+from llmft.user_code import describe, import_named
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from llmft.examples import Example
+    from llmft.scores import Scores
+
+
+def plugin_class(name: str, key: str, base: type[plugins.Callback]) -> Any:
+    found = import_named(name, key, "class")
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise RecipeError(f"{key}: {name} must be a subclass of llmft.plugins.{base.__name__}.")
+    return found
+
+
+@contextmanager
+def blamed_on(name: str, method: str, kind: type[LlmftError] = TrainingError) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, LlmftError) or "out of memory" in str(error):  # a signal, or too large a microbatch
+            raise
+        raise kind(f"the plug-in {name} failed in {method}: {describe(error)}.") from error
+
+
+class Plugged(Objective):
+    model_config = ConfigDict(extra="allow")
+
+    @cached_property
+    def _class(self) -> type[plugins.Objective]:
+        found: type[plugins.Objective] = plugin_class(self.name, "objective.name", plugins.Objective)
+        if found.rows not in ("single", "pair", "labelled"):
+            raise RecipeError(f"objective.name: {self.name} has rows = {found.rows!r}. Use single, pair or labelled.")
+        return found
+
+    @cached_property
+    def plugin(self) -> plugins.Objective:
+        with blamed_on(self.name, "its constructor, which gets the other keys of `objective`", RecipeError):
+            return self._class(**self.model_extra or {})
+
+    def for_a_run(self) -> Self:
+        fresh = self.model_validate(self.model_dump())
+        assert fresh.plugin is not None  # made now, so that a wrong argument is refused before weights load
+        return fresh
+
+    @property
+    def title(self) -> str:
+        return self.name
+
+    @property
+    def rows(self) -> RowKind:  # type: ignore[override]
+        return RowKind[self._class.rows.upper()]
+
+    @property
+    def train_metrics(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(dict.fromkeys(["loss", *self._class.metrics]))
+
+    @property
+    def eval_metrics(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self.train_metrics
+
+    @property
+    def uses_reference(self) -> bool:  # type: ignore[override]
+        return self._class.uses_reference
+
+    @property
+    def uses_dropout(self) -> bool:  # type: ignore[override]
+        return not self.uses_reference and self.rows != RowKind.PAIR
+
+    def weight(self, examples: "Sequence[Example]") -> float:
+        with blamed_on(self.name, "weight"):
+            if not (weight := float(self.plugin.weight([example.target_count for example in examples]))) > 0:
+                raise ValueError(f"it returned {weight}, and must return a positive number")
+            return weight
+
+    def sums(self, scores: "Scores") -> dict[str, "Tensor"]:
+        with blamed_on(self.name, "sums"):
+            sums = self.plugin.sums(scores)
+            if not isinstance(sums, dict) or sums.keys() != set(self.train_metrics):
+                raise ValueError(f"it must return a dict of {list(self.train_metrics)}; list other keys in `metrics`")
+            for name, value in sums.items():
+                if getattr(value, "ndim", None) != 0:
+                    raise ValueError(f"'{name}' must be one number, as a tensor; add .sum()")
+            if scores.log_probs.requires_grad and not sums["loss"].requires_grad:
+                raise ValueError("its loss has no gradient")
+            return sums

@@ -1,0 +1,97 @@
+"""Runs the user's own callback, or objective, as a hook. It sees only `llmft.plugins`, never the task."""
+
+import copy
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmft.checkpoint.agreement import on_every_rank
+from llmft.objectives.plugged import blamed_on
+from llmft.plugins import Callback
+from llmft.training.task import EvalResults, Hook, Metrics, Task
+
+
+@dataclass
+class RunView:
+    step: int
+    total_steps: int
+    folder: str
+    is_first_rank: bool
+    reasons: list[str] = field(default_factory=list)
+
+    def stop(self, reason: str) -> None:
+        self.reasons.append(str(reason))
+
+
+class Plugin(Hook):
+    def __init__(self, name: str, callback: Callback, arguments: dict[str, Any], folder: str) -> None:
+        self._name, self._callback, self._folder = name, callback, folder
+        # A stop stands after a resume, as early stopping does, until the recipe gives the plug-in other arguments.
+        self._settings = hashlib.sha256(json.dumps(arguments, sort_keys=True, default=str).encode()).hexdigest()
+        self._reason: str | None = None
+
+    def before_training(self, task: Task) -> None:
+        self._call(task, "before_training", self._callback.before_training)
+
+    def after_step(self, task: Task, metrics: Metrics) -> None:
+        def call(run: RunView) -> None:
+            seen = copy.deepcopy(metrics)
+            self._callback.after_step(run, seen)
+            added = {name: _plain(value) for name, value in seen.items() if name not in metrics}
+            metrics.update(json.loads(json.dumps(added)))
+
+        self._call(task, "after_step", call)
+
+    def after_evaluation(self, task: Task, results: EvalResults) -> None:
+        self._call(task, "after_evaluation", lambda run: self._callback.after_evaluation(run, copy.deepcopy(results)))
+
+    def after_training(self, task: Task) -> None:
+        self._call(task, "after_training", self._callback.after_training)
+
+    def reason_to_stop(self, task: Task) -> str | None:
+        return self._reason and f"{self._name} stopped it: {self._reason.rstrip('.')}"
+
+    def state(self) -> dict[str, Tensor]:
+        with blamed_on(self._name, "state_dict"):
+            state = self._callback.state_dict()
+            text = json.dumps({"state": state, "settings": self._settings, "reason": self._reason})
+            if not isinstance(state, dict) or repr(json.loads(text)["state"]) != repr(_with_lists(state)):
+                raise TypeError("it must be a dict of plain JSON values, with text as keys")
+        return {f"plugins/{self._name}": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
+
+    def load_state(self, saved: dict[str, Tensor]) -> None:
+        for tensor in saved.values():
+            found = json.loads(tensor.numpy().tobytes())
+            self._reason = found["reason"] if found["settings"] == self._settings else None
+            with blamed_on(self._name, "load_state_dict"):
+                self._callback.load_state_dict(found["state"])
+
+    def _call(self, task: Task, method: str, call: Callable[[RunView], object]) -> None:
+        """An error or a stop on one rank reaches them all."""
+        topology = task.engine.topology
+        run = RunView(task.progress.step, task.total_steps, self._folder, topology.is_first)
+
+        def on_this_rank() -> list[str]:
+            with blamed_on(self._name, method):
+                call(run)
+            return run.reasons
+
+        reasons = [reason for own in on_every_rank(topology.channel, on_this_rank) for reason in own]
+        if reasons and not self._reason:
+            self._reason = reasons[0] or "it gave no reason"
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _with_lists(value: Any) -> Any:
+    """As JSON gives it back, except that keys stay as they are."""
+    if isinstance(value, dict):
+        return {key: _with_lists(item) for key, item in value.items()}
+    return [_with_lists(item) for item in value] if isinstance(value, list | tuple) else json.loads(json.dumps(value))
