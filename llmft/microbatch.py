@@ -55,6 +55,13 @@ class AdapterSpan:
 
 
 @dataclass(frozen=True)
+class WholeRow:
+    predictions: int
+    own: range
+    """Which of them are this rank's. If none is, it still makes one, which is thrown away."""
+
+
+@dataclass(frozen=True)
 class Microbatch:
     """Either one packed row, described by `segments`, or right-padded rows with an `attention_mask`."""
 
@@ -77,6 +84,33 @@ class Microbatch:
     examples: tuple[int, ...]
     """The examples' places in their step. Empty in a microbatch that only keeps a rank in step with the others."""
     spans: tuple[AdapterSpan, ...] = ()
+    part_of: "WholeRow | None" = None
+    """Set under context parallelism, where the inputs, predictions and spans are only this rank's part."""
+
+    def part(self, index: int, count: int) -> "Microbatch":
+        """One of `count` equal stretches of a packed row, which must still be on the host."""
+        if count == 1:
+            return self
+        width = self.input_ids.shape[1] // count
+        start, stop = index * width, (index + 1) * width
+        first, end = torch.searchsorted(self.predict_at, torch.tensor([start, stop])).tolist()
+        predict_at, labels = self.predict_at[first:end] - start, self.labels[first:end]
+        if first == end:
+            predict_at = labels = torch.zeros(1, dtype=torch.long)
+        edges = (torch.tensor([0, *(span.positions for span in self.spans)]).cumsum(0) - start).clamp(0, width)
+        sizes = zip(edges.diff().tolist(), torch.searchsorted(predict_at, edges).diff().tolist(), strict=True)
+        return dataclasses.replace(
+            self,
+            input_ids=self.input_ids[:, start:stop],
+            position_ids=self.position_ids[:, start:stop],
+            sequence_at=self.sequence_at[start:stop],
+            predict_at=predict_at,
+            labels=labels,
+            spans=tuple(
+                AdapterSpan(span.adapter, *size, span.examples) for span, size in zip(self.spans, sizes, strict=True)
+            ),
+            part_of=WholeRow(len(self.labels), range(first, end)),
+        )
 
     def to(self, device: torch.device) -> "Microbatch":
         moved = {name: tensor.to(device, non_blocking=True) for name, tensor in self._tensors().items()}

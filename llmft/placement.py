@@ -75,7 +75,10 @@ class Placement:
 
     kept_blocks: int | None = None
     """The last so many blocks of each stage keep their activations, and the others are recomputed. None keeps all."""
+    mlp_tiles: int = 1
+    """The parts of the tokens on which each MLP runs in turn."""
     microbatch_tokens: int = 2048
+    """Of the whole row, under context parallelism."""
     eval_microbatch_tokens: int = 2048
 
     def recomputed_blocks(self, stage: Stage) -> range:

@@ -31,25 +31,33 @@ class Degrees:
     replicate: int = 1
     shard: int = 1
     tensor: int = 1
+    context: int = 1
+    """Not an axis of its own. Each so many neighbours among the replicas and shards split the same sequences."""
 
     @property
     def data(self) -> int:
         """The data-parallel degree: the number of groups of ranks that each train on different examples."""
-        return self.replicate * self.shard
+        return self.replicate * self.shard // self.context
+
+    @property
+    def head_splits(self) -> int:
+        return self.tensor * self.context
 
     @property
     def world_size(self) -> int:
-        return self.pipeline * self.data * self.tensor
+        return self.pipeline * self.replicate * self.shard * self.tensor
 
     @classmethod
     def of(cls, recipe: Recipe, world_size: int, ranks_per_node: int | None = None) -> "Degrees":
         tensor, pipeline = recipe.tp_config.tensor_parallel_degree, recipe.pp_config.pipeline_parallel_degree
         _require_divisor("tp_config.tensor_parallel_degree", tensor, world_size)
         _require_divisor("pp_config.pipeline_parallel_degree", pipeline, world_size // tensor)
-        data = world_size // (tensor * pipeline)
+        context = recipe.cp_config.context_parallel_degree
+        _require_divisor("cp_config.context_parallel_degree", context, world_size // (tensor * pipeline))
+        data = world_size // (tensor * pipeline * context)
         fsdp = recipe.fsdp_config
         if fsdp is None or fsdp.sharding_strategy == "NO_SHARD":
-            return cls(pipeline, data, 1, tensor)
+            return cls(pipeline, data * context, 1, tensor, context)
         shard, replicate = fsdp.data_parallel_shard_degree, fsdp.data_parallel_replicate_degree
         if shard > 0:
             _require_divisor("fsdp_config.data_parallel_shard_degree", shard, data)
@@ -63,10 +71,10 @@ class Degrees:
             shard = data // replicate
         elif "HYBRID" in fsdp.sharding_strategy:
             # Shard within a node, where communication is fast, and replicate across nodes.
-            shard = math.gcd(data, max((ranks_per_node or world_size) // tensor, 1))
+            shard = math.gcd(data, max((ranks_per_node or world_size) // (tensor * context), 1))
         else:
             shard = data
-        return cls(pipeline, data // shard, shard, tensor)
+        return cls(pipeline, data // shard, shard * context, tensor, context)
 
 
 def _require_divisor(key: str, degree: int, ranks: int) -> None:
@@ -118,6 +126,7 @@ class Topology:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     mesh: DeviceMesh | None = None
     channel: Channel = Channel()
+    context_group: dist.ProcessGroup | None = None
 
     @classmethod
     def join(cls, recipe: Recipe) -> "Topology":
@@ -138,7 +147,7 @@ class Topology:
                 backend = devices.backend_for(device)
                 dist.init_process_group(backend, rank=rank, world_size=world_size, timeout=timeout, store=store)
             mesh = init_device_mesh(device.type, tuple(getattr(degrees, axis) for axis in AXES), mesh_dim_names=AXES)
-            channel = _open_channel(rank, world_size)
+            channel, context_group = _open_channel(rank, world_size), _context_group(degrees, timeout)
         except RuntimeError as error:
             raise TrainingError(
                 f"rank {rank} could not reach all {world_size} ranks ({str(error).splitlines()[0]:.200}). Check that "
@@ -146,7 +155,7 @@ class Topology:
             ) from None
         for group in mesh.get_all_groups():
             group.set_timeout(timeout)
-        return cls(degrees, rank, local_rank, device, mesh, channel)
+        return cls(degrees, rank, local_rank, device, mesh, channel, context_group)
 
     @property
     def world_size(self) -> int:
@@ -158,7 +167,11 @@ class Topology:
 
     @property
     def data_rank(self) -> int:
-        return self.index("replicate") * self.degrees.shard + self.index("shard")
+        return (self.index("replicate") * self.degrees.shard + self.index("shard")) // self.degrees.context
+
+    @property
+    def context_rank(self) -> int:
+        return self.rank // self.degrees.tensor % self.degrees.context
 
     @property
     def tensor_mesh(self) -> DeviceMesh | None:
@@ -193,6 +206,13 @@ class Topology:
         if self.world_size > 1:
             dist.all_reduce(values)
         return values
+
+
+def _context_group(degrees: Degrees, timeout: timedelta) -> dist.ProcessGroup | None:
+    if degrees.context == 1:
+        return None
+    ranks = torch.arange(degrees.world_size).view(-1, degrees.context, degrees.tensor).mT.reshape(-1, degrees.context)
+    return dist.new_subgroups_by_enumeration(ranks.tolist(), timeout)[0]
 
 
 def _open_channel(rank: int, world_size: int) -> Channel:

@@ -4,6 +4,7 @@
   benchmark.py --data train.jsonl   chats, DPO and memory on --model
   benchmark.py --data F --adapters  several adapters in one job, and a sweep, against separate runs
   benchmark.py --data F --grpo      a whole GRPO step
+  benchmark.py --context            activation memory under context parallelism; needs no data or network
   benchmark.py --work llama-8b      Llama 3 8B's shape with random weights; needs a GPU or --tiny, but no network
   benchmark.py --gpu-suite          `llmft doctor`, the GPU tests and llama-8b, in parts with a time limit
   benchmark.py --count              count a GPU's operations for llama-8b and other shapes; needs no GPU
@@ -22,6 +23,7 @@ from pathlib import Path
 
 from benchmarks import adapters, gpu_suite, workloads
 from benchmarks.comparison import compare
+from benchmarks.context import compare_degrees
 from benchmarks.fresh_process import ProcessFailed, in_fresh_process
 from benchmarks.grpo import compare_grpo
 from benchmarks.hardware import best_product_rate, flops_per_token, has_gpu
@@ -76,6 +78,7 @@ def make_parser() -> argparse.ArgumentParser:
     modes.add_argument("--profile", action="store_true", help=f"the top operators in an llmft step of {LLAMA_WORKLOAD}")
     modes.add_argument("--count", action="store_true", help="count a GPU's operations. Takes --tiny and --set")
     modes.add_argument("--weights-only", action="store_true", help="write the model into --folder, and stop")
+    modes.add_argument("--context", action="store_true", help="activation memory at context-parallel degrees 1, 2, 4")
     modes.add_argument("--grpo", action="store_true", help="time whole GRPO steps. Needs --data")
     modes.add_argument(
         "--adapters",
@@ -119,7 +122,7 @@ def parse_options() -> argparse.Namespace:
     if LLAMA_WORKLOAD in options.work:
         if options.steps and options.steps <= LLAMA_WARMUP_STEPS:
             parser.error(f"--steps must be more than the {LLAMA_WARMUP_STEPS} warm-up steps of {LLAMA_WORKLOAD}")
-        if not (options.tiny or options.count or is_suite or has_gpu()):
+        if not (options.tiny or options.count or options.context or is_suite or has_gpu()):
             parser.error(f"{LLAMA_WORKLOAD} needs a GPU. On a CPU, add --tiny, or give --data for the other workloads")
     return options
 
@@ -147,6 +150,8 @@ def run(options: argparse.Namespace) -> None:
     elif options.adapters is not None:
         for part in options.adapters or adapters.PARTS:
             adapters.PARTS[part](options)
+    elif options.context:
+        compare_degrees(options)
     elif options.grpo:
         compare_grpo(options)
     elif options.count:

@@ -26,6 +26,7 @@ LAYOUTS = {
     "lora-gemma4-e2b": (1, "one process"),
     "lora-qwen3.5-9b": (1, "one process"),
     "qlora-gpt-oss-20b": (1, "one process"),
+    "long-context-llama3-8b": (2, "context parallel over each 2"),
     "lora-llama2-7b": (2, "FSDP FULL_SHARD over 2 ranks"),
     "lora-mixtral-8x7b": (4, "tensor and sequence parallel over 4 ranks"),
     "lora-qwen3-8b": (1, "one process"),
@@ -76,9 +77,9 @@ def test_the_layout_trains_at_tiny_size(tiny, published, name):
     write_jsonl("train.jsonl", [{"prompt": f"{n}+1=", "response": str(n + 1)} for n in range(8)])
     write_jsonl("pairs.jsonl", [{"prompt": f"{n}+1=", "chosen": str(n + 1), "rejected": str(n)} for n in range(8)])
 
-    result = llmft(
-        "train", RECIPES[name], f"model.pretrained_model_name_or_path={base}", "max_duration=2ba", ranks=ranks
-    )
+    smaller = ["cp_config.context_parallel_degree=2"] if name.startswith("long-context") else []
+    overrides = [f"model.pretrained_model_name_or_path={base}", "max_duration=2ba", *smaller]
+    result = llmft("train", RECIPES[name], *overrides, ranks=ranks)
     assert layout in result.ok().stdout
     steps = read_metrics(f"runs/{name}")
     assert [step["step"] for step in steps] == [1, 2]
@@ -122,7 +123,10 @@ def test_a_post_training_recipe_takes_the_rows_that_it_describes(tiny, name):
     }
     path, row = columns[name]
     write_jsonl(path, [row] * 3)
-    smaller = {"grpo-smollm2": ["objective.max_new_tokens=2"], "distill-smollm2": [f"objective.teacher={tiny('qwen3')}"]}
+    smaller = {
+        "grpo-smollm2": ["objective.max_new_tokens=2"],
+        "distill-smollm2": [f"objective.teacher={tiny('qwen3')}"],
+    }
     overrides = [f"model.pretrained_model_name_or_path={tiny()}", "max_duration=1ba", *smaller.get(name, [])]
     llmft("train", RECIPES[name], *overrides, "save_folder=run").ok()
     assert read_metrics("run", "eval_loss")

@@ -11,11 +11,12 @@ from llmft.builder.sizing import KEPT_WIDTHS, key_value_widths
 from llmft.builder.spec import ModelSpec
 from llmft.config.recipe import Recipe
 from llmft.data.preparing import Data
-from llmft.errors import ModelError, RecipeError
+from llmft.errors import LayoutError, ModelError, RecipeError
 from llmft.microbatch import PackingRules
 from llmft.model.forward.scorer import Shortcuts
 from llmft.model.loading.meta_model import empty_base
 from llmft.model.loading.weights import BaseWeights
+from llmft.parallel import context
 from llmft.topology import Degrees
 
 
@@ -33,6 +34,16 @@ def check_data_fits(spec: ModelSpec, data: Data) -> None:
         if not kinds or "dynamic" in kinds:  # dynamic scaling would make one example depend on those before it
             raise RecipeError(f"max_seq_len: {problem} Set max_seq_len: {limit}.")
         console.warn(f"{problem} It will be trained beyond what it knows; max_seq_len: {limit} avoids that")
+
+
+def warn_of_too_few_positions(recipe: Recipe, config: Any) -> None:
+    """For the commands that may not have read the data. Training goes by the data's real lengths."""
+    longest = max(run.seq_len_of(run.train_loader) for run in recipe.runs)
+    if (limit := _positions(config.get_text_config())) and limit < longest:
+        console.warn(
+            f"max_seq_len is {longest:,}, but the model has {limit:,} positions. It knows nothing of longer examples; "
+            "to stretch rotary positions, set rope_parameters and max_position_embeddings in model.config_overrides"
+        )
 
 
 def longest_sequence(data: Data) -> int:
@@ -74,6 +85,11 @@ def packing_rules(
         rope.get("rope_type") == "longrope" and longest > rope.get("original_max_position_embeddings", 0)
         for rope in _ropes(config)
     )
+    if runs_alone and degrees.context > 1:
+        raise LayoutError(
+            f"{context.KEY}: only 1 works with LongRoPE beyond its original length, since each rank would choose its "
+            "frequencies by its own tokens."
+        )
     if runs_alone:
         console.notice("this model's positions depend on the length of a pass, so each example runs alone")
     return PackingRules(
@@ -81,7 +97,7 @@ def packing_rules(
         shares_prefixes=shares,
         shared_token_cost=_shared_token_cost(config, shortcuts) if shares else 0.0,
         whole_sequences=runs_alone,
-        length_multiple=1 if runs_alone and not packs else 8 * degrees.tensor,
+        length_multiple=1 if runs_alone and not packs else 8 * degrees.head_splits,
         pipeline_stages=degrees.pipeline,
         most_examples=1 if runs_alone else None,
     )

@@ -20,6 +20,7 @@ from llmft.model.adapters.lora import adapter_repository
 from llmft.model.adapters.switching import AdapterSwitch
 from llmft.model.forward.scorer import Scorer
 from llmft.model.forward.speedups import attention_that_keeps_scores, replace_forwards
+from llmft.model.forward.tiles import MlpTiles
 from llmft.model.kernels import MIXERS, Kernels
 from llmft.model.loading.initial_values import InitialValues
 from llmft.model.loading.meta_model import MetaModel, build_meta_model, unload_towers
@@ -186,6 +187,7 @@ def prepare_model(
         recompute_in_backward(layer)
 
     scorer = Scorer(meta.model, meta.transformer, spec.shortcuts, kernels, recipe.model.router_aux_loss_coef)
+    scorer.mlp_tiles = MlpTiles(meta.transformer)
     scorer.is_teacher = is_teacher
     scorer.train(not is_teacher)
     if joint:

@@ -17,6 +17,7 @@ from llmft.model.loading.initial_values import InitialValues
 from llmft.model.loading.structure import block_list
 from llmft.parallel import pipeline, tensor
 from llmft.parallel.blocks import Recomputation, compile_block
+from llmft.parallel.context import Ulysses
 from llmft.parallel.fsdp import FsdpUnits, shard_model
 from llmft.parallel.offloading import offload_activations
 from llmft.parallel.parameters import LocalParameters, local
@@ -45,6 +46,8 @@ def parallelize(
     """Pipeline, sequence parallelism, compilation, recomputation, offloading and FSDP, each around the one before."""
     stage, all_blocks = placement.stages[topology.index("pipeline")], block_list(scorer.transformer)
     blocks: list[nn.Module] = [all_blocks[index] for index in stage.blocks]
+    if topology.context_group:
+        scorer.context_ranks = Ulysses(topology.context_group, topology.context_rank, topology.degrees.context)
     stage_input = None
     if len(placement.stages) > 1:
         stage_input = pipeline.cut_to_stage(scorer, all_blocks, stage, blocks_return_tuples)

@@ -7,6 +7,7 @@ import torch
 from llmft.builder.parallelizing import unsplit_engine
 from llmft.builder.sizing import KEPT_WIDTHS, key_value_widths
 from llmft.builder.spec import ModelSpec
+from llmft.builder.trials import keys_that_split_the_model
 from llmft.config.recipe import Recipe
 from llmft.engine import Engine
 from llmft.engine.decoding import Limits
@@ -16,7 +17,6 @@ from llmft.microbatch import PackingRules
 from llmft.model.forward.scorer import Shortcuts
 from llmft.model.probing.head_transform import measure_head
 from llmft.model.probing.tiny_model import TinyModel, quietly
-from llmft.parallel import pipeline, tensor
 from llmft.topology import Degrees
 
 
@@ -26,7 +26,7 @@ def prove_cache(recipe: Recipe, spec: ModelSpec, rules: PackingRules, degrees: D
     if not is_required and not recipe.callbacks.generate_callback:
         return None
     use, start = None, f"objective {recipe.objective.name} samples from the model"
-    if keys := [key for key, degree in ((tensor.KEY, degrees.tensor), (pipeline.KEY, degrees.pipeline)) if degree > 1]:
+    if keys := keys_that_split_the_model(degrees):
         problem = f"{' and '.join(keys)}: only 1 works, since {start}. Use fsdp_config instead."
     elif rules.most_examples == 1:
         problem = (

@@ -13,6 +13,8 @@ import psutil
 from transformers import PreTrainedConfig
 
 from llmft import device as devices
+from llmft.builder.spec import ModelSpec
+from llmft.builder.trials import prove_tiles
 from llmft.config.recipe import Recipe
 from llmft.data.store import ExampleSet
 from llmft.engine import Engine
@@ -25,6 +27,8 @@ from llmft.placement import Placement
 
 KEPT_WIDTHS = 20  # roughly what a block keeps of each token for backward, in hidden sizes
 USABLE_SHARE = 0.85  # of a GPU; the rest is for fragmentation, the CUDA context and NCCL
+MLP_TILES = 8
+_MLP_TENSORS = 7  # of its inner width, at the peak of a gated MLP's backward
 _MOST_GPU_TOKENS = 16384  # a larger microbatch is no faster
 _AVAILABLE_SHARE = 0.95  # of what other programs have left
 _CPU_ACTIVATION_BYTES = 3584 << 20
@@ -77,7 +81,7 @@ def checkpoint_bytes(recipe: Recipe, trainable_parameters: int) -> int:
 def fit_to_memory(
     placement: Placement,
     recipe: Recipe,
-    config: PreTrainedConfig,
+    spec: ModelSpec,
     step: LargestStep,
     is_gpu: bool,
     headroom: Headroom | None,
@@ -89,24 +93,50 @@ def fit_to_memory(
         recipe.seq_len_of(recipe.train_loader),
     )
     longest, most_examples = sum(step.lengths), math.ceil(step.examples / step.fewest_microbatches)
-    tokens = longest if is_gpu else cpu_tokens(config, longest)
+    config, context = spec.base.config, placement.degrees.context
+    tokens = longest if is_gpu else max(cpu_tokens(config, 0) * context, longest)
     if size != "auto":
         tokens = size * seq_len
 
+    if mode and not recipe.model.router_aux_loss_coef and _needs_tiles(placement, spec, longest, is_gpu, headroom):
+        placement = replace(placement, mlp_tiles=MLP_TILES)
     if mode is True:
         placement = replace(placement, kept_blocks=0)
     elif mode == "auto" and not is_gpu:
-        kept = _cpu_kept_blocks(config, max(tokens, longest), placement.degrees.world_size)
-        placement = replace(placement, kept_blocks=kept)
+        kept = _cpu_kept_blocks(config, math.ceil(max(tokens, longest) / context), placement.degrees.world_size)
+        placement = replace(placement, kept_blocks=kept, mlp_tiles=1 if kept else placement.mlp_tiles)
     elif mode == "auto" and headroom:
         placement = _recomputing_what_it_must(placement, headroom, max(min(tokens, most_examples * longest), longest))
 
     # Offloaded activations look free to a GPU, and would fill the host.
     if size == "auto" and is_gpu and headroom and not placement.offloads_activations:
-        most = min(most_examples, _MOST_GPU_TOKENS // longest)
+        most = min(most_examples, _MOST_GPU_TOKENS * context // longest)
         tokens *= max(largest_that_fits(lambda examples: headroom(placement, examples * longest), most), 1)
     eval_tokens = recipe.device_eval_batch_size * seq_len if recipe.device_eval_batch_size else tokens
     return replace(placement, microbatch_tokens=tokens, eval_microbatch_tokens=eval_tokens)
+
+
+def may_need_tiles(tokens: int, is_gpu: bool) -> bool:
+    """Only for an example that is longer than any automatic microbatch."""
+    return tokens > (_MOST_GPU_TOKENS if is_gpu else _MOST_CPU_TOKENS)
+
+
+def _needs_tiles(placement: Placement, spec: ModelSpec, tokens: int, is_gpu: bool, headroom: Headroom | None) -> bool:
+    """They cost time, so a GPU goes without them if it has room for a whole MLP's activations and their gradients."""
+    if not may_need_tiles(tokens, is_gpu) or not prove_tiles(spec.tiny, spec.shortcuts):
+        return False
+    if headroom is None:
+        return True
+    own_tokens = tokens // placement.degrees.head_splits
+    whole = _MLP_TENSORS * _mlp_width(spec.base.config.get_text_config()) * own_tokens * placement.dtype.itemsize
+    return headroom(replace(placement, kept_blocks=0, mlp_tiles=MLP_TILES), tokens) < whole
+
+
+def _mlp_width(config: PreTrainedConfig) -> int:
+    """What one token becomes inside an MLP. In a mixture of experts, each chosen expert also gets a copy of it."""
+    dense = max(own or 4 * config.hidden_size for own in per_layer(config, "intermediate_size"))
+    chosen, narrow = getattr(config, "num_experts_per_tok", None) or 0, getattr(config, "moe_intermediate_size", None)
+    return int(max(dense, chosen * ((narrow or dense) + config.hidden_size)))
 
 
 def _recomputing_what_it_must(placement: Placement, headroom: Headroom, tokens: int) -> Placement:
@@ -137,7 +167,9 @@ def measured_headroom(engine: Engine, step: LargestStep, memory: int) -> Headroo
     """By trial passes of the worst case, in which every token is a target and nothing is shared. Collective."""
     usable = min(USABLE_SHARE * memory, _AVAILABLE_SHARE * devices.available_memory(engine.topology.device))
     stage_index = engine.topology.index("pipeline")
-    usable -= engine.placement.pipeline_buffer_bytes(stage_index, sum(step.lengths) * step.examples)
+    usable -= engine.placement.pipeline_buffer_bytes(
+        stage_index, sum(step.lengths) * step.examples // engine.topology.degrees.context
+    )
     random = np.random.default_rng(0)
 
     def sequence(length: int) -> Tokens:

@@ -22,7 +22,7 @@ from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import empty_base
 from llmft.model.loading.structure import block_list, is_within
 from llmft.model.probing.tiny_model import TinyModel
-from llmft.parallel import pipeline, tensor
+from llmft.parallel import context, pipeline, tensor
 from llmft.topology import Degrees
 
 
@@ -66,6 +66,9 @@ def specify_model(
         text = base.config.get_text_config()
         heads = {count or 1 for count in per_layer(text, "num_attention_heads")}
         tensor.check_heads(heads, set(filter(None, per_layer(text, "num_key_value_heads"))) or heads, degrees.tensor)
+    if degrees.context > 1:
+        counts = {count or 1 for count in per_layer(base.config.get_text_config(), "num_attention_heads")}
+        context.check_heads(counts, degrees.tensor, degrees.context)
     if degrees.pipeline > 1:
         pipeline.check_depth(len(block_list(plain)), degrees.pipeline)
     _check_router_loss(settings, base, degrees)
@@ -78,7 +81,7 @@ def specify_model(
         train_new_tokens(lora, plain, new_ids)
     new_ids = sorted({*new_ids, *grown_for_adapter})
 
-    tiny = TinyModel.of(base.config, base.trust_remote_code, degrees.tensor, base.as_wrapper)
+    tiny = TinyModel.of(base.config, base.trust_remote_code, degrees.head_splits, base.as_wrapper)
     _check_runs_on_text(base, tiny)
     if lora:
         towers = tiny.observed.towers if tiny else ()
@@ -88,6 +91,8 @@ def specify_model(
         experts = settings.lora.experts if settings.lora and not adapter else None
         lora = choose_targets(lora, plain, () if has_tower_adapters else towers, experts)
     shortcuts, notices = prove_shortcuts(base.config, tiny)
+    if degrees.context > 1:
+        _check_splits_by_heads(base, shortcuts)
     for notice in notices:
         console.notice(notice)
     cost = head_cost(plain) if degrees.pipeline > 1 else 0.0
@@ -112,6 +117,15 @@ def _check_runs_on_text(base: Base, tiny: TinyModel | None) -> None:
         if getattr(base.config, "is_decoder", None) is False:
             fix = "Set model.config_overrides.is_decoder: true, or name a causal language model."
         raise ModelError(f"{start} lets a token see those after it, so it would copy its targets. {fix}")
+
+
+def _check_splits_by_heads(base: Base, shortcuts: Shortcuts) -> None:
+    start = f"{context.KEY}: only 1 works for this {base.config.model_type} model"
+    if shortcuts.mixers:
+        kinds = ", ".join(sorted(shortcuts.mixers))
+        raise LayoutError(f"{start}, whose hybrid layers ({kinds}) need a sequence's tokens on one rank.")
+    if not shortcuts.packs:
+        raise LayoutError(f"{start}, which runs its own attention, on padded rows.")
 
 
 def _check_router_loss(settings: Model, base: Base, degrees: Degrees) -> None:

@@ -18,8 +18,12 @@ def describe_layout(placement: Placement, fsdp: Fsdp | None) -> str:
     if fsdp and degrees.shard > 1:
         copies = f" x {degrees.replicate} replicas (HSDP)" if degrees.replicate > 1 else ""
         parts.append(f"FSDP {fsdp.sharding_strategy} over {degrees.shard} ranks{copies}")
-    elif degrees.replicate > 1:
-        parts.append(f"DDP over {degrees.replicate} ranks")
+    elif degrees.data > 1:
+        parts.append(f"DDP over {degrees.data} ranks")
+    if degrees.context > 1 and degrees.shard > 1:
+        parts[-1] += f", context parallel over each {degrees.context} of them"
+    elif degrees.context > 1:
+        parts.append(f"context parallel over {degrees.context} ranks")
     if degrees.tensor > 1:
         kind = "tensor and sequence" if placement.sequence_parallel else "tensor"
         parts.append(f"{kind} parallel over {degrees.tensor} ranks")
@@ -106,6 +110,7 @@ def _layout_in_full(recipe: Recipe, engine: Engine) -> str:
         "base kept gathered": placement.fsdp and placement.fsdp.keeps_base_gathered,
         "CPU offload": placement.fsdp and placement.fsdp.offloads,
         f"activation checkpointing in {placement.recomputed_count} of {placement.block_count} blocks": may_recompute,
+        f"MLPs in {placement.mlp_tiles} tiles": placement.mlp_tiles > 1,
         "activation offload": placement.offloads_activations,
         "compiled": placement.compiles,
         "fused kernels": placement.fuses_kernels,

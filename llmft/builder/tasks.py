@@ -63,8 +63,8 @@ def size_engine(runs: Sequence[Settled], held: Sequence[Allocations], engine: En
     )
     step = LargestStep(lengths, examples, engine.rules.fewest_microbatches)
     headroom = measured_headroom(engine, step, machine.memory) if machine.memory and not like else None
-    placement = fit_to_memory(engine.placement, recipe, runs[0].spec.base.config, step, machine.is_gpu, headroom)
-    engine.resize(replace(placement, kept_blocks=like.kept_blocks) if like else placement)
+    placement = fit_to_memory(engine.placement, recipe, runs[0].spec, step, machine.is_gpu, headroom)
+    engine.resize(replace(placement, kept_blocks=like.kept_blocks, mlp_tiles=like.mlp_tiles) if like else placement)
 
 
 def _longest_example(run: Settled, rules: PackingRules) -> tuple[int, ...]:

@@ -13,11 +13,12 @@ from llmft.errors import LayoutError
 from llmft.microbatch import PackingRules
 from llmft.model.forward.attention import PACKED
 from llmft.model.forward.scorer import Shortcuts
+from llmft.model.forward.tiles import MlpTiles
 from llmft.model.loading.structure import block_list
 from llmft.model.probing.head_transform import measure_head
 from llmft.model.probing.tiny_model import TinyModel, quietly
-from llmft.parallel import pipeline, tensor
-from llmft.topology import Topology
+from llmft.parallel import context, pipeline, tensor
+from llmft.topology import Degrees, Topology
 
 
 def prove_shortcuts(config: PreTrainedConfig, tiny: TinyModel | None) -> tuple[Shortcuts, list[str]]:
@@ -64,18 +65,37 @@ def _matches(tiny: TinyModel, shortcuts: Shortcuts) -> bool:
         return False
 
 
+def prove_tiles(tiny: TinyModel | None, shortcuts: Shortcuts) -> bool:
+    """Whether the model has MLPs that can run on a part of the tokens at a time."""
+    if tiny is None:
+        return False
+    try:
+        with quietly():
+            scorer = tiny.scorer(replace(shortcuts, head=None))
+            tiles = MlpTiles(scorer.transformer)
+            tiles.count = 3
+            engine = unsplit_engine(scorer, PackingRules(packed=shortcuts.packs), torch.device("cpu"))
+            return bool(tiles.layers) and tiny.matches(engine.score([tiny.example]))
+    except Exception:  # the model's code does not take this path
+        return False
+
+
+def keys_that_split_the_model(degrees: Degrees) -> list[str]:
+    by_key = {tensor.KEY: degrees.tensor, pipeline.KEY: degrees.pipeline, context.KEY: degrees.context}
+    return [key for key, degree in by_key.items() if degree > 1]
+
+
 def prove_layout(
     tiny: TinyModel | None, shortcuts: Shortcuts, head_cost: float, sequence_parallel: bool, topology: Topology
 ) -> None:
-    """Tensor and pipeline parallelism reach into the model, so its tiny copy runs under them first. Collective."""
+    """Some layouts reach into the model, so its tiny copy runs under them first. Collective."""
     degrees = topology.degrees
-    keys = [key for key, degree in ((tensor.KEY, degrees.tensor), (pipeline.KEY, degrees.pipeline)) if degree > 1]
-    if not keys:
+    if not (keys := keys_that_split_the_model(degrees)):
         return
     refusal = f"{' and '.join(keys)}: only 1 works for this model, since a tiny copy of it"
     if tiny is None:
         raise LayoutError(f"{refusal} could not be made to try the layout on. Use fsdp_config instead.")
-    rules = PackingRules(packed=shortcuts.packs, length_multiple=8 * degrees.tensor)
+    rules = PackingRules(packed=shortcuts.packs, length_multiple=8 * degrees.head_splits)
     fix = (
         "Try it without tp_config.sequence_parallel, or use fsdp_config."
         if sequence_parallel

@@ -30,6 +30,7 @@ _SHARED_KEYS = {
         "fsdp_config",
         "tp_config",
         "pp_config",
+        "cp_config",
         "activation_checkpointing",
         "kernels",
         "compile",

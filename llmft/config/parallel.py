@@ -1,4 +1,4 @@
-"""The `fsdp_config`, `tp_config` and `pp_config` sections."""
+"""The `fsdp_config`, `tp_config`, `pp_config` and `cp_config` sections."""
 
 from typing import Any, Literal, Self
 
@@ -66,3 +66,8 @@ class TensorParallel(Section):
 class PipelineParallel(Section):
     pipeline_parallel_degree: Count = 1
     """The stages that the blocks are split into."""
+
+
+class ContextParallel(Section):
+    context_parallel_degree: Count = 1
+    """The ranks that split each sequence. With `fsdp_config`, the weights are sharded over them too."""

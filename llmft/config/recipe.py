@@ -11,7 +11,7 @@ from llmft.config.model import Model, Tokenizer
 from llmft.config.monitoring import Callbacks, Loggers
 from llmft.config.objective import BY_NAME, DEFAULT, NamedObjective
 from llmft.config.optim import Algorithms, Optimizer, Scheduler
-from llmft.config.parallel import Fsdp, PipelineParallel, TensorParallel
+from llmft.config.parallel import ContextParallel, Fsdp, PipelineParallel, TensorParallel
 from llmft.config.section import Count, Integer, Positive, Section, Seed, Text
 from llmft.config.sweep import Overrides, Sweep
 
@@ -55,6 +55,7 @@ class Recipe(Section):
     """Leave out for DDP."""
     tp_config: TensorParallel = TensorParallel()
     pp_config: PipelineParallel = PipelineParallel()
+    cp_config: ContextParallel = ContextParallel()
     activation_checkpointing: bool | Literal["auto"] | None = None
     """Recompute blocks in backward: slower, and far less memory. `auto`, the default on GPUs, recomputes only as many
     as memory demands. On a CPU the default is `false`."""

@@ -25,6 +25,7 @@ class Batcher:
         dealt = [[sequences[place] for place in places] for places in bins]
         shape = self._common_shape(dealt) if self.rules.same_shapes else (1, 1)
         microbatches = [pack(own, places, self.rules, shape) for own, places in zip(dealt, bins, strict=True)]
+        microbatches = [own.part(self.topology.context_rank, self.topology.degrees.context) for own in microbatches]
         return [microbatch.pinned() for microbatch in microbatches] if can_pin(self.topology.device) else microbatches
 
     def batches(self, steps: Iterable[Sequence[Example]]) -> Iterator[list[Microbatch]]:

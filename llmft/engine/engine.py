@@ -101,6 +101,8 @@ class Engine:
     def resize(self, placement: Placement) -> None:
         """Take on the recomputation and the microbatch sizes of a placement that is otherwise the same."""
         self.placement = placement
+        if self.scorer.mlp_tiles:
+            self.scorer.mlp_tiles.count = placement.mlp_tiles
         if self.recomputation:
             stage = placement.stages[self.topology.index("pipeline")]
             self.recomputation.count = len(placement.recomputed_blocks(stage))
@@ -129,6 +131,8 @@ class Engine:
         # Tensor-parallel ranks get the same seeds, so their dropout agrees wherever they hold the same activations.
         seed = [part for loss in losses for part in loss.seed]
         place = (*seed, self.topology.data_rank, self.topology.index("pipeline"))
+        if self.topology.degrees.context > 1:
+            place = (*place, self.topology.context_rank)
         seeds = [seed_of(*place, index) for index in range(len(microbatches))]
         self._begin(list(totals))
         self.runner.train(microbatches, loss_of, seeds, any(loss.objective.uses_dropout for loss in losses))
@@ -215,6 +219,7 @@ class Engine:
         token = Example((Tokens(np.zeros(2, np.int32), np.array([False, True])),))
         dealt = _through(adapters[0], examples) + [_through(adapter, [token])[0] for adapter in adapters[1:]]
         microbatch = pack([example.sequences for example in dealt], range(len(dealt)), self.rules)
+        microbatch = microbatch.part(self.topology.context_rank, self.topology.degrees.context)
         count = self.rules.fewest_microbatches + 1  # from the second on, the gradients take memory too
         self._begin(adapters)
         self.runner.train([microbatch] * count, lambda _, predictions: predictions.log_probs.mean(), range(count))

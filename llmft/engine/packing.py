@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -144,7 +145,7 @@ def _prefix_tree(inputs: list[Ids], adapters: list[int], shares: bool) -> list[_
     return nodes
 
 
-def _predictions(sequences: list[Tokens], places: list[NDArray[np.int64]]) -> dict[str, torch.Tensor]:
+def _predictions(sequences: list[Tokens], places: list[NDArray[np.int64]]) -> dict[str, Any]:
     """A target that several sequences share, with all that leads up to it, is predicted once."""
     # A prediction is a place in the row and the token that follows it, here as the two halves of one integer.
     targets = [np.flatnonzero(sequence.is_target) for sequence in sequences]

@@ -41,7 +41,7 @@ class Runner:
     def reports(self) -> bool:
         """True on exactly one of the ranks that work on the same microbatches: the one whose results are counted."""
         is_last_stage = self.topology.index("pipeline") == self.topology.degrees.pipeline - 1
-        return is_last_stage and self.topology.index("tensor") == 0
+        return is_last_stage and self.topology.index("tensor") == 0 and self.topology.context_rank == 0
 
     def train(
         self, microbatches: Sequence[Microbatch], loss_of: LossOf, seeds: Sequence[int], dropout: bool = True

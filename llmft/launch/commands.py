@@ -30,6 +30,7 @@ def run_verification(recipe: Recipe, nproc: int | None) -> bool:
         raise RecipeError(f"verify runs on one machine. Without torchrun, --nproc {world_size} tries the same layout.")
     if nproc is None and world_size is None:
         nproc = recipe.tp_config.tensor_parallel_degree * recipe.pp_config.pipeline_parallel_degree
+        nproc *= recipe.cp_config.context_parallel_degree
         if fsdp := recipe.fsdp_config:
             # A negative shard degree means "all ranks", and two is the fewest that shard anything.
             shards = 2 if fsdp.data_parallel_shard_degree < 0 else fsdp.data_parallel_shard_degree

@@ -69,7 +69,9 @@ def remedies(recipe: Recipe, hardware: Hardware) -> Iterator[Remedy]:
         "data_parallel_shard_degree=-1": fsdp and fsdp.data_parallel_shard_degree not in (-1, degrees.data),
         "data_parallel_replicate_degree=1": fsdp and (fsdp.data_parallel_replicate_degree or 1) > 1,
     }
-    sharding = tuple(f"fsdp_config.{key}" for key, needed in is_needed.items() if needed and degrees.data > 1)
+    sharding = tuple(
+        f"fsdp_config.{key}" for key, needed in is_needed.items() if needed and degrees.data * degrees.context > 1
+    )
     if sharding:
         yield Remedy(sharding if is_sharded else sharding + release)
     if degrees.tensor > 1 and not recipe.tp_config.sequence_parallel:

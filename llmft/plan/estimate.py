@@ -88,7 +88,10 @@ class Planner:
         teachers = self._teachers(recipe, model.spec, machine)
 
         def of_teachers(lengths: tuple[int, ...], microbatches: int) -> list[Ledger]:
-            return [replay_teacher(*own, hardware.is_gpu, sum(lengths), microbatches) for own in teachers]
+            return [
+                replay_teacher(*own, hardware.is_gpu, sum(lengths) // machine.degrees.context, microbatches)
+                for own in teachers
+            ]
 
         def replay(placement: Placement, lengths: tuple[int, ...], microbatches: int) -> list[Ledger]:
             trace = tracer.trace(placement, lengths, rules)
@@ -105,7 +108,7 @@ class Planner:
         if not grows:
             headroom = _nothing_left
         placement = place(model, recipe, machine)
-        placement = fit_to_memory(placement, longest_recipe, self._base.config, step, hardware.is_gpu, headroom)
+        placement = fit_to_memory(placement, longest_recipe, model.spec, step, hardware.is_gpu, headroom)
 
         lengths = work.fullest_microbatch(ranks, placement.microbatch_tokens, rules)
         most, usual = (work.microbatches(ranks, lengths, rules, typical) for typical in (False, True))
@@ -118,7 +121,7 @@ class Planner:
         # Activations are sent for the tokens that a typical step really has, and weights however many it has.
         tokens = work.examples_per_rank(ranks) * work.sequences_per_example * work.mean
         filled = min(tokens / (usual * sum(lengths)), 1)
-        shares = {"tensor": filled, "pipeline": filled}
+        shares = {"tensor": filled, "pipeline": filled, "context": filled}
         return Estimate(
             recipe=recipe,
             hardware=hardware,
@@ -151,6 +154,7 @@ class Planner:
             settings.uses_lora,
             settings.quantization,
             recipe.tp_config,
+            recipe.cp_config,
             recipe.kernels,
             machine.dtype,
             machine.device,

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from llmft.parallel.context import Ulysses
 
 
 def without_data() -> FakeTensorMode:
@@ -35,11 +38,11 @@ def pretend_mesh(size: int) -> Iterator[DeviceMesh]:
 
 
 class Meter(TorchDispatchMode):
-    """Counts the bytes of the tensors that are alive, and those that tensor parallelism would send."""
+    """Counts the bytes of the tensors that are alive, and those that tensor and context parallelism would send."""
 
     def __init__(self, weights: Iterable[Tensor], ranks: int) -> None:
         super().__init__()
-        self.live = self.sent = 0
+        self.live = self.sent = self.exchanged = 0
         self.gradients = 0
         """Finished gradients, which are freed at once and so are not in `live`."""
         self.peak = self.peak_with_gradients = 0
@@ -48,7 +51,7 @@ class Meter(TorchDispatchMode):
         self._ring = {"all_reduce": 2 * others, "all_gather_into_tensor": ranks - 1, "reduce_scatter_tensor": others}
 
     def restart(self) -> None:
-        self.sent = self.gradients = 0
+        self.sent = self.exchanged = self.gradients = 0
         self.peak = self.peak_with_gradients = self.live
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -81,3 +84,15 @@ class Meter(TorchDispatchMode):
     def _release(self, key: int, size: int) -> None:
         self._known.discard(key)
         self.live -= size
+
+
+@dataclass(frozen=True)
+class PretendUlysses(Ulysses):
+    meter: Meter
+
+    def all_to_all(self, sent: Tensor) -> Tensor:
+        self.meter.exchanged += sent.nbytes * (self.size - 1) // self.size
+        return torch.empty_like(sent)
+
+    def all_reduce(self, values: Tensor) -> None:
+        self.meter.exchanged += 2 * values.nbytes * (self.size - 1) // self.size

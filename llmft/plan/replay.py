@@ -137,6 +137,7 @@ class _Passes:
         self._ledger.briefly(activations=span.peak, gradients=new_gradients)
         self._ledger.add("activations", span.change)
         self._ledger.sent["tensor"] += span.sent
+        self._ledger.sent["context"] += span.exchanged
 
     def _move_to_host(self, block: int, direction: int) -> None:
         if self._offloads and block in self._stage.blocks:

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from llmft.builder.compatibility import warn_of_too_few_positions
 from llmft.builder.sizing import USABLE_SHARE
 from llmft.builder.summary import describe_layout, describe_reduction
 from llmft.config.recipe import Recipe
@@ -16,6 +17,7 @@ _SENT = {
     "gathers": "weight gathers",
     "gradients": "gradient sums",
     "tensor": "tensor-parallel activations",
+    "context": "context-parallel activations",
     "pipeline": "activations between stages",
 }
 
@@ -25,6 +27,7 @@ def make_plan(recipe: Recipe, hardware: Hardware) -> "Plan":
     inputs = Inputs.read(recipe)
     with open_planner(recipe, inputs) as planner:
         estimate = planner.estimate(recipe, hardware)
+        warn_of_too_few_positions(recipe, estimate.model.spec.base.config)
         changes = Search(planner, estimate).changes_that_fit() if estimate.fits is False else []
         least = planner.estimate(recipe, hardware, grows=False).peak
     return Plan(estimate, least, changes, inputs.problem)
@@ -52,6 +55,7 @@ class Plan:
             "keeps_base_gathered": bool(estimate.placement.fsdp and estimate.placement.fsdp.keeps_base_gathered),
             "blocks": estimate.placement.block_count,
             "recomputed_blocks": estimate.placement.recomputed_count,
+            "mlp_tiles": estimate.placement.mlp_tiles,
             "microbatch_tokens": estimate.microbatch_tokens,
             "microbatches_per_step": estimate.microbatches,
             "peak_bytes_per_rank": estimate.peak,
@@ -85,6 +89,7 @@ class Plan:
         peak = f"{format_bytes(estimate.peak)} a rank at its peak"
         if self.least_peak < estimate.peak:
             peak += f" ({format_bytes(self.least_peak)} if the `auto` settings used no free memory)"
+        tiles = f", with each MLP in {count} tiles" if (count := estimate.placement.mlp_tiles) > 1 else ""
         rows = {
             "Model": [f"{estimate.recipe.model.pretrained_model_name_or_path}, {self._dtype}"],
             "Adapters": [", ".join(estimate.recipe.adapter_recipes)] if estimate.recipe.adapter_recipes else [],
@@ -94,7 +99,7 @@ class Plan:
             "Step": [
                 f"{work.step_size} examples; {microbatches} a rank, of up to {estimate.microbatch_tokens:,} tokens"
             ],
-            "Recomputed": [f"{estimate.placement.recomputed_count} of {estimate.placement.block_count} blocks"],
+            "Recomputed": [f"{estimate.placement.recomputed_count} of {estimate.placement.block_count} blocks{tiles}"],
             "Steps": [] if work.steps is None else [f"{work.steps:,}"],
             "Memory": [peak, *kinds],
             "Offloaded": [f"{format_bytes(estimate.host_bytes)} a rank, in host memory"] if estimate.host_bytes else [],
@@ -115,7 +120,11 @@ class Plan:
     def _wrapping(self) -> str:
         placement, model = self.estimate.placement, self.estimate.model
         if placement.fsdp is None:
-            return f"no FSDP units; {describe_reduction(placement)}" if placement.degrees.data > 1 else "no FSDP units"
+            return (
+                f"no FSDP units; {describe_reduction(placement)}"
+                if placement.degrees.replicate > 1
+                else "no FSDP units"
+            )
         units = [unit for stage in placement.stages for unit in stage.units if unit.module is not None]
         wrapped = {model.scorer.model.get_submodule(str(unit.module)) for unit in units}
         kinds = [f"a unit for each of {len(wrapped.intersection(model.blocks))} blocks"]
@@ -136,7 +145,7 @@ class Plan:
         if self.estimate.fits:
             return [f"yes: {room}"]
         if not self.changes:
-            return [f"no: {room}, and no change that was tried is enough. Use larger GPUs, or tp_config."]
+            return [f"no: {room}, and no change that was tried is enough. Use larger GPUs, tp_config or cp_config."]
         return [f"no: {room}. Each of these would fit:", *(f"  {change}" for change in self.changes)]
 
     @property

@@ -24,7 +24,7 @@ from llmft.parallel import blocks as each_block
 from llmft.parallel.tensor import split_sequence_through
 from llmft.parallel.wrapping import hidden_input, wrap_forward
 from llmft.placement import Placement
-from llmft.plan.fakes import Meter, without_data
+from llmft.plan.fakes import Meter, PretendUlysses, without_data
 
 INPUT = -1
 """The part before the blocks. A block's part is its index, and the head's is the number of blocks."""
@@ -40,6 +40,9 @@ class Span:
     peak_with_gradients: int = 0
     """If the weights' gradients stay as they are made, instead of being added to earlier ones."""
     sent: int = 0
+    """By tensor parallelism."""
+    exchanged: int = 0
+    """By context parallelism."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class _Settings:
     trainable_dtype: torch.dtype
     recomputes: bool
     splits_sequence: bool
+    mlp_tiles: int
 
 
 class Tracer:
@@ -70,7 +74,7 @@ class Tracer:
         gathered = placement.fsdp.gather_dtype if placement.fsdp else torch.float32
         recomputed = [block for stage in placement.stages for block in placement.recomputed_blocks(stage)]
         is_all = len(recomputed) == placement.block_count
-        settings = _Settings(lengths, rules, gathered, is_all, placement.sequence_parallel)
+        settings = _Settings(lengths, rules, gathered, is_all, placement.sequence_parallel, placement.mlp_tiles)
         trace = self._cached(settings)
         if is_all or not recomputed:
             return trace
@@ -90,7 +94,7 @@ def _trace_pass(model: PreparedModel, machine: Machine, settings: _Settings) -> 
     rows = [Tokens(np.full(n, i, np.int32), np.arange(n) > 0) for i, n in enumerate(settings.lengths)]
     if (switch := model.scorer.switch) and switch.mixes:  # one token of each other adapter makes its layers keep inputs
         rows += [Tokens(np.zeros(2, np.int32), np.arange(2) > 0, adapter) for adapter in switch.adapters[1:]]
-    microbatch = pack([(row,) for row in rows], range(len(rows)), settings.rules)
+    microbatch = pack([(row,) for row in rows], range(len(rows)), settings.rules).part(0, machine.degrees.context)
     problem = None
     for stand_ins in (_first_of_each_kind(model), list(range(len(model.blocks)))):
         try:
@@ -135,7 +139,12 @@ class _Recorder:
     def begin(self, spans: dict[int, Span], part: int) -> None:
         meter, start = self._meter, self._start
         self._spans[self._part] = Span(
-            meter.live - start, meter.peak - start, meter.gradients, meter.peak_with_gradients - start, meter.sent
+            meter.live - start,
+            meter.peak - start,
+            meter.gradients,
+            meter.peak_with_gradients - start,
+            meter.sent,
+            meter.exchanged,
         )
         meter.restart()
         self._spans, self._part, self._start = spans, part, meter.live
@@ -181,6 +190,10 @@ def _trace(
         }
         meter = Meter(weights.values(), machine.degrees.tensor)
         recorder = _Recorder(meter)
+        if machine.degrees.context > 1:
+            model.scorer.context_ranks = PretendUlysses(None, 0, machine.degrees.context, meter)
+        if model.scorer.mlp_tiles:
+            model.scorer.mlp_tiles.count = settings.mlp_tiles
         for weight in weights.values():
             if weight.requires_grad:
                 weight.register_post_accumulate_grad_hook(recorder.take_gradient)

@@ -16,12 +16,15 @@ from transformers.utils import logging
 
 from llmft import console
 from llmft.builder import job
+from llmft.builder.compatibility import warn_of_too_few_positions
 from llmft.builder.model import Machine, prepare_model
 from llmft.builder.placing import place
 from llmft.builder.run import train
 from llmft.builder.sharing import join_adapters
+from llmft.builder.sizing import may_need_tiles
 from llmft.builder.spec import assumed_token_ids, specify_model
 from llmft.builder.summary import describe_layout, describe_reduction
+from llmft.builder.trials import prove_tiles
 from llmft.checkpoint.opening import open_checkpoint
 from llmft.config.model import Model
 from llmft.config.recipe import Recipe
@@ -78,8 +81,9 @@ def verify(recipe: Recipe, topology: Topology) -> bool:
                 plain = partial(
                     plain_trajectory, run, topology.degrees, folder / name, run_folder=folder / "run" / name
                 )
-                # Advantages sum to zero, so such a loss can be far smaller than the terms whose rounding it carries.
-                smallest_loss = 1.0 if run.objective.sampling and run.objective.sampling.rewards else 0.0
+                # Advantages sum to zero, and a divergence is a difference. Such a loss can be far smaller than the
+                # terms whose rounding it carries.
+                smallest_loss = 1.0 if run.objective.sampling or run.objective.teaching else 0.0
                 verdicts.append(_judge(name, trained_trajectory(folder / "run" / name), plain, smallest_loss))
             worst = max(verdicts, key=list(Verdict).index)
             console.say(f"\n{worst.value}")
@@ -108,7 +112,10 @@ def _real_placement(recipe: Recipe, topology: Topology) -> Placement:
     model = prepare_model(recipe, next(iter(specs.values())), machine, with_weights=False, joint=joint)
     # How many blocks `auto` recomputes depends on the data, so it is tried with blocks of both sorts.
     kept_blocks = {True: 0, "auto": 1, False: None}[recipe.recomputation(machine.is_gpu)]
-    return replace(place(model, recipe, machine), kept_blocks=kept_blocks)
+    is_long = may_need_tiles(max(run.seq_len_of(run.train_loader) for run in recipe.runs), machine.is_gpu)
+    tiles = is_long and kept_blocks is not None and prove_tiles(model.spec.tiny, model.spec.shortcuts)
+    warn_of_too_few_positions(recipe, base.config)
+    return replace(place(model, recipe, machine), kept_blocks=kept_blocks, mlp_tiles=3 if tiles else 1)
 
 
 def _modes(placement: Placement) -> list[str]:
@@ -117,6 +124,8 @@ def _modes(placement: Placement) -> list[str]:
         modes.append("base kept gathered")
     if placement.kept_blocks is not None:
         modes.append("some blocks recomputed" if placement.kept_blocks else "all blocks recomputed")
+    if placement.mlp_tiles > 1:
+        modes.append("MLPs in tiles")
     if placement.fuses_kernels:
         modes.append("fused kernels")
     return modes
@@ -197,7 +206,9 @@ def differences(found: Trajectory, expected: Trajectory, smallest_loss: float = 
     names = found.weights.keys() if found.weights.keys() == expected.weights.keys() else ()
     gaps = [(found.weights[name] - expected.weights[name]).abs().max().item() for name in names]
     return {
-        "loss": max(abs(a - b) / max(abs(b), smallest_loss) for a, b in zip(found.losses, expected.losses, strict=True)),
+        "loss": max(
+            abs(a - b) / max(abs(b), smallest_loss) for a, b in zip(found.losses, expected.losses, strict=True)
+        ),
         "gradient norm": max(abs(a - b) / abs(b) for a, b in zip(found.norms, expected.norms, strict=True)),
         "weights": max(gaps, default=float("inf")),
     }

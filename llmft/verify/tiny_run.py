@@ -37,6 +37,7 @@ _LAYOUT_KEYS = {
     "fsdp_config",
     "tp_config",
     "pp_config",
+    "cp_config",
     "activation_checkpointing",
     "compile",
     "kernels",
@@ -188,7 +189,7 @@ def _tiny_model(base: Base, degrees: Degrees, unit: int) -> Any:
         layers += 1  # one that reuses another's keys
     problem = ""
     for depth in (layers, None):
-        for config in small_configs(base.config, degrees.tensor, depth, unit):
+        for config in small_configs(base.config, degrees.head_splits, depth, unit):
             try:
                 _switch_off_dropout(config)
                 config = type(config).from_dict(config.to_dict())  # it must also load again

@@ -28,6 +28,7 @@ MODELS = {
 FULL, FSDP, RECOMPUTE = "model.lora=null", "fsdp_config={}", "activation_checkpointing=true"
 TP, SP = "tp_config.tensor_parallel_degree=2", "tp_config.sequence_parallel=true"
 PP, BF16 = "pp_config.pipeline_parallel_degree=2", "precision=bf16"
+CP, CP4 = "cp_config.context_parallel_degree=2", "cp_config.context_parallel_degree=4"
 CASES = {
     "LoRA": ("llama", 1),
     "LoRA, bf16, checkpointing": ("llama", 1, BF16, RECOMPUTE),
@@ -53,6 +54,10 @@ CASES = {
     "Full, FSDP, tensor and sequence parallel": ("llama", 4, FULL, FSDP, TP, SP),
     "Full, pipeline, FSDP": ("llama", 4, FULL, PP, FSDP),
     "Full, FSDP, padded rows, tied head": ("bloom", 2, FULL, FSDP),
+    "LoRA, context parallel": ("llama", 2, CP),
+    "LoRA, context parallel over 4, FSDP, checkpointing": ("llama", 4, CP4, FSDP, RECOMPUTE),
+    "Full, context and tensor parallel": ("llama", 4, FULL, CP, TP),
+    "Full, context parallel, pipeline": ("llama", 4, FULL, CP, PP),
 }
 
 

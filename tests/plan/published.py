@@ -22,6 +22,17 @@ PUBLISHED = {
             "vocab_size": 32000,
         },
     ),
+    "meta-llama/Llama-3.1-8B": (
+        8_030_261_248,
+        "llama",
+        {
+            **_7B,
+            "intermediate_size": 14336,
+            "num_key_value_heads": 8,
+            "vocab_size": 128256,
+            "max_position_embeddings": 131072,
+        },
+    ),
     "Qwen/Qwen3-8B": (
         8_190_735_360,
         "qwen3",

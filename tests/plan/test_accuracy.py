@@ -13,6 +13,7 @@ from tests.plan.measuring import CASES, MODELS, planned_and_tracked
         "LoRA, experts, tensor and sequence parallel",
         "QLoRA, FSDP, checkpointing",
         "Full, DDP, bf16",
+        "LoRA, context parallel",
         "Full, FSDP, padded rows, tied head",
     ],
 )

@@ -26,7 +26,7 @@ from llmft.errors import LayoutError
 from llmft.microbatch import AdapterSpan, Microbatch
 from llmft.model.adapters.fused_lora import FusedLora
 from llmft.model.adapters.joining import adapter_in, peft_name
-from llmft.model.forward.mixers import CURRENT_CALL
+from llmft.model.forward.excerpts import current_excerpt
 
 _PEFT_LAYERS = (BaseTunerLayer, AuxiliaryTrainingWrapper)
 
@@ -51,7 +51,9 @@ class AdapterSwitch:
     def select(self, microbatch: Microbatch) -> None:
         """Before its forward, and again before its backward, which may recompute."""
         rows, width = self._shape = microbatch.input_ids.shape[0], microbatch.input_ids.shape[1]
-        self._spans = microbatch.spans or (AdapterSpan(self.in_use[0], rows * width, len(microbatch.labels), 0),)
+        # Under context parallelism, an adapter's tokens may all be on other ranks.
+        spans = tuple(span for span in microbatch.spans if span.positions)
+        self._spans = spans or (AdapterSpan(self.in_use[0], rows * width, len(microbatch.labels), 0),)
         self._owners = np.repeat([span.adapter for span in self._spans], [span.positions for span in self._spans])
         for layer in self._layers.values():
             layer.activate(self._spans[0].adapter)
@@ -66,15 +68,16 @@ class AdapterSwitch:
         """`score(head, rows, labels)`, with each row going through its own adapter's head."""
         if (layer := self._layers.get(head)) is None:
             return score(head, rows, labels)
-        counts = [span.predictions for span in self._spans]
-        parts = zip(self._spans, rows.split(counts), labels.split(counts), strict=True)
+        spans = [span for span in self._spans if span.predictions]
+        counts = [span.predictions for span in spans]
+        parts = zip(spans, rows.split(counts), labels.split(counts), strict=True)
         return self._in_the_graph(layer, torch.cat([score(layer.seen_by(span.adapter), *own) for span, *own in parts]))
 
     @torch.compiler.disable  # the stretches differ from one microbatch to the next
     def _forward(self, layer: "_AdaptedLayer", *args: Any, **kwargs: Any) -> Any:
         shape, counts = self._shape, {span.adapter: span.positions for span in self._spans}
-        if len(counts) > 1 and (call := CURRENT_CALL.get()):
-            shape, counts = call.shape, _counted(self._owners[call.places])
+        if len(counts) > 1 and (excerpt := current_excerpt()):
+            shape, counts = excerpt.shape, _counted(self._owners[excerpt.places])
         if len(counts) == 1 or layer.adapters.isdisjoint(counts):
             return self._in_the_graph(layer, layer.run_as(next(iter(counts)), *args, **kwargs))
         x = args[0] if args else next(iter(kwargs.values()))
@@ -105,7 +108,7 @@ class AdapterSwitch:
             return tuple(self._in_the_graph(layer, item) for item in output)
         is_left_out = isinstance(output, Tensor) and output.is_floating_point() and not output.requires_grad
         if is_left_out and torch.is_grad_enabled() and not layer.adapters.isdisjoint(self.in_use):
-            return output + output.new_zeros((), requires_grad=True)
+            return output * output.new_ones((), requires_grad=True)  # it saves a tensor, so the block is recomputed too
         return output
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -23,12 +23,26 @@ from llmft.model.forward.portable_attention import Attention
 from llmft.model.kernels import Kernel, Kernels, flash, flex
 
 PACKED = "llmft_packed"
-_ROW: ContextVar[tuple[tuple[Segment, ...], Kernels]] = ContextVar("row")
+
+
+class ContextRanks(Protocol):
+    """The ranks that split a row's tokens. See `parallel/context.py`."""
+
+    def to_heads(self, x: Tensor) -> Tensor: ...
+
+    def to_tokens(self, x: Tensor) -> Tensor: ...
+
+    def own_heads(self, per_head: Tensor) -> Tensor: ...
+
+    def total(self, part: Tensor) -> Tensor: ...
+
+
+_ROW: ContextVar[tuple[tuple[Segment, ...], Kernels, ContextRanks | None]] = ContextVar("row")
 
 
 @contextmanager
-def packed_as(segments: tuple[Segment, ...], kernels: Kernels) -> Iterator[None]:
-    token = _ROW.set((segments, kernels))
+def packed_as(segments: tuple[Segment, ...], kernels: Kernels, ranks: ContextRanks | None = None) -> Iterator[None]:
+    token = _ROW.set((segments, kernels, ranks))
     try:
         yield
     finally:
@@ -45,7 +59,7 @@ class PackedMask:
     """Stands in for the mask tensor. The model hands it to each block, so a recomputed block gets its own again."""
 
     def __init__(self, **rule: Any) -> None:
-        self._segments, self.kernels = _ROW.get()
+        self._segments, self.kernels, self.ranks = _ROW.get()
         self._rule = rule
         self._biases: dict[tuple[int, int, torch.dtype], Tensor] = {}
 
@@ -126,8 +140,28 @@ def packed_attention(
     **unused: Any,
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, tokens, width), and returns (1, tokens, heads, width). `s_aux` is the heads' sinks."""
-    mask, kernels, sinks, scale = attention_mask, attention_mask.kernels, s_aux, scaling or query.shape[3] ** -0.5
     query, key = query.to(value.dtype), key.to(value.dtype)  # fp32 rotary tables promote these under autocast
+    settings = (attention_mask, dropout, scaling or query.shape[3] ** -0.5, softcap, sliding_window)
+    if (ranks := attention_mask.ranks) is None:
+        return _attend(query, key, value, s_aux, *settings), None
+    sinks = None if s_aux is None else ranks.own_heads(s_aux)
+    return ranks.to_tokens(
+        _attend(ranks.to_heads(query), ranks.to_heads(key), ranks.to_heads(value), sinks, *settings)
+    ), None
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    mask: PackedMask,
+    dropout: float,
+    scale: float,
+    softcap: float | None,
+    sliding_window: int | None,
+) -> Tensor:
+    kernels = mask.kernels
     window = sliding_window if mask.is_sliding(sliding_window) else None
     has_plain_rule = not dropout and (window is not None or mask.is_causal(max(mask.key_lengths)))
     needs_flex = softcap is not None or sinks is not None
@@ -136,12 +170,12 @@ def packed_attention(
 
     if has_plain_rule and needs_flex and flex.is_usable(kernels, query, key, value, sinks, scale, softcap):
         output = flex.flex_attention(query, key, value, sinks, mask.blocks, scale, softcap)
-        return output.transpose(1, 2).contiguous(), None
+        return output.transpose(1, 2).contiguous()
 
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     key, value = mask.with_prefixes(key), mask.with_prefixes(value)
     if has_plain_rule and not needs_flex and flash.is_usable(kernels, query, key, value, window is not None):
-        return flash.flash_attention(query, key, value, mask.runs, window, scale)[None], None
+        return flash.flash_attention(query, key, value, mask.runs, window, scale)[None]
 
     attention = Attention(scale, dropout, softcap, window, mask.is_causal, mask.visible, mask.bias)
     sinks = sinks if sinks is None else sinks.float()  # every segment adds to their gradient
@@ -151,7 +185,7 @@ def packed_attention(
     for segment in segments:
         q, k, v = (x[None].transpose(1, 2) for x in segment)
         outputs.append(attention(q, k, v, sinks).transpose(1, 2))
-    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous(), None
+    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()
 
 
 AttentionInterface.register(PACKED, packed_attention)

@@ -7,7 +7,6 @@ No mask reaches into such a mixer, so it runs on whole sequences, which are gath
 """
 
 from collections.abc import Callable, Collection
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
@@ -19,6 +18,7 @@ from transformers import PreTrainedModel
 
 from llmft.microbatch import Segment
 from llmft.model.forward.attention import PackedMask, current_segments
+from llmft.model.forward.excerpts import Excerpt, running_on
 from llmft.model.forward.fp32_sums import select_rows
 from llmft.model.forward.mixer_kernels import MixerForwards, sequence_boundaries
 from llmft.model.kernels import Kernels
@@ -29,17 +29,6 @@ _SHORTEST_IN_BATCH = 7 / 8  # of its longest sequence; this bounds the padding
 
 
 @dataclass(frozen=True)
-class MixerCall:
-    """Where in the row a call's tokens are from. The layers inside a mixer need that to tell adapters apart."""
-
-    shape: tuple[int, int]
-    places: list[int]
-
-
-CURRENT_CALL: ContextVar[MixerCall | None] = ContextVar("mixer call", default=None)
-
-
-@dataclass(frozen=True)
 class _Batches:
     """Calls of a mixer that together cover a packed row."""
 
@@ -47,7 +36,7 @@ class _Batches:
     """For each call, a matrix of the places in the row that its input is read from."""
     first_copies: Tensor
     """For each place in the row, where its output is among those of all calls, flattened and joined."""
-    calls: list[MixerCall]
+    calls: list[Excerpt]
 
 
 class PackedSequences:
@@ -91,7 +80,7 @@ class PackedSequences:
             torch.tensor(values).to(self._device, non_blocking=True)
             for values in (*groups, [first_copies[place] for place in range(self.tokens)])
         )
-        calls = [MixerCall((len(group), len(group[0])), [at for own in group for at in own]) for group in groups]
+        calls = [Excerpt((len(group), len(group[0])), [at for own in group for at in own]) for group in groups]
         return _Batches(places, firsts, calls)
 
 
@@ -146,11 +135,8 @@ def _run_mixer(current: _Current, forwards: MixerForwards, *args: Any, **kwargs:
     outputs = []
     for index, call in enumerate(batches.calls):
         own_kwargs = {name: values[index] for name, values in each_value.items()} | boundaries
-        token = CURRENT_CALL.set(call)
-        try:
+        with running_on(call):
             outputs.append(forward(*next(each_args, ()), **own_kwargs))
-        finally:
-            CURRENT_CALL.reset(token)
     states = [(output[0] if isinstance(output, tuple) else output).flatten(0, 1) for output in outputs]
     row = select_rows(torch.cat(states), batches.first_copies)[None]
     return (row, *outputs[0][1:]) if isinstance(outputs[0], tuple) else row

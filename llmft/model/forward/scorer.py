@@ -8,16 +8,18 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
 from llmft.microbatch import Continuation, Microbatch, Predictions
 from llmft.model.adapters.switching import AdapterSwitch
-from llmft.model.forward.attention import PACKED, packed_as
+from llmft.model.forward.attention import PACKED, ContextRanks, packed_as
 from llmft.model.forward.divergence import TeacherRows, score_against
 from llmft.model.forward.fp32_sums import select_rows
 from llmft.model.forward.head import LogitTransform, score_hidden, score_logits
 from llmft.model.forward.router import balance_losses
+from llmft.model.forward.tiles import MlpTiles
 from llmft.model.kernels import Kernels
 
 ScoreRows = Callable[[Tensor, Tensor], Tensor]
@@ -59,6 +61,8 @@ class Scorer(nn.Module):
         """Tensor parallelism replaces this to share the head's work."""
         self.switch: AdapterSwitch | None = None
         """For a model with several adapters."""
+        self.context_ranks: ContextRanks | None = None
+        self.mlp_tiles: MlpTiles | None = None
         self.temperature = 1.0
         self.is_teacher = False
         """A teacher returns what its head would get, for a student's pass to use."""
@@ -83,7 +87,10 @@ class Scorer(nn.Module):
             inputs["output_router_logits"] = self.router_loss_coef > 0
 
         head, transform = self.transformer.get_output_embeddings(), self.shortcuts.head
-        with packed_as(microbatch.segments or (), self.kernels), _diverted(head, transform) as hidden:
+        with (
+            packed_as(microbatch.segments or (), self.kernels, self.context_ranks),
+            _diverted(head, transform) as hidden,
+        ):
             outputs = self.transformer(**inputs)
         # The end of a shared prefix is selected once for each token that follows it.
         rows = select_rows((hidden[0] if transform else outputs.logits).flatten(0, -2), microbatch.predict_at)
@@ -94,12 +101,19 @@ class Scorer(nn.Module):
         score = partial(self._score_rows, teacher)
         if self.switch and transform:
             score = partial(self.switch.over_head, score)
-        log_probs, best, *divergences = score(head, rows, microbatch.labels).unbind(1)
+        scored = score(head, rows, microbatch.labels)
+        if whole := microbatch.part_of:  # every rank gets all predictions, so an objective sees whole examples
+            padding = (0, 0, whole.own.start, whole.predictions - whole.own.stop)
+            scored = self._total(F.pad(scored[: len(whole.own)], padding))
+        log_probs, best, *divergences = scored.unbind(1)
         router_losses = None
         if self.router_loss_coef:
-            balance = balance_losses(outputs.router_logits, config, microbatch)
+            balance = balance_losses(outputs.router_logits, config, microbatch, self._total)
             router_losses = self.router_loss_coef * balance
         return Predictions(log_probs.clone(), best.detach().long(), router_losses, *map(torch.clone, divergences))
+
+    def _total(self, part: Tensor) -> Tensor:
+        return self.context_ranks.total(part) if self.context_ranks else part
 
     def _score_rows(self, teacher: TeacherRows | None, head: Any, rows: Tensor, labels: Tensor) -> Tensor:
         if self.shortcuts.head is None:
