@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.running import Result, on_ranks
+from tests.support.running import Result, on_ranks, write_jsonl
 
 ROOT = Path(__file__).parent.parent
 SCRIPT = ROOT / "scripts" / "benchmark.py"
@@ -122,3 +123,12 @@ def test_counting_needs_no_gpu_and_says_that_it_measured_nothing():
     assert all(kind in plain["Where the ms go"] for kind in ("fused kernels", "attention", "matmuls"))
     speeds = [float(row["Counted tokens/s"].replace(",", "")) for row in (plain, shipped, recomputing)]
     assert speeds[0] == speeds[1] > speeds[2]
+
+
+def test_the_modes_for_adapters_and_grpo_run(tiny):
+    data = write_jsonl(
+        "data.jsonl", [{"question": f"What is {n} plus {n}? " * 3, "answer": str(2 * n)} for n in range(99)]
+    )
+    common = ["--data", data, "--model", tiny(), "--steps", 2, "--no-trl"]
+    assert "  one adapter" in benchmark(*common, "--adapters", "speed").ok().stdout
+    assert re.search(r"llmft .* 1.0x  samples of \d", benchmark(*common, "--grpo").ok().stdout)

@@ -37,7 +37,8 @@ def prove_cache(recipe: Recipe, spec: ModelSpec, rules: PackingRules, degrees: D
         problem = (
             f"{start}, but a tiny copy of this {spec.base.config.model_type} model gives other results with its cache."
         )
-        ways = (CacheUse(attention, pads) for pads in (True, False) for attention in ("sdpa", "eager"))
+        attentions = ("sdpa", "eager") if spec.shortcuts.packs else (spec.shortcuts.attention or "eager",)
+        ways = (CacheUse(attention, pads) for pads in (True, False) for attention in attentions)
         use = next((way for way in ways if spec.tiny and _matches(spec.tiny, spec.shortcuts, way)), None)
     if is_required and use is None:
         raise LayoutError(problem)

@@ -1,7 +1,7 @@
 """Runs a rank's microbatches forward, and in training backward, one after the other."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,16 +61,17 @@ class Runner:
     @contextmanager
     def decoding(self, attention: str) -> Iterator[None]:
         """For `decode`, which needs one of transformers' own attentions, since those know its caches."""
-        transformer = self.scorer.transformer
+        transformer, usual = self.scorer.transformer, self.scorer.shortcuts.attention
         self._set_training(False)
-        transformer.set_attn_implementation(for_the_language_model(transformer.config, attention))
-        try:
+        with ExitStack() as settings:
+            if attention != usual:
+                transformer.set_attn_implementation(for_the_language_model(transformer.config, attention))
+                settings.callback(
+                    transformer.set_attn_implementation, for_the_language_model(transformer.config, usual)
+                )
             # Every pass has another shape, and is too short to gain from compiling for it.
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 yield
-        finally:
-            usual = for_the_language_model(transformer.config, self.scorer.shortcuts.attention)
-            transformer.set_attn_implementation(usual)
         self.units.after_inference()
 
     def decode(self, step: Continuation) -> tuple[Tensor, dict[str, Any]]:

@@ -27,6 +27,7 @@ from llmft.microbatch import AdapterSpan, Microbatch
 from llmft.model.adapters.fused_lora import FusedLora
 from llmft.model.adapters.joining import adapter_in, peft_name
 from llmft.model.forward.excerpts import current_excerpt
+from llmft.model.forward.experts import GroupedExperts
 
 _PEFT_LAYERS = (BaseTunerLayer, AuxiliaryTrainingWrapper)
 
@@ -84,6 +85,8 @@ class AdapterSwitch:
         leading, counts = self._tokens_of(x, shape, counts, layer)
         if len(args) == 1 and not kwargs and layer.is_plain_lora and len(leading) == x.ndim - 1:
             return self._in_the_graph(layer, layer.run_by_rows(x, counts))
+        if isinstance(layer.own_forward, GroupedExperts):
+            return self._in_the_graph(layer, layer.own_forward(*args, **kwargs, tokens_of=layer.rows_of(counts)))
         return self._in_the_graph(layer, layer.run_in_turn(leading, counts, args, kwargs))
 
     def _tokens_of(
@@ -116,7 +119,7 @@ class _AdaptedLayer:
     """One of PEFT's wrappers, with any that it holds."""
 
     def __init__(self, module: Any) -> None:
-        self.module, self._own_forward = module, module.forward
+        self.module, self.own_forward = module, module.forward
         self._adapters_by_part = {
             part: _adapters_of(part) for part in module.modules() if isinstance(part, _PEFT_LAYERS)
         }
@@ -134,7 +137,7 @@ class _AdaptedLayer:
 
     def run_as(self, adapter: int, /, *args: Any, **kwargs: Any) -> Any:
         self.activate(adapter)
-        return self._own_forward(*args, **kwargs)
+        return self.own_forward(*args, **kwargs)
 
     def seen_by(self, adapter: int) -> Any:
         """A plain layer where there is one, since that is quicker as a head."""
@@ -145,14 +148,14 @@ class _AdaptedLayer:
             return self.module.base_layer
         return partial(self.run_as, adapter)
 
+    def rows_of(self, counts: dict[int, int]) -> dict[str, slice]:
+        """For those of the adapters that this layer has."""
+        stretches = zip(counts.items(), accumulate(counts.values()), strict=True)
+        return {peft_name(own): slice(stop - count, stop) for (own, count), stop in stretches if own in self.adapters}
+
     def run_by_rows(self, x: Tensor, counts: dict[int, int]) -> Tensor:
         """The frozen product once, and each adapter on its own rows."""
-        layer, stops = self.module, accumulate(counts.values())
-        rows_of = {
-            peft_name(adapter): slice(stop - count, stop)
-            for (adapter, count), stop in zip(counts.items(), stops, strict=True)
-            if adapter in self.adapters
-        }
+        layer, rows_of = self.module, self.rows_of(counts)
         if self._is_fused and rows_of:
             return layer.forward_by_rows(x, rows_of)
         output, sizes, pieces = layer.base_layer(x), list(counts.values()), []
@@ -168,7 +171,7 @@ class _AdaptedLayer:
     def run_in_turn(
         self, leading: tuple[int, ...], counts: dict[int, int], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """PEFT's own forward for each adapter's tokens: for DoRA, embeddings, experts and whole copies of layers."""
+        """PEFT's own forward for each adapter's tokens: for DoRA, embeddings, routers and whole copies of layers."""
         dim, sizes = len(leading) - 1, list(counts.values())
 
         def cut(value: Any) -> Any:

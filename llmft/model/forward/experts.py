@@ -32,10 +32,10 @@ def group_experts(transformer: nn.Module, kernels: Kernels) -> None:
             while isinstance(experts, ParamWrapper):  # PEFT nests one for each parameter
                 adapters[experts.parameter_name], experts = experts, experts.base_layer
             if "is_concatenated" in vars(experts) and adapters.keys() <= set(_MATRICES):
-                outermost.forward = _GroupedExperts(experts, adapters, kernels)
+                outermost.forward = GroupedExperts(experts, adapters, kernels)
 
 
-class _GroupedExperts:
+class GroupedExperts:
     def __init__(self, experts: Any, adapters: dict[str, Any], kernels: Kernels) -> None:
         self._experts, self._adapters, self._kernels = experts, adapters, kernels
         self._activate = _activation_of(experts, kernels)
@@ -45,8 +45,17 @@ class _GroupedExperts:
         )
 
     @torch.compiler.disable  # the shapes depend on the router's choices
-    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """(tokens, width), and each token's experts and their weights, to (tokens, width)."""
+    def __call__(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        tokens_of: dict[str, slice] | None = None,
+    ) -> Tensor:
+        """(tokens, width), and each token's experts and their weights, to (tokens, width).
+
+        With `tokens_of`, each of several adapters acts on its own tokens. Otherwise the active one acts on all.
+        """
         experts, dtype, (tokens, top_k) = self._experts, working_dtype(hidden_states), top_k_index.shape
         # There is a row for each token's each choice. Sorted by expert, each expert's rows are one run.
         expert_of_row, order = top_k_index.flatten().sort(stable=True)
@@ -54,28 +63,52 @@ class _GroupedExperts:
         every_expert = torch.arange(self._count, device=order.device)
         ends = torch.searchsorted(expert_of_row, every_expert, right=True, out_int32=True)
 
+        rows_of = None
+        if tokens_of is not None:
+            places = {name: inverse.view(tokens, top_k)[own].flatten().sort().values for name, own in tokens_of.items()}
+            rows_of = {
+                name: (own, torch.searchsorted(expert_of_row[own], every_expert, right=True, out_int32=True))
+                for name, own in places.items()
+            }
+        linear = partial(self._linear, expert_of_row=expert_of_row, ends=ends, rows_of=rows_of)
+
         with torch.autocast(hidden_states.device.type, enabled=False):
             rows = _Reorder.apply(hidden_states.to(dtype), order, inverse)
-            rows = self._linear("gate_up_proj" if experts.has_gate else "up_proj", rows, expert_of_row, ends)
-            rows = self._linear("down_proj", self._activate(rows).to(dtype), expert_of_row, ends)
+            rows = linear("gate_up_proj" if experts.has_gate else "up_proj", rows)
+            rows = linear("down_proj", self._activate(rows).to(dtype))
             if getattr(experts, "has_post_expert_norm", False):
                 rows = experts._apply_post_expert_norm(rows, expert_of_row)
             rows = _Reorder.apply(rows, inverse, order).view(tokens, top_k, -1)
             return (rows * top_k_weights.to(dtype)[..., None]).sum(1).to(hidden_states.dtype)
 
-    def _linear(self, name: str, rows: Tensor, expert_of_row: Tensor, ends: Tensor) -> Tensor:
+    def _linear(
+        self,
+        name: str,
+        rows: Tensor,
+        expert_of_row: Tensor,
+        ends: Tensor,
+        rows_of: dict[str, tuple[Tensor, Tensor]] | None,
+    ) -> Tensor:
+        """`rows_of` has each adapter's rows, and where each expert's end among them."""
         experts, multiply = self._experts, partial(grouped_matmul, self._kernels, ends=ends)
         if name in self._quantized:
             output = _Nf4Matmul.apply(rows, self._quantized[name], multiply, not experts.is_transposed)
         else:
             weight = getattr(experts, name).to(rows.dtype)
             output = multiply(rows, weight if experts.is_transposed else weight.mT)
-        if name in self._adapters and self._adapters[name].active_adapters:
-            down, up, scale = _factors(self._adapters[name], self._count, rows.dtype)
-            output = output + multiply(multiply(rows, down.mT) * scale, up.mT)
+        if (layer := self._adapters.get(name)) is not None:
+            for adapter in layer.active_adapters if rows_of is None else ():
+                output = output + self._low_rank(layer, adapter, rows, ends)
+            for adapter, (own, own_ends) in (rows_of or {}).items():
+                output = output.index_add(0, own, self._low_rank(layer, adapter, rows.index_select(0, own), own_ends))
         if experts.has_bias:
             output = output + select_rows(getattr(experts, f"{name}_bias").to(rows.dtype), expert_of_row)
         return output
+
+    def _low_rank(self, layer: Any, adapter: str, rows: Tensor, ends: Tensor) -> Tensor:
+        down, up = _factors(layer, adapter, self._count, rows.dtype)
+        low_rank = grouped_matmul(self._kernels, rows, down.mT, ends=ends) * layer.scaling[adapter]
+        return grouped_matmul(self._kernels, low_rank, up.mT, ends=ends)
 
 
 def _activation_of(experts: Any, kernels: Kernels) -> Callable[[Tensor], Tensor]:
@@ -88,14 +121,13 @@ def _activation_of(experts: Any, kernels: Kernels) -> Callable[[Tensor], Tensor]
     return lambda rows: gated_activation(kernels, name, *rows.chunk(2, dim=-1))
 
 
-def _factors(adapter: Any, experts: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, float]:
-    """A as (experts, rank, in), B as (experts, out, rank), and the scale. Zeros fill the rank up for the kernel."""
-    (name,) = adapter.active_adapters
-    down = adapter.lora_A[name].weight.to(dtype).unflatten(0, (experts, -1))
-    up = adapter.lora_B[name].weight.to(dtype).unflatten(1, (-1, experts)).permute(2, 0, 1)
+def _factors(layer: Any, adapter: str, experts: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A as (experts, rank, in) and B as (experts, out, rank). Zeros fill the rank up for the kernel."""
+    down = layer.lora_A[adapter].weight.to(dtype).unflatten(0, (experts, -1))
+    up = layer.lora_B[adapter].weight.to(dtype).unflatten(1, (-1, experts)).permute(2, 0, 1)
     if missing := -down.shape[1] % ALIGNMENT:
         down, up = F.pad(down, (0, 0, 0, missing)), F.pad(up, (0, missing))
-    return down, up.contiguous(), adapter.scaling[name]
+    return down, up.contiguous()
 
 
 class _Nf4Matmul(torch.autograd.Function):
