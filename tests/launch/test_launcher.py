@@ -83,14 +83,15 @@ def test_a_signal_to_one_rank_stops_all_and_a_second_run_cannot_take_the_folder(
 
 def train_with(fault):
     """`fault` runs on the last rank, in its second step."""
-    update = Updater.update
+    loss = Updater.loss
 
-    def faulty(self, batch, progress):
+    def faulty(self, examples, progress):
         if progress.step == 1 and os.environ.get("RANK", "1") == "1":
+            Updater.loss = loss  # a step asks twice
             fault()
-        return update(self, batch, progress)
+        return loss(self, examples, progress)
 
-    Updater.update = faulty
+    Updater.loss = faulty
     command_line("train", "recipe.yaml")
 
 

@@ -21,18 +21,18 @@ def block():
 
 
 def train_until(hang, rank, moment):
-    write, update = storage.write_bytes, Updater.update
+    write, loss = storage.write_bytes, Updater.loss
 
     def hanging_write(path, data):
         return hang() if "model-rank" in path else write(path, data)
 
-    def hanging_update(self, batch, progress):
-        return hang() if progress.step == 1 else update(self, batch, progress)
+    def hanging_step(self, examples, progress):
+        return hang() if progress.step == 1 else loss(self, examples, progress)
 
     if os.environ["RANK"] == str(rank) and moment == "save":
         storage.write_bytes = hanging_write
     elif os.environ["RANK"] == str(rank):
-        Updater.update = hanging_update
+        Updater.loss = hanging_step
     command_line("train", "recipe.yaml")
 
 
