@@ -50,6 +50,10 @@ class TrainingError(LlmftError):
     exit_status = 1
 
 
+class TaskFailure(TrainingError):
+    """One task cannot go on, and every rank finds that out at the same time. A job's other adapters can."""
+
+
 class Interrupted(LlmftError):
     """A signal stopped the run. If training had begun, it was saved first."""
 

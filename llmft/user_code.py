@@ -23,6 +23,8 @@ def import_named(name: str, key: str, kind: str = "function") -> Any:
         ) from None
     finally:
         sys.path.remove(os.getcwd())
+        if os.getcwd() not in sys.path:  # last, so it hides no library: the module may import its neighbours later
+            sys.path.append(os.getcwd())
     found = getattr(module, attribute, None)
     if not callable(found):
         raise RecipeError(f"{key}: '{module_name}' has no {kind} '{attribute}'.{did_you_mean(attribute, dir(module))}")

@@ -20,7 +20,7 @@ from llmft.parallel import context
 from llmft.topology import Degrees
 
 
-def check_data_fits(spec: ModelSpec, data: Data) -> None:
+def check_data_fits(spec: ModelSpec, data: Data, is_sampled: bool) -> None:
     config = spec.base.config.get_text_config()
     largest = max(int(examples.used_token_ids[-1]) for examples in (data.train, *data.evals.values()))
     if largest >= spec.vocab_size:
@@ -31,7 +31,8 @@ def check_data_fits(spec: ModelSpec, data: Data) -> None:
     if (limit := _positions(config)) and limit < (longest := longest_sequence(data)):
         problem = f"an example has {longest} tokens, but the model has {limit} positions."
         kinds = {rope.get("rope_type") for rope in _ropes(config)}
-        if not kinds or "dynamic" in kinds:  # dynamic scaling would make one example depend on those before it
+        # Samples end at the last position, and dynamic scaling would make one example depend on those before it.
+        if is_sampled or not kinds or "dynamic" in kinds:
             raise RecipeError(f"max_seq_len: {problem} Set max_seq_len: {limit}.")
         console.warn(f"{problem} It will be trained beyond what it knows; max_seq_len: {limit} avoids that")
 

@@ -45,7 +45,7 @@ def train(recipe: Recipe, topology: Topology, like: Placement | None = None) -> 
         ranking.print_table(standings, recipe.sweep, job.folder, recipe.run_name)
     if failed := [task.name for task in job.tasks if task.failure]:
         others = " The others finished." if len(failed) < len(job.tasks) else ""
-        raise TrainingError(f"{', '.join(failed)} failed: the loss or the weights were not finite; see above.{others}")
+        raise TrainingError(f"{', '.join(failed)} failed; see above.{others}")
     return standings[0].task.checkpoints.latest
 
 

@@ -86,5 +86,4 @@ def build_engine(
 
 def build_teacher(teacher: TeacherSpec, rules: PackingRules, topology: Topology, like: Placement | None) -> Runner:
     with about_the_teacher():
-        topology.channel.from_first(lambda: teacher.spec.base.fingerprint)  # which fetches its weights, once
         return build_engine(teacher.recipe, teacher.spec, rules, topology, like, is_teacher=True)[1].runner

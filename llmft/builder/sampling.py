@@ -49,9 +49,10 @@ def make_sampler(engine: Engine, spec: ModelSpec, use: CacheUse) -> CachedSample
     """The cache gets the memory that a training microbatch's activations take, which is free while it samples."""
     placement = engine.placement
     recomputed = placement.recomputed_count  # such a block keeps only its input
-    widths = (KEPT_WIDTHS * (placement.block_count - recomputed + 1) + recomputed) / placement.block_count
-    # The cache is copied as it grows and shrinks, one block at a time, and the logits need room too.
-    capacity = placement.microbatch_tokens * widths / key_value_widths(spec.base.config.get_text_config()) / 2
+    free = placement.microbatch_tokens * (KEPT_WIDTHS * (placement.block_count - recomputed + 1) + recomputed)
+    cached = placement.block_count * key_value_widths(spec.base.config.get_text_config())
+    # Half is for the cache. The rest is for its copies as it grows, the logits, and one block of the prompts' pass.
+    capacity = free / 2 / max(cached, KEPT_WIDTHS)
     return CachedSampler(engine.runner, use, int(capacity))
 
 

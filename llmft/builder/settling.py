@@ -144,6 +144,10 @@ def settle(
     meta = twin.meta if twin else make_meta_model(spec, recipe.optimizer, dtype, with_weights=False)
     run_id = earlier.run_id if earlier and start.is_in_folder else None  # a branch into another folder is a new run
     identity = identify(recipe, spec, meta, data, run_id, channel)
+    if teacher:
+        with about_the_teacher():
+            fingerprint = channel.from_first(lambda: teacher.spec.base.fingerprint)  # which fetches its weights, once
+        identity = identity.model_copy(update={"teacher_fingerprint": fingerprint})
     channel.from_first(lambda: fetch_companions(base.repository))
 
     progress = Progress(order_seed=order.seed, rng_seed=recipe.seed, loss_scale=first_loss_scale(dtype))
@@ -179,7 +183,7 @@ def settle(
 
 
 def _packing_rules(recipe: Recipe, spec: ModelSpec, data: Data, topology: Topology) -> PackingRules:
-    compatibility.check_data_fits(spec, data)
+    compatibility.check_data_fits(spec, data, is_sampled=recipe.objective.sampling is not None)
     longest = compatibility.with_sample(recipe, spec, compatibility.longest_sequence(data))
     return compatibility.packing_rules_for(recipe, spec, topology.degrees, longest)
 

@@ -201,4 +201,6 @@ def _kept_bytes(config: PreTrainedConfig) -> int:
 def key_value_widths(config: PreTrainedConfig) -> float:
     """A token's keys and values in one block, in hidden sizes."""
     heads = max(count or 1 for count in per_layer(config, "num_attention_heads"))
-    return 2 * max(count or heads for count in per_layer(config, "num_key_value_heads")) / heads
+    key_value_heads = max(count or heads for count in per_layer(config, "num_key_value_heads"))
+    hidden, head_dim = getattr(config, "hidden_size", None), max(size or 0 for size in per_layer(config, "head_dim"))
+    return 2 * key_value_heads * (head_dim / hidden if hidden and head_dim else 1 / heads)

@@ -31,6 +31,7 @@ from llmft.training.checkpoints import Checkpoints
 from llmft.training.example_source import make_sources
 from llmft.training.hooks.display import Bars
 from llmft.training.policy import Policy
+from llmft.training.rewarding import Rewarder, column_names
 from llmft.training.rollouts import Rollouts
 from llmft.training.task import Task
 from llmft.training.updater import Updater
@@ -100,9 +101,9 @@ def make_task(
         limits = Limits(
             [*run.identity.stop_token_ids, run.tokenizer.eos_token_id], sampling.max_new_tokens, most_tokens
         )
-        task.rollouts = Rollouts(
-            engine, engine.topology.channel, sampling, limits, run.tokenizer, run.rewards, total_steps
-        )
+        columns = column_names([run.data.train, *run.data.evals.values()])
+        rewarder = Rewarder(run.rewards, sampling.rewards, columns, total_steps, engine.topology.channel)
+        task.rollouts = Rollouts(engine, sampling, limits, run.tokenizer, rewarder)
     task.most_skipped_steps, task.name = recipe.skip_non_finite_steps, name
     task.hooks = make_hooks(run, task, bars)
     return task

@@ -60,6 +60,7 @@ class RunIdentity(_Record):
     """Of the values that recipe keys took from the environment, salted with `run_id`."""
     input_folders: dict[str, str] = {}
     """The absolute paths of the adapter, the tokenizer and the checkpoint that the recipe named, by key."""
+    teacher_fingerprint: str | None = None
 
 
 class Progress(_Record):

@@ -211,7 +211,20 @@ class Recipe(Section):
         if self.model.router_aux_loss_coef and not self.objective.uses_router_losses:
             name = self.objective.name
             raise ValueError(f"model.router_aux_loss_coef does not work with objective.name: {name}; remove it")
+        if self.global_train_batch_size < self.objective.smallest_step:
+            raise ValueError(
+                f"global_train_batch_size: {self.objective.name} compares a step's rows with each other, so it needs "
+                f"{self.objective.smallest_step} or more"
+            )
+        if self.objective.sampling and (key := self._time_in_tokens()):
+            raise ValueError(f"{key} cannot be in tokens, which are not known before sampling; use ba, sp or ep")
         if self.autoresume and (self.save_overwrite or self.save_weights_only):
             other = "save_overwrite" if self.save_overwrite else "save_weights_only"
             raise ValueError(f"autoresume needs the training state that {other} throws away; remove one of the two")
         return self
+
+    def _time_in_tokens(self) -> str | None:
+        """The key of one that must be turned into steps before training."""
+        times = [("max_duration", self.max_duration), *((f"scheduler.{key}", own) for key, own in self.scheduler)]
+        times += [("sweep.halve_at", time) for time in self.sweep.halve_at] if self.sweep else []
+        return next((key for key, time in times if isinstance(time, Duration) and time.unit == "tok"), None)

@@ -21,7 +21,7 @@ def split_off_answer(messages: list[Message]) -> tuple[list[Message], str | None
 
 def reward_values(row: dict[str, Any], layout: dict[str, str], prompt: Any, answer: str | None) -> dict[str, Any]:
     """`columns.response`, or a conversation's own last answer, is also passed as `response`."""
-    asked = {layout[field] for field in ("prompt", "messages", "instruction") if field in layout}
+    asked = {field for field in ("prompt", "messages") if layout.get(field) == field}  # passed as `prompts`
     columns = {str(name): value for name, value in row.items() if name not in asked}
     given = next((row[layout[field]] for field in ("response", "output") if layout.get(field) in row), answer)
     if given is not None:

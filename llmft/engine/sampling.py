@@ -5,7 +5,7 @@ Each prompt runs once. Its cache is then copied for each of its samples, and a s
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -50,15 +50,16 @@ class CachedSampler:
     runner: Runner
     use: CacheUse
     capacity: int
-    """The most tokens in the cache. A group is never split, so one may exceed it."""
+    """The most tokens in the cache. Only a single sample may exceed it."""
 
     def sample(self, requests: Sequence[Request], limits: Limits, temperature: float) -> list[list[Sample]]:
         topology = self.runner.topology
         by_length = sorted(range(len(requests)), key=lambda index: -len(requests[index].prompt))
         groups = {
-            index: _Group(requests[index], limits) for index in by_length[topology.data_rank :: topology.degrees.data]
+            index: _Group.of(requests[index], limits) for index in by_length[topology.data_rank :: topology.degrees.data]
         }
-        batches = self._batches([group for group in groups.values() if group.room > 0])
+        parts = [part for group in groups.values() if group.room > 0 for part in group.split(self.capacity)]
+        batches = self._batches(parts)
         batch = next(batches, None)
         with self.runner.decoding(self.use.attention):
             while self._is_needed(batch is not None):
@@ -99,10 +100,21 @@ class _Row:
     sample: Sample = field(default_factory=lambda: Sample([], []))
 
 
+@dataclass(frozen=True)
 class _Group:
-    def __init__(self, request: Request, limits: Limits) -> None:
-        self.prompt, self.room = request.prompt, limits.room_after(len(request.prompt))
-        self.rows = [_Row(np.random.PCG64(seed), self.room) for seed in request.seeds]
+    prompt: list[int]
+    room: int
+    rows: list[_Row]
+
+    @classmethod
+    def of(cls, request: Request, limits: Limits) -> "_Group":
+        room = limits.room_after(len(request.prompt))
+        return cls(request.prompt, room, [_Row(np.random.PCG64(seed), room) for seed in request.seeds])
+
+    def split(self, capacity: int) -> list["_Group"]:
+        """Into parts whose cache fits. Each part runs the prompt again."""
+        most = max(capacity // (len(self.prompt) + self.room), 1)
+        return [replace(self, rows=self.rows[start : start + most]) for start in range(0, len(self.rows), most)]
 
 
 class _Batch:

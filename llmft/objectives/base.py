@@ -87,6 +87,8 @@ class Objective(Section):
     """Keeps a copy of the trainable weights of step 0, for sequences that are not known before training."""
     uses_router_losses: ClassVar[bool] = False
     """`sums` adds `scores.router_losses`. Otherwise `model.router_aux_loss_coef` is refused."""
+    smallest_step: ClassVar[int] = 1
+    """The fewest rows that `global_train_batch_size` may ask for. An epoch's last step can still have fewer."""
 
     @property
     def title(self) -> str:

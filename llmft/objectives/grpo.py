@@ -78,8 +78,7 @@ class Grpo(Objective):
         values: list[dict[str, Any]] = []
         for start in range(0, len(examples), self.samples_per_prompt):
             rewards = [example.values["reward"] for example in examples[start : start + self.samples_per_prompt]]
-            mean, spread = statistics.mean(rewards), statistics.stdev(rewards) + _SMALLEST_SPREAD
-            values += [{"advantage": (reward - mean) / spread} for reward in rewards]
+            values += [{"advantage": advantage} for advantage in _advantages(rewards)]
         if self.beta:
             scores = policy.score_at_start(examples)
             for own, reference in zip(values, scores.by_sequence(scores.log_probs.cpu()), strict=True):
@@ -99,5 +98,14 @@ class Grpo(Objective):
 
     def evaluate(self, examples: "Sequence[Example]", policy: Scoring) -> tuple[dict[str, float], float]:
         """Of greedy answers. The loss is minus the reward, for all that picks the lowest eval loss."""
-        total = sum(example.values["reward"] for example in examples)
-        return {"loss": 0.0 - total, "reward": total}, len(examples)
+        rewards = [reward for example in examples if (reward := example.values["reward"]) is not None]
+        return {"loss": 0.0 - sum(rewards), "reward": sum(rewards)}, len(rewards)
+
+
+def _advantages(rewards: list[float | None]) -> list[float]:
+    """A sample that no reward applies to is neither better nor worse than the others."""
+    given = [reward for reward in rewards if reward is not None]
+    if len(given) < 2:
+        return [0.0] * len(rewards)
+    mean, spread = statistics.mean(given), statistics.stdev(given) + _SMALLEST_SPREAD
+    return [0.0 if reward is None else (reward - mean) / spread for reward in rewards]

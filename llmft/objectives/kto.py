@@ -27,6 +27,7 @@ class Kto(Objective):
     train_metrics = eval_metrics = ("loss", "reward_accuracy", "kl")
     uses_dropout = False
     uses_start_weights = True
+    smallest_step = 2
 
     def annotate(self, examples: "Sequence[Example]", policy: Scoring) -> list[dict[str, Any]]:
         """The baseline is the mean log-ratio of each prompt with the next example's answer, over the whole step."""
@@ -35,7 +36,7 @@ class Kto(Objective):
         mismatched = [own.with_answer_of(other, policy.most_tokens) for own, other in pairs]
         references = policy.score_at_start([*examples, *mismatched]).sequence_log_probs[:, 0]
         log_ratios = policy.score(mismatched).sequence_log_probs[:, 0] - references[len(examples) :]
-        baseline = log_ratios.mean().clamp(min=0).item()
+        baseline = log_ratios.mean().clamp(min=0).item() if len(examples) > 1 else 0.0  # one row has no other answer
         return [{"reference": reference, "baseline": baseline} for reference in references[: len(examples)].tolist()]
 
     def sums(self, scores: "Scores") -> dict[str, "Tensor"]:

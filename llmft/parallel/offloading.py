@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from llmft.device import can_pin
 from llmft.parallel.wrapping import wrap_forward
 
+_MOST_PIECES = 4
+
 
 def offload_activations(blocks: Sequence[nn.Module]) -> None:
     earlier: _Transfer | None = None
@@ -38,11 +40,21 @@ def offload_activations(blocks: Sequence[nn.Module]) -> None:
         wrap_forward(block, partial(run, index))
 
 
+def piece_sizes(size: int) -> list[int]:
+    """Pinned memory comes in powers of two, so 5 GiB in one piece would take 8. As 4 and 1, it takes 5."""
+    pieces: list[int] = []
+    while size.bit_count() > 1 and len(pieces) < _MOST_PIECES - 1:
+        pieces.append(1 << (size.bit_length() - 1))
+        size -= pieces[-1]
+    return [*pieces, size]
+
+
 @dataclass
 class _Storage:
     """As flat bytes."""
 
-    on_host: Tensor
+    on_host: list[Tensor]
+    """In pieces."""
     on_device: Tensor | None
     device: torch.device
 
@@ -68,9 +80,11 @@ class _Transfer:
         key = (id(tensor.untyped_storage()), tensor._version)
         if key not in self._storages:
             flat = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-            on_host = torch.empty(len(flat), dtype=torch.uint8, pin_memory=can_pin(tensor.device))
+            sizes, pins = piece_sizes(len(flat)), can_pin(tensor.device)
+            on_host = [torch.empty(size, dtype=torch.uint8, pin_memory=pins) for size in sizes]
             self._storages[key] = _Storage(on_host, flat, tensor.device)
-            self._copy(on_host, flat, tensor.device)
+            for target, source in zip(on_host, flat.split(sizes), strict=True):
+                self._copy(target, source, tensor.device)
         storage, dtype, view = (
             self._storages[key],
             tensor.dtype,
@@ -96,8 +110,10 @@ class _Transfer:
         """Start to bring everything back. From here on, a storage lives only as long as backward needs it."""
         storages, self._storages = self._storages, {}
         for storage in storages.values():
-            storage.on_device = torch.empty_like(storage.on_host, device=storage.device)
-            self._copy(storage.on_device, storage.on_host, storage.device)
+            sizes = list(map(len, storage.on_host))
+            storage.on_device = torch.empty(sum(sizes), dtype=torch.uint8, device=storage.device)
+            for target, source in zip(storage.on_device.split(sizes), storage.on_host, strict=True):
+                self._copy(target, source, storage.device)
 
     def _copy(self, target: Tensor, source: Tensor, device: torch.device) -> None:
         if device.type != "cuda":

@@ -12,10 +12,9 @@ from llmft.checkpoint.opening import WEIGHTS, Checkpoint
 from llmft.checkpoint.saving import Saver
 from llmft.checkpoint.state import Progress, RunIdentity, TrainState
 from llmft.engine import Engine
-from llmft.errors import CheckpointError, LlmftError
+from llmft.errors import CheckpointError, LlmftError, TaskFailure
 from llmft.optim.optimizer import Optimizer
 from llmft.shards import Shard
-from llmft.training.non_finite import NotFinite
 
 HOOKS = "hooks/"
 
@@ -45,7 +44,7 @@ class Checkpoints:
             tensors |= self._moments() | self._start_weights()
             tensors |= {name: Shard.of_whole(tensor, is_first) for name, tensor in others.items()}
         if not math.isfinite(self.engine.weight_norm()):
-            raise NotFinite(
+            raise TaskFailure(
                 f"the weights are not finite after step {progress.step}, so they were not saved. Lower optimizer.lr."
             )
         state = TrainState(self.identity, progress, self.recipe_keys, self.tokenizer_files, tensors)

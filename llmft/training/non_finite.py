@@ -4,15 +4,10 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from llmft.engine import Engine
-from llmft.errors import TrainingError
 from llmft.training.example_source import ExampleSource
 
 _MOST_TRIED_ALONE = 64
 _MOST_NAMED = 64
-
-
-class NotFinite(TrainingError):
-    """A task's loss, gradient or weights are not finite. Every rank finds that out at the same time."""
 
 
 def rows_to_blame(engine: Engine, source: ExampleSource, indices: Sequence[int]) -> list[int]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from llmft.device import synchronize
 from llmft.engine import Engine
 from llmft.examples import Example
 from llmft.scores import Scores
@@ -34,6 +35,7 @@ class Policy:
 
     def _swap_weights(self) -> None:
         """Between passes, FSDP holds no gathered copy of a trainable weight that this could leave stale."""
+        synchronize(self.engine.topology.device)  # FSDP may still be reading the weights on a stream of its own
         for name, weight in self.engine.parameters.weights.items():
             current = weight.clone()
             weight.copy_(self.start_weights[name])

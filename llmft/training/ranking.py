@@ -12,7 +12,7 @@ from llmft.checkpoint.run_folder import RunFolder
 from llmft.config.sweep import Overrides, Sweep
 from llmft.errors import CheckpointError
 from llmft.training.hooks import loss_plot
-from llmft.training.hooks.halving import best_first
+from llmft.training.hooks.halving import Halving, best_first
 from llmft.training.hooks.metrics_file import MetricsFile
 from llmft.training.task import Task
 
@@ -43,7 +43,7 @@ def require_no_foreign_summary(folder: RunFolder) -> None:
 
 
 def rank(tasks: Sequence[Task], overrides: Mapping[str, Overrides | None], folder: RunFolder) -> list[Standing]:
-    """Best first. Adapters with no eval loss keep the recipe's order, and those that failed come last."""
+    """Best first. A sweep's losers follow those that went on, and adapters with no eval loss come last."""
     standings = []
     for task in sorted(tasks, key=lambda task: bool(task.failure)):
         progress, source = task.progress, storage.join(folder.path, task.name)
@@ -53,7 +53,14 @@ def rank(tasks: Sequence[Task], overrides: Mapping[str, Overrides | None], folde
             source = storage.join(source, checkpoint_name(progress.best_epoch, progress.best_step))
         is_known = not task.failure and loss is not None and math.isfinite(loss)
         standings.append(Standing(task, overrides[task.name] or {}, loss if is_known else None, source))
-    return [standings[index] for index in best_first([standing.eval_loss for standing in standings])]
+    by_loss = [standings[index] for index in best_first([standing.eval_loss for standing in standings])]
+    return sorted(by_loss, key=lambda own: (own.eval_loss is None, _has_lost(own.task)))
+
+
+def _has_lost(task: Task) -> bool:
+    return task.progress.step < task.total_steps and any(
+        isinstance(hook, Halving) and hook.reason_to_stop(task) for hook in task.hooks
+    )
 
 
 def write_files(standings: list[Standing], folder: RunFolder, title: str) -> None:
@@ -84,6 +91,12 @@ def print_table(standings: list[Standing], sweep: Sweep | None, folder: RunFolde
     source, out = shlex.quote(best.source), shlex.quote(f"{run_name}-hf" if sweep else f"{best.task.name}-hf")
     console.say(f"{'Try it' if sweep else 'Try one':<11} llmft generate {source}")
     console.say(f"Export it   llmft export-hf {source} {out}")
+    lowest = standings[best_first([own.eval_loss for own in standings])[0]]
+    if _has_lost(lowest.task) and lowest is not best:
+        console.notice(
+            f"{lowest.task.name} had a lower eval loss when it was stopped than the winner has at its end, so the "
+            "winner may have trained too long. save_best: true ranks each by its best step"
+        )
     for key, edge in sweep.edges(best.overrides).items() if sweep else ():
         console.notice(
             f"the best {key}, {best.overrides[key]}, is the {edge} in the grid, so a better one may lie beyond that "

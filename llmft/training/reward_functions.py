@@ -8,6 +8,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from llmft.user_code import describe, import_named
@@ -36,13 +37,21 @@ class RewardFunction:
             with _time_limit(self._timeout):
                 result = self._function(**copy.deepcopy(own))  # a reward that edits its arguments affects no other
                 if inspect.iscoroutine(result):
-                    result = asyncio.run(result)
+                    result = _event_loop().run_until_complete(result)
         except _TimedOut as error:
             where = describe(error).partition(": ")[2]
             raise RewardFault(f"did not return within dist_timeout, {self._timeout:g} seconds{where}") from None
         except (Exception, SystemExit) as error:
-            raise RewardFault(f"raised {describe(error)}") from error
+            expects_messages = "string indices must be integers" in str(error)
+            hint = "; completions are messages only where the row's prompt is" if expects_messages else ""
+            raise RewardFault(f"raised {describe(error)}{hint}") from error
         return _checked(result, len(arguments["completions"]))
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for the whole run, since a reward's client or semaphore belongs to the loop that first used it."""
+    return asyncio.new_event_loop()
 
 
 def _checked(result: Any, count: int) -> list[float | None]:

@@ -48,6 +48,16 @@ def first_of(received_by_any_rank: Sequence[bool]) -> int:
     return next((int(number) for number, came in zip(STOP_SIGNALS, received_by_any_rank, strict=True) if came), 0)
 
 
+def _obey_signals_again() -> None:
+    """In a process that a reward or a plug-in forks, since a pool ends its workers with SIGTERM."""
+    for number in STOP_SIGNALS:
+        if getattr(signal.getsignal(number), "__module__", None) == __name__:
+            signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN)
+
+
+os.register_at_fork(after_in_child=_obey_signals_again)
+
+
 def _note(number: int) -> None:
     if number == signal.SIGINT and number in _received:
         os._exit(128 + number)

@@ -43,11 +43,10 @@ class Stepper:
         lines: dict[Task, Metrics] = {}
         for together in by_kind.values():
             if any(task.rollouts for task in together):
-                sampled = [
-                    task.sample_next_step() if task.rollouts else task.examples_of(task.progress.step)
-                    for task in together
-                ]
-                prepared = _pack(together, sampled)
+                sampled = _sample(together)
+                if not (together := list(sampled)):
+                    continue
+                prepared = _pack(together, list(sampled.values()))
             else:
                 prepared = self._read(tuple((task, task.progress.step) for task in together), foreseen)
             lines |= _step_together(together, prepared)
@@ -60,6 +59,15 @@ class Stepper:
         if following := tuple((task, step + 1) for task, step in steps if step + 1 < task.total_steps):
             self._upcoming[following] = self._background.submit(_prepare, following)
         return prepared
+
+
+def _sample(tasks: list[Task]) -> dict[Task, list[Example]]:
+    """A task whose reward fails is left out."""
+    examples = {}
+    for task in tasks:
+        with task.on_its_own():
+            examples[task] = task.sample_next_step() if task.rollouts else task.examples_of(task.progress.step)
+    return examples
 
 
 def _prepare(steps: _Steps) -> _Prepared:

@@ -14,12 +14,13 @@ from llmft.checkpoint.state import Progress
 from llmft.config.durations import Duration
 from llmft.data.order import StepOrder
 from llmft.engine import Engine, Gradients
+from llmft.errors import TaskFailure
 from llmft.examples import Example
 from llmft.objectives.base import Objective
 from llmft.shards import Shard
 from llmft.training.checkpoints import HOOKS, Checkpoints
 from llmft.training.example_source import ExampleSource
-from llmft.training.non_finite import NotFinite, describe_step, rows_to_blame
+from llmft.training.non_finite import describe_step, rows_to_blame
 from llmft.training.policy import Policy
 from llmft.training.rollouts import Rollout, Rollouts
 from llmft.training.updater import Update, Updater
@@ -136,14 +137,14 @@ class Task:
 
     @contextmanager
     def on_its_own(self) -> Iterator[None]:
-        """In a job of several adapters, remarks get this one's name, and a loss that is not finite ends only it."""
+        """In a job of several adapters, remarks get this one's name, and its failure ends only it."""
         if not self.name:
             yield
             return
         with console.about(self.name):
             try:
                 yield
-            except NotFinite as error:
+            except TaskFailure as error:
                 self.failure = str(error)
                 console.warn(f"{error} This adapter stops here, and any others go on.")
 
@@ -191,7 +192,7 @@ class Task:
                 self.save()
                 self.checkpoints.saver.wait()
                 saved = f"The step before it is saved in {self.checkpoints.latest}."
-            raise NotFinite(
+            raise TaskFailure(
                 f"{problem} {saved} To pass over such steps, set skip_non_finite_steps to {count} or "
                 "more, with autoresume=true. If training diverged, lower optimizer.lr or add "
                 "algorithms.gradient_clipping, and prefer bf16 to fp16."

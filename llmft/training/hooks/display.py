@@ -65,7 +65,8 @@ class Display(Hook):
         left = timedelta(seconds=round(seconds / len(self._recent) * (task.total_steps - step)))
         quality = f"loss {metrics['loss']:.4f}"
         for name in ["reward"] if "reward" in metrics else task.objective.train_metrics[1:2]:
-            quality += f"  {_in_words(name)} {metrics[name]:.2f}"
+            if metrics[name] is not None:
+                quality += f"  {_in_words(name)} {metrics[name]:.2f}"
         self._quality, speed = quality, f"{tokens / seconds:,.0f} tokens/s  {left} left"
         if self._bars.is_shown:
             self._bars.show(task, f"{quality}  {self._last_eval}{left} left" if task.name else f"{quality}  {speed}")

@@ -81,6 +81,9 @@ class Halving(Hook):
         steps = sorted(max(task.order.steps_in(time, task.total_steps), 1) for time in self._times)
         if steps and steps[-1] >= task.total_steps:
             console.notice(f"sweep.halve_at: step {steps[-1]:,} is not before the end, so that halving stops nothing")
+        for verdicts, step in zip(self._halvings, steps, strict=True):
+            if (verdict := verdicts.get(_run_id(task))) and verdict.step != step:
+                console.notice(f"sweep.halve_at: the halving at step {verdict.step:,} stands, and is not repeated")
         self._contestants[task] = _Contestant(evaluation, steps)
         task.hooks.insert(task.hooks.index(evaluation) + 1, self)
 

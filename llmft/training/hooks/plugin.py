@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from llmft.checkpoint.agreement import on_every_rank
+from llmft.errors import TaskFailure
 from llmft.objectives.plugged import blamed_on
 from llmft.plugins import Callback
 from llmft.training.task import EvalResults, Hook, Metrics, Task
@@ -77,7 +78,7 @@ class Plugin(Hook):
         run = RunView(task.progress.step, task.total_steps, self._folder, topology.is_first)
 
         def on_this_rank() -> list[str]:
-            with blamed_on(self._name, method):
+            with blamed_on(self._name, method, TaskFailure):
                 call(run)
             return run.reasons
 
