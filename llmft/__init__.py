@@ -50,6 +50,7 @@ def export_hf(
     out: str | os.PathLike[str] | None = None,
     *,
     adapter: bool = False,
+    best: bool = False,
     dtype: str | None = None,
     push: str | None = None,
     public: bool = False,
@@ -58,4 +59,6 @@ def export_hf(
     """Do what `llmft export-hf` does. Returns the folder: a `Path`, or a string for `s3://`."""
     from llmft.export import exporting
 
-    return exporting.export_hf(source, out, adapter=adapter, dtype=dtype, push=push, public=public, overwrite=overwrite)
+    return exporting.export_hf(
+        source, out, adapter=adapter, best=best, dtype=dtype, push=push, public=public, overwrite=overwrite
+    )

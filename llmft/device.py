@@ -5,6 +5,7 @@ import gc
 import math
 import os
 import platform
+import re
 import resource
 import sys
 from collections.abc import Iterator
@@ -17,6 +18,24 @@ from llmft.errors import LayoutError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+
+# From NVIDIA's data sheets: dense 16-bit matmuls that add up in fp32. A longer name comes before its start.
+_PEAK_TFLOPS = {
+    "B200": 2250,
+    "H[12]00 NVL": 835,
+    "H100 PCIe": 756,
+    "H[12]00": 989,
+    "A100": 312,
+    "L40S": 362,
+    "A40": 150,
+    "RTX 4090$": 165,
+    "A10": 125,
+    "L4": 121,
+    "V100-SXM2": 125,
+    "V100-PCIE": 112,
+    "RTX 3090$": 71,
+    "T4": 65,
+}
 
 
 def visible_gpus() -> int:
@@ -99,6 +118,19 @@ def seed(device: torch.device, value: int) -> None:
     torch.default_generator.manual_seed(value)
     if device.type == "cuda":
         torch.cuda.manual_seed(value)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    """Per second, where it is known."""
+    if device.type != "cuda" or dtype == torch.float32:
+        return None
+    name = torch.cuda.get_device_name(device)
+    return next((rate * 1e12 for model, rate in _PEAK_TFLOPS.items() if re.search(rf"\b{model}\b", name)), None)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def can_pin(device: torch.device) -> bool:

@@ -7,6 +7,7 @@ import pytest
 os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
+    MLFLOW_DISABLE_TELEMETRY="true",
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing",
     AWS_DEFAULT_REGION="us-east-1",
@@ -18,7 +19,7 @@ os.environ.update(
     TORCHINDUCTOR_COMPILE_THREADS="1",  # or each rank that compiles starts a pool, which imports torch again
     GLOO_SOCKET_IFNAME="lo",
 )
-for name in ("RUN_NAME", "HF_TOKEN", "WANDB_API_KEY", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"):
+for name in ("RUN_NAME", "HF_TOKEN", "WANDB_API_KEY", "MLFLOW_TRACKING_URI", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"):
     os.environ.pop(name, None)
 # A process that has seen a GPU cannot fork one that uses it, so only the ranks of `gpu` tests see any.
 _GPUS = os.environ.setdefault("LLMFT_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))

@@ -28,6 +28,9 @@ def announce_resume(checkpoint: Checkpoint, recipe: Recipe, identity: RunIdentit
         lines = "".join(f"\n  {difference.key}: {difference.change}" for difference in changed)
         console.notice(f"the recipe differs from the checkpoint's:{lines}")
 
+    if saved.teacher_fingerprint != identity.teacher_fingerprint:
+        console.notice("the teacher has other weights or another config than the checkpoint was trained with")
+
     if progress.best_eval_loss is None or not _eval_loss_means_something_else(saved, identity, changed):
         return progress
     message = "the eval set or its loss has changed, so the best eval loss and early stopping start afresh"
@@ -41,7 +44,10 @@ def _eval_loss_means_something_else(saved: RunIdentity, identity: RunIdentity, c
     keys = ["objective."]
     if _is_of_first_release(saved):  # it has no eval_fingerprint, so only the recipe can tell
         keys += ["eval_loader", "eval_subset_num_batches"]
-    elif saved.eval_fingerprint != identity.eval_fingerprint:
+    elif (saved.eval_fingerprint, saved.teacher_fingerprint) != (
+        identity.eval_fingerprint,
+        identity.teacher_fingerprint,
+    ):
         return True
     return any(difference.key.startswith(tuple(keys)) for difference in changed)
 

@@ -28,7 +28,7 @@ def check_data_fits(spec: ModelSpec, data: Data, is_sampled: bool) -> None:
             f"the data has token id {largest}, but the model's embedding has {spec.vocab_size} rows. Use the "
             "model's own tokenizer, or set model.allow_embedding_resizing: true."
         )
-    if (limit := _positions(config)) and limit < (longest := longest_sequence(data)):
+    if (limit := positions_of(config)) and limit < (longest := longest_sequence(data)):
         problem = f"an example has {longest} tokens, but the model has {limit} positions."
         kinds = {rope.get("rope_type") for rope in _ropes(config)}
         # Samples end at the last position, and dynamic scaling would make one example depend on those before it.
@@ -40,7 +40,7 @@ def check_data_fits(spec: ModelSpec, data: Data, is_sampled: bool) -> None:
 def warn_of_too_few_positions(recipe: Recipe, config: Any) -> None:
     """For the commands that may not have read the data. Training goes by the data's real lengths."""
     longest = max(run.seq_len_of(run.train_loader) for run in recipe.runs)
-    if (limit := _positions(config.get_text_config())) and limit < longest:
+    if (limit := positions_of(config.get_text_config())) and limit < longest:
         console.warn(
             f"max_seq_len is {longest:,}, but the model has {limit:,} positions. It knows nothing of longer examples; "
             "to stretch rotary positions, set rope_parameters and max_position_embeddings in model.config_overrides"
@@ -54,7 +54,7 @@ def longest_sequence(data: Data) -> int:
 def most_tokens(recipe: Recipe, spec: ModelSpec) -> int:
     """Of a sequence that training makes up, such as a prompt with its sample."""
     limit = max(map(recipe.seq_len_of, (recipe.train_loader, *recipe.eval_loader)))
-    return min(limit, _positions(spec.base.config.get_text_config()) or limit)
+    return min(limit, positions_of(spec.base.config.get_text_config()) or limit)
 
 
 def with_sample(recipe: Recipe, spec: ModelSpec, longest_row: int) -> int:
@@ -63,7 +63,7 @@ def with_sample(recipe: Recipe, spec: ModelSpec, longest_row: int) -> int:
     return min(longest_row - 1 + sampling.max_new_tokens, most_tokens(recipe, spec)) if sampling else longest_row
 
 
-def _positions(config: Any) -> int | None:
+def positions_of(config: Any) -> int | None:
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     return limit if limit and limit > 0 else None
 

@@ -1,7 +1,9 @@
 """The hooks that a recipe asks for, in the order in which they run after a step."""
 
+from llmft import device as devices
 from llmft.builder.settling import Settled
 from llmft.export.exporting import export_hf
+from llmft.model.flops import FlopCount
 from llmft.objectives.plugged import Plugged
 from llmft.training.hooks.best import BestCheckpoint
 from llmft.training.hooks.closing_words import ClosingWords
@@ -17,7 +19,7 @@ from llmft.training.hooks.samples import Samples
 from llmft.training.hooks.samples_file import SamplesFile
 from llmft.training.hooks.saving import Saving
 from llmft.training.hooks.taking_over import TakingOver
-from llmft.training.hooks.wandb_logger import WandbLogger
+from llmft.training.loggers import make_loggers
 from llmft.training.task import Hook, Task
 
 
@@ -30,7 +32,8 @@ def make_hooks(run: Settled, task: Task, bars: Bars) -> list[Hook]:
     hooks: list[Hook] = [Releasing() if task.name else ClosingWords(folder.path, recipe.run_name, task.progress.step)]
 
     # Hooks that add to a step's metrics, or that stop a run by them, go here: before the loggers and the evaluation.
-    hooks.append(Monitors(callbacks))
+    peak_flops = devices.peak_flops(task.engine.topology.device, task.engine.placement.dtype)
+    hooks.append(Monitors(callbacks, FlopCount.of(run.meta.transformer), peak_flops))
     if isinstance(objective := run.objective, Plugged):
         hooks.append(Plugin(objective.name, objective.plugin, objective.model_extra or {}, folder.path))
     hooks += [Plugin(name, own, recipe.plugin_callbacks[name], folder.path) for name, own in run.callbacks.items()]
@@ -41,8 +44,7 @@ def make_hooks(run: Settled, task: Task, bars: Bars) -> list[Hook]:
     if is_first:
         if task.rollouts:
             hooks.append(SamplesFile(folder, kept_until_step))
-        if recipe.loggers.wandb:
-            hooks.append(WandbLogger(recipe.loggers.wandb, recipe.written, recipe.save_folder, recipe.run_name))
+        hooks += make_loggers(recipe, kept_until_step)
         hooks.append(Display(bars, recipe.log_to_console, recipe.console_log_interval))
 
     # Whether the run ends with this step depends on its evaluation, so that comes before all else that may be due.

@@ -18,6 +18,7 @@ from llmft.errors import RecipeError
 from llmft.model.adapters.coverage import Coverage
 from llmft.model.adapters.lora import adapter_repository
 from llmft.model.adapters.switching import AdapterSwitch
+from llmft.model.flops import FlopCount
 from llmft.model.forward.scorer import Scorer
 from llmft.model.forward.speedups import attention_that_keeps_scores, replace_forwards
 from llmft.model.forward.tiles import MlpTiles
@@ -73,6 +74,7 @@ class PreparedModel:
     frozen_but_changed: set[str]
     """Base weights that a pretrained adapter replaces, and its weights in towers. They are saved with the trainable."""
     coverage: Coverage
+    flops: FlopCount
 
     @property
     def trainable_parameters(self) -> int:
@@ -154,7 +156,7 @@ def prepare_model(
     meta = joint.meta if joint else make_meta_model(spec, optimizer, machine.dtype, with_weights)
     shapes = {name: tuple(p.shape) for name, p in meta.model.named_parameters() if p.requires_grad}
     total = sum(parameter.numel() for parameter in meta.model.parameters())
-    coverage = Coverage.of(meta.transformer, spec.towers)
+    coverage, flops = Coverage.of(meta.transformer, spec.towers), FlopCount.of(meta.transformer)
     notices = _quantize(meta, spec) if recipe.model.quantization else []
     if scheme := spec.base.scheme:
         kept_as = "NF4" if recipe.model.quantization else str(machine.dtype).removeprefix("torch.")
@@ -193,7 +195,7 @@ def prepare_model(
     if joint:
         scorer.switch = AdapterSwitch(meta.transformer, joint.mixes, joint.base_has_dropout)
     splits = split_layers(scorer, machine.tensor_mesh, recipe.tp_config.sequence_parallel)
-    return PreparedModel(spec, scorer, splits, fuses_kernels, shapes, total, notices, values, changed, coverage)
+    return PreparedModel(spec, scorer, splits, fuses_kernels, shapes, total, notices, values, changed, coverage, flops)
 
 
 def initial_values_of(recipe: Recipe, spec: ModelSpec, meta: MetaModel) -> tuple[InitialValues, set[str]]:

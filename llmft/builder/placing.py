@@ -51,6 +51,12 @@ def place(model: PreparedModel, recipe: Recipe, machine: Machine, like: Placemen
     return replace(placement, fsdp=policy, stages=tuple(stages))
 
 
+def keeps_base_gathered(config: Fsdp, frozen_bytes: float, memory: int | None) -> bool:
+    if config.keep_base_gathered != "auto":
+        return config.keep_base_gathered
+    return memory is not None and frozen_bytes <= _BASE_SHARE * memory and not config.cpu_offload
+
+
 def _fsdp_policy(config: Fsdp, by_stage: list[list[nn.Parameter]], machine: Machine, has_adapters: bool) -> FsdpPolicy:
     mode = config.mixed_precision
     if isinstance(mode, MixedPrecision):
@@ -63,8 +69,6 @@ def _fsdp_policy(config: Fsdp, by_stage: list[list[nn.Parameter]], machine: Mach
 
     frozen = max(sum(p.nbytes for p in parameters if not p.requires_grad) for parameters in by_stage)
     trainable = max(sum(p.nbytes for p in parameters if p.requires_grad) for parameters in by_stage)
-    clearly_fits = machine.memory is not None and frozen <= _BASE_SHARE * machine.memory and not config.cpu_offload
-    keeps_base = clearly_fits if config.keep_base_gathered == "auto" else config.keep_base_gathered
     budget = _TRAINABLE_SHARE * machine.memory if machine.memory else _TRAINABLE_BYTES_ON_CPU
     # Gradients that wait for the step's end add up in the type of the reduction, and 16 bits would lose small terms.
     may_wait = reduce == torch.float32
@@ -72,7 +76,7 @@ def _fsdp_policy(config: Fsdp, by_stage: list[list[nn.Parameter]], machine: Mach
         gather_dtype=gather,
         reduce_dtype=reduce,
         offloads=config.cpu_offload,
-        keeps_base_gathered=bool(keeps_base) and has_adapters,
+        keeps_base_gathered=has_adapters and keeps_base_gathered(config, frozen, machine.memory),
         # FSDP cannot reduce gradients that it has accumulated in one type together with an unused weight's in another.
         reduces_once=may_wait and gather == reduce and 2 * trainable <= budget,
         sums_replicas_once=may_wait,

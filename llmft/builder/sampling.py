@@ -25,24 +25,33 @@ def prove_cache(recipe: Recipe, spec: ModelSpec, rules: PackingRules, degrees: D
     is_required = recipe.objective.sampling is not None
     if not is_required and not recipe.callbacks.generate_callback:
         return None
-    use, start = None, f"objective {recipe.objective.name} samples from the model"
-    if keys := keys_that_split_the_model(degrees):
-        problem = f"{' and '.join(keys)}: only 1 works, since {start}. Use fsdp_config instead."
-    elif rules.most_examples == 1:
-        problem = (
+    require_unsplit_for_sampling(recipe, degrees)
+    start, runs_alone = f"objective {recipe.objective.name} samples from the model", rules.most_examples == 1
+    if is_required and runs_alone:
+        raise LayoutError(
             f"max_seq_len: {start}, whose positions all change once a text passes its original length. Lower "
             "max_seq_len to the config's original_max_position_embeddings."
         )
-    else:
-        problem = (
-            f"{start}, but a tiny copy of this {spec.base.config.model_type} model gives other results with its cache."
-        )
-        attentions = ("sdpa", "eager") if spec.shortcuts.packs else (spec.shortcuts.attention or "eager",)
-        ways = (CacheUse(attention, pads) for pads in (True, False) for attention in attentions)
-        use = next((way for way in ways if spec.tiny and _matches(spec.tiny, spec.shortcuts, way)), None)
+    use = None if runs_alone or keys_that_split_the_model(degrees) else find_cache_use(spec.tiny, spec.shortcuts)
     if is_required and use is None:
-        raise LayoutError(problem)
+        kind = spec.base.config.model_type
+        raise LayoutError(f"{start}, but a tiny copy of this {kind} model gives other results with its cache.")
     return use
+
+
+def require_unsplit_for_sampling(recipe: Recipe, degrees: Degrees) -> None:
+    if recipe.objective.sampling and (keys := keys_that_split_the_model(degrees)):
+        raise LayoutError(
+            f"{' and '.join(keys)}: only 1 works, since objective {recipe.objective.name} samples from the model. "
+            "Use fsdp_config instead."
+        )
+
+
+def find_cache_use(tiny: TinyModel | None, shortcuts: Shortcuts) -> CacheUse | None:
+    """The fastest that gives the tiny copy's own results."""
+    attentions = ("sdpa", "eager") if shortcuts.packs else (shortcuts.attention or "eager",)
+    ways = (CacheUse(attention, pads) for pads in (True, False) for attention in attentions)
+    return next((way for way in ways if tiny and _matches(tiny, shortcuts, way)), None)
 
 
 def make_sampler(engine: Engine, spec: ModelSpec, use: CacheUse) -> CachedSampler:

@@ -37,9 +37,9 @@ from llmft.objectives.base import Objective
 from llmft.objectives.plugged import blamed_on, plugin_class
 from llmft.plugins import Callback
 from llmft.topology import Topology
-from llmft.training.hooks import wandb_logger
 from llmft.training.hooks.metrics_file import require_no_foreign_files
 from llmft.training.hooks.samples_file import require_no_foreign_samples
+from llmft.training.loggers import check_loggers
 from llmft.training.reward_functions import RewardFunction
 from llmft.training.updater import first_loss_scale
 
@@ -83,7 +83,7 @@ def find_base(recipe: Recipe, topology: Topology) -> Base:
     """The first thing that a start does, once it knows that the loggers can log in."""
     if topology.is_first:
         for run in recipe.runs:
-            wandb_logger.check_login(run.loggers.wandb)
+            check_loggers(run.loggers)
     else:
         transformers_logging.set_verbosity_error()
     return Base.find(recipe.model)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from llmft import console
 from llmft.builder.stages import head_cost
@@ -61,17 +61,7 @@ def specify_model(
     saved_names = [*(checkpoint.weight_shapes if checkpoint else ()), *(saved_tensor_names(adapter) if adapter else ())]
     base = class_that_fits(base, saved_names, lora)
     plain = empty_base(base)
-    if degrees.tensor > 1:
-        tensor.check_plan(plain)
-        text = base.config.get_text_config()
-        heads = {count or 1 for count in per_layer(text, "num_attention_heads")}
-        tensor.check_heads(heads, set(filter(None, per_layer(text, "num_key_value_heads"))) or heads, degrees.tensor)
-    if degrees.context > 1:
-        counts = {count or 1 for count in per_layer(base.config.get_text_config(), "num_attention_heads")}
-        context.check_heads(counts, degrees.tensor, degrees.context)
-    if degrees.pipeline > 1:
-        pipeline.check_depth(len(block_list(plain)), degrees.pipeline)
-    _check_router_loss(settings, base, degrees)
+    check_degrees(settings, base, plain, degrees)
 
     rows, new_ids = plain.get_input_embeddings().weight.shape[0], list(new_token_ids or [])
     if settings.allow_embedding_resizing:
@@ -91,8 +81,7 @@ def specify_model(
         experts = settings.lora.experts if settings.lora and not adapter else None
         lora = choose_targets(lora, plain, () if has_tower_adapters else towers, experts)
     shortcuts, notices = prove_shortcuts(base.config, tiny)
-    if degrees.context > 1:
-        _check_splits_by_heads(base, shortcuts)
+    check_splits_by_heads(base, shortcuts, degrees)
     for notice in notices:
         console.notice(notice)
     cost = head_cost(plain) if degrees.pipeline > 1 else 0.0
@@ -100,6 +89,20 @@ def specify_model(
     began_without = bool(earlier and earlier.quantization and not earlier.quantizes_experts)
     vocab_size = max(rows, max(new_ids, default=0) + 1)
     return ModelSpec(base, lora, vocab_size, new_ids, tiny, shortcuts, cost, quantizes_experts=not began_without)
+
+
+def check_degrees(settings: Model, base: Base, plain: PreTrainedModel, degrees: Degrees) -> None:
+    """`plain` is the base on the meta device."""
+    text = base.config.get_text_config()
+    heads = {count or 1 for count in per_layer(text, "num_attention_heads")}
+    if degrees.tensor > 1:
+        tensor.check_plan(plain)
+        tensor.check_heads(heads, set(filter(None, per_layer(text, "num_key_value_heads"))) or heads, degrees.tensor)
+    if degrees.context > 1:
+        context.check_heads(heads, degrees.tensor, degrees.context)
+    if degrees.pipeline > 1:
+        pipeline.check_depth(len(block_list(plain)), degrees.pipeline)
+    _check_router_loss(settings, base, degrees)
 
 
 def assumed_token_ids(recipe: Recipe, base: Base) -> list[int]:
@@ -119,7 +122,9 @@ def _check_runs_on_text(base: Base, tiny: TinyModel | None) -> None:
         raise ModelError(f"{start} lets a token see those after it, so it would copy its targets. {fix}")
 
 
-def _check_splits_by_heads(base: Base, shortcuts: Shortcuts) -> None:
+def check_splits_by_heads(base: Base, shortcuts: Shortcuts, degrees: Degrees) -> None:
+    if degrees.context == 1:
+        return
     start = f"{context.KEY}: only 1 works for this {base.config.model_type} model"
     if shortcuts.mixers:
         kinds = ", ".join(sorted(shortcuts.mixers))

@@ -128,6 +128,8 @@ def remark_on_settings(run: Settled, placement: Placement) -> None:
         console.notice("fsdp_config.keep_base_gathered has no effect: a full fine-tune has no frozen base")
     if fsdp and "HYBRID" in fsdp.sharding_strategy and placement.degrees.replicate == 1:
         console.notice("fsdp_config: there is one replica; set data_parallel_replicate_degree for more on one node")
+    if remark := _remark_on_lora_defaults(run):
+        console.notice(remark)
     if lora and lora.lora_dropout and not objective.uses_dropout:
         console.notice(f"lora_dropout has no effect: {objective.title} trains without dropout")
     if data.train.mixture and len(data.evals) > 1 and (recipe.save_best or recipe.callbacks.early_stopper):
@@ -143,6 +145,24 @@ def remark_on_settings(run: Settled, placement: Placement) -> None:
         console.notice("eval_first has no effect without eval_loader or train_loader.dataset.eval_fraction")
     if order.steps_in(recipe.scheduler.t_warmup, steps) >= steps:
         console.warn("scheduler.t_warmup is as long as the whole run, so the learning rate never reaches optimizer.lr")
+
+
+def _remark_on_lora_defaults(run: Settled) -> str | None:
+    """They are PEFT's, and cannot change, since recipes rely on them."""
+    settings, lora = run.recipe.model, run.spec.lora
+    if not (lora and settings.lora) or settings.pretrained_lora_id_or_path:
+        return None
+    args, better = settings.lora.args, ["model.lora.args.target_modules=all-linear"]
+    if args.target_modules or args.target_parameters:
+        return None
+    if "lora_alpha" not in args.model_fields_set:
+        better.append("model.lora.args.lora_alpha=32")
+    if not run.recipe.optimizer.model_fields_set and run.objective.name == "sft":
+        better.append("optimizer.lr=3e-4")
+    return (
+        f"model.lora names no target_modules, so it has PEFT's choice for this model, with alpha {args.lora_alpha:g}. "
+        f"These usually learn more: {' '.join(better)}"
+    )
 
 
 def _what_is_trained(model: PreparedModel) -> dict[str, str]:

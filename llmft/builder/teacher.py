@@ -31,8 +31,7 @@ def specify_teacher(
     """Also returns the student's spec, since both run the same microbatches: padded ones, if either must."""
     if recipe.objective.teaching is None:
         return student, None
-    if degrees.pipeline > 1:
-        raise LayoutError(f"{pipeline.KEY}: only 1 works with a teacher. Use fsdp_config or tp_config instead.")
+    require_no_pipeline_for_teacher(recipe, degrees)
     own = with_teacher_as_base(recipe)
     plain = own.model.model_copy(update={"lora": None})
     with about_the_teacher():
@@ -49,6 +48,11 @@ def specify_teacher(
     if student.shortcuts.packs != spec.shortcuts.packs:
         student, spec = _padded(student), _padded(spec)
     return student, TeacherSpec(own, spec)
+
+
+def require_no_pipeline_for_teacher(recipe: Recipe, degrees: Degrees) -> None:
+    if recipe.objective.teaching and degrees.pipeline > 1:
+        raise LayoutError(f"{pipeline.KEY}: only 1 works with a teacher. Use fsdp_config or tp_config instead.")
 
 
 def with_teacher_as_base(recipe: Recipe) -> Recipe:

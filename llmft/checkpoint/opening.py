@@ -120,6 +120,11 @@ def newest_checkpoint(folder: str | os.PathLike[str], channel: Channel = _ALONE)
     return None
 
 
+def read_state(path: str) -> RunState:
+    """Without the checksums of its tensors, which take long."""
+    return _read_json_files(path, read_manifest(path))[0]
+
+
 def _is_one_checkpoint(path: str) -> bool:
     parent, name = posixpath.split(path)
     entry = storage.stat(path)

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from llmft import console
+from llmft.cli.inference import show_answers, show_evaluation
 from llmft.config.loading import load_recipe
 from llmft.config.paths import check_paths
 from llmft.errors import LlmftError
@@ -32,6 +33,8 @@ Trained = Annotated[str, typer.Argument(metavar="SOURCE", help="A recipe, run fo
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")]
 Ranks = Annotated[int | None, typer.Option("--nproc", metavar="N", help="Default: every GPU, or one CPU process.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, to standard output.")]
+Best = Annotated[bool, typer.Option("--best", help="Take the run's checkpoint of lowest eval loss, not its newest.")]
+LongestAnswer = Annotated[int, typer.Option("--max-new-tokens", metavar="N", min=1, help="The longest answer.")]
 
 
 class Dtype(StrEnum):
@@ -83,6 +86,7 @@ def export_hf(
     source: Source,
     out: Annotated[Path | None, typer.Argument(metavar="[OUT]", help="The folder to write.")] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write a PEFT adapter, not merged weights.")] = False,
+    best: Best = False,
     dtype: Annotated[Dtype | None, typer.Option(help="Default: the base model's; float32 for an adapter.")] = None,
     push: Annotated[str | None, typer.Option(metavar="USER/REPO", help="Also upload to the Hugging Face Hub.")] = None,
     public: Annotated[bool, typer.Option("--public", help="Make the new repository public.")] = False,
@@ -93,7 +97,14 @@ def export_hf(
 
     with output.detached():
         export_hf(
-            source, out, adapter=adapter, dtype=dtype and dtype.value, push=push, public=public, overwrite=overwrite
+            source,
+            out,
+            adapter=adapter,
+            best=best,
+            dtype=dtype and dtype.value,
+            push=push,
+            public=public,
+            overwrite=overwrite,
         )
 
 
@@ -103,13 +114,16 @@ def plan(
     overrides: Overrides = None,
     world_size: Annotated[int, typer.Option(metavar="N", min=1, help="The GPUs to plan for.")] = 1,
     memory: Annotated[float | None, typer.Option(metavar="GIB", min=0.001, help="Each GPU's memory.")] = None,
+    host_memory: Annotated[
+        float | None, typer.Option(metavar="GIB", help="A node's memory, for offloading. Default: 128 for each GPU.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Estimate memory, traffic and steps, and say whether the run fits. Needs only the model's config."""
     loaded = load_recipe(recipe, overrides or ())
     from llmft.cli.plan import show_plan
 
-    show_plan(loaded, world_size, memory, as_json)
+    show_plan(loaded, world_size, memory, host_memory, as_json)
 
 
 @app.command()
@@ -137,24 +151,62 @@ def doctor(
 
 
 @app.command("eval")
-def evaluate(source: Trained, overrides: Overrides = None, precision: RunIn = None) -> None:
+def evaluate(
+    source: Trained,
+    overrides: Overrides = None,
+    best: Best = False,
+    as_json: AsJson = False,
+    output: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write each example's loss and answer, the worst first.")
+    ] = None,
+    max_new_tokens: LongestAnswer = 512,
+    precision: RunIn = None,
+) -> None:
     """Score the trained model on the eval set, beside the base model."""
-    from llmft.inference.scoring import compare_with_base
-
-    compare_with_base(source, overrides or [], precision)
+    show_evaluation(
+        source,
+        overrides or [],
+        best=best,
+        as_json=as_json,
+        output=output,
+        max_new_tokens=max_new_tokens,
+        precision=precision,
+    )
 
 
 @app.command()
 def generate(
     source: Trained,
-    prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="Default: standard input.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The longest answer.")] = 512,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[PROMPT]", help="Default: standard input. With --input: dataset.KEY=VALUE ..."),
+    ] = None,
+    best: Best = False,
+    input_path: Annotated[
+        str | None, typer.Option("--input", metavar="FILE", help="Answer each row of a data file.")
+    ] = None,
+    output_path: Annotated[
+        str | None, typer.Option("--output", metavar="FILE", help="JSON Lines for those answers. It is continued.")
+    ] = None,
+    max_new_tokens: LongestAnswer = 512,
+    temperature: Annotated[float | None, typer.Option(metavar="T", help="Sample. Default: greedy answers.")] = None,
+    top_p: Annotated[float | None, typer.Option(metavar="P", help="Sample among the likeliest tokens only.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="Default: random, or 0 with --input.")] = None,
     precision: RunIn = None,
 ) -> None:
-    """Answer a prompt, formatted as in training. With no prompt, chat on the terminal."""
-    from llmft.inference.chat import answer_or_chat
-
-    answer_or_chat(source, prompt, max_new_tokens, precision)
+    """Answer a prompt or a file of them, formatted as in training. With neither, chat on the terminal."""
+    show_answers(
+        source,
+        arguments or [],
+        best=best,
+        input_path=input_path,
+        output_path=output_path,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        precision=precision,
+    )
 
 
 @app.command()

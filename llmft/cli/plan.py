@@ -11,18 +11,21 @@ from llmft.config.recipe import Recipe
 from llmft.errors import LayoutError, RecipeError
 
 
-def show_plan(recipe: Recipe, world_size: int, memory_gib: float | None, as_json: bool) -> None:
+def show_plan(recipe: Recipe, world_size: int, memory_gib: float | None, host_gib: float | None, as_json: bool) -> None:
     if world_size < 1:
         raise RecipeError(f"--world-size must be 1 or more, not {world_size}.")
     if memory_gib is not None and not 0 < memory_gib < math.inf:
         raise RecipeError(f"--memory is one GPU's memory in GiB, such as 80, not {memory_gib:g}.")
+    if host_gib is not None and not 0 < host_gib < math.inf:
+        raise RecipeError(f"--host-memory is one node's memory in GiB, such as 512, not {host_gib:g}.")
     check_model_paths(recipe.model)  # a plan can do without the tokenizer and the data
     for notice in recipe.notices:
         console.notice(notice)
     from llmft.plan.hardware import GIB, Hardware
     from llmft.plan.report import make_plan
 
-    hardware = Hardware(world_size, None if memory_gib is None else math.ceil(memory_gib * GIB))
+    memory, host_memory = (None if size is None else math.ceil(size * GIB) for size in (memory_gib, host_gib))
+    hardware = Hardware(world_size, memory, host_memory=host_memory)
     try:
         with redirect_stdout(sys.stderr):
             plan = make_plan(recipe, hardware)

@@ -29,12 +29,14 @@ ENGINE_KEYS = {
     "fsdp_config.mixed_precision": "buffer_dtype",
     "tp_config": "strategy",
     "callbacks": "scheduled_gc nan_monitor oom_observer",
-    "callbacks.speed_monitor": "gpu_flops_available",
     "callbacks.memory_monitor": "memory_keys dist_aggregate_batch_interval",
     "callbacks.optimizer_monitor": "log_optimizer_metrics batch_log_interval",
     "callbacks.early_stopper": "dataloader_label",
     "callbacks.generate_callback": "batch_size use_cache",
     "loggers.wandb": "rank_zero_only",
+    "loggers.tensorboard": "rank_zero_only flush_interval",
+    "loggers.mlflow": "rank_zero_only flush_interval synchronous logging_buffer_seconds log_system_metrics resume "
+    "log_duplicated_metric_every_n_steps model_registry_prefix model_registry_uri",
 }
 """Keys that only tune another engine, by section. They are accepted and listed in one notice."""
 
@@ -76,9 +78,9 @@ REFUSED_KEYS = {
         ("do_sample", "temperature", "top_k", "top_p"),
         "samples are greedy, so that they compare across steps; remove it",
     ),
-    "callbacks.hf_checkpointer": {"mlflow_registered_model_name": "MLflow is not supported"},
+    "callbacks.hf_checkpointer": {"mlflow_registered_model_name": "models are not registered with MLflow; remove it"},
     "loggers": dict.fromkeys(
-        ("mlflow", "tensorboard", "inmemory", "mosaicml"), "this logger is not supported; use wandb or metrics.jsonl"
+        ("inmemory", "mosaicml"), "this logger is not supported; use wandb, tensorboard or mlflow"
     ),
     "loggers.wandb": {"log_artifacts": "checkpoints are not uploaded to wandb; use an s3:// save_folder"},
 }
@@ -92,6 +94,7 @@ ALWAYS_TRUE = {
 
 def to_schema_keys(keys: dict[str, Any]) -> list[str]:
     """Rewrite `keys` in place into the schema's spelling, and return the notices for the user."""
+    _refuse_other_kinds(keys)
     _merge_lora_synonym(keys)
     for section, reasons in REFUSED_KEYS.items():
         for path, value in _pop(keys, section, list(reasons)):
@@ -119,6 +122,23 @@ def to_schema_keys(keys: dict[str, Any]) -> list[str]:
     if any(value is False for _, value in list(_pop(keys, "fsdp_config", ["use_orig_params"]))):
         notices.append("fsdp_config.use_orig_params: false has no effect; FSDP always runs on the original parameters")
     return notices
+
+
+def _refuse_other_kinds(keys: dict[str, Any]) -> None:
+    """First of all, since another kind of model or loader comes with many keys that would each be unknown."""
+    for _, model in _sections(keys, "model"):
+        if (name := model.get("name", "hf_causal_lm")) != "hf_causal_lm":
+            raise RecipeError(
+                f"model.name: llmft trains only Hugging Face causal language models, and not '{name!s:.80}'. Set it "
+                "to hf_causal_lm, name the weights in model.pretrained_model_name_or_path, and remove the keys that "
+                "describe the architecture."
+            )
+    for path, loader in _sections(keys, _LOADER):
+        if (name := loader.get("name", "finetuning")) != "finetuning":
+            raise RecipeError(
+                f"{path}.name: the only loader is finetuning, and not '{name!s:.80}'. It reads plain text too: give "
+                "the files as dataset.path, with dataset.overlong: split for whole documents."
+            )
 
 
 def _merge_lora_synonym(keys: dict[str, Any]) -> None:

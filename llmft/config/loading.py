@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from llmft.config import adapters, dialect, expansion, messages, yaml_parsing
+from llmft.config.data import Dataset
 from llmft.config.expansion import KeyPath
 from llmft.config.model import Model
 from llmft.config.objective import names_a_plugin
@@ -92,6 +93,17 @@ def model_from_keys(keys: dict[str, Any]) -> Model:
     except ValidationError as failure:
         errors: Any = [error | {"loc": ("model", *error["loc"])} for error in failure.errors()]
         raise RecipeError(messages.explain(errors, whole)) from None
+
+
+def dataset_from_keys(keys: dict[str, Any], overrides: Sequence[str]) -> Dataset:
+    """The section `dataset`, whose values may refer to the other keys."""
+    section = yaml_parsing.select(yaml_parsing.apply_overrides(keys, overrides), "dataset")
+    try:
+        return Dataset.model_validate(section)
+    except ValidationError as failure:
+        errors: Any = [error | {"loc": ("train_loader", "dataset", *error["loc"])} for error in failure.errors()]
+        message = messages.explain(errors, {"train_loader": {"dataset": section}})
+        raise RecipeError(message.replace("train_loader.", "")) from None
 
 
 def _with_bare_names_on(keys: dict[str, Any]) -> dict[str, Any]:

@@ -89,7 +89,8 @@ def _suggest_key(path: str) -> str:
     generic_parent = re.sub(r"\.\d+", "", parent).replace("model.peft_config", "model.lora.args")
     known = [*key_paths(), "variables", "model.peft_config", "fsdp_config.use_orig_params"]
     known += [f"{section}.{key}".lstrip(".") for section, names in ENGINE_KEYS.items() for key in names.split()]
-    known = [key.replace("train_loader|eval_loader", parent.partition(".")[0]) for key in known]
+    loader = "eval_loader" if parent.startswith("eval_loader") else "train_loader"
+    known = [key.replace("train_loader|eval_loader", loader) for key in known]
     siblings = [key.rpartition(".")[2] for key in known if key.rpartition(".")[0] == generic_parent]
     if elsewhere := [key for key in known if key.rpartition(".")[2] == name]:
         return f" Did you mean '{max(elsewhere, key=lambda key: key.startswith(generic_parent))}'?"

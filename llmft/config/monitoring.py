@@ -5,9 +5,14 @@ from typing import Any, Literal
 from pydantic import field_validator
 
 from llmft.config.durations import Duration, Time
-from llmft.config.section import Count, Integer, NonNegative, Section, Text, Texts
+from llmft.config.section import Count, Integer, NonNegative, Positive, Section, Text, Texts
 
 TimeUnit = Literal["seconds", "minutes", "hours", "days"]
+
+
+def _on_or_off(value: Any) -> Any:
+    """`true` is a section with its defaults, and `false` none."""
+    return ({} if value else None) if isinstance(value, bool) else value
 
 
 class SpeedMonitor(Section):
@@ -15,6 +20,8 @@ class SpeedMonitor(Section):
     """The steps that throughput is averaged over."""
     time_unit: TimeUnit = "hours"
     """The unit of `time/train`."""
+    gpu_flops_available: Positive | None = None
+    """One device's peak FLOP/s, for `throughput/device/mfu`. Default: from the data sheet, for common GPUs."""
 
 
 class RuntimeEstimator(Section):
@@ -80,7 +87,7 @@ class Callbacks(Section):
     @field_validator("*", mode="before")
     @classmethod
     def _true_and_false(cls, value: Any) -> Any:
-        return ({} if value else None) if isinstance(value, bool) else value
+        return _on_or_off(value)
 
 
 class Wandb(Section):
@@ -98,6 +105,39 @@ class Wandb(Section):
     """More arguments of `wandb.init`."""
 
 
+class TensorBoard(Section):
+    log_dir: Text | None = None
+    """The files go to `<log_dir>/<run_name>`. Default: `<save_folder>/tensorboard`."""
+
+
+class Mlflow(Section):
+    tracking_uri: Text | None = None
+    """A server, a database such as `sqlite:///mlflow.db`, or a folder. Default: MLflow's own."""
+    experiment_name: Text | None = None
+    """Default: `$MLFLOW_EXPERIMENT_NAME`, else `llmft`."""
+    run_name: Text | None = None
+    """Default: the top-level `run_name`."""
+    run_group: Text | None = None
+    """Becomes the tag `run_group`."""
+    tags: dict[str, Any] = {}
+    """The run's tags."""
+    rename_metrics: dict[str, Text] = {}
+    """Other names for some metrics."""
+    ignore_metrics: Texts = ()
+    """Patterns, such as `throughput/*`, of metrics to leave out."""
+    ignore_hyperparameters: Texts = ()
+    """Patterns of recipe keys to leave out."""
+
+
 class Loggers(Section):
     wandb: Wandb | None = None
     """Log to Weights & Biases."""
+    tensorboard: TensorBoard | None = None
+    """Write TensorBoard's event files. Needs `llmft[tensorboard]`."""
+    mlflow: Mlflow | None = None
+    """Log to MLflow. Needs `llmft[mlflow]`."""
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_and_false(cls, value: Any) -> Any:
+        return _on_or_off(value)

@@ -55,6 +55,8 @@ class Optimizer(Section):
     """Adam's epsilon."""
     weight_decay: NonNegative = 0.0
     """With `name`: 0.01 for `adamw`, 1e-5 for `decoupled_adamw`, 0 for `decoupled_lionw`."""
+    decay_norms_and_biases: bool = True
+    """`false` spares norm weights and biases the weight decay, as transformers' Trainer does."""
     amsgrad: bool = False
     """Adam's AMSGrad variant."""
     disable_grad: Texts = ()
@@ -66,6 +68,16 @@ class Optimizer(Section):
     @classmethod
     def _defaults_of_the_named_optimizer(cls, keys: Any) -> Any:
         return {**_OPTIMIZER_DEFAULTS.get(str(keys.get("name")), {}), **keys} if isinstance(keys, dict) else keys
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _is_not_in_8_bits(cls, name: Any) -> Any:
+        if isinstance(name, str) and re.search(r"8_?b(it)?", name):
+            raise ValueError(
+                f"{name} is not offered, because 8-bit state is rounded in blocks that depend on the layout. To save "
+                "that memory, use fsdp_config with cpu_offload, or decoupled_lionw, which keeps half as much as adamw"
+            )
+        return name
 
     @field_validator("disable_grad")
     @classmethod

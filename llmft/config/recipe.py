@@ -216,8 +216,8 @@ class Recipe(Section):
                 f"global_train_batch_size: {self.objective.name} compares a step's rows with each other, so it needs "
                 f"{self.objective.smallest_step} or more"
             )
-        if self.objective.sampling and (key := self._time_in_tokens()):
-            raise ValueError(f"{key} cannot be in tokens, which are not known before sampling; use ba, sp or ep")
+        if self.objective.sampling and (timed := self._time_in_tokens()):
+            raise ValueError(f"{timed} cannot be in tokens, which are not known before sampling; use ba, sp or ep")
         if self.autoresume and (self.save_overwrite or self.save_weights_only):
             other = "save_overwrite" if self.save_overwrite else "save_weights_only"
             raise ValueError(f"autoresume needs the training state that {other} throws away; remove one of the two")

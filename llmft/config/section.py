@@ -2,13 +2,23 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 class Section(BaseModel):
     """A key's docstring is its entry in the recipe reference and in the JSON Schema."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_empty(cls, keys: Any) -> Any:
+        """An override merges into a map or a section, so null is the way to clear one."""
+        if not isinstance(keys, dict):
+            return keys
+        fields = cls.model_fields.items()
+        emptied = {name for name, own in fields if own.default in ({}, ()) or isinstance(own.default, Section)}
+        return {name: value for name, value in keys.items() if value is not None or name not in emptied}
 
 
 def _refuse_booleans(value: Any) -> Any:

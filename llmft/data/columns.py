@@ -11,7 +11,7 @@ from llmft.data.providers import SWIFT_REJECTED
 from llmft.data.readers.rows import BadRow
 from llmft.data.tally import Tally
 from llmft.errors import RecipeError, did_you_mean
-from llmft.objectives.base import Objective, RowKind
+from llmft.objectives.base import RowKind
 
 
 class UnknownColumns(BadRow):
@@ -60,10 +60,9 @@ _NOT_BESIDE_TEXT = {"prompt", "response", "completion", "instruction", "output",
 
 
 class Columns:
-    def __init__(self, dataset: DatasetKeys, key: str, objective: Objective, tally: Tally) -> None:
-        pairs = objective.rows == RowKind.PAIR
-        self._key, self._objective_name, self._pairs, self._tally = key, objective.name, pairs, tally
-        self._kind = objective.rows
+    def __init__(self, dataset: DatasetKeys, key: str, kind: RowKind, objective_name: str, tally: Tally) -> None:
+        pairs = kind == RowKind.PAIR
+        self._key, self._kind, self._objective_name, self._pairs, self._tally = key, kind, objective_name, pairs, tally
         self._columns: dict[str, str] = {str(field): column for field, column in dataset.columns.items()}
         if isinstance(dataset.preprocessing_fn, dict):
             if self._columns:

@@ -19,7 +19,7 @@ from llmft.data.prompt_rows import PLACEHOLDER, reward_values, split_off_answer
 from llmft.data.providers import with_known_columns, with_swift_pair
 from llmft.data.readers.rows import MAX_ROW_CHARACTERS, BadRow, EmptyRow
 from llmft.data.tally import Change, RowNotes, Tally
-from llmft.objectives.base import Objective, RowKind
+from llmft.objectives.base import RowKind
 
 _MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']""")
 
@@ -70,10 +70,16 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
 class SampleReader:
     """Reads each row as one sample, or as a chosen and a rejected one."""
 
-    def __init__(self, dataset: DatasetKeys, key: str, objective: Objective, has_template: bool, tally: Tally) -> None:
-        self._dataset, self._pairs = dataset, objective.rows == RowKind.PAIR
-        self._kind, self._has_template, self._tally = objective.rows, has_template, tally
-        self.columns = Columns(dataset, key, objective, tally)
+    def __init__(
+        self, dataset: DatasetKeys, key: str, kind: RowKind, objective_name: str, has_template: bool, tally: Tally
+    ) -> None:
+        self._dataset, self._pairs = dataset, kind == RowKind.PAIR
+        self._kind, self._has_template, self._tally = kind, has_template, tally
+        self.columns = Columns(dataset, key, kind, objective_name, tally)
+
+    def reads(self, row: dict[str, Any]) -> bool:
+        """Whether it knows what to make of this row's columns."""
+        return self.columns.fits(row) or self.columns.fits(with_known_columns(row))
 
     def read(self, row: dict[str, Any], place: str) -> ReadRow:
         """Raises `BadRow` or `EmptyRow`."""

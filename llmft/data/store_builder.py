@@ -51,7 +51,8 @@ class StoreBuilder:
         self._encoder = Encoder(tokenizer, dataset, max_seq_len, day, only_prompts=objective.rows == RowKind.PROMPT)
         # Reading runs ahead of encoding. With a tally for each, the notices' order does not depend on how far.
         self._tally, self._encoding_tally = Tally(), Tally()
-        self._reader = SampleReader(dataset, key, objective, bool(tokenizer.chat_template), self._tally)
+        has_template = bool(tokenizer.chat_template)
+        self._reader = SampleReader(dataset, key, objective.rows, objective.name, has_template, self._tally)
         self._first_fault = ""
         self._reading_error: DataError | RecipeError | None = None
         self.options = ReadOptions(

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from llmft import device as devices
 from llmft.engine.batches import Batcher
-from llmft.engine.decoding import Limits, decode_by_scoring, decode_with_cache
+from llmft.engine.decoding import Limits, decode_by_scoring
 from llmft.engine.packing import pack
 from llmft.engine.runner import Runner, Teacher
 from llmft.engine.sampling import Request, Sample, Sampler
@@ -67,8 +66,6 @@ class Engine:
     placement: Placement
     rules: PackingRules
     recomputation: Recomputation | None = None
-    cached_attention: str | None = None
-    """For a model that transformers has loaded whole: the attention with which it can use a key-value cache."""
     by_adapter: tuple[LocalParameters, ...] = ()
     """With several adapters: each one's parameters, under the names of its solo run."""
     adapter: int = 0
@@ -179,14 +176,12 @@ class Engine:
         self._begin([self.adapter])
         return self.sampler.sample(requests, limits, temperature)
 
-    def generate(self, prompts: list[list[int]], limits: Limits, streamer: Any = None) -> list[list[int]]:
-        """Each prompt's greedy answer. A transformers `streamer` gets the tokens as they come, if there is a cache."""
+    def generate(self, prompts: list[list[int]], limits: Limits) -> list[list[int]]:
+        """Each prompt's greedy answer."""
         if self.sampler:
             groups = self.sample([Request(prompt, [0]) for prompt in prompts], limits, temperature=0)
             return [[token for token in group[0].ids if token not in limits.stop_token_ids] for group in groups]
-        if self.cached_attention is None:
-            return decode_by_scoring(self.score, prompts, limits)
-        return decode_with_cache(self.scorer.transformer, self.cached_attention, prompts, limits, streamer)
+        return decode_by_scoring(self.score, prompts, limits)
 
     def after_loading_weights(self) -> None:
         self.runner.units.after_loading()

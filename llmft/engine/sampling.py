@@ -56,7 +56,8 @@ class CachedSampler:
         topology = self.runner.topology
         by_length = sorted(range(len(requests)), key=lambda index: -len(requests[index].prompt))
         groups = {
-            index: _Group.of(requests[index], limits) for index in by_length[topology.data_rank :: topology.degrees.data]
+            index: _Group.of(requests[index], limits)
+            for index in by_length[topology.data_rank :: topology.degrees.data]
         }
         parts = [part for group in groups.values() if group.room > 0 for part in group.split(self.capacity)]
         batches = self._batches(parts)

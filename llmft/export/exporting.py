@@ -29,6 +29,7 @@ def export_hf(
     out: str | os.PathLike[str] | None = None,
     *,
     adapter: bool = False,
+    best: bool = False,
     dtype: str | torch.dtype | None = None,
     push: str | None = None,
     public: bool = False,
@@ -47,7 +48,7 @@ def export_hf(
     if public and push is None:
         raise ExportError("--public has no effect without --push USER/REPO. Add that, or leave it out.")
     if _is_an_export(path := storage.normalize(source)):
-        if push is None or (out is not None and storage.normalize(out) != path) or adapter or dtype:
+        if push is None or (out is not None and storage.normalize(out) != path) or adapter or best or dtype:
             raise ExportError(
                 f"{path} is an export already. Name its run to export that again; or, to upload it as it is, give "
                 "only --push USER/REPO."
@@ -58,7 +59,7 @@ def export_hf(
     destination = Destination(out, overwrite)
     hub = HubTarget(push, public) if push is not None else None
 
-    checkpoint = checkpoint_of(source)
+    checkpoint = checkpoint_of(source, best)
     if adapter and not checkpoint.identity.lora:
         raise ExportError(f"{checkpoint.path} is a full fine-tune, so it has no adapter. Leave out --adapter.")
     base = base_of(checkpoint, recipe_at(source))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from llmft import console, storage
 from llmft.checkpoint import catalog
+from llmft.checkpoint.best import newest_or_best
 from llmft.checkpoint.opening import Checkpoint, newest_checkpoint, open_checkpoint
 from llmft.config.loading import load_recipe
 from llmft.config.model import Model
@@ -32,14 +33,19 @@ def recipe_at(source: str | os.PathLike[str]) -> Recipe | None:
         return load_recipe(copy)
 
 
-def checkpoint_of(source: str | os.PathLike[str]) -> Checkpoint:
-    """One checkpoint, or the newest whole one of a run folder or of a recipe's `save_folder`."""
+def checkpoint_of(source: str | os.PathLike[str], best: bool = False) -> Checkpoint:
+    """One checkpoint; or the newest whole one, or the best, of a run folder or of a recipe's `save_folder`."""
     recipe = recipe_at(source)
     _refuse_a_job(source, recipe)
     if recipe is None:
-        return open_checkpoint(source)
-    if checkpoint := newest_checkpoint(recipe.save_folder):
+        checkpoint = open_checkpoint(source)
+        if checkpoint.path != storage.normalize(source):
+            return newest_or_best(checkpoint, best)
+        if best:
+            raise CheckpointError(f"--best: {source} is one checkpoint. Name its run's folder, or leave --best out.")
         return checkpoint
+    if newest := newest_checkpoint(recipe.save_folder):
+        return newest_or_best(newest, best)
     raise CheckpointError(
         f"the save_folder of {source}, {recipe.save_folder}, holds no whole checkpoint. Train it first with "
         f"`llmft train {source}`; if the run saved elsewhere, name that folder instead of the recipe."

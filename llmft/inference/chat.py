@@ -1,5 +1,6 @@
-"""`llmft generate`."""
+"""`llmft generate`, for one prompt or a conversation."""
 
+import itertools
 import sys
 from contextlib import suppress
 from typing import Any
@@ -8,22 +9,33 @@ from transformers import TextStreamer
 
 from llmft import console
 from llmft.data.prompting import encode_prompt
-from llmft.engine import Engine
 from llmft.errors import DataError
-from llmft.inference.engines import generating_engine, limits_for
+from llmft.inference.loaded_model import LoadedModel
 from llmft.inference.model_source import ModelSource, inference_dtype
-from llmft.model.probing.tiny_model import quietly
+from llmft.inference.randomness import Randomness
 
 
-def answer_or_chat(path: str, prompt: str | None, most_tokens: int, precision: str | None) -> None:
-    source = ModelSource.at(path)
+def answer_or_chat(
+    source: ModelSource, prompt: str | None, most_tokens: int, randomness: Randomness, precision: str | None
+) -> None:
     if prompt is None and not sys.stdin.isatty():
         prompt = sys.stdin.read().removesuffix("\n")
     if prompt is not None and not prompt.strip():
         raise DataError("the prompt is empty. Give it after SOURCE, or on standard input.")
-    engine = generating_engine(source.load_trained(inference_dtype(precision)))
+    model = LoadedModel(source.load_trained(inference_dtype(precision)), source.stops, source.trust_remote_code)
+    numbers = itertools.count()
+
+    def answer(messages: list[dict[str, Any]]) -> str:
+        ids = encode_prompt(source.tokenizer, source.prompt_format, messages)
+        (found,) = model.answer(
+            [ids], most_tokens, randomness, [next(numbers)], _Printer(source.tokenizer, source.stops)
+        )
+        if len(found) >= most_tokens:
+            console.notice(f"the answer was cut at {most_tokens} tokens; --max-new-tokens allows more")
+        return source.tokenizer.decode(found)
+
     if prompt is not None:
-        _answer(source, engine, [{"role": "user", "content": prompt}], most_tokens)
+        answer([{"role": "user", "content": prompt}])
         return
 
     remembers = source.prompt_format["kind"] == "chat"
@@ -37,19 +49,8 @@ def answer_or_chat(path: str, prompt: str | None, most_tokens: int, precision: s
             text = input("> ")
             history = [*(history if remembers else []), {"role": "user", "content": text}] if text.strip() else []
             if history:
-                history.append({"role": "assistant", "content": _answer(source, engine, history, most_tokens)})
+                history.append({"role": "assistant", "content": answer(history)})
     print()
-
-
-def _answer(source: ModelSource, engine: Engine, messages: list[dict[str, Any]], most_tokens: int) -> str:
-    ids = encode_prompt(source.tokenizer, source.prompt_format, messages)
-    with quietly():
-        (answer,) = engine.generate(
-            [ids], limits_for(engine, source.stops, most_tokens), _Printer(source.tokenizer, source.stops)
-        )
-    if len(answer) >= most_tokens:
-        console.notice(f"the answer was cut at {most_tokens} tokens; --max-new-tokens allows more")
-    return source.tokenizer.decode(answer)
 
 
 class _Printer(TextStreamer):

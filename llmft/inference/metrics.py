@@ -1,23 +1,25 @@
 """One model's loss, accuracy and exact-match rate on a list of examples."""
 
 import math
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from rich.console import Console
-from rich.progress import track
 
 from llmft.engine import Engine
 from llmft.examples import Example, Tokens
-from llmft.inference.engines import limits_for
+from llmft.inference.loaded_model import PROMPTS_AT_ONCE, LoadedModel
 from llmft.inference.model_source import ModelSource
-from llmft.model.probing.tiny_model import quietly
+from llmft.inference.progress import showing_progress
 
-_EXAMPLES_AT_ONCE = 128  # between updates of the progress bar
-_PROMPTS_AT_ONCE = 32
+_EXAMPLES_AT_ONCE = 64  # between updates of the progress bar
+
+
+class Measured(NamedTuple):
+    metrics: dict[str, float]
+    examples: list[dict[str, Any]]
+    """What is known of each: at least its `loss`, or its `reward`."""
 
 
 @dataclass(frozen=True)
@@ -29,37 +31,57 @@ class _Scored:
 
 
 def measure(
-    engine: Engine, source: ModelSource, examples: list[Example], exact_match: bool, name: str
-) -> dict[str, float]:
+    model: LoadedModel, engine: Engine, source: ModelSource, examples: list[Example], exact_match: bool, name: str
+) -> Measured:
     """For preference pairs: of the chosen answers, and how often they are the likelier per token."""
-    scored = _score(engine, examples, f"{name}: scoring")
+    scored = _score(engine, examples, f"{name}, scoring")
     sequences, firsts = [example.sequences[0] for example in examples], [sides[0] for sides in scored]
     loss = -float(np.concatenate([own.log_probs for own in firsts]).mean(dtype=np.float64))
     is_right = [
         own.likeliest == sequence.ids[sequence.is_target] for own, sequence in zip(firsts, sequences, strict=True)
     ]
-    metrics = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "token accuracy": np.concatenate(is_right).mean()}
+    metrics = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "token_accuracy": np.concatenate(is_right).mean()}
     if len(examples[0].sequences) == 2:
-        metrics["prefers chosen"] = np.mean([a.log_probs.mean() > b.log_probs.mean() for a, b in scored])
+        metrics["prefers_chosen"] = np.mean([a.log_probs.mean() > b.log_probs.mean() for a, b in scored])
     if exact_match:
-        metrics["exact match"] = _exact_match(engine, source, sequences, firsts, f"{name}: generating")
-    return metrics
+        metrics["exact_match"] = _exact_match(model, source, sequences, firsts, f"{name}, matching")
+    each = [{"loss": -float(own.log_probs.mean(dtype=np.float64))} for own in firsts]
+    return Measured({key: float(value) for key, value in metrics.items()}, each)
+
+
+def last_answers(
+    model: LoadedModel, source: ModelSource, examples: list[Example], most_tokens: int, name: str
+) -> list[dict[str, Any]]:
+    """Each example's prompt and last answer as text, and what the model answers greedily."""
+    found, decode = [], source.tokenizer.decode
+    with showing_progress(f"{name}, answering", len(examples)) as advance:
+        for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
+            part = [_last_answer(example.sequences[0]) for example in examples[start : start + _EXAMPLES_AT_ONCE]]
+            answers = model.answer([prompt for prompt, _ in part], most_tokens)
+            for (prompt, wanted), answer in zip(part, answers, strict=True):
+                expected = decode(wanted[:-1] if wanted[-1] in source.stops else wanted)
+                texts = {"expected": expected, "prediction": decode(answer), "prompt": decode(prompt)}
+                found.append({"exact_match": texts["prediction"].strip() == expected.strip(), **texts})
+            advance(len(part))
+    return found
 
 
 def _score(engine: Engine, examples: list[Example], doing: str) -> list[list[_Scored]]:
     """By example and then by sequence."""
     scored = []
-    for start in with_progress(range(0, len(examples), _EXAMPLES_AT_ONCE), doing):
-        scores = engine.score(examples[start : start + _EXAMPLES_AT_ONCE])
-        assert scores.likeliest is not None
-        both = zip(scores.by_sequence(scores.log_probs.cpu()), scores.by_sequence(scores.likeliest.cpu()), strict=True)
-        sequences = (_Scored(log_probs.numpy(), likeliest.numpy()) for log_probs, likeliest in both)
-        scored += [[next(sequences) for _ in example.sequences] for example in scores.examples]
+    with showing_progress(doing, len(examples)) as advance:
+        for start in range(0, len(examples), _EXAMPLES_AT_ONCE):
+            scores = engine.score(examples[start : start + _EXAMPLES_AT_ONCE])
+            assert scores.likeliest is not None
+            log_probs, likeliest = (scores.by_sequence(own.cpu()) for own in (scores.log_probs, scores.likeliest))
+            sequences = (_Scored(a.numpy(), b.numpy()) for a, b in zip(log_probs, likeliest, strict=True))
+            scored += [[next(sequences) for _ in example.sequences] for example in scores.examples]
+            advance(len(scores.examples))
     return scored
 
 
 def _exact_match(
-    engine: Engine, source: ModelSource, sequences: list[Tokens], scored: list[_Scored], doing: str
+    model: LoadedModel, source: ModelSource, sequences: list[Tokens], scored: list[_Scored], doing: str
 ) -> float:
     """The share of last answers that greedy decoding reproduces, apart from white space at the ends.
 
@@ -81,11 +103,12 @@ def _exact_match(
             # This may yet become the same text in other tokens.
             unsettled.append((prompt + chosen[: fork + 1], chosen[: fork + 1], wanted))
     unsettled.sort(key=lambda case: len(case[0]))
-    for start in with_progress(range(0, len(unsettled), _PROMPTS_AT_ONCE), doing):
-        prompts, begun, wanted_all = zip(*unsettled[start : start + _PROMPTS_AT_ONCE], strict=True)
-        with quietly():  # an answer that runs on far past the right one is wrong already
-            rests = engine.generate(list(prompts), limits_for(engine, source.stops, max(map(len, wanted_all)) + 8))
-        matches += sum(text(a + b) == text(w) for a, b, w in zip(begun, rests, wanted_all, strict=True))
+    with showing_progress(doing, len(unsettled)) as advance:
+        for start in range(0, len(unsettled), PROMPTS_AT_ONCE):
+            prompts, begun, wanted_all = zip(*unsettled[start : start + PROMPTS_AT_ONCE], strict=True)
+            rests = model.answer(prompts, max(map(len, wanted_all)) + 8)  # one that runs on further is wrong already
+            matches += sum(text(a + b) == text(w) for a, b, w in zip(begun, rests, wanted_all, strict=True))
+            advance(len(prompts))
     return matches / len(sequences)
 
 
@@ -93,8 +116,3 @@ def _last_answer(sequence: Tokens) -> tuple[list[int], list[int]]:
     stop = int(np.flatnonzero(sequence.is_target)[-1]) + 1
     start = int(np.flatnonzero(~sequence.is_target[:stop])[-1]) + 1
     return sequence.ids[:start].tolist(), sequence.ids[start:stop].tolist()
-
-
-def with_progress(items: Sequence[Any], doing: str) -> Iterable[Any]:
-    terminal = Console(stderr=True)
-    return track(items, doing, console=terminal, transient=True, disable=not terminal.is_terminal)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
 from transformers.utils import logging
 
 from llmft import device as devices
-from llmft.checkpoint.opening import Checkpoint, open_checkpoint
+from llmft.checkpoint.opening import Checkpoint
 from llmft.config import yaml_parsing
 from llmft.config.loading import model_from_keys, recipe_from_keys
 from llmft.data.prompt_format import with_environment
@@ -44,16 +45,22 @@ class ModelSource:
     checkpoint: Checkpoint | None = None
     folder: Path | None = None
     trust_remote_code: bool = False
+    is_recipe: bool = False
+    """Whether the user named a recipe, and so vouches for the code that it names."""
 
     @classmethod
-    def at(cls, source: str, overrides: Sequence[str] = ()) -> "ModelSource":
+    def at(cls, source: str, overrides: Sequence[str] = (), best: bool = False) -> "ModelSource":
         logging.disable_progress_bar()
         folder = Path(source).expanduser()
         if (folder / "config.json").is_file() or (folder / "adapter_config.json").is_file():
+            if best:
+                raise ModelError(
+                    f"--best: {source} is an export, which holds one model. Name its run, or leave --best out."
+                )
             return cls._exported(folder, overrides)
         written = recipe_at(source)
         recipe = written and recipe_from_keys(written.written, overrides) if overrides else written
-        checkpoint = open_checkpoint(recipe.save_folder) if recipe and overrides else checkpoint_of(source)
+        checkpoint = checkpoint_of(recipe.save_folder if recipe and overrides else source, best)
         identity = checkpoint.identity
         return cls(
             tokenizer=tokenizer_from_files(checkpoint.tokenizer_files, identity.base.trust_remote_code),
@@ -64,6 +71,7 @@ class ModelSource:
             base=class_that_fits(base_of(checkpoint, recipe), checkpoint.weight_shapes),
             checkpoint=checkpoint,
             trust_remote_code=identity.base.trust_remote_code,
+            is_recipe=written is not None,
         )
 
     @classmethod
@@ -99,6 +107,15 @@ class ModelSource:
             folder=folder,
             trust_remote_code=trust,
         )
+
+    @property
+    def description(self) -> str:
+        """It differs between any two sets of weights that a user is likely to mix up."""
+        if self.checkpoint:
+            return f"step {self.checkpoint.progress.step} of the run {self.checkpoint.identity.run_id}"
+        assert self.folder is not None
+        written = max(file.stat().st_mtime for file in self.folder.glob("*config.json"))
+        return f"{self.folder.resolve()} of {time.ctime(written)}"
 
     @property
     def stops(self) -> list[int]:

@@ -14,21 +14,24 @@ from llmft.data.store import ExampleSet
 from llmft.device import release_memory
 from llmft.errors import RecipeError
 from llmft.examples import Example
-from llmft.export.source import recipe_at
 from llmft.export.usage import format_keys, prompt_keys
-from llmft.inference.engines import scoring_engine
 from llmft.inference.held_out import held_out_sets
+from llmft.inference.loaded_model import LoadedModel
 from llmft.inference.mean_reward import mean_reward
-from llmft.inference.metrics import measure
+from llmft.inference.metrics import last_answers, measure
 from llmft.inference.model_source import ModelSource, inference_dtype
+from llmft.inference.report import Report, SetResults
 from llmft.objectives.base import RowKind
 from llmft.objectives.plugged import Plugged
 
 _NAME_ONE = "Name one, as in: llmft eval SOURCE eval_loader.dataset.path=test.jsonl"
 
 
-def compare_with_base(path: str, overrides: Sequence[str], precision: str | None) -> None:
-    source = ModelSource.at(path, overrides)
+def compare_with_base(
+    path: str, overrides: Sequence[str], best: bool, precision: str | None, answer_tokens: int | None
+) -> Report:
+    """With `answer_tokens`, the trained model also answers each example, in at most so many tokens."""
+    source = ModelSource.at(path, overrides, best)
     recipe = _recipe_for(source, path, overrides)
     if precision is None and any(override.startswith("precision=") for override in overrides):
         precision = recipe.precision
@@ -40,22 +43,27 @@ def compare_with_base(path: str, overrides: Sequence[str], precision: str | None
             "the base model is not known here; add model.pretrained_model_name_or_path=... to compare with it"
         )
     longest = max(held.longest_sequence for held in sets.values())
-    results: dict[str, dict[str, dict[str, float]]] = {label: {} for label in sets}
-    examples = {label: _examples(held, recipe) for label, held in sets.items()}
-    for name, load in (loaders | {"trained": source.load_trained}).items():
-        engine = scoring_engine(load(dtype), source.trust_remote_code, recipe.kernels == "portable", longest)
+    indices = {label: _indices(held, recipe) for label, held in sets.items()}
+    results = {label: SetResults([held.place(index) for index in indices[label]]) for label, held in sets.items()}
+
+    def evaluate(name: str, model: LoadedModel) -> None:
+        engine = None if recipe.objective.sampling else model.scoring_engine(recipe.kernels == "portable", longest)
         for label, held in sets.items():
-            if recipe.objective.sampling:
-                results[label][name] = mean_reward(engine, source, recipe, held, name)
-            else:
-                results[label][name] = measure(engine, source, examples[label], recipe.eval_exact_match, name)
-        del engine
+            if engine is None:
+                results[label].by_model[name] = mean_reward(model, source, recipe, held, name)
+                continue
+            examples = [Example(held[index]) for index in indices[label]]
+            measured = measure(model, engine, source, examples, recipe.eval_exact_match, name)
+            if answer_tokens and name == "trained":
+                answers = last_answers(model, source, examples, answer_tokens, name)
+                for own, answer in zip(measured.examples, answers, strict=True):
+                    own.update(answer)
+            results[label].by_model[name] = measured
+
+    for name, load in (loaders | {"trained": source.load_trained}).items():
+        evaluate(name, LoadedModel(load(dtype), source.stops, source.trust_remote_code))
         release_memory()
-    for label, columns in results.items():
-        console.say(f"{f'{label}: {len(examples[label]):,} examples':<26}" + "".join(f"{name:>12}" for name in columns))
-        for metric in columns["trained"]:
-            style = ".4f" if metric in ("loss", "reward") else ".3f" if metric == "perplexity" else ".1%"
-            console.say(f"{metric:<26}" + "".join(f"{values[metric]:>12{style}}" for values in columns.values()))
+    return Report(source.checkpoint.path if source.checkpoint else path, results)
 
 
 def _recipe_for(source: ModelSource, path: str, overrides: Sequence[str]) -> Recipe:
@@ -76,10 +84,10 @@ def _recipe_for(source: ModelSource, path: str, overrides: Sequence[str]) -> Rec
     )
     if is_incomplete and not any(override.startswith("objective.") for override in overrides):
         del keys["objective"]  # an export records only the name, without a teacher or rewards
-    return _without_user_code(recipe_from_keys(keys, overrides), source, path, overrides)
+    return _without_user_code(recipe_from_keys(keys, overrides), source, overrides)
 
 
-def _without_user_code(recipe: Recipe, source: ModelSource, path: str, overrides: Sequence[str]) -> Recipe:
+def _without_user_code(recipe: Recipe, source: ModelSource, overrides: Sequence[str]) -> Recipe:
     """A checkpoint may come from anyone, so a plug-in or a reward that only it names is never imported."""
     objective, sampling = recipe.objective, recipe.objective.sampling
     if isinstance(objective, Plugged):  # only its kind of row matters here
@@ -88,7 +96,7 @@ def _without_user_code(recipe: Recipe, source: ModelSource, path: str, overrides
         if not recipe.eval_loader:
             raise RecipeError(f"this run's rows are prompts, so it has no eval set with answers. {_NAME_ONE}")
         return _with_objective_for(RowKind.SINGLE, recipe)
-    for name in sampling.rewards if sampling and not recipe_at(path) else ():
+    for name in sampling.rewards if sampling and not source.is_recipe else ():
         if not name.startswith("llmft.rewards:") and not any(name in override for override in overrides):
             raise RecipeError(
                 f"this run's reward, {name}, is code, which llmft never imports on a checkpoint's word. Name the "
@@ -110,9 +118,9 @@ def _eval_sets(recipe: Recipe, source: ModelSource) -> dict[str, ExampleSet]:
     return sets
 
 
-def _examples(held: ExampleSet, recipe: Recipe) -> list[Example]:
+def _indices(held: ExampleSet, recipe: Recipe) -> list[int]:
     """An answer that is labelled false should not be likely, so it is left out."""
-    indices = range(len(held))[: recipe.most_eval_examples]
-    if not (examples := [Example(held[index]) for index in indices if held.values(index).get("label", True)]):
+    first = range(len(held))[: recipe.most_eval_examples]
+    if not (indices := [index for index in first if held.values(index).get("label", True)]):
         raise RecipeError(f"the eval set has no answer that is labelled true. {_NAME_ONE}")
-    return examples
+    return indices

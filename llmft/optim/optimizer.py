@@ -51,7 +51,11 @@ class Optimizer:
         ]
         # Group 0 has the defaults. A parameter joins the first of `param_groups` that matches its name, if any does.
         self.groups = [Group([], **(shared | override)) for override in [{}, *overrides]]
+        self._spared: set[str] = set()
+        """By the weight decay."""
         for name, weight in weights.items():
+            if not settings.decay_norms_and_biases and (weight.ndim < 2 or re.search("bias|norm", name.lower())):
+                self._spared.add(name)
             matches = (i + 1 for i, group in enumerate(settings.param_groups) if re.search(group.param_str_match, name))
             if weight.numel():
                 self.groups[next(matches, 0)].names.append(name)
@@ -69,8 +73,8 @@ class Optimizer:
             moments = {kind: [tensors[name] for name in group.names] for kind, tensors in self.moments.items()}
             # torch's AdamW multiplies the decay by the learning rate. The decoupled optimizers use only the schedule.
             decay = group.weight_decay * factor * (group.lr if self._settings.name == "adamw" else 1)
-            if decay:
-                torch._foreach_mul_(params, 1 - decay)
+            if decay and (decayed := [weights[name] for name in group.names if name not in self._spared]):
+                torch._foreach_mul_(decayed, 1 - decay)
             if self._is_lion:
                 _lion(params, grads, moments["exp_avg"], group.lr * factor, group.betas)
                 continue

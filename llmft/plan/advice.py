@@ -4,14 +4,16 @@ import os
 import time
 from contextlib import suppress
 
+import psutil
 import torch
 
 from llmft import device as devices
 from llmft.config.recipe import Recipe
 from llmft.console import format_bytes
-from llmft.plan.changes import Search, remedies
+from llmft.plan.changes import Search
 from llmft.plan.estimate import open_planner
 from llmft.plan.hardware import Hardware
+from llmft.plan.options import compromises, memory_switches
 from llmft.plan.workload import Inputs
 from llmft.topology import Topology
 
@@ -24,7 +26,8 @@ def out_of_memory_advice(recipe: Recipe, topology: Topology) -> str:
     with suppress(Exception):
         device, world_size = topology.device, topology.world_size
         per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
-        hardware = Hardware(world_size, devices.dedicated_memory(device), device.type == "cuda", per_node)
+        memory, host_memory = devices.dedicated_memory(device), psutil.virtual_memory().total
+        hardware = Hardware(world_size, memory, device.type == "cuda", per_node, host_memory)
         with suppress(Exception), torch.random.fork_rng(devices=[]):
             return _with_figures(recipe, hardware)
         return _without_figures(recipe, hardware)
@@ -32,9 +35,9 @@ def out_of_memory_advice(recipe: Recipe, topology: Topology) -> str:
 
 
 def _with_figures(recipe: Recipe, hardware: Hardware) -> str:
-    with open_planner(recipe, Inputs()) as planner:
+    with open_planner(recipe, Inputs(), hardware.world_size) as planner:
         estimate = planner.estimate(recipe, hardware, grows=False)
-        search = Search(planner, estimate, time.monotonic() + _SECONDS)
+        search = Search(planner, estimate, time.monotonic() + _SECONDS, gives_up=True)
         need = (
             f"With examples of {estimate.workload.longest:,} tokens, a rank needs about {format_bytes(estimate.peak)}"
         )
@@ -45,10 +48,11 @@ def _with_figures(recipe: Recipe, hardware: Hardware) -> str:
             if estimate.fits:
                 need += ", which should fit unless something else is using the memory"
             lead, changes = "Each of these needs less:", search.savings()
-        lines = "".join(f"\n  {change}" for change in changes)
+        lines = "".join(f"\n  {change.describe(changes[0])}" for change in changes)
     return f"{need}. {lead + lines if lines else _without_figures(recipe, hardware)}"
 
 
 def _without_figures(recipe: Recipe, hardware: Hardware) -> str:
-    lines = "".join(f"\n  {' '.join(remedy.overrides)}" for remedy in remedies(recipe, hardware))
+    options = [*memory_switches(recipe, hardware), *compromises(recipe, hardware)]
+    lines = "".join(f"\n  {' '.join(option.overrides)}" for option in options)
     return f"These may help, alone or together:{lines}" if lines else _LAST_RESORT

@@ -1,156 +1,135 @@
-"""The smallest changes to a recipe that make it fit."""
+"""The quickest changes to a recipe that make it fit.
+
+Every layout is sketched. Those that may fit are then traced, the quickest first, until enough of them do.
+"""
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from itertools import islice
+from operator import or_
 
-import torch
-
+from llmft import console
 from llmft.config.loading import recipe_from_keys
-from llmft.config.recipe import Recipe
 from llmft.console import format_bytes
-from llmft.errors import LlmftError
+from llmft.errors import LayoutError, LlmftError
 from llmft.plan.estimate import Estimate, Planner
 from llmft.plan.hardware import Hardware
+from llmft.plan.options import Option, compromises, degree_options, every_combination, memory_switches
+from llmft.plan.sketch import Sketch
 
 _MOST_CHANGES = 3
 _MOST_RANKS = 1024
-_SHORTEST_SUGGESTED = 128
-
-
-@dataclass(frozen=True)
-class Remedy:
-    overrides: tuple[str, ...]
-    effect: str | None = None
-    """What it does to the result, if anything."""
-    is_slow: bool = False
-
-    @property
-    def price(self) -> int:
-        return 2 if self.effect else int(self.is_slow)
 
 
 @dataclass(frozen=True)
 class Change:
-    remedies: tuple[Remedy, ...]
+    option: Option
     peak: int
+    host_bytes: int
+    """Of each rank."""
+    step_seconds: float
+    """Counted, to compare changes by."""
     world_size: int | None = None
     """Set when the change needs more ranks."""
 
-    @property
-    def overrides(self) -> list[str]:
-        return list(dict.fromkeys(override for remedy in self.remedies for override in remedy.overrides))
-
-    @property
-    def effects(self) -> list[str]:
-        return list(dict.fromkeys(remedy.effect for remedy in self.remedies if remedy.effect))
-
-    def __str__(self) -> str:
-        words = [" ".join(self.overrides), f"on {self.world_size} ranks" if self.world_size else ""]
-        return f"{' '.join(filter(None, words))}  ({'; '.join([format_bytes(self.peak), *self.effects])})"
+    def describe(self, first: "Change") -> str:
+        words = [*self.option.overrides, f"on {self.world_size} ranks" if self.world_size else ""]
+        costs = [format_bytes(self.peak)]
+        if self.host_bytes:
+            costs.append(f"{format_bytes(self.host_bytes)} a rank on the host")
+        if self is not first and not self.option.effects:
+            costs.append(f"{self.step_seconds / first.step_seconds:.2f} times the first's counted time")
+        return f"{' '.join(filter(None, words))}  ({'; '.join([*costs, *self.option.effects])})"
 
 
-def remedies(recipe: Recipe, hardware: Hardware) -> Iterator[Remedy]:
-    """All that might lower this recipe's peak, the cheapest first."""
-    fsdp, degrees, size = recipe.fsdp_config, hardware.degrees(recipe), recipe.device_train_microbatch_size
-    model, is_sharded = recipe.model, degrees.shard > 1
-    if size != 1 and not (size == "auto" and hardware.is_gpu):
-        yield Remedy(("device_train_microbatch_size=1",))
-    keeps_base = fsdp.keep_base_gathered if fsdp else "auto"
-    may_keep_base = model.uses_lora and (keeps_base is True or (keeps_base == "auto" and hardware.is_gpu))
-    release = ("fsdp_config.keep_base_gathered=false",) if may_keep_base else ()
-    if is_sharded and release:
-        yield Remedy(release)
-    is_needed = {
-        "sharding_strategy=FULL_SHARD": not fsdp or fsdp.sharding_strategy != "FULL_SHARD",
-        "data_parallel_shard_degree=-1": fsdp and fsdp.data_parallel_shard_degree not in (-1, degrees.data),
-        "data_parallel_replicate_degree=1": fsdp and (fsdp.data_parallel_replicate_degree or 1) > 1,
-    }
-    sharding = tuple(
-        f"fsdp_config.{key}" for key, needed in is_needed.items() if needed and degrees.data * degrees.context > 1
-    )
-    if sharding:
-        yield Remedy(sharding if is_sharded else sharding + release)
-    if degrees.tensor > 1 and not recipe.tp_config.sequence_parallel:
-        yield Remedy(("tp_config.sequence_parallel=true",))
-    if not recipe.recomputation(hardware.is_gpu):
-        yield Remedy((f"activation_checkpointing={'auto' if hardware.is_gpu else 'true'}",))
-    for key in ("activation_cpu_offload", "cpu_offload"):
-        if hardware.is_gpu and not getattr(fsdp, key, False):  # any fsdp_config shards, so say so
-            yield Remedy((*(() if is_sharded else sharding), f"fsdp_config.{key}=true"), is_slow=True)
-    if hardware.is_gpu and hardware.dtype(recipe) == torch.float32:
-        yield Remedy(("precision=amp_bf16",), "computes in 16 bits")
-    adapters = () if model.uses_lora else ("model.lora.args.target_modules=all-linear",)
-    if model.pretrained and adapters:
-        yield Remedy(adapters, "trains adapters only")
-    if model.pretrained and not model.quantization:
-        yield Remedy((*adapters, "model.quantization=nf4"), "trains adapters on a 4-bit base")
-    key = "train_loader.dataset.max_seq_len" if recipe.train_loader.dataset.max_seq_len else "max_seq_len"
-    for divisor in (2, 4, 8):
-        if (length := recipe.seq_len_of(recipe.train_loader) // divisor) >= _SHORTEST_SUGGESTED:
-            yield Remedy((f"{key}={length}",), "cuts longer examples")
-
-
-@dataclass(frozen=True)
+@dataclass
 class Search:
     planner: Planner
     estimate: Estimate
     deadline: float = math.inf
-    """By `time.monotonic`. Nothing more is tried after it."""
+    """By `time.monotonic`. After it, no further change is looked for."""
+    gives_up: bool = False
+    """Whether the deadline also holds while nothing has been found."""
+    _found: list[Change] = field(default_factory=list, init=False)
 
     def savings(self) -> list[Change]:
-        """Levers that lower the peak by themselves."""
-        hardware = self.estimate.hardware
-        tried = (self._try(hardware, [remedy]) for remedy in remedies(self.estimate.recipe, hardware))
-        return list(islice((change for change in tried if change and change.peak < self.estimate.peak), _MOST_CHANGES))
+        """Options that lower the peak by themselves."""
+        recipe, hardware = self.estimate.recipe, self.estimate.hardware
+        options = [*memory_switches(recipe, hardware), *compromises(recipe, hardware)]
+        if recipe.tp_config.tensor_parallel_degree > 1 and not recipe.tp_config.sequence_parallel:
+            options.insert(0, Option({"tp_config.sequence_parallel": True}))
+        tried = filter(None, (self._trace(option, hardware) for option in options if self._has_time))
+        return list(islice((change for change in tried if change.peak < self.estimate.peak), _MOST_CHANGES))
 
     def changes_that_fit(self) -> list[Change]:
-        """The cheapest remedy or set of them, and then single ones that would also do. Failing those, more ranks."""
-        hardware = self.estimate.hardware
-        every = list(remedies(self.estimate.recipe, hardware))
-        found: list[Change] = []
-        for price in sorted({remedy.price for remedy in every}):
-            for remedy in (remedy for remedy in every if remedy.price == price):
-                if len(found) < _MOST_CHANGES and not _goes_further(remedy, found):
-                    found += filter(None, [self._fitting(hardware, [remedy])])
-            if not found:
-                found += filter(None, [self._fewest(hardware, [remedy for remedy in every if remedy.price <= price])])
-        while not found and 2 * hardware.world_size <= _MOST_RANKS:
+        """Those that keep the result come first. Failing all others, more ranks."""
+        recipe, hardware = self.estimate.recipe, self.estimate.hardware
+        self._search(Option(), hardware, _MOST_CHANGES)
+        every = list(compromises(recipe, hardware))
+        for compromise in every:
+            if not any(change.option.keys.keys() & compromise.keys.keys() for change in self._found):
+                self._search(compromise, hardware, len(self._found) + 1)
+        for count in range(2, len(every) + 1):
+            self._search(reduce(or_, every[:count]), hardware, 1)
+        while not self._found and 2 * hardware.world_size <= _MOST_RANKS:
             hardware = replace(hardware, world_size=2 * hardware.world_size)
-            with suppress(LlmftError):  # the recipe's degrees may name another number of ranks
-                if change := self._fewest(hardware, list(remedies(self.estimate.recipe, hardware))):
-                    found.append(replace(change, world_size=hardware.world_size))
-        return found
+            self._search(Option(), hardware, 1)
+        return self._found
 
-    def _fewest(self, hardware: Hardware, every: list[Remedy]) -> Change | None:
-        """Apply every remedy, then take back each that is not needed, the dearest first."""
-        best = self._try(hardware, every)
-        if best is None:
-            best = self._try(hardware, [remedy for remedy in every if self._try(hardware, [remedy])])
-        if best is None or best.peak > (hardware.usable or 0):
-            return None
-        for remedy in reversed(best.remedies):
-            best = self._fitting(hardware, [other for other in best.remedies if other != remedy]) or best
-        return best
+    @property
+    def _has_time(self) -> bool:
+        return time.monotonic() < self.deadline or not (self._found or self.gives_up)
 
-    def _fitting(self, hardware: Hardware, chosen: Sequence[Remedy]) -> Change | None:
-        change = self._try(hardware, chosen)
-        return change if change and change.peak <= (hardware.usable or 0) else None
+    def _search(self, given: Option, hardware: Hardware, wanted: int) -> None:
+        """Adds layouts to those found, until there are `wanted` in all."""
+        if len(self._found) >= min(wanted, _MOST_CHANGES) or not self._has_time:
+            return
+        usable, overlooked = hardware.usable or 0, dict[Hashable, float]()
+        for option, sketch in self._candidates(given, hardware):
+            if len(self._found) == wanted or not self._has_time:
+                return
+            kind = sketch.degrees, bool(sketch.recomputes)
+            only_adds = any(change.option.keys.items() <= option.keys.items() for change in self._found)
+            if only_adds or sketch.peak + overlooked.get(kind, 0) > usable:
+                continue
+            change = self._trace(option, hardware)
+            overlooked[kind] = change.peak - sketch.peak if change else math.inf
+            if change and change.peak <= usable and change.host_bytes <= hardware.usable_on_host:
+                self._found.append(change)
 
-    def _try(self, hardware: Hardware, chosen: Sequence[Remedy]) -> Change | None:
-        if time.monotonic() > self.deadline:
-            return None
+    def _candidates(self, given: Option, hardware: Hardware) -> list[tuple[Option, Sketch]]:
+        """Those that may fit: the quickest first and, of equals, the one with the fewest overrides."""
+        found = [
+            (option, sketch)
+            for option, sketch in self._sketches(given, hardware)
+            if sketch.peak <= (hardware.usable or 0) and sketch.host_bytes <= hardware.usable_on_host
+        ]
+        return sorted(found, key=lambda pair: (pair[1].step_seconds(), len(pair[0].keys)))
+
+    def _sketches(self, given: Option, hardware: Hardware) -> Iterator[tuple[Option, Sketch]]:
+        recipe = given.applied_to(self.estimate.recipe)
+        switches = [(own, own.applied_to(recipe)) for own in every_combination(memory_switches(recipe, hardware))]
+        for degrees in degree_options(recipe, hardware.world_size, self.estimate.hardware.local_ranks):
+            is_checked = False
+            for switch, switched in switches:
+                with suppress(LayoutError):
+                    sketch = Sketch(self.estimate, degrees.applied_to(switched), hardware)
+                    if not is_checked:
+                        self.planner.check_layout(recipe, self.estimate.model.spec, sketch.degrees)
+                        is_checked = True
+                    yield degrees | switch | given, sketch
+
+    def _trace(self, option: Option, hardware: Hardware) -> Change | None:
         try:
-            changed = recipe_from_keys(self.estimate.recipe.written, Change(tuple(chosen), 0).overrides)
-            return Change(tuple(chosen), self.planner.estimate(changed, hardware, grows=False).peak)
+            with console.remarks_to(lambda *remark: None):  # they are not about the recipe as it is
+                recipe = recipe_from_keys(self.estimate.recipe.written, option.overrides)
+                traced = self.planner.estimate(recipe, hardware, grows=False)
         except LlmftError:  # these keys do not go together, or not with this model
             return None
-
-
-def _goes_further(remedy: Remedy, found: list[Change]) -> bool:
-    """Whether it sets all the keys of a change that is already enough."""
-    keys = {override.partition("=")[0] for override in remedy.overrides}
-    return any({override.partition("=")[0] for override in change.overrides} <= keys for change in found)
+        seconds = Sketch(self.estimate, recipe, hardware).step_seconds()
+        ranks = None if hardware == self.estimate.hardware else hardware.world_size
+        return Change(option, traced.peak, traced.host_bytes, seconds, ranks)

@@ -1,21 +1,26 @@
 """From a recipe and hardware to the figures of a plan: training's own placement, priced."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
-import torch
+from torch.distributed.device_mesh import DeviceMesh
+from transformers import PreTrainedModel
 
 from llmft.builder.compatibility import check_data_fits, packing_rules_for
 from llmft.builder.model import Machine, PreparedModel, prepare_model
 from llmft.builder.placing import place
+from llmft.builder.sampling import require_unsplit_for_sampling
 from llmft.builder.sharing import join_adapters
 from llmft.builder.sizing import Headroom, LargestStep, checkpoint_bytes, fit_to_memory
-from llmft.builder.spec import ModelSpec, assumed_token_ids, specify_model
-from llmft.builder.teacher import TeacherSpec, specify_teacher, with_teacher_as_base
+from llmft.builder.spec import ModelSpec, assumed_token_ids, check_degrees, check_splits_by_heads, specify_model
+from llmft.builder.stages import head_cost
+from llmft.builder.teacher import TeacherSpec, require_no_pipeline_for_teacher, specify_teacher, with_teacher_as_base
 from llmft.config.recipe import Recipe
 from llmft.microbatch import PackingRules
 from llmft.model.loading.base import Base
+from llmft.model.loading.meta_model import empty_base
 from llmft.placement import Placement
 from llmft.plan.fakes import pretend_mesh
 from llmft.plan.hardware import Hardware
@@ -24,6 +29,7 @@ from llmft.plan.replay import replay_step
 from llmft.plan.teacher_memory import replay_teacher
 from llmft.plan.tracing import Tracer
 from llmft.plan.workload import Inputs, Workload
+from llmft.topology import Degrees
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,9 @@ class Estimate:
 
     @property
     def fits(self) -> bool | None:
-        return None if self.hardware.usable is None else self.peak <= self.hardware.usable
+        if self.hardware.usable is None:
+            return None
+        return self.peak <= self.hardware.usable and self.host_bytes <= self.hardware.usable_on_host
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -56,33 +64,46 @@ class Estimate:
 
 
 @contextmanager
-def open_planner(recipe: Recipe, inputs: Inputs) -> Iterator["Planner"]:
+def open_planner(recipe: Recipe, inputs: Inputs, world_size: int) -> Iterator["Planner"]:
     with ExitStack() as cleanup:
-        ranks = recipe.tp_config.tensor_parallel_degree
-        mesh = cleanup.enter_context(pretend_mesh(ranks)) if ranks > 1 else None
-        yield Planner(Base.find(recipe.model), inputs, mesh)
+        mesh_of = cache(lambda ranks: cleanup.enter_context(pretend_mesh(ranks, world_size)) if ranks > 1 else None)
+        yield Planner(Base.find(recipe.model), inputs, mesh_of)
 
 
 class Planner:
-    """Estimates a recipe and its variants, which share its base model and its tensor and pipeline degrees."""
+    """Estimates a recipe and its variants, which share its base model. What is slow to make is made once."""
 
-    def __init__(self, base: Base, inputs: Inputs, mesh: torch.distributed.DeviceMesh | None) -> None:
-        self._base, self._inputs, self._mesh = base, inputs, mesh
+    def __init__(self, base: Base, inputs: Inputs, mesh_of: Callable[[int], DeviceMesh | None]) -> None:
+        self._base, self._inputs, self._mesh_of = base, inputs, mesh_of
         self._specs: dict[str, ModelSpec] = {}
-        self._tracers: dict[tuple[object, ...], Tracer] = {}
+        self._models: dict[Hashable, PreparedModel] = {}
+        self._tracers: dict[Hashable, Tracer] = {}
         self._teacher_specs: dict[str, TeacherSpec | None] = {}
-        self._rules: dict[int, PackingRules] = {}
+        self._rules: dict[Hashable, PackingRules] = {}
+
+    def check_layout(self, recipe: Recipe, spec: ModelSpec, degrees: Degrees) -> None:
+        """Raises `LayoutError` for degrees that training would refuse from the config."""
+        check_degrees(recipe.model, spec.base, self._plain, degrees)
+        check_splits_by_heads(spec.base, spec.shortcuts, degrees)
+        for run in recipe.runs:
+            require_unsplit_for_sampling(run, degrees)
+            require_no_pipeline_for_teacher(run, degrees)
+
+    @cached_property
+    def _plain(self) -> PreTrainedModel:
+        return empty_base(self._base)
 
     def estimate(self, recipe: Recipe, hardware: Hardware, grows: bool = True) -> Estimate:
         """Unless it `grows`, whatever is automatic on a GPU takes the least memory, which tells whether it can fit."""
-        machine = hardware.machine(recipe, self._mesh)
+        machine = hardware.machine(recipe, self._mesh_of(recipe.tp_config.tensor_parallel_degree))
         tracer, ranks = self._tracer(recipe, machine), machine.degrees.data
         model, inputs = tracer.model, self._inputs
         work = Workload.of_job(recipe, inputs) if recipe.adapter_recipes else Workload.of(recipe, inputs.data)
         longest_recipe = max(recipe.runs, key=lambda run: run.seq_len_of(run.train_loader))
-        if work.longest not in self._rules:
-            self._rules[work.longest] = packing_rules_for(recipe, model.spec, machine.degrees, work.longest)
-        rules, longest_example = self._rules[work.longest], (work.longest,) * work.sequences_per_example
+        self.check_layout(recipe, model.spec, machine.degrees)
+        if (key := (work.longest, machine.degrees)) not in self._rules:
+            self._rules[key] = packing_rules_for(recipe, model.spec, machine.degrees, work.longest)
+        rules, longest_example = self._rules[key], (work.longest,) * work.sequences_per_example
         step = LargestStep(longest_example, work.examples_per_rank(ranks), rules.fewest_microbatches)
 
         teachers = self._teachers(recipe, model.spec, machine)
@@ -107,6 +128,8 @@ class Planner:
         headroom: Headroom | None = worked_out if hardware.usable else None
         if not grows:
             headroom = _nothing_left
+        if machine.degrees.pipeline > 1:  # the model may have been made for a layout without stages
+            model = replace(model, spec=replace(model.spec, head_cost=head_cost(self._plain)))
         placement = place(model, recipe, machine)
         placement = fit_to_memory(placement, longest_recipe, model.spec, step, hardware.is_gpu, headroom)
 
@@ -148,27 +171,18 @@ class Planner:
         return found
 
     def _tracer(self, recipe: Recipe, machine: Machine) -> Tracer:
-        """Variants that differ only in their placement share a model and its traces."""
+        """Variants that differ only in their placement share a model, and with one context degree its traces."""
         settings = recipe.model
-        key = (
-            settings.uses_lora,
-            settings.quantization,
-            recipe.tp_config,
-            recipe.cp_config,
-            recipe.kernels,
-            machine.dtype,
-            machine.device,
-        )
-        if key not in self._tracers:
+        key = settings.uses_lora, settings.quantization, recipe.tp_config, recipe.kernels, machine.dtype, machine.device
+        if key not in self._models:
             runs = {
                 name: (own, self._spec(own, self._inputs.of_adapter(name), machine))
                 for name, own in recipe.adapter_recipes.items()
             }
             joint = join_adapters(runs, machine.dtype, with_weights=False) if runs else None
             spec = next(iter(runs.values()))[1] if runs else self._spec(recipe, self._inputs, machine)
-            model = prepare_model(recipe, spec, machine, with_weights=False, joint=joint)
-            self._tracers[key] = Tracer(model, machine)
-        return self._tracers[key]
+            self._models[key] = prepare_model(recipe, spec, machine, with_weights=False, joint=joint)
+        return self._tracers.setdefault((key, recipe.cp_config), Tracer(self._models[key], machine))
 
     def _spec(self, recipe: Recipe, inputs: Inputs, machine: Machine) -> ModelSpec:
         key = recipe.model.model_dump_json(include={"lora", "pretrained_lora_id_or_path"})
@@ -176,7 +190,7 @@ class Planner:
             new_ids = list(inputs.new_token_ids) if inputs.tokenizer_size else assumed_token_ids(recipe, self._base)
             spec = specify_model(recipe.model, self._base, machine.degrees, inputs.tokenizer_size or 0, new_ids)
             if inputs.data:
-                check_data_fits(spec, inputs.data)
+                check_data_fits(spec, inputs.data, is_sampled=recipe.objective.sampling is not None)
             self._specs[key] = spec
         return self._specs[key]
 

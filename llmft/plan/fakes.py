@@ -25,11 +25,11 @@ def without_data() -> FakeTensorMode:
 
 
 @contextmanager
-def pretend_mesh(size: int) -> Iterator[DeviceMesh]:
+def pretend_mesh(size: int, world_size: int) -> Iterator[DeviceMesh]:
     """A mesh whose collectives reach no one. Making it sends nothing either, even inside a live job."""
     with ExitStack() as cleanup:
         if not dist.is_initialized():
-            dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+            dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
             cleanup.callback(dist.destroy_process_group)
         first = dist.get_rank() // size * size
         group = dist.new_group(list(range(first, first + size)), backend="fake", use_local_synchronization=True)

@@ -12,6 +12,7 @@ from llmft.config.recipe import Recipe
 from llmft.topology import Degrees
 
 GIB = 1 << 30
+HOST_BYTES_PER_GPU = 128 * GIB
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,28 @@ class Hardware:
     """Each GPU's bytes, if known. A CPU has none of its own."""
     is_gpu: bool = True
     ranks_per_node: int = 8
+    host_memory: int | None = None
+    """A node's bytes, if known."""
+
+    @property
+    def local_ranks(self) -> int:
+        return min(self.ranks_per_node, self.world_size)
+
+    @property
+    def host_bytes(self) -> int:
+        return self.host_memory or HOST_BYTES_PER_GPU * self.local_ranks
+
+    @property
+    def usable_on_host(self) -> int:
+        """By each rank, for what it offloads."""
+        return int(USABLE_SHARE * self.host_bytes / self.local_ranks)
 
     @property
     def usable(self) -> int | None:
         return None if self.memory is None else int(USABLE_SHARE * self.memory)
 
     def degrees(self, recipe: Recipe) -> Degrees:
-        return Degrees.of(recipe, self.world_size, min(self.ranks_per_node, self.world_size))
+        return Degrees.of(recipe, self.world_size, self.local_ranks)
 
     def dtype(self, recipe: Recipe) -> torch.dtype:
         """A GPU is taken to have bf16."""

@@ -1,5 +1,6 @@
 """A plan as JSON and as text."""
 
+import time
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from llmft.plan.estimate import Estimate, open_planner
 from llmft.plan.hardware import Hardware
 from llmft.plan.workload import Inputs
 
+_SEARCH_SECONDS = 12  # with the imports before, and the last trace after, a plan takes under half a minute
 _SENT = {
     "gathers": "weight gathers",
     "gradients": "gradient sums",
@@ -25,12 +27,13 @@ _SENT = {
 def make_plan(recipe: Recipe, hardware: Hardware) -> "Plan":
     hardware.degrees(recipe)  # an impossible layout is refused before anything is read
     inputs = Inputs.read(recipe)
-    with open_planner(recipe, inputs) as planner:
-        estimate = planner.estimate(recipe, hardware)
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    with open_planner(recipe, inputs, hardware.world_size) as planner:
+        least = planner.estimate(recipe, hardware, grows=False)
+        estimate = least if least.fits is False else planner.estimate(recipe, hardware)  # nothing is free to grow into
         warn_of_too_few_positions(recipe, estimate.model.spec.base.config)
-        changes = Search(planner, estimate).changes_that_fit() if estimate.fits is False else []
-        least = planner.estimate(recipe, hardware, grows=False).peak
-    return Plan(estimate, least, changes, inputs.problem)
+        changes = Search(planner, estimate, deadline).changes_that_fit() if estimate.fits is False else []
+    return Plan(estimate, least.peak, changes, inputs.problem)
 
 
 @dataclass(frozen=True)
@@ -67,13 +70,16 @@ class Plan:
             "checkpoint_bytes": estimate.checkpoint_bytes,
             "steps": estimate.workload.steps,
             "usable_bytes_per_rank": estimate.hardware.usable,
+            "usable_host_bytes_per_rank": estimate.hardware.usable_on_host,
             "fits": estimate.fits,
             "changes": [
                 {
-                    "overrides": change.overrides,
+                    "overrides": change.option.overrides,
                     "world_size": change.world_size or estimate.hardware.world_size,
                     "peak_bytes_per_rank": change.peak,
-                    "changes_result": bool(change.effects),
+                    "host_bytes_per_rank": change.host_bytes,
+                    "relative_time": change.step_seconds / self.changes[0].step_seconds,
+                    "changes_result": bool(change.option.effects),
                 }
                 for change in self.changes
             ],
@@ -142,11 +148,14 @@ class Plan:
         if hardware.memory is None or hardware.usable is None:
             return ["give --memory to find out"]
         room = f"the limit is {format_bytes(hardware.usable)} on a GPU of {format_bytes(hardware.memory)}"
+        if self.estimate.host_bytes:
+            room += f", and {format_bytes(hardware.usable_on_host)} a rank in host memory"
         if self.estimate.fits:
             return [f"yes: {room}"]
         if not self.changes:
-            return [f"no: {room}, and no change that was tried is enough. Use larger GPUs, tp_config or cp_config."]
-        return [f"no: {room}. Each of these would fit:", *(f"  {change}" for change in self.changes)]
+            return [f"no: {room}, and no change is enough. Use larger GPUs, or a smaller model."]
+        lines = [f"  {change.describe(self.changes[0])}" for change in self.changes]
+        return [f"no: {room}. Each of these would fit:", *lines]
 
     @property
     def _assumptions(self) -> list[str]:
@@ -171,6 +180,9 @@ class Plan:
             "the teacher's peak comes at the same time as the student's": "teacher" in self.estimate.memory,
             "every token is a target, and no prefix is shared": True,
             f"{1 - USABLE_SHARE:.0%} of a GPU is left for fragmentation, CUDA and NCCL": hardware.memory,
+            f"{format_bytes(hardware.host_bytes)} of host memory a node, since --host-memory is not given": (
+                not hardware.host_memory and (self.estimate.host_bytes or self.estimate.fits is False)
+            ),
             "the automatic microbatch is one example; with --memory it grows, as in training": is_auto and unsized,
             "no block is recomputed; with --memory the `auto` rule decides": unsized
             and recipe.recomputation(is_gpu=True) == "auto",

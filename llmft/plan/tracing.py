@@ -190,8 +190,8 @@ def _trace(
         }
         meter = Meter(weights.values(), machine.degrees.tensor)
         recorder = _Recorder(meter)
-        if machine.degrees.context > 1:
-            model.scorer.context_ranks = PretendUlysses(None, 0, machine.degrees.context, meter)
+        context = machine.degrees.context
+        model.scorer.context_ranks = PretendUlysses(None, 0, context, meter) if context > 1 else None
         if model.scorer.mlp_tiles:
             model.scorer.mlp_tiles.count = settings.mlp_tiles
         for weight in weights.values():

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -29,6 +29,14 @@ Metrics = dict[str, Any]
 EvalResults = dict[str, dict[str, float]]
 """Each eval set's metrics, by its label. The first set decides what is best."""
 
+
+class Answer(NamedTuple):
+    prompt: str
+    text: str
+    expected: str | None
+    """The data's, if the prompt is from the data."""
+
+
 _COUNTERS = {"ba": "step", "ep": "epoch", "sp": "examples", "tok": "tokens"}
 
 
@@ -44,8 +52,8 @@ class Hook:
     def after_evaluation(self, task: "Task", results: EvalResults) -> None:
         pass
 
-    def after_samples(self, task: "Task", samples: list[tuple[str, str]]) -> None:
-        """Each prompt and its answer."""
+    def after_samples(self, task: "Task", samples: list[Answer]) -> None:
+        pass
 
     def is_ready(self, task: "Task") -> bool:
         """False makes the task sit out a step of the job's other tasks. It must be the same on every rank."""
@@ -106,6 +114,8 @@ class Task:
     failure: str | None = None
     rollout: Rollout | None = None
     """The last step's."""
+    sequence_lengths: list[int] = field(default_factory=list)
+    """Of the last step."""
 
     def __post_init__(self) -> None:
         self._before_step = self.progress
@@ -153,6 +163,7 @@ class Task:
         before = self._before_step = self.progress
         update = self.updater.update(examples, before, gradients)
         self.stop_signal = update.stop_signal
+        self.sequence_lengths = [len(sequence.ids) for example in examples for sequence in example.sequences]
         skipped = {} if update.is_applied else self._skip(update)
         rows = len(self.order.indices(before.step))  # an objective that samples has several examples for each
         tokens, position = sum(example.token_count for example in examples), self.order.position(before.step + 1)

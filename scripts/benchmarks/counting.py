@@ -104,7 +104,7 @@ def count(case: Case, tokens: int, overrides: list[str]) -> tuple[dict[str, floa
         fixed = [f"model.pretrained_model_name_or_path={folder}", f"max_seq_len={tokens}"]
         fixed += ["train_loader.dataset.path=unread", "device_train_microbatch_size=1"]
         recipe = recipe_from_keys(case.keys, [*fixed, *case.overrides, *overrides])
-        with open_planner(recipe, Inputs()) as planner:
+        with open_planner(recipe, Inputs(), H100.world_size) as planner:
             estimate = planner.estimate(recipe, H100)
     scorer, blocks = estimate.model.scorer, estimate.model.blocks
     Recomputation(blocks, estimate.placement.recomputed_count)

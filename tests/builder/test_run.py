@@ -108,3 +108,11 @@ def wait_for_a_rank_that_never_comes():
 def test_dist_timeout_bounds_a_steps_collectives():
     write_recipe("org/model")
     on_ranks(wait_for_a_rank_that_never_comes, ranks=2).ok()
+
+
+def test_a_bare_lora_section_gets_a_notice_of_better_settings(tiny):
+    recipe = write_recipe(tiny(), {"r": 4}, max_duration="1ba")
+    advice = "target_modules=all-linear model.lora.args.lora_alpha=32"
+    assert advice in llmft("train", recipe).ok().stderr
+    chosen = llmft("train", recipe, "model.lora.args.target_modules=[q_proj]", "save_folder=chosen").ok()
+    assert "target_modules" not in chosen.stderr

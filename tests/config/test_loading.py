@@ -99,6 +99,26 @@ def test_a_mistake_gets_its_key_and_its_fix(override, expected):
     assert expected in message(override)
 
 
+@pytest.mark.parametrize("section", ["objective", "callbacks"])
+def test_an_unknown_key_is_given_its_own_sections_keys(section):
+    assert "dataset" not in message(f"{section}.zzzzzz=1")
+
+
+def test_another_kind_of_model_is_named_as_the_cause():
+    found = message("model.name=mpt_causal_lm", "model.d_model=768", "model.n_heads=12")
+    assert found.count("mpt_causal_lm") == 1 and "d_model" not in found
+
+
+def test_null_clears_a_map_a_list_or_a_section():
+    filled = ["model.config_overrides.hidden_act=tanh", "optimizer.disable_grad=[a]", "callbacks.speed_monitor={}"]
+    cleared = load(*filled, "model.config_overrides=null", "optimizer.disable_grad=null", "callbacks=null")
+    assert (cleared.model, cleared.optimizer, cleared.callbacks) == (load().model, load().optimizer, load().callbacks)
+
+
+def test_an_8_bit_optimizer_is_refused_with_the_reason():
+    assert "depend on the layout" in message("optimizer.name=adamw_bnb_8bit")
+
+
 def test_a_misspelt_required_key_is_one_problem():
     assert message(text=MINIMAL.replace("train_loader", "train_lodaer")).splitlines() == [
         "train_lodaer: unknown key. Did you mean 'train_loader'?"

@@ -4,7 +4,6 @@ import json
 import os
 import pty
 import re
-import shutil
 import sys
 from pathlib import Path
 
@@ -12,30 +11,11 @@ import pytest
 from transformers import AutoTokenizer
 
 from llmft.inference import model_source
-from tests.support.reference import LORA, plain_model, sft_loss, text_rows, write_recipe
+from tests.inference.conftest import ROWS
+from tests.support.reference import plain_model, sft_loss, text_rows, write_recipe
 from tests.support.running import command_line, llmft, on_ranks, read_metrics, write_jsonl
 
-ANSWERS = {"sky?": "blue", "grass?": "green", "coal?": "black", "milk?": "white"}
-ROWS = [{"q": question, "a": answer} for question, answer in ANSWERS.items()]
-
-
-@pytest.fixture(scope="module")
-def learned(tiny, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("learned")
-    dataset = {"path": "train.jsonl", "columns": {"prompt": "q", "response": "a"}, "system": "Name the colour."}
-    keys = {"train_loader": {"dataset": dataset}, "eval_loader": {"dataset": dataset}, "eval_first": True}
-    keys |= {"max_duration": "120ba", "eval_interval": "120ba", "optimizer": {"lr": 5e-3}}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        llmft("train", write_recipe(tiny(), LORA | {"r": 16, "modules_to_save": ["lm_head"]}, ROWS, **keys)).ok()
-        llmft("export-hf", "run", "merged").ok()
-        llmft("export-hf", "run", "adapter", "--adapter").ok()
-    return folder
-
-
-@pytest.fixture(autouse=True)
-def _in_a_copy(learned, _in_own_folder_on_own_device):
-    shutil.copytree(learned, ".", dirs_exist_ok=True)
+pytestmark = pytest.mark.usefixtures("in_a_copy")
 
 
 def table(*arguments):
@@ -72,6 +52,25 @@ def test_eval_runs_long_rope_examples_alone_as_training_does(tiny):
     llmft("train", write_recipe(folder, **keys)).ok()
     plain = sft_loss(plain_model(folder), AutoTokenizer.from_pretrained(folder), text_rows()).item()
     assert table("long")["loss"] == pytest.approx([plain, read_metrics("long", "eval_loss")[0]["eval_loss"]], abs=1e-4)
+
+
+def test_eval_gives_json_and_each_example_with_the_worst_first():
+    write_jsonl("new.jsonl", [ROWS[0], {"q": "milk?", "a": "whale"}, ROWS[1]])
+    command = ["eval", "run", "eval_loader.dataset.path=new.jsonl", "--json", "--output"]
+    (found,) = json.loads(llmft(*command, "each.jsonl").ok().stdout)["sets"].values()
+    worst, *others = each = [json.loads(line) for line in Path("each.jsonl").read_text().splitlines()]
+    assert "line 2" in worst["row"] and "milk?" in worst["prompt"]
+    assert (worst["expected"], worst["prediction"], worst["exact_match"]) == ("whale", "white", False)
+    assert all(own["exact_match"] and own["loss"] < worst["loss"] for own in others)
+    targets = [len(own["expected"]) + 1 for own in each]
+    total = sum(own["loss"] * count for own, count in zip(each, targets, strict=True))
+    assert (found["examples"], found["trained"]["loss"]) == (3, pytest.approx(total / sum(targets)))
+    assert found["base"]["loss"] > found["trained"]["loss"]
+    llmft(*command, "new.jsonl").refused("was not written by `llmft eval`")
+
+
+def test_samples_during_training_show_the_expected_answer():
+    assert re.search(r"expected: +blue", Path("training.txt").read_text())
 
 
 def test_eval_without_data_says_how_to_name_some():

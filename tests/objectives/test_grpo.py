@@ -7,6 +7,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from llmft.examples import Example
+from llmft.objectives.grpo import Grpo
 from tests.support.adapters import assert_like_solo_runs
 from tests.support.reference import (
     EPS,
@@ -25,13 +27,18 @@ from tests.test_parity import FSDP, TP
 GROUP = 4
 ROWS = [{"prompt": row["prompt"], "divisor": 2 + index % 3} for index, row in enumerate(text_rows())]
 REWARDS = """
-import time
+import asyncio, time
 
 def remainder(prompts, completions, completion_ids, divisor, **others):
     return [sum(ids) % own for ids, own in zip(completion_ids, divisor)]
 
 def length(completions):
     return [len(text) or None for text in completions]
+
+async def partial(completion_ids, log_metric, log_extra):
+    log_metric("loop", id(asyncio.get_running_loop()))
+    log_extra("first", [ids[0] for ids in completion_ids])
+    return [None, 1.0, 3.0, None]
 
 def faulty(prompts, completions, fault, trainer_state, **others):
     if trainer_state.global_step and fault[0] == "raises":
@@ -167,7 +174,7 @@ def test_it_agrees_with_trl_on_the_same_samples(tiny, monkeypatch):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("raises", "raised KeyError: 'answer' (mine.py, line 12)"),
+        ("raises", "raised KeyError: 'answer' (mine.py, line 17)"),
         ("hangs", "did not return within dist_timeout"),
         ("nan", "returned nan"),
         ("short", "returned 1 values for 4 completions"),
@@ -181,6 +188,33 @@ def test_a_faulty_reward_stops_the_run_with_its_name_and_the_row(tiny, fault, me
     assert result.status == 1 and "Traceback" not in result.stderr
     assert f"the reward mine:faulty {message}" in result.stderr and "train.jsonl, line 7 at step 2" in result.stderr
     assert Path("run/ep0-ba1/manifest.json").exists()
+
+
+def test_a_reward_may_be_async_log_more_and_leave_samples_out(tiny):
+    keys = KEYS | {"rewards": "mine:partial", "max_new_tokens": 2}
+    llmft("train", write_recipe(tiny(), LORA, ROWS, objective=keys, max_duration="2ba")).ok()
+    first, second = read_metrics("run")
+    assert (first["reward"], first["reward_std"]) == pytest.approx((2, 2**0.5))
+    assert first["rewards/loop"] == second["rewards/loop"]
+    lines = read_samples("run")[0][:GROUP]
+    assert [(line["reward"], line["first"]) for line in lines] == [
+        (reward, line["completion_ids"][0]) for reward, line in zip([None, 1, 3, None], lines, strict=True)
+    ]
+    examples = [Example((), {"reward": line["reward"]}) for line in lines]
+    found = Grpo(rewards="mine:partial", samples_per_prompt=GROUP).annotate(examples, policy=None)
+    assert [own["advantage"] for own in found] == pytest.approx([0, -(0.5**0.5), 0.5**0.5, 0], rel=1e-3)
+
+
+def test_a_faulty_reward_stops_only_its_own_adapter(tiny):
+    rows = [row | {"fault": "nan"} for row in text_rows()]
+    adapters = {"sampling": {"objective": KEYS | {"rewards": "mine:faulty", "max_new_tokens": 2}}, "plain": {}}
+    result = llmft("train", write_recipe(tiny(), LORA, rows, adapters=adapters))
+    assert result.status == 1 and "sampling failed" in result.stderr and "returned nan" in result.stderr
+    assert [len(read_metrics(f"run/{name}")) for name in adapters] == [1, 3]
+
+
+def test_a_length_in_tokens_is_refused(tiny):
+    llmft("train", write_recipe(tiny(), objective=KEYS, max_duration="900tok")).refused("cannot be in tokens")
 
 
 def test_it_shares_a_job_with_sft_and_refuses_a_split_model(tiny):

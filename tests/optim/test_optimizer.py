@@ -2,10 +2,12 @@ import math
 
 import pytest
 import torch
+from transformers import Trainer
 
 from llmft.config import optim as config
 from llmft.optim.optimizer import Optimizer, unscale_and_clip
 from llmft.optim.schedule import make_schedule
+from tests.support.reference import plain_model
 
 FACTORS = [0.0, 0.5, 1.0, 0.25]
 
@@ -72,3 +74,13 @@ def test_schedules(settings, expected):
     scheduler = config.Scheduler(t_warmup="2ba", t_max="6ba", **settings)
     schedule = make_schedule(scheduler, lambda duration: int(duration.amount))
     assert [schedule(step) for step in range(8)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_norms_and_biases_can_be_spared_as_in_transformers_trainer(tiny, family):
+    model = plain_model(tiny(family))
+    weights = {name: torch.ones_like(weight) for name, weight in model.named_parameters()}
+    optimizer = Optimizer(config.Optimizer(weight_decay=0.5, decay_norms_and_biases=False), weights)
+    optimizer.update(weights, {name: torch.zeros_like(weight) for name, weight in weights.items()}, 0, 1.0)
+    decayed = {name for name, weight in weights.items() if (weight < 1).all()}
+    assert decayed == set(Trainer.get_decay_parameter_names(None, model)) & weights.keys()

@@ -1,5 +1,6 @@
 """Recomputation and offloading."""
 
+import random
 import weakref
 from unittest.mock import patch
 
@@ -10,7 +11,7 @@ from torch import nn
 from llmft import load_recipe
 from llmft.builder.run import build_task
 from llmft.parallel import blocks
-from llmft.parallel.offloading import offload_activations
+from llmft.parallel.offloading import offload_activations, piece_sizes
 from llmft.topology import Topology
 from tests.support.reference import write_recipe
 from tests.support.running import first_microbatches
@@ -119,3 +120,11 @@ def test_the_key_takes_a_real_models_activations_off_the_device(tiny):
         return scores.log_probs.requires_grad and seen[0]() is not None
 
     assert stays() and not stays("fsdp_config.activation_cpu_offload=true")
+
+
+def test_pinned_pieces_waste_little_of_their_powers_of_two():
+    rng = random.Random(0)
+    for size in [1, 5 * 2**30, *(rng.randrange(1, 2**34) for _ in range(500))]:
+        pieces = piece_sizes(size)
+        assert sum(pieces) == size and len(pieces) <= 4
+        assert sum(1 << (piece - 1).bit_length() for piece in pieces) <= 1.07 * size

@@ -58,3 +58,11 @@ def test_gemma_4_e2b_needs_under_4_gib_of_activations(plan):
 def test_qlora_puts_qwen3_30b_a3b_on_one_24_gib_gpu(plan):
     attention = "model.lora.args.target_modules=[q_proj,k_proj,v_proj,o_proj]"
     assert plan_of(plan, "Qwen/Qwen3-30B-A3B", attention, "model.quantization=nf4", "--memory", 24)["fits"]
+
+
+def test_what_the_host_cannot_hold_does_not_fit_and_is_not_advised(plan):
+    arguments = ["fsdp_config.activation_cpu_offload=true", "--world-size", 1, "--memory", 1, "--json"]
+    roomy, tight = (json.loads(plan(*arguments, *more).ok().stdout) for more in ([], ["--host-memory", 0.2]))
+    assert (roomy["fits"], tight["fits"]) == (True, False)
+    assert tight["changes"]
+    assert all(change["host_bytes_per_rank"] <= tight["usable_host_bytes_per_rank"] for change in tight["changes"])

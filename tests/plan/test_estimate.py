@@ -9,6 +9,7 @@ from llmft.plan.changes import Search
 from llmft.plan.estimate import open_planner
 from llmft.plan.hardware import GIB, Hardware
 from llmft.plan.report import make_plan
+from llmft.plan.sketch import Sketch
 from llmft.plan.workload import Inputs
 from tests.support.models import tiny_config
 
@@ -21,7 +22,7 @@ FULL, FSDP = "model.lora=null", "fsdp_config={}"
 
 @pytest.fixture(scope="module")
 def planner(recipe):
-    with open_planner(recipe(), Inputs()) as planner:
+    with open_planner(recipe(), Inputs(), world_size=8) as planner:
         yield planner
 
 
@@ -155,23 +156,31 @@ def test_a_model_whose_shapes_depend_on_its_weights_is_refused(recipe):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "ranks", "gib", "first"),
-    [
-        (["device_train_microbatch_size=4"], 4, 1.2, ["device_train_microbatch_size=1"]),
-        ([FULL], 8, 1.5, ["fsdp_config.sharding_strategy=FULL_SHARD"]),
-        ([FULL], 4, 1.1, ["fsdp_config.sharding_strategy=FULL_SHARD", "activation_checkpointing=auto"]),
-    ],
+    ("overrides", "ranks", "gib"), [(["device_train_microbatch_size=4"], 4, 1.2), ([FULL], 8, 1.5), ([FULL], 4, 1.1)]
 )
-def test_changes_fit_and_hold_nothing_needless(planner, estimate, overrides, ranks, gib, first):
+def test_changes_fit_and_the_quickest_comes_first(planner, estimate, overrides, ranks, gib):
     found = estimate(*overrides, ranks=ranks, gib=gib)
     changes = Search(planner, found).changes_that_fit()
-    assert found.fits is False
-    assert changes[0].overrides == first
-    for change in changes:
-        assert estimate(*overrides, *change.overrides, ranks=ranks, gib=gib).fits
-        for needed in change.remedies:
-            others = [override for remedy in change.remedies if remedy != needed for override in remedy.overrides]
-            assert not estimate(*overrides, *others, ranks=ranks, gib=gib).fits
+    assert found.fits is False and changes and not changes[0].option.effects
+    assert all(estimate(*overrides, *change.option.overrides, ranks=ranks, gib=gib).fits for change in changes)
+    seconds = [change.step_seconds for change in changes if not change.option.effects]
+    assert seconds == sorted(seconds)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        [FULL, FSDP, "activation_checkpointing=true"],
+        [FULL, "tp_config={tensor_parallel_degree: 4, sequence_parallel: true}"],
+        [FSDP, "cp_config.context_parallel_degree=2", "pp_config.pipeline_parallel_degree=2"],
+        [FSDP, "model.quantization=nf4", "fsdp_config.activation_cpu_offload=true"],
+    ],
+)
+def test_a_sketch_never_rules_out_a_layout_that_fits(estimate, overrides):
+    found = estimate(*overrides, gib=80)
+    sketch = Sketch(found, found.recipe, found.hardware)
+    assert 0.3 * found.peak < sketch.peak <= found.peak and sketch.host_bytes <= found.host_bytes
 
 
 def test_nothing_is_proposed_when_nothing_is_enough(planner, estimate):

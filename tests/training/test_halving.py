@@ -14,7 +14,7 @@ from llmft.training.hooks.halving import best_first
 from llmft.training.task import Hook
 from tests.support.adapters import assert_like_solo_runs
 from tests.support.reference import write_recipe
-from tests.support.running import llmft, on_ranks, read_metrics
+from tests.support.running import llmft, on_ranks, read_metrics, write_jsonl
 from tests.training.test_wandb import records
 
 RATES = [0.0001, 0.02, 0.001, 0.005]
@@ -84,6 +84,14 @@ def test_the_decisions_are_the_same_on_another_layout_after_a_stop_and_a_kill(re
     llmft("train", recipe).ok()
     assert summary() == [row | {"eval_loss": pytest.approx(row["eval_loss"], rel=2e-6)} for row in before]
     assert [line["step"] for line in read_metrics("run/lr-0.02", "eval_loss")] == [2, 4, 6]
+
+
+def test_a_loser_never_outranks_one_that_went_on(recipe):
+    write_jsonl("held.jsonl", [{"prompt": "ab?", "response": "XYZ" * 9}])  # which training only makes less likely
+    keys = ["eval_loader.dataset.path=held.jsonl", "sweep.grid.optimizer.lr=[0.02, 0.021]", "sweep.halve_at=[1ba]"]
+    llmft("train", recipe, *keys).ok()
+    first, second = summary()
+    assert (first["steps"], second["steps"]) == (6, 1) and first["eval_loss"] > second["eval_loss"]
 
 
 def test_it_needs_an_eval_set_and_spares_other_programs_files(recipe):

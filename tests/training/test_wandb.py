@@ -11,7 +11,7 @@ from llmft.builder.run import build_task
 from llmft.config.monitoring import Wandb
 from llmft.topology import Topology
 from llmft.training import loop
-from llmft.training.hooks.wandb_logger import WandbLogger, check_login
+from llmft.training.loggers.wandb_logger import WandbLogger, check_login
 from llmft.training.task import Hook
 from tests.support.reference import write_recipe
 from tests.support.running import fresh_llmft, llmft, on_ranks, read_metrics

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass
 
 from llmft import console
+from llmft.checkpoint.best import best_saved, remark_on_unsaved_best
 from llmft.training.task import Hook, Task
 
 
@@ -27,9 +28,13 @@ class ClosingWords(Hook):
             console.say(f"Skipped     {progress.skipped_steps:,} of the updates; metrics.jsonl names their rows")
         console.say(f"Checkpoint  {checkpoint}")
         source = self.folder if checkpoint.startswith(self.folder) else checkpoint
-        if progress.best_step and progress.best_step != progress.step:
-            source = f"{self.folder}/ep{progress.best_epoch}-ba{progress.best_step}"
-            console.say(f"Best        {source} (eval loss {progress.best_eval_loss:.4f})")
+        has_evals = console.is_first_rank() and progress.best_eval_loss is not None
+        best = best_saved(self.folder, task.checkpoints.identity, progress) if has_evals else None
+        if best and best.step != progress.step:
+            source = best.path
+            console.say(f"Best        {source} (eval loss {best.loss:.4f}); --best finds it too")
+        if remark := remark_on_unsaved_best(progress, best):
+            console.notice(remark)
         console.say(f"Metrics     metrics.jsonl and loss.png in {self.folder}")
         console.say(f"Try it      llmft generate {shlex.quote(source)}")
         if progress.eval_loss is not None:

@@ -9,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 
 from llmft import console
 from llmft.config.durations import Duration
-from llmft.training.task import EvalResults, Hook, Metrics, Task
+from llmft.training.task import Answer, EvalResults, Hook, Metrics, Task
 
 _PROMPT_CHARACTERS_SHOWN = 120
 
@@ -84,12 +84,13 @@ class Display(Hook):
             values = "  ".join(f"{_in_words(name)} {metrics[name]:.4f}" for name in task.objective.eval_metrics)
             self._say(task, f"{title} at step {task.progress.step}  {values}  ({metrics['examples']:,} examples)")
 
-    def after_samples(self, task: Task, samples: list[tuple[str, str]]) -> None:
-        for prompt, answer in samples:
+    def after_samples(self, task: Task, samples: list[Answer]) -> None:
+        for prompt, answer, expected in samples:
             shown = " ".join(prompt.split())
             if len(shown) > _PROMPT_CHARACTERS_SHOWN:
                 shown = f"...{shown[-_PROMPT_CHARACTERS_SHOWN:]}"
-            self._say(task, f"sample at step {task.progress.step}  {shown}\n  -> {answer.strip()}")
+            text = f"sample at step {task.progress.step}  {shown}\n  -> {answer.strip()}"
+            self._say(task, text if expected is None else f"{text}\n  expected: {expected.strip()}")
 
     def after_training(self, task: Task) -> None:
         if task.name:

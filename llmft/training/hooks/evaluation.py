@@ -51,4 +51,6 @@ class Evaluation(Hook):
                 console.warn(f"the eval loss is not finite at step {task.progress.step}{cause}")
             totals = {name: total + sums[name] for name, total in totals.items()}
             weight += part_weight
-        return {name: total / weight if weight else math.nan for name, total in totals.items()} | {"examples": len(indices)}
+        return {name: total / weight if weight else math.nan for name, total in totals.items()} | {
+            "examples": len(indices)
+        }

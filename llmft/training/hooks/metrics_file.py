@@ -6,12 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from llmft import stalls, storage
+from llmft.checkpoint.best import METRICS_FILE
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.errors import CheckpointError, StorageError
 from llmft.training.hooks import loss_plot
 from llmft.training.task import EvalResults, Hook, Metrics, Task
-
-NAME = "metrics.jsonl"
 
 
 def evaluation_lines(step: int, results: EvalResults) -> list[Metrics]:
@@ -26,7 +25,7 @@ def evaluation_lines(step: int, results: EvalResults) -> list[Metrics]:
 
 def require_no_foreign_files(folder: RunFolder) -> None:
     """A run overwrites these two files, which other programs write too."""
-    for name, is_ours in ((NAME, _is_ours), (loss_plot.NAME, loss_plot.is_ours)):
+    for name, is_ours in ((METRICS_FILE, _is_ours), (loss_plot.NAME, loss_plot.is_ours)):
         if (data := folder.read_file(name)) and not is_ours(data):
             raise CheckpointError(
                 f"save_folder: {storage.join(folder.path, name)} was not written by llmft, and this run would replace "
@@ -42,7 +41,7 @@ class MetricsFile(Hook):
 
     def before_training(self, task: Task) -> None:
         if self._kept_until_step:  # later lines belong to steps that are about to be done again
-            earlier = _parse(self._folder.read_file(NAME) or b"")
+            earlier = _parse(self._folder.read_file(METRICS_FILE) or b"")
             self.lines = [line for line in earlier if line["step"] <= self._kept_until_step]
 
     def start_writing(self) -> None:
@@ -71,7 +70,7 @@ class MetricsFile(Hook):
     def _add(self, line: Metrics) -> None:
         self.lines.append({key: None if _is_not_finite(value) else value for key, value in line.items()})
         if self._is_writing and self._folder.is_local:
-            path = storage.join(self._folder.path, NAME)
+            path = storage.join(self._folder.path, METRICS_FILE)
             try:
                 with stalls.watched(f"writing {path}"), open(path, "ab") as file:
                     file.write(_encode(self.lines[-1:]))
@@ -81,12 +80,12 @@ class MetricsFile(Hook):
     def before_save(self, task: Task) -> Callable[[], None]:
         """The lines so far become durable before the checkpoint does, so a resume finds all of its steps' lines."""
         if self._folder.is_local:
-            return lambda: storage.sync(storage.join(self._folder.path, NAME))
+            return lambda: storage.sync(storage.join(self._folder.path, METRICS_FILE))
         count = len(self.lines)
         return lambda: self._write(count)
 
     def _write(self, count: int) -> None:
-        self._folder.write_file(NAME, _encode(self.lines[:count]))
+        self._folder.write_file(METRICS_FILE, _encode(self.lines[:count]))
 
 
 def _is_ours(data: bytes) -> bool:

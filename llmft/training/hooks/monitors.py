@@ -3,14 +3,17 @@
 from collections import deque
 
 from llmft.config.monitoring import Callbacks
+from llmft.model.flops import FlopCount
 from llmft.training.task import Hook, Metrics, Task
 
 _SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400}
 
 
 class Monitors(Hook):
-    def __init__(self, callbacks: Callbacks) -> None:
-        self._callbacks = callbacks
+    def __init__(self, callbacks: Callbacks, flops: FlopCount, peak_flops: float | None) -> None:
+        """`peak_flops` is one device's, if it is known."""
+        self._callbacks, self._flops = callbacks, flops
+        self._peak_flops = (callbacks.speed_monitor and callbacks.speed_monitor.gpu_flops_available) or peak_flops
         window_size = callbacks.speed_monitor.window_size if callbacks.speed_monitor else 1
         self._window: deque[Metrics] = deque(maxlen=window_size)
         self._steps, self._seconds, self._timed_seconds = 0, 0.0, 0.0
@@ -19,6 +22,10 @@ class Monitors(Hook):
         callbacks, updater = self._callbacks, task.updater
         self._window.append(metrics)
         self._steps, self._seconds = self._steps + 1, self._seconds + metrics["step_seconds"]
+        if self._peak_flops:
+            possible = self._peak_flops * task.engine.placement.degrees.world_size * metrics["step_seconds"]
+            done = self._flops.total(task.sequence_lengths, metrics["target_tokens"])
+            metrics["throughput/device/mfu"] = done / possible
         if speed := callbacks.speed_monitor:
             counts = {"batches": len(self._window), "samples": self._sum("examples"), "tokens": self._sum("tokens")}
             for name, count in counts.items():

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+
 from llmft.config.durations import Duration
 from llmft.config.monitoring import GenerateCallback
 from llmft.data.prompting import encode_prompt
 from llmft.data.tokenizer import HfTokenizer
 from llmft.engine.decoding import Limits
-from llmft.training.task import Hook, Metrics, Task
+from llmft.examples import Example
+from llmft.training.task import Answer, Hook, Metrics, Task
 
 _DEFAULT_PROMPTS = 2
 
@@ -27,16 +30,31 @@ class Samples(Hook):
         if settings.prompts:
             conversations = [[{"role": "user", "content": prompt}] for prompt in settings.prompts]
             self._prompts = [encode_prompt(tokenizer, prompt_format, turns) for turns in conversations]
+            self._expected: list[str | None] = [None] * len(conversations)
         else:
             held = next(iter(task.eval_sources.values()))
-            sequences = [example.sequences[0] for example in held.take(range(min(_DEFAULT_PROMPTS, len(held))))]
+            examples = held.take(range(min(_DEFAULT_PROMPTS, len(held))))
+            sequences = [example.sequences[0] for example in examples]
             self._prompts = [sequence.ids[: sequence.is_target.argmax()].tolist() for sequence in sequences]
+            self._expected = list(map(self._first_answer, examples))
+
+    def _first_answer(self, example: Example) -> str | None:
+        if "columns" in example.values:  # the row is only a prompt
+            response = example.values["columns"].get("response")
+            return None if response is None else str(response)
+        if not example.values.get("label", True):
+            return None
+        sequence = example.sequences[0]
+        start = int(sequence.is_target.argmax())
+        length = int(np.append(sequence.is_target[start:], False).argmin())
+        ids = sequence.ids[start : start + min(length, self._limits.most_new_tokens)].tolist()
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
 
     def after_step(self, task: Task, metrics: Metrics) -> None:
         if task.stop_signal or not task.is_due(self._interval):
             return
         answers, decode = task.engine.generate(self._prompts, self._limits), self._tokenizer.decode
         prompts = [decode(prompt, skip_special_tokens=True) for prompt in self._prompts]
-        samples = list(zip(prompts, map(decode, answers), strict=True))
+        samples = list(map(Answer, prompts, map(decode, answers), self._expected))
         for hook in task.hooks:
             hook.after_samples(task, samples)

@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from llmft import console, storage
+from llmft import storage
 from llmft.config.monitoring import Wandb
 from llmft.errors import RecipeError
-from llmft.training.hooks.metrics_file import evaluation_lines
-from llmft.training.task import EvalResults, Hook, Metrics, Task
+from llmft.training.loggers.base import Logger
+from llmft.training.task import Metrics, Task
 
 
 def check_login(settings: Wandb | None) -> None:
@@ -26,13 +26,15 @@ def check_login(settings: Wandb | None) -> None:
         )
 
 
-class WandbLogger(Hook):
+class WandbLogger(Logger):
+    title = "wandb"
+
     def __init__(self, settings: Wandb, recipe_keys: dict[str, Any], save_folder: str, run_name: str) -> None:
         self._settings, self._recipe_keys, self._save_folder = settings, recipe_keys, save_folder
         self._run_name = run_name
         self._run: Any = None
 
-    def before_training(self, task: Task) -> None:
+    def start(self, task: Task) -> None:
         import wandb
 
         settings, save_folder, identity = self._settings, self._save_folder, task.checkpoints.identity
@@ -63,35 +65,10 @@ class WandbLogger(Hook):
             self._run.define_metric("*", step_metric="step")
         except (TypeError, ValidationError, wandb.errors.UsageError) as error:
             raise RecipeError(f"loggers.wandb: {error}") from None
-        except Exception as error:
-            self._give_up(error)
 
-    def after_step(self, task: Task, metrics: Metrics) -> None:
-        self._log(dict(metrics))
+    def log(self, line: Metrics) -> None:
+        self._run.log(line)
 
-    def after_evaluation(self, task: Task, results: EvalResults) -> None:
-        for line in evaluation_lines(task.progress.step, results):
-            prefix = f"{line['eval_label']}/" if "eval_label" in line else ""
-            self._log({name if name == "step" else prefix + name: value for name, value in line.items()})
-
-    def after_samples(self, task: Task, samples: list[tuple[str, str]]) -> None:
-        answers = {f"samples/{index}": answer for index, (_, answer) in enumerate(samples)}
-        self._log({"step": task.progress.step, **answers})
-
-    def _log(self, line: Metrics) -> None:
-        try:
-            if self._run:
-                self._run.log(line)
-        except Exception as error:
-            self._give_up(error)
-
-    def close(self, has_failed: bool) -> None:
-        try:
-            if self._run:
-                self._run.finish(exit_code=int(has_failed))
-        except Exception as error:
-            self._give_up(error)
-
-    def _give_up(self, error: Exception) -> None:
-        console.warn(f"wandb failed ({error!s:.200}); training goes on, and metrics.jsonl has every step")
-        self._run = None
+    def finish(self, has_failed: bool) -> None:
+        if self._run:
+            self._run.finish(exit_code=int(has_failed))

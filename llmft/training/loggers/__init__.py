@@ -1,0 +1,31 @@
+"""Hooks that send a run's metrics to other programs. They run on the first rank, and never stop a run."""
+
+import importlib.util
+
+from llmft.config.monitoring import Loggers
+from llmft.config.recipe import Recipe
+from llmft.errors import RecipeError
+from llmft.training.loggers.base import Logger
+from llmft.training.loggers.mlflow_logger import MlflowLogger
+from llmft.training.loggers.tensorboard_logger import TensorBoardLogger
+from llmft.training.loggers.wandb_logger import WandbLogger, check_login
+
+
+def check_loggers(settings: Loggers) -> None:
+    """Before anything loads."""
+    for name in ("tensorboard", "mlflow"):
+        if getattr(settings, name) and not importlib.util.find_spec(name):
+            raise RecipeError(f"loggers.{name}: its package is not installed. Run: pip install 'llmft[{name}]'")
+    check_login(settings.wandb)
+
+
+def make_loggers(recipe: Recipe, kept_until_step: int) -> list[Logger]:
+    """`kept_until_step` is the last step of the run folder's past that is this run's too."""
+    settings, loggers = recipe.loggers, list[Logger]()
+    if settings.wandb:
+        loggers.append(WandbLogger(settings.wandb, recipe.written, recipe.save_folder, recipe.run_name))
+    if settings.tensorboard:
+        loggers.append(TensorBoardLogger(settings.tensorboard, recipe.save_folder, recipe.run_name, kept_until_step))
+    if settings.mlflow:
+        loggers.append(MlflowLogger(settings.mlflow, recipe.written, recipe.run_name))
+    return loggers
