@@ -14,7 +14,6 @@ from transformers import PreTrainedConfig
 
 from llmft import device as devices
 from llmft.builder.spec import ModelSpec
-from llmft.builder.trials import prove_tiles
 from llmft.config.recipe import Recipe
 from llmft.data.store import ExampleSet
 from llmft.engine import Engine
@@ -123,7 +122,7 @@ def may_need_tiles(tokens: int, is_gpu: bool) -> bool:
 
 def _needs_tiles(placement: Placement, spec: ModelSpec, tokens: int, is_gpu: bool, headroom: Headroom | None) -> bool:
     """They cost time, so a GPU goes without them if it has room for a whole MLP's activations and their gradients."""
-    if not may_need_tiles(tokens, is_gpu) or not prove_tiles(spec.tiny, spec.shortcuts):
+    if not may_need_tiles(tokens, is_gpu) or not spec.can_tile_mlps:
         return False
     if headroom is None:
         return True

@@ -1,13 +1,14 @@
 """All that is decided about a model from its config alone, and the layouts that its config rules out."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from llmft import console
 from llmft.builder.stages import head_cost
-from llmft.builder.trials import prove_shortcuts
+from llmft.builder.trials import prove_shortcuts, prove_tiles
 from llmft.checkpoint.opening import Checkpoint
 from llmft.config.model import Model
 from llmft.config.recipe import Recipe
@@ -42,6 +43,10 @@ class ModelSpec:
     @property
     def blocks_return_tuples(self) -> bool:
         return bool(self.tiny and self.tiny.observed.blocks_return_tuples)
+
+    @cached_property
+    def can_tile_mlps(self) -> bool:
+        return prove_tiles(self.tiny, self.shortcuts)
 
     @property
     def towers(self) -> tuple[str, ...]:

@@ -23,6 +23,7 @@ from llmft.plan.sketch import Sketch
 
 _MOST_CHANGES = 3
 _MOST_RANKS = 1024
+_MISSES_WHEN_LATE = 2
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Search:
     gives_up: bool = False
     """Whether the deadline also holds while nothing has been found."""
     _found: list[Change] = field(default_factory=list, init=False)
+    _misses: int = field(default=0, init=False)
 
     def savings(self) -> list[Change]:
         """Options that lower the peak by themselves."""
@@ -89,17 +91,26 @@ class Search:
         if len(self._found) >= min(wanted, _MOST_CHANGES) or not self._has_time:
             return
         usable, overlooked = hardware.usable or 0, dict[Hashable, float]()
-        for option, sketch in self._candidates(given, hardware):
+        candidates = self._candidates(given, hardware)
+        for option, sketch in candidates:
             if len(self._found) == wanted or not self._has_time:
+                return
+            if self._misses >= _MISSES_WHEN_LATE and time.monotonic() > self.deadline:
+                self._try(min(candidates, key=lambda pair: pair[1].peak)[0], hardware)  # slow, but likeliest to fit
                 return
             kind = sketch.degrees, bool(sketch.recomputes)
             only_adds = any(change.option.keys.items() <= option.keys.items() for change in self._found)
-            if only_adds or sketch.peak + overlooked.get(kind, 0) > usable:
-                continue
-            change = self._trace(option, hardware)
-            overlooked[kind] = change.peak - sketch.peak if change else math.inf
-            if change and change.peak <= usable and change.host_bytes <= hardware.usable_on_host:
-                self._found.append(change)
+            if not only_adds and sketch.peak + overlooked.get(kind, 0) <= usable:
+                overlooked[kind] = self._try(option, hardware) - sketch.peak
+
+    def _try(self, option: Option, hardware: Hardware) -> float:
+        """Keeps it if it fits. Returns its peak."""
+        change = self._trace(option, hardware)
+        if change and change.peak <= (hardware.usable or 0) and change.host_bytes <= hardware.usable_on_host:
+            self._found.append(change)
+        else:
+            self._misses += 1
+        return change.peak if change else math.inf
 
     def _candidates(self, given: Option, hardware: Hardware) -> list[tuple[Option, Sketch]]:
         """Those that may fit: the quickest first and, of equals, the one with the fewest overrides."""

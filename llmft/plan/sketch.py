@@ -1,7 +1,7 @@
 """A layout's memory and time by formula, which takes microseconds where tracing takes seconds.
 
-The memory errs low, so it only rules layouts out. The time only ranks them: nothing overlaps in it, and its rates are
-round figures for a node of H100s.
+The memory errs low, so it only rules layouts out. The time only ranks them: its rates are round figures for a node of
+H100s, and only FSDP's traffic overlaps with computing.
 """
 
 import math
@@ -16,6 +16,7 @@ from llmft.plan.hardware import Hardware
 _FLOPS = 400e12
 _WITHIN_A_NODE, _BETWEEN_NODES, _TO_THE_HOST = 150e9, 25e9, 20e9  # bytes a second, for each GPU
 _KEPT_WIDTHS, _WORKING_WIDTHS = 12, 8  # hidden sizes for each token: kept by a block, and in use inside one
+_OVERLAP = 0.75
 _NF4_BYTES = 0.5625
 _AUTOMATIC_TOKENS = 8192  # a typical automatic microbatch
 
@@ -84,11 +85,14 @@ class Sketch:
         exchanged = hidden_states * (2 + key_value_widths(self._config)) / degrees.tensor
         gathered = (0 if self._keeps_base else self._frozen_bytes) + self._trainable * self._width
         sharded = microbatches * (2 * gathered + 4 * self._trainable)
+        computing = flops * (1 + recomputed / 3) / _FLOPS
+        sharding = self._sending(sharded, degrees.shard, degrees.shard * degrees.tensor)
         passes = (
-            flops * (1 + recomputed / 3) / _FLOPS
+            computing
+            + sharding
+            - _OVERLAP * min(computing, sharding)
             + self._sending(4 * hidden_states, degrees.tensor, degrees.tensor)
             + self._sending(exchanged, degrees.context, degrees.head_splits)
-            + self._sending(sharded, degrees.shard, degrees.shard * degrees.tensor)
             + 2 * microbatches * self.host_bytes / _TO_THE_HOST
         )
         with_bubble = passes * (microbatches + degrees.pipeline - 1) / microbatches

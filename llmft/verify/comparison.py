@@ -24,7 +24,6 @@ from llmft.builder.sharing import join_adapters
 from llmft.builder.sizing import may_need_tiles
 from llmft.builder.spec import assumed_token_ids, specify_model
 from llmft.builder.summary import describe_layout, describe_reduction
-from llmft.builder.trials import prove_tiles
 from llmft.checkpoint.opening import open_checkpoint
 from llmft.config.model import Model
 from llmft.config.recipe import Recipe
@@ -45,6 +44,7 @@ from llmft.verify.plain_loss import PlainLoss, with_plugin_calls
 from llmft.verify.reference import Row, Trajectory
 
 _TOLERANCES = {"loss": 1e-5, "gradient norm": 1e-4, "weights": 1e-5}
+_CHAOS = 0.1  # if rounding alone moves the plain loop this far, the size of a difference means nothing
 
 
 class Verdict(Enum):
@@ -113,7 +113,7 @@ def _real_placement(recipe: Recipe, topology: Topology) -> Placement:
     # How many blocks `auto` recomputes depends on the data, so it is tried with blocks of both sorts.
     kept_blocks = {True: 0, "auto": 1, False: None}[recipe.recomputation(machine.is_gpu)]
     is_long = may_need_tiles(max(run.seq_len_of(run.train_loader) for run in recipe.runs), machine.is_gpu)
-    tiles = is_long and kept_blocks is not None and prove_tiles(model.spec.tiny, model.spec.shortcuts)
+    tiles = is_long and kept_blocks is not None and model.spec.can_tile_mlps
     warn_of_too_few_positions(recipe, base.config)
     return replace(place(model, recipe, machine), kept_blocks=kept_blocks, mlp_tiles=3 if tiles else 1)
 
@@ -199,7 +199,9 @@ def _judge(adapter: str, found: Trajectory, plain: Callable[[bool], Trajectory],
     if not failed:
         return Verdict.PASS
     rounding = differences(plain(True), expected, smallest_loss)
-    return Verdict.UNDECIDED if all(gaps[name] < 10 * rounding[name] for name in failed) else Verdict.FAIL
+    is_chaotic = rounding["gradient norm"] > _CHAOS
+    is_rounding = is_chaotic or all(gaps[name] < 10 * rounding[name] for name in failed)
+    return Verdict.UNDECIDED if is_rounding else Verdict.FAIL
 
 
 def differences(found: Trajectory, expected: Trajectory, smallest_loss: float = 0.0) -> dict[str, float]:

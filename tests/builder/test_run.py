@@ -8,7 +8,7 @@ from llmft.builder.run import build_task
 from llmft.model.loading.structure import block_list
 from llmft.topology import Topology
 from tests.support.reference import write_recipe
-from tests.support.running import first_microbatches, on_ranks
+from tests.support.running import first_microbatches, llmft, on_ranks
 
 
 def first_step(task):

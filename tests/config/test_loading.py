@@ -88,7 +88,7 @@ def test_both_names_of_the_lora_section_reach_each_other(override):
         ("model.lora.args.init_lora_weights=pissa", "'pissa' is not supported"),
         ("model.lora.args.loftq_config={loftq_bits: 4}", "model.lora.args.loftq_config: "),
         ("model.load_in_8bit=true", "quantization: nf4"),
-        ("loggers.mlflow={}", "loggers.mlflow: this logger is not supported"),
+        ("loggers.mosaicml={}", "loggers.mosaicml: this logger is not supported"),
         ("train_loader.dataset.remote=s3://a", "MDS streaming"),
         ("accumulate_train_batch_on_tokens=false", "would depend on the layout"),
         ("seed=${nowhere}", "seed: Interpolation key 'nowhere' not found"),
@@ -106,7 +106,7 @@ def test_an_unknown_key_is_given_its_own_sections_keys(section):
 
 def test_another_kind_of_model_is_named_as_the_cause():
     found = message("model.name=mpt_causal_lm", "model.d_model=768", "model.n_heads=12")
-    assert found.count("mpt_causal_lm") == 1 and "d_model" not in found
+    assert found.count("mpt_causal_lm") == 1 and "n_heads" not in found
 
 
 def test_null_clears_a_map_a_list_or_a_section():

@@ -16,13 +16,17 @@ def test_on_a_gpu_it_names_the_changes_that_fit(recipe, monkeypatch):
     advice = out_of_memory_advice(
         recipe("model.lora=null"), Topology(Degrees(replicate=8), device=torch.device("cuda"))
     )
-    assert "Each of these would fit:\n  fsdp_config.sharding_strategy=FULL_SHARD" in advice
+    changes = advice.partition("1.3 GiB are usable. Each of these would fit:\n")[2].splitlines()
+    assert len(changes) == 3
+    for change in changes:
+        recipe("model.lora=null", *change.partition("(")[0].split())  # they can be pasted
 
 
 def test_it_still_helps_when_no_plan_can_be_made(recipe, tmp_path):
     advice = out_of_memory_advice(recipe(f"model.pretrained_model_name_or_path={tmp_path}"), Topology())
     assert "may help" in advice and "activation_checkpointing=true" in advice
-    assert "more ranks" in out_of_memory_advice(recipe("tp_config.tensor_parallel_degree=2"), Topology())
+    thrifty = ["activation_checkpointing=true", "model.quantization=nf4", "max_seq_len=128"]
+    assert "more ranks" in out_of_memory_advice(recipe(*thrifty, "tp_config.tensor_parallel_degree=2"), Topology())
 
 
 def _second_rank_runs_out(recipe, topology):

@@ -184,4 +184,5 @@ def test_a_sketch_never_rules_out_a_layout_that_fits(estimate, overrides):
 
 
 def test_nothing_is_proposed_when_nothing_is_enough(planner, estimate):
-    assert Search(planner, estimate("max_seq_len=128", "model.quantization=nf4", gib=0.01)).changes_that_fit() == []
+    hopeless = estimate("max_seq_len=128", "model.quantization=nf4", gib=0.01)
+    assert Search(planner, hopeless, deadline=0).changes_that_fit() == []

@@ -89,7 +89,7 @@ def test_the_decisions_are_the_same_on_another_layout_after_a_stop_and_a_kill(re
 def test_a_loser_never_outranks_one_that_went_on(recipe):
     write_jsonl("held.jsonl", [{"prompt": "ab?", "response": "XYZ" * 9}])  # which training only makes less likely
     keys = ["eval_loader.dataset.path=held.jsonl", "sweep.grid.optimizer.lr=[0.02, 0.021]", "sweep.halve_at=[1ba]"]
-    llmft("train", recipe, *keys).ok()
+    llmft("train", recipe, *keys, "model.lora.args.modules_to_save=[lm_head]").ok()
     first, second = summary()
     assert (first["steps"], second["steps"]) == (6, 1) and first["eval_loss"] > second["eval_loss"]
 

@@ -1,6 +1,7 @@
 """Shrinks a config and builds a tiny random model from it, to try shortcuts and layouts before any weights load."""
 
 import copy
+import math
 import re
 from collections.abc import Iterator
 from itertools import product
@@ -78,6 +79,8 @@ def random_model(
                 parameter.uniform_(-1.0, 0.0)
             elif parameter.ndim > 1:
                 parameter.normal_(std=0.7 * parameter.shape[-1] ** -0.5)
+            elif (parameter == (getattr(config, "initializer_range", None) or math.nan)).all():
+                parameter.mul_(1 + 0.1 * torch.randn_like(parameter))  # as in nGPT, whose forward scales it up to 1
             else:
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
     return model.eval()
