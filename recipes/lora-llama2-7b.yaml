@@ -32,7 +32,7 @@ activation_checkpointing: auto     # recompute only as many blocks as memory dem
 
 optimizer:
   name: adamw
-  lr: 2.0e-4
+  lr: 3.0e-4
   weight_decay: 0.0
 scheduler:
   name: cosine_with_warmup

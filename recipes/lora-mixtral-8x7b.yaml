@@ -16,7 +16,7 @@ max_seq_len: 4096
 
 max_duration: 1ep
 global_train_batch_size: 16
-optimizer: {lr: 1.0e-4}
+optimizer: {lr: 3.0e-4}
 scheduler: {name: cosine_with_warmup, t_warmup: 0.03dur, alpha_f: 0.1}
 algorithms:
   gradient_clipping: {clipping_threshold: 1.0}

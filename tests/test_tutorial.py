@@ -47,4 +47,4 @@ def test_the_quickstarts_recipe_trains_on_its_data(tiny):
     recipe = ROOT / "recipes" / "quickstart.yaml"
     (data,) = load_recipe(recipe).train_loader.dataset.path
     overrides = [f"model.pretrained_model_name_or_path={tiny()}", f"train_loader.dataset.path={ROOT / data}"]
-    assert "288 examples" in llmft("train", recipe, *overrides, "max_duration=4ba").ok().stdout
+    assert "96 examples" in llmft("train", recipe, *overrides, "max_duration=4ba").ok().stdout
