@@ -50,6 +50,8 @@ class FusedLora(lora.Linear):
                 output = kernels.sum_of_linears(rows, weight, first.low_rank, first.up)
             return output if base.bias is None else output.add_(base.bias)
 
+        if not torch.is_grad_enabled():  # in sampling, two autograd nodes would cost as much as a small matmul
+            return compute_output().view(*x.shape[:-1], len(paths[0].up))
         # Recomputation stops at the last tensor that a block saves. Saving first spares it the block's last matmul.
         placeholder = _SaveForBackward.apply(self, rows, *(part for path in paths for part in path))
         return _ComputeOutput.apply(placeholder, compute_output).view(*x.shape[:-1], placeholder.shape[1])

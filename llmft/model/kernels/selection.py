@@ -35,6 +35,7 @@ MIXERS = frozenset({Kernel.MIXER, Kernel.PACKED_MIXER})
 """These are checked on a model's own layers."""
 MIXER_PACKAGES = ("fla", "causal_conv1d", "mamba_ssm")
 _ON_ANY_GPU = frozenset({Kernel.FLASH, Kernel.FLEX, Kernel.GROUPED_MATMUL})
+_FEW_ROWS = 64  # up to here, as in sampling, MKL is a quarter faster with the weight on the left
 
 
 @dataclass
@@ -85,6 +86,8 @@ class Kernels:
         """`inputs @ weight.T + low_rank @ up.T`, with no second tensor of the output's size."""
         if self._uses_onednn(inputs, weight):  # its own addition takes a quarter longer than the matmul alone
             return onednn.linear(inputs, weight).addmm_(low_rank, up.T)
+        if inputs.is_cpu and len(inputs) <= _FEW_ROWS and weight.is_contiguous():
+            return (up @ low_rank.T).addmm_(weight, inputs.T).T.contiguous()
         return (low_rank @ up.T).addmm_(inputs, weight.T)  # the large matmul hides the time of reading the small one
 
     def prefers_merged_weight(self, inputs: Tensor, weight: Tensor) -> bool:
