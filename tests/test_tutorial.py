@@ -35,7 +35,9 @@ def test_the_tutorial_runs(tiny, hub, capsys):
         program, *arguments = shlex.split(line)
         assert program == "llmft"
         if arguments[-1] == "mixed.yaml":
-            write_yaml("mixed.yaml", yaml.safe_load(Path("banking77.yaml").read_text()) | yaml.safe_load(blocks("yaml")[-1]))
+            write_yaml(
+                "mixed.yaml", yaml.safe_load(Path("banking77.yaml").read_text()) | yaml.safe_load(blocks("yaml")[-1])
+            )
         if arguments[-1] == "sweep-banking77.yaml":
             arguments.append("max_duration=8ba")
         if "--input" in arguments:

@@ -46,6 +46,36 @@ class _Training:
         files = sorted(Path("run").rglob("metrics.jsonl"))
         return {path.parent.name: list(map(json.loads, path.read_text().splitlines())) for path in files}
 
+    def peak_bytes(self) -> tuple[int, int]:
+        """Of live tensors and of the whole process, in the first step and before anything is saved."""
+        import torch
+
+        from llmft.builder.job import build_job
+        from llmft.builder.run import build_task
+        from llmft.device import peak_memory
+        from llmft.plan.fakes import Meter
+        from llmft.topology import Topology
+        from llmft.training import loop
+        from llmft.training.task import Hook
+
+        recipe, peaks = self.load(), []
+
+        class RealTensors(Meter):
+            def _count(self, storage):
+                if storage.device.type != "meta":
+                    super()._count(storage)
+
+        class Reading(Hook):
+            def after_step(self, task, metrics):
+                peaks.append((meter.peak, peak_memory(torch.device("cpu"))))
+
+        build = build_job if recipe.adapter_recipes else build_task
+        with redirect_stdout(io.StringIO()), RealTensors([], ranks=1) as meter, build(recipe, Topology()) as built:
+            tasks = built.tasks if recipe.adapter_recipes else [built]
+            tasks[0].hooks.insert(0, Reading())
+            loop.train(tasks)
+        return peaks[0]
+
     def gathered_bytes(self) -> int:
         from llmft.launch.commands import run_job
 
@@ -100,15 +130,12 @@ def _gathered(options: Namespace) -> None:
 
 
 def _memory(options: Namespace) -> None:
-    keys = {"callbacks": {"memory_monitor": {}}, "share_prefixes": False, "max_seq_len": 1024}
-    keys["device_train_microbatch_size"] = 1
-    peaks = []
-    for adapters in (1, 4):
-        runs = in_fresh_process(_split(options, adapters, step_size=8, steps=3, **keys).metrics)
-        peaks.append(next(iter(runs.values()))[1]["memory/peak_allocated_mem"] * 1e9)  # before anything is saved
+    keys = {"share_prefixes": False, "max_seq_len": 1024, "device_train_microbatch_size": 1}
+    peaks = [in_fresh_process(_split(options, count, step_size=8, steps=1, **keys).peak_bytes) for count in (1, 4)]
     own = 3 * 16 * in_fresh_process(_adapter_parameters, options.model)
-    print("Peak memory with microbatches of 1,024 tokens, in MiB")
-    print(f"  one adapter {peaks[0] / 2**20:,.0f}; four {peaks[1] / 2**20:,.0f}; {(peaks[1] - peaks[0]) / 2**20:+,.0f}")
+    print("Peak memory on a CPU with microbatches of 1,024 tokens, in MiB")
+    for kind, one, four in zip(("live tensors", "the process"), *peaks, strict=True):
+        print(f"  {kind}: one adapter {one / 2**20:,.0f}; four {four / 2**20:,.0f}; {(four - one) / 2**20:+,.0f}")
     print(f"  three adapters' weights, gradients and optimizer state are {own / 2**20:,.0f}")
 
 
