@@ -1,7 +1,10 @@
 """`llmft eval`: the trained model beside its base, on the same examples."""
 
 import copy
+import json
+import shlex
 from collections.abc import Sequence
+from typing import Any
 
 from llmft import console
 from llmft.config.data import written_sections
@@ -36,6 +39,7 @@ def compare_with_base(
     if precision is None and any(override.startswith("precision=") for override in overrides):
         precision = recipe.precision
     dtype = inference_dtype(precision)
+    _check_preprocessing(recipe, source, overrides)
     sets = _eval_sets(recipe, source)
     loaders = {"base": source.load_base} if source.base and source.base.pretrained else {}
     if not source.base:
@@ -78,6 +82,7 @@ def _recipe_for(source: ModelSource, path: str, overrides: Sequence[str]) -> Rec
             section.pop("eval_fraction", None)
         is_chat = {"chat": True} if source.prompt_format["kind"] == "chat" else {}
         keys["eval_loader"] = {"dataset": format_keys(keys) | is_chat | literal(prompt_keys(source.prompt_format))}
+        _remark_on_preprocessing(dataset.get("preprocessing_fn"), overrides)
     named = BY_NAME.get((keys.get("objective") or {}).get("name", ""))
     is_incomplete = (
         named and source.checkpoint is None and any(own.is_required() for own in named.model_fields.values())
@@ -85,6 +90,31 @@ def _recipe_for(source: ModelSource, path: str, overrides: Sequence[str]) -> Rec
     if is_incomplete and not any(override.startswith("objective.") for override in overrides):
         del keys["objective"]  # an export records only the name, without a teacher or rewards
     return _without_user_code(recipe_from_keys(keys, overrides), source, overrides)
+
+
+def _remark_on_preprocessing(function: Any, overrides: Sequence[str]) -> None:
+    """The new file may already have the columns that training's function makes."""
+    key = "eval_loader.dataset.preprocessing_fn"
+    if function and not any(override.startswith(key) for override in overrides):
+        value = function if isinstance(function, str) else json.dumps(function)
+        console.notice(
+            f"training's preprocessing_fn is not applied to this file. If its rows need it, add "
+            f"{shlex.quote(f'{key}={value}')}"
+        )
+
+
+def _check_preprocessing(recipe: Recipe, source: ModelSource, overrides: Sequence[str]) -> None:
+    """An export may come from anyone, and llmft writes no function into one. A run's own eval set needs its own."""
+    datasets = (own for loader in recipe.eval_loader or [recipe.train_loader] for own in loader.dataset.sources)
+    for name in dict.fromkeys(own.preprocessing_fn for own in datasets if isinstance(own.preprocessing_fn, str)):
+        if source.is_recipe or any(name in override for override in overrides):
+            continue
+        if source.checkpoint is None:
+            raise RecipeError(
+                f"this export names the preprocessing_fn {name}, which llmft never imports on an export's word. "
+                f"If you trust it, add eval_loader.dataset.preprocessing_fn={name}"
+            )
+        console.notice(f"importing {name}, the preprocessing_fn of the run's own eval set")
 
 
 def _without_user_code(recipe: Recipe, source: ModelSource, overrides: Sequence[str]) -> Recipe:

@@ -37,6 +37,24 @@ def test_eval_reads_a_new_file_for_an_export_as_training_did(source, columns):
     assert table(source, "eval_loader.dataset.path=new.jsonl", "eval_exact_match=true")["exact match"] == columns
 
 
+def test_eval_says_which_preprocessing_it_imports_and_takes_none_from_an_export(tiny):
+    Path("renaming.py").write_text("def apply(row):\n    return {'prompt': row['q'], 'response': row['a']}\n")
+    dataset = {"path": "train.jsonl", "preprocessing_fn": "renaming:apply", "eval_fraction": 0.25}
+    keys = {"train_loader": {"dataset": dataset}, "max_duration": "1ba", "save_folder": "prepared"}
+    llmft("train", write_recipe(tiny(), rows=ROWS, **keys)).ok()
+    assert "importing renaming:apply" in llmft("eval", "prepared").ok().stderr
+
+    new_file, function = "eval_loader.dataset.path=train.jsonl", "eval_loader.dataset.preprocessing_fn=renaming:apply"
+    without = llmft("eval", "prepared", new_file)
+    assert without.status == 2 and function in without.stderr
+    assert "eval: 4 examples" in llmft("eval", "prepared", new_file, function).ok().stdout
+
+    usage = json.loads(Path("merged/llmft.json").read_text())
+    usage["recipe"]["eval_loader"] = {"dataset": {"path": "train.jsonl", "preprocessing_fn": "renaming:apply"}}
+    Path("merged/llmft.json").write_text(json.dumps(usage))
+    llmft("eval", "merged").refused("never imports on an export's word")
+
+
 def test_exact_match_is_that_of_generating_every_answer():
     answers = ["blue", "blue ", " blue", "blu", "blues", "green"]
     write_jsonl("near.jsonl", [{"q": "sky?", "a": answer} for answer in answers])
