@@ -68,6 +68,9 @@ def expand(written: dict[str, Any], keys: Sequence[str], command_line: Sequence[
         except RecipeError as error:
             raise RecipeError(f"adapter {name}: {error}") from None
     _require_agreement(recipes)
+    samples = any(recipe.objective.sampling for recipe in recipes.values())
+    if sweep and samples and any(time.unit == "tok" for time in sweep.halve_at):
+        raise RecipeError("sweep.halve_at cannot be in tokens, which are not known before sampling. Use ba, sp or dur.")
 
     first, public = next(iter(recipes.values())), without_secrets(by_name)
     job = first.model_copy(update={"save_folder": _job_folder(first), "adapters": public, "sweep": sweep})

@@ -226,5 +226,4 @@ class Recipe(Section):
     def _time_in_tokens(self) -> str | None:
         """The key of one that must be turned into steps before training."""
         times = [("max_duration", self.max_duration), *((f"scheduler.{key}", own) for key, own in self.scheduler)]
-        times += [("sweep.halve_at", time) for time in self.sweep.halve_at] if self.sweep else []
         return next((key for key, time in times if isinstance(time, Duration) and time.unit == "tok"), None)

@@ -215,6 +215,8 @@ def test_a_faulty_reward_stops_only_its_own_adapter(tiny):
 
 def test_a_length_in_tokens_is_refused(tiny):
     llmft("train", write_recipe(tiny(), objective=KEYS, max_duration="900tok")).refused("cannot be in tokens")
+    sweep = {"grid": {"optimizer.lr": [1e-3, 1e-2]}, "halve_at": "900tok"}
+    llmft("train", write_recipe(tiny(), LORA, objective=KEYS, sweep=sweep)).refused("halve_at cannot be in tokens")
 
 
 def test_it_shares_a_job_with_sft_and_refuses_a_split_model(tiny):
