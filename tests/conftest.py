@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 import pytest
 
@@ -24,6 +25,8 @@ for name in ("RUN_NAME", "HF_TOKEN", "WANDB_API_KEY", "MLFLOW_TRACKING_URI", "TO
 # A process that has seen a GPU cannot fork one that uses it, so only the ranks of `gpu` tests see any.
 _GPUS = os.environ.setdefault("LLMFT_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Under nohup, the runs that tests start would inherit that this signal is ignored.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_collection_modifyitems(items):

@@ -29,7 +29,7 @@ from llmft.data.preparing import Data, prepare_data
 from llmft.data.tokenizer import HfTokenizer, load_tokenizer
 from llmft.engine.sampling import CacheUse
 from llmft.errors import DataError, RecipeError
-from llmft.export.companions import fetch_companions
+from llmft.export.base_files import prefetch_base_files
 from llmft.microbatch import PackingRules
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import MetaModel
@@ -128,9 +128,12 @@ def settle(
     vocabulary = len(loaded.tokenizer), loaded.new_token_ids
     patterns = recipe.optimizer.disable_grad, [group.param_str_match for group in recipe.optimizer.param_groups]
     model_key = recipe.model, objective.teaching, vocabulary, patterns, checkpoint and set(checkpoint.weight_shapes)
-    twin = next((other for other in others if other.model_key == model_key), None)
-    spec = twin.spec if twin else specify_model(recipe.model, base, topology.degrees, *vocabulary, checkpoint)
-    spec, teacher = (spec, twin.teacher) if twin else specify_teacher(recipe, spec, topology.degrees, loaded.tokenizer)
+    alike = next((other for other in others if other.model_key == model_key), None)
+    if alike:
+        spec, teacher = alike.spec, alike.teacher
+    else:
+        spec = specify_model(recipe.model, base, topology.degrees, *vocabulary, checkpoint)
+        spec, teacher = specify_teacher(recipe, spec, topology.degrees, loaded.tokenizer)
     rules = _packing_rules(recipe, spec, data, topology)
     if teacher:
         with about_the_teacher():
@@ -141,14 +144,14 @@ def settle(
     dtype = devices.compute_dtype(recipe.precision, topology.device)
     devices.advise_fp16(recipe.precision, topology.device, "precision: amp_fp16")
     # Without weights, so that a wrong name costs no download.
-    meta = twin.meta if twin else make_meta_model(spec, recipe.optimizer, dtype, with_weights=False)
+    meta = alike.meta if alike else make_meta_model(spec, recipe.optimizer, dtype, with_weights=False)
     run_id = earlier.run_id if earlier and start.is_in_folder else None  # a branch into another folder is a new run
     identity = identify(recipe, spec, meta, data, run_id, channel)
     if teacher:
         with about_the_teacher():
             fingerprint = channel.from_first(lambda: teacher.spec.base.fingerprint)  # which fetches its weights, once
         identity = identity.model_copy(update={"teacher_fingerprint": fingerprint})
-    channel.from_first(lambda: fetch_companions(base.repository))
+    channel.from_first(lambda: prefetch_base_files(base.repository))
 
     progress = Progress(order_seed=order.seed, rng_seed=recipe.seed, loss_scale=first_loss_scale(dtype))
     if checkpoint:

@@ -134,8 +134,9 @@ def _needs_tiles(placement: Placement, spec: ModelSpec, tokens: int, is_gpu: boo
 def _mlp_width(config: PreTrainedConfig) -> int:
     """What one token becomes inside an MLP. In a mixture of experts, each chosen expert also gets a copy of it."""
     dense = max(own or 4 * config.hidden_size for own in per_layer(config, "intermediate_size"))
-    chosen, narrow = getattr(config, "num_experts_per_tok", None) or 0, getattr(config, "moe_intermediate_size", None)
-    return int(max(dense, chosen * ((narrow or dense) + config.hidden_size)))
+    chosen = getattr(config, "num_experts_per_tok", None) or 0
+    of_an_expert = getattr(config, "moe_intermediate_size", None) or dense
+    return int(max(dense, chosen * (of_an_expert + config.hidden_size)))
 
 
 def _recomputing_what_it_must(placement: Placement, headroom: Headroom, tokens: int) -> Placement:

@@ -85,6 +85,13 @@ class RunFolder:
             return storage.read_bytes(storage.join(self.path, name))
         return None
 
+    def foreign_file(self, name: str) -> CheckpointError:
+        """The error for another program's file that has the name of one of llmft's."""
+        return CheckpointError(
+            f"save_folder: {storage.join(self.path, name)} was not written by llmft, and training would replace it. "
+            "Move it away, or choose another save_folder."
+        )
+
     def write_file(self, name: str, data: bytes) -> None:
         self.require_claim()
         path = storage.join(self.path, name)

@@ -14,7 +14,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 from llmft.data.tokenizer import tokenizer_from_files
 from llmft.errors import ExportError
-from llmft.export.companions import GENERATION_CONFIG, LICENCE_FILES, PROCESSOR_FILES, read_those_present
+from llmft.export.base_files import GENERATION_CONFIG, LICENCE_FILES, PROCESSOR_FILES, read_those_present
 from llmft.export.tokenizer_files import portable_tokenizer
 from llmft.export.trained import TrainedModel
 from llmft.model.loading.base import Base
@@ -25,7 +25,7 @@ BASE_CONFIG_FOLDER = "base_config"
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.([\w.]*)\s+import\s+([\w, ]*)", re.MULTILINE)
 
 
-def write_tokenizer_and_companions(trained: TrainedModel, folder: Path, is_adapter: bool) -> None:
+def write_tokenizer_and_base_files(trained: TrainedModel, folder: Path, is_adapter: bool) -> None:
     files = portable_tokenizer(trained.checkpoint, trained.base, is_adapter)
     names = (*PROCESSOR_FILES, *(LICENCE_FILES if trained.base.pretrained else ()))
     for name, content in (files | read_those_present(trained.base.repository, names, "licence and processor")).items():

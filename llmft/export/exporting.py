@@ -11,8 +11,8 @@ from llmft.checkpoint import catalog
 from llmft.errors import ExportError
 from llmft.export import config_files
 from llmft.export.adapter import ADAPTER_CONFIG, AdapterWeights
+from llmft.export.base_files import LICENCE_FILES
 from llmft.export.card import QLORA_NOTE, write_card
-from llmft.export.companions import LICENCE_FILES
 from llmft.export.destination import Destination, files_in
 from llmft.export.merging import MergedWeights
 from llmft.export.ownership import exported_files
@@ -84,7 +84,7 @@ def export_hf(
         )
 
     with destination.staged(weights.size) as staging:
-        config_files.write_tokenizer_and_companions(trained, staging, adapter)
+        config_files.write_tokenizer_and_base_files(trained, staging, adapter)
         config_files.write_generation_config(trained, staging)
         if isinstance(weights, MergedWeights):
             config_files.write_merged_config(trained, staging, weight_dtype, weights.unties)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from llmft import storage
 from llmft.export import usage
-from llmft.export.companions import PROCESSOR_FILES, TOKENIZER_FILES
+from llmft.export.base_files import PROCESSOR_FILES, TOKENIZER_FILES
 
 CARD = "README.md"
 _MODEL_FILE = re.compile(

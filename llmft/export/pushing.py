@@ -17,8 +17,8 @@ from llmft import console
 from llmft.errors import ExportError, LlmftError
 from llmft.export import usage
 from llmft.export.adapter import ADAPTER_CONFIG
+from llmft.export.base_files import LICENCE_FILES
 from llmft.export.card import THIS_FOLDER, WITHHELD_SYSTEM
-from llmft.export.companions import LICENCE_FILES
 from llmft.export.ownership import CARD, is_model_file
 from llmft.hub_errors import LOG_IN_TO_WRITE, explain_upload
 
@@ -71,7 +71,9 @@ class HubTarget:
 
     def upload(self, folder: Path, names: list[str], message: str, kept_in: str) -> None:
         """Also deletes the files of any earlier model there. The client commits in batches, and resumes by itself."""
-        again = shlex.join(["llmft", "export-hf", kept_in, "--push", self.repo_id, *(["--public"] * self._public)])
+        again = shlex.join(["llmft", "export-hf", kept_in, "--push", self.repo_id])
+        if self._public:
+            again += " --public"
         reassurance = f" The export itself is whole, in {kept_in}. To go on with the upload: {again}"
         with self._explained(reassurance), tempfile.TemporaryDirectory() as view:
             old = self._api.list_repo_files(self.repo_id) if self._existed else []

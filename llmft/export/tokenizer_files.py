@@ -13,7 +13,7 @@ from llmft.checkpoint.opening import Checkpoint
 from llmft.config import yaml_parsing
 from llmft.data.tokenizer import HfTokenizer, tokenizer_files, tokenizer_from_files
 from llmft.errors import ModelError
-from llmft.export.companions import TOKENIZER_FILES, read_those_present
+from llmft.export.base_files import TOKENIZER_FILES, read_those_present
 from llmft.model.loading.base import Base
 from llmft.repository import Repository
 

@@ -7,9 +7,8 @@ from llmft.placement import Placement
 from llmft.plan.ledger import Ledger
 from llmft.plan.weight_memory import ROOT, Sharded, local_elements
 
-_LOGIT_COPIES = (
-    6  # of a chunk, in fp32: each model's log-probabilities, and the steps of the divergence and its gradient
-)
+# Of a chunk, in fp32: each model's log-probabilities, and the steps of the divergence and its gradient.
+_LOGIT_COPIES = 6
 
 
 def replay_teacher(model: PreparedModel, placement: Placement, is_gpu: bool, tokens: int, microbatches: int) -> Ledger:

@@ -10,7 +10,6 @@ from llmft import console, storage
 from llmft.checkpoint.catalog import checkpoint_name
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.config.sweep import Overrides, Sweep
-from llmft.errors import CheckpointError
 from llmft.training.hooks import loss_plot
 from llmft.training.hooks.halving import Halving, best_first
 from llmft.training.hooks.metrics_file import MetricsFile
@@ -36,10 +35,7 @@ def require_no_foreign_summary(folder: RunFolder) -> None:
     except (ValueError, TypeError, AttributeError):
         is_ours = False
     if not is_ours:
-        raise CheckpointError(
-            f"save_folder: {storage.join(folder.path, NAME)} was not written by llmft, and this job would replace it. "
-            "Move it away, or choose another save_folder."
-        )
+        raise folder.foreign_file(NAME)
 
 
 def rank(tasks: Sequence[Task], overrides: Mapping[str, Overrides | None], folder: RunFolder) -> list[Standing]:

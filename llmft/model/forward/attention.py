@@ -145,9 +145,8 @@ def packed_attention(
     if (ranks := attention_mask.ranks) is None:
         return _attend(query, key, value, s_aux, *settings), None
     sinks = None if s_aux is None else ranks.own_heads(s_aux)
-    return ranks.to_tokens(
-        _attend(ranks.to_heads(query), ranks.to_heads(key), ranks.to_heads(value), sinks, *settings)
-    ), None
+    output = _attend(ranks.to_heads(query), ranks.to_heads(key), ranks.to_heads(value), sinks, *settings)
+    return ranks.to_tokens(output), None
 
 
 def _attend(

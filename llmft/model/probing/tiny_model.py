@@ -63,11 +63,8 @@ class TinyModel:
         require_small(config, trust_remote_code, as_wrapper)
         model = random_model(config, trust_remote_code, as_wrapper=as_wrapper)
         first, second, third = np.random.default_rng(0).integers(3, 30, (3, 21), dtype=np.int32)
-        rows = [
-            first,
-            np.concatenate([first[:_SHARED], second[:5]]),
-            third[:9],
-        ]  # a shared prefix, longer than the window
+        with_shared_prefix = np.concatenate([first[:_SHARED], second[:5]])  # which is longer than the window
+        rows = [first, with_shared_prefix, third[:9]]
         # A short convolution would leak only into a sequence's first tokens, so those are targets too.
         sequences = tuple(Tokens(ids, np.arange(len(ids)) > 0) for ids in rows)
         expected = [_log_probs(model, ids) for ids in rows[:-1]]

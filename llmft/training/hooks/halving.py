@@ -10,11 +10,10 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel, ValidationError
 
-from llmft import console, storage
+from llmft import console
 from llmft.checkpoint.agreement import on_first_rank
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.config.durations import Duration
-from llmft.errors import CheckpointError
 from llmft.topology import Channel
 from llmft.training.hooks.early_stopping import EarlyStopping
 from llmft.training.hooks.evaluation import Evaluation
@@ -41,10 +40,7 @@ def read_verdicts(folder: RunFolder) -> Verdicts:
     try:
         return Verdicts.model_validate_json(folder.read_file(NAME) or b'{"halvings": []}')
     except ValidationError:
-        raise CheckpointError(
-            f"save_folder: {storage.join(folder.path, NAME)} was not written by llmft, and this sweep would replace "
-            "it. Move it away, or choose another save_folder."
-        ) from None
+        raise folder.foreign_file(NAME) from None
 
 
 def best_first(losses: Sequence[float | None]) -> list[int]:

@@ -40,7 +40,7 @@ def draw_together(lines_by_adapter: dict[str, Lines], title: str) -> bytes:
     """Every adapter's training loss above its eval loss. The first ten have a colour and a name; the rest are grey."""
     figure = _figure()
     has_evals = any(map(_eval_labels, lines_by_adapter.values()))
-    panels, curves = figure.subplots(1 + has_evals, sharex=True, squeeze=False)[:, 0], []
+    panels, curves = figure.subplots(2 if has_evals else 1, sharex=True, squeeze=False)[:, 0], []
     for place, lines in enumerate(lines_by_adapter.values()):
         style = {"color": f"C{place}" if place < _COLOURS else "lightgray", "zorder": 100 - place, "linewidth": 1}
         curves += panels[0].plot(*_series(lines, "loss"), **style)

@@ -8,7 +8,7 @@ from typing import Any
 from llmft import stalls, storage
 from llmft.checkpoint.best import METRICS_FILE
 from llmft.checkpoint.run_folder import RunFolder
-from llmft.errors import CheckpointError, StorageError
+from llmft.errors import StorageError
 from llmft.training.hooks import loss_plot
 from llmft.training.task import EvalResults, Hook, Metrics, Task
 
@@ -27,10 +27,7 @@ def require_no_foreign_files(folder: RunFolder) -> None:
     """A run overwrites these two files, which other programs write too."""
     for name, is_ours in ((METRICS_FILE, _is_ours), (loss_plot.NAME, loss_plot.is_ours)):
         if (data := folder.read_file(name)) and not is_ours(data):
-            raise CheckpointError(
-                f"save_folder: {storage.join(folder.path, name)} was not written by llmft, and this run would replace "
-                "it. Move it away, or choose another save_folder."
-            )
+            raise folder.foreign_file(name)
 
 
 class MetricsFile(Hook):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from llmft import stalls, storage
 from llmft.checkpoint.run_folder import RunFolder
-from llmft.errors import CheckpointError, StorageError
+from llmft.errors import StorageError
 from llmft.training.task import Hook, Metrics, Task
 
 NAME = "samples.jsonl"
@@ -23,10 +23,7 @@ def require_no_foreign_samples(folder: RunFolder) -> None:
     if (entry := storage.stat(path)) and entry.size:
         start = storage.read_ranges(path, [(0, min(entry.size, 64))])[0].strip(b"\0")
         if not (start.startswith(_LINE_START) and b'"prompt_ids"' in start) and not _LINE_START.startswith(start[:9]):
-            raise CheckpointError(
-                f"save_folder: {path} was not written by llmft, and this run would replace it. Move it away, or "
-                "choose another save_folder."
-            )
+            raise folder.foreign_file(NAME)
 
 
 class SamplesFile(Hook):

@@ -57,10 +57,10 @@ class WandbLogger(Logger):
             arguments |= own | {"reinit": "create_new"}
         try:
             # Its metadata would hold the command line, where an override may give a token.
-            client = {"console": "off", "quiet": True, "x_disable_meta": True} | settings.init_kwargs.get(
-                "settings", {}
-            )
-            self._run = wandb.init(**arguments | {"settings": client})
+            client = {"console": "off", "quiet": True, "x_disable_meta": True}
+            client |= settings.init_kwargs.get("settings", {})
+            arguments["settings"] = client
+            self._run = wandb.init(**arguments)
             # wandb drops rows whose own counter goes back, as steps do after a resume; so ours is a plain column.
             self._run.define_metric("*", step_metric="step")
         except (TypeError, ValidationError, wandb.errors.UsageError) as error:

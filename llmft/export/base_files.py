@@ -20,7 +20,7 @@ TOKENIZER_FILES = (
 )
 
 
-def fetch_companions(repository: Repository) -> None:
+def prefetch_base_files(repository: Repository) -> None:
     """While the Hub can be reached, so that the run can be exported where it cannot."""
     with suppress(ModelError):  # training needs none of them
         for name in (GENERATION_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES, *LICENCE_FILES):
