@@ -91,7 +91,7 @@ def test_both_accept_the_engine_keys(section):
         "max_seq_len: long",
         "precision: fp8",
         "model: {load_in_8bit: true}",
-        "loggers: {mlflow: {}}",
+        "loggers: {mosaicml: {}}",
         "train_loader: {dataset: {decoder_only_format: false}}",
         "train_loader: {dataset: {packing_ratio: 0.5}}",
         "optimizer: {betas: [0.9, 1.5]}",

@@ -143,7 +143,7 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(tiny, monkeypatc
     write_recipe(tiny(), tokenizer={"chat_template": "dated.jinja"}, max_seq_len=200, autoresume=True)
     run("train_loader.dataset.chat=true", "save_folder=unbroken")
     run("train_loader.dataset.chat=true", "max_duration=1ba")
-    monkeypatch.setattr("llmft.builder.run.date", Tomorrow)
+    monkeypatch.setattr("llmft.builder.settling.date", Tomorrow)
     run("train_loader.dataset.chat=true")
     assert lines_without_times("run") == lines_without_times("unbroken")
     run("train_loader.dataset.chat=true", "save_folder=later")

@@ -1,14 +1,13 @@
 """Made-up training states, and ranks to save them on."""
 
 import os
-from types import SimpleNamespace
 
 import torch
 
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.saving import Saver
 from llmft.checkpoint.state import BaseIdentity, Progress, RunIdentity, TrainState
-from llmft.config.parallel import PipelineParallel, TensorParallel
+from llmft.config.loading import recipe_from_keys
 from llmft.shards import Piece, Shard, whole
 from llmft.topology import Topology
 
@@ -79,10 +78,8 @@ def assert_holds(checkpoint, step):
 
 
 def join():
-    layout = SimpleNamespace(
-        tp_config=TensorParallel(), pp_config=PipelineParallel(), fsdp_config=None, dist_timeout=60
-    )
-    return Topology.join(layout)
+    keys = {"model": {"pretrained_model_name_or_path": "unread"}, "train_loader": {"dataset": {"path": "unread"}}}
+    return Topology.join(recipe_from_keys(keys | {"dist_timeout": 60}))
 
 
 def files_below(folder):

@@ -27,7 +27,8 @@ LIMITS = Limits(stop_token_ids=range(40), most_new_tokens=10)
 )
 def test_samples_are_those_of_the_model_in_training_and_cost_only_their_own_tokens(tiny, family, settings, overrides):
     recipe = write_recipe(tiny(family, **settings), LORA | {"init_lora_weights": False})
-    overrides = [*overrides, "callbacks.generate_callback.prompts=[Hello]"]
+    room_for_all = "device_train_microbatch_size=8"  # which sizes the cache
+    overrides = [*overrides, room_for_all, "callbacks.generate_callback.prompts=[Hello]"]
     with build_task(load_recipe(recipe, overrides), Topology()) as task:
         engine, shapes = task.engine, []
         engine.scorer.register_forward_pre_hook(lambda _, args: shapes.append(args[0].input_ids.shape))

@@ -15,6 +15,8 @@ from llmft.model.loading.meta_model import MetaModel
 from llmft.model.loading.weight_files import TensorFiles
 from llmft.repository import Repository
 
+_WEIGHTS = "adapter_model.safetensors"
+
 
 def _saved_name(name: str) -> str:
     """A parameter's name in PEFT's file, which leaves out the adapter's name and the names of PEFT's wrappers.
@@ -42,13 +44,16 @@ def saved_tensor_names(repository: Repository) -> list[str]:
 
 
 def _weight_files(repository: Repository) -> TensorFiles:
-    usual = "adapter_model.safetensors"
-    return TensorFiles([repository.find_first(usual, "adapter_model.bin") or repository.require(usual)])
+    """It has no tensors if the adapter is only a config, which is enough for `llmft plan`."""
+    path = repository.find_first(_WEIGHTS, "adapter_model.bin")
+    return TensorFiles([path] if path else [])
 
 
 class SavedAdapter:
     def __init__(self, repository: Repository, base: Base, meta: MetaModel) -> None:
         files = _weight_files(repository)
+        if not files.paths:
+            repository.require(_WEIGHTS)
         repeated = repeated_for_the_other_class(base, files.tensors)
         saved = {name: files.read(name) for name in files.tensors if name not in repeated}
         parameters = dict(meta.model.named_parameters())
