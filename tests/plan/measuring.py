@@ -3,6 +3,7 @@
 `python -m tests.plan.measuring` prints the table in docs/evidence.md.
 """
 
+import gc
 import json
 import os
 import tempfile
@@ -93,6 +94,7 @@ def _plan_and_train(overrides):
     plan = make_plan(recipe, Hardware(world_size, is_gpu=False)).as_json() if is_first else None
     topology = Topology.join(recipe)
     with _Tracker() as tracker, build_task(recipe, topology) as task:
+        gc.collect()  # the layout's trial leaves its tiny copy as garbage, which counts beside a model this small
         first, second = task.examples_of(0), task.examples_of(1)
         task.updater.update(first, task.progress)  # a base that stays gathered is gathered in the first
         tracker.is_measuring = True
