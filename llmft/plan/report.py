@@ -14,7 +14,7 @@ from llmft.plan.estimate import Estimate, open_planner
 from llmft.plan.hardware import Hardware
 from llmft.plan.workload import Inputs
 
-_SEARCH_SECONDS = 12  # with the imports before, and the last trace after, a plan takes under half a minute
+_SEARCH_SECONDS = 12  # with the imports before, and the last trace after, a plan takes about half a minute
 _SENT = {
     "gathers": "weight gathers",
     "gradients": "gradient sums",

@@ -178,9 +178,8 @@ def _sweep(options: Namespace) -> None:
     for lr, rank in itertools.product(*_GRID.values()):
         setting = [f"{key}={value}" for key, value in zip(_GRID, (lr, rank), strict=True)]
         solo_seconds, solo = _timed(_Training(keys, files, [*options.set, *setting]).metrics)
-        trl_seconds = (
-            0.0 if options.no_trl else _timed(Trl(options.trl_microbatches[0], lr=lr, rank=rank).train, job)[0]
-        )
+        sizes = [] if options.no_trl else options.trl_microbatches
+        trl_seconds = min((_timed(Trl(size, lr=lr, rank=rank).train, job)[0] for size in sizes), default=0.0)
         ours, theirs, name = ours + solo_seconds, theirs + trl_seconds, f"lr-{lr}_r-{rank}"
         losses = f"{runs[name][-1]['eval_loss']:>11.4f}{solo['run'][-1]['eval_loss']:>9.4f}"
         print(f"  {name:<16}{runs[name][-1]['step']:>6}{losses}{solo_seconds:>9.0f}{trl_seconds:>7.0f}", flush=True)

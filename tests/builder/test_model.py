@@ -109,6 +109,14 @@ def test_an_existing_adapter_is_continued(tiny):
     Trajectory.of_run().assert_matches(plain_training(plain, tiny()))
 
 
+def test_an_adapter_without_its_weights_is_planned_and_never_trained(tiny):
+    plain_model(tiny(), LORA).save_pretrained("adapter")
+    Path("adapter/adapter_model.safetensors").unlink()
+    arguments = write_recipe(tiny(), None), "model.pretrained_lora_id_or_path=adapter"
+    llmft("plan", *arguments).ok()
+    llmft("train", *arguments).refused("has no adapter_model.safetensors")
+
+
 def test_an_embedding_that_came_with_the_adapter_reaches_the_export(tiny):
     saved = plain_model(tiny(), LORA)
     saved.get_input_embeddings().weight.data += 0.05
