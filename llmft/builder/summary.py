@@ -50,9 +50,9 @@ def print_summary(run: Settled, model: PreparedModel, engine: Engine) -> None:
             "Trainable": f"{trainable:,} of {total:,} parameters ({trainable / total:.2%})",
             **_what_is_trained(model),
             "Layout": _layout_in_full(recipe, engine),
-            "Train data": data.train.summary(),
+            "Train data": data.train.brief_summary(),
             **{f"  {label}": share for label, share in describe_shares(data.train, order, steps).items()},
-            **{"Eval data" if label == "eval" else f"Eval {label}": own.summary() for label, own in data.evals.items()},
+            **{f"Eval {'data' if name == 'eval' else name}": own.brief_summary() for name, own in data.evals.items()},
             "Steps": f"{steps:,} of {order.step_size} {_step_unit(run)} ({order.steps_per_epoch:,} an epoch), in "
             f"{_microbatches(engine)}",
             "Run folder": recipe.save_folder,

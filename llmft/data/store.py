@@ -253,11 +253,18 @@ class ExampleSet:
         return self._token_ids[1]
 
     def summary(self) -> str:
+        """The size, and what happened to the rows. A hold-out and the rest each have a share of the same rows."""
+        share = "" if len(self) == self.counts.examples else "a share of the "
+        return f"{self._size()} ({share}rows: {self.counts.line()})"
+
+    def brief_summary(self) -> str:
+        """Leaves out the rows' counts where all were kept as they are."""
+        return self._size() if self.counts.all_kept_whole else self.summary()
+
+    def _size(self) -> str:
         noun = "pair" if self._parts[0][0].sequences_per_example == 2 else "example"
         size = f"{len(self):,} {noun}{'' if len(self) == 1 else 's'}"
-        tokens = f"{int(self.lengths.sum()):,} tokens, {int(self.target_counts.sum()):,} targets"
-        share = "" if len(self) == self.counts.examples else "a share of the "
-        return f"{size}, {tokens} ({share}rows: {self.counts.line()})"
+        return f"{size}, {int(self.lengths.sum()):,} tokens, {int(self.target_counts.sum()):,} targets"
 
     @cached_property
     def _starts(self) -> list[int]:

@@ -59,6 +59,10 @@ class Counts:
     def dropped(self) -> int:
         return sum(self._reasons_for_dropping().values())
 
+    @property
+    def all_kept_whole(self) -> bool:
+        return not (self.truncated or self.split or self.empty or self.dropped or self.skipped)
+
     def line(self) -> str:
         why = ", ".join(f"{count:,} {reason}" for reason, count in self._reasons_for_dropping().items() if count)
         split = f"{self.split:,} split, " if self.split else ""

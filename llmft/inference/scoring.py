@@ -144,7 +144,7 @@ def _eval_sets(recipe: Recipe, source: ModelSource) -> dict[str, ExampleSet]:
         raise RecipeError(f"there is no eval set. {_NAME_ONE}")
     sets = prepare_eval_sets(recipe, source.tokenizer) if recipe.eval_loader else held_out_sets(recipe, source)
     for label, examples in sets.items():
-        console.say(f"Eval {'data' if len(sets) == 1 else label}: {examples.summary()}")
+        console.say(f"Eval {'data' if len(sets) == 1 else label}: {examples.brief_summary()}")
     return sets
 
 

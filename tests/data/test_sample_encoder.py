@@ -76,6 +76,12 @@ def test_overlong_rows_are_truncated_or_dropped_and_counted():
     assert prepare(LENGTHS, max_seq_len=12, overlong="error").train.longest_sequence == 12
 
 
+def test_the_brief_summary_has_the_rows_counts_only_if_some_row_was_not_kept_whole():
+    assert prepare(LENGTHS, max_seq_len=12).train.brief_summary() == "3 examples, 28 tokens, 14 targets"
+    assert "2 kept, 1 truncated" in prepare(LENGTHS[:2], max_seq_len=6).train.brief_summary()
+    assert "1 dropped" in prepare(LENGTHS[:2], max_seq_len=6, overlong="drop").train.brief_summary()
+
+
 def test_it_is_an_error_when_no_row_keeps_a_target():
     with pytest.raises(DataError, match=r"no row of rows.jsonl is left.*Raise max_seq_len"):
         prepare(LENGTHS, max_seq_len=2)
