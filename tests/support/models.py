@@ -68,6 +68,7 @@ def tiny_config(family="llama", **settings):
     return AutoConfig.for_model(family, **{**ids, **FAMILIES.get(family, _LLAMA), **settings})
 
 
+@torch.random.fork_rng(devices=[])
 def save_tiny_model(folder, family="llama", dtype="float32", max_shard_size="1GB", **settings):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(tiny_config(family, **settings), dtype=torch.float32)

@@ -127,6 +127,7 @@ def published_config(family):
     return getattr(transformers, architecture).config_class.from_dict(json.loads(json.dumps(settings)))
 
 
+@torch.random.fork_rng(devices=[])
 def save_published(folder, family):
     """In bf16. The weights are large and uneven, and a recurrent state fades slowly, so that any mistake shows."""
     torch.manual_seed(0)
@@ -139,6 +140,9 @@ def save_published(folder, family):
                 parameter.normal_(std=0.7 * parameter.shape[-1] ** -0.5)
             else:
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
+            if family.startswith("Gemma 4") and name.endswith("k_norm.weight"):
+                # Its attention has no scale but this. Saturated, the plain loop's own rounding exceeds our tolerances.
+                parameter.mul_(len(parameter) ** -0.5)
     model.bfloat16().save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
