@@ -18,6 +18,7 @@ os.environ.update(
     TOKENIZERS_PARALLELISM="false",
     OMP_NUM_THREADS="1",
     TORCHINDUCTOR_COMPILE_THREADS="1",  # or each rank that compiles starts a pool, which imports torch again
+    TORCHINDUCTOR_VEC_ISA_OK="1",  # or it starts an interpreter to try each of the CPU's instruction sets
     GLOO_SOCKET_IFNAME="lo",
 )
 for name in ("RUN_NAME", "HF_TOKEN", "WANDB_API_KEY", "MLFLOW_TRACKING_URI", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"):

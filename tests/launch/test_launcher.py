@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import psutil
+import pytest
 
 from llmft import load_recipe, train
 from llmft.checkpoint.opening import open_checkpoint
@@ -133,6 +134,7 @@ def test_a_mistake_that_the_ranks_find_is_printed_once_by_the_launcher(tiny):
     fresh_llmft("train", write_recipe(tiny()), "model.lora.args.target_modules=[nope]", "--nproc", 2).refused("'nope'")
 
 
+@pytest.mark.long
 def test_two_nodes_resume_what_the_python_api_began(tiny):
     recipe = write_recipe(tiny(), fsdp_config={}, autoresume=True)
     train(load_recipe(recipe, ["save_folder=alone"]))

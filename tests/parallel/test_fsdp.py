@@ -154,6 +154,7 @@ def save_large_model(folder, **sizes):
     return folder
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads Linux's peak memory")
 def test_no_rank_of_four_grows_by_over_70_percent_of_a_1_6_gb_model(tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 22, "vocab_size": 32000}

@@ -222,7 +222,7 @@ def count_graphs_after_each_step():
     topology.channel.barrier()
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_compiled_blocks_match_and_are_not_recompiled_for_each_length(tiny):
     lora = LORA | {"target_modules": ["v_proj", "down_proj"]}
     expected = plain_training(plain_model(tiny(), lora, initial_weights(write_recipe(tiny(), lora))), tiny())

@@ -7,6 +7,7 @@ generation tags say what its authors want learned.
 import re
 from collections import Counter
 
+import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from llmft.errors import DataError
@@ -85,6 +86,7 @@ def twin_opinion(twin, messages, tools, tokenizer, text):
     return "".join(rendered[start:end] for start, end in spans) if rendered == text else None
 
 
+@pytest.mark.long
 def test_no_template_is_silently_wrong():
     totals, wrong, refused = {}, [], {}
     paths = [path for path in sorted(TEMPLATES.glob("*.jinja")) if not path.stem.endswith("_training")]

@@ -16,7 +16,9 @@ ALL = ["GATED_ACTIVATION", "RMS_NORM", "ROPE", "SOFTMAX"]
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("family", "lora"), [("llama", LORA), ("gemma2", None)])
+@pytest.mark.parametrize(
+    ("family", "lora"), [("llama", LORA), pytest.param("gemma2", None, marks=pytest.mark.extended)]
+)
 def test_compiled_kernels_match_the_plain_loop(tiny, family, lora):
     result = assert_parity(tiny(family), lora, FSDP, ranks=2, command=command_with_fused_kernels)
     assert f"kernels used: {ALL}" in result.stdout
