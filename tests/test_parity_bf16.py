@@ -126,6 +126,6 @@ def test_the_flash_kernels_layout(tiny):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("uses_lora", [True, False], ids=["lora", "full"])
+@pytest.mark.parametrize("uses_lora", [True, pytest.param(False, marks=pytest.mark.extended)], ids=["lora", "full"])
 def test_fused_kernels(tiny, uses_lora):
     assert_as_accurate_as_the_plain_loop(tiny(), uses_lora, command=command_with_fused_kernels)

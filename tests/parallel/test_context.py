@@ -91,6 +91,7 @@ def test_verify_proves_it_and_warns_of_positions(tiny):
     assert "max_seq_len is 8,192, but the model has 2,048 positions" in result.stderr
 
 
+@pytest.mark.extended
 def test_400_000_tokens_fit_on_one_gpu_with_offload():
     save_config("meta-llama/Llama-3.1-8B")
     model = {"pretrained_model_name_or_path": "meta-llama/Llama-3.1-8B", "lora": {"args": LORA | {"r": 16}}}

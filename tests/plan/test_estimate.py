@@ -183,6 +183,7 @@ def test_a_sketch_never_rules_out_a_layout_that_fits(estimate, overrides):
     assert 0.3 * found.peak < sketch.peak <= found.peak and sketch.host_bytes <= found.host_bytes
 
 
+@pytest.mark.extended
 def test_nothing_is_proposed_when_nothing_is_enough(planner, estimate):
     hopeless = estimate("max_seq_len=128", "model.quantization=nf4", gib=0.01)
     assert Search(planner, hopeless, deadline=0).changes_that_fit() == []

@@ -52,7 +52,7 @@ def test_the_tiny_model_runs_in_the_modes_of_the_7b_one(lora, each):
     assert f"trained with reduces_once = {each == 'step'}" in result.stderr
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_the_tiny_model_gets_the_fused_kernels_that_the_real_one_would():
     output = llmft("verify", recipe_for("llama", kernels="auto"), "objective.name=simpo").ok().stdout
     assert "fused kernels" in output and "PASS" in output
