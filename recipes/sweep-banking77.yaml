@@ -1,4 +1,4 @@
-# Finds a learning rate and a rank for banking77.yaml: eight settings in one job, for the cost of two and a half runs.
+# Finds a learning rate and a rank for banking77.yaml: eight settings in one job, in the steps of two and a half runs.
 #
 # The data is BANKING77 by PolyAI (CC BY 4.0): https://github.com/PolyAI-LDN/task-specific-datasets
 
