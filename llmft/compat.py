@@ -1,18 +1,25 @@
 """All that differs between the versions of torch that llmft supports, 2.11 and newer."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils._pytree import tree_leaves
+
+from llmft.errors import LayoutError
 
 GROUPED_HEADS: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
 """The arguments that let `varlen_attn` take fewer key heads than query heads. torch 2.11 takes them unasked."""
+
+_FSDP_KNOWS_INTEGERS = torch.__version__ >= "2.13"  # it compares as a version
 
 
 def reduce_unused_parameters(unit: nn.Module, holders: list[nn.Module]) -> None:
@@ -43,3 +50,28 @@ def start_gradients_at_zero(unit: nn.Module, holders: list[nn.Module]) -> None:
                 tensor.register_hook(before_backward)
 
     unit.register_forward_hook(after_forward, prepend=True)  # before FSDP's own hook puts the shards back
+
+
+@contextmanager
+def sharding_integers(unit: nn.Module, casts: bool) -> Iterator[None]:
+    """Lets `fully_shard` take the integer parameters of a 4-bit base, which are still on meta.
+
+    torch 2.11 can gather them, but sets up only floats, so they pass for floats meanwhile. If the unit `casts` what it
+    gathers, it would cast them too.
+    """
+    unsharded = ((name, parameter) for name, parameter in unit.named_parameters() if not isinstance(parameter, DTensor))
+    dtypes = {name: p.dtype for name, p in unsharded if not (_FSDP_KNOWS_INTEGERS or p.is_floating_point())}
+    if dtypes and casts:
+        raise LayoutError(
+            f"model.quantization: torch {torch.__version__} would round the 4-bit layers that share an FSDP unit with "
+            "trained weights, such as their biases. Install torch 2.13 or newer, or leave out fsdp_config for DDP."
+        )
+    for name in dtypes:
+        _change_dtype(unit.get_parameter(name), torch.float32)
+    yield
+    for name, dtype in dtypes.items():
+        _change_dtype(unit.get_parameter(name), dtype)
+
+
+def _change_dtype(parameter: nn.Parameter, dtype: torch.dtype) -> None:
+    torch.utils.swap_tensors(parameter, nn.Parameter(parameter.to(dtype), requires_grad=False))

@@ -96,15 +96,16 @@ def shard_model(scorer: Any, units: Sequence[FsdpUnit], policy: FsdpPolicy, topo
         module = scorer if unit.module is None else modules[unit.module]
         holders = [modules[name] for name in unit.holders]
         target = AdapterUnit(holders) if unit.holds_adapters else module
-        sharded = fully_shard(
-            target,
-            mesh=mesh,
-            reshard_after_forward=unit.reshards_after_forward,
-            shard_placement_fn=lambda parameter: Shard(shard_dim(parameter, topology.degrees.shard)),
-            mp_policy=mixed if unit.trains else MixedPrecisionPolicy(cast_forward_inputs=False),
-            offload_policy=offload,
-            ignored_params=in_adapter_units | scalars,
-        )
+        with compat.sharding_integers(target, casts=unit.trains):
+            sharded = fully_shard(
+                target,
+                mesh=mesh,
+                reshard_after_forward=unit.reshards_after_forward,
+                shard_placement_fn=lambda parameter: Shard(shard_dim(parameter, topology.degrees.shard)),
+                mp_policy=mixed if unit.trains else MixedPrecisionPolicy(cast_forward_inputs=False),
+                offload_policy=offload,
+                ignored_params=in_adapter_units | scalars,
+            )
         sharded.set_reshard_after_backward(not unit.stays_gathered, recurse=False)
         # The loss is already divided by the step's global count, so gradients are summed.
         sharded.set_gradient_divide_factor(1.0)

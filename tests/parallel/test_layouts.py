@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
-from llmft import LayoutError, load_recipe
+from llmft import LayoutError, compat, load_recipe
 from llmft.builder.run import build_task
 from llmft.builder.stages import head_cost, stage_blocks
 from llmft.model.loading.meta_model import empty_transformer
@@ -51,6 +51,21 @@ def assert_qlora_parity(folder, lora, *overrides, ranks, command=command_line):
 def test_qlora_equals_bitsandbytes_own_layers(tiny, layout):
     ranks, *overrides = LAYOUTS[layout]
     assert_qlora_parity(tiny(hidden_size=128, intermediate_size=256), LORA, *overrides, ranks=ranks)
+
+
+def command_as_on_the_oldest_torch(*arguments):
+    compat._FSDP_KNOWS_INTEGERS = False
+    command_line(*arguments)
+
+
+def test_qlora_is_sharded_where_fsdp_sets_up_only_floats(tiny):
+    folder = tiny(hidden_size=128, intermediate_size=256)
+    assert_qlora_parity(folder, LORA, "fsdp_config={}", ranks=2, command=command_as_on_the_oldest_torch)
+
+
+def test_qlora_is_refused_where_fsdp_would_cast_its_codes(tiny):
+    recipe = write_recipe(tiny(attention_bias=True), LORA | {"bias": "all"}, fsdp_config={})
+    on_ranks(command_as_on_the_oldest_torch, "train", recipe, NF4, ranks=2).refused("Install torch 2.13")
 
 
 def test_qlora_with_dora_on_layers_that_are_narrower_than_a_block(tiny):
