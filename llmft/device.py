@@ -58,6 +58,8 @@ def claim_device(local_rank: int) -> torch.device:
     # cuBLAS would add up the parts of a long sum, such as an adapter's gradient over all tokens, in 16 bits.
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    # cuDNN's attention builds a plan for each new shape, and every padded batch and every decoded token has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     make_current(device := torch.device("cuda", local_rank))
     return device
 

@@ -174,6 +174,7 @@ def _load(name: str | Path, as_wrapper: bool = False, **options: Any) -> Any:
     too_large = LayoutError(
         f"{name} does not fit on the visible GPUs. Use more of them, or run on the CPU with CUDA_VISIBLE_DEVICES=''."
     )
+    options["use_kernels"] = False  # on a GPU, transformers would fetch kernels from the Hub and run them unchecked
     try:
         trust = options["trust_remote_code"]
         config = options.get("config") or AutoConfig.from_pretrained(name, trust_remote_code=trust)

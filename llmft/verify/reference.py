@@ -38,7 +38,7 @@ class Trajectory:
 
 def load(auto_class: Any, folder: Path, trust_remote_code: bool) -> Any:
     return auto_class.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", trust_remote_code=trust_remote_code
+        folder, dtype=torch.float32, attn_implementation="eager", trust_remote_code=trust_remote_code, use_kernels=False
     )
 
 

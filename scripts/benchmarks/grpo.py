@@ -81,7 +81,8 @@ class _Work:
             save_strategy="no",
             report_to="none",
         )
-        model = AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.bfloat16 if self.bf16 else torch.float32)
+        dtype = torch.bfloat16 if self.bf16 else torch.float32
+        model = AutoModelForCausalLM.from_pretrained(self.model, dtype=dtype, use_kernels=False)
         lora, data = LoraConfig(task_type="CAUSAL_LM", **LORA), Dataset.from_list(self.rows)
         GRPOTrainer(model, _length, config, train_dataset=data, peft_config=lora, callbacks=[Clock()]).train()
         return [(end - start, length) for (start, end), length in zip(pairwise(ends), lengths, strict=True)]

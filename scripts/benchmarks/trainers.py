@@ -155,7 +155,8 @@ class Trl:
         }
         if self.gradient_checkpointing is not None:
             settings["gradient_checkpointing"] = self.gradient_checkpointing
-        model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.bfloat16 if job.bf16 else torch.float32)
+        dtype = torch.bfloat16 if job.bf16 else torch.float32
+        model = AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype, use_kernels=False)
         is_dpo = job.kind == "dpo"
         trainer_class, config_class = (trl.DPOTrainer, trl.DPOConfig) if is_dpo else (trl.SFTTrainer, trl.SFTConfig)
         trainer = trainer_class(
