@@ -39,7 +39,10 @@ __all__ = [
 
 
 def train(recipe: _Recipe | str | os.PathLike[str], *, nproc: int | None = None) -> str:
-    """Do what `llmft train` does, with a recipe's path or the result of `load_recipe`. Returns the last checkpoint."""
+    """Do what `llmft train` does, with a recipe's path or the result of `load_recipe`.
+
+    Returns the last checkpoint, or with early stopping the best.
+    """
     from llmft.launch.commands import run_training
 
     return run_training(recipe if isinstance(recipe, _Recipe) else load_recipe(recipe), nproc)

@@ -4,8 +4,7 @@
 
 model:
   pretrained_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
-  lora:
-    args: {r: 16, lora_alpha: 32, target_modules: all-linear}
+  lora: {}
 
 train_loader:
   dataset:
@@ -14,13 +13,10 @@ train_loader:
     system: Name the intent of this bank customer's message.
     eval_fraction: 0.02            # to watch during training; test.csv stays unseen until the end
 
-max_seq_len: 256
 max_duration: 300ba                # about half of the rows; 1ep takes them all
 global_train_batch_size: 16
 optimizer: {lr: 1.0e-3}
 scheduler: {name: linear_decay_with_warmup, t_warmup: 20ba}
-algorithms:
-  gradient_clipping: {clipping_threshold: 1.0}
 
 eval_first: true
 eval_interval: 0.2dur

@@ -4,23 +4,19 @@
 
 model:
   pretrained_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
-  lora:
-    args: {r: 16, lora_alpha: 32, target_modules: all-linear}
+  lora: {}
 
 objective:
   name: distill
   teacher: HuggingFaceTB/SmolLM2-360M-Instruct
 
 train_loader:
-  dataset: {path: train.jsonl, chat: true, eval_fraction: 0.05}
+  dataset: {path: train.jsonl, eval_fraction: 0.05}
 
-max_seq_len: 1024
 max_duration: 1ep
 global_train_batch_size: 16
 optimizer: {lr: 5.0e-4}
 scheduler: {name: linear_decay_with_warmup, t_warmup: 0.05dur}
-algorithms:
-  gradient_clipping: {clipping_threshold: 1.0}
 
 eval_first: true
 eval_interval: 0.25dur

@@ -11,13 +11,10 @@ objective: {name: dpo, beta: 0.1}
 train_loader:
   dataset:
     path: pairs.jsonl   # {"prompt": ..., "chosen": ..., "rejected": ...} rows
-    chat: true
 max_seq_len: 2048
 
 max_duration: 1ep
 global_train_batch_size: 32   # pairs
 optimizer: {lr: 5.0e-6}
 scheduler: {name: cosine_with_warmup, t_warmup: 0.1dur, alpha_f: 0.1}
-algorithms:
-  gradient_clipping: {clipping_threshold: 1.0}
 activation_checkpointing: auto

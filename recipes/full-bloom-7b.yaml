@@ -13,8 +13,6 @@ max_duration: 2ep
 global_train_batch_size: 64
 optimizer: {lr: 1.0e-5}
 scheduler: {name: cosine_with_warmup, t_warmup: 0.03dur, alpha_f: 0.1}
-algorithms:
-  gradient_clipping: {clipping_threshold: 1.0}
 
 fsdp_config: {}
 activation_checkpointing: auto

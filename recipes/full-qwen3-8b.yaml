@@ -7,15 +7,12 @@ model:
 train_loader:
   dataset:
     path: train.jsonl   # {"messages": [...]} rows, or prompts and responses
-    chat: true
 max_seq_len: 4096
 
 max_duration: 2ep
 global_train_batch_size: 64
 optimizer: {lr: 1.0e-5}
 scheduler: {name: cosine_with_warmup, t_warmup: 0.03dur, alpha_f: 0.1}
-algorithms:
-  gradient_clipping: {clipping_threshold: 1.0}
 
 fsdp_config: {}         # weights, gradients and AdamW take 16 bytes a parameter, split over the GPUs
 activation_checkpointing: auto

@@ -2,8 +2,7 @@
 
 model:
   pretrained_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
-  lora:
-    args: {r: 16, lora_alpha: 32, target_modules: all-linear}
+  lora: {}
 
 objective:
   name: grpo
@@ -15,15 +14,11 @@ train_loader:
   dataset:
     path: train.jsonl
     columns: {prompt: question}
-    chat: true
     eval_fraction: 0.05
 
-max_seq_len: 1024
 max_duration: 200ba
 global_train_batch_size: 4         # prompts, so 32 samples a step
 optimizer: {lr: 1.0e-4}
-algorithms:
-  gradient_clipping: {clipping_threshold: 1.0}
 
 eval_first: true
 eval_interval: 0.25dur

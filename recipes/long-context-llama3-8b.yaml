@@ -4,21 +4,17 @@
 
 model:
   pretrained_model_name_or_path: meta-llama/Llama-3.1-8B
-  lora:
-    args: {r: 16, lora_alpha: 32, target_modules: all-linear}
+  lora: {}
 
 train_loader:
   dataset:
     path: train.jsonl
-    overlong: split                # a longer document is cut into pieces, and loses no token
 
-max_seq_len: 131072                # all of the model's positions
+max_seq_len: 131072                # all of the model's positions; a longer document is split
 max_duration: 1ep
 global_train_batch_size: 4
 optimizer: {lr: 3.0e-4}
 scheduler: {name: cosine_with_warmup, t_warmup: 0.03dur}
-algorithms:
-  gradient_clipping: {clipping_threshold: 1.0}
 
 precision: amp_bf16
 cp_config: {context_parallel_degree: 8}

@@ -5,8 +5,7 @@
 #
 # llmft plan --world-size 4 --memory 24 predicts: fits, from 6 GiB a GPU; checkpoints of 457.5 MiB.
 
-max_seq_len: 2048                  # longer examples are truncated
-seed: 17
+max_seq_len: 2048                  # leave out to cut nothing; no answer is ever cut short
 
 model:
   # Gated: accept its terms on the Hub, then run `hf auth login`.
@@ -14,10 +13,7 @@ model:
   # quantization: nf4              # a 4-bit base (QLoRA), if memory is short
   lora:                            # leave out for a full fine-tune
     args:                          # the arguments of peft.LoraConfig
-      r: 16
-      lora_alpha: 32
-      lora_dropout: 0.05
-      target_modules: all-linear   # or names, such as [q_proj, v_proj]
+      lora_dropout: 0.05           # by default: r 16, lora_alpha 32, and all linear layers
 
 train_loader:
   dataset:
@@ -31,16 +27,11 @@ precision: amp_bf16
 activation_checkpointing: auto     # recompute only as many blocks as memory demands
 
 optimizer:
-  name: adamw
-  lr: 3.0e-4
-  weight_decay: 0.0
+  lr: 3.0e-4                       # for AdamW, with gradients clipped at 1.0
 scheduler:
   name: cosine_with_warmup
   t_warmup: 0.03dur
   alpha_f: 0.1
-algorithms:
-  gradient_clipping:
-    clipping_threshold: 1.0
 
 # For DDP, delete this section or pass fsdp_config=null. Each GPU then holds the whole base, and the result is the same.
 fsdp_config:

@@ -6,8 +6,6 @@ model:
   pretrained_model_name_or_path: mistralai/Mixtral-8x7B-v0.1
   lora:
     args:
-      r: 16
-      lora_alpha: 32
       target_modules: [q_proj, k_proj, v_proj, o_proj]   # add w1, w2, w3 to adapt the experts
 train_loader:
   dataset:
@@ -18,8 +16,6 @@ max_duration: 1ep
 global_train_batch_size: 16
 optimizer: {lr: 3.0e-4}
 scheduler: {name: cosine_with_warmup, t_warmup: 0.03dur, alpha_f: 0.1}
-algorithms:
-  gradient_clipping: {clipping_threshold: 1.0}
 
 tp_config:
   tensor_parallel_degree: 4   # splits the heads and every expert

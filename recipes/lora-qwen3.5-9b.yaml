@@ -4,13 +4,10 @@
 
 model:
   pretrained_model_name_or_path: Qwen/Qwen3.5-9B
-  lora:
-    args: {r: 16, lora_alpha: 32, target_modules: all-linear}
+  lora: {}
 train_loader:
   dataset:
     path: train.jsonl   # {"messages": [...]} rows, or prompts and responses
-    chat: true
-    chat_template_kwargs: {enable_thinking: false}   # remove this if the answers hold reasoning
 max_seq_len: 4096
 
 max_duration: 2ep
@@ -18,6 +15,4 @@ global_train_batch_size: 32
 device_train_microbatch_size: 1
 optimizer: {lr: 3.0e-4}
 scheduler: {name: cosine_with_warmup, t_warmup: 0.03dur, alpha_f: 0.1}
-algorithms:
-  gradient_clipping: {clipping_threshold: 1.0}
 activation_checkpointing: auto

@@ -2,23 +2,19 @@
 
 model:
   pretrained_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
-  lora:
-    args: {r: 16, lora_alpha: 32, target_modules: all-linear}
+  lora: {}
 
 objective:
   name: orpo                       # simpo takes the same rows, and so does dpo, also with loss_type: ipo
   beta: 0.1
 
 train_loader:
-  dataset: {path: pairs.jsonl, chat: true, eval_fraction: 0.05}
+  dataset: {path: pairs.jsonl, eval_fraction: 0.05}
 
-max_seq_len: 1024
 max_duration: 1ep
 global_train_batch_size: 16
 optimizer: {lr: 1.0e-4}
 scheduler: {name: linear_decay_with_warmup, t_warmup: 0.1dur}
-algorithms:
-  gradient_clipping: {clipping_threshold: 1.0}
 
 eval_interval: 0.25dur
 save_num_checkpoints_to_keep: 2

@@ -6,18 +6,14 @@ model:
   pretrained_model_name_or_path: openai/gpt-oss-20b
   quantization: nf4
   lora:
-    args: {r: 16, lora_alpha: 32, target_modules: all-linear}
     experts: false   # true adapts them too
 train_loader:
   dataset:
     path: train.jsonl   # {"messages": [...]} rows, or prompts and responses
-    chat: true
 max_seq_len: 4096
 
 max_duration: 2ep
 global_train_batch_size: 32
 optimizer: {lr: 3.0e-4}
 scheduler: {name: cosine_with_warmup, t_warmup: 0.03dur, alpha_f: 0.1}
-algorithms:
-  gradient_clipping: {clipping_threshold: 1.0}
 activation_checkpointing: auto

@@ -6,7 +6,7 @@ model:
   pretrained_model_name_or_path: meta-llama/Llama-2-70b-hf   # gated: run `hf auth login`
   quantization: nf4     # each GPU quantises its own slice as it loads
   lora:
-    args: {r: 16, lora_alpha: 32, lora_dropout: 0.05, target_modules: all-linear}
+    args: {lora_dropout: 0.05}
 train_loader:
   dataset:
     path: train.jsonl   # {"prompt": ..., "response": ...} rows
@@ -16,8 +16,6 @@ max_duration: 1ep
 global_train_batch_size: 16
 optimizer: {lr: 3.0e-4}
 scheduler: {name: cosine_with_warmup, t_warmup: 0.03dur, alpha_f: 0.1}
-algorithms:
-  gradient_clipping: {clipping_threshold: 1.0}
 
 fsdp_config: {}
 activation_checkpointing: auto

@@ -5,19 +5,15 @@
 
 model:
   pretrained_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
-  lora:
-    args: {r: 16, lora_alpha: 32, target_modules: all-linear}
+  lora: {}
 
 train_loader:
   dataset:
     path: recipes/quickstart.jsonl
-    chat: true
     eval_fraction: 0.25
 
 max_duration: 16ba
 global_train_batch_size: 4
 optimizer: {lr: 1.5e-3}
 scheduler: {name: cosine_with_warmup, t_warmup: 2ba, alpha_f: 0.1}
-algorithms:
-  gradient_clipping: {clipping_threshold: 1.0}
 kernels: portable   # compiling the fast ones would take longer than they save in so short a run

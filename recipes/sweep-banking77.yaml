@@ -4,8 +4,7 @@
 
 model:
   pretrained_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
-  lora:
-    args: {lora_alpha: 32, target_modules: all-linear}
+  lora: {}
 
 train_loader:
   dataset:
@@ -20,12 +19,9 @@ sweep:
     model.lora.args.r: [8, 32]
   halve_at: [0.125dur, 0.25dur, 0.5dur]
 
-max_seq_len: 256
 max_duration: 300ba
 global_train_batch_size: 16
 scheduler: {name: linear_decay_with_warmup, t_warmup: 20ba}
-algorithms:
-  gradient_clipping: {clipping_threshold: 1.0}
 
 eval_interval: 1dur                # besides at each halving
 save_interval: 100ba

@@ -62,7 +62,12 @@ def trained_gradient(folder, uses_lora, overrides, ranks, command):
     if uses_lora:
         load(folder, uses_lora, torch.float32).save_pretrained("adapter")
         model["pretrained_lora_id_or_path"] = "adapter"
-    keys = {"global_train_batch_size": EXAMPLES, "max_duration": "1ba", "precision": "bf16", "algorithms": {}}
+    keys = {
+        "global_train_batch_size": EXAMPLES,
+        "max_duration": "1ba",
+        "precision": "bf16",
+        "algorithms": {"gradient_clipping": None},
+    }
     recipe = write_recipe(folder, rows=rows(), max_seq_len=40, **keys)
     overrides = [f"model={model}", "model.lora=null", "optimizer.betas=[0.9,0.99]", ONE_MICROBATCH, *overrides]
     on_ranks(command, "train", recipe, *overrides, "--nproc", ranks, ranks=ranks).ok()

@@ -125,7 +125,7 @@ def test_a_post_training_recipe_takes_the_rows_that_it_describes(tiny, name):
         "orpo-smollm2": ("pairs.jsonl", {"prompt": "1+1?", "chosen": "2", "rejected": "3"}),
     }
     path, row = columns[name]
-    write_jsonl(path, [row] * 3)
+    write_jsonl(path, [row] * 3 + [row | {"label": True}] * 3 * ("label" in row))
     smaller = {
         "grpo-smollm2": ["objective.max_new_tokens=2"],
         "distill-smollm2": [f"objective.teacher={tiny('qwen3')}"],

@@ -56,7 +56,7 @@ def test_values_from_the_environment_are_used_and_never_stored(tiny, monkeypatch
     expected = read_metrics("run", "eval_loss")[-1]["eval_loss"]
     assert abs(loss_in(llmft("eval", "out", HELD_OUT)) - expected) < 1e-4
     monkeypatch.delenv("WHO")
-    assert "Be ${oc.env:WHO}., which is not set" in llmft("generate", "run", "a", "--max-new-tokens=1").ok().stderr
+    llmft("generate", "run", "a", "--max-new-tokens=1").refused("Be ${oc.env:WHO}., which is not set")
 
 
 def test_a_secret_is_not_recorded_however_its_key_is_spelled():

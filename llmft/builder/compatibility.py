@@ -1,26 +1,23 @@
 """Checks the data against the model, and chooses how its examples are laid out."""
 
+import sys
 from dataclasses import replace
 from typing import Any
-
-import torch
-import torch.nn.functional as F
 
 from llmft import console
 from llmft.builder.sizing import KEPT_WIDTHS, key_value_widths
 from llmft.builder.spec import ModelSpec
 from llmft.config.recipe import Recipe
+from llmft.data.lengths import beyond_positions
 from llmft.data.preparing import Data
 from llmft.errors import LayoutError, ModelError, RecipeError
 from llmft.microbatch import PackingRules
 from llmft.model.forward.scorer import Shortcuts
-from llmft.model.loading.meta_model import empty_base
-from llmft.model.loading.weights import BaseWeights
 from llmft.parallel import context
 from llmft.topology import Degrees
 
 
-def check_data_fits(spec: ModelSpec, data: Data, is_sampled: bool) -> None:
+def check_data_fits(spec: ModelSpec, data: Data, is_sampled: bool, is_resumed: bool) -> None:
     config = spec.base.config.get_text_config()
     largest = max(int(examples.used_token_ids[-1]) for examples in (data.train, *data.evals.values()))
     if largest >= spec.vocab_size:
@@ -28,21 +25,26 @@ def check_data_fits(spec: ModelSpec, data: Data, is_sampled: bool) -> None:
             f"the data has token id {largest}, but the model's embedding has {spec.vocab_size} rows. Use the "
             "model's own tokenizer, or set model.allow_embedding_resizing: true."
         )
-    if (limit := positions_of(config)) and limit < (longest := longest_sequence(data)):
-        problem = f"an example has {longest} tokens, but the model has {limit} positions."
-        kinds = {rope.get("rope_type") for rope in _ropes(config)}
-        # Samples end at the last position, and dynamic scaling would make one example depend on those before it.
-        if is_sampled or not kinds or "dynamic" in kinds:
-            raise RecipeError(f"max_seq_len: {problem} Set max_seq_len: {limit}.")
-        console.warn(f"{problem} It will be trained beyond what it knows; max_seq_len: {limit} avoids that")
+    limit, kinds = positions_of(config), {rope.get("rope_type") for rope in _ropes(config)}
+    # Plain rotary positions do run beyond the limit, so a run that has come this far may finish. Samples end at the
+    # last position, and dynamic scaling would make one example depend on those before it.
+    if not limit or (is_resumed and kinds and "dynamic" not in kinds and not is_sampled):
+        return
+    if limit < (longest := data.train.longest_sequence):
+        raise RecipeError(f"max_seq_len: {beyond_positions(longest, limit)}.")
+    if limit < (longest := longest_sequence(data)):
+        raise RecipeError(
+            f"an eval example has {longest} tokens, but the model has {limit} positions. Set max_seq_len: {limit} "
+            "beside the eval set's path."
+        )
 
 
 def warn_of_too_few_positions(recipe: Recipe, config: Any) -> None:
     """For the commands that may not have read the data. Training goes by the data's real lengths."""
-    longest = max(run.seq_len_of(run.train_loader) for run in recipe.runs)
+    longest = max(run.length_limit_of(run.train_loader) or 0 for run in recipe.runs)
     if (limit := positions_of(config.get_text_config())) and limit < longest:
         console.warn(
-            f"max_seq_len is {longest:,}, but the model has {limit:,} positions. It knows nothing of longer examples; "
+            f"max_seq_len is {longest:,}, but the model has {limit:,} positions, so a longer example is refused; "
             "to stretch rotary positions, set rope_parameters and max_position_embeddings in model.config_overrides"
         )
 
@@ -53,8 +55,8 @@ def longest_sequence(data: Data) -> int:
 
 def most_tokens(recipe: Recipe, spec: ModelSpec) -> int:
     """Of a sequence that training makes up, such as a prompt with its sample."""
-    limit = max(map(recipe.seq_len_of, (recipe.train_loader, *recipe.eval_loader)))
-    return min(limit, positions_of(spec.base.config.get_text_config()) or limit)
+    limit = recipe.length_limit_of(recipe.train_loader, *recipe.eval_loader)
+    return min(filter(None, (limit, positions_of(spec.base.config.get_text_config()))), default=sys.maxsize)
 
 
 def with_sample(recipe: Recipe, spec: ModelSpec, longest_row: int) -> int:
@@ -102,59 +104,6 @@ def packing_rules(
         pipeline_stages=degrees.pipeline,
         most_examples=1 if runs_alone else None,
     )
-
-
-def warn_of_untrained_tokens(spec: ModelSpec, trainable: set[str], tokenizer: Any, data: Data) -> None:
-    """Base models often carry chat tokens that pretraining never saw. Their rows stay noise while they are frozen.
-
-    The model reads a token by its row in the embedding, and writes it by its row in the head.
-    """
-    base = spec.base
-    added = {index: str(token) for index, token in tokenizer.added_tokens_decoder.items()}
-    used = sorted(added.keys() & set(data.train.used_token_ids.tolist()) - set(spec.new_token_ids))
-    if not used or not base.pretrained:
-        return
-    model = empty_base(base)
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    layers = [next(name for name, module in model.named_modules() if module is own) for own in (embedding, head)]
-    layers = [name.rpartition(".")[2] for name in layers]
-    trains_embedding, trains_head = (any(f".{layer}." in f".{name}" for name in trainable) for layer in layers)
-    is_tied = head.weight is embedding.weight
-    if not trains_embedding:
-        frozen, part, suspects = embedding, "embedding", used
-    elif not trains_head and not (is_tied and spec.lora and spec.lora.ensure_weight_tying):
-        frozen, part, suspects = head, "head", sorted(set(used) & set(data.train.target_token_ids.tolist()))
-    else:
-        return
-    weights = BaseWeights(base.files, model)
-    names = (name for name, p in model.named_parameters(remove_duplicate=False) if p is frozen.weight)
-    name = next(name for name in names if name in weights)
-    unused = [index for index in added if index not in used][-32:]
-    unused += range(len(tokenizer), weights.shapes[name][0])[:32]
-    untrained = _untrained_rows(weights, name, suspects, unused)
-    weights.close()
-    if untrained:
-        tying = " with ensure_weight_tying: true" if is_tied else ""
-        console.warn(
-            f"the data uses {', '.join(added[index] for index in untrained)}, which this base model seems never to "
-            f"have trained, and the {part} is frozen, so it may not learn to use them or to stop. Set "
-            f"model.lora.args.modules_to_save: [{', '.join(layers)}]{tying}, or start from the model's instruct version"
-        )
-
-
-def _untrained_rows(weights: BaseWeights, name: str, suspects: list[int], unused: list[int]) -> list[int]:
-    """Those of `suspects` whose rows in this table are blank, or are like the rows of `unused` tokens."""
-    rows, width = weights.shapes[name]
-
-    def read(indices: list[int]) -> torch.Tensor:
-        parts = [weights.read(name, (slice(i, i + 1), slice(0, width))) for i in indices if i < rows]
-        return torch.cat([torch.empty(0, width), *parts]).float()
-
-    own, ordinary = read(suspects), read(list(range(0, rows, max(rows // 64, 1))))
-    is_blank = own.norm(dim=1) < 0.05 * ordinary.norm(dim=1).median()
-    # Rows that never got a gradient of their own drift together: 0.9998 in SmolLM2, 0.993 after its chat training.
-    is_like_unused = (F.normalize(own) @ F.normalize(read(unused)).T > 0.998).any(dim=1)
-    return [index for index, flag in zip(suspects, is_blank | is_like_unused, strict=False) if flag]
 
 
 def _shared_token_cost(config: Any, shortcuts: Shortcuts) -> float:

@@ -1,6 +1,7 @@
 """The hooks that a recipe asks for, in the order in which they run after a step."""
 
 from llmft import device as devices
+from llmft.builder.compatibility import most_tokens
 from llmft.builder.settling import Settled
 from llmft.export.exporting import export_hf
 from llmft.model.flops import FlopCount
@@ -51,9 +52,9 @@ def make_hooks(run: Settled, task: Task, bars: Bars) -> list[Hook]:
     hooks.append(Evaluation(recipe.eval_interval, recipe.eval_first, recipe.most_eval_examples))
     hooks.append(EarlyStopping(callbacks.early_stopper))
     if sampling := callbacks.generate_callback:
-        interval, longest = sampling.interval or recipe.eval_interval, recipe.seq_len_of(recipe.train_loader)
+        interval, longest = sampling.interval or recipe.eval_interval, most_tokens(recipe, run.spec)
         hooks.append(Samples(sampling, interval, longest, run.tokenizer, run.data.prompt_format, task))
-    hooks += [BestCheckpoint(recipe.save_best), Saving(recipe.save_interval)]
+    hooks += [BestCheckpoint(recipe.keeps_best), Saving(recipe.save_interval)]
     if callbacks.hf_checkpointer:
         hooks.append(Exporting(callbacks.hf_checkpointer, export_hf, metrics_file, recipe.run_name))
     return hooks

@@ -1,26 +1,36 @@
 """What makes a run this run."""
 
+import hashlib
 import os
 import secrets
 
 import numpy as np
 
 from llmft.builder.spec import ModelSpec
+from llmft.builder.teacher import TeacherSpec, about_the_teacher
 from llmft.checkpoint.state import BaseIdentity, RunIdentity
 from llmft.config.differences import environment_digests
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.config.recipe import Recipe
+from llmft.config.settings import resolved_settings
 from llmft.data.preparing import Data
 from llmft.data.prompt_format import without_environment
-from llmft.model.adapters.lora import adapter_config
+from llmft.model.adapters.lora import adapter_commit, adapter_config
 from llmft.model.loading.meta_model import MetaModel
 from llmft.topology import Channel
+from llmft.version import VERSION
 
 
 def identify(
-    recipe: Recipe, spec: ModelSpec, meta: MetaModel, data: Data, run_id: str | None, channel: Channel
+    recipe: Recipe,
+    spec: ModelSpec,
+    meta: MetaModel,
+    data: Data,
+    teacher: TeacherSpec | None,
+    run_id: str | None,
+    channel: Channel,
 ) -> RunIdentity:
-    """The first rank fetches the base's weights here, to take their fingerprint. Collective."""
+    """The first rank fetches the weights of the base and the teacher here, to take their fingerprints. Collective."""
     base, settings = spec.base, recipe.model
     run_id = run_id or channel.from_first(lambda: secrets.token_hex(8))
     unresolved = {
@@ -32,6 +42,13 @@ def identify(
         "load_path": recipe.load_path,
     }
     folders = {key: os.path.expanduser(name) for key, name in inputs.items() if name and key not in unresolved}
+    with about_the_teacher():
+        teacher_fingerprint = channel.from_first(lambda: teacher.spec.base.fingerprint) if teacher else None
+    commits = data.commits | {
+        "model.revision": base.repository.revision,
+        "model.pretrained_lora_revision": channel.from_first(lambda: adapter_commit(settings)),
+        "objective.teacher_revision": teacher.spec.base.repository.revision if teacher else None,
+    }
     return RunIdentity(
         run_id=run_id,
         run_name=unresolved.get("run_name", recipe.run_name),
@@ -44,6 +61,7 @@ def identify(
             trust_remote_code=settings.trust_remote_code,
             quantization=settings.quantization,
             quantizes_experts=bool(settings.quantization) and spec.quantizes_experts,
+            spares_layers=spec.spares_layers,
         ),
         lora=adapter_config(meta.model),
         vocab_size=spec.vocab_size,
@@ -53,6 +71,10 @@ def identify(
         data_fingerprint=data.train.fingerprint,
         objective=recipe.objective.name,
         optimizer=recipe.optimizer.name,
+        llmft_version=VERSION,
+        settings=resolved_settings(recipe, {key: commit for key, commit in commits.items() if commit}),
+        means_best=recipe.callbacks.early_stopper is not None,
+        teacher_fingerprint=teacher_fingerprint,
         eval_fingerprint=_eval_fingerprint(data, recipe.most_eval_examples),
         environment_digests=environment_digests(recipe.written, run_id),
         input_folders={key: os.path.abspath(folder) for key, folder in folders.items() if os.path.isdir(folder)},
@@ -60,5 +82,10 @@ def identify(
 
 
 def _eval_fingerprint(data: Data, most_examples: int | None) -> str:
-    first = next(iter(data.evals.values()), None)
-    return first.select(np.arange(len(first))[:most_examples]).fingerprint if first else ""
+    deciding = [(data.evals[label], weight) for label, weight in data.eval_weights.items()]
+    parts = [
+        (examples.select(np.arange(len(examples))[:most_examples]).fingerprint, weight) for examples, weight in deciding
+    ]
+    if len(parts) > 1:
+        return hashlib.sha256(str(parts).encode()).hexdigest()
+    return parts[0][0] if parts else ""

@@ -3,24 +3,27 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llmft import console
 from llmft import device as devices
-from llmft.builder import compatibility
 from llmft.builder.model import JointModel
-from llmft.builder.run import allocation_for, build_engine, build_teacher
-from llmft.builder.settling import Settled, claimed, find_base, settle
+from llmft.builder.resuming import Start, find_start
+from llmft.builder.run import allocation_for, build_engine, build_teacher, result_of
+from llmft.builder.settling import Settled, check_logins, claimed, settle
 from llmft.builder.sharing import join_adapters
 from llmft.builder.sizing import checkpoint_bytes
 from llmft.builder.summary import print_job_summary, remark_on_settings
 from llmft.builder.tasks import Allocations, check_space, make_task, open_hooks, restore, size_engine
 from llmft.checkpoint.agreement import on_first_rank
 from llmft.checkpoint.run_folder import RunFolder
+from llmft.config.adapters import OWN_MODEL_KEYS
 from llmft.config.recipe import Recipe
+from llmft.config.settings import with_settings
 from llmft.engine import Engine
 from llmft.engine.runner import Runner
 from llmft.errors import CheckpointError, Interrupted, LlmftError, RecipeError, TrainingError
+from llmft.model.loading.base import Base
 from llmft.placement import Placement
 from llmft.topology import Topology
 from llmft.training import loop, ranking
@@ -36,33 +39,43 @@ class Job:
 
 
 def train(recipe: Recipe, topology: Topology, like: Placement | None = None) -> str:
-    """Returns the last checkpoint of the adapter with the lowest eval loss."""
+    """Returns the result of the adapter with the lowest eval loss."""
     with build_job(recipe, topology, like) as job, allocation_for(topology):
         loop.train(job.tasks)
         standings = ranking.rank(job.tasks, recipe.adapters or {}, job.folder)
         title = job.tasks[0].checkpoints.identity.run_name  # which holds nothing from the environment
         on_first_rank(topology.channel, lambda: ranking.write_files(standings, job.folder, title))
         ranking.print_table(standings, recipe.sweep, job.folder, recipe.run_name)
+        winner = standings[0].task
+        result = result_of(winner, recipe.adapter_recipes[winner.name].save_folder)
     if failed := [task.name for task in job.tasks if task.failure]:
         others = " The others finished." if len(failed) < len(job.tasks) else ""
         raise TrainingError(f"{', '.join(failed)} failed; see above.{others}")
-    return standings[0].task.checkpoints.latest
+    return result
 
 
 @contextmanager
 def build_job(recipe: Recipe, topology: Topology, like: Placement | None = None) -> Iterator[Job]:
     """The folders are the job's, and its hooks are open, until the block ends."""
-    base, runs = find_base(recipe, topology), dict[str, Settled]()
+    check_logins(recipe, topology)
+    folders, starts, runs = dict[str, RunFolder](), dict[str, Start](), dict[str, Settled]()
     with ExitStack() as claims:
         folder = claims.enter_context(claimed(recipe.save_folder, topology))
         on_first_rank(topology.channel, lambda: _require_a_job_folder(folder))
         halving = Halving(recipe.sweep.halve_at, folder, topology.channel) if recipe.sweep else None
 
-        def settle_one(name: str) -> None:
+        def find_one(name: str) -> None:
             own = recipe.adapter_recipes[name]
-            own_folder = claims.enter_context(claimed(own.save_folder, topology))
-            runs[name] = settle(own, base, own_folder, topology, list(runs.values()))
+            folders[name] = claims.enter_context(claimed(own.save_folder, topology))
+            starts[name] = find_start(own, folders[name], topology.channel)
 
+        def settle_one(name: str) -> None:
+            runs[name] = settle(_in_step(starts[name], leader, recipe), base, folders[name], topology, [*runs.values()])
+
+        _for_each(recipe, find_one)
+        leader = max(starts.values(), key=lambda start: start.resumed is not None)
+        recipe = recipe.model_copy(update={"model": leader.recipe.model, "precision": leader.recipe.precision})
+        base = Base.find(recipe.model)
         _for_each(recipe, settle_one)
         if recipe.sweep:
             _check_comparable(runs)
@@ -76,9 +89,6 @@ def build_job(recipe: Recipe, topology: Topology, like: Placement | None = None)
         def start_one(name: str) -> None:
             run, task = runs[name], tasks[name]
             remark_on_settings(run, engine.placement)
-            if topology.is_first:
-                trainable = {key for key, weight in run.meta.model.named_parameters() if weight.requires_grad}
-                compatibility.warn_of_untrained_tokens(run.spec, trainable, run.tokenizer, run.data)
             if halving:
                 halving.enter(task)
             restore(run, task)
@@ -86,6 +96,15 @@ def build_job(recipe: Recipe, topology: Topology, like: Placement | None = None)
         _for_each(recipe, start_one)
         with open_hooks(list(tasks.values())):
             yield Job(folder, list(tasks.values()))
+
+
+def _in_step(start: Start, leader: Start, job: Recipe) -> Start:
+    """An adapter that joins a job in progress gets its base. In a sweep it gets all its defaults, to be comparable."""
+    own = start.recipe
+    if job.sweep and leader.resumed and not start.resumed:
+        own = with_settings(own, leader.resumed.identity.settings, leader.resumed.recipe)
+    model = job.model.model_copy(update={key: getattr(own.model, key) for key in OWN_MODEL_KEYS})
+    return replace(start, recipe=own.model_copy(update={"model": model, "precision": job.precision}))
 
 
 def _require_a_job_folder(folder: RunFolder) -> None:
@@ -120,9 +139,10 @@ def _check_comparable(runs: dict[str, Settled]) -> None:
     if not all(run.data.evals for run in runs.values()):
         raise RecipeError("sweep: it ranks by eval loss. Add eval_loader, or train_loader.dataset.eval_fraction.")
     if len({run.identity.eval_fingerprint for run in runs.values()}) > 1:
-        console.warn(
-            "sweep.grid changes the eval set (eval_fraction's rows go by the seed), so the eval losses that rank the "
-            "settings are of different examples. An eval_loader with a file of its own keeps them the same"
+        raise RecipeError(
+            "sweep.grid changes the eval set, so its eval losses cannot rank the settings. eval_fraction's rows go by "
+            "the seed, and an eval_loader is formatted as the training data is. Give an eval_loader that has its own "
+            "values for such keys; or list the settings under `adapters`, which trains them all."
         )
     # Under rewards, the eval loss is minus the reward, whatever the objective's other keys are.
     scales = {
@@ -130,7 +150,10 @@ def _check_comparable(runs: dict[str, Settled]) -> None:
         for run in runs.values()
     }
     if len(scales) > 1:
-        console.warn("sweep.grid changes the objective, so the eval losses that rank the settings are on other scales")
+        raise RecipeError(
+            "sweep.grid changes the objective, so its eval losses are on different scales, and cannot rank the "
+            "settings. List them under `adapters`, which trains them all, and compare the results with `llmft eval`."
+        )
 
 
 def _build_engine(

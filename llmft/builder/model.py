@@ -207,7 +207,7 @@ def initial_values_of(recipe: Recipe, spec: ModelSpec, meta: MetaModel) -> tuple
 
 
 def _quantize(meta: MetaModel, spec: ModelSpec) -> list[str]:
-    quantize_layers(meta)
+    quantize_layers(meta, spec.spares_layers)
     if spec.quantizes_experts:
         return quantize_experts(meta)
     is_mixture = bool(fused_experts(meta.model))

@@ -1,20 +1,24 @@
 """Decides where a run starts from, and refuses a checkpoint that belongs to another run."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
-from llmft import console
+from llmft import console, storage
 from llmft.builder.changes import explain_other_data
-from llmft.checkpoint.opening import Checkpoint, newest_checkpoint, open_checkpoint
+from llmft.checkpoint import catalog
+from llmft.checkpoint.best import meant_by
+from llmft.checkpoint.opening import Checkpoint, newest_checkpoint, open_checkpoint, read_state, read_tokenizer_files
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.state import RunIdentity
 from llmft.config.recipe import Recipe
+from llmft.config.settings import with_settings
+from llmft.config.yaml_parsing import select
 from llmft.data.preparing import Data
-from llmft.data.tokenizer import HfTokenizer, tokenizer_from_files
-from llmft.errors import CheckpointError
+from llmft.errors import CheckpointError, StorageError
 from llmft.model.loading.structure import is_within
 from llmft.topology import Channel
 
@@ -27,17 +31,65 @@ _ADAPTER_KEYS = (
     "alpha_pattern",
     "trainable_token_indices",
 )
+FROM_WEIGHTS = "To train on from its weights, set load_path and load_weights_only: true, with a new save_folder."
 _START_ANEW = "To start a new run, choose another save_folder or set save_overwrite: true without autoresume."
 
 
 @dataclass(frozen=True)
 class Start:
+    recipe: Recipe
+    """On a resume it has the checkpoint's settings wherever it had none of its own."""
     resumed: Checkpoint | None = None
     """The whole state continues from here."""
     initial_weights: Checkpoint | None = None
     """The trainable weights at step 0."""
     is_in_folder: bool = False
     """Whether `resumed` is one of the run folder's own checkpoints, so that the folder's past is this run's."""
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return self.resumed or self.initial_weights
+
+    @property
+    def tokenizer_files(self) -> dict[str, bytes] | None:
+        """Weights keep the tokenizer and the template of their training, unless the recipe names another."""
+        if self.checkpoint and _keeps_tokenizer(self.recipe, self.checkpoint.recipe, is_resumed=bool(self.resumed)):
+            return self.checkpoint.tokenizer_files
+        return None
+
+
+def _keeps_tokenizer(recipe: Recipe, written_then: dict[str, Any], is_resumed: bool) -> bool:
+    return not recipe.tokenizer.name or (is_resumed and recipe.tokenizer.name == select(written_then, "tokenizer.name"))
+
+
+def _resume(recipe: Recipe, checkpoint: Checkpoint, is_in_folder: bool) -> Start:
+    recipe = with_settings(recipe, checkpoint.identity.settings, checkpoint.recipe)
+    return Start(recipe, resumed=checkpoint, is_in_folder=is_in_folder)
+
+
+def preview_start(recipe: Recipe) -> tuple[Recipe, dict[str, bytes] | None]:
+    """The `recipe` and the `tokenizer_files` of the start that training would make. It reads no weights."""
+    for source in filter(None, (recipe.save_folder if recipe.autoresume else None, recipe.load_path)):
+        is_resumed = not recipe.load_weights_only or (recipe.autoresume and source == recipe.save_folder)
+        paths = []
+        with suppress(StorageError):
+            paths = [slot.path for slot in catalog.current_slots(storage.normalize(source))] or [source]
+        for path in paths:
+            with suppress(CheckpointError, StorageError):  # training says what is wrong with it
+                state, files = read_state(path), read_tokenizer_files(path)
+                settled = with_settings(recipe, state.identity.settings, state.recipe) if is_resumed else recipe
+                return settled, files if _keeps_tokenizer(recipe, state.recipe, is_resumed) else None
+    return recipe, None
+
+
+def open_initial_weights(load_path: str, channel: Channel) -> Checkpoint:
+    """Of a run's folder, the checkpoint that the run stands for. Collective."""
+    loaded = open_checkpoint(load_path, channel)
+    if not loaded.identity.means_best or loaded.path == storage.normalize(load_path):
+        return loaded
+    folder = storage.normalize(load_path)
+    path = channel.from_first(lambda: meant_by(folder, loaded.path, loaded.identity, loaded.progress))
+    return loaded if path == loaded.path else open_checkpoint(path, channel)
 
 
 def find_start(recipe: Recipe, folder: RunFolder, channel: Channel) -> Start:
@@ -50,11 +102,14 @@ def find_start(recipe: Recipe, folder: RunFolder, channel: Channel) -> Start:
                 f"load_path is passed over: autoresume wins, and continues from {newest.path}. To go back to "
                 f"{recipe.load_path}, and discard what came later, run once with autoresume=false save_overwrite=true"
             )
-        return Start(resumed=newest, is_in_folder=True)
+        return _resume(recipe, newest, is_in_folder=True)
 
-    loaded = open_checkpoint(recipe.load_path, channel) if recipe.load_path else None
-    is_own = loaded is not None and name_in_folder(loaded.path, folder) is not None
-    start = Start(initial_weights=loaded) if recipe.load_weights_only else Start(loaded, is_in_folder=is_own)
+    start = Start(recipe)
+    if recipe.load_path and recipe.load_weights_only:
+        start = Start(recipe, initial_weights=open_initial_weights(recipe.load_path, channel))
+    elif recipe.load_path:
+        loaded = open_checkpoint(recipe.load_path, channel)
+        start = _resume(recipe, loaded, is_in_folder=name_in_folder(loaded.path, folder) is not None)
     if has_checkpoints and not recipe.save_overwrite:
         newest = newest_checkpoint(folder.path, channel) if start.resumed else None
         if not (newest and start.resumed and _is_same(newest.path, start.resumed.path)):
@@ -92,7 +147,7 @@ def check_same_model(checkpoint: Checkpoint, identity: RunIdentity, model: nn.Mo
         before, now = ((lora or {}).get(key) for lora in (saved.lora, identity.lora))
         _require_same(f"{start}: the adapter's shape has changed", f"model.lora.args.{key}", before, now)
     stored = checkpoint.weight_shapes
-    if not identity.lora:  # the first release saved a wrapper's towers too, which text had never trained
+    if not identity.lora:  # text never trains a wrapper's towers, so it does not matter whether they were saved
         stored = {name: shape for name, shape in stored.items() if not is_within(name, towers)}
     may_be_saved = stored.keys() if identity.lora else ()  # frozen weights that came with a pretrained adapter
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad or name in may_be_saved}
@@ -109,12 +164,16 @@ def check_same_run(
     checkpoint: Checkpoint, identity: RunIdentity, order_seed: int | None, recipe: Recipe, data: Data
 ) -> None:
     saved, start = checkpoint.identity, f"{checkpoint.path} cannot be resumed"
-    from_weights = "To train on from its weights, set load_path and load_weights_only: true, with a new save_folder."
     if not any(name.startswith("optimizer/") for name in checkpoint.shapes):
-        raise CheckpointError(f"{start}: it was saved with save_weights_only. {from_weights}")
+        raise CheckpointError(f"{start}: it was saved with save_weights_only. {FROM_WEIGHTS}")
     _require_same(start, "objective.name", saved.objective, identity.objective)
     if saved.data_fingerprint != identity.data_fingerprint:
-        raise CheckpointError(f"{start}: {explain_other_data(checkpoint, recipe, data)} {from_weights}")
+        raise CheckpointError(f"{start}: {explain_other_data(checkpoint, recipe, data)} {FROM_WEIGHTS}")
+    if saved.teacher_fingerprint != identity.teacher_fingerprint:
+        raise CheckpointError(
+            f"{start}: objective.teacher has other weights or another config than the run has learned from so far. "
+            f"Name the original. {FROM_WEIGHTS}"
+        )
     _require_same(start, "optimizer.name", saved.optimizer, identity.optimizer)
     _require_same(
         start, "the data order's seed (seed, shuffle, shuffle_seed)", checkpoint.progress.order_seed, order_seed
@@ -122,15 +181,6 @@ def check_same_run(
     for key in ("quantization", "config_overrides"):
         before, now = getattr(saved.base, key), getattr(identity.base, key)
         _require_same(f"{start}: the base model has changed", f"model.{key}", before, now)
-
-
-def warn_of_another_template(checkpoint: Checkpoint, tokenizer: HfTokenizer, trust_remote_code: bool) -> None:
-    """For a run that takes only the weights. A resume would notice by its tokens."""
-    if tokenizer_from_files(checkpoint.tokenizer_files, trust_remote_code).chat_template != tokenizer.chat_template:
-        console.warn(
-            f"{checkpoint.path} was trained with another chat template than this recipe's. To keep that one, repeat "
-            "its recipe's tokenizer section"
-        )
 
 
 def _require_same(start: str, key: str, before: Any, now: Any) -> None:

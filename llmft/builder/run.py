@@ -3,23 +3,25 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from llmft import console
+from llmft import console, storage
 from llmft import device as devices
-from llmft.builder import compatibility
 from llmft.builder.model import JointModel, Machine, PreparedModel, prepare_model
 from llmft.builder.parallelizing import load_weights, parallelize
 from llmft.builder.placing import place
-from llmft.builder.settling import claimed, find_base, settle
+from llmft.builder.resuming import find_start
+from llmft.builder.settling import check_logins, claimed, settle
 from llmft.builder.sizing import checkpoint_bytes
 from llmft.builder.spec import ModelSpec
 from llmft.builder.summary import print_summary
 from llmft.builder.tasks import Allocations, check_space, make_task, open_hooks, restore, size_engine
 from llmft.builder.teacher import TeacherSpec, about_the_teacher
 from llmft.builder.trials import prove_layout
+from llmft.checkpoint.best import meant_by
 from llmft.config.recipe import Recipe
 from llmft.engine import Engine
 from llmft.engine.runner import Runner
 from llmft.microbatch import PackingRules
+from llmft.model.loading.base import Base
 from llmft.placement import Placement
 from llmft.topology import Topology
 from llmft.training import loop
@@ -28,10 +30,20 @@ from llmft.training.task import Task
 
 
 def train(recipe: Recipe, topology: Topology, like: Placement | None = None) -> str:
-    """Returns the last checkpoint. `like` forces the modes of a larger model's placement, as `verify` needs."""
+    """Returns the checkpoint that the run stands for. `like` forces the modes of a larger model's placement."""
     with build_task(recipe, topology, like) as task, allocation_for(topology):
         loop.train([task])
-        return task.checkpoints.latest
+        return result_of(task, recipe.save_folder)
+
+
+def result_of(task: Task, folder: str) -> str:
+    """The last checkpoint, or with early stopping the best. Collective."""
+    checkpoints, channel = task.checkpoints, task.engine.topology.channel
+    return str(
+        channel.from_first(
+            lambda: meant_by(storage.normalize(folder), checkpoints.latest, checkpoints.identity, task.progress)
+        )
+    )
 
 
 def allocation_for(topology: Topology) -> AbstractContextManager[None]:
@@ -41,12 +53,12 @@ def allocation_for(topology: Topology) -> AbstractContextManager[None]:
 @contextmanager
 def build_task(recipe: Recipe, topology: Topology, like: Placement | None = None) -> Iterator[Task]:
     """The run folder is the task's, and its hooks are open, until the block ends."""
-    base = find_base(recipe, topology)
+    check_logins(recipe, topology)
     with claimed(recipe.save_folder, topology) as folder:
-        run = settle(recipe, base, folder, topology)
+        start = find_start(recipe, folder, topology.channel)
+        run = settle(start, Base.find(start.recipe.model), folder, topology)
+        recipe = run.recipe
         model, engine = build_engine(recipe, run.spec, run.rules, topology, like)
-        if topology.is_first and run.spec.lora:
-            compatibility.warn_of_untrained_tokens(run.spec, set(model.trainable_shapes), run.tokenizer, run.data)
         teacher = build_teacher(run.teacher, run.rules, topology, like) if run.teacher else None
         held = Allocations.of(run, engine.parameters, teacher)
         size_engine([run], [held], engine, like)

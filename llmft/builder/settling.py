@@ -14,19 +14,21 @@ from transformers.utils import logging as transformers_logging
 from llmft import console
 from llmft import device as devices
 from llmft.builder import compatibility, resuming
-from llmft.builder.changes import announce_resume
+from llmft.builder.changes import announce_resume, remark_on_release
 from llmft.builder.identity import identify
 from llmft.builder.model import make_meta_model
 from llmft.builder.sampling import prove_cache
 from llmft.builder.spec import ModelSpec, specify_model
 from llmft.builder.teacher import TeacherSpec, about_the_teacher, specify_teacher
+from llmft.builder.untrained_tokens import added_tokens_in, train_untrained_tokens
 from llmft.checkpoint.agreement import on_first_of_node, on_first_rank
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.state import Progress, RunIdentity
+from llmft.config.durations import parse_duration
 from llmft.config.recipe import Recipe
 from llmft.data.order import Position, StepOrder
 from llmft.data.preparing import Data, prepare_data
-from llmft.data.tokenizer import HfTokenizer, load_tokenizer
+from llmft.data.tokenizer import HfTokenizer, load_tokenizer, tokenizer_files
 from llmft.engine.sampling import CacheUse
 from llmft.errors import DataError, RecipeError
 from llmft.export.base_files import prefetch_base_files
@@ -43,6 +45,11 @@ from llmft.training.loggers import check_loggers
 from llmft.training.reward_functions import RewardFunction
 from llmft.training.updater import first_loss_scale
 
+_INTERVALS = (
+    *("save_interval", "eval_interval", "console_log_interval"),
+    *("callbacks.hf_checkpointer.save_interval", "callbacks.generate_callback.interval"),
+)
+
 
 @dataclass(frozen=True)
 class Settled:
@@ -50,6 +57,7 @@ class Settled:
     folder: RunFolder
     start: resuming.Start
     tokenizer: HfTokenizer
+    tokenizer_files: dict[str, bytes]
     data: Data
     spec: ModelSpec
     meta: MetaModel
@@ -79,14 +87,13 @@ class Settled:
         return 0 if steps_done == self.total_steps else math.ceil(self.total_steps / interval) - steps_done // interval
 
 
-def find_base(recipe: Recipe, topology: Topology) -> Base:
-    """The first thing that a start does, once it knows that the loggers can log in."""
+def check_logins(recipe: Recipe, topology: Topology) -> None:
+    """The first thing that a start does. From here on, only the first rank shows transformers' warnings."""
     if topology.is_first:
         for run in recipe.runs:
             check_loggers(run.loggers)
     else:
         transformers_logging.set_verbosity_error()
-    return Base.find(recipe.model)
 
 
 @contextmanager
@@ -102,72 +109,77 @@ def claimed(path: str, topology: Topology) -> Iterator[RunFolder]:
 
 
 def settle(
-    recipe: Recipe, base: Base, folder: RunFolder, topology: Topology, others: Sequence[Settled] = ()
+    start: resuming.Start, base: Base, folder: RunFolder, topology: Topology, others: Sequence[Settled] = ()
 ) -> Settled:
     """`others` are the job's earlier adapters. One with the same model spares working that out again. Collective."""
-    channel, objective, callbacks = topology.channel, recipe.objective.for_a_run(), _make_callbacks(recipe)
+    recipe, checkpoint, channel = start.recipe, start.checkpoint, topology.channel
+    objective, callbacks = recipe.objective.for_a_run(), _make_callbacks(recipe)
     rewards = (
         [RewardFunction(name, recipe.dist_timeout) for name in objective.sampling.rewards] if objective.sampling else []
     )
     if objective.sampling:
         on_first_rank(channel, lambda: require_no_foreign_samples(folder))
-    start = resuming.find_start(recipe, folder, channel)
     earlier = start.resumed.identity if start.resumed else None
 
-    loaded = load_tokenizer(recipe)
-    first_day = (earlier and earlier.prompt_format.get("date")) or channel.from_first(lambda: str(date.today()))
-    data = prepare_data(recipe, loaded.tokenizer, date.fromisoformat(first_day), partial(on_first_of_node, topology))
-    for notice in data.notices:
-        console.notice(notice)
+    loaded = load_tokenizer(recipe, start.tokenizer_files)
+    data = _prepare_data(start, loaded.tokenizer, base, topology)
+    if data.objective is not recipe.objective:  # its settings depend on the data
+        recipe, objective = recipe.model_copy(update={"objective": data.objective}), data.objective
     fingerprints = str([examples.fingerprint for examples in (data.train, *data.evals.values())])
     if len(set(channel.gather(fingerprints))) > 1:
         raise DataError("the nodes read different data. Give every node the same files.")
-    order = StepOrder.of(recipe, data.train.lengths, data.train.mixture)
+    order = StepOrder.of(recipe, data.train.lengths, data.train.mixture, data.train.runs)
 
-    checkpoint = start.resumed or start.initial_weights
     vocabulary = len(loaded.tokenizer), loaded.new_token_ids
     patterns = recipe.optimizer.disable_grad, [group.param_str_match for group in recipe.optimizer.param_groups]
-    model_key = recipe.model, objective.teaching, vocabulary, patterns, checkpoint and set(checkpoint.weight_shapes)
+    model_key = (
+        recipe.model,
+        objective.teaching,
+        vocabulary,
+        patterns,
+        checkpoint and set(checkpoint.weight_shapes),
+        added_tokens_in(data, loaded.tokenizer),
+    )
     alike = next((other for other in others if other.model_key == model_key), None)
     if alike:
         spec, teacher = alike.spec, alike.teacher
     else:
         spec = specify_model(recipe.model, base, topology.degrees, *vocabulary, checkpoint)
         spec, teacher = specify_teacher(recipe, spec, topology.degrees, loaded.tokenizer)
-    rules = _packing_rules(recipe, spec, data, topology)
+    rules = _packing_rules(start, spec, data, topology)
     if teacher:
         with about_the_teacher():
             rules = max(
-                rules, _packing_rules(recipe, teacher.spec, data, topology), key=lambda own: own.most_examples == 1
+                rules, _packing_rules(start, teacher.spec, data, topology), key=lambda own: own.most_examples == 1
             )
     cache_use = prove_cache(recipe, spec, rules, topology.degrees)
     dtype = devices.compute_dtype(recipe.precision, topology.device)
     devices.advise_fp16(recipe.precision, topology.device, "precision: amp_fp16")
     # Without weights, so that a wrong name costs no download.
     meta = alike.meta if alike else make_meta_model(spec, recipe.optimizer, dtype, with_weights=False)
+    if not alike and not start.resumed:
+        trained = train_untrained_tokens(spec, meta, loaded.tokenizer, data, start.initial_weights, channel)
+        if trained is not spec:
+            spec, meta = trained, make_meta_model(trained, recipe.optimizer, dtype, with_weights=False)
     run_id = earlier.run_id if earlier and start.is_in_folder else None  # a branch into another folder is a new run
-    identity = identify(recipe, spec, meta, data, run_id, channel)
-    if teacher:
-        with about_the_teacher():
-            fingerprint = channel.from_first(lambda: teacher.spec.base.fingerprint)  # which fetches its weights, once
-        identity = identity.model_copy(update={"teacher_fingerprint": fingerprint})
+    identity = identify(recipe, spec, meta, data, teacher, run_id, channel)
     channel.from_first(lambda: prefetch_base_files(base.repository))
 
     progress = Progress(order_seed=order.seed, rng_seed=recipe.seed, loss_scale=first_loss_scale(dtype))
     if checkpoint:
         resuming.check_same_model(checkpoint, identity, meta.model, spec.towers)
-    if start.initial_weights:
-        resuming.warn_of_another_template(start.initial_weights, loaded.tokenizer, base.trust_remote_code)
     if start.resumed:
         resuming.check_same_run(start.resumed, identity, order.seed, recipe, data)
         progress = announce_resume(start.resumed, recipe, identity)
         order = replace(order, first_step=progress.step, start=Position(progress.epoch, progress.offset))
     total_steps = order.steps_in(recipe.max_duration)
+    _refuse_bare_times(start, order, total_steps)
     return Settled(
         recipe=recipe,
         folder=folder,
         start=start,
         tokenizer=loaded.tokenizer,
+        tokenizer_files=loaded.saved_files or tokenizer_files(loaded.tokenizer),
         data=data,
         spec=spec,
         meta=meta,
@@ -185,8 +197,42 @@ def settle(
     )
 
 
-def _packing_rules(recipe: Recipe, spec: ModelSpec, data: Data, topology: Topology) -> PackingRules:
-    compatibility.check_data_fits(spec, data, is_sampled=recipe.objective.sampling is not None)
+def _prepare_data(start: resuming.Start, tokenizer: HfTokenizer, base: Base, topology: Topology) -> Data:
+    earlier = start.resumed.identity if start.resumed else None
+    day = (earlier and earlier.prompt_format.get("date")) or topology.channel.from_first(lambda: str(date.today()))
+    positions = compatibility.positions_of(base.config.get_text_config())
+    try:
+        data = prepare_data(
+            start.recipe, tokenizer, date.fromisoformat(day), partial(on_first_of_node, topology), positions
+        )
+    except DataError as error:
+        if earlier and (remark := remark_on_release(earlier)):
+            error.args = (f"{error}{remark} {resuming.FROM_WEIGHTS}",)
+        raise
+    for notice in data.notices:
+        console.notice(notice)
+    if not (data.stop_token_ids or earlier or start.recipe.objective.sampling):
+        raise DataError(
+            "the chat template ends no answer with a single token, so the model could never stop. List the "
+            "template's control tokens in tokenizer.add_tokens, or end its answers with the EOS token."
+        )
+    return data
+
+
+def _refuse_bare_times(start: resuming.Start, order: StepOrder, total_steps: int) -> None:
+    """A number without a unit counts epochs. One that is beyond the run's end was surely meant as steps."""
+    for key in _INTERVALS if start.resumed else (*_INTERVALS, "scheduler.t_warmup"):
+        number = str(start.recipe.stated.get(key))
+        if number.isdecimal() and int(number) > 1 and order.steps_in(parse_duration(number)) > total_steps:
+            raise RecipeError(
+                f"{key}: {number} means {number} epochs, which is longer than the run's {total_steps:,} steps. Write "
+                f"{number}ba for steps, or {number}ep if epochs are meant."
+            )
+
+
+def _packing_rules(start: resuming.Start, spec: ModelSpec, data: Data, topology: Topology) -> PackingRules:
+    recipe = start.recipe
+    compatibility.check_data_fits(spec, data, recipe.objective.sampling is not None, start.resumed is not None)
     longest = compatibility.with_sample(recipe, spec, compatibility.longest_sequence(data))
     return compatibility.packing_rules_for(recipe, spec, topology.degrees, longest)
 

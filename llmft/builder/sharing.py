@@ -77,6 +77,8 @@ def _common_spec(specs: dict[str, ModelSpec]) -> ModelSpec:
             problem = "add different tokens to the base's embedding"
         elif spec.base.as_wrapper != first.base.as_wrapper:
             problem = "start from adapters for different classes of the base"
+        elif spec.spares_layers != first.spares_layers and spec.base.scheme:
+            problem = "began on bases in which different layers are quantised"
         elif spec.shortcuts != first.shortcuts:
             problem = "cannot share microbatches, since the teacher of one needs padded rows"
         if problem:
@@ -88,7 +90,7 @@ def _solo_model(recipe: Recipe, spec: ModelSpec, dtype: torch.dtype, with_weight
     solo = make_meta_model(spec, recipe.optimizer, dtype, with_weights)
     coverage = Coverage.of(solo.transformer, spec.towers)
     if recipe.model.quantization:  # DoRA starts from the quantised weights
-        quantize_layers(solo)
+        quantize_layers(solo, spec.spares_layers)
     return solo, coverage
 
 

@@ -13,7 +13,13 @@ from llmft.checkpoint.opening import Checkpoint
 from llmft.config.model import Model
 from llmft.config.recipe import Recipe
 from llmft.errors import LayoutError, ModelError, RecipeError
-from llmft.model.adapters.lora import adapter_repository, check_each_name_matches, lora_config, train_new_tokens
+from llmft.model.adapters.lora import (
+    adapter_repository,
+    check_each_name_matches,
+    keep_trained_tokens,
+    lora_config,
+    train_new_tokens,
+)
 from llmft.model.adapters.saved_adapter import embedding_rows, saved_tensor_names
 from llmft.model.adapters.targets import choose_targets
 from llmft.model.adapters.two_classes import class_that_fits
@@ -39,6 +45,8 @@ class ModelSpec:
     """The time of the output head, in blocks. Only a pipeline needs it."""
     quantizes_experts: bool
     """Whether QLoRA covers the fused experts. A run that began without that goes on without it."""
+    spares_layers: bool = True
+    """Whether QLoRA leaves out what a 4-bit upload has in 16 bits. That too stays as the run began."""
 
     @property
     def blocks_return_tuples(self) -> bool:
@@ -74,7 +82,9 @@ def specify_model(
     grown_for_adapter = range(rows, embedding_rows(adapter, lora, plain)) if adapter and lora else ()
     if lora and new_ids:
         train_new_tokens(lora, plain, new_ids)
-    new_ids = sorted({*new_ids, *grown_for_adapter})
+    if lora and checkpoint and checkpoint.identity.lora:
+        keep_trained_tokens(lora, checkpoint.identity.lora)
+    new_ids = sorted({*new_ids, *grown_for_adapter, *(checkpoint.identity.new_token_ids if checkpoint else ())})
 
     tiny = TinyModel.of(base.config, base.trust_remote_code, degrees.head_splits, base.as_wrapper)
     _check_runs_on_text(base, tiny)
@@ -90,10 +100,10 @@ def specify_model(
     for notice in notices:
         console.notice(notice)
     cost = head_cost(plain) if degrees.pipeline > 1 else 0.0
-    earlier = checkpoint.identity.base if checkpoint else None
-    began_without = bool(earlier and earlier.quantization and not earlier.quantizes_experts)
+    earlier = checkpoint.identity.base if checkpoint and checkpoint.identity.base.quantization else None
+    quantizes_experts, spares_layers = (earlier.quantizes_experts, earlier.spares_layers) if earlier else (True, True)
     vocab_size = max(rows, max(new_ids, default=0) + 1)
-    return ModelSpec(base, lora, vocab_size, new_ids, tiny, shortcuts, cost, quantizes_experts=not began_without)
+    return ModelSpec(base, lora, vocab_size, new_ids, tiny, shortcuts, cost, quantizes_experts, spares_layers)
 
 
 def check_degrees(settings: Model, base: Base, plain: PreTrainedModel, degrees: Degrees) -> None:

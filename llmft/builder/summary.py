@@ -4,9 +4,10 @@ from llmft import console
 from llmft.builder.compatibility import most_tokens
 from llmft.builder.model import JointModel, Machine, PreparedModel
 from llmft.builder.settling import Settled
+from llmft.config.durations import Duration
 from llmft.config.parallel import Fsdp
 from llmft.config.recipe import Recipe
-from llmft.data.shares import describe_shares
+from llmft.data.shares import describe_labels, describe_shares
 from llmft.engine import Engine
 from llmft.model.adapters.two_classes import OtherClass
 from llmft.model.loading.architectures import has_two_classes
@@ -51,10 +52,13 @@ def print_summary(run: Settled, model: PreparedModel, engine: Engine) -> None:
             **_what_is_trained(model),
             "Layout": _layout_in_full(recipe, engine),
             "Train data": data.train.brief_summary(),
+            **({"Labels": labels} if (labels := describe_labels(data)) else {}),
             **{f"  {label}": share for label, share in describe_shares(data.train, order, steps).items()},
             **{f"Eval {'data' if name == 'eval' else name}": own.brief_summary() for name, own in data.evals.items()},
             "Steps": f"{steps:,} of {order.step_size} {_step_unit(run)} ({order.steps_per_epoch:,} an epoch), in "
             f"{_microbatches(engine)}",
+            "Optimizer": _optimization(run),
+            **_when(run),
             "Run folder": recipe.save_folder,
         }
     )
@@ -79,6 +83,33 @@ def print_job_summary(recipe: Recipe, runs: dict[str, Settled], joint: JointMode
             f"{' '.join(adapter.coverage.adapted)} ({adapter.trainable_parameters:,} parameters); "
             f"{run.total_steps:,} steps of {run.order.step_size} from {len(run.data.train):,} examples"
         )
+        details = [_optimization(run), *(f"{what.lower()} {when}" for what, when in _when(run).items())]
+        console.say(f"  {'':<{width}}  {'; '.join(filter(None, [*details, describe_labels(run.data)]))}")
+
+
+def _optimization(run: Settled) -> str:
+    optimizer, scheduler, clipping = run.recipe.optimizer, run.recipe.scheduler, run.recipe.algorithms.gradient_clipping
+    parts = [optimizer.name, f"lr {optimizer.lr:g}", scheduler.name.removesuffix("_with_warmup")]
+    if warmup := run.order.steps_in(scheduler.t_warmup, run.total_steps):
+        parts[-1] += f" after {warmup:,} steps of warm-up"
+    if optimizer.weight_decay:
+        parts.append(f"weight decay {optimizer.weight_decay:g}")
+    parts.append(
+        f"clipping by {clipping.clipping_type} at {clipping.clipping_threshold:g}" if clipping else "no clipping"
+    )
+    return ", ".join(parts)
+
+
+def _when(run: Settled) -> dict[str, str]:
+    recipe = run.recipe
+
+    def every(interval: Duration) -> str:
+        steps = run.order.steps_in(interval, run.total_steps)
+        return f"every {interval}, and at the end" if interval.amount and steps < run.total_steps else "at the end"
+
+    saves = every(recipe.save_interval) + ("; also at each best eval loss" if recipe.keeps_best else "")
+    evaluates = every(recipe.eval_interval) if run.data.evals and recipe.eval_interval.amount else "never"
+    return {"Saves": saves, "Evaluates": evaluates}
 
 
 def _print_rows(rows: dict[str, str]) -> None:
@@ -128,12 +159,8 @@ def remark_on_settings(run: Settled, placement: Placement) -> None:
         console.notice("fsdp_config.keep_base_gathered has no effect: a full fine-tune has no frozen base")
     if fsdp and "HYBRID" in fsdp.sharding_strategy and placement.degrees.replicate == 1:
         console.notice("fsdp_config: there is one replica; set data_parallel_replicate_degree for more on one node")
-    if remark := _remark_on_lora_defaults(run):
-        console.notice(remark)
     if lora and lora.lora_dropout and not objective.uses_dropout:
         console.notice(f"lora_dropout has no effect: {objective.title} trains without dropout")
-    if data.train.mixture and len(data.evals) > 1 and (recipe.save_best or recipe.callbacks.early_stopper):
-        console.notice(f"the best checkpoint and early stopping go by the first eval set, {next(iter(data.evals))}")
     if sampling := objective.sampling:
         room = most_tokens(recipe, run.spec) - (data.train.longest_sequence - 1)
         if room < sampling.max_new_tokens:
@@ -145,24 +172,6 @@ def remark_on_settings(run: Settled, placement: Placement) -> None:
         console.notice("eval_first has no effect without eval_loader or train_loader.dataset.eval_fraction")
     if order.steps_in(recipe.scheduler.t_warmup, steps) >= steps:
         console.warn("scheduler.t_warmup is as long as the whole run, so the learning rate never reaches optimizer.lr")
-
-
-def _remark_on_lora_defaults(run: Settled) -> str | None:
-    """They are PEFT's, and cannot change, since recipes rely on them."""
-    settings, lora = run.recipe.model, run.spec.lora
-    if not (lora and settings.lora) or settings.pretrained_lora_id_or_path:
-        return None
-    args, better = settings.lora.args, ["model.lora.args.target_modules=all-linear"]
-    if args.target_modules or args.target_parameters:
-        return None
-    if "lora_alpha" not in args.model_fields_set:
-        better.append("model.lora.args.lora_alpha=32")
-    if not run.recipe.optimizer.model_fields_set and run.objective.name == "sft":
-        better.append("optimizer.lr=3e-4")
-    return (
-        f"model.lora names no target_modules, so it has PEFT's choice for this model, with alpha {args.lora_alpha:g}. "
-        f"These usually learn more: {' '.join(better)}"
-    )
 
 
 def _what_is_trained(model: PreparedModel) -> dict[str, str]:

@@ -14,9 +14,7 @@ from llmft.builder.model import Machine
 from llmft.builder.sampling import make_sampler
 from llmft.builder.settling import Settled
 from llmft.builder.sizing import LargestStep, fit_to_memory, longest_example, measured_headroom
-from llmft.checkpoint.opening import open_checkpoint
 from llmft.checkpoint.saving import Saver
-from llmft.data.tokenizer import tokenizer_files
 from llmft.engine import Engine
 from llmft.engine.decoding import Limits
 from llmft.engine.runner import Runner, Teacher
@@ -89,7 +87,7 @@ def make_task(
         optimizer=optimizer,
         identity=run.identity,
         recipe_keys=recipe.written,
-        tokenizer_files=tokenizer_files(run.tokenizer),
+        tokenizer_files=run.tokenizer_files,
         frozen_but_changed=set(frozen_but_changed),
         saves_weights_only=recipe.save_weights_only,
         start_weights=held.start_weights,
@@ -98,19 +96,21 @@ def make_task(
     policy = Policy(engine, most_tokens, held.start_weights)
     task = Task(engine, objective, source, eval_sources, order, total_steps, updater, checkpoints, run.progress, policy)
     if sampling:
-        limits = Limits(
-            [*run.identity.stop_token_ids, run.tokenizer.eos_token_id], sampling.max_new_tokens, most_tokens
-        )
+        # A teacher's embedding may be padded less than the student's, and it cannot read an id that it has no row for.
+        vocabulary = run.teacher.spec.vocab_size if run.teacher else None
+        stops = [*run.identity.stop_token_ids, run.tokenizer.eos_token_id]
+        limits = Limits(stops, sampling.max_new_tokens, most_tokens, vocabulary)
         columns = column_names([run.data.train, *run.data.evals.values()])
         rewarder = Rewarder(run.rewards, sampling.rewards, columns, total_steps, engine.topology.channel)
         task.rollouts = Rollouts(engine, sampling, limits, run.tokenizer, rewarder)
     task.most_skipped_steps, task.name = recipe.skip_non_finite_steps, name
+    task.eval_weights = run.data.eval_weights
     task.hooks = make_hooks(run, task, bars)
     return task
 
 
 def check_space(run: Settled, checkpoint_size: int) -> None:
-    keep, keeps_best = run.recipe.save_num_checkpoints_to_keep, run.recipe.save_best
+    keep, keeps_best = run.recipe.save_num_checkpoints_to_keep, run.recipe.keeps_best
     run.folder.check_space(checkpoint_size, run.kept_until_step, run.saves_left, keep, keeps_best)
 
 
@@ -122,7 +122,7 @@ def restore(run: Settled, task: Task) -> None:
     remaining_steps = map(task.order.indices, range(task.progress.step, task.total_steps))
     unscored = reference_scores.find_unscored(task.source, task.eval_sources.values(), remaining_steps)
     if unscored and resumed and recipe.load_path and recipe.load_weights_only:  # it goes further than was planned
-        initial = open_checkpoint(recipe.load_path, task.engine.topology.channel)
+        initial = resuming.open_initial_weights(recipe.load_path, task.engine.topology.channel)
     if initial:
         checkpoints.restore_weights(initial)
     task.policy.keep_as_start()

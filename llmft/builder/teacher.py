@@ -1,5 +1,6 @@
 """A teacher for distillation: a second model, frozen, and laid out and quantised like the base."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from llmft.data.tokenizer import HfTokenizer, load_tokenizer
 from llmft.errors import Interrupted, LayoutError, LlmftError, ModelError
 from llmft.model.loading.base import Base
 from llmft.parallel import pipeline
+from llmft.repository import Repository
 from llmft.topology import Degrees
 
 KEY = "objective.teacher"
@@ -35,6 +37,7 @@ def specify_teacher(
     own = with_teacher_as_base(recipe)
     plain = own.model.model_copy(update={"lora": None})
     with about_the_teacher():
+        _refuse_an_adapter(plain)
         base = Base.find(plain)
         if tokenizer:  # a plan can do without
             _require_same_vocabulary(own, base, student, tokenizer)
@@ -59,7 +62,8 @@ def with_teacher_as_base(recipe: Recipe) -> Recipe:
     """To the layout, a frozen model is a base with adapters, of which it happens to have none."""
     assert recipe.objective.teaching is not None
     shared = recipe.model.model_dump(include={"trust_remote_code", "use_auth_token", "quantization"})
-    model = Model(pretrained_model_name_or_path=recipe.objective.teaching.teacher, lora=Lora(), **shared)
+    teaching = recipe.objective.teaching
+    model = Model(pretrained_model_name_or_path=teaching.teacher, revision=teaching.revision, lora=Lora(), **shared)
     return recipe.model_copy(update={"model": model, "tokenizer": Tokenizer()})
 
 
@@ -73,6 +77,16 @@ def about_the_teacher() -> Iterator[None]:
         if not isinstance(error, Interrupted) and not str(error).startswith(KEY):
             error.args = (f"{KEY}: {str(error).removeprefix('model.pretrained_model_name_or_path: ')}",)
         raise
+
+
+def _refuse_an_adapter(model: Model) -> None:
+    name = os.path.expanduser(model.pretrained_model_name_or_path)
+    repository = Repository(name, KEY, model.revision, model.use_auth_token)
+    if not repository.find("config.json") and repository.find("adapter_config.json"):
+        raise ModelError(
+            f"'{name}' is an adapter, and a teacher must be a whole model. Merge it, with `llmft export-hf RUN OUT` "
+            "and no --adapter, and name OUT here."
+        )
 
 
 def _require_same_vocabulary(own: Recipe, base: Base, student: ModelSpec, tokenizer: HfTokenizer) -> None:

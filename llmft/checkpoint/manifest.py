@@ -12,7 +12,7 @@ from llmft import storage
 from llmft.checkpoint.state import Progress, RunIdentity
 from llmft.errors import CheckpointError, Damage
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 _STATE, _TOKENIZER = "run_state", "tokenizer_files"
 _OWN_FILE = re.compile(
@@ -31,12 +31,12 @@ class FileRecord(BaseModel):
 
 class Manifest(BaseModel):
     format: Literal["llmft-checkpoint"]
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     files: dict[str, FileRecord]
 
     @classmethod
     def of(cls, files: dict[str, Any]) -> "Manifest":
-        return cls(format="llmft-checkpoint", format_version=1, files=files)
+        return cls(format="llmft-checkpoint", format_version=2, files=files)
 
     @property
     def state_file(self) -> str:

@@ -1,9 +1,12 @@
 """Finds a checkpoint, proves that it is whole, and reads any part of any tensor, whatever layout wrote it."""
 
+import json
 import math
 import os
 import posixpath
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -27,6 +30,7 @@ from llmft.checkpoint.manifest import (
 )
 from llmft.checkpoint.state import Progress, RunIdentity
 from llmft.checkpoint.tensor_files import StoredPiece, pieces_by_name, read_box, read_header
+from llmft.checkpoint.upgrade import upgraded
 from llmft.errors import CheckpointError, Damage, did_you_mean
 from llmft.shards import Box, Shard, overlap, shape_of, whole, within
 from llmft.topology import Channel
@@ -122,7 +126,11 @@ def newest_checkpoint(folder: str | os.PathLike[str], channel: Channel = _ALONE)
 
 def read_state(path: str) -> RunState:
     """Without the checksums of its tensors, which take long."""
-    return _read_json_files(path, read_manifest(path))[0]
+    return _read_state(path, read_manifest(path))
+
+
+def read_tokenizer_files(path: str) -> dict[str, bytes]:
+    return _read_tokenizer_files(path, read_manifest(path))
 
 
 def _is_one_checkpoint(path: str) -> bool:
@@ -154,7 +162,9 @@ def _open(path: str, channel: Channel) -> Checkpoint:
     shares = on_every_rank(channel, check_my_share)
     pieces = sorted((StoredPiece(*piece) for share in shares for piece in share), key=lambda piece: piece.file)
     described: list[Any] = []
-    on_every_rank(channel, lambda: described.extend(_read_json_files(path, manifest)))
+    on_every_rank(
+        channel, lambda: described.extend([_read_state(path, manifest), _read_tokenizer_files(path, manifest)])
+    )
     state, tokenizer_files = described
     return Checkpoint(path, state.identity, state.progress, state.recipe, tokenizer_files, pieces_by_name(path, pieces))
 
@@ -171,12 +181,21 @@ def _check(checkpoint: str, name: str, record: FileRecord) -> list[StoredPiece]:
     return read_header(checkpoint, name, record.size) if name.endswith(".safetensors") else []
 
 
-def _read_json_files(checkpoint: str, manifest: Manifest) -> tuple[RunState, dict[str, bytes]]:
-    path = storage.join(checkpoint, manifest.state_file)
+def _read_state(checkpoint: str, manifest: Manifest) -> RunState:
+    with _content_of(storage.join(checkpoint, manifest.state_file)) as content:
+        return RunState.model_validate(upgraded(json.loads(content), manifest.format_version, checkpoint))
+
+
+def _read_tokenizer_files(checkpoint: str, manifest: Manifest) -> dict[str, bytes]:
+    with _content_of(storage.join(checkpoint, manifest.tokenizer_file)) as content:
+        return unpack_files(content)
+
+
+@contextmanager
+def _content_of(path: str) -> Iterator[bytes]:
+    """A failure to make sense of it is reported as damage."""
     try:
-        state = RunState.model_validate_json(storage.read_bytes(path))
-        path = storage.join(checkpoint, manifest.tokenizer_file)
-        return state, unpack_files(storage.read_bytes(path))
-    except ValueError as error:
+        yield storage.read_bytes(path)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         problem = first_problem(error) if isinstance(error, ValidationError) else error
         raise Damage(f"{path} is not as llmft writes it ({problem})") from None

@@ -25,12 +25,14 @@ class BaseIdentity(_Record):
     config_overrides: dict[str, Any]
     trust_remote_code: bool
     quantization: str | None
-    quantizes_experts: bool = False
-    """Whether `quantization` covers fused experts. In the first release it did not."""
+    quantizes_experts: bool
+    """Whether `quantization` covers fused experts."""
+    spares_layers: bool
+    """Whether `quantization` leaves out the layers that a 4-bit upload has in 16 bits."""
 
 
 class RunIdentity(_Record):
-    """What a run is, apart from how far it has come. The first release wrote none of the fields with defaults."""
+    """What a run is, apart from how far it has come."""
 
     run_id: str
     """Random; also the wandb run's id."""
@@ -54,8 +56,14 @@ class RunIdentity(_Record):
     """A digest of the training examples' tokens and targets."""
     objective: str
     optimizer: str
+    llmft_version: str
+    """Of the release that wrote this."""
+    settings: dict[str, Any]
+    """Every value that affects the result, as it was resolved, by dotted key. A resume takes its defaults from here."""
+    means_best: bool = False
+    """Whether the run's folder stands for its best checkpoint, as under early stopping, and not for its newest."""
     eval_fingerprint: str | None = None
-    """Of the examples that decide the best eval loss."""
+    """Of the examples that decide the best eval loss. None if it is not known."""
     environment_digests: dict[str, str] = {}
     """Of the values that recipe keys took from the environment, salted with `run_id`."""
     input_folders: dict[str, str] = {}
@@ -82,12 +90,22 @@ class Progress(_Record):
     """The steps that made no update, under `skip_non_finite_steps`."""
     loss: float | None = None
     eval_loss: float | None = None
+    """Of the last evaluation: the weighted mean over the eval sets that decide what is best."""
+    eval_step: int | None = None
+    """When that was."""
+    eval_losses: dict[str, float | None] = {}
+    """Each eval set's loss at that time, by label."""
     best_eval_loss: float | None = None
     best_step: int | None = None
     best_epoch: int | None = None
     eval_loss_to_beat: float | None = None
     """The last eval loss that counted as a gain for early stopping."""
     evals_since_best: int = 0
+
+    @property
+    def current_eval_loss(self) -> float | None:
+        """The eval loss of these very weights, if they were evaluated."""
+        return self.eval_loss if self.eval_step == self.step else None
 
 
 @dataclass(frozen=True)

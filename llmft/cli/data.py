@@ -11,10 +11,11 @@ from rich.console import Console
 from rich.text import Text
 
 from llmft import console
+from llmft.builder.resuming import preview_start
 from llmft.config.recipe import Recipe
 from llmft.data.order import StepOrder
 from llmft.data.preparing import Data, prepare_data
-from llmft.data.shares import describe_shares
+from llmft.data.shares import describe_labels, describe_shares
 from llmft.data.store import ExampleSet
 from llmft.data.tokenizer import HfTokenizer, load_tokenizer
 from llmft.examples import Sequences, Tokens
@@ -24,7 +25,7 @@ _NO_TARGET = -100
 _SHOWN_CHARACTERS, _CONTEXT_TOKENS = 600, 8
 _DATA_KEYS: dict[str, Any] = {
     **dict.fromkeys(["train_loader", "eval_loader", "tokenizer", "max_seq_len", "seed", "max_duration"], True),
-    **dict.fromkeys(["global_train_batch_size", "train_subset_num_batches"], True),
+    **dict.fromkeys(["global_train_batch_size", "train_subset_num_batches", "load_path"], True),
     "objective": {"name"},
     "model": {"pretrained_lora_id_or_path"},
 }
@@ -49,7 +50,8 @@ def show_data(recipe: Recipe, as_json: bool) -> None:
 
 
 def _show(recipe: Recipe, as_json: bool, extra_columns: dict[str, str] | None = None) -> None:
-    tokenizer = load_tokenizer(recipe).tokenizer
+    recipe, saved_files = preview_start(recipe)
+    tokenizer = load_tokenizer(recipe, saved_files).tokenizer
     data = prepare_data(recipe, tokenizer)
     for notice in data.notices:
         console.notice(notice)
@@ -90,11 +92,13 @@ def _print_report(recipe: Recipe, tokenizer: HfTokenizer, data: Data) -> None:
         for line in _example_lines(tokenizer, train[index], title):
             show(line)
     show()
-    show("\n".join(_histogram(train, recipe.seq_len_of(recipe.train_loader))))
+    show("\n".join(_histogram(train, recipe.length_limit_of(recipe.train_loader))))
     show()
-    order = StepOrder.of(recipe, train.lengths, train.mixture)
+    order = StepOrder.of(recipe, train.lengths, train.mixture, train.runs)
     steps = order.steps_in(recipe.max_duration)
     show(console.printable(f"train: {train.summary()}"))
+    if labels := describe_labels(data):
+        show(f"  labels: {labels}")
     for label, share in describe_shares(train, order, steps).items():
         show(console.printable(f"  {label}: {share}"))
     for label, examples in data.evals.items():
@@ -142,14 +146,14 @@ def _highlighted(tokenizer: HfTokenizer, tokens: Tokens) -> Text:
     return text
 
 
-def _histogram(examples: ExampleSet, max_seq_len: int) -> list[str]:
+def _histogram(examples: ExampleSet, max_seq_len: int | None) -> list[str]:
     lengths = examples.sequence_lengths.ravel()
     shortest, longest = int(lengths.min()), int(lengths.max())
     width = (longest - shortest) // _BINS + 1
     counts = np.bincount((lengths - shortest) // width)
     lines = [
-        f"Length in tokens: shortest {shortest:,}, median {np.median(lengths):,.0f}, longest {longest:,} "
-        f"(max_seq_len {max_seq_len:,})"
+        f"Length in tokens: shortest {shortest:,}, median {np.median(lengths):,.0f}, longest {longest:,}"
+        + (f" (max_seq_len {max_seq_len:,})" if max_seq_len else "")
     ]
     for index, count in enumerate(counts):
         low = shortest + index * width

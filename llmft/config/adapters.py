@@ -1,6 +1,5 @@
 """A recipe with `adapters` or `sweep` stands for several: one for each adapter, which is that of its solo run."""
 
-import json
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -18,10 +17,10 @@ from llmft.errors import RecipeError
 KEYS = ("adapters", "sweep")
 MOST_ADAPTERS = 64
 
-_OWN_MODEL_KEYS = ("lora", "pretrained_lora_id_or_path")
+OWN_MODEL_KEYS = ("lora", "pretrained_lora_id_or_path", "pretrained_lora_revision")
 _SHARED_KEYS = {
     "belongs to the base model, which all adapters share": (
-        *(f"model.{key}" for key in Model.model_fields if key not in _OWN_MODEL_KEYS),
+        *(f"model.{key}" for key in Model.model_fields if key not in OWN_MODEL_KEYS),
         "tokenizer.name",
         "tokenizer.add_tokens",
         "precision",
@@ -61,7 +60,7 @@ def expand(written: dict[str, Any], keys: Sequence[str], command_line: Sequence[
     for name, overrides in by_name.items():
         where = "sweep.grid" if sweep else f"adapters.{name}"
         _refuse_shared_keys(where, overrides)
-        as_typed = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in overrides.items()]
+        as_typed = [f"{key}={yaml_parsing.as_yaml(value)}" for key, value in overrides.items()]
         try:
             recipes[name] = load(common | {"save_folder": f"{folder}/{name}"}, as_typed)
             _require_a_frozen_base(recipes[name].model)

@@ -10,10 +10,23 @@ from pydantic import Field, field_validator, model_validator
 from llmft.config.section import Count, Fraction, Integer, Positive, Section, Seed, Text, Texts
 
 ColumnField = Literal[
-    "prompt", "response", "messages", "tools", "system", "instruction", "input", "output", "text", "chosen", "rejected"
+    "prompt",
+    "response",
+    "messages",
+    "tools",
+    "system",
+    "instruction",
+    "input",
+    "output",
+    "text",
+    "chosen",
+    "rejected",
+    "label",
 ]
 
 WHERE_KEYS = {"path", "hf_name", "split", "hf_kwargs"}
+FORMAT_KEYS = ("chat", "system", "chat_template_kwargs", "target_responses", "target_prompts", "sample_by")
+"""These decide what a row becomes. An eval set takes them from the training data, unless it has its own."""
 # `apply_chat_template` keeps these for itself, so they would never reach the template.
 _NOT_TEMPLATE_VARIABLES = re.compile(
     r"messages|conversations?|tools|chat_template|add_generation_prompt|continue_final_message|tokenize|padding"
@@ -39,7 +52,7 @@ class DatasetKeys(Section):
     hf_kwargs: dict[str, Any] = {}
     """More arguments of `datasets.load_dataset`."""
     encoding: Text | None = None
-    """The files' text encoding, such as `cp1250`. Default: UTF-8, UTF-16 or Windows-1252, as the bytes show."""
+    """The files' text encoding, such as `cp1250`. Default: the one that the bytes suggest."""
     delimiter: Text | None = None
     """The character between a table's cells, or `tab`. It makes a `.txt` file a table. Default: as the header shows."""
     sample_by: Literal["line", "paragraph", "document"] | None = None
@@ -48,16 +61,17 @@ class DatasetKeys(Section):
     """Maps a field to your column, as in `{prompt: question, response: answer}`."""
     preprocessing_fn: Text | dict[str, Text] | None = None
     """`module:function`, which returns a row, a list of rows or None for each row; or a map like `columns`."""
-    chat: bool = False
-    """Send prompt/response rows through the chat template."""
+    chat: bool | None = None
+    """Send prompt/response rows through the chat template. Default: if there is one, unless a prompt is templated."""
     system: Text | None = None
     """A system message for rows that have none. Implies `chat`."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, as in `{enable_thinking: false}`. A row's column of this name wins."""
     max_seq_len: Count | None = None
     """Default: the top-level `max_seq_len`."""
-    overlong: Literal["truncate", "drop", "error", "split"] = "truncate"
-    """What to do with an example that is longer than `max_seq_len`. `split` cuts `text` rows into pieces."""
+    overlong: Literal["auto", "truncate", "drop", "error", "split"] = "auto"
+    """For an example that is longer than `max_seq_len`. `auto` splits a text, keeps a chat's whole turns, drops any
+    other row, and refuses to lose over 5% of the answers. `split` splits a text, and truncates other rows."""
     skip_bad_rows: bool = False
     """Skip and count malformed rows instead of stopping."""
     target_responses: Literal["all", "last"] = "all"
@@ -66,6 +80,8 @@ class DatasetKeys(Section):
     """Which prompts carry loss: `none`, `all`, or `length>=N`."""
     eval_fraction: Fraction = 0.0
     """The share of the training rows to hold out for evaluation, when there is no `eval_loader`."""
+    hold_out_by: Literal["prompt", "row"] = "prompt"
+    """`prompt` holds out all rows of a prompt together, so that none of them is trained on."""
     shuffle: bool = True
     """Draw a new order each epoch. Evaluation always runs in file order."""
     shuffle_seed: Seed | None = None
@@ -156,6 +172,11 @@ class Dataset(DatasetKeys):
             taken.add(label)
             sources.append(source.model_copy(update={"label": label}))
         return sources
+
+    def shared(self, name: str) -> Any:
+        """The value of a key on which the sources agree, or else the one beside `mix`."""
+        value, *others = (getattr(source, name) for source in self.sources)
+        return value if all(other == value for other in others) else getattr(self, name)
 
     @property
     def holds_out(self) -> bool:

@@ -10,6 +10,7 @@ from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.config.loading import recipe_from_keys
 from llmft.config.recipe import Recipe
 from llmft.config.secrets import is_secret_key
+from llmft.config.settings import Settings, with_settings
 from llmft.errors import RecipeError
 
 _SHOWN_CHARACTERS = 80
@@ -31,12 +32,15 @@ def environment_digests(written: dict[str, Any], salt: str) -> dict[str, str]:
     }
 
 
-def differences(before: dict[str, Any], now: dict[str, Any]) -> list[Difference]:
-    """Between two recipes as written. Writing out a default, or another spelling of a value, is no difference."""
+def differences(before: dict[str, Any], now: dict[str, Any], settings: Settings) -> list[Difference]:
+    """Between two recipes as written, both of which take what they leave unset from the earlier run's `settings`.
+
+    Writing out such a value, or spelling one in another way, is no difference.
+    """
     try:
-        recipes = [recipe_from_keys(written) for written in (before, now)]
-        old, new = (_settings(recipe, with_defaults=True) for recipe in recipes)
-        chosen = [_settings(recipe, with_defaults=False) for recipe in reversed(recipes)]
+        recipes = [with_settings(recipe_from_keys(written), settings, before) for written in (before, now)]
+        old, new = (_values(recipe, with_defaults=True) for recipe in recipes)
+        chosen = [_values(recipe, with_defaults=False) for recipe in reversed(recipes)]
     except RecipeError:  # a variable that the earlier recipe used is not set now
         old, new = (dict(leaves(resolve_the_rest(written))) for written in (before, now))
         chosen = [new, old]
@@ -62,7 +66,7 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[Difference]
     return sorted(found, key=lambda difference: difference.key)
 
 
-def _settings(recipe: Recipe, with_defaults: bool) -> dict[str, Any]:
+def _values(recipe: Recipe, with_defaults: bool) -> dict[str, Any]:
     keys = recipe.model_dump(mode="json", exclude_defaults=not with_defaults)
     if len(recipe.eval_loader) == 1:
         (keys["eval_loader"],) = keys["eval_loader"]

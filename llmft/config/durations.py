@@ -29,8 +29,10 @@ def parse_duration(value: Any) -> Duration:
     if not match or not math.isfinite(amount := float(match[1])):
         raise ValueError(f"'{value}' is not a time; write a number and then {_UNITS}, as in 100ba")
     unit = match[2] or "ep"
-    if unit != "dur" and amount != int(amount):
-        raise ValueError(f"'{value}' must be a whole number of {unit}; count in steps instead, as in 100ba")
+    if unit not in ("dur", "ep") and amount != int(amount):
+        raise ValueError(f"'{value}' must be a whole number of {unit}; only ep and dur take fractions")
+    if not match[2] and amount != int(amount):
+        raise ValueError(f"'{value}' has no unit; write {value}ep for epochs, or {value}dur for a share of the run")
     return Duration(amount, unit)
 
 

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from llmft.config import adapters, dialect, expansion, messages, yaml_parsing
 from llmft.config.data import Dataset
+from llmft.config.environment import leaves
 from llmft.config.expansion import KeyPath
 from llmft.config.model import Model
 from llmft.config.objective import names_a_plugin
@@ -19,7 +20,6 @@ from llmft.config.recipe import Recipe
 from llmft.config.secrets import without_secrets
 from llmft.errors import RecipeError
 
-_FULL_FINE_TUNE_LR = 2e-5
 _SECTIONS_OF_NAMES = ("callbacks", "loggers", "adapters")
 
 _Place = tuple[str | int, ...]
@@ -38,9 +38,7 @@ def recipe_from_keys(keys: dict[str, Any], overrides: Sequence[str] = (), defaul
     fallback_name = os.environ.get("RUN_NAME") or default_name
     if not written.get("run_name"):
         written["run_name"] = yaml_parsing.literal(fallback_name)
-    # In the first release, `adapters` and `sweep` could be the names of helpers.
-    helper_names = {path[0] for path in helpers if path}
-    if job_keys := [key for key in adapters.KEYS if written.get(key) is not None and key not in helper_names]:
+    if job_keys := [key for key in adapters.KEYS if written.get(key) is not None]:
         return adapters.expand(
             written, job_keys, overrides, lambda own, changes: _load(_overridden(own, changes), helpers, fallback_name)
         )
@@ -49,7 +47,12 @@ def recipe_from_keys(keys: dict[str, Any], overrides: Sequence[str] = (), defaul
 
 def _overridden(keys: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     keys = _with_bare_names_on(keys)
-    written = yaml_parsing.apply_overrides(keys, [_in_spelling_of(keys, override) for override in overrides])
+    changes = []
+    for override in overrides:
+        if override.startswith("objective.rewards="):  # a map replaces the rewards, as a list does, and is not merged
+            changes.append("objective.rewards=null")
+        changes.append(_in_spelling_of(keys, override))
+    written = yaml_parsing.apply_overrides(keys, changes)
     for name in _SECTIONS_OF_NAMES:
         if isinstance(written.get(name), dict):
             written[name] = {key: value for key, value in written[name].items() if value is not None}
@@ -66,6 +69,9 @@ def _load(written: dict[str, Any], helpers: set[KeyPath], fallback_name: str) ->
     notices = dialect.to_schema_keys(resolved)
     has_one_eval_loader = isinstance(resolved.get("eval_loader"), dict)
     plugin_callbacks = _take_plugins(resolved)
+    if has_one_eval_loader:
+        resolved["eval_loader"] = [resolved["eval_loader"]]
+    stated = dict(leaves(resolved))
     _fill_in(resolved)
     try:
         recipe, helper_keys = _validate(resolved, helpers)
@@ -73,6 +79,7 @@ def _load(written: dict[str, Any], helpers: set[KeyPath], fallback_name: str) ->
         message = str(error).replace("model.lora.args", "model.peft_config") if uses_synonym else str(error)
         raise RecipeError(message.replace("eval_loader.0", "eval_loader") if has_one_eval_loader else message) from None
 
+    recipe = recipe.with_default_rate()
     if recipe.load_weights_only and not recipe.load_path:
         notices.append("load_weights_only has no effect without load_path")
     if recipe.tp_config.sequence_parallel and recipe.tp_config.tensor_parallel_degree == 1:
@@ -81,6 +88,7 @@ def _load(written: dict[str, Any], helpers: set[KeyPath], fallback_name: str) ->
         notices.append("model.lora has no effect: the adapter at model.pretrained_lora_id_or_path has its own settings")
     recipe._written = without_secrets(_without_unused(written, helper_keys))
     recipe._notices, recipe._plugin_callbacks = tuple(notices), plugin_callbacks
+    recipe._stated = stated
     return recipe
 
 
@@ -139,20 +147,14 @@ def _take_plugins(keys: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _fill_in(keys: dict[str, Any]) -> None:
-    """The defaults that depend on other keys."""
+    """Takes null for the default, and fills in the paths' placeholders."""
     for name, field in Recipe.model_fields.items():
         if name in keys and keys[name] is None and not field.is_required():
             del keys[name]
-    if isinstance(keys.get("eval_loader"), dict):
-        keys["eval_loader"] = [keys["eval_loader"]]
     keys.setdefault("save_folder", Recipe.model_fields["save_folder"].default)
     for name in ("save_folder", "load_path"):
         if isinstance(keys.get(name), str):
             keys[name] = os.path.expanduser(keys[name].replace("{run_name}", str(keys["run_name"])))
-    model, optimizer = keys.get("model"), keys.setdefault("optimizer", {})
-    if isinstance(model, dict) and isinstance(optimizer, dict) and "name" not in optimizer:  # noqa: SIM102
-        if model.get("lora") is None and not model.get("pretrained_lora_id_or_path"):
-            optimizer.setdefault("lr", _FULL_FINE_TUNE_LR)
 
 
 def _validate(keys: dict[str, Any], helpers: set[KeyPath]) -> tuple[Recipe, list[_Place]]:

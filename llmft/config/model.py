@@ -13,14 +13,14 @@ _INITS_FROM_BASE = ("eva", "olora", "pissa", "corda", "astra", "loftq", "lora_ga
 class LoraArgs(Section):
     """The arguments of `peft.LoraConfig`."""
 
-    r: Count = 8
+    r: Count = 16
     """The adapters' rank."""
-    lora_alpha: Count | Positive = 8
+    lora_alpha: Count | Positive = 32
     """The update is scaled by `lora_alpha / r`."""
     lora_dropout: Fraction = 0.0
     """Dropout on the adapters' input."""
     target_modules: Text | tuple[Text, ...] | None = None
-    """Layer names, a regular expression, or `all-linear`. Default: PEFT's choice, or else `all-linear`."""
+    """Layer names, a regular expression, or `all-linear`. Default: `all-linear`, without `target_parameters`."""
     exclude_modules: Text | tuple[Text, ...] | None = None
     """Layer names, or a regular expression, to leave without an adapter."""
     target_parameters: Texts | None = None
@@ -57,6 +57,12 @@ class LoraArgs(Section):
     """Always `CAUSAL_LM`."""
     peft_type: Literal["LORA"] = "LORA"
     """Always `LORA`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _adapts_all_linear_layers(cls, keys: Any) -> Any:
+        names_targets = not isinstance(keys, dict) or keys.get("target_modules") or keys.get("target_parameters")
+        return keys if names_targets else keys | {"target_modules": "all-linear"}
 
     @field_validator("task_type", "peft_type", mode="before")
     @classmethod
@@ -109,6 +115,8 @@ class Model(Section):
     """Leave out for a full fine-tune. `model.peft_config` is a synonym of `model.lora.args`."""
     pretrained_lora_id_or_path: Text | None = None
     """A PEFT adapter to go on training."""
+    pretrained_lora_revision: Text | None = None
+    """That adapter's branch, tag or commit on the Hub."""
     quantization: Literal["nf4"] | None = None
     """`nf4` stores the frozen base in 4 bits (QLoRA)."""
     allow_embedding_resizing: bool = False
@@ -131,7 +139,7 @@ class Model(Section):
 
 class Tokenizer(Section):
     name: Text | None = None
-    """A Hub id or a local folder. Default: the continued adapter's, if it has a tokenizer, else the model's."""
+    """A Hub id or a local folder. Default: the loaded checkpoint's, the continued adapter's, or else the model's."""
     kwargs: dict[str, Any] = {}
     """Arguments of `AutoTokenizer.from_pretrained`."""
     chat_template: Text | None = None

@@ -80,7 +80,7 @@ class Callbacks(Section):
     hf_checkpointer: HfCheckpointer | None = None
     """Export during training: the adapter with LoRA, else the whole model."""
     early_stopper: EarlyStopper | None = None
-    """Stop when the eval loss no longer falls."""
+    """Stop when the eval loss no longer falls. The best step is saved, and the run then stands for it."""
     generate_callback: GenerateCallback | None = None
     """Print sample answers during training."""
 

@@ -8,11 +8,7 @@ from pydantic import field_validator, model_validator
 from llmft.config.durations import Duration, Time
 from llmft.config.section import Fraction, NonNegative, Positive, Section, Text, Texts
 
-_OPTIMIZER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "adamw": {"lr": 1e-3, "betas": (0.9, 0.999), "weight_decay": 1e-2},
-    "decoupled_adamw": {"lr": 1e-3, "betas": (0.9, 0.95), "weight_decay": 1e-5},
-    "decoupled_lionw": {"lr": 1e-4, "betas": (0.9, 0.99), "weight_decay": 0.0},
-}
+_BETAS = {"decoupled_adamw": (0.9, 0.95), "decoupled_lionw": (0.9, 0.99)}
 _SCHEDULER_KEYS = {
     "constant_with_warmup": {"alpha"},
     "cosine_with_warmup": {"alpha_f"},
@@ -48,13 +44,14 @@ class Optimizer(Section):
     name: Literal["adamw", "decoupled_adamw", "decoupled_lionw"] = "adamw"
     """`adamw` is torch's. The decoupled ones multiply `weight_decay` by the schedule but not by `lr`."""
     lr: NonNegative = 2e-4
-    """Without `name`: 2e-4 with LoRA, else 2e-5. With it: 1e-3, or 1e-4 for `decoupled_lionw`."""
+    """That is for SFT, distillation and plug-ins, with LoRA. DPO, SimPO, KTO and GRPO get 1e-5, and ORPO 8e-5. A full
+    fine-tune gets a tenth of that, and `decoupled_lionw` a tenth again."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     """(0.9, 0.95) for `decoupled_adamw` and (0.9, 0.99) for `decoupled_lionw`."""
     eps: Positive = 1e-8
     """Adam's epsilon."""
     weight_decay: NonNegative = 0.0
-    """With `name`: 0.01 for `adamw`, 1e-5 for `decoupled_adamw`, 0 for `decoupled_lionw`."""
+    """How strongly each update pulls the trainable weights towards zero."""
     decay_norms_and_biases: bool = True
     """`false` spares norm weights and biases the weight decay, as transformers' Trainer does."""
     amsgrad: bool = False
@@ -66,8 +63,9 @@ class Optimizer(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _defaults_of_the_named_optimizer(cls, keys: Any) -> Any:
-        return {**_OPTIMIZER_DEFAULTS.get(str(keys.get("name")), {}), **keys} if isinstance(keys, dict) else keys
+    def _betas_of_the_named_optimizer(cls, keys: Any) -> Any:
+        betas = _BETAS.get(str(keys.get("name"))) if isinstance(keys, dict) else None
+        return {"betas": betas, **keys} if betas else keys
 
     @field_validator("name", mode="before")
     @classmethod
@@ -115,9 +113,13 @@ class Scheduler(Section):
     alpha_f_cooldown: NonNegative = 0.0
     """Inverse square root: the factor after the cool-down."""
 
+    @property
+    def keys_in_use(self) -> set[str]:
+        return {"name", "t_warmup", "t_max"} | _SCHEDULER_KEYS[self.name]
+
     @model_validator(mode="after")
     def _keys_belong_to_the_schedule(self) -> Self:
-        if stray := sorted(self.model_fields_set - {"name", "t_warmup", "t_max"} - _SCHEDULER_KEYS[self.name]):
+        if stray := sorted(self.model_fields_set - self.keys_in_use):
             owners = " or ".join(name for name, keys in _SCHEDULER_KEYS.items() if stray[0] in keys)
             raise ValueError(f"scheduler.{stray[0]} has no effect on {self.name}; remove it, or use {owners}")
         if self.name == "inv_sqrt_with_warmup" and not (self.t_scale and self.t_scale.amount):
@@ -130,10 +132,10 @@ class Scheduler(Section):
 class GradientClipping(Section):
     clipping_type: Literal["norm", "value"] = "norm"
     """`norm` rescales the whole gradient; `value` clamps each element."""
-    clipping_threshold: Positive
+    clipping_threshold: Positive = 1.0
     """The largest norm or value."""
 
 
 class Algorithms(Section):
-    gradient_clipping: GradientClipping | None = None
-    """Leave out for no clipping."""
+    gradient_clipping: GradientClipping | None = GradientClipping()
+    """On by default; `null` turns it off."""

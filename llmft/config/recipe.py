@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from llmft.config.data import Loader
+from llmft.config.data import DatasetKeys, Loader
 from llmft.config.durations import Duration, Time
 from llmft.config.model import Model, Tokenizer
 from llmft.config.monitoring import Callbacks, Loggers
@@ -14,6 +14,9 @@ from llmft.config.optim import Algorithms, Optimizer, Scheduler
 from llmft.config.parallel import ContextParallel, Fsdp, PipelineParallel, TensorParallel
 from llmft.config.section import Count, Integer, Positive, Section, Seed, Text
 from llmft.config.sweep import Overrides, Sweep
+
+USUAL_SEQ_LEN = 2048
+"""Stands in where a length is needed, and the recipe has no `max_seq_len`."""
 
 
 class Recipe(Section):
@@ -24,18 +27,19 @@ class Recipe(Section):
     model: Model
     tokenizer: Tokenizer = Tokenizer()
     objective: NamedObjective = BY_NAME[DEFAULT].model_validate({})
-    max_seq_len: Count = 2048
-    """The longest example, in tokens."""
+    max_seq_len: Count | None = None
+    """The longest example, in tokens. Without it nothing is cut, unless `overlong` is set, which then cuts at 2048."""
     train_loader: Loader
     eval_loader: tuple[Loader, ...] = ()
-    """One loader with the keys of `train_loader`, or a list of them with labels."""
+    """One loader with the keys of `train_loader`, or a list of them with labels. Its rows are formatted as the
+    training rows are, unless it says otherwise."""
 
     max_duration: Time = Duration(1, "ep")
     """How long to train."""
     global_train_batch_size: Count = 16
     """The examples in a step, over all ranks."""
     device_train_microbatch_size: Literal["auto"] | Count = "auto"
-    """A microbatch holds at most this many times `max_seq_len` tokens. It never changes the result."""
+    """A microbatch holds at most this many times `max_seq_len`, or 2048, tokens. It never changes the result."""
     train_subset_num_batches: Literal[-1] | Count = -1
     """The most steps in an epoch. -1 is all."""
     optimizer: Optimizer = Optimizer()
@@ -86,7 +90,7 @@ class Recipe(Section):
     save_num_checkpoints_to_keep: Literal[-1] | Count = -1
     """Remove older checkpoints beyond this many. -1 keeps all."""
     save_best: bool = False
-    """Also save at each new best eval loss, and keep that checkpoint."""
+    """Also save at each new best eval loss, and keep that checkpoint. `early_stopper` does that too."""
     save_overwrite: bool = False
     """Start anew in a folder that holds checkpoints, and remove them."""
     save_weights_only: bool = False
@@ -108,6 +112,7 @@ class Recipe(Section):
     loggers: Loggers = Loggers()
 
     _written: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _stated: dict[str, Any] = PrivateAttr(default_factory=dict)
     _notices: tuple[str, ...] = PrivateAttr(default=())
     _adapter_recipes: dict[str, "Recipe"] = PrivateAttr(default_factory=dict)
     _plugin_callbacks: dict[str, dict[str, Any]] = PrivateAttr(default_factory=dict)
@@ -133,6 +138,7 @@ class Recipe(Section):
         return {
             "keys": self.model_dump(mode="json", exclude_unset=True),
             "written": self._written,
+            "stated": self._stated,
             "plugins": self._plugin_callbacks,
             "adapters": adapters,
         }
@@ -141,6 +147,7 @@ class Recipe(Section):
     def from_message(cls, message: dict[str, Any]) -> Self:
         recipe = cls.model_validate(message["keys"])
         recipe._written, recipe._plugin_callbacks = message["written"], message["plugins"]
+        recipe._stated = message["stated"]
         recipe._adapter_recipes = {name: cls.from_message(own) for name, own in message["adapters"].items()}
         return recipe
 
@@ -148,6 +155,24 @@ class Recipe(Section):
     def written(self) -> dict[str, Any]:
         """The keys as the user wrote them, with overrides and without secrets: what a checkpoint records."""
         return self._written
+
+    @property
+    def stated(self) -> dict[str, Any]:
+        """The values that the user gave, by dotted key in the schema's spelling. All others are defaults."""
+        return self._stated
+
+    def with_default_rate(self) -> Self:
+        """Adapters need a higher rate than all weights do. Lion moves each weight by the whole rate, and needs less."""
+        if "lr" in self.optimizer.model_fields_set:
+            return self
+        rate = self.objective.learning_rate
+        rate *= 10 if self.model.uses_lora else 1
+        rate /= 10 if self.optimizer.name == "decoupled_lionw" else 1
+        return self.model_copy(update={"optimizer": self.optimizer.model_copy(update={"lr": float(f"{rate:g}")})})
+
+    @property
+    def keeps_best(self) -> bool:
+        return self.save_best or self.callbacks.early_stopper is not None
 
     @property
     def notices(self) -> tuple[str, ...]:
@@ -168,8 +193,17 @@ class Recipe(Section):
             return True if self.fsdp_config and self.fsdp_config.activation_cpu_offload else "auto"
         return False
 
+    def length_limit(self, source: DatasetKeys) -> int | None:
+        """The most tokens of one of its examples, or None if they may have any number."""
+        return source.max_seq_len or self.max_seq_len or (None if source.overlong == "auto" else USUAL_SEQ_LEN)
+
+    def length_limit_of(self, *loaders: Loader) -> int | None:
+        limits = [self.length_limit(source) for loader in loaders for source in loader.dataset.sources]
+        return max(filter(None, limits)) if all(limits) else None
+
     def seq_len_of(self, loader: Loader) -> int:
-        return max(source.max_seq_len or self.max_seq_len for source in loader.dataset.sources)
+        """The length in which microbatches are counted, and which a plan assumes if it cannot read the data."""
+        return max(self.length_limit(source) or USUAL_SEQ_LEN for source in loader.dataset.sources)
 
     @field_validator("precision", mode="before")
     @classmethod

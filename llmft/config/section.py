@@ -1,6 +1,7 @@
 """The base of every part of a recipe: frozen, closed to unknown keys, and wary of what YAML does to words."""
 
-from typing import Annotated, Any
+from types import NoneType
+from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -13,11 +14,15 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_empty(cls, keys: Any) -> Any:
-        """An override merges into a map or a section, so null is the way to clear one."""
+        """An override merges into a map or a section, so null is the way to clear one, or to turn it off."""
         if not isinstance(keys, dict):
             return keys
-        fields = cls.model_fields.items()
-        emptied = {name for name, own in fields if own.default in ({}, ()) or isinstance(own.default, Section)}
+        emptied = {
+            name
+            for name, field in cls.model_fields.items()
+            if (field.default in ({}, ()) or isinstance(field.default, Section))
+            and NoneType not in get_args(field.annotation)
+        }
         return {name: value for name, value in keys.items() if value is not None or name not in emptied}
 
 

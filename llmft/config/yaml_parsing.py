@@ -1,5 +1,6 @@
 """YAML and `key=value` overrides in, plain dictionaries out. This is the only file that knows OmegaConf."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,6 +15,8 @@ from llmft.config import expansion
 from llmft.errors import RecipeError, did_you_mean
 
 _MAX_FILE_BYTES = 1 << 20
+_NOT_TEXT_IN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
+"""YAML refuses these characters, or takes them for line breaks and folds them into spaces."""
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -42,10 +45,17 @@ def apply_overrides(keys: dict[str, Any], overrides: Sequence[str]) -> dict[str,
         key, equals, value = override.partition("=")
         if not equals or not re.fullmatch(r"\w[^\s=]*", key):
             raise RecipeError(f"'{override}' is not an override. Write key=value, as in optimizer.lr=1e-4.")
+        if _NOT_TEXT_IN_YAML.search(value) and not value.startswith(("[", "{", "'", '"')):
+            value = as_yaml(value)
         with _explained(f"the override '{override}'"):
             _refuse_misread_numbers(value, f"the override of {key}")
-            config.merge_with_dotlist([override])
+            config.merge_with_dotlist([f"{key}={value}"])
     return _plain(config, resolve=False)
+
+
+def as_yaml(value: Any) -> str:
+    """The text of an override that gives this very value."""
+    return _NOT_TEXT_IN_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False))
 
 
 def resolve(keys: dict[str, Any]) -> dict[str, Any]:

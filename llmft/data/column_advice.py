@@ -15,12 +15,26 @@ _WORDS = {
 }
 _IF_NOTHING_BETTER = {"prompt": ("input", "text"), "response": ("label",), "context": ("text",)}
 _NOT_CONTENT = re.compile(r"(.*_)?(id|ids|idx|index|score|rating|model|type|lang|language|start|length)|")
+_ABOUT_A_DOCUMENT = re.compile(
+    r"(.*_)?(url|uri|link|source|src|title|author|date|time|timestamp|at|year|meta|metadata|path|file|filename|name"
+    r"|dump|domain|count|tokens|size|hash|licen[cs]e|split|subset|version)|unnamed:_\d+|column_\d+|__index_level_\d+__"
+)
 
 
 @lru_cache(maxsize=1024)
 def plain(name: object) -> str:
     """A column's name as it is compared: in lower case, with underscores for spaces."""
     return "_".join(str(name).replace("\ufeff", "").lower().split())
+
+
+def is_metadata(name: str) -> bool:
+    """Whether corpora commonly have such a column beside their text, with nothing in it to learn."""
+    return bool(_NOT_CONTENT.fullmatch(plain(name)) or _ABOUT_A_DOCUMENT.fullmatch(plain(name)))
+
+
+def is_context(name: str) -> bool:
+    """Whether it is named like a passage that a question is about."""
+    return plain(name).removesuffix("s") in _WORDS["context"].split()
 
 
 def listed(names: Iterable[object]) -> str:

@@ -6,11 +6,14 @@ from typing import Any
 
 from llmft.config.data import DatasetKeys
 from llmft.config.objective import first_name_for
-from llmft.data.column_advice import columns_line, listed, plain, suggest_columns
+from llmft.data.cells import as_truth, is_filled
+from llmft.data.chat.messages import MEDIA_KEYS
+from llmft.data.chat.parts import TEXT_ONLY
+from llmft.data.column_advice import columns_line, is_context, is_metadata, listed, plain, suggest_columns
 from llmft.data.providers import SWIFT_REJECTED
 from llmft.data.readers.rows import BadRow
 from llmft.data.tally import Tally
-from llmft.errors import RecipeError, did_you_mean
+from llmft.errors import DataError, RecipeError, did_you_mean
 from llmft.objectives.base import RowKind
 
 
@@ -68,7 +71,11 @@ class Columns:
             if self._columns:
                 raise RecipeError(f"{key}: columns, and preprocessing_fn as a map, are the same thing; keep one.")
             self._columns = dict(dataset.preprocessing_fn)
-        self.is_chat = dataset.chat or bool(dataset.system) or bool(self._columns.keys() & {"system", "tools"})
+        label = self._columns.pop("label", None)
+        self.label = label and plain(label)
+        """The column that the recipe names as the verdict on each answer."""
+        self.is_chat = bool(dataset.chat or dataset.system or self._columns.keys() & {"system", "tools"})
+        """Whether the recipe itself asks for the chat template."""
         self._shapes = [shape for shape in _SHAPES[self._kind] if self._uses_mapping(shape)]
         if not self._shapes:
             raise RecipeError(
@@ -78,7 +85,9 @@ class Columns:
         self._layouts: dict[tuple[tuple[str, ...], tuple[str, ...]], dict[str, str]] = {}
         self.mapped = set(map(plain, self._columns.values()))
         """The columns that the recipe names."""
-        self._unseen = set(self.mapped)
+        self._named = self._columns | ({"label": label} if label else {})
+        self._unseen = set(map(plain, self._named.values()))
+        self._is_settled = bool(self._columns or dataset.preprocessing_fn)
 
     def check_all_were_found(self) -> None:
         """After the last row: an optional column may be missing from some rows, but not from all."""
@@ -120,6 +129,45 @@ class Columns:
             self._tell_unused([name for name in names if name not in used], layout, filled)
         return layout
 
+    def refuse_doubtful(self, row: dict[str, Any], layout: dict[str, str], extras: Iterable[str], place: str) -> None:
+        """Stops at a column that would be left out, though the user may well mean it to count.
+
+        A recipe that has `columns` or a `preprocessing_fn` has said which columns it means.
+        """
+        if self._is_settled or len(row) == len(layout):
+            return
+        used = {*layout.values(), *(() if "text" in layout else extras)}
+        as_it_is = columns_line(layout)
+        for name, value in row.items():
+            if name not in used and is_filled(value) and (doubt := self._doubt(name, row, layout)):
+                raise DataError(f"{place}: {doubt} To leave '{name}' out, add {as_it_is} under {self._key}.")
+
+    def _doubt(self, name: str, row: dict[str, Any], layout: dict[str, str]) -> str | None:
+        """Why this unused column may matter, and how to use it."""
+        value = row[name]
+        if plain(name) in MEDIA_KEYS:
+            return f"the row comes with the media in '{name}', and {TEXT_ONLY}."
+        if "text" in layout:
+            if is_metadata(name) or isinstance(value, list | dict):
+                return None
+            line = columns_line(suggest_columns(row, pairs=False) or {"prompt": layout["text"], "response": name})
+            return f"only '{layout['text']}' would be learned, without '{name}'. To learn an answer, add {line}."
+        if plain(name) == "label" and self._kind == RowKind.SINGLE and as_truth(value) is False:
+            return (
+                f"'{name}' is false, which may mark an answer to avoid. To learn only the true rows, add "
+                f"{columns_line({'label': name})}. To learn from both kinds, set objective.name: "
+                f"{first_name_for(RowKind.LABELLED)}."
+            )
+        asked = str([row[column] for column in layout.values()])
+        if not is_context(name) or (isinstance(value, str) and repr(value.strip())[1:-1] in asked):
+            return None
+        doubt = f"the model would not see '{name}', which the answer may depend on."
+        if "prompt" not in layout or not isinstance(value, str):
+            return f"{doubt} Put it into the prompt with a preprocessing_fn."
+        renamed = {"prompt": "instruction", "response": "output"}
+        with_it = {renamed.get(field, field): column for field, column in layout.items()} | {"input": name}
+        return f"{doubt} To put it after the prompt, add {columns_line(with_it)}."
+
     def _uses_mapping(self, shape: _Shape) -> bool:
         fields = {*shape.needs, *shape.takes}
         return self._columns.keys() <= fields | {name for field in fields for name in _SYNONYMS.get(field, ())}
@@ -158,19 +206,13 @@ class Columns:
                 f"the rows have chosen and rejected, but the objective is {self._objective_name}, which does not use "
                 f"them. To train on the pairs, set objective.name: {_FOR_PAIRS}"
             )
-        elif unused and "text" in layout and not self._columns:
-            suggestion = suggest_columns(filled, pairs=False)
-            self._tally.tell(
-                f"all of the column '{layout['text']}' is trained on, and these are not used: {listed(unused)}"
-                + (f". To learn an answer instead, add {columns_line(suggestion)}" if suggestion else "")
-            )
         elif unused:
             self._tally.tell(f"these columns are not used: {listed(unused)}")
 
     def _advice(self, names: tuple[str, ...]) -> str:
         have = f"The columns are: {listed(names)}."
         present = set(map(plain, names))
-        for field, column in self._columns.items():
+        for field, column in self._named.items():
             if plain(column) in self._unseen - present:
                 suggestion = did_you_mean(column, map(str, names))
                 return f"there is no column '{column}', which {self._key}.columns.{field} names. {have}{suggestion}"

@@ -2,10 +2,10 @@
 
 import re
 
-from llmft.data.chat.messages import Message
+from llmft.data.chat.messages import Message, in_whole_turns
 from llmft.data.chat.templates import shared_length
 from llmft.data.readers.rows import BadRow
-from llmft.data.tally import Change, RowNotes
+from llmft.data.tally import RowNotes
 
 _ANSWER_HEADER = re.compile(
     r"(?:\n(?:### ?)?(?:Assistant|assistant)|\n### ?Response|\sASSISTANT):\n?"
@@ -13,6 +13,7 @@ _ANSWER_HEADER = re.compile(
 )
 _VAGUE_ANSWER_HEADER = re.compile(r"\n(?:### ?)?(?:A|AI|Answer|Bot|GPT|Model|Response):\n?", re.IGNORECASE)
 """These also occur inside an answer, so they count only in a text that has none of the others."""
+_ENDS_WITH_A_HEADER = re.compile(rf"(?:{_ANSWER_HEADER.pattern})\s*(?:<think>\s*(?:</think>\s*)?)?\Z")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|User|Assistant):")
 
 
@@ -29,7 +30,7 @@ def join_answers(prompt: list[Message], sides: list[list[Message]], names: str, 
         prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
     if not prompt or any(side[0]["role"] != "assistant" for side in sides):
         raise BadRow(f"{names} must follow one prompt, and go on from it with an assistant message.")
-    return [unlearned(prompt) + side for side in sides]
+    return [in_whole_turns(unlearned(prompt) + side, notes) for side in sides]
 
 
 def unlearned(messages: list[Message]) -> list[Message]:
@@ -43,11 +44,13 @@ def _before_the_answer(prompt: list[Message], sides: list[list[Message]], notes:
     for side in sides:
         if essence(prompt[-len(side) :]) == essence(side):
             notes.note("the prompt's messages end with the answer, which is left out of the prompt")
-            notes.changed(Change.ANSWER_IN_PROMPT)
             return prompt[: -len(side)]
-    if prompt[-1]["role"] == "assistant":
-        notes.note("the prompt ends with an assistant message, so the answer is a second one in a row")
     return prompt
+
+
+def asks_for_an_answer(prompt: str) -> bool:
+    """Whether it ends as some well-known chat or instruction format does, so that it needs no template."""
+    return _ENDS_WITH_A_HEADER.search(prompt[-100:]) is not None
 
 
 def shared_prompt(texts: list[str]) -> str:

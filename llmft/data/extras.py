@@ -10,7 +10,7 @@ from llmft.data.chat.messages import MEDIA_KEYS, has_known_role
 from llmft.data.column_advice import plain
 from llmft.data.readers.rows import BadRow, kind_of
 
-_LABELS = ("label", "kto_tag")
+_ZERO_AND_ONE = {"0": False, "0.0": False, "1": True, "1.0": True}
 _MEDIA_MARK = re.compile(r"<\|?(?:image|img|video|audio|vision|start_of_image)[\w ]*\|?>|\[IMG\]", re.IGNORECASE)
 
 
@@ -25,17 +25,21 @@ class Extras:
     media: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, row: dict[str, Any], mapped: set[str]) -> "Extras":
-        """A column that `columns` maps to a field is that field, whatever its name."""
+    def of(cls, row: dict[str, Any], mapped: set[str], label_column: str | None, needs_label: bool) -> "Extras":
+        """A column that `columns` maps to a field is that field, whatever its name.
+
+        A column that is merely called `label` may hold a class, so it is a verdict only if the objective needs one.
+        """
         extras = cls()
+        labels = [label_column] if label_column else ["kto_tag", *["label"] * needs_label]
         for column, value in row.items():
             name = plain(column)
-            if name in mapped:
+            if name in labels and (name == label_column or name not in mapped):
+                extras.label, extras.columns["label"] = _verdict(value, column), column
+            elif name in mapped:
                 continue
-            if name == "history" and (history := _history(nested(value))) is not None:
+            elif name == "history" and (history := _history(nested(value))) is not None:
                 extras.history, extras.columns["history"] = history, column
-            elif name in _LABELS and (label := as_truth(value)) is not None:
-                extras.label, extras.columns["label"] = label, column
             elif name == "chat_template_kwargs":
                 extras.template_kwargs, extras.columns[name] = _template_kwargs(value, column), column
             elif name in MEDIA_KEYS and is_filled(value):
@@ -45,7 +49,7 @@ class Extras:
     def needed_media(self, cells: list[Any], is_mapped: bool) -> str | None:
         """The column of images that these cells cannot do without.
 
-        An address alone may be a mere detail, as in a catalogue, and so may any column that `columns` passes over.
+        A column that `columns` passes over may be a mere detail, as in a catalogue.
         """
         for column, value in self.media.items():
             first = value[0] if isinstance(value, list) else value
@@ -53,6 +57,15 @@ class Extras:
             if is_embedded or _MEDIA_MARK.search(str(cells)):
                 return column
         return None
+
+
+def _verdict(value: Any, column: str) -> bool | None:
+    verdict = as_truth(value)
+    if verdict is None and isinstance(value, str | int | float):
+        verdict = _ZERO_AND_ONE.get(str(value.real if isinstance(value, int) else value).strip())
+    if verdict is None and is_filled(value):
+        raise BadRow(f"'{column}' should be true or false, or 1 or 0, which says whether the row's answer is good.")
+    return verdict
 
 
 def _history(value: Any) -> list[Any] | None:

@@ -22,6 +22,19 @@ _LARGEST_DENOMINATOR = 2**30
 """Keeps the products of `_rounded` within 64 bits."""
 
 
+@dataclass(frozen=True, eq=False)
+class Runs:
+    """Which examples stay together when they are shuffled."""
+
+    follows: NDArray[np.bool_]
+    """For each example, whether it comes right after the one before."""
+
+    @cached_property
+    def leaders(self) -> NDArray[np.int64]:
+        """For each example, the first of its run."""
+        return np.maximum.accumulate(np.where(self.follows, 0, np.arange(len(self.follows))))
+
+
 @dataclass(frozen=True)
 class Component:
     """One source of a mixture."""
@@ -32,6 +45,7 @@ class Component:
     weight: Fraction
     seed: int | None
     """None keeps the file's order."""
+    runs: Runs | None = None
 
 
 @dataclass(frozen=True)
@@ -80,9 +94,10 @@ class Mixture:
         return np.array(self.shares, np.float64) * means
 
 
-def shuffled(count: int, *seeds: int) -> NDArray[np.int64]:
+def shuffled(count: int, *seeds: int, runs: Runs | None = None) -> NDArray[np.int64]:
     # NumPy keeps a bit generator's raw output stable across versions, which it does not promise for `permutation`.
-    return np.argsort(np.random.PCG64(seeds).random_raw(count), kind="stable")
+    keys = np.asarray(np.random.PCG64(seeds).random_raw(count))
+    return np.argsort(keys[runs.leaders] if runs else keys, kind="stable")
 
 
 @lru_cache(maxsize=2)
@@ -131,4 +146,5 @@ def _next_examples(component: Component, source: int, earlier: int, count: int) 
     if seed is None or size == 1 or not count:
         return (earlier + np.arange(count)) % size
     cycles = range(earlier // size, (earlier + count - 1) // size + 1)
-    return np.concatenate([shuffled(size, seed, cycle, source) for cycle in cycles])[earlier % size :][:count]
+    orders = [shuffled(size, seed, cycle, source, runs=component.runs) for cycle in cycles]
+    return np.concatenate(orders)[earlier % size :][:count]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import lru_cache
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from llmft.config.durations import Duration
 from llmft.config.recipe import Recipe
-from llmft.data.mixture import Mixture, shuffled
+from llmft.data.mixture import Mixture, Runs, shuffled
 from llmft.errors import RecipeError
 
 
@@ -40,10 +41,13 @@ class StepOrder:
     first_step: int = 0
     start: Position = Position()
     mixture: Mixture | None = None
+    runs: Runs | None = None
 
     @classmethod
-    def of(cls, recipe: Recipe, lengths: NDArray[np.int64], mixture: Mixture | None = None) -> "StepOrder":
-        """`lengths` and `mixture` are those of the training set."""
+    def of(
+        cls, recipe: Recipe, lengths: NDArray[np.int64], mixture: Mixture | None = None, runs: Runs | None = None
+    ) -> "StepOrder":
+        """`lengths`, `mixture` and `runs` are those of the training set."""
         loader, dataset = recipe.train_loader, recipe.train_loader.dataset
         assert bool(dataset.mix) == bool(mixture), "without the mixture, the weights would be ignored"
         ratio = dataset.packing_ratio or 1
@@ -58,7 +62,7 @@ class StepOrder:
             )
         if recipe.train_subset_num_batches > 0:
             epoch_size = min(epoch_size, recipe.train_subset_num_batches * step_size)
-        return cls(lengths, step_size, epoch_size, dataset.order_seed(recipe.seed), mixture=mixture)
+        return cls(lengths, step_size, epoch_size, dataset.order_seed(recipe.seed), mixture=mixture, runs=runs)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -93,7 +97,7 @@ class StepOrder:
             return int(duration.amount)
         if duration.unit == "dur":
             return math.floor(round(duration.amount * total_steps, 6))
-        epoch, offset = (int(duration.amount), 0) if duration.unit == "ep" else self._reached_at(duration)
+        epoch, offset = self._reached_at(duration)
         if epoch <= self.start.epoch and self.first_step:
             # A resumed run may already be past that point, so count from where it resumed, backwards if need be.
             steps_back = (self.start.epoch - epoch) * self.steps_per_epoch
@@ -103,17 +107,27 @@ class StepOrder:
         steps_in_whole_epochs = (epoch - self.start.epoch - 1) * self.steps_per_epoch
         return end_of_start_epoch + steps_in_whole_epochs + math.ceil(offset / self.step_size)
 
+    def examples_in(self, epochs: float) -> int:
+        return math.ceil(Fraction(str(epochs)) * self.epoch_size)  # through text, so that 0.1 is exactly a tenth
+
+    def examples_before(self, step: int) -> int:
+        """As the epochs count them: each whole one has `epoch_size`."""
+        at = self.position(step)
+        return at.epoch * self.epoch_size + at.offset
+
     def _order(self, epoch: int) -> NDArray[np.int64]:
         if self.mixture:  # it goes on where the last epoch stopped, so that a shortened epoch keeps the shares too
             return self.mixture.draws(epoch * self.epoch_size, self.epoch_size)
-        return _permutation(len(self.lengths), self.seed, epoch)
+        return _permutation(len(self.lengths), self.seed, epoch, self.runs)
 
     @property
     def _steps_left_in_start_epoch(self) -> int:
         return max(math.ceil((self.epoch_size - self.start.offset) / self.step_size), 0)
 
     def _reached_at(self, duration: Duration) -> tuple[int, int]:
-        """The epoch and the offset at which a duration in samples or tokens is reached."""
+        """The epoch and the offset at which a duration in epochs, samples or tokens is reached."""
+        if duration.unit == "ep":
+            return divmod(self.examples_in(duration.amount), self.epoch_size)
         if duration.unit == "sp":
             return divmod(int(duration.amount), self.epoch_size)
         epoch, tokens = 0, int(duration.amount)
@@ -132,5 +146,5 @@ def mean_length(lengths: NDArray[np.int64], mixture: Mixture | None) -> float:
 
 
 @lru_cache(maxsize=2)
-def _permutation(count: int, seed: int | None, epoch: int) -> NDArray[np.int64]:
-    return np.arange(count) if seed is None else shuffled(count, seed, epoch)
+def _permutation(count: int, seed: int | None, epoch: int, runs: Runs | None) -> NDArray[np.int64]:
+    return np.arange(count) if seed is None else shuffled(count, seed, epoch, runs=runs)

@@ -9,6 +9,7 @@ from llmft.config.data import DatasetKeys
 from llmft.config.objective import first_name_for
 from llmft.data.chat.messages import Conversation
 from llmft.data.chat.renderer import ChatRenderer
+from llmft.data.chat.templates import Template
 from llmft.data.column_advice import plain
 from llmft.data.columns import UnknownColumns
 from llmft.data.prompting import encode_plain
@@ -88,11 +89,12 @@ class _Readers:
             named = dataset.preprocessing_fn | named
         if "text" in named:
             named.setdefault("prompt", named.pop("text"))
-        asked = {field: column for field, column in named.items() if field not in ("chosen", "rejected")}
+        asked = {field: column for field, column in named.items() if field not in ("chosen", "rejected", "label")}
+        template = Template(tokenizer) if tokenizer.chat_template else None
 
         def reader(rows: RowKind, columns: dict[str, str]) -> SampleReader:
             keys = dataset.model_copy(update={"columns": columns, "preprocessing_fn": None})
-            return SampleReader(keys, KEY, rows, first_name_for(rows), bool(tokenizer.chat_template), tally)
+            return SampleReader(keys, KEY, rows, first_name_for(rows), template, tally)
 
         self._readers = [reader(RowKind.PROMPT, asked), reader(RowKind.PROMPT, {})]
         # A pair may hold its prompt only inside its two answers.

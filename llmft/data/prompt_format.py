@@ -10,11 +10,11 @@ from collections import defaultdict
 from fractions import Fraction
 from typing import Any
 
-from llmft import console
 from llmft.config import yaml_parsing
 from llmft.config.data import Dataset, written_sections
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.config.recipe import Recipe
+from llmft.errors import RecipeError
 
 PromptFormat = dict[str, Any]
 
@@ -67,9 +67,11 @@ def with_environment(prompt_format: PromptFormat) -> PromptFormat:
             continue
         value = yaml_parsing.select({name: expression}, name)
         if value is None:
-            console.warn(f"training's {noun} was {expression}, which is not set here, so there is none")
-        else:
-            restored[name] = value | prompt_format[name] if isinstance(value, dict) else value
+            raise RecipeError(
+                f"training's {noun} was {expression}, which is not set here. Set it as it was, since the model has "
+                "learned to answer with it."
+            )
+        restored[name] = value | prompt_format[name] if isinstance(value, dict) else value
     return restored
 
 

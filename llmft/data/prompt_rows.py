@@ -3,7 +3,7 @@
 from typing import Any
 
 from llmft.data.chat.messages import Message
-from llmft.data.readers.rows import BadRow
+from llmft.data.readers.rows import BadRow, ClassNumber
 
 PLACEHOLDER = "Yes."
 """Stands in for the answer while such a row is read and rendered, so that it is checked as any other row is."""
@@ -25,5 +25,5 @@ def reward_values(row: dict[str, Any], layout: dict[str, str], prompt: Any, answ
     columns = {str(name): value for name, value in row.items() if name not in asked}
     given = next((row[layout[field]] for field in ("response", "output") if layout.get(field) in row), answer)
     if given is not None:
-        columns.setdefault("response", given)
+        columns.setdefault("response", str(given) if isinstance(given, ClassNumber) else given)
     return {"prompt": prompt, "columns": columns}

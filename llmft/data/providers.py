@@ -3,7 +3,7 @@
 from typing import Any
 
 from llmft.data.cells import nested
-from llmft.data.chat.messages import is_message
+from llmft.data.chat.messages import is_message, role_of
 
 SWIFT_REJECTED = "rejected_response"
 
@@ -45,13 +45,18 @@ def _from_openai_pair(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_swift_pair(row: dict[str, Any]) -> dict[str, Any]:
-    """ms-swift writes a pair as a row for supervised training with a `rejected_response` beside it."""
+    """ms-swift writes a pair as a row for supervised training with a `rejected_response` beside it.
+
+    That stands for all that follows the last question, so any tool calls belong to the chosen answer alone.
+    """
     if SWIFT_REJECTED not in row or "chosen" in row:
         return row
     pair = _without(row, SWIFT_REJECTED) | {"rejected": row[SWIFT_REJECTED]}
     messages = nested(row.get("messages"))
     if isinstance(messages, list) and len(messages) > 1 and is_message(messages[-1]):
-        return pair | {"messages": messages[:-1], "chosen": messages[-1:]}
+        questions = [at for at, message in enumerate(messages[:-1]) if role_of(message) == "user"]
+        end = questions[-1] + 1 if questions else -1
+        return pair | {"messages": messages[:end], "chosen": messages[end:]}
     return _without(pair, "response") | {"chosen": row["response"]} if "response" in row else row
 
 

@@ -1,26 +1,30 @@
 """Turns a batch of samples into examples: token ids and a mask of their targets, within `max_seq_len`."""
 
+import hashlib
+import json
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
 
 import numpy as np
 
 from llmft.config.data import DatasetKeys
-from llmft.data import lengths
 from llmft.data.chat.masks import Rendered
 from llmft.data.chat.messages import Conversation
 from llmft.data.chat.renderer import ChatRenderer, kwargs_key
+from llmft.data.continuations import unlearned
+from llmft.data.lengths import LengthRule, Unfitted
 from llmft.data.long_texts import encode_texts
 from llmft.data.prompting import appends_eos
 from llmft.data.readers.rows import BadRow
 from llmft.data.sample_tokens import RenderedSample, SampleTokenizer, Tokenized
 from llmft.data.samples import Completion, Document, ReadRow, Sample
-from llmft.data.store import Block, Values
+from llmft.data.store import Block, KeptRow
 from llmft.data.tally import RowNotes, Tally
 from llmft.data.tokenizer import HfTokenizer
-from llmft.examples import Sequences, Tokens
+from llmft.examples import Tokens
+from llmft.objectives.base import RowKind
 
 Batch = list[tuple[str, ReadRow | BadRow]]
 """Each row's place, as in `train.jsonl, line 7`, with its samples or its fault."""
@@ -59,34 +63,31 @@ class Encoder:
 
     tokenizer: HfTokenizer
     dataset: DatasetKeys
-    max_seq_len: int
+    length_rule: LengthRule
+    kind: RowKind
     day: date | None = None
-    only_prompts: bool = False
-    """Each example is a prompt, and then one target that holds the answer's place."""
 
     def encode(self, batch: Batch) -> EncodedBatch:
         result = EncodedBatch(len(batch))
         rows = self._render(batch, result)
-        samples = [sample for _, sides, _ in rows for sample in sides]
+        samples = [sample for _, _, examples in rows for sides in examples for sample in sides]
         if any(isinstance(sample, Completion) for sample in samples) and appends_eos(self.tokenizer):
             result.tally.tell("the tokenizer ends every text with EOS; that is left off prompts, so do the same later")
         tokenized = self._sample_tokenizer.tokenize(samples)
-        kept: list[tuple[str, list[Sequences], Values]] = []
-        for notes, sides, values in rows:
-            encoded = [next(tokenized) for _ in sides]
-            if len(encoded) == 2 and not _share_their_prompt(*encoded):
-                fault = BadRow("the chat template renders the prompt differently for chosen and for rejected.")
+        kept = []
+        for notes, row, examples in rows:
+            encoded = [[next(tokenized) for _ in sides] for sides in examples]
+            is_text = isinstance(row.sides[0], Document)
+            try:
+                unfitted = list(map(self._example, examples, encoded))
+                pieces = self.length_rule.fit(unfitted, is_text, self.tokenizer.bos_token_id, notes)
+            except BadRow as fault:
                 result.faults.append((notes.place, fault))
                 continue
-            for change in (change for side in encoded for change in side.changes):
-                notes.changed(change)
-            example, is_document = tuple(map(self._with_targets, encoded)), isinstance(sides[0], Document)
-            if self.only_prompts:
-                example = (self._prompt_of(sides[0], encoded[0]),)
-            if pieces := lengths.fit(example, is_document, self.max_seq_len, self.dataset.overlong, notes):
-                kept.append((notes.place, pieces, values))
-                for sample, side in zip(sides, encoded, strict=True):
-                    self._record_format(sample, side, result.formats, notes)
+            if pieces:
+                kept.append(KeptRow(notes.place, pieces, row.values, self._prompt_digest(row.sides[0]), not is_text))
+                for sample in (sample for sides in examples for sample in sides):
+                    self._record_format(sample, result.formats, notes)
         result.block = Block.of(kept) if kept else None
         return result
 
@@ -98,23 +99,56 @@ class Encoder:
     def _sample_tokenizer(self) -> SampleTokenizer:
         return SampleTokenizer(self.tokenizer)
 
-    def _render(self, batch: Batch, result: EncodedBatch) -> list[tuple[RowNotes, list[RenderedSample], Values]]:
-        """Applies the chat template to conversations; other samples are text already."""
-        rows: list[tuple[RowNotes, list[RenderedSample], Values]] = []
+    def _render(self, batch: Batch, result: EncodedBatch) -> list[tuple[RowNotes, ReadRow, list[list[RenderedSample]]]]:
+        rows = []
         for place, row in batch:
             notes = RowNotes(result.tally, place)
             try:
                 if isinstance(row, BadRow):
                     raise row
-                rows.append((notes, [self._as_text(sample, notes) for sample in row.sides], row.values))
+                rows.append((notes, row, self._as_texts(row.sides, notes)))
             except BadRow as fault:
                 result.faults.append((place, fault))
-                if not self.dataset.skip_bad_rows:
-                    return []
         return rows
 
-    def _as_text(self, sample: Sample, notes: RowNotes) -> RenderedSample:
-        return self._renderer.render(sample, notes) if isinstance(sample, Conversation) else sample
+    def _as_texts(self, sides: tuple[Sample, ...], notes: RowNotes) -> list[list[RenderedSample]]:
+        """The sides of each of the row's examples. Only a conversation is not text already."""
+        conversations = [self._with_chosen_answers(side) for side in sides if isinstance(side, Conversation)]
+        if not conversations:
+            return [[side for side in sides if not isinstance(side, Conversation)]]
+        if self.kind == RowKind.PROMPT:
+            return [[self._renderer.prompt(conversations[0], notes)]]
+        if self.kind == RowKind.SINGLE:
+            return [[piece] for piece in self._renderer.in_pieces(conversations[0], notes)]
+        return [list(self._renderer.each_in_one(conversations, notes))]
+
+    def _with_chosen_answers(self, conversation: Conversation) -> Conversation:
+        messages = conversation.messages
+        learned = [at for at, own in enumerate(messages) if own["role"] == "assistant" and own.get("weight") != 0]
+        if self.dataset.target_responses == "all" or not learned:
+            return conversation
+        return replace(conversation, messages=unlearned(messages[: learned[-1]]) + messages[learned[-1] :])
+
+    def _example(self, sides: list[RenderedSample], encoded: list[Tokenized]) -> Unfitted:
+        if self.kind == RowKind.PROMPT:
+            prompt = self._prompt_of(sides[0], encoded[0])
+            return Unfitted((prompt,), [len(prompt.ids)])
+        if len(encoded) == 2 and not _share_their_prompt(*encoded):
+            raise BadRow("the chat template renders the prompt differently for chosen and for rejected.")
+        ends = [answer.end for side in encoded for answer in side.answers if answer.is_learned]
+        sequences = tuple(map(self._with_targets, sides, encoded))
+        return Unfitted(sequences, ends if self.kind == RowKind.SINGLE else sorted(ends)[-1:])
+
+    def _prompt_digest(self, sample: Sample) -> int:
+        """Of what the row itself asks, so that it is the same in a source that is formatted in another way."""
+        if isinstance(sample, Conversation):
+            asking = (own for own in sample.messages if own["role"] not in ("assistant", "tool"))
+            texts = [own["content"] for own in asking if own["content"] != self.dataset.system]
+        else:
+            texts = [sample.text if isinstance(sample, Document) else sample.prompt]
+        return int.from_bytes(
+            hashlib.blake2b(json.dumps([own.strip() for own in texts]).encode(), digest_size=8).digest()
+        )
 
     def _prompt_of(self, sample: RenderedSample, tokenized: Tokenized) -> Tokens:
         if isinstance(sample, Rendered):  # the generation prompt may differ from what precedes an answer in training
@@ -123,24 +157,22 @@ class Encoder:
             ids = tokenized.ids[: tokenized.answers[0].start]
         return Tokens(np.append(ids, np.int32(self._sample_tokenizer.eos)), np.arange(len(ids) + 1) == len(ids))
 
-    def _with_targets(self, tokenized: Tokenized) -> Tokens:
+    def _with_targets(self, sample: RenderedSample, tokenized: Tokenized) -> Tokens:
         is_target = np.zeros(len(tokenized.ids), np.bool_)
-        learned = [answer for answer in tokenized.answers if answer.is_learned]
-        if self.dataset.target_responses == "last":
-            learned = learned[-1:]
-        for answer in learned:
-            is_target[answer.start : answer.end] = True
+        for answer in tokenized.answers:
+            is_target[answer.start : answer.end] = answer.is_learned
         if (policy := self.dataset.target_prompts) != "none":
             min_length = int(policy.partition(">=")[2] or 0)  # the policy is `all` or `length>=N`
-            prompt_start = 0
-            for answer in tokenized.answers:
+            repeated = sample.repeated_answers if isinstance(sample, Rendered) else 0
+            prompt_start = tokenized.answers[repeated - 1].end if repeated else 0
+            for answer in tokenized.answers[repeated:]:
                 if answer.start - prompt_start >= min_length:
                     is_target[prompt_start : answer.start] = True
                 prompt_start = answer.end
         is_target[:1] = False  # no token comes before the first to predict it from
         return Tokens(tokenized.ids, is_target)
 
-    def _record_format(self, sample: RenderedSample, tokenized: Tokenized, formats: Formats, notes: RowNotes) -> None:
+    def _record_format(self, sample: RenderedSample, formats: Formats, notes: RowNotes) -> None:
         if not isinstance(sample, Rendered):
             if isinstance(sample, Document):
                 formats.kinds["text"] += 1
@@ -150,8 +182,6 @@ class Encoder:
             return
         formats.kinds["chat"] += 1
         formats.template_kwargs.add(kwargs_key(sample.conversation.template_kwargs))
-        if not self.only_prompts:
-            self._renderer.check_prompt(sample, tokenized.joined_text, notes)
         for text in sorted(sample.end_texts):
             if text in self._renderer.template.tokens:
                 formats.stop_token_ids.add(self._renderer.template.tokens[text])

@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,6 @@ from llmft.data.chat.templates import shared_length
 from llmft.data.long_texts import WINDOW, encode_texts
 from llmft.data.prompting import encode_plain
 from llmft.data.samples import Completion, Document
-from llmft.data.tally import Change
 from llmft.data.tokenizer import HfTokenizer
 
 RenderedSample = Rendered | Completion | Document
@@ -35,9 +35,6 @@ class Span(NamedTuple):
 class Tokenized(NamedTuple):
     ids: _Ids
     answers: list[Span]
-    joined_text: str = ""
-    """The end of a chat's last prompt, if that lies in the first token of the answer."""
-    changes: tuple[Change, ...] = ()
 
 
 class SampleTokenizer:
@@ -56,16 +53,27 @@ class SampleTokenizer:
     def _chats(self, samples: list[Rendered]) -> Iterator[Tokenized]:
         encoded = encode_texts(self._tokenizer, [sample.text for sample in samples], with_offsets=True)
         for sample, (ids, offsets) in zip(samples, encoded, strict=True):
-            spans, joined_text = [], ""
+            spans, is_joined = [], False
             for answer in sample.answers:
                 if offsets is None:
                     span, joined_text = self._span_without_offsets(ids.tolist(), sample.text, answer)
                 else:
                     span, joined_text = self._span(ids, offsets, sample.text, answer)
                 spans.append(span)
-            yield Tokenized(ids, spans, joined_text)
+                is_joined |= answer.is_learned and bool(joined_text)
+            yield self._in_parts(sample) if is_joined else Tokenized(ids, spans)
+
+    def _in_parts(self, sample: Rendered) -> Tokenized:
+        """At inference a prompt is tokenised alone, so the answer must follow those ids, and share none of them."""
+        edges = sorted({0, len(sample.text), *(edge for own in sample.answers for edge in (own.start, own.end))})
+        first, *later = (sample.text[start:end] for start, end in pairwise(edges))
+        parts = [*self._encode([first]), *self._encode_continuations(later)]
+        place = dict(zip(edges, accumulate(map(len, parts), initial=0), strict=True))
+        spans = [Span(place[answer.start], place[answer.end], answer.is_learned) for answer in sample.answers]
+        return Tokenized(np.concatenate(parts), spans)
 
     def _span(self, ids: _Ids, offsets: Any, text: str, answer: Answer) -> tuple[Span, str]:
+        """Also returns the end of the prompt, if that lies in the answer's first token."""
         # A token that straddles an edge of the answer holds part of it, and so belongs to it.
         start = bisect.bisect_right(offsets, answer.start, key=lambda offset: offset[1])
         end = bisect.bisect_left(offsets, answer.end, key=lambda offset: offset[0])
@@ -85,18 +93,14 @@ class SampleTokenizer:
     def _completions(self, samples: list[Completion]) -> Iterator[Tokenized]:
         prompts = self._encode_starts([sample.prompt for sample in samples])
         responses = [sample.response for sample in samples]
-        alone = self._encode(responses)
-        continued = self._encode_continuations(responses, alone) if self._adds_a_space else alone
-        for text, prompt, response, response_alone in zip(responses, prompts, continued, alone, strict=True):
-            ids, changes = self._with_eos(np.concatenate([prompt, response]), text)
-            if response is not response_alone and not np.array_equal(response, response_alone):
-                changes += (Change.SPACE_AT_JOIN,)
-            yield Tokenized(ids, [Span(len(prompt), len(ids), is_learned=True)], changes=changes)
+        for text, prompt, response in zip(responses, prompts, self._encode_continuations(responses), strict=True):
+            ids = self._with_eos(np.concatenate([prompt, response]), text)
+            yield Tokenized(ids, [Span(len(prompt), len(ids), is_learned=True)])
 
     def _documents(self, samples: list[Document]) -> Iterator[Tokenized]:
         texts = [sample.text for sample in samples]
-        for ids, changes in map(self._with_eos, self._encode_starts(texts), texts):
-            yield Tokenized(ids, [Span(0, len(ids), is_learned=True)], changes=changes)
+        for ids in map(self._with_eos, self._encode_starts(texts), texts):
+            yield Tokenized(ids, [Span(0, len(ids), is_learned=True)])
 
     def _encode(self, texts: list[str]) -> list[_Ids]:
         return [encoded.ids for encoded in encode_texts(self._tokenizer, texts)]
@@ -116,9 +120,12 @@ class SampleTokenizer:
         """Whether the tokenizer puts a space before every text, as SentencePiece does."""
         return bool(self._tokenizer.decode(np.concatenate(self._encode(["a", "b"])).tolist()).strip() != "ab")
 
-    def _encode_continuations(self, texts: list[str], alone: list[_Ids]) -> list[_Ids]:
+    def _encode_continuations(self, texts: list[str]) -> list[_Ids]:
         """Each text as in the middle of another: it is tokenised after an anchor, whose tokens take that space."""
-        continued, left = list(alone), list(range(len(texts)))
+        continued = self._encode(texts)
+        if not self._adds_a_space:
+            return continued
+        left = list(range(len(texts)))
         for anchor in _ANCHORS:
             anchor_ids, *anchored = self._encode([anchor, *(anchor + texts[at] for at in left)])
             merged = []
@@ -130,13 +137,13 @@ class SampleTokenizer:
             left = merged
         return continued
 
-    def _with_eos(self, ids: _Ids, text: str) -> tuple[_Ids, tuple[Change, ...]]:
+    def _with_eos(self, ids: _Ids, text: str) -> _Ids:
         """`text` is what the ids end with. If that has its own EOS, a line break may follow, as templates write one."""
         if len(ids) and ids[-1] == self.eos:
-            return ids, ()
+            return ids
         if text[-1000:].rstrip().endswith(self._eos_text) and self.eos in ids[-1000:]:
-            return ids, (Change.SECOND_EOS,)
-        return np.append(ids, np.int32(self.eos)), ()
+            return ids
+        return np.append(ids, np.int32(self.eos))
 
     @cached_property
     def _eos_text(self) -> str:

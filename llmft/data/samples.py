@@ -6,19 +6,20 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from llmft.config.data import DatasetKeys
-from llmft.config.objective import first_name_for
 from llmft.data.cells import as_text, from_json, nested
 from llmft.data.chat.messages import Conversation, Message, has_known_role, is_message, read_messages
 from llmft.data.chat.parts import TEXT_ONLY, read_content
+from llmft.data.chat.templates import Template
 from llmft.data.chat.tools import read_tools
 from llmft.data.column_advice import plain
 from llmft.data.columns import Columns
-from llmft.data.continuations import join_answers, shared_prompt, transcript_messages, unlearned
+from llmft.data.continuations import asks_for_an_answer, join_answers, shared_prompt, transcript_messages, unlearned
 from llmft.data.extras import Extras
 from llmft.data.prompt_rows import PLACEHOLDER, reward_values, split_off_answer
 from llmft.data.providers import with_known_columns, with_swift_pair
 from llmft.data.readers.rows import MAX_ROW_CHARACTERS, BadRow, EmptyRow
-from llmft.data.tally import Change, RowNotes, Tally
+from llmft.data.tally import RowNotes, Tally
+from llmft.errors import DataError
 from llmft.objectives.base import RowKind
 
 _MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']""")
@@ -71,10 +72,17 @@ class SampleReader:
     """Reads each row as one sample, or as a chosen and a rejected one."""
 
     def __init__(
-        self, dataset: DatasetKeys, key: str, kind: RowKind, objective_name: str, has_template: bool, tally: Tally
+        self,
+        dataset: DatasetKeys,
+        key: str,
+        kind: RowKind,
+        objective_name: str,
+        template: Template | None,
+        tally: Tally,
     ) -> None:
-        self._dataset, self._pairs = dataset, kind == RowKind.PAIR
-        self._kind, self._has_template, self._tally = kind, has_template, tally
+        """`template` is the tokenizer's, if it has one."""
+        self._dataset, self._key, self._pairs = dataset, key, kind == RowKind.PAIR
+        self._kind, self._template, self._tally = kind, template, tally
         self.columns = Columns(dataset, key, kind, objective_name, tally)
 
     def reads(self, row: dict[str, Any]) -> bool:
@@ -89,7 +97,10 @@ class SampleReader:
         if self._kind != RowKind.LABELLED:
             return ReadRow(self._sides(cells))
         if cells.extras.label is None:
-            raise BadRow("the row needs a `label` that is true or false, which says whether its answer is good.")
+            raise BadRow(
+                "the row needs a `label` that is true or false, or 1 or 0, which says whether its answer is good. If "
+                f"that column has another name, give it as {self._key}.columns.label."
+            )
         (sample,) = self._sides(cells)
         if isinstance(sample, Conversation) and not cells.layout.keys() & {"response", "output"}:
             sample = replace(sample, messages=[*unlearned(sample.messages[:-1]), sample.messages[-1]])
@@ -118,12 +129,6 @@ class SampleReader:
             return (Document(cells.required_text("text", longest)),)
         if cells.extras.label is False and self._kind == RowKind.SINGLE:
             self._tally.counts.labelled_false += 1
-            cells.notes.changed(Change.LABELLED_FALSE)
-            cells.notes.note(
-                f"dropped, because '{cells.extras.columns['label']}' is false, which marks an answer to avoid; "
-                f"to learn from them, use objective.name: {first_name_for(RowKind.LABELLED)}; to learn them all the "
-                "same, remove or rename that column"
-            )
             return ()
         answers = ("chosen", "rejected") if self._pairs else tuple(cells.layout.keys() & {"response", "output"})
         if not answers:
@@ -139,12 +144,10 @@ class SampleReader:
         row = with_known_columns(with_swift_pair(written) if self._pairs else written)
         if row is not written and self.columns.mapped & set(map(plain, written.keys() - row.keys())):
             row = written  # the recipe names these columns itself
-        if row is not written:
-            notes.changed(Change.PROVIDER)
-        extras = Extras.of(row, self.columns.mapped)
+        extras = Extras.of(row, self.columns.mapped, self.columns.label, self._kind == RowKind.LABELLED)
         layout = self.columns.layout(row, extras.columns.values())
+        self.columns.refuse_doubtful(row, layout, extras.columns.values(), notes.place)
         if extras.media and (media := extras.needed_media([row[name] for name in layout.values()], self._is_mapped)):
-            notes.changed(Change.IMAGES)
             raise BadRow(f"the row comes with the media in '{media}', and {TEXT_ONLY}.")
         return _Cells({field: row[column] for field, column in layout.items()}, layout, list(row), extras, notes)
 
@@ -166,7 +169,7 @@ class SampleReader:
         return tuple(self._conversation(cells, messages) for messages in conversations)
 
     def _from_instruction(self, cells: "_Cells", answers: tuple[str, ...]) -> tuple[Sample, ...]:
-        if self._has_template or self.columns.is_chat:
+        if self._template or self.columns.is_chat:
             return self._as_chats(cells, cells.instruction(), [cells.required_text(field) for field in answers])
         self._tally.tell("the tokenizer has no chat template, so Alpaca rows get Stanford Alpaca's prompt")
         earlier = "".join(
@@ -184,24 +187,37 @@ class SampleReader:
         # Anthropic's pairs are two whole transcripts. Some copies have the prompt, or a part of it, beside them.
         shared = shared_prompt(texts) if self._pairs else ""
         if shared and prompt.strip() in shared:
-            cells.notes.changed(Change.PROMPT_IN_ANSWER)
             self._tally.tell("chosen and rejected are whole transcripts, so the turns that they share are the prompt")
             turns = [transcript_messages(text) or [] for text in texts]
             prompt, texts = shared, [text[len(shared) :] for text in texts]
             if not all(text.strip() for text in texts):
                 raise EmptyRow
-            if self.columns.is_chat and all(turns):
+            if self._takes_template("") and all(turns):
                 conversations = join_answers([], turns, "'chosen' and 'rejected'", cells.notes)
                 return tuple(self._conversation(cells, messages) for messages in conversations)
             if self.columns.is_chat:
                 cells.notes.note("the transcripts have a chat format of their own, so the template is not applied")
         elif not prompt:
             raise self.columns.without_prompt(cells.columns)
-        elif self.columns.is_chat:
+        elif self._takes_template(prompt):
             return self._as_chats(cells, prompt, texts)
         for column in cells.only_for_chats():
-            cells.notes.note(f"the column '{column}' is used only with `chat: true`")
+            if self._dataset.chat is None:
+                cause = "the prompt is formatted already" if self._template else "the tokenizer has no chat template"
+                fix = f"{self._key}.chat: true" if self._template else "tokenizer.chat_template"
+                raise DataError(
+                    f"{cells.notes.place}: the column '{column}' has a place only in a chat, and {cause}. Set {fix}, "
+                    f"or train without that column with {self._key}.chat: false."
+                )
+            cells.notes.note(f"the column '{column}' is not used, because the row does not go through the template")
         return tuple(Completion(prompt, text) for text in texts)
+
+    def _takes_template(self, prompt: str) -> bool:
+        """A model with a template will be served through it, so it is trained through it, but never twice over."""
+        if self.columns.is_chat or self._dataset.chat is False or not self._template:
+            return self.columns.is_chat
+        opening = self._template.answer_opening
+        return not (asks_for_an_answer(prompt) or (opening and opening in prompt))
 
     def _as_chats(self, cells: "_Cells", prompt: str, answers: list[str]) -> tuple[Sample, ...]:
         question = {"role": "user", "content": prompt}
@@ -219,9 +235,7 @@ class SampleReader:
         messages = with_system(messages, row_system if row_system.strip() else self._dataset.system)
         if row_system.strip() and messages[0]["content"] != row_system:
             cells.notes.note("the system column is left out where the messages have a system message")
-        if cells.extras.template_kwargs:
-            cells.notes.changed(Change.TEMPLATE_KWARGS)
-        tools = read_tools(cells.values.get("tools"), cells.name("tools"), cells.notes)
+        tools = read_tools(cells.values.get("tools"), cells.name("tools"))
         return Conversation(messages, tools, self._dataset.chat_template_kwargs | cells.extras.template_kwargs)
 
 
@@ -258,7 +272,6 @@ class _Cells:
     def history(self) -> list[Message]:
         if not self.extras.history:
             return []
-        self.notes.changed(Change.HISTORY)
         return read_messages(self.extras.history, f"'{self.extras.columns['history']}'", self.notes)
 
     def only_for_chats(self) -> list[str]:
@@ -299,7 +312,6 @@ class _Cells:
                 continue
             self.values[field] = items
             self.notes.note(f"{self.name(field)} holds messages as JSON text, and is read as messages")
-            self.notes.changed(Change.MESSAGES_AS_TEXT)
 
     def _answers_the_prompt(self, value: Any) -> bool:
         """Or else the row teaches a model to write a dialogue as JSON."""

@@ -1,6 +1,7 @@
-"""What each source of a mixture contributes to a run, for `llmft data` and the run's summary."""
+"""What each source of a mixture, and each label, contributes to a run, for `llmft data` and the run's summary."""
 
 from llmft.data.order import StepOrder
+from llmft.data.preparing import Data
 from llmft.data.store import ExampleSet
 
 
@@ -9,8 +10,7 @@ def describe_shares(train: ExampleSet, order: StepOrder, total_steps: int) -> di
     if not (mixture := train.mixture):
         return {}
     targets = mixture.expected_by_source(train.target_counts)
-    end = order.position(total_steps)
-    drawn = end.epoch * order.epoch_size + end.offset
+    drawn = order.examples_before(total_steps)
     lines = {}
     for component, share, own_targets in zip(mixture.components, map(float, mixture.shares), targets, strict=True):
         repeats = share * drawn / component.size
@@ -19,3 +19,14 @@ def describe_shares(train: ExampleSet, order: StepOrder, total_steps: int) -> di
             f"examples are each seen {repeats:{',.2f' if repeats >= 0.01 else '.1g'}} times"
         )
     return lines
+
+
+def describe_labels(data: Data) -> str | None:
+    """None unless the objective takes rows that are labelled true or false."""
+    if data.label_counts is None:
+        return None
+    weights = [getattr(data.objective, name, None) for name in ("desirable_weight", "undesirable_weight")]
+    parts = zip(data.label_counts, ("true", "false"), weights, strict=True)
+    return ", ".join(
+        f"{count:,} {label}" + (f" (weight {weight:.3g})" if weight else "") for count, label, weight in parts
+    )

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from llmft.data.mixture import Mixture
+from llmft.data.mixture import Mixture, Runs
 from llmft.data.tally import Counts
 from llmft.examples import Sequences, Tokens
 
@@ -24,7 +24,9 @@ _ARRAYS: dict[str, Any] = {
     "sequence_ends": np.int64,  # for each sequence, where it ends in `ids`
     "target_counts": np.int64,  # for each example, its number of targets
     "digests": np.uint64,  # for each example, a hash of its ids and targets
-    "starts_row": np.bool_,  # for each example, false if it is a later piece of a split document
+    "starts_row": np.bool_,  # for each example, false if it is a later piece of its row
+    "follows": np.bool_,  # for each example, whether training takes it right after the one before
+    "prompt_digests": np.uint64,  # for each example, a hash of what its row asks
     "places": np.uint8,  # the text that names each example's file and line, end to end
     "place_ends": np.int64,  # for each example, where its text ends in `places`
     "values": np.uint8,  # the JSON of what travels with each example, such as a label, end to end
@@ -33,7 +35,14 @@ _ARRAYS: dict[str, Any] = {
 }
 _DESCRIPTION = "description.json"
 
-Values = dict[str, Any] | None
+
+class KeptRow(NamedTuple):
+    place: str
+    pieces: list[Sequences]
+    values: dict[str, Any] | None
+    prompt_digest: int
+    stays_together: bool
+    """A conversation's pieces do, so that they share a step, in which their common start is computed once."""
 
 
 @dataclass(frozen=True)
@@ -43,15 +52,14 @@ class Block:
     arrays: dict[str, NDArray[Any]]
 
     @classmethod
-    def of(cls, rows: list[tuple[str, list[Sequences], Values]]) -> "Block":
-        """From each row's place, examples and values."""
-        examples = [example for _, pieces, _ in rows for example in pieces]
-        texts = [json.dumps(own or {}, default=str).encode() for _, pieces, own in rows for _ in pieces]
+    def of(cls, rows: list[KeptRow]) -> "Block":
+        examples = [example for row in rows for example in row.pieces]
+        numbered = [(row, number) for row in rows for number in range(1, len(row.pieces) + 1)]
+        texts = [json.dumps(row.values or {}, default=str).encode() for row, _ in numbered]
         sequences = [tokens for example in examples for tokens in example]
         places = [
-            (f"{place} (piece {number})" if len(pieces) > 1 else place).encode(errors="backslashreplace")
-            for place, pieces, _ in rows
-            for number in range(1, len(pieces) + 1)
+            (f"{row.place} (piece {number})" if len(row.pieces) > 1 else row.place).encode(errors="backslashreplace")
+            for row, number in numbered
         ]
         values: dict[str, Any] = {
             "ids": np.concatenate([tokens.ids for tokens in sequences]),
@@ -59,7 +67,9 @@ class Block:
             "sequence_ends": np.cumsum([len(tokens.ids) for tokens in sequences]),
             "target_counts": [sum(tokens.target_count for tokens in example) for example in examples],
             "digests": list(map(_digest, examples, texts)),
-            "starts_row": [number == 0 for _, pieces, _ in rows for number in range(len(pieces))],
+            "starts_row": [number == 1 for _, number in numbered],
+            "follows": [number > 1 and row.stays_together for row, number in numbered],
+            "prompt_digests": [row.prompt_digest for row, _ in numbered],
             "places": np.frombuffer(b"".join(places), np.uint8),
             "place_ends": np.cumsum([len(place) for place in places]),
             "values": np.frombuffer(b"".join(texts), np.uint8),
@@ -233,8 +243,16 @@ class ExampleSet:
         return self._gather("digests")
 
     @property
+    def prompt_digests(self) -> NDArray[np.uint64]:
+        return self._gather("prompt_digests")
+
+    @cached_property
+    def runs(self) -> Runs:
+        return Runs(self._gather("follows"))
+
+    @property
     def row_numbers(self) -> NDArray[np.int64]:
-        """Counts the kept rows from 0. The pieces of a split document have the same number."""
+        """Counts the kept rows from 0. The pieces of one row have the same number."""
         return np.cumsum(self._gather("starts_row")) - 1
 
     @cached_property

@@ -2,21 +2,24 @@
 
 import json
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
 from datetime import date
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from llmft.config.data import DatasetKeys
 from llmft.console import printable
-from llmft.data import lengths
 from llmft.data.chat.messages import Conversation
+from llmft.data.chat.templates import Template
+from llmft.data.column_advice import plain
 from llmft.data.columns import UnknownColumns
+from llmft.data.lengths import LengthRule, TooLong, beyond_positions
 from llmft.data.readers.files import WrongEncoding
 from llmft.data.readers.rows import BadRow, EmptyRow, ReadOptions, Row
 from llmft.data.readers.sources import Source
@@ -25,13 +28,17 @@ from llmft.data.samples import Completion, ReadRow, Sample, SampleReader
 from llmft.data.store import ExampleWriter
 from llmft.data.tally import Tally
 from llmft.data.tokenizer import HfTokenizer
+from llmft.data.wanted import Wanted
 from llmft.data.workers import map_in_order
 from llmft.errors import DataError, RecipeError
-from llmft.objectives.base import Objective, RowKind
+from llmft.objectives.base import Objective
 
 _BATCH_CHARACTERS = 200_000
 _BATCH_ROWS = 1000
 _BAD_ROWS_SHOWN = 3
+_KINDS_OF_FAULT_SHOWN = 8
+_MOST_FAULTS = 1000
+"""With so many bad rows the file as a whole is wrong, and reading on would only delay saying so."""
 
 
 class StoreBuilder:
@@ -41,30 +48,35 @@ class StoreBuilder:
         self,
         source: Source,
         tokenizer: HfTokenizer,
-        dataset: DatasetKeys,
-        key: str,
-        max_seq_len: int,
+        wanted: Wanted,
+        length_rule: LengthRule,
         objective: Objective,
         day: date | None,
     ) -> None:
-        self._source, self._dataset, self._key = source, dataset, key
-        self._encoder = Encoder(tokenizer, dataset, max_seq_len, day, only_prompts=objective.rows == RowKind.PROMPT)
+        dataset = wanted.settings
+        self._source, self._dataset, self._key, self._length_rule = source, dataset, wanted.key, length_rule
+        self._encoder = Encoder(tokenizer, dataset, length_rule, objective.rows, day)
         # Reading runs ahead of encoding. With a tally for each, the notices' order does not depend on how far.
         self._tally, self._encoding_tally = Tally(), Tally()
-        has_template = bool(tokenizer.chat_template)
-        self._reader = SampleReader(dataset, key, objective.rows, objective.name, has_template, self._tally)
+        template = Template(tokenizer, day) if tokenizer.chat_template else None
+        self._readers = [
+            SampleReader(keys, wanted.key, objective.rows, objective.name, template, self._tally)
+            for keys in wanted.ways_to_read
+        ]
         self._first_fault = ""
+        self._faults: list[tuple[str, BadRow]] = []
         self._reading_error: DataError | RecipeError | None = None
         self.options = ReadOptions(
-            is_header=self._reader.columns.fits,
+            is_header=lambda names: any(reader.columns.fits(names) for reader in self._readers),
             encoding=dataset.encoding,
             delimiter=dataset.delimiter,
             sample_by=dataset.sample_by,
-            names_columns=bool(self._reader.columns.mapped - {"text"}),
-            splits_documents=dataset.overlong == "split",
+            names_columns=bool(self._readers[-1].columns.mapped - {"text"}),
+            splits_documents=length_rule.splits_texts,
         )
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, positions: int | None) -> None:
+        """Raises one `DataError` for all that is wrong with the rows. `positions` are the model's, if known."""
         formats = Formats()
         with (
             ExampleWriter(folder) as writer,
@@ -74,15 +86,19 @@ class StoreBuilder:
         ):
             for batch in encoded:
                 for place, fault in batch.faults:
-                    self._skip(place, fault)
+                    self._count(place, fault)
                 if batch.block:
                     writer.write(batch.block)
                 self._encoding_tally.extend(batch.tally)
                 formats.extend(batch.formats)
                 advance(batch.rows)
-            if self._reading_error:
+                if len(self._faults) >= _MOST_FAULTS:
+                    break
+            if self._reading_error and not self._faults:
                 raise self._reading_error
             self._tally.extend(self._encoding_tally)
+            if problems := self._problems(positions):
+                raise DataError("\n".join(problems))
             if not self._tally.counts.kept:
                 raise self._no_rows_error()
             writer.finish(self._description(formats))
@@ -96,7 +112,9 @@ class StoreBuilder:
                 read = self._read(row)
                 if isinstance(read, BadRow):
                     batch.append((row.place, read))
-                    if not self._dataset.skip_bad_rows:
+                    if isinstance(read, WrongEncoding) or (
+                        isinstance(read, UnknownColumns) and not self._dataset.skip_bad_rows
+                    ):  # every later row would have the same fault
                         break
                 elif read.sides:
                     batch.append((row.place, read))
@@ -104,7 +122,8 @@ class StoreBuilder:
                 if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ROWS:
                     yield batch
                     batch, characters = [], 0
-            self._reader.columns.check_all_were_found()
+            else:
+                self._readers[0].columns.check_all_were_found()
         except (DataError, RecipeError) as error:  # it waits, since a row before it may yet turn out to be bad
             self._reading_error = error
         yield batch
@@ -115,7 +134,10 @@ class StoreBuilder:
         try:
             if not row.content:
                 raise EmptyRow
-            return self._reader.read(row.content, row.place)
+            if len(self._readers) > 1:  # the first row shows whether the file has the training data's columns
+                has_them = self._readers[0].columns.mapped <= set(map(plain, row.content))
+                self._readers = [self._readers[0 if has_them else 1]]
+            return self._readers[0].read(row.content, row.place)
         except BadRow as fault:
             return fault
         except EmptyRow:
@@ -123,13 +145,11 @@ class StoreBuilder:
             self._tally.note("left out, because a prompt or an answer is empty", row.place)
             return ReadRow(())
 
-    def _skip(self, place: str, fault: BadRow) -> None:
-        """Counts a bad row as skipped, or raises if the recipe does not allow skipping."""
-        if isinstance(fault, WrongEncoding):
-            raise DataError(f"{place}: {fault}") from None
-        if not self._dataset.skip_bad_rows:
-            hint = "" if isinstance(fault, UnknownColumns) else f" To skip such rows, set {self._key}.skip_bad_rows."
-            raise DataError(f"{place}: {fault}{hint}") from None
+    def _count(self, place: str, fault: BadRow) -> None:
+        """As skipped if the recipe allows that, and otherwise as a reason to refuse the data."""
+        if isinstance(fault, WrongEncoding | TooLong) or not self._dataset.skip_bad_rows:
+            self._faults.append((place, fault))
+            return
         tally = self._encoding_tally
         self._first_fault = self._first_fault or f"{place}: {fault}"
         tally.counts.skipped += 1
@@ -137,6 +157,34 @@ class StoreBuilder:
             tally.tell(f"skipped {place}: {fault}")
         else:
             tally.note("more bad rows were skipped", place)
+
+    def _problems(self, positions: int | None) -> list[str]:
+        places: dict[str, list[str]] = defaultdict(list)
+        for place, fault in self._faults:
+            places[str(fault)].append(place)
+        lines = []
+        for text, (first, *others) in islice(places.items(), _KINDS_OF_FAULT_SHOWN):
+            more = f" and {len(others) - _BAD_ROWS_SHOWN:,} more" if len(others) > _BAD_ROWS_SHOWN else ""
+            lines.append(
+                f"{first}: {text}" + (f" Also: {'; '.join(others[:_BAD_ROWS_SHOWN])}{more}." if others else "")
+            )
+        if len(places) > _KINDS_OF_FAULT_SHOWN:
+            lines.append(f"In all, {'over ' * (len(self._faults) >= _MOST_FAULTS)}{len(self._faults):,} rows are bad.")
+        if any(type(fault) is BadRow for _, fault in self._faults):
+            lines[-1] += f" To skip such rows, set {self._key}.skip_bad_rows."
+        longest = self._tally.longest
+        if any(isinstance(fault, TooLong) for _, fault in self._faults):
+            lines.append(f"The longest example has {longest:,} tokens. Raise max_seq_len, or choose another overlong.")
+        lines += filter(None, [str(self._reading_error or "")])
+        lines += filter(None, [self._length_rule.refusal(self._tally, self._key)])
+        if lines and positions and longest > positions:
+            is_cut = (self._length_rule.limit or longest) <= positions
+            lines.append(
+                f"The model has only {positions} positions, so max_seq_len cannot be more."
+                if is_cut
+                else f"max_seq_len: {beyond_positions(longest, positions)}."
+            )
+        return lines
 
     def _description(self, formats: Formats) -> dict[str, Any]:
         tally, kwargs = self._tally, self._dataset.chat_template_kwargs
@@ -152,12 +200,11 @@ class StoreBuilder:
         prompt_format: dict[str, Any] = {"kind": kinds[0], "system": self._dataset.system}
         if kwargs and kinds[0] == "chat":
             prompt_format["chat_template_kwargs"] = kwargs
-        lengths.tell_share_lost(tally, self._encoder.max_seq_len, "text" in kinds and self._dataset.overlong != "split")
+        self._length_rule.tell_share_lost(tally, "text" in kinds)
         return {
             "key": self._key,
             "counts": asdict(tally.counts),
             "notices": tally.notices(),
-            "changes": tally.changes(),
             "stop_token_ids": sorted(formats.stop_token_ids),
             "prompt_format": prompt_format,
         }

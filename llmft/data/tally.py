@@ -1,34 +1,9 @@
 """What happened to a data set's rows: the counts for the summary, and the things that the user must be told."""
 
 from dataclasses import astuple, dataclass, field
-from enum import StrEnum
 
 _MOST_ALIKE = 20
 """A notice may quote a key of the data, and keys that differ in every row must not fill the memory."""
-
-
-class Change(StrEnum):
-    """A kind of data that the first release misread. A run that it began on such data cannot resume."""
-
-    ZSTD_SHARD = "a .zst file in the folder was left out, and is now read"
-    README = "a text file that only describes the folder's data was trained on, and is now left out"
-    ARROW_JSON = "a value of Arrow's JSON type was read as text, and is now parsed"
-    LIST_OF_ROWS = "a row for which preprocessing_fn returns a list was skipped, and is now read"
-    LOSS_FLAG = "an answer flagged as not to be learned was learned, and is now masked"
-    SPLIT_CALLS = "tool calls in messages of their own were separate turns, and are now one"
-    TOOL_RESULT_TAGS = "a tool result was wrapped in its tags twice, and now is once"
-    TOOLS_TWICE = "the tools were listed twice, and now are once"
-    TOOL_SCHEMA = "a tool's definition reached the template in another provider's form, and is now converted"
-    PROVIDER = "a row in another provider's form was skipped or read in part, and is now read whole"
-    MESSAGES_AS_TEXT = "messages in a cell were learned as JSON text, and are now read as messages"
-    ANSWER_IN_PROMPT = "the answer was also in the prompt, which now ends before it"
-    PROMPT_IN_ANSWER = "the prompt inside chosen and rejected was not recognised, and now is"
-    LABELLED_FALSE = "an answer labelled false was learned, and is now left out"
-    HISTORY = "the history column was dropped, and is now the earlier turns"
-    IMAGES = "a row with images was trained as text, and is now a bad row"
-    TEMPLATE_KWARGS = "a row's chat_template_kwargs were ignored, and now reach the template"
-    SECOND_EOS = "a text that ends in its own EOS got a second one, and now does not"
-    SPACE_AT_JOIN = "the tokenizer put a space between prompt and response, and now does not"
 
 
 @dataclass
@@ -51,6 +26,9 @@ class Counts:
     targets: int = 0
     targets_cut_off: int = 0
     """Lost to truncation, whether or not the row was left with any."""
+    answers: int = 0
+    answers_lost: int = 0
+    """Of `answers`, those that end beyond `max_seq_len`."""
 
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(*(one + two for one, two in zip(astuple(self), astuple(other), strict=True)))
@@ -104,9 +82,10 @@ class _Occurrences:
 @dataclass
 class Tally:
     counts: Counts = field(default_factory=Counts)
+    longest: int = 0
+    """The tokens of the longest sequence, before any was cut."""
     _general_notices: dict[str, None] = field(default_factory=dict)
     _row_notices: _Occurrences = field(default_factory=_Occurrences)
-    _changes: _Occurrences = field(default_factory=_Occurrences)
 
     def tell(self, text: str) -> None:
         """Records a notice about a file or the whole data set. The same text is shown only once."""
@@ -116,15 +95,12 @@ class Tally:
         """Records a notice about one row. Rows with the same text share one notice, which names the first of them."""
         self._row_notices.add(text, place)
 
-    def changed(self, change: Change, place: str) -> None:
-        self._changes.add(change.value, place)
-
     def extend(self, later: "Tally") -> None:
         """Adds the tally of later rows, or of a later stage."""
         self.counts += later.counts
+        self.longest = max(self.longest, later.longest)
         self._general_notices |= later._general_notices
         self._row_notices.extend(later._row_notices)
-        self._changes.extend(later._changes)
 
     def reword(self, text: str, new_text: str) -> None:
         """Completes a notice with what is known only after the last row."""
@@ -137,9 +113,6 @@ class Tally:
             for text, (count, first) in self._row_notices.by_text.items()
         ]
         return [*self._general_notices, *about_rows]
-
-    def changes(self) -> list[str]:
-        return [f"{text} (first at {first})" for text, (_, first) in self._changes.by_text.items()]
 
 
 @dataclass(frozen=True)
@@ -154,6 +127,3 @@ class RowNotes:
         if text not in self._noted:  # a row counts once, however many of its messages give the same cause
             self._noted.add(text)
             self.tally.note(text, self.place)
-
-    def changed(self, change: Change) -> None:
-        self.tally.changed(change, self.place)

@@ -4,8 +4,10 @@ import hashlib
 import inspect
 import json
 import os
+import re
 import tempfile
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from llmft.repository import Repository
 
 HfTokenizer = Any
 """Any tokenizer of transformers."""
+_ABOUT_FINDING = ("revision", "subfolder", "gguf_file")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tiktoken.model")
 
 
@@ -28,10 +31,18 @@ class LoadedTokenizer:
     tokenizer: HfTokenizer
     new_token_ids: list[int]
     """The ids that `tokenizer.add_tokens` added. A token that the vocabulary already had is not here."""
+    saved_files: dict[str, bytes] | None = None
+    """The checkpoint's, if this is just the tokenizer that they hold."""
 
 
-def load_tokenizer(recipe: Recipe) -> LoadedTokenizer:
-    tokenizer = _from_pretrained(recipe)
+def load_tokenizer(recipe: Recipe, saved_files: dict[str, bytes] | None = None) -> LoadedTokenizer:
+    """`saved_files` are those of a checkpoint, to start from in place of the tokenizer that the recipe would find."""
+    if saved_files:
+        kwargs = {key: value for key, value in recipe.tokenizer.kwargs.items() if key not in _ABOUT_FINDING}
+        tokenizer = tokenizer_from_files(saved_files, recipe.model.trust_remote_code, kwargs)
+    else:
+        tokenizer = _from_pretrained(recipe)
+    as_loaded = tokenizer.chat_template, len(tokenizer.added_tokens_decoder)
     if tokenizer.eos_token_id is None:
         raise ModelError(
             f"The tokenizer of '{tokenizer.name_or_path}' has no EOS token, so answers could not end. "
@@ -39,7 +50,11 @@ def load_tokenizer(recipe: Recipe) -> LoadedTokenizer:
         )
     if recipe.tokenizer.chat_template:
         _replace_template(tokenizer, recipe.tokenizer.chat_template)
-    return LoadedTokenizer(tokenizer, _add_tokens(tokenizer, recipe.tokenizer.add_tokens))
+    new_token_ids = _add_tokens(tokenizer, recipe.tokenizer.add_tokens)
+    is_unchanged = as_loaded == (tokenizer.chat_template, len(tokenizer.added_tokens_decoder))
+    return LoadedTokenizer(
+        tokenizer, new_token_ids, saved_files if is_unchanged and not recipe.tokenizer.kwargs else None
+    )
 
 
 def template_texts(tokenizer: HfTokenizer) -> list[str]:
@@ -62,7 +77,9 @@ def tokenizer_files(tokenizer: HfTokenizer) -> dict[str, bytes]:
     return files
 
 
-def tokenizer_from_files(files: dict[str, bytes], trust_remote_code: bool = False) -> HfTokenizer:
+def tokenizer_from_files(
+    files: dict[str, bytes], trust_remote_code: bool = False, kwargs: dict[str, Any] | None = None
+) -> HfTokenizer:
     folder = tempfile.TemporaryDirectory()
     for name, content in files.items():
         path = Path(folder.name, name).resolve()
@@ -71,7 +88,9 @@ def tokenizer_from_files(files: dict[str, bytes], trust_remote_code: bool = Fals
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder.name, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder.name, **{"trust_remote_code": trust_remote_code} | (kwargs or {})
+        )
     except Exception as error:  # `tokenizers` raises a bare Exception for a damaged file
         folder.cleanup()
         raise ModelError(f"The saved tokenizer cannot be loaded: {_explain(error, 'model')}") from error
@@ -104,7 +123,9 @@ def _source(recipe: Recipe) -> tuple[str, str]:
     if recipe.tokenizer.name:
         return "tokenizer.name", recipe.tokenizer.name
     if adapter := model.pretrained_lora_id_or_path:  # it may have been trained with other tokens, or another template
-        repository = Repository(os.path.expanduser(adapter), adapter_key, token=model.use_auth_token)
+        repository = Repository(
+            os.path.expanduser(adapter), adapter_key, model.pretrained_lora_revision, model.use_auth_token
+        )
         if repository.find("tokenizer_config.json") and repository.find_first(*_VOCABULARIES):
             return adapter_key, adapter
     return "model.pretrained_model_name_or_path", model.pretrained_model_name_or_path
@@ -116,6 +137,8 @@ def _from_pretrained(recipe: Recipe) -> HfTokenizer:
     arguments: dict[str, Any] = {"trust_remote_code": model.trust_remote_code, "token": model.use_auth_token or None}
     if model.revision and name == model.pretrained_model_name_or_path:  # a revision belongs to one repository
         arguments["revision"] = model.revision
+    elif model.pretrained_lora_revision and name == model.pretrained_lora_id_or_path:
+        arguments["revision"] = model.pretrained_lora_revision
     try:
         tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(name), **arguments | recipe.tokenizer.kwargs)
     except Exception as error:  # `tokenizers` raises a bare Exception for a damaged file
@@ -153,9 +176,19 @@ def _add_tokens(tokenizer: HfTokenizer, tokens: tuple[str, ...]) -> list[int]:
     if not tokens:
         return []
     known = tokenizer.get_vocab()
-    templates = "".join(template_texts(tokenizer))
     already_added = {token.content for token in tokenizer.added_tokens_decoder.values()}
-    # A template's control tokens are special, so that decoding can leave them out. A new word is not.
     wanted = [token for token in dict.fromkeys(tokens) if token not in already_added]
-    tokenizer.add_tokens([AddedToken(token, special=token in templates, normalized=False) for token in wanted])
+    delimiters = _turn_delimiters(tokenizer, wanted)
+    tokenizer.add_tokens([AddedToken(token, special=token in delimiters, normalized=False) for token in wanted])
     return sorted(tokenizer.convert_tokens_to_ids(token) for token in wanted if token not in known)
+
+
+def _turn_delimiters(tokenizer: HfTokenizer, tokens: list[str]) -> set[str]:
+    """Only these become special, since decoding leaves special tokens out, and `<think>` is a part of an answer."""
+    turns = [{"role": role, "content": "."} for role in ("system", "user", "assistant", "user", "assistant")]
+    for messages in (turns, turns[1:], turns[3:]):
+        with suppress(Exception):  # a template is a program, which may refuse a role, and there may be none
+            text = tokenizer.apply_chat_template(messages, tokenize=False)
+            # Some templates write an empty block of reasoning into every answer.
+            return {token for token in tokens if token in text and not re.search("think|reason", token.lower())}
+    return set()

@@ -15,6 +15,8 @@ class Limits:
     most_new_tokens: int
     most_tokens: int | None = None
     """Of a prompt and its answer together."""
+    vocabulary: int | None = None
+    """Only the ids below this are sampled."""
 
     def room_after(self, prompt_tokens: int) -> int:
         return min(self.most_new_tokens, self.most_tokens - prompt_tokens) if self.most_tokens else self.most_new_tokens

@@ -134,9 +134,8 @@ class _Batch:
 
     def advance(self, logits: Tensor, cache: dict[str, Any], limits: Limits, temperature: float) -> None:
         log_probs = logits.float().log_softmax(-1)[self._sources]
-        tokens = (
-            draw(log_probs / temperature, [row.random for row in self.rows]) if temperature else log_probs.argmax(-1)
-        )
+        allowed = log_probs[:, : limits.vocabulary]
+        tokens = draw(allowed / temperature, [row.random for row in self.rows]) if temperature else allowed.argmax(-1)
         chosen, going_on = log_probs.gather(1, tokens[:, None])[:, 0].tolist(), []
         for index, (row, token) in enumerate(zip(self.rows, tokens.tolist(), strict=True)):
             row.sample.ids.append(token)

@@ -1,6 +1,7 @@
 """Writes the adapter as PEFT itself would."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,14 @@ from peft.utils.transformers_weight_conversion import convert_peft_adapter_state
 from safetensors.torch import save_file
 from torch import Tensor
 
-from llmft import console
+from llmft.errors import ExportError
 from llmft.export.trained import TrainedModel, copy_finite
 from llmft.model.adapters.lora import ADAPTER, config_as_json
 from llmft.model.adapters.two_classes import OtherClass
 from llmft.model.loading.architectures import has_two_classes
 
 ADAPTER_CONFIG = "adapter_config.json"
+_LOW_RANK = re.compile(r"\.lora_(embedding_)?[AB]\b")
 
 
 class AdapterWeights:
@@ -34,7 +36,7 @@ class AdapterWeights:
         self._tensors |= {name: tensor for name, tensor in state.items() if id(tensor) in left_out}
         model: Any = trained.meta.model
         self._lora, self._from_base = model.peft_config[ADAPTER], {}
-        _warn_of_names_that_peft_garbles(model, self._tensors)
+        _refuse_names_that_peft_garbles(model, self._tensors)
         if has_two_classes(trained.base.config):  # each class loads the tensors that have its names, and no others
             other = OtherClass(trained.base)
             second_names = {other.name_of(name): tensor for name, tensor in self._tensors.items()}
@@ -48,7 +50,7 @@ class AdapterWeights:
         for name, tensor in self._tensors.items():
             dtype = self._dtype if tensor.is_floating_point() else tensor.dtype
             tensors[name] = torch.empty(tensor.shape, dtype=dtype, device="cpu")
-            copy_finite(name, tensors[name], self._trained.value(tensor))
+            copy_finite(name, tensors[name], self._trained.value(tensor), holds_update=not _LOW_RANK.search(name))
         save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
         (folder / ADAPTER_CONFIG).write_text(json.dumps(self._config(), indent=2, sort_keys=True) + "\n")
 
@@ -82,11 +84,11 @@ class AdapterWeights:
         return config_as_json(self._lora) | origin | {"inference_mode": True}
 
 
-def _warn_of_names_that_peft_garbles(model: Any, tensors: dict[str, Tensor]) -> None:
+def _refuse_names_that_peft_garbles(model: Any, tensors: dict[str, Tensor]) -> None:
     """As it loads an adapter, PEFT applies transformers' rules for old checkpoints, which may match wrongly."""
     loaded = convert_peft_adapter_state_dict_for_transformers(model, model.peft_config[ADAPTER], dict(tensors), ADAPTER)
     if lost := sorted({name.partition(".lora_")[0].rpartition(".")[2] for name in tensors if name not in loaded}):
-        console.warn(
-            f"PEFT will misread the names of this adapter's {', '.join(lost)} layers, and load it without them. Export "
-            "it merged, or train with those in model.lora.args.exclude_modules"
+        raise ExportError(
+            f"--adapter: PEFT would misread the names of this adapter's {', '.join(lost)} layers, and load it "
+            "without them. Export it merged, or train with those in model.lora.args.exclude_modules."
         )

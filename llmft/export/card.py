@@ -14,24 +14,21 @@ from huggingface_hub import ModelCardData
 from llmft import storage
 from llmft.checkpoint import catalog
 from llmft.checkpoint.opening import Checkpoint
+from llmft.checkpoint.state import Progress
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
-from llmft.config.loading import recipe_from_keys
-from llmft.config.yaml_parsing import literal
 from llmft.console import printable
 from llmft.data.samples import alpaca_prompt
-from llmft.errors import LlmftError, RecipeError
+from llmft.errors import LlmftError
 from llmft.export import markdown
 from llmft.export.config_files import BASE_CONFIG_FOLDER
 from llmft.export.ownership import CARD
 from llmft.export.trained import TrainedModel
-from llmft.export.usage import public_prompt_format
 from llmft.model.loading.architectures import auto_class, has_two_classes
 from llmft.model.loading.quantized_files import FP8, MXFP4
 
-THIS_FOLDER, WITHHELD_SYSTEM = "path/to/this/folder", "The system message of training"
+THIS_FOLDER, _WITHHELD_SYSTEM = "path/to/this/folder", "The system message of training"
 _PLOT = "loss.png"
 _DATASET = "train_loader.dataset."
-_QUOTED = ("model", "train_loader", "optimizer", "scheduler", "global_train_batch_size", "max_seq_len", "seed")
 _LORA_SWITCHES = ("lora_dropout", "use_rslora", "use_dora", "lora_bias", "modules_to_save", "target_parameters")
 _DECODING_CONFIGS = {MXFP4: "Mxfp4Config", FP8: "FineGrainedFP8Config"}
 _TWO_CLASSES_NOTE = (
@@ -100,31 +97,10 @@ def write_card(
 
 def _public_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """The run's recipe by dotted key, with its defaults, and without what came from the environment."""
-    keys = resolve_the_rest(checkpoint.recipe)
-    written = dict(leaves(keys))
+    written = dict(leaves(resolve_the_rest(checkpoint.recipe)))
     withheld = tuple(f"{key}." for key, value in written.items() if isinstance(value, Unresolved))
-    try:
-        known = {key: keys[key] for key in _QUOTED if key in keys}
-        defaults = recipe_from_keys(literal(_with_stand_ins(known))).model_dump(mode="json", exclude={"run_name"})
-    except RecipeError:  # the rest does not make sense without a withheld value
-        defaults = {}
-    return {
-        key: value for key, value in (dict(leaves(defaults)) | written).items() if not f"{key}.".startswith(withheld)
-    }
-
-
-def _with_stand_ins(keys: Any) -> Any:
-    """Without withheld values, apart from the two that no recipe can do without."""
-    required = ("pretrained_model_name_or_path", "path", "hf_name")
-    if isinstance(keys, list):
-        return list(map(_with_stand_ins, keys))
-    if not isinstance(keys, dict):
-        return keys
-    return {
-        key: _with_stand_ins(value)
-        for key, value in keys.items()
-        if key in required or not isinstance(value, Unresolved)
-    }
+    known = written | checkpoint.identity.settings
+    return {key: value for key, value in known.items() if not f"{key}.".startswith(withheld)}
 
 
 def _facts(checkpoint: Checkpoint, settings: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -157,9 +133,17 @@ def _facts(checkpoint: Checkpoint, settings: dict[str, Any]) -> list[tuple[str, 
     facts += [
         ("Trained for", f"{progress.step:,} steps, {progress.examples:,} examples, {progress.tokens:,} tokens"),
         ("Training loss, last step", None if progress.loss is None else f"{progress.loss:.4f}"),
-        ("Eval loss, last evaluation", None if progress.eval_loss is None else f"{progress.eval_loss:.4f}"),
+        *_eval_facts(progress),
     ]
     return [(name, value) for name, value in facts if value is not None]
+
+
+def _eval_facts(progress: Progress) -> list[tuple[str, str]]:
+    """Each loss with its label and its step, which may be an earlier one than the checkpoint's."""
+    when = "last evaluation" if progress.eval_step is None else f"step {progress.eval_step:,}"
+    losses = {f" on {markdown.plain(label)}": loss for label, loss in progress.eval_losses.items() if label != "eval"}
+    losses = losses or {"": progress.eval_loss}
+    return [(f"Eval loss{label}, {when}", f"{loss:.4f}") for label, loss in losses.items() if loss is not None]
 
 
 def _data_facts(settings: dict[str, Any]) -> list[tuple[str, str | None]]:
@@ -256,7 +240,7 @@ def _usage_snippet(trained: TrainedModel, is_adapter: bool, repo_id: str | None)
         [
             *lines,
             "",
-            *_prompt_lines(public_prompt_format(trained.checkpoint)),
+            *_prompt_lines(identity.prompt_format),
             "output = model.generate(**inputs, max_new_tokens=128)",
             'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
         ]
@@ -269,7 +253,7 @@ def _prompt_lines(prompt_format: dict[str, Any]) -> list[str]:
         return [f'inputs = tokenizer({json.dumps(prompt)}, return_tensors="pt", return_token_type_ids=False)']
     messages = [{"role": "user", "content": "Your question"}]
     if prompt_format.get("system") or prompt_format.get("system_expression"):
-        messages.insert(0, {"role": "system", "content": prompt_format.get("system") or WITHHELD_SYSTEM})
+        messages.insert(0, {"role": "system", "content": prompt_format.get("system") or _WITHHELD_SYSTEM})
     lines = [f"messages = {printable(json.dumps(messages, ensure_ascii=False))}"]
     kwargs = prompt_format.get("chat_template_kwargs", {})
     arguments = ""

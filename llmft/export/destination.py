@@ -107,8 +107,8 @@ class Destination:
         if foreign := sorted(self.foreign_among([*names, *ownership.model_files(self.path)])):
             listed = ", ".join(foreign[:5]) + (f" and {len(foreign) - 5} more" if len(foreign) > 5 else "")
             raise ExportError(
-                f"{self.path} is not empty, and holds files that llmft did not write and an export would replace or "
-                f"be mixed up with: {listed}. Name another folder."
+                f"{self.path} is not empty, and holds files that no export lists as its own, and that a new one would "
+                f"replace or be mixed up with: {listed}. Name another folder."
             )
         if not self._overwrite:
             effect = "replace the export in it" if ownership.exported_files(self.path) else "write beside its files"

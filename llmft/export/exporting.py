@@ -15,9 +15,9 @@ from llmft.export.base_files import LICENCE_FILES
 from llmft.export.card import QLORA_NOTE, write_card
 from llmft.export.destination import Destination, files_in
 from llmft.export.merging import MergedWeights
-from llmft.export.ownership import exported_files
+from llmft.export.ownership import exported_files, read_record
 from llmft.export.pushing import HubTarget
-from llmft.export.source import base_of, checkpoint_of, input_folders, recipe_at
+from llmft.export.source import base_of, checkpoint_of, recipe_at
 from llmft.export.trained import TrainedModel
 from llmft.export.usage import record_files, write_usage
 
@@ -66,9 +66,8 @@ def export_hf(
     destination.require_apart_from("the base model", base.name)
     destination.require_apart_from("the checkpoint", checkpoint.path)
     destination.require_apart_from("the run's folder", os.path.dirname(checkpoint.path) or ".")
-    for key, folders in input_folders(checkpoint).items():
-        for folder_name in folders:
-            destination.require_apart_from(f"the run's {key}", folder_name)
+    for key, folder_name in checkpoint.identity.input_folders.items():
+        destination.require_apart_from(f"the run's {key}", folder_name)
     destination.require_free()
     trained = TrainedModel(checkpoint, base)
     if base.scheme and not adapter:
@@ -106,6 +105,8 @@ def export_hf(
             kind = "model"
         console.say(f"Exporting the {kind} of {checkpoint.path} ({console.format_bytes(weights.size)})")
         weights.write(staging)
+        if isinstance(weights, MergedWeights) and (share := weights.kept_update.share) is not None:
+            console.say(f"Rounded stochastically to 16 bits, the weights keep {share:.1%} of the update")
         names = files_in(staging)
         record_files(staging, names)
         folder = destination.publish(staging)
@@ -117,10 +118,15 @@ def export_hf(
 
 def _is_an_export(path: str) -> bool:
     """A folder that was exported to may have been trained into since."""
-    return storage.is_folder(path) and bool(exported_files(path)) and not catalog.slots(path)
+    return storage.is_folder(path) and bool(read_record(path)) and not catalog.slots(path)
 
 
 def _push_existing(folder: str, repo_id: str, public: bool) -> Path | str:
+    if "files" not in read_record(folder):
+        raise ExportError(
+            f"the export in {folder} has no list of its files, so they cannot be told from others that are not meant "
+            "to be published. Export its run again, with --push."
+        )
     hub, names = HubTarget(repo_id, public), exported_files(folder)
     if not {"config.json", ADAPTER_CONFIG} & set(names):
         raise ExportError(f"the export in {folder} is not whole. Export it again, with --overwrite.")

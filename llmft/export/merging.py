@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from llmft.errors import ExportError
+from llmft.export.rounding import KeptUpdate
 from llmft.export.trained import TrainedModel, copy_finite, has_lora_bias, is_finite
 from llmft.model.loading.meta_model import empty_base
 from llmft.model.loading.weights import BaseWeights, as_stored
@@ -52,6 +53,8 @@ class MergedWeights:
         """Whether tensors that the base ties, such as the embedding and the head, became different in training."""
         self._outputs = self._outputs_in_base() + self._outputs_not_in_base()
         self.size = sum(output.size for output in self._outputs)
+        self.kept_update = KeptUpdate()
+        """After `write`, for the tensors that are in 16 bits."""
 
     def write(self, folder: Path) -> None:
         shards = self._shards()
@@ -176,7 +179,10 @@ class MergedWeights:
                     f"transformers cannot turn {parameters[0]} back into the base's {stored}. "
                     + ("Export with --adapter." if self._trained.lora else "Try a newer transformers.")
                 )
-            copy_finite(stored, target, merged[stored])
+            copy_finite(stored, target, merged[stored], holds_update=True)
+            in_base = self._weights and self._weights.files.tensors.get(stored)
+            if in_base and target.dtype.itemsize < 4 and in_base.shape == target.shape:
+                self.kept_update.add(self._trained.base.files.read(stored), merged[stored], target)
 
 
 def _require_mergeable(trained: TrainedModel) -> None:

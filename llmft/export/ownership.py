@@ -2,10 +2,10 @@
 
 import re
 from contextlib import suppress
+from typing import Any
 
 from llmft import storage
 from llmft.export import usage
-from llmft.export.base_files import PROCESSOR_FILES, TOKENIZER_FILES
 
 CARD = "README.md"
 _MODEL_FILE = re.compile(
@@ -26,32 +26,18 @@ def model_files(folder: str) -> list[str]:
     return list(filter(is_model_file, _shallow_listing(folder)))
 
 
-def exported_files(folder: str) -> list[str]:
-    """Those that are still there. Empty for a folder that holds no export."""
-    record = {}
+def read_record(folder: str) -> dict[str, Any]:
+    """The folder's `llmft.json`. Empty for a folder that holds no export."""
     with suppress(storage.MissingFile):
-        record = usage.parse_usage(storage.read_bytes(storage.join(folder, usage.NAME)))
-    if not record:
-        return []
-    if "files" not in record:
-        return _written_by_the_first_release(folder)
-    is_inside = [isinstance(name, str) and not {"", ".", ".."} & set(name.split("/")) for name in record["files"]]
-    names = [name for name, inside in zip(record["files"], is_inside, strict=True) if inside]
+        return usage.parse_usage(storage.read_bytes(storage.join(folder, usage.NAME)))
+    return {}
+
+
+def exported_files(folder: str) -> list[str]:
+    """Those that the export lists, and that are still there."""
+    listed = read_record(folder).get("files", ())
+    names = [name for name in listed if isinstance(name, str) and not {"", ".", ".."} & set(name.split("/"))]
     return [name for name in names if storage.exists(storage.join(folder, name))]
-
-
-def _written_by_the_first_release(folder: str) -> list[str]:
-    """It kept no list, but it replaced every model file in the folder."""
-    names = _shallow_listing(folder)
-    configs = [storage.read_bytes(storage.join(folder, name)) for name in names if name.endswith("config.json")]
-    has_own_code = any(b'"auto_map"' in config for config in configs)
-    return [
-        name
-        for name in names
-        if is_model_file(name)
-        or name in (CARD, "loss.png", usage.NAME, *PROCESSOR_FILES, *TOKENIZER_FILES)
-        or (has_own_code and re.fullmatch(r"(base_config/)?(configuration|modeling|tokenization)_\w+\.py", name))
-    ]
 
 
 def _shallow_listing(folder: str) -> list[str]:

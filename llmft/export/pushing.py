@@ -15,10 +15,9 @@ from huggingface_hub.utils import validate_repo_id
 
 from llmft import console
 from llmft.errors import ExportError, LlmftError
-from llmft.export import usage
 from llmft.export.adapter import ADAPTER_CONFIG
 from llmft.export.base_files import LICENCE_FILES
-from llmft.export.card import THIS_FOLDER, WITHHELD_SYSTEM
+from llmft.export.card import THIS_FOLDER
 from llmft.export.ownership import CARD, is_model_file
 from llmft.hub_errors import LOG_IN_TO_WRITE, explain_upload
 
@@ -109,10 +108,5 @@ def _link_or_rewrite(folder: Path, name: str, target: Path, repo_id: str) -> Non
         target.write_text(json.dumps(config, indent=2) + "\n")
     elif name == CARD:
         target.write_bytes((folder / name).read_bytes().replace(f'"{THIS_FOLDER}"'.encode(), f'"{repo_id}"'.encode()))
-    elif name == usage.NAME and (folder / CARD).is_file() and WITHHELD_SYSTEM.encode() in (folder / CARD).read_bytes():
-        record = usage.read_usage(folder)  # the first release left a private system message in an unpushed export
-        record["prompt_format"]["system"] = None
-        record["recipe"].get("train_loader", {}).get("dataset", {}).pop("system", None)
-        usage.save_usage(target.parent, record)
     else:
         target.symlink_to((folder / name).absolute())

@@ -102,18 +102,6 @@ def base_of(checkpoint: Checkpoint, recipe: Recipe | None = None) -> Base:
     )
 
 
-def input_folders(checkpoint: Checkpoint) -> dict[str, list[str]]:
-    """By recipe key, where the run's adapter, tokenizer and first checkpoint may be, if they are local."""
-    folders = {}
-    for key in ("model.pretrained_lora_id_or_path", "tokenizer.name", "load_path"):
-        # The first release recorded only the recipe's path, which started at some folder above the run, or here.
-        starts = [Path.cwd(), *Path(checkpoint.path).absolute().parents]
-        written, recorded = select(checkpoint.recipe, key), checkpoint.identity.input_folders.get(key)
-        guesses = [os.path.join(start, os.path.expanduser(written)) for start in starts] if written else []
-        folders[key] = [recorded, *guesses] if recorded else guesses
-    return folders
-
-
 def _candidate_bases(checkpoint: Checkpoint, named: str | None, written: str | None) -> list[str]:
     """The folders or Hub ids where the base may be. Guessing is safe, because the caller checks the fingerprint.
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from llmft.checkpoint.opening import Checkpoint
 from llmft.errors import ExportError
+from llmft.export.rounding import round_into
 from llmft.model.adapters.lora import ADAPTER
 from llmft.model.adapters.two_classes import class_that_fits
 from llmft.model.loading.base import Base
@@ -153,9 +154,12 @@ def has_lora_bias(layer: nn.Module) -> bool:
     return bool(getattr(layer, "lora_bias", {}).get(ADAPTER))
 
 
-def copy_finite(name: str, target: Tensor, value: Tensor) -> None:
-    """Copies `value` into `target`. Refuses NaN and infinity, also where the cast to the target's dtype overflows."""
-    if not is_finite(target.copy_(value)):
+def copy_finite(name: str, target: Tensor, value: Tensor, holds_update: bool = False) -> None:
+    """Copies `value` into `target`. Refuses NaN and infinity, also where the cast to the target's dtype overflows.
+
+    `holds_update` is for a weight of the base that training has moved, perhaps only a little.
+    """
+    if not is_finite(round_into(target, value) if holds_update else target.copy_(value)):
         if not is_finite(value):
             raise ExportError(f"{name} holds values that are not finite. Export an earlier checkpoint.")
         raise ExportError(f"{name} has values that are too large for {target.dtype}. Use --dtype bfloat16 or float32.")

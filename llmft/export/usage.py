@@ -24,22 +24,14 @@ def format_keys(recipe_keys: dict[str, Any]) -> dict[str, Any]:
 
 def prompt_keys(prompt_format: dict[str, Any]) -> dict[str, Any]:
     """The keys of a data set that give its rows training's prompt."""
-    return {key: value for key in ("system", "chat_template_kwargs") if (value := prompt_format.get(key))}
-
-
-def public_prompt_format(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Without a system message that came from the environment, which the first release's checkpoints hold."""
-    prompt_format = checkpoint.identity.prompt_format
-    system = dict(leaves(resolve_the_rest(checkpoint.recipe))).get("train_loader.dataset.system")
-    if prompt_format.get("system") and isinstance(system, Unresolved):
-        return prompt_format | {"system": None, "system_expression": system}
-    return prompt_format
+    keys = {key: value for key in ("system", "chat_template_kwargs") if (value := prompt_format.get(key))}
+    return keys | {"chat": prompt_format["kind"] == "chat"}
 
 
 def write_usage(checkpoint: Checkpoint, folder: Path) -> None:
     """It may be pushed with the weights, so it names no local path. Its text is literal, and is not interpolated."""
     identity, base, written = checkpoint.identity, checkpoint.identity.base, resolve_the_rest(checkpoint.recipe)
-    prompt_format = public_prompt_format(checkpoint)
+    prompt_format = identity.prompt_format
     dataset = _public(format_keys(written), "dataset.") | prompt_keys(prompt_format)
     keys = {"objective": {"name": identity.objective}, "train_loader": {"dataset": dataset}}
     keys |= _public({"max_seq_len": written.get("max_seq_len")}, "")

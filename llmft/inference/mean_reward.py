@@ -36,7 +36,7 @@ class _Greedy:
 def mean_reward(model: LoadedModel, source: ModelSource, recipe: Recipe, prompts: ExampleSet, name: str) -> Measured:
     sampling, rows = recipe.objective.sampling, ExampleSource(prompts, "eval", has_reference=False)
     assert sampling is not None
-    most_tokens = max(map(recipe.seq_len_of, (recipe.train_loader, *recipe.eval_loader)))
+    most_tokens = recipe.length_limit_of(recipe.train_loader, *recipe.eval_loader)
     step = source.checkpoint.progress.step if source.checkpoint else 1  # to a reward, the run ends here
     functions = [RewardFunction(own, recipe.dist_timeout) for own in sampling.rewards]
     rewarder = Rewarder(functions, sampling.rewards, column_names([prompts]), step, Channel())

@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,18 @@ from llmft.config.loading import model_from_keys, recipe_from_keys
 from llmft.data.prompt_format import with_environment
 from llmft.data.tokenizer import tokenizer_from_files
 from llmft.errors import LayoutError, ModelError
+from llmft.export.rounding import round_into
 from llmft.export.source import base_of, checkpoint_of, recipe_at
 from llmft.export.usage import read_usage
 from llmft.model.adapters.saved_adapter import saved_tensor_names
 from llmft.model.adapters.two_classes import class_that_fits, repeated_for_the_other_class
 from llmft.model.loading.architectures import auto_class
 from llmft.model.loading.base import Base
-from llmft.model.loading.meta_model import empty_transformer, new_transformer
+from llmft.model.loading.meta_model import empty_base, empty_transformer, new_transformer
 from llmft.model.loading.quantized_experts import round_experts
+from llmft.model.loading.quantizing import spared_weights
 from llmft.model.loading.structure import token_tables
+from llmft.model.loading.weights import BaseWeights
 from llmft.model.probing.tiny_model import quietly
 from llmft.repository import Repository
 
@@ -118,6 +122,11 @@ class ModelSource:
         return f"{self.folder.resolve()} of {time.ctime(written)}"
 
     @property
+    def day(self) -> date | None:
+        """The date that the template printed in training, if it prints one."""
+        return date.fromisoformat(self.prompt_format["date"]) if "date" in self.prompt_format else None
+
+    @property
     def stops(self) -> list[int]:
         return list(dict.fromkeys([*self.stop_token_ids, self.tokenizer.eos_token_id]))
 
@@ -128,7 +137,12 @@ class ModelSource:
         options = {**_placement(dtype), "trust_remote_code": base.trust_remote_code}
         if is_nf4:
             options["quantization_config"] = BitsAndBytesConfig(
-                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+                load_in_4bit=True,
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_compute_dtype=dtype,
+                llm_int8_skip_modules=_spared_layers(base)
+                if self.checkpoint and self.checkpoint.identity.base.spares_layers
+                else None,
             )
         with quietly():
             if base.scheme:  # transformers would run some schemes as they are, and those not as training did
@@ -159,6 +173,16 @@ class ModelSource:
             check: Any = "ignore" if repeated_for_the_other_class(self.base, names) else "warn"
             return PeftModel.from_pretrained(self.load_base(dtype), self.folder, strict_adapter_check=check).eval()
         return _load(self.folder, trust_remote_code=self.trust_remote_code, **_placement(dtype)).eval()
+
+
+def _spared_layers(base: Base) -> list[str] | None:
+    """The layers that a 4-bit upload keeps in 16 bits, and the head. None leaves the choice to transformers."""
+    if not base.scheme:
+        return None
+    plain = empty_base(base)
+    spared, head = spared_weights(BaseWeights(base.files, plain)), plain.get_output_embeddings()
+    layers = [name for name, layer in plain.named_modules() if f"{name}.weight" in spared or layer is head]
+    return layers if spared else None
 
 
 def _decoded_tensors(base: Base, dtype: torch.dtype) -> dict[str, torch.Tensor]:
@@ -214,5 +238,5 @@ def _with_checkpoint(model: Any, checkpoint: Checkpoint) -> Any:
         with quietly():
             model = get_peft_model(model, LoraConfig.from_peft_type(**checkpoint.identity.lora))
     for name in checkpoint.weight_shapes:
-        model.get_parameter(name).copy_(checkpoint.read_weight(name))
+        round_into(model.get_parameter(name).data, checkpoint.read_weight(name))
     return model

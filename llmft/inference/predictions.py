@@ -96,9 +96,9 @@ def _dataset_keys(source: ModelSource, path: str, overrides: Sequence[str]) -> D
     keys = {
         name: value
         for name, value in keys.items()
-        if name in ("columns", "sample_by", "system", "chat_template_kwargs")
+        if name in ("columns", "sample_by", "chat", "system", "chat_template_kwargs")
     }
-    keys |= {"chat": source.prompt_format["kind"] == "chat", "path": yaml_parsing.literal(path)}
+    keys |= {"path": yaml_parsing.literal(path)}
     function = written_sections(source.recipe_keys)[0].get("preprocessing_fn")
     if isinstance(function, dict) or (function and source.is_recipe):
         keys["preprocessing_fn"] = function

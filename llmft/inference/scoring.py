@@ -7,17 +7,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from llmft import console
-from llmft.config.data import written_sections
+from llmft.config.data import FORMAT_KEYS, written_sections
 from llmft.config.loading import recipe_from_keys
 from llmft.config.objective import BY_NAME, first_name_for
 from llmft.config.recipe import Recipe
+from llmft.config.settings import with_settings
 from llmft.config.yaml_parsing import literal
 from llmft.data.preparing import prepare_eval_sets
 from llmft.data.store import ExampleSet
 from llmft.device import release_memory
 from llmft.errors import RecipeError
 from llmft.examples import Example
-from llmft.export.usage import format_keys, prompt_keys
+from llmft.export.usage import prompt_keys
 from llmft.inference.held_out import held_out_sets
 from llmft.inference.loaded_model import LoadedModel
 from llmft.inference.mean_reward import mean_reward
@@ -72,7 +73,8 @@ def compare_with_base(
 
 def _recipe_for(source: ModelSource, path: str, overrides: Sequence[str]) -> Recipe:
     """A new eval file is read as the training file was."""
-    keys = copy.deepcopy(source.recipe_keys)
+    keys, checkpoint = copy.deepcopy(source.recipe_keys), source.checkpoint
+    settings = checkpoint.identity.settings if checkpoint else {}
     keys.setdefault("model", {}).setdefault("pretrained_model_name_or_path", literal(path))
     dataset = keys.setdefault("train_loader", {}).setdefault("dataset", {})
     if not (dataset.get("path") or dataset.get("hf_name") or dataset.get("mix")):
@@ -80,8 +82,8 @@ def _recipe_for(source: ModelSource, path: str, overrides: Sequence[str]) -> Rec
     if any(override.startswith("eval_loader") for override in overrides) and not keys.get("eval_loader"):
         for section in written_sections(keys):
             section.pop("eval_fraction", None)
-        is_chat = {"chat": True} if source.prompt_format["kind"] == "chat" else {}
-        keys["eval_loader"] = {"dataset": format_keys(keys) | is_chat | literal(prompt_keys(source.prompt_format))}
+        keys["eval_loader"] = {"dataset": literal(prompt_keys(source.prompt_format))}
+        settings = {name: value for name, value in settings.items() if name.rpartition(".")[2] in FORMAT_KEYS}
         _remark_on_preprocessing(dataset.get("preprocessing_fn"), overrides)
     named = BY_NAME.get((keys.get("objective") or {}).get("name", ""))
     is_incomplete = (
@@ -89,7 +91,12 @@ def _recipe_for(source: ModelSource, path: str, overrides: Sequence[str]) -> Rec
     )
     if is_incomplete and not any(override.startswith("objective.") for override in overrides):
         del keys["objective"]  # an export records only the name, without a teacher or rewards
-    return _without_user_code(recipe_from_keys(keys, overrides), source, overrides)
+    recipe = recipe_from_keys(keys, overrides)
+    if recipe.eval_loader:
+        settings = {name: value for name, value in settings.items() if not name.endswith(".eval_fraction")}
+    if checkpoint:
+        recipe = with_settings(recipe, settings, checkpoint.recipe)
+    return _without_user_code(recipe, source, overrides)
 
 
 def _remark_on_preprocessing(function: Any, overrides: Sequence[str]) -> None:
@@ -142,7 +149,12 @@ def _with_objective_for(rows: RowKind, recipe: Recipe) -> Recipe:
 def _eval_sets(recipe: Recipe, source: ModelSource) -> dict[str, ExampleSet]:
     if not (recipe.eval_loader or recipe.train_loader.dataset.holds_out):
         raise RecipeError(f"there is no eval set. {_NAME_ONE}")
-    sets = prepare_eval_sets(recipe, source.tokenizer) if recipe.eval_loader else held_out_sets(recipe, source)
+    if recipe.eval_loader:
+        sets, notices = prepare_eval_sets(recipe, source.tokenizer, source.day)
+        for notice in notices:
+            console.notice(notice)
+    else:
+        sets = held_out_sets(recipe, source)
     for label, examples in sets.items():
         console.say(f"Eval {'data' if len(sets) == 1 else label}: {examples.brief_summary()}")
     return sets

@@ -53,6 +53,7 @@ class Teaching:
     """Gives `scores.divergences`."""
 
     teacher: str
+    revision: str | None
     reverses: bool
 
 
@@ -76,6 +77,8 @@ class Objective(Section):
     name: str
 
     rows: ClassVar[RowKind] = RowKind.SINGLE
+    learning_rate: ClassVar[float] = 2e-5
+    """The default for a full fine-tune with AdamW."""
     train_metrics: ClassVar[tuple[str, ...]] = ("loss",)
     """The keys of `sums` that are logged for a step, `loss` first. The second, if any, is also shown on screen."""
     eval_metrics: ClassVar[tuple[str, ...]] = ("loss",)
@@ -108,6 +111,10 @@ class Objective(Section):
 
     def for_a_run(self) -> Self:
         """One that has state gives each run a copy of its own."""
+        return self
+
+    def for_labels(self, true: float, false: float) -> Self:
+        """With the settings that depend on how many of the labelled rows that training draws are true and false."""
         return self
 
     def annotate(self, examples: "Sequence[Example]", policy: Scoring) -> list[dict[str, Any]]:

@@ -22,6 +22,8 @@ class Distill(Objective):
     """Learn a larger model's predictions."""
     teacher: Text
     """A Hub id or a local folder of a model with the same vocabulary."""
+    teacher_revision: Text | None = None
+    """The teacher's branch, tag or commit on the Hub."""
     on_policy: bool = False
     """Minimise the reverse KL on the student's own samples, instead of the KL on the data's answers."""
     max_new_tokens: Count = _NEW_TOKENS
@@ -47,7 +49,7 @@ class Distill(Objective):
 
     @property
     def teaching(self) -> Teaching:
-        return Teaching(self.teacher, reverses=self.on_policy)
+        return Teaching(self.teacher, self.teacher_revision, reverses=self.on_policy)
 
     def weight(self, examples: "Sequence[Example]") -> float:
         return sum(example.target_count for example in examples)

@@ -26,6 +26,7 @@ class Dpo(Objective):
     """The weight of an added SFT loss on the chosen answers."""
 
     rows = RowKind.PAIR
+    learning_rate = 1e-6
     train_metrics = eval_metrics = ("loss", "reward_accuracy", "reward_margin")
     uses_reference = True
     uses_dropout = False  # the reference has none, so the policy would differ from it before any update

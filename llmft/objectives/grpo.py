@@ -58,6 +58,7 @@ class Grpo(Objective):
     """The weight of a KL term against the weights of step 0."""
 
     rows = RowKind.PROMPT
+    learning_rate = 1e-6
     eval_metrics = ("loss", "reward")
     uses_dropout = False  # the samples come from the model without it
 

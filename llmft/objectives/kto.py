@@ -1,9 +1,10 @@
 """Kahneman-Tversky optimisation (Ethayarajh et al., 2024), for single answers that are labelled good or bad."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from llmft.config.section import Positive
+from llmft.errors import DataError
 from llmft.objectives.base import Objective, RowKind, Scoring, count_right
 
 if TYPE_CHECKING:
@@ -19,15 +20,28 @@ class Kto(Objective):
     beta: Positive = 0.1
     """How strongly the policy is held to its reference."""
     desirable_weight: Positive = 1.0
-    """The weight of the rows labelled true."""
+    """The weight of the rows labelled true. If neither weight is given, the rarer label's balances the two."""
     undesirable_weight: Positive = 1.0
     """The weight of the rows labelled false."""
 
     rows = RowKind.LABELLED
+    learning_rate = 1e-6
     train_metrics = eval_metrics = ("loss", "reward_accuracy", "kl")
     uses_dropout = False
     uses_start_weights = True
     smallest_step = 2
+
+    def for_labels(self, true: float, false: float) -> Self:
+        if self.model_fields_set & {"desirable_weight", "undesirable_weight"}:
+            return self
+        if not (true and false):
+            raise DataError(
+                f"train_loader.dataset: every row is labelled {'true' if true else 'false'}, and KTO learns from the "
+                "difference between good and bad answers. Add rows of the other label; good answers alone are for "
+                "objective.name: sft."
+            )
+        most = max(true, false)
+        return self.model_copy(update={"desirable_weight": most / true, "undesirable_weight": most / false})
 
     def annotate(self, examples: "Sequence[Example]", policy: Scoring) -> list[dict[str, Any]]:
         """The baseline is the mean log-ratio of each prompt with the next example's answer, over the whole step."""

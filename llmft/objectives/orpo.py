@@ -20,6 +20,7 @@ class Orpo(Objective):
     """The weight of the odds ratio's loss beside the SFT loss."""
 
     rows = RowKind.PAIR
+    learning_rate = 8e-6  # the paper's: it also has to learn the chosen answers
     train_metrics = eval_metrics = ("loss", "reward_accuracy", "reward_margin")
     uses_dropout = False  # a pair's two answers must be scored by the same model
 

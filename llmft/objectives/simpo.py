@@ -20,6 +20,7 @@ class Simpo(Objective):
     """The margin by which the chosen answer's reward should lead."""
 
     rows = RowKind.PAIR
+    learning_rate = 1e-6
     train_metrics = eval_metrics = ("loss", "reward_accuracy", "reward_margin")
     uses_dropout = False  # a pair's two answers must be scored by the same model
 

@@ -190,7 +190,7 @@ class Planner:
             new_ids = list(inputs.new_token_ids) if inputs.tokenizer_size else assumed_token_ids(recipe, self._base)
             spec = specify_model(recipe.model, self._base, machine.degrees, inputs.tokenizer_size or 0, new_ids)
             if inputs.data:
-                check_data_fits(spec, inputs.data, is_sampled=recipe.objective.sampling is not None)
+                check_data_fits(spec, inputs.data, is_sampled=recipe.objective.sampling is not None, is_resumed=False)
             self._specs[key] = spec
         return self._specs[key]
 

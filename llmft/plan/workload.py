@@ -1,6 +1,7 @@
 """What a step holds: from the data where it can be read, and otherwise the most that the recipe allows."""
 
 import math
+import sys
 from dataclasses import dataclass, field
 
 from llmft.config.paths import check_input_paths
@@ -69,7 +70,8 @@ class Workload:
             ratio = recipe.train_loader.dataset.packing_ratio
             step_size = recipe.global_train_batch_size * (1 if ratio is None or ratio == "auto" else ratio)
             return cls(math.floor(round(step_size, 6)) * samples, sequences, limit, limit, None)
-        order = StepOrder.of(recipe, data.train.lengths, data.train.mixture)
+        order = StepOrder.of(recipe, data.train.lengths, data.train.mixture, data.train.runs)
+        limit = recipe.length_limit_of(recipe.train_loader) or sys.maxsize
         longest = min(data.train.longest_sequence, limit)
         mean = min(mean_length(data.train.lengths, data.train.mixture) / sequences, longest)
         if sampling:  # every sample is taken to run to its limit

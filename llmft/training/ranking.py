@@ -43,7 +43,7 @@ def rank(tasks: Sequence[Task], overrides: Mapping[str, Overrides | None], folde
     standings = []
     for task in sorted(tasks, key=lambda task: bool(task.failure)):
         progress, source = task.progress, storage.join(folder.path, task.name)
-        loss = progress.eval_loss
+        loss = progress.current_eval_loss
         if progress.best_step and progress.best_epoch is not None and progress.best_step != progress.step:
             loss = progress.best_eval_loss
             source = storage.join(source, checkpoint_name(progress.best_epoch, progress.best_step))

@@ -27,7 +27,7 @@ from llmft.training.updater import Update, Updater
 
 Metrics = dict[str, Any]
 EvalResults = dict[str, dict[str, float]]
-"""Each eval set's metrics, by its label. The first set decides what is best."""
+"""Each eval set's metrics, by its label."""
 
 
 class Answer(NamedTuple):
@@ -37,7 +37,7 @@ class Answer(NamedTuple):
     """The data's, if the prompt is from the data."""
 
 
-_COUNTERS = {"ba": "step", "ep": "epoch", "sp": "examples", "tok": "tokens"}
+_COUNTERS = {"ba": "step", "sp": "examples", "tok": "tokens"}
 
 
 class Hook:
@@ -105,6 +105,8 @@ class Task:
     policy: Policy
     rollouts: Rollouts | None = None
     """For an objective that trains on the model's own answers."""
+    eval_weights: dict[str, float] = field(default_factory=dict)
+    """The shares of the eval sets in the eval loss that decides what is best, by label."""
     hooks: list[Hook] = field(default_factory=list)
     most_skipped_steps: int = 0
     stop_signal: int = 0
@@ -205,8 +207,8 @@ class Task:
                 saved = f"The step before it is saved in {self.checkpoints.latest}."
             raise TaskFailure(
                 f"{problem} {saved} To pass over such steps, set skip_non_finite_steps to {count} or "
-                "more, with autoresume=true. If training diverged, lower optimizer.lr or add "
-                "algorithms.gradient_clipping, and prefer bf16 to fp16."
+                "more, with autoresume=true. If training diverged, lower optimizer.lr, and "
+                "prefer bf16 to fp16."
             )
         console.warn(f"{problem} Its update is skipped ({count} of {self.most_skipped_steps} that are allowed).")
         self.record(skipped_steps=count)
@@ -216,6 +218,9 @@ class Task:
         """Whether the last step crossed a multiple of the interval, or ended the run. An interval of 0 never is."""
         if not interval.amount:
             return False
+        if interval.unit == "ep":
+            counts = (self.order.examples_before(own.step) for own in (self._before_step, self.progress))
+            return self.is_done or len({count // self.order.examples_in(interval.amount) for count in counts}) > 1
         if interval.unit == "dur":
             counter, every = "step", float(math.ceil(interval.amount * self.total_steps))
         else:

@@ -60,9 +60,11 @@ class Llmft:
 
             del FusedLora.forward  # which leaves the one that it inherits from PEFT
         Path("rows.jsonl").write_text("".join(json.dumps(_llmft_row(row, job.kind)) + "\n" for row in job.rows))
+        # Truncating is what TRL does.
+        dataset = {"path": "rows.jsonl", "shuffle": False, "chat": job.kind == "chat", "overlong": "truncate"}
         recipe = {
             "model": {"pretrained_model_name_or_path": job.model, "lora": {"args": LORA}},
-            "train_loader": {"dataset": {"path": "rows.jsonl", "shuffle": False, "chat": job.kind == "chat"}},
+            "train_loader": {"dataset": dataset},
             "objective": {"name": "dpo" if job.kind == "dpo" else "sft"},
             "max_seq_len": job.max_seq_len,
             "global_train_batch_size": job.rows_per_step,

@@ -1,28 +1,59 @@
-from dataclasses import replace
+"""What a resume keeps from its checkpoint, and what it refuses."""
+
+import shutil
+from pathlib import Path
 
 import pytest
 
-from llmft import CheckpointError, load_recipe, train
-from llmft.builder.changes import explain_other_data
 from llmft.checkpoint.opening import open_checkpoint
-from llmft.data.preparing import prepare_data
-from tests.support.models import tiny_tokenizer
+from tests.checkpoint.states import rewrite_as_format_1
+from tests.support.models import CHATML
 from tests.support.reference import write_recipe
-from tests.support.running import write_jsonl
+from tests.support.running import llmft, read_metrics, write_jsonl, write_yaml
 
 
-def test_only_a_run_of_the_first_release_is_told_that_its_data_was_misread(tiny):
-    rows = [{"instruction": "Metres?", "output": "1,345."}] * 2
-    train(
-        write_recipe(tiny(), rows=rows, max_duration="1ba")
-    )  # the tokens that the first release made of the rows below
-    write_jsonl("train.jsonl", [rows[0], rows[1] | {"history": [["Feet?", "4,413."]]}])
-    recipe = load_recipe("recipe.yaml", ["autoresume=true"])
-    with pytest.raises(CheckpointError, match=r"its rows, or the tokenizer.*Restore the data.*load_weights_only"):
-        train(recipe)
+def test_only_a_run_of_another_release_is_told_that_its_files_may_be_read_otherwise(tiny):
+    rows = [{"prompt": "Metres?", "response": "1,345."}] * 2
+    llmft("train", write_recipe(tiny(), rows=rows, max_duration="1ba")).ok()
+    write_jsonl("train.jsonl", rows * 2)
+    resume = ["train", "recipe.yaml", "autoresume=true", "max_duration=2ba"]
+    refusal = llmft(*resume)
+    assert "CHANGELOG" not in refusal.stderr
+    refusal.refused("Restore the data", "load_weights_only")
 
-    checkpoint = open_checkpoint("run")
-    of_first_release = replace(checkpoint, identity=checkpoint.identity.model_copy(update={"eval_fingerprint": None}))
-    explanation = explain_other_data(of_first_release, recipe, prepare_data(recipe, tiny_tokenizer()))
-    assert "the history column was dropped, and is now the earlier turns (first at train.jsonl, line 2)" in explanation
-    assert "finish the run with that release" in explanation
+    rewrite_as_format_1(open_checkpoint("run").path)
+    llmft(*resume).refused("than llmft 0.1.0", "CHANGELOG.md", "load_weights_only")
+    write_jsonl("train.jsonl", [row | {"context": "A hill."} for row in rows])
+    llmft(*resume).refused("columns: {prompt: prompt, response: response}", "than llmft 0.1.0")
+    llmft(*resume, "train_loader.dataset.columns={prompt: prompt, response: response}").ok()
+
+
+def test_a_resume_takes_what_its_recipe_leaves_unset_from_the_checkpoint(tiny):
+    keys = {"seed": 3, "scheduler": {"name": "cosine_with_warmup", "t_max": "3ba"}}
+    llmft("train", write_recipe(tiny(), **keys), "save_folder=whole").ok()
+    llmft("train", "recipe.yaml", "max_duration=1ba").ok()
+    model = {"pretrained_model_name_or_path": str(tiny()), "lora": {}}
+    bare = {"model": model, "train_loader": {"dataset": {"path": "train.jsonl"}}, "save_folder": "run"}
+    write_yaml("bare.yaml", bare | {"autoresume": True, "max_duration": "3ba"})
+    assert llmft("data", "bare.yaml", "--json").ok().stdout == llmft("data", "recipe.yaml", "--json").ok().stdout
+    llmft("train", "bare.yaml").ok()
+    for key in ("loss", "lr"):
+        resumed, whole = ([line[key] for line in read_metrics(folder)] for folder in ("run", "whole"))
+        assert resumed == pytest.approx(whole, rel=2e-6)
+
+
+def test_weights_come_with_the_template_that_they_were_trained_with(tiny):
+    Path("own.jinja").write_text(f"Hi {CHATML}")
+    chat = [write_recipe(tiny(), max_seq_len=200, max_duration="1ba"), "train_loader.dataset.chat=true"]
+    llmft("train", *chat, "tokenizer.chat_template=own.jinja", "tokenizer.add_tokens=[ghij]").ok()
+    llmft("train", *chat, "load_path=run", "load_weights_only=true", "save_folder=next").ok()
+    first, second = open_checkpoint("run"), open_checkpoint("next")
+    assert second.identity.data_fingerprint == first.identity.data_fingerprint
+    assert second.tokenizer_files == first.tokenizer_files
+
+
+def test_a_resume_with_another_teacher_is_refused(tiny):
+    shutil.copytree(tiny("qwen3"), "teacher")
+    llmft("train", write_recipe(tiny(), objective={"name": "distill", "teacher": "teacher"}), "max_duration=1ba").ok()
+    shutil.copytree(tiny("qwen3", initializer_range=0.3), "teacher", dirs_exist_ok=True)
+    llmft("train", "recipe.yaml", "autoresume=true").refused("objective.teacher has other weights")

@@ -1,12 +1,11 @@
 """What the builder makes of a recipe: the loading, the adapters and the wrapping."""
 
-import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 from transformers import LlamaConfig
 
@@ -193,23 +192,6 @@ def test_frozen_parameters_of_a_full_fine_tune_are_not_saved(tiny):
     llmft("train", write_recipe(tiny(), None), "optimizer.disable_grad=[embed_tokens,layers.0]").ok()
     assert {name.split(".")[2] for name in saved_weights("run") if "layers" in name} == {"1"}
     assert "model.embed_tokens.weight" not in saved_weights("run")
-
-
-def test_untrained_chat_tokens_are_named_with_the_fix(tiny):
-    shutil.copytree(tiny(), "base")
-    tensors = load_file("base/model.safetensors")
-    tensors["model.embed_tokens.weight"][2:4] = tensors["lm_head.weight"][2:4] = 0
-    save_file(tensors, "base/model.safetensors")
-    keys = ["train_loader.dataset.chat=true", "max_seq_len=200", "max_duration=1ba", "save_overwrite=true"]
-    warning = llmft("train", write_recipe("base"), *keys).ok().stderr
-    assert "<|im_start|>, <|im_end|>" in warning
-    assert "modules_to_save: [embed_tokens, lm_head]" in warning
-    saving = "model.lora.args.modules_to_save="
-    warning = llmft("train", "recipe.yaml", *keys, f"{saving}[embed_tokens]").ok().stderr
-    assert "uses <|im_end|>, which" in warning  # the other token is never a target
-    assert "the head is frozen" in warning
-    assert "warning" not in llmft("train", "recipe.yaml", *keys, f"{saving}[embed_tokens,lm_head]").ok().stderr
-    assert "warning" not in llmft("train", write_recipe(tiny()), *keys).ok().stderr
 
 
 @pytest.mark.parametrize(("count", "rows"), [(2, 264), (10, 270)])

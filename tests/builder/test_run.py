@@ -8,7 +8,7 @@ from llmft.builder.run import build_task
 from llmft.model.loading.structure import block_list
 from llmft.topology import Topology
 from tests.support.reference import write_recipe
-from tests.support.running import first_microbatches, llmft, on_ranks
+from tests.support.running import first_microbatches, on_ranks
 
 
 def first_step(task):
@@ -56,7 +56,7 @@ def seen_with(look, *overrides):
         ),
         ("device_train_microbatch_size=3", lambda t: t.engine.placement.eval_microbatch_tokens, 3 * 96),
         ("device_eval_batch_size=7", lambda t: t.engine.placement.eval_microbatch_tokens, 7 * 96),
-        ("train_loader.dataset.max_seq_len=40", lambda t: t.order.lengths.max(), 40),
+        ("train_loader.dataset={max_seq_len: 40, overlong: truncate}", lambda t: t.order.lengths.max(), 40),
         ("max_duration=1000tok", lambda t: t.total_steps, 5),
         ("optimizer.betas=[0.5,0.6]", lambda t: t.updater.optimizer.groups[0].betas, (0.5, 0.6)),
         ("optimizer.amsgrad=true", lambda t: "max_exp_avg_sq" in t.updater.optimizer.moments, True),
@@ -108,11 +108,3 @@ def wait_for_a_rank_that_never_comes():
 def test_dist_timeout_bounds_a_steps_collectives():
     write_recipe("org/model")
     on_ranks(wait_for_a_rank_that_never_comes, ranks=2).ok()
-
-
-def test_a_bare_lora_section_gets_a_notice_of_better_settings(tiny):
-    recipe = write_recipe(tiny(), {"r": 4}, max_duration="1ba")
-    advice = "target_modules=all-linear model.lora.args.lora_alpha=32"
-    assert advice in llmft("train", recipe).ok().stderr
-    chosen = llmft("train", recipe, "model.lora.args.target_modules=[q_proj]", "save_folder=chosen").ok()
-    assert "target_modules" not in chosen.stderr

@@ -1,9 +1,12 @@
 """Made-up training states, and ranks to save them on."""
 
+import json
 import os
+from pathlib import Path
 
 import torch
 
+from llmft.checkpoint.manifest import FileRecord
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.saving import Saver
 from llmft.checkpoint.state import BaseIdentity, Progress, RunIdentity, TrainState
@@ -22,6 +25,8 @@ IDENTITY = RunIdentity(
         config_overrides={},
         trust_remote_code=False,
         quantization=None,
+        quantizes_experts=False,
+        spares_layers=True,
     ),
     lora=None,
     vocab_size=10,
@@ -31,6 +36,8 @@ IDENTITY = RunIdentity(
     data_fingerprint="d",
     objective="sft",
     optimizer="adamw",
+    llmft_version="0.2.0",
+    settings={},
 )
 TOKENIZER_FILES = {"tokenizer.json": '{"é": 1}'.encode(), "tokenizer.model": b"\xff\x00", "more/tool.jinja": b""}
 
@@ -84,3 +91,15 @@ def join():
 
 def files_below(folder):
     return sorted(os.path.relpath(f"{root}/{name}", folder) for root, _, names in os.walk(folder) for name in names)
+
+
+def rewrite_as_format_1(checkpoint):
+    """Takes out of a checkpoint's folder what that format did not have."""
+    state_file, manifest_file = Path(checkpoint, "run_state.json"), Path(checkpoint, "manifest.json")
+    state, manifest = json.loads(state_file.read_text()), json.loads(manifest_file.read_text())
+    for name in ("settings", "llmft_version", "means_best"):
+        del state["identity"][name]
+    del state["identity"]["base"]["spares_layers"], state["progress"]["eval_step"], state["progress"]["eval_losses"]
+    state_file.write_text(json.dumps(state))
+    manifest["files"][state_file.name] = FileRecord.of(state_file.read_bytes()).model_dump()
+    manifest_file.write_text(json.dumps(manifest | {"format_version": 1}))

@@ -126,7 +126,7 @@ def test_no_flipped_bit_in_a_manifest_gives_wrong_values():
     _, newest = save_steps("run", 1, 2)
     path = Path(newest, "manifest.json")
     original = path.read_bytes()
-    version_digit = original.index(b'"format_version": 1') + 18
+    version_digit = original.index(b'"format_version": 2') + 18
     for place in set(range(len(original))) - {version_digit}:
         path.write_bytes(original[:place] + bytes([original[place] ^ 1 << place % 8]) + original[place + 1 :])
         checkpoint = newest_checkpoint("run")
@@ -159,11 +159,11 @@ def test_wrong_content_with_a_right_checksum_is_refused(name, data):
 
 def test_a_newer_format_is_not_damage():
     _, newest = save_steps("run", 1, 2)
-    edit_manifest(newest, lambda manifest: manifest.update(format_version=2, files="something new"))
+    edit_manifest(newest, lambda manifest: manifest.update(format_version=3, files="something new"))
     for source in ("run", newest):
-        with pytest.raises(CheckpointError, match=r"format version 2.*upgrade"):
+        with pytest.raises(CheckpointError, match=r"format version 3.*upgrade"):
             open_checkpoint(source)
-    with pytest.raises(CheckpointError, match="format version 2"):
+    with pytest.raises(CheckpointError, match="format version 3"):
         RunFolder("run", Topology()).discard_after(0)
     save_steps("run", 3, keep=1)
     assert sorted(os.listdir("run")) == ["ep0-ba2", "ep0-ba3"]

@@ -11,7 +11,7 @@ from tests.support.running import llmft, write_jsonl, write_yaml
 def recipe():
     """Its model folder has a tokenizer and no weights."""
     tiny_tokenizer().save_pretrained("base")
-    loader = {"dataset": {"path": "rows.jsonl"}, "num_workers": 2}
+    loader = {"dataset": {"path": "rows.jsonl", "chat": False}, "num_workers": 2}
     return write_yaml("recipe.yaml", {"model": {"pretrained_model_name_or_path": "base"}, "train_loader": loader})
 
 
@@ -38,7 +38,12 @@ def test_json_for_pairs(recipe):
 
 def test_the_report(recipe):
     write_jsonl("rows.jsonl", [{"prompt": "Q", "response": "A" * length} for length in range(1, 11)])
-    overrides = ["global_train_batch_size=4", "max_duration=2ep", "max_seq_len=12"]
+    overrides = [
+        "global_train_batch_size=4",
+        "max_duration=2ep",
+        "max_seq_len=12",
+        "train_loader.dataset.overlong=truncate",
+    ]
     report = llmft("data", recipe, *overrides).ok().stdout
     assert "<s>Q[[A</s>]]" in report
     assert "shortest 4, median 8, longest 12" in report

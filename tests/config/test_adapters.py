@@ -94,8 +94,3 @@ def test_a_grid_names_its_adapters_by_their_values():
 def test_an_override_that_an_adapter_overrules_is_told():
     found = job("optimizer.lr=1", adapters={"a": {}, "b": {"optimizer.lr": 2}})
     assert found.notices == ("the override of optimizer.lr has no effect on b, which has a value of its own",)
-
-
-def test_sweep_can_still_be_the_name_of_a_helper():
-    found = job(sweep="tuesday", run_name="${sweep}-1")
-    assert (found.run_name, found.adapter_recipes) == ("tuesday-1", {})

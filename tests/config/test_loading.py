@@ -76,7 +76,7 @@ def test_both_names_of_the_lora_section_reach_each_other(override):
         ("optimizer.lr=.nan", "optimizer.lr"),
         ("train_loader.dataset.system=no", "Put it in quotes"),
         ("seed=010", "YAML reads 010 as 8"),
-        ("max_duration=1.5ep", "whole number"),
+        ("max_duration=1.5ba", "whole number"),
         ("max_duration=1h", "wall-clock"),
         ("max_duration=1dur", "not a length"),
         ("scheduler.alpha_f=0.1", "has no effect on constant_with_warmup"),

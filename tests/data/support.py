@@ -38,6 +38,7 @@ def prepare(source, tokenizer=None, keys=None, **dataset):
     if isinstance(source, list) and not isinstance(source[0], str):
         source = write_jsonl("rows.jsonl", source)
     path = {} if source is None else {"path": source if isinstance(source, list) else str(source)}
+    dataset.setdefault("chat", False)  # the tiny tokenizer has a template, which would hide what was read
     return prepare_data(recipe_for({**path, **dataset}, **(keys or {})), tokenizer or tiny_tokenizer())
 
 

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from llmft.errors import DataError
 from tests.data.support import assistant, chatml, learned, prepare, told, user
 
 
@@ -19,10 +20,12 @@ def test_a_history_that_holds_no_turns_is_an_unused_column():
 
 
 @pytest.mark.parametrize("labels", [(False, True), ("FALSE", "true")], ids=json.dumps)
-def test_an_answer_that_is_labelled_false_is_left_out(labels):
+def test_the_recipe_says_what_a_false_label_means(labels):
     rows = [{"prompt": "q", "completion": answer, "label": label} for answer, label in zip("ab", labels, strict=True)]
-    assert learned(rows) == ["<s>q⟦b</s>⟧"]
-    assert told(prepare(rows), "'label' is false", "remove or rename that column")
+    with pytest.raises(DataError, match=r"line 1: 'label' is false.*columns: \{label: label\}"):
+        prepare(rows, skip_bad_rows=True)
+    assert learned(rows, columns={"label": "label"}) == ["<s>q⟦b</s>⟧"]
+    assert learned(rows, columns={"prompt": "prompt", "response": "completion"}) == ["<s>q⟦a</s>⟧", "<s>q⟦b</s>⟧"]
 
 
 def test_any_other_label_is_no_flag():

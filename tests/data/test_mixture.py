@@ -84,11 +84,11 @@ def test_the_order_follows_the_seed_and_not_the_batch_size(files):
 def test_only_the_source_that_changed_is_tokenised_again(files, monkeypatch):
     prepare(None, mix=files)
     written, write = [], StoreBuilder.write
-    monkeypatch.setattr(StoreBuilder, "write", lambda self, folder: (written.append(folder), write(self, folder)))
-    write_jsonl("b.jsonl", [{"prompt": "another", "response": "row"}])
+    monkeypatch.setattr(StoreBuilder, "write", lambda self, *given: (written.append(given), write(self, *given)))
+    write_jsonl("b.jsonl", [{"prompt": "another", "response": "row", "id": 1}])
     data = prepare(None, mix=[files[1] | {"weight": 1}, files[0] | {"weight": 2, "max_examples": 5, "label": "new"}])
     assert len(written) == 1
-    assert told(data, "set train_loader.dataset.mix.1.chat")
+    assert told(data, "(b): these columns are not used: id")
 
 
 def test_an_eval_loader_may_be_a_mixture(files):

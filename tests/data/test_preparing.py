@@ -29,9 +29,9 @@ def cache(tmp_path, monkeypatch):
 
 
 def test_a_second_start_skips_the_work_and_says_the_same(monkeypatch):
-    first = prepare(ROWS, max_seq_len=6)
+    first = prepare(ROWS, max_seq_len=6, overlong="truncate")
     monkeypatch.delattr(StoreBuilder, "write")
-    second = prepare(ROWS, max_seq_len=6, shuffle=False)
+    second = prepare(ROWS, max_seq_len=6, overlong="truncate", shuffle=False)
     assert told(first, "truncated")
     assert (second.notices, second.train.summary()) == (first.notices, first.train.summary())
     assert shown(second.train) == shown(first.train)
@@ -45,7 +45,7 @@ def test_the_cache_is_never_stale():
         prepare(path, chat=True),
         prepare(path, with_word, chat=True),
         prepare(path, tiny_tokenizer("Hi " + CHATML), chat=True),
-        prepare(path, keys={"max_seq_len": 24}, chat=True),
+        prepare(path, keys={"max_seq_len": 24}, chat=True, overlong="truncate"),
         prepare(path, chat=True, target_prompts="all"),
         prepare(path, system="S"),
         prepare(path),
@@ -122,7 +122,7 @@ def test_one_rank_of_each_node_reads_the_data_for_all():
         "import os\ndef shape(row):\n    open('read-by-' + os.environ['RANK'], 'w').close()\n    return row\n"
     )
     fingerprints = re.findall("[0-9a-f]{64}", on_ranks(prepare_on_two_nodes, ranks=4).ok().stdout)
-    assert fingerprints == [prepare("a.jsonl", eval_fraction=0.1).train.fingerprint] * 4
+    assert fingerprints == [prepare("a.jsonl", eval_fraction=0.1, chat=None).train.fingerprint] * 4
     assert sorted(path.name for path in Path().glob("read-by-*")) == ["read-by-0", "read-by-2"]
 
 

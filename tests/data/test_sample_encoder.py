@@ -29,14 +29,14 @@ def test_the_ids_begin_with_the_inference_prompt_and_lose_no_character():
     assert shown(data.train, tokenizer) == ["Colour: ⟦blue</s>⟧"]
 
 
-def test_a_token_that_straddles_the_start_of_an_answer_is_learned():
+def test_an_answer_shares_no_token_with_the_prompt_that_it_is_asked_with():
     tokenizer = merging_tokenizer(
         "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
         "{% if add_generation_prompt %}assistant: {% endif %}"
     )
     rows = [{"prompt": "Q", "response": answer} for answer in ("blue", "red")]
     assert list(map(targets, shown(prepare(rows, tokenizer, chat=True).train, tokenizer))) == [
-        [" blue</s>"],
+        ["blue</s>"],
         ["red</s>"],
     ]
 
@@ -65,26 +65,26 @@ LENGTHS = [{"prompt": "Q", "response": "A"}, {"prompt": "Q", "response": "A" * 9
 
 
 def test_overlong_rows_are_truncated_or_dropped_and_counted():
-    data = prepare(LENGTHS, max_seq_len=6)
+    data = prepare(LENGTHS, max_seq_len=6, overlong="truncate")
     assert shown(data.train) == ["<s>Q⟦A</s>⟧", "<s>Q⟦AAAA⟧"]
     assert "2 kept, 1 truncated, 0 empty, 1 dropped (1 without targets), 0 skipped" in data.train.summary()
     assert told(data, "truncated", "line 2")
     assert told(data, "dropped", "line 3")
     assert "1 kept, 0 truncated, 0 empty, 2 dropped" in prepare(LENGTHS, max_seq_len=6, overlong="drop").train.summary()
-    with pytest.raises(DataError, match="line 2: the example has 12 tokens, and max_seq_len is 6"):
+    with pytest.raises(DataError, match=r"(?s)line 2: the example is longer than max_seq_len.*longest example has 12"):
         prepare(LENGTHS, max_seq_len=6, overlong="error", skip_bad_rows=True)
     assert prepare(LENGTHS, max_seq_len=12, overlong="error").train.longest_sequence == 12
 
 
 def test_the_brief_summary_has_the_rows_counts_only_if_some_row_was_not_kept_whole():
     assert prepare(LENGTHS, max_seq_len=12).train.brief_summary() == "3 examples, 28 tokens, 14 targets"
-    assert "2 kept, 1 truncated" in prepare(LENGTHS[:2], max_seq_len=6).train.brief_summary()
+    assert "2 kept, 1 truncated" in prepare(LENGTHS[:2], max_seq_len=6, overlong="truncate").train.brief_summary()
     assert "1 dropped" in prepare(LENGTHS[:2], max_seq_len=6, overlong="drop").train.brief_summary()
 
 
 def test_it_is_an_error_when_no_row_keeps_a_target():
     with pytest.raises(DataError, match=r"no row of rows.jsonl is left.*Raise max_seq_len"):
-        prepare(LENGTHS, max_seq_len=2)
+        prepare(LENGTHS, max_seq_len=2, overlong="truncate")
     with pytest.raises(DataError, match="no assistant answer"):
         prepare([{"messages": [user("Q")]}, {"messages": [user("Q"), assistant("A", weight=0)]}])
 
@@ -141,7 +141,7 @@ def test_answers_of_2_and_200_tokens_under_a_limit_of_64():
         {"prompt": "Q", "chosen": "same", "rejected": "same"},
         {"prompt": "Q", "chosen": "x" * 200 + "a", "rejected": "x" * 200 + "b"},
     ]
-    train = prepare(rows, keys=DPO, max_seq_len=64).train
+    train = prepare(rows, keys=DPO, max_seq_len=64, overlong="truncate").train
     assert shown(train) == [f"<s>{'Q' * 9}⟦ok</s>⟧", f"<s>{'Q' * 9}⟦{'x' * 54}⟧"]
     assert (train.lengths.tolist(), train.target_counts.tolist(), train.longest_sequence) == ([77], [57], 64)
     assert "1 kept, 1 truncated, 0 empty, 3 dropped (1 without targets, 2 identical)" in train.summary()

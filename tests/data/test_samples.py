@@ -60,12 +60,6 @@ def test_chat_and_system():
         prepare(rows, tiny_tokenizer(None))
 
 
-def test_an_unused_chat_template_is_told_until_the_recipe_decides():
-    rows = [{"prompt": "Q", "response": "A"}]
-    assert told(prepare(rows), "chat: true")
-    assert not prepare(rows, chat=False).notices
-
-
 def test_the_columns_line_in_the_error_is_the_one_that_works():
     rows = [{"id": 1, "My answer": "A", "question": "Q"}]
     with pytest.raises(DataError, match=r"line 1: .*The columns are: id, My answer, question") as refusal:
@@ -79,10 +73,6 @@ def test_the_columns_line_in_the_error_is_the_one_that_works():
 def test_columns_win_over_a_detected_shape():
     rows = [{"text": "Q", "category": "A", "messages": [user("x"), assistant("y")]}]
     assert shown(prepare(rows, columns={"prompt": "text", "response": "category"}).train) == ["<s>Q⟦A</s>⟧"]
-
-
-def test_a_label_beside_a_text_is_told():
-    assert told(prepare([{"text": "Q", "category": "A"}]), "columns: {prompt: text, response: category}")
 
 
 def test_a_mistyped_or_unusable_column_is_refused():

@@ -27,7 +27,7 @@ def test_the_number_of_cores_changes_neither_tokens_nor_notices_nor_errors(monke
     for cores in (3, 1):
         monkeypatch.setattr(workers, "usable_cores", lambda cores=cores: cores)
         monkeypatch.setenv("LLMFT_CACHE", str(tmp_path / str(cores)))
-        data = prepare(rows, max_seq_len=40, skip_bad_rows=True)
+        data = prepare(rows, max_seq_len=40, overlong="truncate", skip_bad_rows=True)
         outcomes.append((data.train.fingerprint, data.train.summary(), data.notices, data.train.place(80)))
         with pytest.raises(DataError, match="line 42"):
             prepare(rows)

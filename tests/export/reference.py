@@ -19,6 +19,7 @@ from llmft.model.adapters.lora import adapter_config
 from llmft.model.loading.base import Base
 from llmft.shards import Shard
 from llmft.topology import Topology
+from llmft.version import VERSION
 
 LORA = {"r": 4, "lora_alpha": 12, "target_modules": "all-linear"}
 
@@ -60,6 +61,7 @@ def save_run(
 
     known = {"name": base.name, "revision": None, "fingerprint": base.fingerprint, "pretrained": base.pretrained}
     known |= {"config_overrides": model_keys.get("config_overrides", {}), "quantization": None, **trust}
+    known |= {"quantizes_experts": False, "spares_layers": True}
     identity = RunIdentity(
         run_id="abc",
         run_name="test",
@@ -72,6 +74,8 @@ def save_run(
         data_fingerprint="d",
         objective="sft",
         optimizer="adamw",
+        llmft_version=VERSION,
+        settings={},
     )
     written = {"model": {"pretrained_model_name_or_path": str(base_folder)}, "train_loader": {"dataset": {"path": "a"}}}
     files = tokenizer_files(tokenizer or AutoTokenizer.from_pretrained(base_folder, **trust))

@@ -172,18 +172,21 @@ def test_a_file_that_no_export_wrote_is_never_replaced(tiny, name, overwrite):
     save_run(tiny())
     Path(name).write_text('{"mine": 1}')
     before = contents(".")
-    with pytest.raises(ExportError, match=f"did not write.*: {name}. Name another folder.$"):
+    with pytest.raises(ExportError, match=f"no export lists.*: {name}. Name another folder.$"):
         export_hf("run", ".", overwrite=overwrite)
     assert contents(".") == before
 
 
-def test_an_export_of_the_first_release_is_replaced_and_its_owners_licence_stays(tiny):
+def test_an_export_is_replaced_by_its_list_of_files_and_its_owners_licence_stays(tiny):
     Path(shutil.copytree(tiny(), "base"), "LICENSE").write_text("the base's")
     Path("base/NOTICE.txt").write_text("the base's")
     save_run("base")
     usage = read_json(export_hf("run", "out", adapter=True), "llmft.json")
     assert Path("out/LICENSE").read_text() == "the base's"
     Path("out/llmft.json").write_text(json.dumps({key: usage[key] for key in usage.keys() - {"files"}}))
+    llmft("export-hf", "run", "out", "--overwrite").refused("no export lists", "Name another folder")
+    usage["files"].remove("LICENSE")
+    Path("out/llmft.json").write_text(json.dumps(usage))
     Path("out/NOTICE.txt").unlink()
     Path("out/LICENSE").write_text("mine")
     llmft("export-hf", "run", "out", "--overwrite").ok()

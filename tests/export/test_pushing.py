@@ -10,6 +10,7 @@ from huggingface_hub import ModelCard
 from llmft.errors import ExportError
 from llmft.export import exporting
 from llmft.export.exporting import export_hf
+from tests.checkpoint.states import rewrite_as_format_1
 from tests.export.reference import read_json, save_run
 from tests.support.hub import COMMIT, READ_TOKEN, WRITE_TOKEN, Repo
 from tests.support.running import free_port, fresh_llmft, llmft
@@ -106,19 +107,19 @@ def test_a_failed_upload_is_finished_without_the_run(tiny, hub):
     assert hub.repos["ada/tuned"].files == exported
 
 
-def test_an_export_of_the_first_release_is_pushed_by_the_command_without_its_private_system_message(tiny, hub):
-    save_run(tiny(), recipe={"train_loader": {"dataset": {"path": "a", "system": "${oc.env:S}"}}}, system="hunter2")
+def test_an_export_is_pushed_by_the_command_only_if_it_lists_its_files(tiny, hub):
+    save_run(tiny())
     usage = read_json(export_hf("run", "out"), "llmft.json")
-    del usage["files"]
-    usage["prompt_format"] = {"kind": "chat", "system": "hunter2"}
-    usage["recipe"]["train_loader"]["dataset"]["system"] = "hunter2"
+    Path("out/llmft.json").write_text(json.dumps({key: usage[key] for key in usage.keys() - {"files"}}))
+    llmft("export-hf", "out", "--push", "ada/tuned").refused("has no list of its files", "Export its run again")
+    assert not hub.repos
     Path("out/llmft.json").write_text(json.dumps(usage))
     llmft("export-hf", "out", "again").refused("is an export already", "--push")
     llmft("export-hf", "run").refused("OUT is missing")
     fresh_llmft("export-hf", "out", "--push", "ada/tuned").ok()
     files = hub.repos["ada/tuned"].files
     assert files.keys() == contents("out").keys()
-    assert b"hunter2" not in files["llmft.json"] and b'name = "ada/tuned"' in files["README.md"]
+    assert b'name = "ada/tuned"' in files["README.md"]
 
 
 @pytest.mark.parametrize("adapter", [False, True])
@@ -134,6 +135,7 @@ def test_nothing_pushed_holds_a_secret_or_a_local_path(tiny, hub, monkeypatch, t
     }
     recipe["train_loader"]["dataset"] |= {"system": "${variables.hidden}", "columns": {"prompt": "question"}}
     save_run(tiny(), recipe=recipe, system="hunter2")
+    rewrite_as_format_1("run/ep0-ba3")  # which could hold the message itself
     Path("run/loss.png").write_bytes(b"plot")
     export_hf("run", "out", adapter=adapter, push="ada/tuned")
     files = hub.repos["ada/tuned"].files

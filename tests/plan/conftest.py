@@ -18,7 +18,10 @@ def keys(tmp_path_factory):
     folder = tmp_path_factory.mktemp("config")
     AutoConfig.for_model("llama", **SIZES).save_pretrained(folder)
     return {
-        "model": {"pretrained_model_name_or_path": str(folder), "lora": {"args": {"r": 8}}},
+        "model": {
+            "pretrained_model_name_or_path": str(folder),
+            "lora": {"args": {"r": 8, "target_modules": ["q_proj", "v_proj"]}},
+        },
         "train_loader": {"dataset": {"path": "missing.jsonl"}},
         "max_seq_len": 1024,
         "device_train_microbatch_size": 1,

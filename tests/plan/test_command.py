@@ -21,7 +21,7 @@ def test_a_config_is_enough_and_the_text_says_what_was_assumed(plan):
 
 def test_json_counts_the_steps_and_uses_the_longest_example(plan, tiny):
     write_jsonl("rows.jsonl", [{"prompt": "ab", "response": "c" * n} for n in range(1, 41)])
-    overrides = [f"tokenizer.name={tiny()}", "train_loader.dataset.path=rows.jsonl", "max_duration=2ep"]
+    overrides = [f"tokenizer.name={tiny()}", "train_loader.dataset={path: rows.jsonl, chat: false}", "max_duration=2ep"]
     found = json.loads(plan(*overrides, "--json").ok().stdout)
     assert (found["steps"], found["microbatch_tokens"], found["fits"]) == (6, 16 * 44, None)
     assert found["trainable_parameters"] == 262_144

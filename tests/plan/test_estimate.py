@@ -143,7 +143,9 @@ def test_a_stage_holds_its_own_blocks(recipe):
 @pytest.mark.parametrize("family", ["gemma2", "gpt2"])
 def test_skipping_like_blocks_changes_nothing(recipe, monkeypatch, family):
     tiny_config(family, num_hidden_layers=7).save_pretrained(family)
-    own = recipe(f"model.pretrained_model_name_or_path={family}", "max_seq_len=128")
+    own = recipe(
+        f"model.pretrained_model_name_or_path={family}", "max_seq_len=128", "model.lora.args.target_modules=all-linear"
+    )
     quick = make_plan(own, Hardware()).estimate.peak
     monkeypatch.setattr(tracing, "_first_of_each_kind", lambda model: list(range(7)))
     assert quick == pytest.approx(make_plan(own, Hardware()).estimate.peak, rel=0.01)

@@ -36,7 +36,7 @@ def write_recipe(model, lora=LORA, rows=None, name="recipe.yaml", **keys):
     write_jsonl("train.jsonl", rows or text_rows())
     recipe = {
         "model": {"pretrained_model_name_or_path": str(model), **({"lora": {"args": lora}} if lora else {})},
-        "train_loader": {"dataset": {"path": "train.jsonl", "shuffle": False}},
+        "train_loader": {"dataset": {"path": "train.jsonl", "shuffle": False, "chat": False}},
         "max_seq_len": 96,
         "max_duration": f"{STEPS}ba",
         "global_train_batch_size": STEP_SIZE,

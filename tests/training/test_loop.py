@@ -249,6 +249,7 @@ train_loader: &loader
   name: finetuning
   dataset:
     hf_name: json
+    chat: false
     hf_kwargs: {data_files: train.jsonl}
     split: train
     max_seq_len: ${max_seq_len}

@@ -45,6 +45,8 @@ class Answer:
     start: int
     end: int
     is_learned: bool
+    message: int
+    """The index of the message that it is, or is a part of."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,10 @@ class Rendered:
     """Notices for the user about what the template left out, or what had to be added to its text."""
     unwritten_opening: str
     """The end of the generation prompt that the text does not have before its last answer."""
+    altered: set[int]
+    """The answers, by message, whose text or opening is not as the model would write it."""
+    repeated_answers: int = 0
+    """So many of the first answers, and their prompts, are learned from another rendering of the conversation."""
 
 
 class AnswerFinder:
@@ -79,6 +85,7 @@ class AnswerFinder:
         end_texts: set[str] = set()
         openings: _Openings = {}
         unwritten = ""
+        altered: set[int] = set()
         for index, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
@@ -86,7 +93,7 @@ class AnswerFinder:
             start, unwritten = self._answer_start(marked, marked_messages, tools, index, openings)
             *earlier_parts, (start, end, end_text) = self._answer_parts(marked, marked_messages[index], index, start)
             for part_start, part_end, part_end_text in earlier_parts:
-                answers.append(Answer(part_start, part_end, is_learned))
+                answers.append(Answer(part_start, part_end, is_learned, index))
                 if part_end_text:
                     end_texts.add(part_end_text)
             if end_text is None and is_last:
@@ -101,15 +108,16 @@ class AnswerFinder:
             elif is_last and end_text not in self.template.tokens and eos in text[end:]:
                 end, end_text = text.index(eos, end) + len(eos), eos  # generation can stop only at a whole token
             elif end_text is None and messages[index + 1]["role"] != "assistant":
-                notes.add("the chat template has no end token after earlier answers, so only the last teaches stopping")
+                altered.add(index)
             if start >= end or (answers and start < answers[-1].start):
                 raise BadRow(_NOT_FOUND)
             previous_end = answers[-1].end if answers else 0
-            answers.append(Answer(start, end, is_learned))
+            answers.append(Answer(_after_the_given(message, text, start, end), end, is_learned, index))
             if end_text:
                 end_texts.add(end_text)
-            notes |= _notes_on_rewriting(message, text[previous_end:end])
-        return Rendered(conversation, text, answers, end_texts, notes, unwritten)
+            if unwritten or not is_written_whole(message, text[previous_end:end]):
+                altered.add(index)
+        return Rendered(conversation, text, answers, end_texts, notes, unwritten, altered)
 
     def _render(self, conversation: Conversation, marked_messages: list[Message]) -> tuple[str, "_MarkedText"]:
         """Renders without and with marks, and checks that the marks changed nothing else."""
@@ -271,10 +279,9 @@ def _any_of(texts: Iterable[str], unless_after: str = "") -> re.Pattern[str]:
 
 
 def _check_omissions(conversation: Conversation, marked: _MarkedText) -> set[str]:
-    """Returns notices about what the template left out, such as a system message.
+    """Raises `BadRow` if the template left out something that an answer depends on, or is.
 
-    Raises `BadRow` if it left out a question, an answer or a tool call, because training on the rest would teach
-    nonsense.
+    Training on the rest would teach the model to answer what it was not asked. Returns notices about lesser gaps.
     """
     notes = set()
     for index, message in enumerate(conversation.messages):
@@ -291,7 +298,10 @@ def _check_omissions(conversation: Conversation, marked: _MarkedText) -> set[str
         if calls:
             notes.add("the chat template leaves out the text beside a tool call")
         elif role in ("system", "developer"):
-            notes.add(f"the chat template leaves out the {role} message, so the model does not see it in training")
+            raise BadRow(
+                f"the chat template leaves out the {role} message, so the model would never see it. Put its text in "
+                f"the first question, or {OTHER_TEMPLATE} that renders it."
+            )
         else:
             raise BadRow(
                 f"the chat template leaves out message {index + 1}, whose role is {role}. Change the row, or "
@@ -299,18 +309,28 @@ def _check_omissions(conversation: Conversation, marked: _MarkedText) -> set[str
             )
     unmarked = re.sub(rf"(?<![\w.-])[\w.-]*{_STEM}\d+c\d+z", "", marked.text) if conversation.tools else ""
     if any(name not in unmarked for name in tool_names(conversation.tools)):
-        notes.add("the chat template leaves out the list of tools, so the model does not see it in training")
+        raise BadRow(
+            "the chat template leaves out the list of tools, so the model would never see it. Describe them in the "
+            f"system message, use a model whose template supports tools, or {OTHER_TEMPLATE} that does."
+        )
     return notes
 
 
-def _notes_on_rewriting(message: Message, rendered: str) -> set[str]:
-    """Notices for when the template dropped an answer's reasoning or changed its text."""
-    thought, closed, answer = message["content"].rpartition("</think>")
-    thoughts = [thought.replace("<think>", "", 1)] if closed else []
-    thoughts += [message[key] for key in REASONING_KEYS if key in message][:1]
-    notes = set()
-    if any(thought.strip() not in rendered for thought in thoughts):
-        notes.add("the chat template leaves out the reasoning of some answers, so that reasoning is not learned")
-    if answer.strip() not in rendered and "tool_calls" not in message:
-        notes.add("the chat template rewrites or shortens the text of an answer")
-    return notes
+def _after_the_given(message: Message, text: str, start: int, end: int) -> int:
+    """Where the learned part of the answer in `text[start:end]` begins."""
+    if not (count := message.get("given")):
+        return start
+    given, rest = message["content"][:count].strip(), message["content"][count:].strip()
+    if (at := text.find(given, start, end)) >= 0:
+        return at + len(given)
+    if rest and (at := text.rfind(rest, start, end)) >= 0:  # the template has dropped the reasoning that was given
+        return at
+    raise BadRow(_NOT_FOUND)
+
+
+def is_written_whole(message: Message, rendered: str, with_reasoning_key: bool = True) -> bool:
+    """Whether the template kept an answer's text and its reasoning. The text beside a call may go elsewhere."""
+    thought, _, answer = message["content"].rpartition("</think>")
+    parts = [thought.replace("<think>", "", 1), "" if "tool_calls" in message else answer]
+    parts += [message[key] for key in REASONING_KEYS if key in message and with_reasoning_key][:1]
+    return all(part.strip() in rendered for part in parts)

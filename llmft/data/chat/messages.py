@@ -7,7 +7,7 @@ from llmft.data.cells import as_text, as_truth, from_json, is_filled, nested
 from llmft.data.chat.parts import TEXT_ONLY, read_content
 from llmft.data.chat.tools import read_call
 from llmft.data.readers.rows import MAX_MESSAGES, BadRow, EmptyRow, excerpt, kind_of
-from llmft.data.tally import Change, RowNotes
+from llmft.data.tally import RowNotes
 
 Message = dict[str, Any]
 
@@ -37,7 +37,8 @@ _FLAGS = {
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
-    """An assistant message that must not be learned has `weight: 0`."""
+    """An assistant message that must not be learned has `weight: 0`. If only its first characters must not, as when a
+    prompt starts the answer, `given` is their number."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     template_kwargs: dict[str, Any] = field(default_factory=dict)
 
@@ -48,7 +49,12 @@ def is_message(value: Any) -> bool:
 
 def has_known_role(value: Any) -> bool:
     """For telling a message from other JSON that has a `role`."""
-    return is_message(value) and str(value.get("role") or value.get("from")).lower() in _ROLES
+    return role_of(value) is not None
+
+
+def role_of(value: Any) -> str | None:
+    """Of a message as it was written, in the words of chat templates."""
+    return _ROLES.get(str(value.get("role") or value.get("from")).strip().lower()) if is_message(value) else None
 
 
 def read_messages(value: Any, name: str, notes: RowNotes) -> list[Message]:
@@ -61,12 +67,9 @@ def read_messages(value: Any, name: str, notes: RowNotes) -> list[Message]:
         raise BadRow(f"{name} has more than the limit of {MAX_MESSAGES:,} messages. Split the conversation.")
     messages: list[Message] = []
     tool_names: dict[str, str] = {}
-    may_be_turns = []
     for number, item in enumerate(map(nested, items), 1):
-        *results, message = _read(item, f"message {number} of {name}", notes, tool_names)
-        messages += [*results, message]
-        may_be_turns += [True] * len(results) + [bool(item.get("tool_calls") or item.get("function_call"))]
-    messages = _with_calls_in_their_turns(messages, may_be_turns, notes)
+        messages += _read(item, f"message {number} of {name}", notes, tool_names)
+    messages = in_whole_turns(messages, notes)
     if not messages or any(_is_blank(message) for message in messages if message["role"] in ("user", "assistant")):
         raise EmptyRow
     return messages
@@ -76,37 +79,38 @@ def _is_blank(message: Message) -> bool:
     return not (message["content"].strip() or "tool_calls" in message)
 
 
-def _with_calls_in_their_turns(messages: list[Message], may_be_turns: list[bool], notes: RowNotes) -> list[Message]:
-    """Adds a message of nothing but tool calls to the answer before it, which would otherwise learn to stop early.
-
-    Many formats have a message for each call. OpenAI's could hold text and calls in one, so there (`may_be_turns`) a
-    text and then a call are two turns, as written. Two calls with no result between them never are.
-    """
+def in_whole_turns(messages: list[Message], notes: RowNotes) -> list[Message]:
+    """Joins assistant messages that follow each other. As turns of their own, each would teach stopping after it."""
     joined: list[Message] = []
-    for index, message in enumerate(messages):
-        if not (joined and joined[-1]["role"] == "assistant" and _is_only_calls(message)):
+    for message in messages:
+        before = joined[-1] if joined else {}
+        follows_calls = "tool_calls" in before
+        if not before.get("role") == message["role"] == "assistant" or (follows_calls and message["content"].strip()):
             joined.append(message)
-            continue
-        before, is_one_of_several = joined[-1], any(map(_is_only_calls, messages[index + 1 : index + 2]))
-        if message.get("weight") != before.get("weight"):
-            notes.note("a tool call is a turn of its own, because only one of it and the answer before it is learned")
-            joined.append(message)
-        elif may_be_turns[index] and "tool_calls" not in before and not is_one_of_several:
-            notes.note(
-                "an answer and the tool call after it are two turns, so the model learns to stop before the call. To "
-                "make them one, put the text in the call's message"
-            )
-            joined.append(message)
+        elif before.get("weight") == message.get("weight"):
+            joined[-1] = _as_one(before, message, _separator(before["content"], message["content"]))
+        elif before.get("weight") == 0 and not follows_calls:
+            joined[-1] = _as_one(before, message, "") | {"given": len(before["content"])}
+            del joined[-1]["weight"]
         else:
-            before.setdefault("tool_calls", []).extend(message["tool_calls"])
-            for key in message.keys() & REASONING_KEYS:
-                before[key] = "\n\n".join(filter(None, (before.get(key), message[key])))
-            notes.changed(Change.SPLIT_CALLS)
+            notes.note("two assistant messages in a row stay two turns, because only one of them is learned")
+            joined.append(message)
     return joined
 
 
-def _is_only_calls(message: Message) -> bool:
-    return "tool_calls" in message and not message["content"].strip()
+def _as_one(first: Message, second: Message, separator: str) -> Message:
+    text = second["content"] if second["content"].strip() else ""
+    turn = second | first | {"content": first["content"] + separator + text}
+    if calls := [*first.get("tool_calls", ()), *second.get("tool_calls", ())]:
+        turn["tool_calls"] = calls
+    for key in first.keys() & second.keys() & set(REASONING_KEYS):
+        turn[key] = f"{first[key]}\n\n{second[key]}"
+    return turn
+
+
+def _separator(first: str, second: str) -> str:
+    """Nothing, unless two sentences would run together."""
+    return "\n" if first[-1:].strip() not in ("", ">") and second[:1].strip() else ""
 
 
 def _read(item: Any, name: str, notes: RowNotes, tool_names: dict[str, str]) -> list[Message]:
@@ -116,7 +120,6 @@ def _read(item: Any, name: str, notes: RowNotes, tool_names: dict[str, str]) -> 
     unread = _as_chat_message({str(key).strip().lower(): value for key, value in item.items()})
     for key in sorted(unread.keys() & MEDIA_KEYS):
         if is_filled(unread[key]):
-            notes.changed(Change.IMAGES)
             raise BadRow(f"{name} has {excerpt(key)}; {TEXT_ONLY}.")
     written_role = _take(unread, "role", "from", skips_empty=True)
     if written_role is None and "parts" in unread:
@@ -188,8 +191,6 @@ def _is_learned(keys: dict[str, Any], role: str, name: str, notes: RowNotes) -> 
         del keys[key]
         if truth != _FLAGS[key]:
             is_learned = False
-            if role == "assistant" and key != "weight":
-                notes.changed(Change.LOSS_FLAG)
         elif role != "assistant":
             notes.note(f"the key '{key}' has no effect on a prompt; to learn prompts, set target_prompts")
     return is_learned

@@ -7,7 +7,7 @@ from typing import Any
 from llmft.data.cells import as_text, is_filled
 from llmft.data.chat.tools import is_only_key
 from llmft.data.readers.rows import BadRow, excerpt
-from llmft.data.tally import Change, RowNotes
+from llmft.data.tally import RowNotes
 
 TEXT_ONLY = "only text can be trained on"
 
@@ -90,8 +90,6 @@ def _add_part(content: Content, part: dict[str, Any], name: str, notes: RowNotes
         notes.note(f"a part of type {excerpt(kind)} has no text, and is left out")
     else:
         raise BadRow(f"{name} has a part of type {excerpt(kind)}; {TEXT_ONLY}.")
-    if kind not in _TEXT or key == "value":
-        notes.changed(Change.PROVIDER)
 
 
 def _result(block: dict[str, Any], name: str, notes: RowNotes) -> dict[str, Any]:

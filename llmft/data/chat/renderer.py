@@ -1,20 +1,27 @@
-"""Renders a data set's conversations, each with its own template arguments, and tells what went amiss."""
+"""Renders a data set's conversations so that each answer follows the very prompt that it would get at inference.
+
+Two things stand in the way. A thinking template may prompt with other tokens than it writes before an answer, which
+one of its switches mends. And a template may rewrite an answer once the conversation goes on, as Qwen3's does when it
+drops earlier reasoning. Such a conversation is rendered again up to each answer that was rewritten.
+"""
 
 import json
 import re
+from contextlib import suppress
+from dataclasses import replace
 from datetime import date
 from functools import cached_property
 from typing import Any
 
-from llmft.data.chat.masks import AnswerFinder, Rendered
+from llmft.data.chat.masks import AnswerFinder, Rendered, is_written_whole
 from llmft.data.chat.messages import Conversation
 from llmft.data.chat.repeats import without_repeats
-from llmft.data.chat.switches import has_reasoning, prompt_notice, template_variables
-from llmft.data.chat.templates import Template
-from llmft.data.readers.rows import BadRow, excerpt
+from llmft.data.chat.switches import has_reasoning, mending_switch, template_variables, unwritten_opening_fault
+from llmft.data.chat.templates import HISTORY_PROBES, OTHER_TEMPLATE, Template
+from llmft.data.readers.rows import MAX_ROW_CHARACTERS, BadRow, excerpt
 from llmft.data.tally import RowNotes
 from llmft.data.tokenizer import HfTokenizer
-from llmft.errors import DataError
+from llmft.errors import DataError, did_you_mean
 
 _MOST_REMEMBERED = 64
 """Rows may all have arguments of their own, such as `documents`."""
@@ -30,51 +37,125 @@ class ChatRenderer:
         self._tokenizer, self._day = tokenizer, day
         self.template = Template(tokenizer, day, kwargs)
         self._finders = {kwargs_key(kwargs): AnswerFinder(self.template)}
-        self._prompt_notices: dict[tuple[Any, ...], str | None] = {}
+        self._switches: dict[tuple[Any, ...], dict[str, Any]] = {}
+        self._rewrites_history: dict[str, bool] = {}
 
-    def render(self, conversation: Conversation, notes: RowNotes) -> Rendered:
-        """Raises `BadRow`."""
-        finder = self._finder(conversation.template_kwargs)
-        rendered = finder.find(without_repeats(conversation, finder.template, notes))
-        found = set(rendered.notes)
-        if any(self._special_token_pattern.search(message["content"]) for message in conversation.messages):
-            if getattr(self._tokenizer, "sanitize_control_tokens", False):
+    def prompt(self, conversation: Conversation, notes: RowNotes) -> Rendered:
+        """For a row whose last answer only holds a place. Like the two below, it raises `BadRow`."""
+        rendered = self._find(self._checked(conversation, notes))
+        return _noted(rendered, notes)
+
+    def each_in_one(self, conversations: list[Conversation], notes: RowNotes) -> list[Rendered]:
+        """For answers that are judged as a whole, such as a pair's. All get the same arguments."""
+        found = [self._find(self._checked(conversation, notes)) for conversation in conversations]
+        switch, *others = map(self._switch_for, found)
+        if any(other != switch for other in others):
+            switch = {}
+        results = [self._as_asked(rendered, switch, notes) for rendered in found]
+        for rendered in results:
+            if any(answer.is_learned and answer.message in rendered.altered for answer in rendered.answers[:-1]):
+                notes.note("the chat template rewrites an answer's earlier turns, which are compared as it writes them")
+        return [_noted(rendered, notes) for rendered in results]
+
+    def in_pieces(self, conversation: Conversation, notes: RowNotes) -> list[Rendered]:
+        """As few renderings as hold each learned answer as the model would give it, the shortest first."""
+        whole = self._find(self._checked(conversation, notes))
+        conversation = whole.conversation
+        learned = sorted({answer.message for answer in whole.answers if answer.is_learned})
+        earlier = set(learned) - {len(conversation.messages) - 1}
+        if not (earlier and (earlier & whole.altered or self._is_history_rewritten(conversation.template_kwargs))):
+            return [_noted(self._as_asked(whole, self._switch_for(whole), notes), notes)]
+
+        pieces: list[tuple[Rendered, set[int]]] = []
+        for index in reversed(learned):
+            own = self._find(replace(conversation, messages=conversation.messages[: index + 1]))
+            own = self._as_asked(own, self._switch_for(own), notes)
+            if not (pieces and _starts_with(pieces[-1][0], own)):
+                pieces.append((_noted(own, notes), set()))
+            pieces[-1][1].add(index)
+            if sum(len(piece.text) for piece, _ in pieces) > MAX_ROW_CHARACTERS:
                 raise BadRow(
-                    "a message spells out a special token, which this tokenizer would escape. Remove it, or set "
-                    "tokenizer.kwargs.sanitize_control_tokens: false to read it as that token."
+                    "the chat template rewrites earlier answers, so each is learned with its own copy of the turns "
+                    f"before it. That passes the limit of {MAX_ROW_CHARACTERS:,} characters. Split the conversation."
                 )
-            found.add("a message spells out a special token, which is read as that token")
-        if rendered.answers and conversation.messages[-1]["role"] != "assistant":
-            found.add("the conversation goes on after its last answer, and nothing is learned from that part")
-        for name in conversation.template_kwargs:
-            if name not in self._variables:
-                found.add(f"the chat template has no variable {excerpt(name)}, so chat_template_kwargs sets it in vain")
-        for note in sorted(found):
-            notes.note(note)
-        return rendered
+        if len(pieces) > 1:
+            notes.note("the chat template rewrites earlier answers, so each is an example of its own, as it was asked")
+        return [_learning_only(*piece, is_first=piece is pieces[-1]) for piece in reversed(pieces)]
 
     def generation_prompt(self, conversation: Conversation) -> str:
         """For the conversation's last answer."""
         template = self._finder(conversation.template_kwargs).template
         return template.render(conversation.messages[:-1], conversation.tools or None, prompt=True)
 
-    def check_prompt(self, rendered: Rendered, joined_text: str, notes: RowNotes) -> None:
-        """Tells if the last answer is trained after other ids than the generation prompt's.
+    def _checked(self, conversation: Conversation, notes: RowNotes) -> Conversation:
+        if any(self._special_token_pattern.search(message["content"]) for message in conversation.messages):
+            if getattr(self._tokenizer, "sanitize_control_tokens", False):
+                raise BadRow(
+                    "a message spells out a special token, which this tokenizer would escape. Remove it, or set "
+                    "tokenizer.kwargs.sanitize_control_tokens: false to read it as that token."
+                )
+            notes.note("a message spells out a special token, which is read as that token")
+        roles = [message["role"] for message in conversation.messages]
+        if "assistant" in roles and roles[-1] != "assistant":
+            notes.note("the conversation goes on after its last answer, and nothing is learned from that part")
+        for name in sorted(conversation.template_kwargs.keys() - self._variables):
+            if suggestion := did_you_mean(name, [own for own in self._variables if "think" in own or "reason" in own]):
+                raise BadRow(f"chat_template_kwargs: the chat template has no variable {excerpt(name)}.{suggestion}")
+            notes.note(f"the chat template has no variable {excerpt(name)}, so chat_template_kwargs sets it in vain")
+        return without_repeats(conversation, self._finder(conversation.template_kwargs).template, notes)
 
-        `joined_text` is the end of the prompt that shares a token with the answer. Only a row with such text, or one
-        that lacks a part of the prompt, can differ; and one row of each kind is enough to try.
-        """
+    def _find(self, conversation: Conversation) -> Rendered:
+        return self._finder(conversation.template_kwargs).find(conversation)
+
+    def _switch_for(self, rendered: Rendered) -> dict[str, Any]:
+        """Only an answer that lacks a part of the prompt, or that starts with white space, can need one."""
         conversation = rendered.conversation
-        roles = [message["role"] for message in conversation.messages[-2:]]
-        if not (joined_text or rendered.unwritten_opening) or roles[0] == "assistant" or roles[-1] != "assistant":
-            return
-        kind = (kwargs_key(conversation.template_kwargs), joined_text, rendered.unwritten_opening, roles[0])
-        key = (*kind, has_reasoning(conversation.messages[-1]))
-        if key not in self._prompt_notices:
-            _make_room(self._prompt_notices)
-            self._prompt_notices[key] = prompt_notice(self._tokenizer, self._day, conversation)
-        if notice := self._prompt_notices[key]:
-            notes.note(notice)
+        if not _ends_with_an_asked_answer(rendered):
+            return {}
+        first_character = rendered.text[rendered.answers[-1].start]
+        if not (rendered.unwritten_opening or first_character.isspace()):
+            return {}
+        *_, question, answer = conversation.messages
+        kind = (kwargs_key(conversation.template_kwargs), rendered.unwritten_opening, question["role"])
+        key = (*kind, has_reasoning(answer), first_character if first_character.isspace() else "")
+        if key not in self._switches:  # one row of each kind is enough to try
+            _make_room(self._switches)
+            self._switches[key] = mending_switch(self._tokenizer, self._day, conversation)
+        return self._switches[key]
+
+    def _as_asked(self, rendered: Rendered, switch: dict[str, Any], notes: RowNotes) -> Rendered:
+        """With the switch applied. Refuses a last answer that still is not as the model would give it."""
+        conversation = rendered.conversation
+        for name, value in switch.items():
+            notes.note(f"the chat template gets {name}: {json.dumps(value)}, so that it prompts as it was trained")
+            conversation = replace(conversation, template_kwargs=conversation.template_kwargs | {name: value})
+            rendered = self._find(conversation)
+        if not _ends_with_an_asked_answer(rendered) or rendered.answers[-1].message not in rendered.altered:
+            return rendered
+        if not is_written_whole(conversation.messages[-1], rendered.text, with_reasoning_key=False):
+            raise BadRow(
+                "the chat template drops or rewrites a part of an answer, such as its reasoning, which would then not "
+                f"be learned. Remove that part, or {OTHER_TEMPLATE} that keeps it."
+            )
+        if rendered.unwritten_opening:
+            raise unwritten_opening_fault(self._tokenizer, self._day, conversation, rendered.unwritten_opening)
+        notes.note("the chat template has no place for a message's reasoning key, so only the answer is learned")
+        return rendered
+
+    def _is_history_rewritten(self, kwargs: dict[str, Any]) -> bool:
+        """Asked of short probes, since rendering every start of every conversation would take quadratic time."""
+
+        def rewrites(probe: Conversation) -> bool:
+            with suppress(BadRow):  # rows like this probe are then bad too
+                whole = self._find(probe)
+                starts = (replace(probe, messages=probe.messages[: own.message + 1]) for own in whole.answers)
+                return not all(_starts_with(whole, self._find(start)) for start in starts)
+            return False
+
+        if (key := kwargs_key(kwargs)) not in self._rewrites_history:
+            _make_room(self._rewrites_history)
+            self._rewrites_history[key] = any(rewrites(Conversation(*probe, kwargs)) for probe in HISTORY_PROBES)
+        return self._rewrites_history[key]
 
     def _finder(self, kwargs: dict[str, Any]) -> AnswerFinder:
         key = kwargs_key(kwargs)
@@ -94,6 +175,28 @@ class ChatRenderer:
     def _special_token_pattern(self) -> re.Pattern[str]:
         tokens = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+
+def _noted(rendered: Rendered, notes: RowNotes) -> Rendered:
+    for note in sorted(rendered.notes):
+        notes.note(note)
+    return rendered
+
+
+def _ends_with_an_asked_answer(rendered: Rendered) -> bool:
+    roles = [message["role"] for message in rendered.conversation.messages[-2:]]
+    return roles[0] != "assistant" and roles[-1] == "assistant" and rendered.answers[-1].is_learned
+
+
+def _starts_with(longer: Rendered, shorter: Rendered) -> bool:
+    """Whether the shorter one's last answer, and all before it, are the same in both."""
+    return longer.text.startswith(shorter.text[: shorter.answers[-1].end])
+
+
+def _learning_only(rendered: Rendered, messages: set[int], is_first: bool) -> Rendered:
+    answers = [replace(answer, is_learned=answer.message in messages) for answer in rendered.answers]
+    repeated = 0 if is_first else sum(answer.message < min(messages) for answer in answers)
+    return replace(rendered, answers=answers, repeated_answers=repeated)
 
 
 def _make_room(remembered: dict[Any, Any]) -> None:

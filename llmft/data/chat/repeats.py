@@ -6,7 +6,7 @@ from dataclasses import replace
 from llmft.data.chat.messages import Conversation, Message
 from llmft.data.chat.templates import Template
 from llmft.data.chat.tools import tool_names
-from llmft.data.tally import Change, RowNotes
+from llmft.data.tally import RowNotes
 
 _OPENING_TAG = re.compile(r"\s*<(\w+)>")
 
@@ -19,7 +19,6 @@ def without_repeats(conversation: Conversation, template: Template, notes: RowNo
             notes.note("the tools are listed twice, by the system message and by the chat template; remove one list")
         else:
             notes.note("the system message lists the tools, so the chat template is not given them again")
-            notes.changed(Change.TOOLS_TWICE)
             tools = []
     return replace(conversation, messages=messages, tools=tools)
 
@@ -42,5 +41,4 @@ def _unwrapped(message: Message, template: Template, notes: RowNotes) -> list[Me
         notes.note(f"a tool result has its own {opening} among other text, and the chat template adds another")
         return [message]
     notes.note(f"a tool result's own {opening} is left out, because the chat template writes it")
-    notes.changed(Change.TOOL_RESULT_TAGS)
     return [{**message, "content": result.removeprefix(opening).strip()} for result in results]

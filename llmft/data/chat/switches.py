@@ -5,7 +5,6 @@ thinking template often breaks that. Qwen3.5 prompts with `<think>`, `\\n`, but 
 answer that has no reasoning: the text starts alike, and the ids do not.
 """
 
-import json
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -19,13 +18,12 @@ from jinja2 import nodes
 from llmft.config.data import check_template_kwargs
 from llmft.data.chat.messages import REASONING_KEYS, Conversation
 from llmft.data.chat.templates import OTHER_TEMPLATE, Template, shared_length
-from llmft.data.readers.rows import BadRow
+from llmft.data.readers.rows import BadRow, excerpt
 from llmft.data.tokenizer import HfTokenizer, template_texts
 
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # transformers' addition to Jinja
 _CONTEXT = 100
 """The characters on each side of the prompt's end that are enough to settle its tokens."""
-_SHOWN_TOKENS = 8
 
 
 def template_variables(tokenizer: HfTokenizer) -> dict[str, list[Any]]:
@@ -58,17 +56,49 @@ def has_reasoning(message: dict[str, Any]) -> bool:
     return "</think>" in message["content"] or any(key in message for key in REASONING_KEYS)
 
 
-def prompt_notice(tokenizer: HfTokenizer, day: date | None, conversation: Conversation) -> str | None:
-    """If the last answer is not trained after the generation prompt's ids, says so, and what mends it."""
-    untrained = _untrained_tokens(tokenizer, day, conversation)
-    if not untrained:
-        return None
-    shown = ", ".join(repr(tokenizer.decode([id_])) for id_ in untrained[:_SHOWN_TOKENS])
-    more = " and more" if len(untrained) > _SHOWN_TOKENS else ""
-    return (
-        f"at inference the chat template opens an answer with the tokens {shown}{more}, which it does not write before "
-        f"these answers. {_remedy(tokenizer, day, conversation)}"
+def mending_switch(tokenizer: HfTokenizer, day: date | None, conversation: Conversation) -> dict[str, Any]:
+    """The argument with which the last answer follows the generation prompt's ids.
+
+    It is empty if that is so already, or if only a change to the conversation's own arguments would make it so.
+    """
+    if not _untrained_tokens(tokenizer, day, conversation):
+        return {}
+    variables = template_variables(tokenizer)
+    names = variables.keys() - tokenizer.special_tokens_map.keys() - conversation.template_kwargs.keys()
+    for name in sorted(names, key=lambda name: (name != "enable_thinking", "think" not in name, name)):
+        for value in variables[name]:
+            if _agrees(
+                tokenizer, day, replace(conversation, template_kwargs=conversation.template_kwargs | {name: value})
+            ):
+                return {name: value}
+    return {}
+
+
+def unwritten_opening_fault(
+    tokenizer: HfTokenizer, day: date | None, conversation: Conversation, opening: str
+) -> BadRow:
+    """For an answer that the template does not write after its own generation prompt, whatever the switches."""
+    *earlier, answer = conversation.messages
+    fix = "Change how the answers start"
+    for key in () if has_reasoning(answer) else REASONING_KEYS:
+        if _agrees(tokenizer, day, replace(conversation, messages=[*earlier, {**answer, key: "Let me see."}])):
+            fix = f"Give each answer its `{key}`"
+    for name in conversation.template_kwargs:
+        others = {key: value for key, value in conversation.template_kwargs.items() if key != name}
+        without = replace(conversation, template_kwargs=others)
+        if _agrees(tokenizer, day, without) or mending_switch(tokenizer, day, without):
+            fix = f"Remove {name} from chat_template_kwargs"
+    return BadRow(
+        f"at inference the chat template opens an answer with {excerpt(opening)}, which it does not write before this "
+        f"one, so the model would be asked in a way that it was not trained on. {fix}, or {OTHER_TEMPLATE}."
     )
+
+
+def _agrees(tokenizer: HfTokenizer, day: date | None, conversation: Conversation) -> bool:
+    with suppress(BadRow, ValueError):
+        check_template_kwargs(conversation.template_kwargs)
+        return not _untrained_tokens(tokenizer, day, conversation)
+    return False
 
 
 def _untrained_tokens(tokenizer: HfTokenizer, day: date | None, conversation: Conversation) -> list[int]:
@@ -81,24 +111,3 @@ def _untrained_tokens(tokenizer: HfTokenizer, day: date | None, conversation: Co
     around.append(whole[max(parting - _CONTEXT, 0) : parting + 2 * _CONTEXT])
     asked, trained = tokenizer(around, add_special_tokens=False, verbose=False)["input_ids"]
     return list(asked[shared_length(asked, trained) :])
-
-
-def _remedy(tokenizer: HfTokenizer, day: date | None, conversation: Conversation) -> str:
-    def mends(**changes: Any) -> bool:
-        with suppress(BadRow, ValueError):
-            changed = replace(conversation, **changes)
-            check_template_kwargs(changed.template_kwargs)
-            return not _untrained_tokens(tokenizer, day, changed)
-        return False
-
-    variables = template_variables(tokenizer)
-    likeliest_first = sorted(variables, key=lambda name: (name != "enable_thinking", "think" not in name))
-    for name in likeliest_first:
-        for value in variables[name] if name not in tokenizer.special_tokens_map else ():
-            if mends(template_kwargs={**conversation.template_kwargs, name: value}):
-                return f"To make them agree, set `chat_template_kwargs: {{{name}: {json.dumps(value)}}}`"
-    *earlier, answer = conversation.messages
-    for key in () if has_reasoning(answer) else REASONING_KEYS:
-        if mends(messages=[*earlier, {**answer, key: "Let me see."}]):
-            return f"No switch of the template mends that: give each answer its `{key}`, or {OTHER_TEMPLATE}"
-    return f"No switch of the template mends that: change how the answers start, or {OTHER_TEMPLATE}"

@@ -27,6 +27,13 @@ _ANSWER_TURN = {"role": "assistant", "content": _ANSWER}
 _CALL_TURN = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT_TURN = {"role": "tool", "name": "probe", "tool_call_id": "call00001", "content": _NEXT}
 _FINAL_TURN = {"role": "assistant", "content": "Done."}
+_SYSTEM_TURN = {"role": "system", "content": "Be brief."}
+HISTORY_PROBES: tuple[tuple[list[Message], list[dict[str, Any]]], ...] = (
+    ([_USER_TURN, _ANSWER_TURN, _USER_TURN, _FINAL_TURN], []),
+    ([_SYSTEM_TURN, _USER_TURN, _ANSWER_TURN, _USER_TURN, _FINAL_TURN], []),
+    ([_USER_TURN, _CALL_TURN, _RESULT_TURN, _ANSWER_TURN, _USER_TURN, _FINAL_TURN], _TOOLS),
+)
+"""Messages and tools that show whether a template writes an answer otherwise once the conversation has gone on."""
 
 
 class EndTokens(NamedTuple):
@@ -135,6 +142,15 @@ class Template:
         if any(end in last for end in ends):
             return EndTokens(ends, None)
         return EndTokens([*self._tag.findall(last)[-1:], *ends], None)
+
+    @cached_property
+    def answer_opening(self) -> str:
+        """What the generation prompt adds, up to its first line break, if that has a control token. Otherwise empty."""
+        with suppress(BadRow):
+            unasked, asked = self.render([_USER_TURN]), self.render([_USER_TURN], prompt=True)
+            opening = asked.removeprefix(self.shared_start(unasked, asked)).strip().partition("\n")[0]
+            return opening.partition("<think>")[0] if self._tag.search(opening) else ""
+        return ""
 
     @cached_property
     def lists_tools(self) -> bool:

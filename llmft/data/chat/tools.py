@@ -4,13 +4,12 @@ from typing import Any
 
 from llmft.data.cells import as_text, from_json, nested
 from llmft.data.readers.rows import BadRow, excerpt, kind_of
-from llmft.data.tally import Change, RowNotes
 
 _GROUP_KEYS = ("functionDeclarations", "function_declarations")  # Gemini
 _SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema")  # Anthropic, Bedrock and MCP, Gemini
 
 
-def read_tools(value: Any, name: str, notes: RowNotes) -> list[dict[str, Any]]:
+def read_tools(value: Any, name: str) -> list[dict[str, Any]]:
     items = from_json(value, name) if value else []
     if isinstance(items, dict) and items.keys() & _GROUP_KEYS:
         items = [items]
@@ -19,12 +18,10 @@ def read_tools(value: Any, name: str, notes: RowNotes) -> list[dict[str, Any]]:
     tools = []
     for item in (from_json(item, name) for item in items):
         group = next((item[key] for key in _GROUP_KEYS if key in item), None) if isinstance(item, dict) else None
-        if group is not None:
-            notes.changed(Change.TOOL_SCHEMA)
         tools += group if isinstance(group, list) else [item]
     if not all(isinstance(tool, dict) for tool in tools):
         raise BadRow(f"each item of {name} must be an object that describes one tool.")
-    return [_tool(tool, notes) for tool in tools]
+    return [_tool(tool) for tool in tools]
 
 
 def tool_names(tools: list[dict[str, Any]]) -> list[str]:
@@ -32,18 +29,18 @@ def tool_names(tools: list[dict[str, Any]]) -> list[str]:
     return [str(function.get("name", "")) for function in functions if isinstance(function, dict)]
 
 
-def _tool(tool: dict[str, Any], notes: RowNotes) -> dict[str, Any]:
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
     if isinstance(tool.get("toolSpec"), dict):  # Bedrock
         tool = tool["toolSpec"]
     if isinstance(tool.get("function"), dict):
-        return {**tool, "function": _with_parameters(tool["function"], notes)}
+        return {**tool, "function": _with_parameters(tool["function"])}
     if "function" in tool or "name" not in tool:
         return tool
     function = {key: value for key, value in tool.items() if key != "type"}
-    return {"type": "function", "function": _with_parameters(function, notes)}
+    return {"type": "function", "function": _with_parameters(function)}
 
 
-def _with_parameters(function: dict[str, Any], notes: RowNotes) -> dict[str, Any]:
+def _with_parameters(function: dict[str, Any]) -> dict[str, Any]:
     """Templates look for the schema of the arguments under `parameters`, and as an object."""
     converted = {}
     for key, value in function.items():
@@ -51,8 +48,6 @@ def _with_parameters(function: dict[str, Any], notes: RowNotes) -> dict[str, Any
             value = nested(value["json"] if key == "inputSchema" and is_only_key("json", value) else value)
             key = "parameters"
         converted[key] = value
-    if converted != function:
-        notes.changed(Change.TOOL_SCHEMA)
     return converted
 
 

@@ -6,26 +6,25 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from llmft.data.readers.files import DataFile
-from llmft.data.readers.rows import BadRow, Row, parse_json
-from llmft.data.tally import Change, Tally
+from llmft.data.readers.rows import BadRow, ClassNumber, Row, parse_json
 from llmft.errors import DataError
 
 _BATCH_ROWS = 256
 
 
-def read_parquet(file: DataFile, tally: Tally) -> Iterator[Row]:
+def read_parquet(file: DataFile) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
     try:
         with file.open() as source:
             parquet = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
-            yield from _rows(file, parquet.iter_batches(_BATCH_ROWS, use_threads=False), tally)
+            yield from _rows(file, parquet.iter_batches(_BATCH_ROWS, use_threads=False))
     except (pyarrow.ArrowException, UnicodeDecodeError, KeyError) as error:
         raise DataError(f"{file.name} is not a readable Parquet file: {error} Copy or write it again.") from None
 
 
-def read_arrow(file: DataFile, tally: Tally) -> Iterator[Row]:
+def read_arrow(file: DataFile) -> Iterator[Row]:
     """`datasets` writes Arrow's stream format, and pandas its file format, which is also called Feather."""
     import pyarrow
 
@@ -38,13 +37,29 @@ def read_arrow(file: DataFile, tally: Tally) -> Iterator[Row]:
                 reader = pyarrow.ipc.open_file(source)
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             parts = (batch.slice(at, _BATCH_ROWS) for batch in batches for at in range(0, len(batch), _BATCH_ROWS))
-            yield from _rows(file, parts, tally)
+            yield from _rows(file, parts)
     except (pyarrow.ArrowException, UnicodeDecodeError, KeyError) as error:
         raise DataError(f"{file.name} is not a readable Arrow file: {error}. Copy or write it again.") from None
 
 
-def from_arrow(row: dict[str, Any]) -> dict[str, Any]:
+def class_names(schema: Any) -> dict[str, list[str]]:
+    """By column. `datasets` stores a `ClassLabel` as a number, and keeps the names in the schema's metadata."""
+    try:
+        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
+        return {
+            name: own["names"]
+            for name, own in features.items()
+            if isinstance(own, dict) and own.get("_type") == "ClassLabel"
+        }
+    except (KeyError, TypeError, ValueError):
+        return {}
+
+
+def from_arrow(row: dict[str, Any], classes: dict[str, list[str]]) -> dict[str, Any]:
     """Cleans a row that Arrow read. A NaN becomes None, because pandas writes NaN for a missing cell."""
+    for name, names in classes.items():
+        if isinstance(number := row.get(name), int):  # -1 marks a row without a label
+            row[name] = ClassNumber(number, names[number]) if 0 <= number < len(names) else None
     return {
         name: None if isinstance(value, float) and math.isnan(value) else _without_nulls(value)
         for name, value in row.items()
@@ -58,20 +73,19 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def _rows(file: DataFile, batches: Iterable[Any], tally: Tally) -> Iterator[Row]:
+def _rows(file: DataFile, batches: Iterable[Any]) -> Iterator[Row]:
     number = 0
     for batch in batches:
         with_json = {field.name: field.type for field in batch.schema if "arrow.json" in str(field.type)}
-        for row in map(from_arrow, batch.to_pylist(maps_as_pydicts="strict")):
-            number += 1
+        classes = class_names(batch.schema)
+        for cells in batch.to_pylist(maps_as_pydicts="strict"):
+            row, number = from_arrow(cells, classes), number + 1
             place = f"{file.name}, row {number}"
             try:
                 decoded = row | {name: _decoded_cell(row[name], type_) for name, type_ in with_json.items()}
             except (json.JSONDecodeError, BadRow) as error:
                 yield Row(place, BadRow(f"a value of Arrow's JSON type cannot be read: {error}. Mend it."))
                 continue
-            if with_json and decoded != row:
-                tally.changed(Change.ARROW_JSON, place)
             yield Row(place, decoded)
 
 

@@ -1,5 +1,6 @@
 """A data file as bytes and as lines of text, whatever its compression and encoding."""
 
+import codecs
 import io
 import os
 import re
@@ -13,7 +14,7 @@ from typing import IO
 import chardet
 from xopen import xopen
 
-from llmft.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow
+from llmft.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, excerpt
 from llmft.errors import DataError
 
 FORMATS = {
@@ -26,18 +27,21 @@ FORMATS = {
     **dict.fromkeys((".md", ".markdown"), "markdown"),
 }
 SUFFIXES = ".jsonl, .json, .csv, .tsv, .xlsx, .parquet, .arrow, .txt or .md"
+EVALUATION_WORDS = "test|val|valid|validation|eval|evaluation|dev|holdout|heldout"
+"""A file or a sheet with one of these in its name is likely not meant for training."""
 _SET_ENCODING = "Save the file as UTF-8, or name its encoding in dataset.encoding."
 _CHUNK = 1 << 20
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
-"""Other code pages cannot be told from these in a short file, so they take `dataset.encoding`."""
-_SAMPLE_BYTES, _SHORTEST_SAMPLE = 100_000, 12
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp850", "cp866", "cp874", "cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257"),
+    *("cp1258", "iso8859-1", "iso8859-2", "iso8859-3", "iso8859-9", "iso8859-10", "koi8-r", "mac-roman"),
+    *("cp932", "cp949", "gb18030", "big5hkscs", "euc_jis_2004"),
+)
+"""Those that programs still save in. Given the rarer ones too, chardet takes many short files for them."""
+_LEAST_CONFIDENCE = 0.035
+_SAMPLE_BYTES = 100_000
 # With `surrogateescape`, a byte that is not valid in the encoding is decoded as a character from U+DC80 to U+DCFF.
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_NOT_WESTERN = re.compile(
-    rb"[\xc0-\xff]{4}"  # Western text has an accent here and there, so a run of them is another script
-    rb"|[\x81\x8d\x8f\x90\x9d]"  # not in the code page
-    rb"|[\xc2\xc3\xd0\xd1][\x80-\xbf]|[\xe1-\xf0][\x80-\xbf]{2}"  # a character in UTF-8
-)
 
 
 class WrongEncoding(BadRow):
@@ -46,6 +50,18 @@ class WrongEncoding(BadRow):
 
 def suffix_of(name: str) -> str:
     return PurePosixPath(re.sub(r"\.(gz|gzip|bz2|xz|zst|zstd)$", "", name.lower())).suffix
+
+
+def has_word(name: str, words: str) -> bool:
+    return re.search(rf"(?<![a-z])({words})(?![a-z])", name.lower()) is not None
+
+
+def _is_utf_8(line: bytes) -> bool:
+    """A sample may end within a character, but must have a whole one that is not ASCII."""
+    try:
+        return not codecs.getincrementaldecoder("utf-8")().decode(line).isascii()
+    except UnicodeDecodeError:
+        return False
 
 
 @dataclass(frozen=True)
@@ -78,21 +94,40 @@ class DataFile:
 
     @cached_property
     def encoding(self) -> str:
-        """chardet's choice, since charset_normalizer takes some valid UTF-8, such as `∑x²`, for Windows-1252."""
+        """chardet's choice. Raises `DataError` if there is too little to go by."""
         if self.stated_encoding:
             return self.stated_encoding
-        found = chardet.detect(self._sample(), include_encodings=_ENCODINGS, compat_names=False)
-        return found["encoding"] or "cp1252"  # None is a line that is not UTF-8, and has control characters
+        sample = self._sample()
+        found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False, prefer_superset=True)
+        encoding = found["encoding"] or "cp1252"  # None is a line that is not UTF-8, and has control characters
+        # chardet knows a code page by the letters of its language, and English has none but a stray accent or sign.
+        is_stray = found["language"] == "en" or sum(byte > 127 for byte in sample) < 2
+        is_a_guess = is_stray or found["confidence"] < _LEAST_CONFIDENCE
+        for word in sample.split() if is_a_guess and not encoding.startswith("utf") else ():
+            if (own := word.decode(encoding, "replace")) == (usual := word.decode("cp1252", "replace")):
+                continue
+            raise DataError(
+                f"{self.name} is not UTF-8, and its encoding is in doubt: it has {excerpt(usual)} in cp1252, and "
+                f"{excerpt(own)} in {encoding}. {_SET_ENCODING}"
+            )
+        return encoding
 
     def _sample(self) -> bytes:
-        """The first line that is not plain ASCII. It may lie far into the file, and damage further on is a bad row."""
-        is_wide = b"\0" in self.head(4)  # UTF-16 pads ASCII with zeros
+        """The lines that are not plain ASCII, which may lie far into the file.
+
+        One line of UTF-8 settles it, so that damage further on is only a bad row.
+        """
+        if b"\0" in self.head(4):  # UTF-16 pads ASCII with zeros
+            return self.head(_SAMPLE_BYTES)
+        sample = b""
         with self.open() as file:
-            while line := file.readline(_SAMPLE_BYTES):
-                if is_wide or not line.isascii():
-                    # A few more bytes complete the last character, in whichever of the encodings.
-                    return line + file.read(max(4 - len(line) % 4, _SHORTEST_SAMPLE - len(line)))
-        return b""
+            while len(sample) < _SAMPLE_BYTES and (line := file.readline(_SAMPLE_BYTES)):
+                if not line.isascii():
+                    line += b"" if line.endswith(b"\n") else file.read(4)  # which completes its last character
+                    if not sample and _is_utf_8(line):
+                        return line
+                    sample += line
+        return sample
 
     @contextmanager
     def text(self) -> Iterator[IO[str]]:
@@ -116,16 +151,16 @@ class DataFile:
                     line = text.readline(_CHUNK)
 
     @property
-    def is_taken_for_western(self) -> bool:
-        return not self.stated_encoding and self.encoding == "cp1252"
+    def is_taken_for_a_code_page(self) -> bool:
+        return not self.stated_encoding and not self.encoding.startswith(("utf", "ascii"))
 
     def fault_in(self, text: str) -> BadRow | None:
         """The fault, if this part of the file was not decoded to what its author wrote."""
         if text.isascii():
             return None
-        if self.is_taken_for_western and _NOT_WESTERN.search(text.encode("cp1252", "surrogateescape")):
+        if self.is_taken_for_a_code_page and _is_utf_8(text.encode(self.encoding, "surrogateescape")):
             return WrongEncoding(
-                f"this is not Windows-1252, and the file is not all UTF-8. {_SET_ENCODING} If it is UTF-8 with some "
+                f"this is UTF-8, and other lines of the file are not. {_SET_ENCODING} If it is UTF-8 with some "
                 "damaged rows, set `encoding: utf-8` to find or skip those."
             )
         if found := _UNDECODED.search(text):

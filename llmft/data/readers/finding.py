@@ -8,27 +8,34 @@ import posixpath
 import re
 import shutil
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from llmft import storage
-from llmft.data.readers.files import FORMATS, SUFFIXES, DataFile, suffix_of
+from llmft.data.readers.files import EVALUATION_WORDS, FORMATS, SUFFIXES, DataFile, has_word, suffix_of
 from llmft.data.readers.rows import MAX_ROW_CHARACTERS
 from llmft.data.readers.sources import Files
-from llmft.data.tally import Change, Tally
+from llmft.data.tally import Tally
 from llmft.errors import DataError, did_you_mean
 
 _ABOUT_THE_DATA = re.compile(r"(read_?me|licen[cs]e|copying|notice)(\.\w+)*", re.IGNORECASE)
+_SHARD_NUMBER = r"([-_.]?\d+([-_]of[-_]\d+)?(-[0-9a-f]+)?)?"
 _ZSTD = re.compile(r"\.zstd?$", re.IGNORECASE)
 
 
 def find_files(
-    paths: Iterable[str], key: str, downloads: Path, split: str = "train", wants_documents: bool = False
+    paths: Iterable[str],
+    key: str,
+    downloads: Path,
+    split: str = "train",
+    wants_documents: bool = False,
+    eval_paths: Iterable[str] = (),
 ) -> Files:
     """Remote files are copied into `downloads`, because readers pass over a file more than once.
 
-    `split` is the one to take from a folder that `save_to_disk` wrote. With `wants_documents`, all of a folder's text
-    and Markdown files are data.
+    `split` is the one to take from a folder or a glob that has several: `train` or `test`. With `wants_documents`, all
+    of a folder's text and Markdown files are data. What `eval_paths` name is left out of a folder or a glob.
     """
     names: list[str] = []
     tally = Tally()
@@ -49,18 +56,75 @@ def find_files(
         if not found:
             raise DataError(f"{key}: '{path}' has no data files. They end in {SUFFIXES}.")
         refuse_broken_links(found, key)
-        held_out = [name for name in found if has_word(name.removeprefix(path), "test|val|valid|validation|eval|dev")]
-        if held_out and any(has_word(name.removeprefix(path), "train") for name in set(found) - set(held_out)):
-            tally.tell(f"'{path}' takes in {held_out[0]} as well as the training files; name only those you mean")
-        names += found
+        of_split = _for_training(path, found, key, eval_paths) if split == "train" else _for_testing(path, found)
+        if left_out := sorted(set(found) - set(of_split)):
+            tally.tell(f"of '{path}', these belong to another split, and are not read: {_first_few(left_out)}")
+        names += of_split
     if repeated := len(names) - len(set(names)):
         noun = "files" if repeated > 1 else "file"
         tally.tell(f"path names {repeated} {noun} more than once, and each mention is read; `mix` takes weights")
     return Files([DataFile(name, _local_copy(name, downloads)) for name in names], tally)
 
 
-def has_word(name: str, words: str) -> bool:
-    return re.search(rf"(?<![a-z])({words})(?![a-z])", name.lower()) is not None
+def _for_training(path: str, found: list[str], key: str, eval_paths: Iterable[str]) -> list[str]:
+    """A file that is meant for evaluation is trained on only if `path` names that very file."""
+    patterns = [_absolute(storage.normalize(own)) for own in eval_paths]
+    # An eval loader that names this same folder, or one above it, takes only the test files from it.
+    patterns += [f"{pattern}/*" for pattern in patterns if not f"{_absolute(path)}/".startswith(f"{pattern}/")]
+    patterns = [pattern for pattern in patterns if pattern != _absolute(path)]
+    kept = [name for name in found if not any(_is_among(_absolute(name), pattern) for pattern in patterns)]
+    has_training_file = any(has_word(_below(path, name), "train|training") for name in found)
+    held_out = set()
+    for name in kept:
+        below = _below(path, name)
+        if not has_word(below, EVALUATION_WORDS) or has_word(below, "train|training"):
+            continue
+        if has_training_file or _is_named(below, EVALUATION_WORDS):
+            held_out.add(name)
+        elif FORMATS.get(suffix_of(name)) not in ("text", "markdown"):  # `unit-test-guide.md` is just a document
+            raise DataError(
+                f"{key}: '{path}' takes in {name}, which may be meant for evaluation. List the files to train on."
+            )
+    kept = [name for name in kept if name not in held_out]
+    if not kept:
+        raise DataError(
+            f"{key}: all the files of '{path}' are meant for evaluation: {_first_few(found)}. To train on one all the "
+            "same, name the file itself."
+        )
+    return kept
+
+
+def _for_testing(path: str, found: list[str]) -> list[str]:
+    """Of a folder that has training files too, the test files, or else those for validation."""
+    if not any(has_word(_below(path, name), "train|training") for name in found):
+        return found
+    tests, others = (
+        [name for name in found if has_word(_below(path, name), own)] for own in ("test", EVALUATION_WORDS)
+    )
+    return tests or others or found
+
+
+def _below(path: str, name: str) -> str:
+    """The part of a file's name that the user did not write."""
+    written = re.split(r"[*?\[]", path)[0]
+    return name.removeprefix(written) if name.startswith(written) else posixpath.basename(name)
+
+
+def _is_named(below: str, words: str) -> bool:
+    """Whether the file, or a folder on the way to it, has just one of the words as its name."""
+    return any(re.fullmatch(rf"({words}){_SHARD_NUMBER}(\..*)?", part) for part in below.lower().split("/"))
+
+
+def _absolute(path: str) -> str:
+    return path if storage.is_remote(path) else os.path.realpath(path)
+
+
+def _is_among(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+def _first_few(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def broken_links_in(folder: str) -> list[str]:
@@ -109,16 +173,8 @@ def _data_files_in(folder: str, wants_documents: bool, tally: Tally) -> list[str
     names = [name for name in listed if not re.search(r"/(\.|~\$)", name.removeprefix(folder))]
     data = _choose_data(names, wants_documents)
     if others := sorted(set(names) - set(data)):
-        more = f" and {len(others) - 5} more" if len(others) > 5 else ""
         fix = "; to read one, list it in path" if any(suffix_of(name) in FORMATS for name in others) else ""
-        tally.tell(f"these files are not read as data: {', '.join(others[:5])}{more}{fix}")
-
-    for name in filter(_ZSTD.search, data):
-        tally.changed(Change.ZSTD_SHARD, name)
-    if not any(FORMATS[suffix_of(name)] in ("json", "table", "parquet") for name in data):
-        for name in others:
-            if FORMATS.get(suffix_of(name)) == "text":
-                tally.changed(Change.README, name)
+        tally.tell(f"these files are not read as data: {_first_few(others)}{fix}")
     return data
 
 

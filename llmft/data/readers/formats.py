@@ -1,6 +1,5 @@
 """Picks the reader for a file."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -34,16 +33,13 @@ def read_rows(file: DataFile, options: ReadOptions, tally: Tally) -> Iterator[Ro
         if getattr(options, key) and format_ not in formats:
             tally.tell(f"{key} has no effect on {format_} files")
     if format_ == "parquet":
-        return read_parquet(file, tally)
+        return read_parquet(file)
     if format_ == "arrow":
-        return read_arrow(file, tally)
+        return read_arrow(file)
     if format_ == "workbook":
         return read_workbook(file, options.is_header, tally)
-    if file.is_taken_for_western:
-        tally.tell(
-            f"{file.name} is not UTF-8, and is read as Windows-1252, which gives words such as {_guessed_word(file)!r}."
-            " If that is wrong, name its encoding, as in `encoding: cp1250`"
-        )
+    if file.is_taken_for_a_code_page:
+        tally.tell(f"{file.name} is not UTF-8, and is read as {file.encoding}; `encoding` names another")
     if format_ == "json":
         return read_json(file, options.is_header, tally)
     if format_ == "table":
@@ -77,10 +73,3 @@ def _format_of(file: DataFile, options: ReadOptions) -> str:
             "that if it is compressed."
         )
     return "table" if options.names_columns else "text"
-
-
-def _guessed_word(file: DataFile) -> str:
-    """A word that shows the user whether the encoding is right: of the first line that has any, the least plain."""
-    line = next((line for line in file.lines() if isinstance(line, str) and not line.isascii()), "")
-    words = re.findall(r"[A-Za-z\x80-\U0010ffff]{1,40}", line)
-    return max(words, key=lambda word: sum(not letter.isascii() for letter in word), default="")

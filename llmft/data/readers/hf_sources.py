@@ -7,6 +7,7 @@
 import hashlib
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,9 +20,9 @@ import datasets
 
 from llmft import hub_errors, storage
 from llmft.config.data import DatasetKeys
-from llmft.data.readers.arrow_rows import from_arrow
-from llmft.data.readers.files import FORMATS, DataFile, suffix_of
-from llmft.data.readers.finding import broken_links_in, find_files, has_word, refuse_broken_links
+from llmft.data.readers.arrow_rows import class_names, from_arrow
+from llmft.data.readers.files import FORMATS, DataFile, has_word, suffix_of
+from llmft.data.readers.finding import broken_links_in, find_files, refuse_broken_links
 from llmft.data.readers.rows import ReadOptions, Row
 from llmft.data.readers.sources import Files, Source
 from llmft.data.tally import Tally
@@ -32,6 +33,7 @@ _CHOOSE_FILES = {"data_files", "data_dir", "name", "token", "cache_dir", "keep_i
 _ONLY_FOR_LOADING = {"streaming", "num_proc", "keep_in_memory", "verification_mode", "save_infos"}
 _CELLS_AS_TEXT = {"converters": dict.fromkeys(range(1000), str)}
 """pandas keeps a cell as text only if it is told so for that column."""
+_COMMIT = re.compile("[0-9a-f]{40}")
 _READING_DEFAULTS = {"field": None, "sep": ",", "column_names": None, "sample_by": "line", "columns": None}
 
 
@@ -48,6 +50,8 @@ def hf_source(dataset: DatasetKeys, default_split: str, key: str, token: bool | 
         if any(os.path.isfile(os.path.join(name, saved)) for saved in ("state.json", "dataset_dict.json")):
             return _load_from_disk(name, split, dataset, key)
         builder, arguments = _find_builder(name, arguments)
+        if builder.name == "cache":
+            builder = _cached_revision(builder, name, arguments.get("revision"), key)
         if os.path.isdir(name):  # `datasets` passes over a broken link
             links = broken_links_in(name)
             refuse_broken_links([link for link in links if _is_data_of(builder.name, link)], f"{key}.hf_name")
@@ -63,11 +67,34 @@ def hf_source(dataset: DatasetKeys, default_split: str, key: str, token: bool | 
             return Files([file for part in wanted for file in files[part].files])
         if builder.name == "csv" and "features" not in arguments:
             arguments = _CELLS_AS_TEXT | arguments
-        table = datasets.load_dataset(name, split=split, **arguments)
+        is_cached = builder.name == "cache"
+        table = builder.as_dataset(split) if is_cached else datasets.load_dataset(name, split=split, **arguments)
     _refuse_reading_keys(dataset, name, key)
     guesses_types = builder.info.builder_name == "csv" and not arguments.keys() & {"converters", "features"}
     retyped = {"json": ("float", "timestamp"), "csv": ("float", "int", "bool") if guesses_types else ()}
-    return _Table(f"{name} ({split})", table, retyped.get(builder.info.builder_name, ()))
+    commit = builder.hash if not os.path.isdir(name) and _COMMIT.fullmatch(builder.hash or "") else None
+    return _Table(f"{name} ({split})", table, retyped.get(builder.info.builder_name, ()), commit)
+
+
+def _cached_revision(newest: Any, name: str, revision: str | None, key: str) -> Any:
+    """Without the Hub, `datasets` takes its newest copy, whatever revision is asked for. It files copies by commit."""
+    if revision is None:
+        return newest
+    copies = Path(newest.cache_dir).parent
+    commits = [copy.name for copy in copies.iterdir() if copy.is_dir() and copy.name.startswith(revision)]
+    if len(commits) != 1 or len(revision) < 7:
+        raise DataError(
+            f"{key}.hf_kwargs.revision: the Hub cannot be reached, and no cached copy of '{name}' is known to be "
+            f"'{revision}'. Try again with the Hub, or name a commit that is cached, such as {newest.hash}."
+        )
+    return type(newest)(
+        cache_dir=str(copies.parents[2]),
+        repo_id=name,
+        dataset_name=newest.dataset_name,
+        config_name=copies.parent.name,
+        version=copies.name,
+        hash=commits[0],
+    )
 
 
 def _find_builder(name: str, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -207,6 +234,8 @@ class _Table:
     table: Any
     guessed_types: tuple[str, ...] = ()
     """The types that `datasets` may have guessed for a column of text, which may change how a value is spelled."""
+    commit: str | None = None
+    """For a data set on the Hub."""
 
     def digest(self, options: ReadOptions) -> str:
         digest = hashlib.sha256(json.dumps([self.name, str(self.table.features), self.guessed_types]).encode())
@@ -219,5 +248,6 @@ class _Table:
         for column, feature in self.table.features.items():
             if getattr(feature, "dtype", "").startswith(self.guessed_types):
                 tally.tell(f"`datasets` read the column '{column}' as {feature.dtype}, which may respell its values")
+        classes = class_names(self.table.features.arrow_schema)
         for number, row in enumerate(self.table.with_format(None), 1):
-            yield Row(f"{self.name}, row {number}", from_arrow(row))
+            yield Row(f"{self.name}, row {number}", from_arrow(row, classes))

@@ -10,7 +10,7 @@ import numpy as np
 
 from llmft.data.readers.rows import BadRow, ReadOptions, Row, check_depth, kind_of
 from llmft.data.readers.sources import Source
-from llmft.data.tally import Change, Tally
+from llmft.data.tally import Tally
 from llmft.errors import RecipeError
 from llmft.user_code import import_named
 
@@ -58,7 +58,6 @@ class Preprocessed:
             tally.counts.filtered += 1
             tally.note("dropped, because preprocessing_fn returned None or an empty list", place)
         elif isinstance(result, list):
-            tally.changed(Change.LIST_OF_ROWS, place)
             return [Row(f"{place} (part {number})", part) for number, part in enumerate(parts, 1)]
         return [Row(place, part) for part in parts]
 

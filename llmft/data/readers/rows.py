@@ -62,6 +62,20 @@ class WrittenNumber(float):
         return self.text
 
 
+class ClassNumber(int):
+    """A class of a `ClassLabel` column. It is learned as its name, and is still a number to a `preprocessing_fn`."""
+
+    name: str
+
+    def __new__(cls, number: int, name: str = "") -> "ClassNumber":
+        self = super().__new__(cls, number)
+        self.name = name
+        return self
+
+    def __str__(self) -> str:
+        return self.name
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):

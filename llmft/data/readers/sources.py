@@ -38,7 +38,7 @@ class Files:
         return f"{self.files[0].name} and {others} more {'files' if others > 1 else 'file'}"
 
     def digest(self, options: ReadOptions) -> str:
-        parts: list[Any] = [self.about.notices(), self.about.changes()]
+        parts: list[Any] = [self.about.notices()]
         for file in self.files:
             with storage.open_file(file.local) as content:
                 digest = hashlib.file_digest(cast(io.BufferedReader, content), "sha256")

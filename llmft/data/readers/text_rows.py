@@ -7,6 +7,7 @@ from llmft.data.readers.files import DataFile
 from llmft.data.readers.rows import MAX_ROW_CHARACTERS, BadRow, ReadOptions, Row
 from llmft.data.readers.table_rows import DELIMITERS
 from llmft.data.tally import Tally
+from llmft.errors import DataError
 
 _TOO_LARGE = (
     f"the text is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. To read a file of any length, set "
@@ -19,7 +20,7 @@ def read_text(file: DataFile, sample_by: str, options: ReadOptions, tally: Tally
         return _document(file, options.splits_documents)
     if not options.sample_by:
         tally.tell("each line of a plain text file is one example; for longer ones, set sample_by")
-        _tell_if_table(file, options, tally)
+        _refuse_table(file, options)
     return _paragraphs(file) if sample_by == "paragraph" else _lines(file)
 
 
@@ -64,7 +65,7 @@ def _document(file: DataFile, is_split: bool) -> Iterator[Row]:
         yield _row(file, file.name, text.removeprefix("\ufeff"))
 
 
-def _tell_if_table(file: DataFile, options: ReadOptions, tally: Tally) -> None:
+def _refuse_table(file: DataFile, options: ReadOptions) -> None:
     """Excel saves a sheet as `.txt`, with tabs between the cells."""
     first = list(islice((line for line in file.lines() if isinstance(line, str) and line.strip()), 3))
     for delimiter in DELIMITERS if first else "":
@@ -72,8 +73,7 @@ def _tell_if_table(file: DataFile, options: ReadOptions, tally: Tally) -> None:
         is_header = len(names) > 1 and options.is_header and options.is_header(names)
         if is_header or (delimiter == "\t" and all("\t" in line.strip() for line in first)):
             spelled = "tab" if delimiter == "\t" else f'"{delimiter}"'
-            tally.tell(
-                f"{file.name} looks like a table, but each line is learned as text, the header too. To read its "
-                f"columns, set `delimiter: {spelled}`"
+            raise DataError(
+                f"{file.name} looks like a table. To read its columns, set `delimiter: {spelled}`. To learn each line "
+                "as text, set `sample_by: line`."
             )
-            return

@@ -8,10 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
-from llmft.data.readers.files import DataFile
+from llmft.data.column_advice import plain
+from llmft.data.readers.files import EVALUATION_WORDS, DataFile, has_word
 from llmft.data.readers.rows import BadRow, HeaderTest, Row, UnreadableCell
 from llmft.data.readers.table_rows import HEADER_SEARCH, Record, rows_under, score_headers
 from llmft.data.tally import Tally
@@ -19,20 +20,31 @@ from llmft.errors import DataError
 
 # openpyxl's names for the two formats that Excel shows by the settings of the user's computer.
 _REGIONAL_DATES = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd h:mm"}
+# The built-in formats of East Asian and Thai editions, by id. openpyxl does not know them, and calls them General.
+_ASIAN_TIMES = {32: "h:mm", 33: "h:mm:ss", 75: "h:mm", 76: "h:mm:ss", 78: "mm:ss", 79: "[h]:mm:ss", 80: "mm:ss.0"}
+_ASIAN_DATES = {*range(27, 32), 36, 50, 51, 54, 57, 58, *range(71, 75), 77, 81}
+_ASIAN_DATES_OR_TIMES = {34, 35, 52, 53, 55, 56}
+"""Which of the two these are depends on the edition."""
 _DOT_IN_DATE = re.compile(r'("[^"]*"|\\.|\[[^\]]*\])|\.(?!0)')
 
 
 def read_workbook(file: DataFile, is_header: HeaderTest | None, tally: Tally) -> Iterator[Row]:
-    """Reads the first visible sheet that has usable columns, or else the first that has any cells."""
+    """Reads the first visible sheet that has usable columns, or else the first that has any cells.
+
+    Further sheets with the same header go on with its rows, unless they are named as a split for evaluation.
+    """
     sheets = _sheets(file, tally)
     headers = {sheet: header for sheet in sheets if (header := sheet.header(is_header))}
     visible = [sheet for sheet in headers if sheet.values.sheet_state == "visible"]
     if not visible:
         return
     chosen = next((sheet for sheet in visible if is_header and is_header(headers[sheet].cells)), visible[0])
-    if others := [repr(sheet.values.title) for sheet in headers if sheet is not chosen]:
-        tally.tell(f"{file.name}: only the sheet '{chosen.values.title}' is read, and not {', '.join(others)}")
-    for row in rows_under(headers[chosen], chosen.records(), chosen.where, tally):
+    names = {sheet: sorted(map(plain, header.cells)) for sheet, header in headers.items()}
+    alike = [sheet for sheet in visible if names[sheet] == names[chosen]]
+    read = [sheet for sheet in alike if not has_word(sheet.values.title, EVALUATION_WORDS)] or alike
+    if others := [repr(sheet.values.title) for sheet in headers if sheet not in read]:
+        tally.tell(f"{file.name}: these sheets are not read: {', '.join(others)}")
+    for row in chain.from_iterable(rows_under(headers[sheet], sheet.records(), sheet.where, tally) for sheet in read):
         cells = row.content.values() if isinstance(row.content, dict) else ()
         unreadable = next((cell for cell in cells if isinstance(cell, UnreadableCell)), None)
         # Only a column that is used makes its row bad, but there is no telling which a preprocessing_fn uses.
@@ -106,7 +118,7 @@ class _Sheet:
         return sorted({column for cells in self._filled_cells.values() for column in cells})
 
     def _shown(self, cell: Any, place: str, tally: Tally) -> str:
-        from openpyxl.utils.datetime import to_excel
+        from openpyxl.utils.datetime import from_excel, to_excel
         from openpyxl.utils.escape import unescape
         from xlfmt import format_value
 
@@ -123,6 +135,12 @@ class _Sheet:
             return re.sub("\r\n?", "\n", unescape(value))
         if isinstance(value, bool):
             return str(value).upper()
+        if (format_id := cell._style.numFmtId if cell.has_style else 0) in _ASIAN_DATES_OR_TIMES:
+            return UnreadableCell(
+                f"the cell {cell.coordinate} shows a date or a time, by the edition of Excel. Give it a custom format."
+            )
+        if format_id in {*_ASIAN_DATES, *_ASIAN_TIMES} and isinstance(value, int | float):
+            value, format_ = from_excel(value, self.values.parent.epoch), _ASIAN_TIMES.get(format_id, "General")
         if format_ in ("General", "@") and isinstance(value, int | float):
             # Excel's 15 digits, as in its formula bar: how many of them the cell shows depends on the column's width.
             return str(value) if isinstance(value, int) else f"{value:.15G}"

@@ -31,7 +31,13 @@ def adapter_repository(model: Model) -> Repository | None:
     if not model.pretrained_lora_id_or_path:
         return None
     name = os.path.expanduser(model.pretrained_lora_id_or_path)
-    return Repository(name, "model.pretrained_lora_id_or_path", token=model.use_auth_token)
+    return Repository(name, "model.pretrained_lora_id_or_path", model.pretrained_lora_revision, model.use_auth_token)
+
+
+def adapter_commit(model: Model) -> str | None:
+    """Of an adapter on the Hub that training goes on from."""
+    repository = adapter_repository(model)
+    return repository.require("adapter_config.json").parent.name if repository and not repository.is_local else None
 
 
 def lora_config(model: Model) -> LoraConfig | None:
@@ -67,6 +73,16 @@ def train_new_tokens(config: LoraConfig, model: PreTrainedModel, token_ids: list
             key = next((key for key in rows if table.endswith(key)), table)
             rows[key] = sorted({*rows.get(key, ()), *token_ids})
     config.trainable_token_indices = {key: ids for key, ids in rows.items() if ids} or None
+
+
+def keep_trained_tokens(config: LoraConfig, saved: dict[str, Any]) -> None:
+    """A checkpoint's adapter may train more rows than its recipe names, such as those of tokens that its data used."""
+
+    def ids_in(indices: Any) -> set[int]:
+        return set().union(*indices.values()) if isinstance(indices, dict) else set(indices or ())
+
+    if ids_in(config.trainable_token_indices) <= ids_in(saved.get("trainable_token_indices")):
+        config.trainable_token_indices = saved.get("trainable_token_indices")
 
 
 def add_adapters(model: PreTrainedModel, config: LoraConfig) -> PeftModel:
@@ -112,7 +128,7 @@ def _saved_arguments(repository: Repository) -> LoraArgs:
     if known.get("init_lora_weights") == "eva":  # it leaves the base as it is, and the weights are here
         known["init_lora_weights"] = True
     try:
-        return LoraArgs.model_validate(known)
+        return LoraArgs.model_validate({"r": 8, "lora_alpha": 8} | known)  # PEFT's defaults, as it would load it
     except ValidationError as error:
         first = error.errors()[0]
         raise ModelError(f"{repository.key}: adapter_config.json: {first['loc'][0]}: {first['msg']}") from None

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 import torch
-from peft import LoraConfig, LoraModel
+from peft import LoraConfig
 from peft.tuners.tuners_utils import (
     _check_lora_target_modules_mamba,
     _maybe_include_all_linear_layers,
@@ -26,10 +26,6 @@ def choose_targets(
 ) -> LoraConfig:
     """A config that PEFT applies as it is. Where nothing has to change, it keeps the recipe's own words."""
     config = copy.deepcopy(config)
-    if config.target_modules is None and not config.target_parameters:
-        kinds = (model.config.model_type, model.config.get_text_config().model_type)
-        default = next(filter(None, map(LoraModel.target_module_mapping.get, kinds)), ALL_LINEAR)
-        config.target_modules = default if isinstance(default, str) else set(default)
     is_all_linear = str(config.target_modules).lower() == ALL_LINEAR
 
     spelled = spelled_out(config, model)

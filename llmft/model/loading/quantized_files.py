@@ -96,6 +96,10 @@ class DecodedFiles(TensorFiles):
         decode = {MXFP4: self._decode_mxfp4, FP8: self._decode_fp8, BNB_4BIT: self._decode_bnb}[self._scheme.name]
         return decode(name, box or whole(self.tensors[name].shape)).to(self.read_dtype(name)).contiguous()
 
+    def is_spared(self, name: str) -> bool:
+        """Whether a 4-bit upload's maker left this tensor in 16 bits, as is done for layers that 4 bits would harm."""
+        return self._scheme.name == BNB_4BIT and name not in self._parts
+
     def read_dtype(self, name: str) -> torch.dtype:
         if name not in self._parts:
             return self.tensors[name].dtype

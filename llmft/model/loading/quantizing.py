@@ -14,7 +14,8 @@ from transformers.pytorch_utils import Conv1D
 
 from llmft.device import working_dtype
 from llmft.model.loading.meta_model import MetaModel
-from llmft.model.loading.quantized_files import require_bitsandbytes
+from llmft.model.loading.quantized_files import DecodedFiles, require_bitsandbytes
+from llmft.model.loading.weights import BaseWeights
 
 BLOCK = 64
 
@@ -97,9 +98,17 @@ def decode(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return dequantize_4bit(codes.detach().view(-1, 1), state).view(shape)
 
 
-def quantize_layers(meta: MetaModel) -> None:
-    """Replace every frozen linear layer but the head, on meta."""
+def spared_weights(weights: BaseWeights | None) -> set[str]:
+    """Those that a 4-bit upload keeps in 16 bits, by their names in the plain model."""
+    if weights is None or not isinstance(files := weights.files, DecodedFiles):
+        return set()
+    return {name for name, parts in weights.parts.items() if all(files.is_spared(part.stored) for part in parts)}
+
+
+def quantize_layers(meta: MetaModel, spares_layers: bool = True) -> None:
+    """Replace every frozen linear layer, on meta, apart from the head and from those that a 4-bit upload spares."""
     require_bitsandbytes("model.quantization")
+    spared = spared_weights(meta.weights) if spares_layers else set()
     head = set(meta.transformer.get_output_embeddings().modules())
     for name, layer in list(meta.model.named_modules()):
         origin = meta.origins.get(f"{name}.weight")
@@ -109,6 +118,7 @@ def quantize_layers(meta: MetaModel) -> None:
             or layer.weight is None
             or len(origin) > 1
             or layer in head
+            or origin[0] in spared
         ):
             continue
         weight: Any = layer.weight

@@ -1,4 +1,4 @@
-"""Notes the lowest eval loss and, with `save_best`, saves the step that reached it."""
+"""Notes the lowest eval loss and, with `save_best` or early stopping, saves the step that reached it."""
 
 import math
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ class BestCheckpoint(Hook):
     saves: bool
 
     def after_evaluation(self, task: Task, results: EvalResults) -> None:
-        loss, progress = next(iter(results.values()))["loss"], task.progress
-        if loss < (math.inf if progress.best_eval_loss is None else progress.best_eval_loss):
+        loss, progress = task.progress.eval_loss, task.progress
+        if loss is not None and loss < (math.inf if progress.best_eval_loss is None else progress.best_eval_loss):
             task.record(best_eval_loss=loss)
             if self.saves and progress.step:
                 task.record(best_step=progress.step, best_epoch=progress.epoch)

@@ -32,7 +32,8 @@ class ClosingWords(Hook):
         best = best_saved(self.folder, task.checkpoints.identity, progress) if has_evals else None
         if best and best.step != progress.step:
             source = best.path
-            console.say(f"Best        {source} (eval loss {best.loss:.4f}); --best finds it too")
+            finder = "the run's folder stands for it" if task.checkpoints.identity.means_best else "--best finds it too"
+            console.say(f"Best        {source} (eval loss {best.loss:.4f}); {finder}")
         if remark := remark_on_unsaved_best(progress, best):
             console.notice(remark)
         console.say(f"Metrics     metrics.jsonl and loss.png in {self.folder}")

@@ -75,7 +75,7 @@ class Display(Hook):
             self._say(task, f"step {step}/{task.total_steps}  {quality}  {details}  {speed}")
 
     def after_evaluation(self, task: Task, results: EvalResults) -> None:
-        self._last_eval = f"eval {next(iter(results.values()))['loss']:.4f}  "
+        self._last_eval = f"eval {task.progress.eval_loss:.4f}  "
         if task.name and self._bars.is_shown:  # each adapter keeps to its one line
             self._bars.show(task, f"{self._quality}  {self._last_eval}".strip())
             return
@@ -83,6 +83,8 @@ class Display(Hook):
             title = "eval" if label == "eval" else f"eval {label}"
             values = "  ".join(f"{_in_words(name)} {metrics[name]:.4f}" for name in task.objective.eval_metrics)
             self._say(task, f"{title} at step {task.progress.step}  {values}  ({metrics['examples']:,} examples)")
+        if len(task.eval_weights) > 1:
+            self._say(task, f"eval at step {task.progress.step}  weighted mean loss {task.progress.eval_loss:.4f}")
 
     def after_samples(self, task: Task, samples: list[Answer]) -> None:
         for prompt, answer, expected in samples:

@@ -15,9 +15,9 @@ class EarlyStopping(Hook):
     """Without settings it only counts, so that a resumed run can turn it on."""
 
     def after_evaluation(self, task: Task, results: EvalResults) -> None:
-        loss, to_beat = next(iter(results.values()))["loss"], task.progress.eval_loss_to_beat
+        loss, to_beat = task.progress.eval_loss, task.progress.eval_loss_to_beat
         smallest_gain = self.settings.min_delta if self.settings else 0.0
-        if math.isfinite(loss) and (to_beat is None or loss < to_beat - smallest_gain):
+        if loss is not None and math.isfinite(loss) and (to_beat is None or loss < to_beat - smallest_gain):
             task.record(eval_loss_to_beat=loss, evals_since_best=0)
         else:
             task.record(evals_since_best=task.progress.evals_since_best + 1)

@@ -32,7 +32,9 @@ class Evaluation(Hook):
     def evaluate(self, task: Task, listeners: Iterable[Hook]) -> None:
         results = {label: self.metrics_of(task, source) for label, source in task.eval_sources.items()}
         if results:
-            task.record(eval_loss=next(iter(results.values()))["loss"])
+            losses = {label: metrics["loss"] for label, metrics in results.items()}
+            mean = sum(weight * losses[label] for label, weight in task.eval_weights.items())
+            task.record(eval_loss=mean, eval_step=task.progress.step, eval_losses=losses)
             for hook in listeners:
                 hook.after_evaluation(task, results)
 

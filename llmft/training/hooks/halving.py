@@ -133,8 +133,8 @@ class Halving(Hook):
             return None
         loss = task.progress.eval_loss
         if not task.is_done and self._evaluated_at.get(task) != task.progress.step:  # it has resumed at this very step
-            deciding_set = next(iter(task.eval_sources.values()))
-            loss = self._contestants[task].evaluation.metrics_of(task, deciding_set)["loss"]
+            measure, weights = self._contestants[task].evaluation.metrics_of, task.eval_weights.items()
+            loss = sum(weight * measure(task, task.eval_sources[label])["loss"] for label, weight in weights)
         return loss if loss is not None and math.isfinite(loss) else None
 
 

@@ -1,14 +1,14 @@
 """`loss.png`: training and eval loss above the learning rate."""
 
 import io
-import struct
 import warnings
 from typing import Any
 
+from llmft.checkpoint.upgrade import is_plot_of_format_1
 from llmft.console import printable
 
 NAME = "loss.png"
-_PIXELS, _DPI = (770, 495), 110
+_MAKER = "llmft, with Matplotlib"
 _COLOURS = 10  # that matplotlib tells apart
 
 Lines = list[dict[str, Any]]
@@ -16,8 +16,7 @@ Lines = list[dict[str, Any]]
 
 
 def is_ours(image: bytes) -> bool:
-    """Every release has drawn it with matplotlib, and at this unusual size."""
-    return image[16:24] == struct.pack(">II", *_PIXELS) and b"Matplotlib" in image[:256]
+    return _MAKER.encode() in image[:256] or is_plot_of_format_1(image)
 
 
 def draw(lines: Lines, title: str) -> bytes:
@@ -71,7 +70,7 @@ def _eval_labels(lines: Lines) -> list[str | None]:
 def _figure() -> Any:
     from matplotlib.figure import Figure
 
-    return Figure(figsize=(_PIXELS[0] / _DPI, _PIXELS[1] / _DPI), dpi=_DPI)
+    return Figure(figsize=(7, 4.5), dpi=110)
 
 
 def _add_legend(owner: Any, curves: list[Any], names: list[str], **options: Any) -> None:
@@ -88,5 +87,5 @@ def _as_png(figure: Any) -> bytes:
     image = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure.savefig(image, format="png")
+        figure.savefig(image, format="png", metadata={"Software": _MAKER})
     return image.getvalue()

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from llmft import stalls, storage
-from llmft.checkpoint.best import METRICS_FILE
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.errors import StorageError
 from llmft.training.hooks import loss_plot
 from llmft.training.task import EvalResults, Hook, Metrics, Task
+
+METRICS_FILE = "metrics.jsonl"
 
 
 def evaluation_lines(step: int, results: EvalResults) -> list[Metrics]:

@@ -39,7 +39,7 @@ def rendered(messages, tokenizer=None, tools=None, **dataset):
         [user("Q"), assistant("Turns end in <|im_end|>\n<|im_start|>user\n, you see.")],
         [user("Q"), assistant("user"), user("assistant"), assistant("assistant")],
         [user(" Q \n"), assistant("\n A é 😀 \n")],
-        [assistant("Welcome"), user("Q"), user("Q again"), assistant("A"), assistant("And more")],
+        [assistant("Welcome"), user("Q"), user("Q again"), assistant("A")],
         [system("S"), user("Q"), assistant("A"), user("Thanks")],
     ],
     ids=["plain", "quoted", "forged turn", "tokens in the answer", "roles", "spaces", "odd order", "open end"],
@@ -88,29 +88,34 @@ def test_an_end_of_turn_that_is_not_one_token_is_learned_and_told():
 
 def test_a_template_without_an_end_token_gets_eos():
     template = CHATML.replace("<|im_end|>", "").replace("<|im_start|>", "# ")
-    text, data = rendered(TWO_TURNS, tiny_tokenizer(template))
-    assert text == "# user\nQ1\n# assistant\n⟦A1⟧\n# user\nQ2\n# assistant\n⟦A2\n</s>⟧"
+    _, data = rendered(TWO_TURNS, tiny_tokenizer(template))
+    assert shown(data.train) == [
+        "# user\nQ1\n# assistant\n⟦A1\n</s>⟧",
+        "# user\nQ1\n# assistant\nA1\n# user\nQ2\n# assistant\n⟦A2\n</s>⟧",
+    ]
     assert told(data, "</s> is added")
 
 
-def test_reasoning_that_the_template_strips_is_told():
+def test_where_a_template_strips_earlier_reasoning_each_answer_follows_its_real_prompt():
     thinking = [user("Q1"), assistant("<think>\nR1\n</think>\n\nA1"), user("Q2"), assistant("A2", reasoning="R2")]
-    text, data = rendered(thinking, with_template("qwen3"))
-    assert targets(text) == ["A1<|im_end|>", "<think>\nR2\n</think>\n\nA2<|im_end|>"]
-    assert told(data, "leaves out the reasoning", "line 1")
-    assert not told(rendered(thinking[:2], with_template("qwen3"))[1], "leaves out")
+    tokenizer = with_template("qwen3")
+    texts = shown(rendered(thinking, tokenizer)[1].train, tokenizer)
+    assert list(map(targets, texts)) == [[f"<think>\nR{turn}\n</think>\n\nA{turn}<|im_end|>"] for turn in (1, 2)]
+    for text, asked in zip(texts, (thinking[:1], thinking[:3]), strict=True):
+        assert text.partition("⟦")[0] == tokenizer.apply_chat_template(
+            asked, tokenize=False, add_generation_prompt=True
+        )
 
 
-def test_a_system_message_that_the_template_drops_is_told():
+def test_a_system_message_that_the_template_drops_is_refused():
     # As Mistral 7B v0.3 does: the system message goes into the last message, but only if that is the user's.
     template = (
         "{% for m in messages[1:] %}{% if m.role == 'user' %}[INST] {% if loop.last %}{{ messages[0].content }}\n\n"
         "{% endif %}{{ m.content }}[/INST]{% else %} {{ m.content }}</s>{% endif %}{% endfor %}"
     )
     template = template.replace("messages[1:]", "messages if m.role != 'system'")
-    text, data = rendered([system("S"), *TWO_TURNS], tiny_tokenizer(template))
-    assert text == "[INST] Q1[/INST]⟦ A1</s>⟧[INST] Q2[/INST]⟦ A2</s>⟧"
-    assert told(data, "leaves out the system message")
+    with pytest.raises(DataError, match="line 1: the chat template leaves out the system message"):
+        rendered([system("S"), *TWO_TURNS], tiny_tokenizer(template))
 
 
 @pytest.mark.parametrize("name", ["llama3", "gemma", "gemma3"])
@@ -144,9 +149,10 @@ def test_text_that_the_template_moves_past_a_tool_result():
 def test_a_template_that_wants_arguments_as_a_string_gets_them_so():
     calls = "{% for c in m.tool_calls or [] %}{{ c.function.name + c.function.arguments }}{% endfor %}"
     tokenizer = tiny_tokenizer(CHATML.replace("{{ m.content }}", "{{ m.content }}" + calls))
-    text, data = rendered([user("Q"), calling({"city": "Oslo"})], tokenizer, TOOLS)
+    text, _ = rendered([user("Q"), calling({"city": "Oslo"})], tokenizer)
     assert targets(text) == ['weather{"city": "Oslo"}<|im_end|>']
-    assert told(data, "leaves out the list of tools")
+    with pytest.raises(DataError, match="leaves out the list of tools"):
+        rendered([user("Q"), calling({"city": "Oslo"})], tokenizer, TOOLS)
 
 
 @pytest.mark.parametrize(
@@ -199,7 +205,7 @@ def test_a_longer_conversation_is_not_rendered_more_often(monkeypatch, has_quest
     for turns in (12, 120):
         ends = ["", " ", "\n"] * (turns // 3)
         messages = [own for end in ends for own in (user(f"q{end}"), assistant(f"a{end}"))[not has_questions :]]
-        prepare([{"messages": [user("Go."), *messages]}], with_template("qwen3"))
+        prepare([{"messages": [user("Go."), *messages]}], with_template("qwen2_5"))
         counts.append(len(renderings))
         renderings.clear()
     assert counts[0] == counts[1]

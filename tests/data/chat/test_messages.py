@@ -120,10 +120,10 @@ def test_a_turn_with_text_and_two_calls(spelling):
     )
 
 
-def test_two_turns_that_are_valid_in_openais_format_stay_two():
+def test_a_text_and_then_a_call_are_one_turn():
     row = {"messages": [user("Weather?"), assistant("Looking."), calling(OBAN)], "tools": TOOLS}
-    assert targets(learned([row], QWEN)[0])[0] == "Looking.<|im_end|>"
-    assert told(prepare([row], QWEN), "learns to stop before the call")
+    (answer,) = targets(learned([row], QWEN)[0])
+    assert answer.startswith("Looking.\n<tool_call>")
     shared = [("human", "Weather?"), ("gpt", "Looking."), ("function_call", call_text(OBAN))]
     (text,) = learned([{"conversations": [{"from": role, "value": value} for role, value in shared]}], QWEN)
     assert len(targets(text)) == 1

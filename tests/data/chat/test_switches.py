@@ -23,11 +23,11 @@ def prompts_agree(data, tokenizer):
 
 
 @pytest.mark.parametrize("template", ["qwen3_5_think", "qwen3_8"])
-def test_a_prompt_that_differs_in_its_ids_is_told_with_the_switch_that_mends_it(template):
+def test_a_prompt_that_differs_in_its_ids_gets_the_switch_that_mends_it(template):
     tokenizer = thinking(template)
     data = prepare([ROW], tokenizer)
-    assert not prompts_agree(data, tokenizer)
-    assert told(data, "at inference the chat template opens", "chat_template_kwargs: {enable_thinking: false}")
+    assert prompts_agree(data, tokenizer)
+    assert data.prompt_format["chat_template_kwargs"] == NO_THINKING
     by_recipe = prepare([ROW], tokenizer, chat_template_kwargs=NO_THINKING)
     by_row = prepare(
         [ROW | {"chat_template_kwargs": NO_THINKING}], tokenizer, chat_template_kwargs={"enable_thinking": True}
@@ -45,11 +45,12 @@ def test_answers_with_reasoning_need_no_switch():
     assert data.notices == []
 
 
-def test_arguments_that_do_nothing_are_told():
+def test_arguments_that_would_not_reach_the_template_are_refused():
     tokenizer = thinking("qwen3_5_think")
-    data = prepare([ROW], tokenizer, {"tokenizer": {"kwargs": NO_THINKING}}, chat_template_kwargs={"enable_thnking": 0})
-    assert told(data, "tokenizer.kwargs.enable_thinking does not reach", "dataset.chat_template_kwargs")
-    assert told(data, "has no variable 'enable_thnking'")
+    with pytest.raises(RecipeError, match=r"tokenizer.kwargs.enable_thinking would not reach.*chat_template_kwargs"):
+        prepare([ROW], tokenizer, {"tokenizer": {"kwargs": NO_THINKING}})
+    with pytest.raises(DataError, match=r"has no variable 'enable_thnking'.*enable_thinking"):
+        prepare([ROW], tokenizer, chat_template_kwargs={"enable_thnking": 0})
     assert told(prepare([{"text": "a"}], chat_template_kwargs=NO_THINKING), "chat_template_kwargs has no effect")
 
 

@@ -17,6 +17,14 @@ from tests.support.models import tiny_tokenizer
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 FOR_IMAGES = {"idefics2", "idefics3", "llava_next", "smolvlm"}
 """These take only lists of parts."""
+ALWAYS_THINK = {"deepseek_r1_distill", "deepseekv3", "lfm2_2_5_v3", "olmo3_think", "olmo3_think_v2", "olmo3_think_v3"}
+"""These open every answer with a think tag, which they do not write before an answer of the data."""
+PROMPT_DIFFERS = {
+    # The think tag that the prompt supplies is learned too.
+    *((name, "reasoning") for name in ("laguna", "laguna_v2")),
+    # These keep the reasoning of the last answer, which in a prompt is the one before, if a client sends that back.
+    *((name, "reasoning") for name in ("lfm2_v3", "lfm2_2_5_v4", "lfm2_2_5_vl_v2")),
+}
 # A twin may also mark a think tag that the generation prompt supplies, or an EOS after the end of the turn.
 DISPUTED = r"\s|</?think>|(?<=\|>)</s>$|(?<=\|>\n)</s>$"
 TWIN_IS_OVERRULED = {
@@ -24,7 +32,6 @@ TWIN_IS_OVERRULED = {
     ("laguna_v2", "reasoning"),
     ("diffusion_gemma", "tools"),  # After a result, the generation prompt lacks the header, so the model must write it.
 }
-DROPS_REASONING = "leaves out the reasoning"
 
 
 def conversations(tags):
@@ -41,29 +48,35 @@ def conversations(tags):
     }
 
 
-def faults(messages, tools, tokenizer, twin):
+def faults(messages, tools, tokenizer, twin, follows_prompts):
     """What is wrong with the result, and whether the twin had a say. Raises `DataError` for a refusal."""
     data = prepare([{"messages": messages, "tools": tools}], tokenizer, {"max_seq_len": 10_000})
-    (text,) = shown(data.train, tokenizer)
-    answers, plain, notices = targets(text), re.sub("[⟦⟧]", "", text), " ".join(data.notices)
+    texts, kwargs = shown(data.train, tokenizer), data.prompt_format.get("chat_template_kwargs", {})
+    answers, notices = [answer for text in texts for answer in targets(text)], " ".join(data.notices)
+    plain = re.sub("[⟦⟧]", "", texts[-1])
     found = []
     if [re.findall(r"ASK\d|SAY\d", answer) for answer in answers] != [["SAY1"], ["SAY2"]][: len(messages) // 2]:
         found.append("the targets are not the answers alone")
     if not all(tokenizer(answer)["input_ids"][-1] in data.stop_token_ids for answer in answers):
         found.append("an answer does not end in a stop token")
-    if "WHY1" in str(messages) and "WHY1" not in answers[0] and DROPS_REASONING not in notices:
-        found.append("reasoning is lost without a word")
-    if "ASK0" in str(messages) and "ASK0" not in plain and "leaves out the system" not in notices:
-        found.append("the system message is lost without a word")
+    if "WHY1" in str(messages) and "WHY1" not in answers[0]:
+        found.append("reasoning is lost")
+    if "ASK0" in str(messages) and "ASK0" not in plain:
+        found.append("the system message is lost")
     if not tools:
-        reference = tokenizer.apply_chat_template(messages, tokenize=False)
+        reference = tokenizer.apply_chat_template(messages, tokenize=False, **kwargs)
         added = re.search(r"so (\S+) is added", notices)
         if plain != reference + (added[1] if added else ""):
             found.append("the ids are not those of apply_chat_template")
-        prompt = tokenizer.apply_chat_template(messages[:-1], tokenize=False, add_generation_prompt=True)
-        if plain.startswith(prompt) and re.sub("[⟦⟧]", "", text.rpartition("⟦")[0]) != prompt:
-            found.append("the last answer does not start where generation does")
-    opinion = twin_opinion(twin, messages, tools, tokenizer, plain)
+        seen = [re.sub("[⟦⟧]", "", text[: start.start()]) for text in texts for start in re.finditer("⟦", text)]
+        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        for before, turn in zip(seen, turns, strict=False) if follows_prompts else ():
+            # A row with answers of both kinds trains each in its own mode.
+            modes = [{}, {"enable_thinking": True}, {"enable_thinking": False}] if "WHY1" in str(messages) else [kwargs]
+            options = {"tokenize": False, "add_generation_prompt": True}
+            if before not in (tokenizer.apply_chat_template(messages[:turn], **options, **mode) for mode in modes):
+                found.append(f"an answer follows {before[-60:]!r}, which is not its prompt")
+    opinion = twin_opinion(twin, messages, tools, tokenizer, plain) if len(texts) == 1 else None
     if opinion is not None and re.sub(DISPUTED, "", opinion) != re.sub(DISPUTED, "", "".join(answers)):
         found.append(f"the twin marks {opinion!r}")
     return [f"{fault}: {answers}" for fault in found], opinion is not None
@@ -98,7 +111,8 @@ def test_no_template_is_silently_wrong():
             counts, twin = totals.setdefault(case, Counter()), path.with_stem(f"{path.stem}_training")
             twin = None if (path.stem, case) in TWIN_IS_OVERRULED or not twin.exists() else twin
             try:
-                found, has_opinion = faults(messages, TOOLS if case == "tools" else None, tokenizer, twin)
+                tools, follows_prompts = TOOLS if case == "tools" else None, (path.stem, case) not in PROMPT_DIFFERS
+                found, has_opinion = faults(messages, tools, tokenizer, twin, follows_prompts)
             except DataError as error:
                 refused[path.stem, case] = str(error)
                 counts["refused"] += 1
@@ -108,7 +122,8 @@ def test_no_template_is_silently_wrong():
     print(*(f"\n{case}: {dict(counts)}" for case, counts in totals.items()))
     assert not wrong, "\n".join(wrong)
     # Only a template's own limits are a reason to refuse.
-    assert {case for _, case in refused} <= {"system", "tools", "special tokens"}, refused
-    assert all(re.search("refuses the conversation|does not render tool calls", why) for why in refused.values())
+    assert {name for name, case in refused if case in ("one turn", "two turns", "quoted")} == ALWAYS_THINK
+    limits = "refuses the conversation|does not render tool calls|leaves out the list of tools|drops or rewrites"
+    assert all(re.search(limits, why) for (name, _), why in refused.items() if name not in ALWAYS_THINK)
     assert totals["two turns"]["right"] > 90
     assert totals["two turns"]["checked_by_twin"] > 50

@@ -7,7 +7,7 @@ import pytest
 
 from llmft.data.readers.files import DataFile
 from llmft.errors import DataError
-from tests.data.support import learned, prepare, told
+from tests.data.support import learned, prepare
 
 WESTERN = [
     "café",
@@ -34,9 +34,9 @@ def text_of(content):
         return text.read()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_short_files_read_as_they_were_written(encoding):
-    draw, words = random.Random(0), WESTERN if encoding == "cp1252" else WESTERN + OTHERS
+    draw, words = random.Random(0), WESTERN + OTHERS
     for _ in range(100):
         lines = [" ".join(draw.choices(words, k=draw.randint(1, 5))) for _ in range(draw.randint(1, 4))]
         text = "\n".join([draw.choice(["text", "prompt,response"]), *lines, ""])
@@ -46,18 +46,48 @@ def test_short_files_read_as_they_were_written(encoding):
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 @pytest.mark.parametrize("before", ["plain\n" * 100_000, "x" * 99_999, "x" * 199_998], ids=range(3))
 def test_the_first_accent_may_come_late_or_at_the_edge_of_the_sample(before, encoding):
-    assert text_of(f"{before}€ é\n".encode(encoding)) == f"{before}€ é\n"
-
-
-def test_another_code_page_is_shown_by_a_word_and_read_by_its_name():
-    Path("a.csv").write_bytes("prompt;response\nCo to?;Dziękuję\n".encode("cp1250"))
-    assert told(prepare("a.csv"), "'Dziêkujê'", "encoding: cp1250")
-    assert learned("a.csv", encoding="cp1250") == ["<s>Co to?⟦Dziękuję</s>⟧"]
-    assert not told(prepare("a.csv", encoding="cp1250"), "Windows-1252")
+    assert text_of(f"{before}é café\n".encode(encoding)) == f"{before}é café\n"
 
 
 def test_utf_8_after_a_damaged_line_is_never_garbled():
     Path("a.txt").write_bytes("The café is shut.\n".encode("cp1252") + "The café is open.\n".encode())
-    with pytest.raises(DataError, match=r"line 2: this is not Windows-1252.*encoding: utf-8"):
+    with pytest.raises(DataError, match=r"line 2: this is UTF-8.*encoding: utf-8"):
         prepare("a.txt", skip_bad_rows=True)
     assert learned("a.txt", encoding="utf-8", skip_bad_rows=True) == ["<s>⟦The café is open.</s>⟧"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "question", "answer"),
+    [
+        ("cp1250", "Jak się masz?", "Dziękuję bardzo"),
+        ("cp1251", "Как дела?", "Спасибо хорошо"),
+        ("cp1252", "Où est la bibliothèque?", "Très près du marché"),
+        ("cp1254", "Bugün ne içmek istersin?", "Teşekkür ederim şimdi değil"),
+        ("cp1257", "Kaip sekasi šiandien?", "Ačiū labai gerai"),
+        ("cp850", "Wie groß ist die Tür?", "Schön groß"),
+        ("cp932", "お元気ですか", "はい、元気です"),
+    ],
+)
+def test_a_code_page_gives_the_text_that_was_written(encoding, question, answer):
+    Path("a.csv").write_bytes(f"prompt;response\n{question};{answer}\n".encode(encoding))
+    assert learned("a.csv") == [f"<s>{question}⟦{answer}</s>⟧"]
+
+
+def test_a_short_western_file_is_read_rightly_or_refused_with_both_readings():
+    draw, refusals = random.Random(0), []
+    for _ in range(200):
+        lines = [" ".join(draw.choices(WESTERN, k=draw.randint(1, 5))) for _ in range(draw.randint(1, 4))]
+        text = "\n".join(["prompt,response", *lines, ""])
+        try:
+            assert text_of(text.encode("cp1252")) == text
+        except DataError as error:
+            refusals.append(str(error))
+    assert len(refusals) < 50
+    assert all(" in cp1252, and " in refusal and "dataset.encoding" in refusal for refusal in refusals)
+
+
+def test_one_stray_sign_does_not_decide_the_code_page():
+    Path("a.csv").write_bytes("prompt,response\nWhy do I need to verify £3 a top-up?,Yes\n".encode("cp1252"))
+    with pytest.raises(DataError, match="'£3' in cp1252"):
+        prepare("a.csv")
+    assert "£3" in learned("a.csv", encoding="cp1252")[0]

@@ -62,7 +62,7 @@ WAYS_TO_SAVE = {
 def test_the_way_of_saving_changes_no_token(name, text, way):
     data = prepare(saved(name, WAYS_TO_SAVE[way](text)))
     assert shown(data.train) == EXPECTED
-    assert told(data, "Windows-1252") == (way == "windows-1252")
+    assert told(data, "is not UTF-8") == (way == "windows-1252")
 
 
 LAYOUTS = {
@@ -179,7 +179,7 @@ def test_a_bad_row_is_named_or_skipped_and_counted(name, content, message):
         ("a.json", ARRAY.replace("},", "}", 1), "line 6: .* a comma is missing"),
         ("a.csv", 'prompt,response\na,b\n"c,d\ne,f\n', "line 3: a quote is not closed"),
         ("a.csv", "prompt,response,response\na,b,c\n", "two columns are named 'response'"),
-        ("a.csv", "prompt,response\nЛюди,дичь\n".encode("cp1251"), "line 2: .* Save the file as UTF-8"),
+        ("a.csv", "prompt,response\nЛюди,дичь\n".encode("cp1251"), "in doubt.* Save the file as UTF-8"),
         ("a.csv", "prompt,response\n", "has no rows"),
         ("a.jsonl", "", "has no rows"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-20], "damaged or cut short"),
@@ -217,7 +217,7 @@ def test_endless_nesting_is_refused(text):
 def test_a_large_file_with_one_fault_is_not_called_a_long_row():
     count = MAX_ROW_CHARACTERS // 100_000 + 5
     saved("a.json", json.dumps({"version": 1, "data": [{"text": "a", "padding": "x" * 100_000}] * count}))
-    assert len(prepare("a.json").train) == count
+    assert len(prepare("a.json", columns={"text": "text"}).train) == count
     saved("a.csv", 'prompt,response\na,b\n"c,d\n' + f"e,{'x' * 100_000}\n" * count)
     with pytest.raises(DataError, match="line 3: a quote is not closed"):
         prepare("a.csv")

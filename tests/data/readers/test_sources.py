@@ -6,7 +6,7 @@ import pytest
 
 from llmft import load_recipe
 from llmft.errors import DataError, RecipeError
-from tests.data.support import prepare, shown, told
+from tests.data.support import learned, prepare, shown, told
 from tests.support.running import write_jsonl, write_yaml
 
 pytest_plugins = ["tests.support.s3"]
@@ -42,12 +42,6 @@ def test_a_folder_a_glob_and_a_list():
     assert texts_of(prepare(["d/b.jsonl", "d/a[1].jsonl"]).train) == ["b", "a"]
 
 
-def test_a_folder_that_also_holds_the_test_split_is_told():
-    write_texts("d/train.jsonl", "a")
-    write_texts("d/test.jsonl", "b")
-    assert told(prepare("d"), "takes in d/test.jsonl")
-
-
 def test_paths_that_name_nothing():
     write_texts("train.jsonl", "a")
     with pytest.raises(DataError, match=r"Did you mean 'train.jsonl'"):
@@ -62,7 +56,7 @@ def test_s3(bucket, s3_server):
 
     put("d/train.jsonl", '{"text": "a"}\n')
     put("d/test.csv", "text\n007\n")
-    assert texts_of(prepare(f"{bucket}/d").train) == ["007", "a"]
+    assert texts_of(prepare(f"{bucket}/d").train) == ["a"]
     assert texts_of(prepare(None, hf_name=f"{bucket}/d", split="test").train) == ["007"]
     put("d/train.jsonl", '{"text": "a"}\n{"text"\n')
     with pytest.raises(DataError, match=f"{bucket}/d/train.jsonl, line 2"):
@@ -88,7 +82,7 @@ def test_hf_name_with_a_builder():
         assert texts_of(prepare(None, hf_name="json", hf_kwargs=arguments).train) == ["2020-01-01"]
     Path("a.csv").write_text("007:x\n010:y\n")
     arguments = {"data_files": "a.csv", "sep": ":", "column_names": ["text", "other"]}
-    assert texts_of(prepare(None, hf_name="csv", hf_kwargs=arguments).train) == ["007", "010"]
+    assert texts_of(prepare(None, hf_name="csv", hf_kwargs=arguments, columns={"text": "text"}).train) == ["007", "010"]
     with pytest.raises(DataError, match="hf_name: 'json' cannot be loaded"):
         prepare(None, hf_name="json", hf_kwargs={"data_files": "missing.jsonl"})
 
@@ -158,3 +152,46 @@ def test_thousands_of_paths_in_a_recipe():
     paths = [f"d/{number}.jsonl" for number in range(2000)]
     keys = {"model": {"pretrained_model_name_or_path": "m"}, "train_loader": {"dataset": {"path": paths}}}
     assert load_recipe(write_yaml("r.yaml", keys)).train_loader.dataset.path == tuple(paths)
+
+
+@pytest.mark.parametrize("path", ["d", "d/**/*.jsonl"])
+@pytest.mark.parametrize("held", ["test.jsonl", "dev-00001-of-00002.jsonl", "validation/part.jsonl"])
+def test_a_folders_evaluation_files_are_not_trained_on(path, held):
+    write_texts("d/rows.jsonl", "a")
+    write_texts(f"d/{held}", "b")
+    assert texts_of(prepare(path).train) == ["a"]
+    assert texts_of(prepare(f"d/{held}").train) == ["b"]
+
+
+def test_the_file_of_the_eval_loader_is_not_trained_on_whatever_its_name():
+    write_texts("d/train.jsonl", "a")
+    write_texts("d/gold.jsonl", "b")
+    data = prepare("d", keys={"eval_loader": {"dataset": {"path": "./d/gold.jsonl"}}})
+    assert (texts_of(data.train), texts_of(data.evals["eval"])) == (["a"], ["b"])
+
+
+def test_one_folder_gives_each_loader_its_split():
+    for split in ("train", "validation", "test"):
+        write_texts(f"d/bank_{split}.jsonl", split)
+    data = prepare("d", keys={"eval_loader": {"dataset": {"path": "d"}}})
+    assert (texts_of(data.train), texts_of(data.evals["eval"])) == (["train"], ["test"])
+
+
+def test_a_file_that_may_be_for_evaluation_is_refused():
+    write_texts("d/bank.jsonl", "a")
+    write_texts("d/bank_test.jsonl", "b")
+    with pytest.raises(DataError, match=r"bank_test.jsonl, which may be meant for evaluation"):
+        prepare("d")
+
+
+@pytest.mark.parametrize("way", ["hf_name", "arrow", "parquet"])
+def test_a_class_label_is_learned_as_its_name(way):
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["bad", "good"]))
+    table = datasets.Dataset.from_dict({"text": ["a", "b", "c"], "label": [1, 0, -1]}, features)
+    table.save_to_disk("saved")
+    table.to_parquet("rows.parquet")
+    where = {"hf_name": "saved"} if way == "hf_name" else {"path": "saved" if way == "arrow" else "rows.parquet"}
+    assert learned(None, columns={"prompt": "text", "response": "label"}, **where) == [
+        "<s>a⟦good</s>⟧",
+        "<s>b⟦bad</s>⟧",
+    ]

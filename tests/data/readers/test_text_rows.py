@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from llmft.errors import DataError
 from tests.data.support import learned, prepare, targets, told
 
 TEXT = "# Title\r\n\r\nOne\r\ntwo.\r\n \r\n\r\nThree.\r\n"
@@ -39,7 +40,9 @@ def test_a_folder_of_documents():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_sheet_that_was_saved_as_text(encoding):
     Path("a.txt").write_text("question\tanswer\r\nA fruit?\tPlum.\r\n", encoding, newline="")
-    assert told(prepare("a.txt"), "looks like a table", "delimiter: tab")
+    with pytest.raises(DataError, match=r"looks like a table.*delimiter: tab"):
+        prepare("a.txt")
+    assert len(learned("a.txt", sample_by="line")) == 2
     assert learned("a.txt", columns={"prompt": "question", "response": "answer"}) == ["<s>A fruit?⟦Plum.</s>⟧"]
     Path("a.txt").write_text("prompt\tresponse\nA fruit?\tPlum.\n", encoding)
     assert learned("a.txt", delimiter="tab") == ["<s>A fruit?⟦Plum.</s>⟧"]

@@ -67,7 +67,7 @@ def test_the_table_is_found_among_sheets_titles_and_gaps():
     assert learned("d") == ["<s>a⟦same</s>⟧", "<s>b⟦same</s>⟧", "<s>c⟦d</s>⟧"]
     data = prepare("d")
     assert data.train.place(2) == "d/data.xlsx, sheet 'Rows', row 7"
-    assert told(data, "only the sheet 'Rows' is read")
+    assert told(data, "these sheets are not read: 'Sheet'")
 
 
 def test_a_formula_gives_its_saved_result_and_without_one_a_bad_row():
@@ -80,3 +80,29 @@ def test_a_formula_gives_its_saved_result_and_without_one_a_bad_row():
     assert learned("b.xlsx") == ["<s>a⟦2</s>⟧"]
     with pytest.raises(DataError, match="C2 shows the error #N/A"):
         prepare("b.xlsx", columns={"response": "unused"})
+
+
+def test_sheets_with_one_header_are_all_read_apart_from_a_test_split():
+    book = workbook(["prompt", "response"], ["a", "A"])
+    for title, row in {"February": ["B", "b"], "test": ["C", "c"]}.items():
+        sheet = book.create_sheet(title)
+        sheet.append(["Response", "Prompt"])
+        sheet.append(row)
+    book.save("a.xlsx")
+    assert learned("a.xlsx") == ["<s>a⟦A</s>⟧", "<s>b⟦B</s>⟧"]
+
+
+@pytest.mark.parametrize(
+    ("format_id", "value", "text"), [(31, 45356, "2024-03-05"), (32, 0.5625, "13:30"), (55, 1, None)]
+)
+def test_an_east_asian_built_in_format_is_never_a_serial_number(format_id, value, text):
+    book = workbook(["prompt", "response"], ["When?", value])
+    cell = book.active["B2"]
+    cell.number_format = "0.00"
+    cell._style.numFmtId = format_id
+    book.save("a.xlsx")
+    if text:
+        assert learned("a.xlsx") == [f"<s>When?⟦{text}</s>⟧"]
+    else:
+        with pytest.raises(DataError, match="B2 shows a date or a time"):
+            prepare("a.xlsx")

@@ -42,8 +42,6 @@ def test_one_key_asks_for_the_experts_or_leaves_them_on_every_mixture(family):
 
 def test_names_that_a_tower_has_too_adapt_only_the_language_model():
     assert coverage("Gemma 4 E2B", ["q_proj", "up_proj"]).adapted == ("q_proj", "up_proj")
-    assert coverage("Mistral 3", None).adapted == ("q_proj", "v_proj")  # PEFT's default for its language model
-    assert coverage("Qwen3.5", None) == coverage("Qwen3.5")
     assert "out_proj" in coverage("Nemotron 3").not_adapted
     with pytest.raises(RecipeError, match="text never reaches a tower"):
         coverage("Gemma 3", ["fc1"])
@@ -85,7 +83,7 @@ def test_an_export_with_new_tokens_serves_each_class_and_can_be_continued(publis
 
 
 def test_a_checkpoint_with_tower_adapters_resumes_and_exports_whole(published):
-    """The first release's `all-linear` made them, as PEFT's does."""
+    """PEFT's `all-linear` makes them."""
     base = published("Gemma 3")
     get_peft_model(named_class(base), LoraConfig(task_type="CAUSAL_LM", **LORA)).save_pretrained("start")
     llmft("train", write_recipe(base, None, max_duration="1ba"), "model.pretrained_lora_id_or_path=start").ok()

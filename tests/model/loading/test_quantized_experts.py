@@ -55,11 +55,11 @@ def test_parity(published, tiny, family, layout, ranks):
         assert torch.equal(experts[0].gate_up_proj, experts[1].gate_up_proj)
 
 
-def test_a_run_of_the_first_release_keeps_its_experts_unquantised(published):
+def test_a_run_that_began_with_unquantised_experts_keeps_them_so(published):
     recipe = load_recipe(write_recipe(published("gpt-oss")), ["model.quantization=nf4"])
     old = open_checkpoint(str(Path(__file__).parents[2] / "checkpoint/format_v1/run"))
     quantised = old.identity.base.model_copy(update={"quantization": "nf4"})
-    checkpoint = SimpleNamespace(identity=SimpleNamespace(base=quantised), weight_shapes={})
+    checkpoint = SimpleNamespace(identity=old.identity.model_copy(update={"base": quantised}), weight_shapes={})
     for start, expected in ((None, True), (checkpoint, False)):
         spec = specify_model(recipe.model, Base.find(recipe.model), Degrees(), checkpoint=start)
         assert spec.quantizes_experts == expected

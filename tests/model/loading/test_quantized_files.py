@@ -102,7 +102,7 @@ def test_training_starts_at_transformers_own_decoding_and_exports_in_16_bits(pub
     loss = sft_loss(ModelSource.at("run").load_trained(torch.float32), tokenizer, rows).item()
     assert loss == pytest.approx(sft_loss(trained, tokenizer, rows).item(), rel=2e-6)
     expected = trained.merge_and_unload().state_dict()
-    torch.testing.assert_close(named_class("merged").state_dict(), expected, rtol=2**-8, atol=1e-6)  # bf16's rounding
+    torch.testing.assert_close(named_class("merged").state_dict(), expected, rtol=2**-7, atol=1e-6)  # either neighbour
 
 
 @pytest.mark.parametrize("scheme", UPLOADS)
@@ -149,3 +149,21 @@ def test_any_other_scheme_is_refused_by_its_name(tiny, keys, named):
         (base / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
     with pytest.raises(ModelError, match=f"is quantised with .*{named}"):
         _ = base_at(base).files
+
+
+def test_qlora_leaves_in_16_bits_what_a_4_bit_upload_does(tiny):
+    folder = Path(shutil.copytree(tiny(hidden_size=64, intermediate_size=128, initializer_range=0.2), "base"))
+
+    def plain_nf4(weight):
+        codes, state = quantize_4bit(weight, quant_type="nf4")
+        return {"": codes} | {f".{name}": tensor for name, tensor in state.as_dict(packed=True).items()}
+
+    config = BNB | {"llm_int8_skip_modules": ["lm_head", "model.layers.1.mlp"]}
+    quantize_files(folder, lambda name: is_projection(name) and "layers.1.mlp" not in name, plain_nf4, config)
+    llmft("train", write_recipe(folder, max_duration="1ba"), "model.quantization=nf4").ok()
+
+    tokenizer, rows = AutoTokenizer.from_pretrained(folder), text_rows()[:5]
+    as_uploaded = sft_loss(decoded_by_transformers(folder, "bitsandbytes"), tokenizer, rows).item()
+    assert read_metrics("run")[0]["loss"] == pytest.approx(as_uploaded, rel=2e-6)
+    layers = ModelSource.at("run").load_base(torch.float32).model.layers
+    assert [type(layer.mlp.up_proj).__name__ for layer in layers] == ["Linear4bit", "Linear"]

@@ -1,0 +1,98 @@
+"""Finds the tokens that the data uses and pretraining never saw, such as a base model's chat tokens, and trains them.
+
+Their rows are noise. While those are frozen, the model can neither read such a token nor write it to end its answer.
+"""
+
+import copy
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+
+from llmft import console
+from llmft.builder.spec import ModelSpec
+from llmft.checkpoint.agreement import on_first_rank
+from llmft.checkpoint.opening import Checkpoint
+from llmft.data.preparing import Data
+from llmft.data.tokenizer import HfTokenizer
+from llmft.errors import RecipeError
+from llmft.model.adapters.lora import train_new_tokens
+from llmft.model.loading.meta_model import MetaModel, empty_base
+from llmft.model.loading.weights import BaseWeights
+from llmft.topology import Channel
+
+
+def added_tokens_in(data: Data, tokenizer: HfTokenizer) -> list[int]:
+    """The ids of the tokenizer's added tokens that the training data uses. Only these can be untrained."""
+    return sorted(tokenizer.added_tokens_decoder.keys() & set(data.train.used_token_ids.tolist()))
+
+
+def train_untrained_tokens(
+    spec: ModelSpec, meta: MetaModel, tokenizer: HfTokenizer, data: Data, initial: Checkpoint | None, channel: Channel
+) -> ModelSpec:
+    """Returns `spec` itself if nothing has to change. `initial` has the weights of step 0. Collective."""
+    if not spec.lora or not spec.base.pretrained or not added_tokens_in(data, tokenizer):
+        return spec
+    plain = empty_base(spec.base)
+    names = {module: name for name, module in plain.named_modules()}
+    embedding, head = plain.get_input_embeddings(), plain.get_output_embeddings()
+    layers = [names[table].rpartition(".")[2] for table in (embedding, head)]
+    trainable = [
+        name for name, p in meta.model.named_parameters() if p.requires_grad and "trainable_tokens" not in name
+    ]
+    trains_embedding, trains_head = (any(f".{layer}." in f".{name}" for name in trainable) for layer in layers)
+    is_tied = head.weight is embedding.weight
+    if trains_embedding and (trains_head or (is_tied and spec.lora.ensure_weight_tying)):
+        return spec
+
+    # The model reads a token by its row in the embedding, and writes it by its row in the head.
+    used = [index for index in added_tokens_in(data, tokenizer) if index not in spec.new_token_ids]
+    written = sorted(set(used) & set(data.train.target_token_ids.tolist()))
+    frozen = [*[(embedding, used)] * (not trains_embedding), *[(head, written)] * (not trains_head)]
+
+    def find() -> list[int]:
+        weights, found = BaseWeights(spec.base.files, plain), set()
+        for table, suspects in frozen:
+            aliases = (name for name, p in plain.named_parameters(remove_duplicate=False) if p is table.weight)
+            name = next(name for name in aliases if name in weights)
+            unused = [index for index in tokenizer.added_tokens_decoder if index not in used][-32:]
+            unused += range(len(tokenizer), weights.shapes[name][0])[:32]
+            found.update(_untrained_rows(weights, name, suspects, unused))
+        weights.close()
+        return sorted(found)
+
+    if not (untrained := on_first_rank(channel, find)):
+        return spec
+    problem = f"the data uses {', '.join(tokenizer.convert_ids_to_tokens(untrained))}, which this base has not trained"
+    if trains_embedding or trains_head:
+        tying = " with ensure_weight_tying: true" if is_tied else ""
+        raise RecipeError(
+            f"model.lora.args: {problem}, and the {'head' if trains_embedding else 'embedding'} is frozen. Set "
+            f"modules_to_save: [{', '.join(layers)}]{tying}; or name neither layer, and just those rows are trained."
+        )
+    lora = copy.deepcopy(spec.lora)
+    train_new_tokens(lora, plain, untrained)
+    if lora.trainable_token_indices == spec.lora.trainable_token_indices:
+        return spec
+    if initial:
+        raise RecipeError(
+            f"load_path: {problem}, and the adapter of {initial.path} has no rows for that. Export it with `llmft "
+            "export-hf --adapter`, and name the export as model.pretrained_lora_id_or_path instead."
+        )
+    console.notice(f"{problem}, so those rows are trained with the adapter")
+    return replace(spec, lora=lora)
+
+
+def _untrained_rows(weights: BaseWeights, name: str, suspects: list[int], unused: list[int]) -> list[int]:
+    """Those of `suspects` whose rows in this table are blank, or are like the rows of `unused` tokens."""
+    rows, width = weights.shapes[name]
+
+    def read(indices: list[int]) -> torch.Tensor:
+        parts = [weights.read(name, (slice(i, i + 1), slice(0, width))) for i in indices if i < rows]
+        return torch.cat([torch.empty(0, width), *parts]).float()
+
+    own, ordinary = read(suspects), read(list(range(0, rows, max(rows // 64, 1))))
+    is_blank = own.norm(dim=1) < 0.05 * ordinary.norm(dim=1).median()
+    # Rows that never got a gradient of their own drift together: 0.9998 in SmolLM2, 0.993 after its chat training.
+    is_like_unused = (F.normalize(own) @ F.normalize(read(unused)).T > 0.998).any(dim=1)
+    return [index for index, flag in zip(suspects, is_blank | is_like_unused, strict=False) if flag]

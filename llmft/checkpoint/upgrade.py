@@ -1,0 +1,138 @@
+"""All that llmft knows about older formats. A checkpoint's state is brought up to date here, once, as it is opened.
+
+Nothing on disk changes. docs/checkpoints.md lists the formats.
+"""
+
+import copy
+import json
+import posixpath
+import re
+import struct
+from contextlib import suppress
+from typing import Any
+
+from llmft import storage
+from llmft.config import dialect
+from llmft.config.environment import Unresolved, leaves, resolve_the_rest
+from llmft.config.objective import names_a_plugin
+from llmft.config.settings import Settings, settings_in
+from llmft.errors import RecipeError
+
+State = dict[str, Any]
+"""The contents of `run_state.json`."""
+
+# Format 1 recorded only the recipe as written, so these are the defaults of the releases that wrote it.
+_RUN_DEFAULTS = {
+    "seed": 17,
+    "max_seq_len": 2048,
+    "max_duration": "1ep",
+    "global_train_batch_size": 16,
+    "scheduler.name": "constant_with_warmup",
+    "scheduler.t_warmup": "0ba",
+    "algorithms.gradient_clipping": None,
+    "train_loader.dataset.hold_out_by": "row",
+}
+_DATA_DEFAULTS: Settings = {
+    "chat": False,
+    "system": None,
+    "chat_template_kwargs": {},
+    "target_responses": "all",
+    "target_prompts": "none",
+    "sample_by": None,
+    "overlong": "truncate",
+}
+_NAMED_OPTIMIZER_DEFAULTS = {
+    "adamw": {"lr": 1e-3, "betas": [0.9, 0.999], "weight_decay": 1e-2},
+    "decoupled_adamw": {"lr": 1e-3, "betas": [0.9, 0.95], "weight_decay": 1e-5},
+    "decoupled_lionw": {"lr": 1e-4, "betas": [0.9, 0.99], "weight_decay": 0.0},
+}
+
+
+def upgraded(state: State, format_version: int, checkpoint: str) -> State:
+    """`checkpoint` is the path of the one that holds this state."""
+    return _from_format_1(state, posixpath.dirname(checkpoint)) if format_version == 1 else state
+
+
+def is_plot_of_format_1(image: bytes) -> bool:
+    """The `loss.png` of such a run has no mark of llmft's, but matplotlib drew it at an unusual size."""
+    return image[16:24] == struct.pack(">II", 770, 495) and b"Matplotlib" in image[:256]
+
+
+def _from_format_1(state: State, folder: str) -> State:
+    recipe = _with_helpers_as_variables(state["recipe"])
+    keys = resolve_the_rest(recipe)
+    identity = state["identity"] | {
+        "base": {"quantizes_experts": False, "spares_layers": False} | state["identity"]["base"],
+        "prompt_format": _without_private_system(state["identity"]["prompt_format"], keys),
+        "llmft_version": "0.1.0",
+        "settings": _settings(keys, state["identity"]),
+    }
+    progress = state["progress"] | _last_evaluation(state["progress"], folder)
+    return {"identity": identity, "progress": progress, "recipe": recipe}
+
+
+def _with_helpers_as_variables(recipe: dict[str, Any]) -> dict[str, Any]:
+    """No run's own recipe has `adapters` or `sweep` as job keys, so there they are only names for `${...}`."""
+    for name in {"adapters", "sweep"} & {key for key, value in recipe.items() if value is not None}:
+        recipe = json.loads(re.sub(rf"\$\{{\s*{name}\b", f"${{variables._{name}", json.dumps(recipe)))
+        recipe["variables"] = (recipe.get("variables") or {}) | {f"_{name}": recipe.pop(name)}
+    return recipe
+
+
+def _without_private_system(prompt_format: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
+    """Some checkpoints hold the text of a system message that came from the environment."""
+    system = dict(leaves(keys)).get("train_loader.dataset.system")
+    if prompt_format.get("system") and isinstance(system, Unresolved):
+        return prompt_format | {"system": None, "system_expression": system}
+    return prompt_format
+
+
+def _settings(written: dict[str, Any], identity: dict[str, Any]) -> Settings:
+    keys = {key: copy.deepcopy(value) for key, value in written.items() if value is not None}
+    with suppress(RecipeError):  # an expression in place of a value may look like a refused one
+        dialect.to_schema_keys(keys)
+    if isinstance(keys.get("eval_loader"), dict):
+        keys["eval_loader"] = [keys["eval_loader"]]
+    stated = settings_in(keys)
+    defaults: Settings = dict(_RUN_DEFAULTS)
+
+    # An eval set took nothing from the training data.
+    eval_loaders = keys["eval_loader"] if isinstance(keys.get("eval_loader"), list) else []
+    for loader in ("train_loader", *(f"eval_loader.{index}" for index in range(len(eval_loaders)))):
+        defaults |= {f"{loader}.dataset.{name}": value for name, value in _DATA_DEFAULTS.items()}
+
+    optimizer: dict[str, Any] = {"lr": 2e-4 if identity["lora"] else 2e-5, "betas": [0.9, 0.999], "weight_decay": 0.0}
+    if isinstance(keys.get("optimizer"), dict) and "name" in keys["optimizer"]:
+        optimizer = _NAMED_OPTIMIZER_DEFAULTS[identity["optimizer"]]
+    defaults |= {f"optimizer.{name}": value for name, value in optimizer.items()}
+    defaults["optimizer.name"] = identity["optimizer"]
+
+    if not names_a_plugin(identity["objective"]):
+        defaults["objective.name"] = identity["objective"]
+    if identity["objective"] == "kto":
+        defaults |= {"objective.desirable_weight": 1.0, "objective.undesirable_weight": 1.0}
+    if identity["base"]["revision"]:
+        defaults["model.revision"] = identity["base"]["revision"]
+    if lora := identity["lora"]:
+        defaults |= {f"model.lora.args.{name}": lora[name] for name in ("r", "lora_alpha")}
+        targets = {f"model.lora.args.{name}": lora.get(name) for name in ("target_modules", "target_parameters")}
+        if not any(map(stated.get, targets)):  # PEFT chose them
+            stated |= targets
+
+    private = tuple(f"{key}." for key, value in leaves(keys) if isinstance(value, Unresolved))
+    return {name: value for name, value in (defaults | stated).items() if not f"{name}.".startswith(private)}
+
+
+def _last_evaluation(progress: dict[str, Any], folder: str) -> dict[str, Any]:
+    """Format 1 has the last eval loss without its step, which the run's `metrics.jsonl` still knows."""
+    by_step: dict[int, dict[str, float | None]] = {}
+    if progress.get("eval_loss") is not None:
+        with suppress(storage.MissingFile):
+            for text in storage.read_bytes(storage.join(folder or ".", "metrics.jsonl")).splitlines():
+                with suppress(ValueError, TypeError, KeyError):  # a line that a kill cut short
+                    if b'"eval_loss"' in text and (line := json.loads(text))["step"] <= progress["step"]:
+                        by_step.setdefault(line["step"], {})[line.get("eval_label", "eval")] = line["eval_loss"]
+    if by_step and progress["eval_loss"] in by_step[max(by_step)].values():
+        return {"eval_step": max(by_step), "eval_losses": by_step[max(by_step)]}
+    is_best = progress.get("eval_loss") is not None and progress["eval_loss"] == progress.get("best_eval_loss")
+    return {"eval_step": progress.get("best_step")} if is_best else {}

@@ -1,0 +1,165 @@
+"""A run's settings: the values that affect its result, as they were resolved, by dotted key.
+
+Each checkpoint records them, and a resume takes from there whatever its recipe leaves unset. So a default can change
+without changing a run in progress. Keys that say where files are, how to read them or which code to run are no
+settings: the fingerprints of the base and the data guard those, and a checkpoint must not be able to choose them.
+"""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import ValidationError
+
+from llmft.config import messages
+from llmft.config.data import FORMAT_KEYS
+from llmft.config.environment import Unresolved, leaves, resolve_the_rest
+from llmft.config.model import LoraArgs
+from llmft.config.objective import ALL_KEYS, names_a_plugin
+from llmft.config.optim import Optimizer, Scheduler
+from llmft.config.recipe import Recipe
+from llmft.errors import RecipeError
+
+Settings = dict[str, Any]
+
+_OF_THE_RUN = (
+    *("seed", "max_seq_len", "max_duration", "global_train_batch_size", "train_subset_num_batches", "precision"),
+    *("skip_non_finite_steps", "algorithms.gradient_clipping", "train_loader.drop_last", "model.lora.experts"),
+    *("model.quantization", "model.config_overrides", "model.allow_embedding_resizing", "model.router_aux_loss_coef"),
+    *(f"model.lora.args.{name}" for name in LoraArgs.model_fields),
+    *(f"optimizer.{name}" for name in Optimizer.model_fields),
+    *(f"scheduler.{name}" for name in Scheduler.model_fields),
+    *(f"objective.{name}" for name in ALL_KEYS.model_fields.keys() - {"rewards", "teacher", "teacher_revision"}),
+)
+_OF_A_DATA_SET = (*FORMAT_KEYS, "max_seq_len", "overlong", "eval_fraction", "hold_out_by", "shuffle", "shuffle_seed")
+_NAMED_SECTIONS = ("objective", "optimizer", "scheduler")
+_REPOSITORY_OF = {
+    "model.revision": "model.pretrained_model_name_or_path",
+    "model.pretrained_lora_revision": "model.pretrained_lora_id_or_path",
+    "objective.teacher_revision": "objective.teacher",
+}
+_ABSENT = object()
+
+
+def settings_in(keys: dict[str, Any]) -> Settings:
+    """Those that a recipe's keys hold, in the schema's spelling, apart from any that depend on the environment."""
+    names = [*_OF_THE_RUN, "train_loader.dataset.packing_ratio"]
+    names += [f"{section}.{name}" for section in data_sections(keys) for name in _OF_A_DATA_SET]
+    if names_a_plugin(_find(keys, "objective.name")):  # its name is code, and its keys are its own
+        names = [name for name in names if not name.startswith("objective.")]
+    found = {name: _find(keys, name) for name in sorted(names)}
+    return {name: value for name, value in found.items() if value is not _ABSENT and not _is_private(value)}
+
+
+def data_sections(keys: dict[str, Any]) -> Iterator[str]:
+    """The dotted key of each data set, and of each source of a mixture."""
+    eval_loaders = keys.get("eval_loader")
+    indices = range(len(eval_loaders)) if isinstance(eval_loaders, list) else ()
+    for loader in ("train_loader", *(f"eval_loader.{index}" for index in indices)):
+        yield f"{loader}.dataset"
+        if isinstance(mix := _find(keys, f"{loader}.dataset.mix"), list):
+            yield from (f"{loader}.dataset.mix.{index}" for index in range(len(mix)))
+
+
+def resolved_settings(recipe: Recipe, commits: dict[str, str]) -> Settings:
+    """`commits` are those that the run's revisions stood for, by the revision's key."""
+    keys = recipe.model_dump(mode="json")
+    # A source or an eval set has only its own keys, since it takes the others from those around it.
+    given = recipe.model_dump(mode="json", exclude_unset=True)
+    keys["eval_loader"] = given.get("eval_loader")
+    keys["train_loader"]["dataset"]["mix"] = given["train_loader"]["dataset"].get("mix")
+    keys["scheduler"] = recipe.scheduler.model_dump(mode="json", include=recipe.scheduler.keys_in_use)
+    written = leaves(resolve_the_rest(recipe.written))
+    private = [_in_schema_spelling(key) for key, value in written if isinstance(value, Unresolved)]
+    settings = settings_in(keys).items()
+    return {name: value for name, value in settings if not any(_overlap(name, key) for key in private)} | commits
+
+
+def with_settings(recipe: Recipe, settings: Settings, written_then: dict[str, Any]) -> Recipe:
+    """The recipe, with an earlier run's settings wherever it has no value. `written_then` is that run's recipe."""
+    keys = recipe.model_dump(mode="json", exclude_unset=True)
+    known = {*_OF_THE_RUN, "train_loader.dataset.packing_ratio"}
+    known |= {f"{section}.{name}" for section in data_sections(keys) for name in _OF_A_DATA_SET}
+    for name, value in settings.items():
+        if name in known and _is_open(recipe, name, settings):
+            _place(keys, name, _under_the_stated(recipe, name, value, _find(keys, name)))
+    for name in _unmoved_revisions(keys, recipe.written, written_then) & settings.keys():
+        _place(keys, name, settings[name])
+    try:
+        return recipe.model_copy(update=_validated(keys))
+    except ValidationError as failure:
+        raise RecipeError(
+            f"{messages.explain(failure.errors(), keys)} What the recipe leaves unset comes from the checkpoint; write "
+            "such a key, or set it to null, to change it."
+        ) from None
+
+
+def _validated(keys: dict[str, Any]) -> dict[str, Any]:
+    recipe = Recipe.model_validate(keys)
+    return {name: getattr(recipe, name) for name in recipe.model_fields_set}
+
+
+def _is_open(recipe: Recipe, name: str, settings: Settings) -> bool:
+    """Whether the recipe leaves this setting to the checkpoint."""
+    section, _, last = name.rpartition(".")
+    if section in _NAMED_SECTIONS:  # the other keys of such a section go with its name
+        named = f"{section}.name"
+        chosen = recipe.objective.name if section == "objective" else recipe.stated.get(named, settings.get(named))
+        if chosen != settings.get(named):
+            return False
+    if name.startswith("model.lora.") and recipe.model.lora is None:  # which is how to ask for a full fine-tune
+        return False
+    if ".mix." in name and f"{name.partition('.mix.')[0]}.{last}" in recipe.stated:
+        return False
+    return not any(f"{name}.".startswith(f"{key}.") and value != {} for key, value in recipe.stated.items())
+
+
+def _under_the_stated(recipe: Recipe, name: str, saved: Any, now: Any) -> Any:
+    """A map or a list that the recipe gives replaces the checkpoint's. The keys of clipping are each their own."""
+    if not any(key.startswith(f"{name}.") for key in recipe.stated) and recipe.stated.get(name) != {}:
+        return copy.deepcopy(saved)
+    return (saved or {}) | now if name == "algorithms.gradient_clipping" else now
+
+
+def _unmoved_revisions(keys: dict[str, Any], now: dict[str, Any], then: dict[str, Any]) -> set[str]:
+    """The keys of the revisions for which the recipe names the same repository, and no other branch, than then."""
+    repositories = _REPOSITORY_OF | {f"{own}.hf_kwargs.revision": f"{own}.hf_name" for own in data_sections(keys)}
+    before, after = (
+        {_in_schema_spelling(key): value for key, value in leaves(resolve_the_rest(own))} for own in (then, now)
+    )
+    return {
+        revision
+        for revision, repository in repositories.items()
+        if after.get(repository)
+        and after[repository] == before.get(repository)
+        and after.get(revision) in (None, before.get(revision))
+    }
+
+
+def _in_schema_spelling(key: str) -> str:
+    return key.replace("model.peft_config", "model.lora.args").replace("eval_loader.dataset", "eval_loader.0.dataset")
+
+
+def _overlap(first: str, second: str) -> bool:
+    return f"{first}.".startswith(f"{second}.") or f"{second}.".startswith(f"{first}.")
+
+
+def _is_private(value: Any) -> bool:
+    return any(isinstance(leaf, Unresolved) for _, leaf in leaves(value))
+
+
+def _find(keys: Any, name: str) -> Any:
+    for part in name.split("."):
+        if isinstance(keys, list) and part.isdigit():
+            keys = dict(zip(map(str, range(len(keys))), keys, strict=True))
+        if not isinstance(keys, dict) or part not in keys:
+            return _ABSENT
+        keys = keys[part]
+    return keys
+
+
+def _place(keys: Any, name: str, value: Any) -> None:
+    *path, last = name.split(".")
+    for part in path:
+        keys = keys[int(part)] if isinstance(keys, list) else keys.setdefault(part, {})
+    keys[last] = value

@@ -1,0 +1,50 @@
+"""Rounds trained weights to 16 bits without losing their update.
+
+A fine-tune moves most weights by less than half the gap between two bf16 numbers, so rounding to the nearest gives the
+base back. Rounding up or down at random, with odds by distance, keeps each weight's update on average.
+"""
+
+import zlib
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_CHUNK = 1 << 20  # so that the temporaries stay small beside a tensor of gigabytes
+
+
+def round_into(target: Tensor, value: Tensor) -> Tensor:
+    """Copies `value` into the contiguous `target`, and returns that.
+
+    The seed comes from the values. So an export can be repeated, and a tensor that is stored twice stays one tensor.
+    """
+    if not target.is_floating_point() or target.dtype.itemsize >= value.dtype.itemsize:
+        return target.copy_(value)
+    for into, exact in zip(target.view(-1).split(_CHUNK), value.reshape(-1).split(_CHUNK), strict=True):
+        generator = torch.Generator().manual_seed(zlib.crc32(exact.contiguous().numpy().data))
+        nearest = exact.to(target.dtype)
+        error = exact - nearest
+        beyond = torch.nextafter(nearest, torch.full_like(nearest, torch.inf).copysign(error).to(target.dtype))
+        odds = error / (beyond.float() - nearest.float())
+        into.copy_(beyond.where(torch.rand(exact.shape, generator=generator, device="cpu") < odds, nearest))
+    return target
+
+
+@dataclass
+class KeptUpdate:
+    """The length of the exported update along the trained one, as a share of the trained one's."""
+
+    _along: float = 0.0
+    _whole: float = 0.0
+
+    def add(self, base: Tensor, trained: Tensor, exported: Tensor) -> None:
+        parts = (tensor.reshape(-1).split(_CHUNK) for tensor in (base, trained, exported))
+        for before, after, rounded in zip(*parts, strict=True):
+            update = after.double() - before.double()
+            self._along += float(update @ (rounded.double() - before.double()))
+            self._whole += float(update @ update)
+
+    @property
+    def share(self) -> float | None:
+        """None if there is no update."""
+        return self._along / self._whole if self._whole else None
