@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from llmft.checkpoint.opening import open_checkpoint
+from llmft.config.loading import recipe_from_keys
+from llmft.config.settings import resolved_settings, with_settings
 from tests.checkpoint.states import rewrite_as_format_1
 from tests.support.models import CHATML
 from tests.support.reference import write_recipe
@@ -57,3 +59,20 @@ def test_a_resume_with_another_teacher_is_refused(tiny):
     llmft("train", write_recipe(tiny(), objective={"name": "distill", "teacher": "teacher"}), "max_duration=1ba").ok()
     shutil.copytree(tiny("qwen3", initializer_range=0.3), "teacher", dirs_exist_ok=True)
     llmft("train", "recipe.yaml", "autoresume=true").refused("objective.teacher has other weights")
+
+
+def test_a_resume_asks_for_the_commits_that_the_run_began_with():
+    model = {"pretrained_model_name_or_path": "org/base", "pretrained_lora_id_or_path": "org/adapter"}
+    keys = {"model": model, "train_loader": {"dataset": {"hf_name": "org/rows"}}}
+    keys["objective"] = {"name": "distill", "teacher": "org/teacher", "teacher_revision": "v2"}
+    revisions = ("model.revision", "model.pretrained_lora_revision", "objective.teacher_revision")
+    commits = dict(zip([*revisions, "train_loader.dataset.hf_kwargs.revision"], "abcd", strict=True))
+    began = recipe_from_keys(keys)
+
+    def asked_for(*overrides):
+        now = with_settings(recipe_from_keys(keys, overrides), resolved_settings(began, commits), began.written)
+        of_data = now.train_loader.dataset.hf_kwargs.get("revision")
+        return now.model.revision, now.model.pretrained_lora_revision, now.objective.teaching.revision, of_data
+
+    assert asked_for() == ("a", "b", "c", "d")
+    assert asked_for("model.revision=v3", "train_loader.dataset.hf_name=org/other") == ("v3", "b", "c", None)

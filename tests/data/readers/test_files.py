@@ -46,7 +46,7 @@ def test_short_files_read_as_they_were_written(encoding):
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 @pytest.mark.parametrize("before", ["plain\n" * 100_000, "x" * 99_999, "x" * 199_998], ids=range(3))
 def test_the_first_accent_may_come_late_or_at_the_edge_of_the_sample(before, encoding):
-    assert text_of(f"{before}é café\n".encode(encoding)) == f"{before}é café\n"
+    assert text_of(f"{before}été, the café is open\n".encode(encoding)) == f"{before}été, the café is open\n"
 
 
 def test_utf_8_after_a_damaged_line_is_never_garbled():

@@ -1,7 +1,10 @@
+import os
+import shutil
 import sys
 from pathlib import Path
 
 import datasets
+import huggingface_hub
 import pytest
 
 from llmft import load_recipe
@@ -195,3 +198,21 @@ def test_a_class_label_is_learned_as_its_name(way):
         "<s>a⟦good</s>⟧",
         "<s>b⟦bad</s>⟧",
     ]
+
+
+def test_without_the_hub_a_pinned_revision_is_the_one_that_is_read(monkeypatch):
+    older, newer = "a" * 40, "b" * 40
+    for commit in (older, newer):  # as `datasets` files its copies of a data set on the Hub
+        write_texts(f"{commit}/rows/train.jsonl", commit[0])
+        builder = datasets.load_dataset_builder(f"{commit}/rows", cache_dir=f"{commit}/cache")
+        builder.download_and_prepare()
+        shutil.copytree(builder.cache_dir, datasets.config.HF_DATASETS_CACHE / "org___rows/default/0.0.0" / commit)
+        os.utime(datasets.config.HF_DATASETS_CACHE / "org___rows/default/0.0.0" / commit, (ord(commit[0]),) * 2)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+    latest = prepare(None, hf_name="org/rows")
+    assert (texts_of(latest.train), latest.commits) == (["b"], {"train_loader.dataset.hf_kwargs.revision": newer})
+    assert texts_of(prepare(None, hf_name="org/rows", hf_kwargs={"revision": older}).train) == ["a"]
+    with pytest.raises(DataError, match=r"hf_kwargs.revision: the Hub cannot be reached.*'v1'"):
+        prepare(None, hf_name="org/rows", hf_kwargs={"revision": "v1"})
