@@ -121,3 +121,10 @@ def test_eval_tells_what_became_of_its_rows(recipe):
     result = llmft("eval", "runs/run", "eval_loader.dataset.path=test.jsonl").ok()
     assert "left out, because a prompt or an answer is empty (1 row: test.jsonl, line 2)" in result.stderr
     assert "2 examples" in result.stdout
+
+
+def test_eval_does_not_template_a_prompt_twice(recipe):
+    write_jsonl("test.jsonl", [{"prompt": "### Instruction:\nQ\n\n### Response:\n", "response": "A"}])
+    llmft("train", recipe, "max_duration=1ba").ok()
+    result = llmft("eval", "runs/run", "eval_loader.dataset.path=test.jsonl").ok()
+    assert " 37 tokens" in result.stdout  # 35 characters, BOS and EOS

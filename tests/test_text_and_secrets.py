@@ -63,3 +63,14 @@ def test_a_secret_is_not_recorded_however_its_key_is_spelled():
     secrets = dict.fromkeys(["HF_TOKEN", "aws_session_token", "hub_token", "account_key", "password"], "hunter2")
     recipe = write_recipe("base", variables=secrets | {"eos_token": "</s>"})
     assert load_recipe(recipe).written["variables"] == dict.fromkeys(secrets) | {"eos_token": "</s>"}
+
+
+def test_a_source_that_the_environment_names_is_not_named_in_a_checkpoint_or_a_card(tiny, monkeypatch):
+    monkeypatch.setenv("FILE", "hunter2.jsonl")
+    mix = [{"path": "${oc.env:FILE}"}, {"path": "train.jsonl", "label": "open"}]
+    recipe = write_recipe(tiny(), train_loader={"dataset": {"mix": mix, "eval_fraction": 0.2, "chat": False}})
+    Path("hunter2.jsonl").write_text('{"text": "a"}\n{"text": "b"}\n')
+    llmft("train", recipe).ok()
+    card = (export_hf("run", "out") / "README.md").read_text()
+    assert "Eval loss on set 1" in card and "Eval loss on open" in card
+    assert "hunter2" not in card + next(Path("run").glob("*/run_state.json")).read_text()

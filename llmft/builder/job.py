@@ -138,22 +138,30 @@ def _for_each(recipe: Recipe, work: Callable[[str], None]) -> None:
 def _check_comparable(runs: dict[str, Settled]) -> None:
     if not all(run.data.evals for run in runs.values()):
         raise RecipeError("sweep: it ranks by eval loss. Add eval_loader, or train_loader.dataset.eval_fraction.")
-    if len({run.identity.eval_fingerprint for run in runs.values()}) > 1:
-        raise RecipeError(
+    if not (problem := _why_not_comparable(list(runs.values()))):
+        return
+    if not _why_not_comparable([run for run in runs.values() if run.start.resumed]):
+        raise RecipeError(f"{problem} Or list the settings under `adapters`, which trains them all.")
+    console.warn(f"{problem} The sweep began so, and goes on")
+
+
+def _why_not_comparable(runs: list[Settled]) -> str | None:
+    if len({run.identity.eval_fingerprint for run in runs}) > 1:
+        return (
             "sweep.grid changes the eval set, so its eval losses cannot rank the settings. eval_fraction's rows go by "
             "the seed, and an eval_loader is formatted as the training data is. Give an eval_loader that has its own "
-            "values for such keys; or list the settings under `adapters`, which trains them all."
+            "values for such keys."
         )
     # Under rewards, the eval loss is minus the reward, whatever the objective's other keys are.
     scales = {
-        repr(own.rewards) if (own := run.objective.sampling) and own.rewards else repr(run.objective)
-        for run in runs.values()
+        repr(own.rewards) if (own := run.objective.sampling) and own.rewards else repr(run.objective) for run in runs
     }
     if len(scales) > 1:
-        raise RecipeError(
+        return (
             "sweep.grid changes the objective, so its eval losses are on different scales, and cannot rank the "
-            "settings. List them under `adapters`, which trains them all, and compare the results with `llmft eval`."
+            "settings. Keep the objective's keys out of the grid."
         )
+    return None
 
 
 def _build_engine(

@@ -1,6 +1,7 @@
 """Decides where a run starts from, and refuses a checkpoint that belongs to another run."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,7 @@ _ADAPTER_KEYS = (
     "alpha_pattern",
     "trainable_token_indices",
 )
+_OF_THE_WEIGHTS = re.compile(r"model\.(revision|lora\.(?!args\.lora_dropout))")
 FROM_WEIGHTS = "To train on from its weights, set load_path and load_weights_only: true, with a new save_folder."
 _START_ANEW = "To start a new run, choose another save_folder or set save_overwrite: true without autoresume."
 
@@ -106,7 +108,10 @@ def find_start(recipe: Recipe, folder: RunFolder, channel: Channel) -> Start:
 
     start = Start(recipe)
     if recipe.load_path and recipe.load_weights_only:
-        start = Start(recipe, initial_weights=open_initial_weights(recipe.load_path, channel))
+        loaded = open_initial_weights(recipe.load_path, channel)
+        # The weights need their base's commit and their adapter's shape. All else starts afresh.
+        needed = {name: value for name, value in loaded.identity.settings.items() if _OF_THE_WEIGHTS.match(name)}
+        start = Start(with_settings(recipe, needed, loaded.recipe), initial_weights=loaded)
     elif recipe.load_path:
         loaded = open_checkpoint(recipe.load_path, channel)
         start = _resume(recipe, loaded, is_in_folder=name_in_folder(loaded.path, folder) is not None)

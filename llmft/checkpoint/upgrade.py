@@ -13,7 +13,7 @@ from typing import Any
 
 from llmft import storage
 from llmft.config import dialect
-from llmft.config.environment import Unresolved, leaves, resolve_the_rest
+from llmft.config.environment import Unresolved, leaves, public_labels, resolve_the_rest
 from llmft.config.objective import names_a_plugin
 from llmft.config.settings import Settings, settings_in
 from llmft.errors import RecipeError
@@ -67,7 +67,7 @@ def _from_format_1(state: State, folder: str) -> State:
         "llmft_version": "0.1.0",
         "settings": _settings(keys, state["identity"]),
     }
-    progress = state["progress"] | _last_evaluation(state["progress"], folder)
+    progress = state["progress"] | _last_evaluation(state["progress"], recipe, folder)
     return {"identity": identity, "progress": progress, "recipe": recipe}
 
 
@@ -123,7 +123,7 @@ def _settings(written: dict[str, Any], identity: dict[str, Any]) -> Settings:
     return {name: value for name, value in (defaults | stated).items() if not f"{name}.".startswith(private)}
 
 
-def _last_evaluation(progress: dict[str, Any], folder: str) -> dict[str, Any]:
+def _last_evaluation(progress: dict[str, Any], recipe: dict[str, Any], folder: str) -> dict[str, Any]:
     """Format 1 has the last eval loss without its step, which the run's `metrics.jsonl` still knows."""
     by_step: dict[int, dict[str, float | None]] = {}
     if progress.get("eval_loss") is not None:
@@ -133,6 +133,8 @@ def _last_evaluation(progress: dict[str, Any], folder: str) -> dict[str, Any]:
                     if b'"eval_loss"' in text and (line := json.loads(text))["step"] <= progress["step"]:
                         by_step.setdefault(line["step"], {})[line.get("eval_label", "eval")] = line["eval_loss"]
     if by_step and progress["eval_loss"] in by_step[max(by_step)].values():
-        return {"eval_step": max(by_step), "eval_losses": by_step[max(by_step)]}
+        losses = by_step[max(by_step)]
+        names = public_labels(losses, recipe)
+        return {"eval_step": max(by_step), "eval_losses": {names[label]: loss for label, loss in losses.items()}}
     is_best = progress.get("eval_loss") is not None and progress["eval_loss"] == progress.get("best_eval_loss")
     return {"eval_step": progress.get("best_step")} if is_best else {}

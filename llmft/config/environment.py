@@ -1,13 +1,14 @@
 """Keeps what a recipe takes from `${oc.env:...}` out of the files that llmft writes, since it may be a secret."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from llmft.config import yaml_parsing
 
 _VARIABLE = re.compile(r"(?<!\\)\$\{\s*oc\.env:[^{}]*\}")
 _ANY_USE = re.compile(r"(?<!\\)(\\\\)*\$\{\s*oc\.env:")
+_NAMES_A_SET = re.compile(r"(_loader|\.(label|path|hf_name|dataset|mix))(\.\d+)?$")
 _STAND_IN = re.compile(r"FROM_ENVIRONMENT_(\d+)_")
 
 
@@ -38,6 +39,17 @@ def resolve_the_rest(written: dict[str, Any]) -> dict[str, Any]:
 
     resolved = yaml_parsing.resolve_each(_map_text(written, hide), otherwise=stand_in)
     return dict(_map_text(resolved, restore))
+
+
+def public_labels(labels: Iterable[str], written: dict[str, Any]) -> dict[str, str]:
+    """What files may call each eval set. A label may be a file's name, and either may come from the environment."""
+    keys = {key: value for key, value in leaves(resolve_the_rest(written)) if "_loader" in key}
+    is_private = any(isinstance(value, Unresolved) and _NAMES_A_SET.search(key) for key, value in keys.items())
+    given = {"eval", *(str(value) for key, value in keys.items() if key.endswith(".label"))}
+    return {
+        label: f"set {number}" if is_private and not given.issuperset(label.split("/")) else label
+        for number, label in enumerate(labels, 1)
+    }
 
 
 def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -6,6 +6,7 @@ settings: the fingerprints of the base and the data guard those, and a checkpoin
 """
 
 import copy
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -79,11 +80,16 @@ def with_settings(recipe: Recipe, settings: Settings, written_then: dict[str, An
     """The recipe, with an earlier run's settings wherever it has no value. `written_then` is that run's recipe."""
     keys = recipe.model_dump(mode="json", exclude_unset=True)
     known = {*_OF_THE_RUN, "train_loader.dataset.packing_ratio"}
-    known |= {f"{section}.{name}" for section in data_sections(keys) for name in _OF_A_DATA_SET}
+    before, after = _by_key(written_then), _by_key(recipe.written)
+    sections = [section for section in data_sections(keys) if _is_the_same_set(section, before, after)]
+    known |= {f"{section}.{name}" for section in sections for name in _OF_A_DATA_SET}
+    # A null asks for the default. One that was there before still means the default of that time.
+    nulls = {key for key, value in before.items() if value is None}
+    stated = {key: value for key, value in recipe.stated.items() if value is not None or key not in nulls}
     for name, value in settings.items():
-        if name in known and _is_open(recipe, name, settings):
-            _place(keys, name, _under_the_stated(recipe, name, value, _find(keys, name)))
-    for name in _unmoved_revisions(keys, recipe.written, written_then) & settings.keys():
+        if name in known and _is_open(recipe, stated, name, settings):
+            _place(keys, name, _under_the_stated(stated, name, value, _find(keys, name)))
+    for name in _unmoved_revisions(keys, before, after) & settings.keys():
         _place(keys, name, settings[name])
     try:
         return recipe.model_copy(update=_validated(keys))
@@ -99,34 +105,31 @@ def _validated(keys: dict[str, Any]) -> dict[str, Any]:
     return {name: getattr(recipe, name) for name in recipe.model_fields_set}
 
 
-def _is_open(recipe: Recipe, name: str, settings: Settings) -> bool:
+def _is_open(recipe: Recipe, stated: dict[str, Any], name: str, settings: Settings) -> bool:
     """Whether the recipe leaves this setting to the checkpoint."""
     section, _, last = name.rpartition(".")
     if section in _NAMED_SECTIONS:  # the other keys of such a section go with its name
         named = f"{section}.name"
-        chosen = recipe.objective.name if section == "objective" else recipe.stated.get(named, settings.get(named))
-        if chosen != settings.get(named):
+        chosen = recipe.objective.name if section == "objective" else stated.get(named, settings.get(named))
+        if chosen != settings.get(named, chosen):  # a name from the environment is not recorded
             return False
     if name.startswith("model.lora.") and recipe.model.lora is None:  # which is how to ask for a full fine-tune
         return False
-    if ".mix." in name and f"{name.partition('.mix.')[0]}.{last}" in recipe.stated:
+    if ".mix." in name and f"{name.partition('.mix.')[0]}.{last}" in stated:
         return False
-    return not any(f"{name}.".startswith(f"{key}.") and value != {} for key, value in recipe.stated.items())
+    return not any(f"{name}.".startswith(f"{key}.") and value != {} for key, value in stated.items())
 
 
-def _under_the_stated(recipe: Recipe, name: str, saved: Any, now: Any) -> Any:
+def _under_the_stated(stated: dict[str, Any], name: str, saved: Any, now: Any) -> Any:
     """A map or a list that the recipe gives replaces the checkpoint's. The keys of clipping are each their own."""
-    if not any(key.startswith(f"{name}.") for key in recipe.stated) and recipe.stated.get(name) != {}:
+    if not any(key.startswith(f"{name}.") for key in stated) and stated.get(name) != {}:
         return copy.deepcopy(saved)
     return (saved or {}) | now if name == "algorithms.gradient_clipping" else now
 
 
-def _unmoved_revisions(keys: dict[str, Any], now: dict[str, Any], then: dict[str, Any]) -> set[str]:
+def _unmoved_revisions(keys: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> set[str]:
     """The keys of the revisions for which the recipe names the same repository, and no other branch, than then."""
     repositories = _REPOSITORY_OF | {f"{own}.hf_kwargs.revision": f"{own}.hf_name" for own in data_sections(keys)}
-    before, after = (
-        {_in_schema_spelling(key): value for key, value in leaves(resolve_the_rest(own))} for own in (then, now)
-    )
     return {
         revision
         for revision, repository in repositories.items()
@@ -136,8 +139,19 @@ def _unmoved_revisions(keys: dict[str, Any], now: dict[str, Any], then: dict[str
     }
 
 
+def _is_the_same_set(section: str, before: dict[str, Any], after: dict[str, Any]) -> bool:
+    """Settings are recorded by place in a list, and another eval set or source may stand there now."""
+    labels = (f"{section.partition('.dataset')[0]}.label", f"{section}.label")
+    return all(before.get(key) == after.get(key) for key in labels)
+
+
+def _by_key(written: dict[str, Any]) -> dict[str, Any]:
+    return {_in_schema_spelling(key): value for key, value in leaves(resolve_the_rest(written))}
+
+
 def _in_schema_spelling(key: str) -> str:
-    return key.replace("model.peft_config", "model.lora.args").replace("eval_loader.dataset", "eval_loader.0.dataset")
+    key = re.sub(r"^eval_loader\.(?!\d)", "eval_loader.0.", key)
+    return key.replace("model.peft_config", "model.lora.args")
 
 
 def _overlap(first: str, second: str) -> bool:

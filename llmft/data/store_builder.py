@@ -135,8 +135,9 @@ class StoreBuilder:
             if not row.content:
                 raise EmptyRow
             if len(self._readers) > 1:  # the first row shows whether the file has the training data's columns
-                has_them = self._readers[0].columns.mapped <= set(map(plain, row.content))
-                self._readers = [self._readers[0 if has_them else 1]]
+                names = {None, *map(plain, row.content)}
+                fitting = (own for own in self._readers if {*own.columns.mapped, own.columns.label} <= names)
+                self._readers = [next(fitting, self._readers[-1])]
             return self._readers[0].read(row.content, row.place)
         except BadRow as fault:
             return fault

@@ -28,8 +28,10 @@ class Wanted:
 
     @property
     def ways_to_read(self) -> list[MixSource]:
-        inherited = [self.settings.model_copy(update={"columns": self.training_columns})]
-        return [*(inherited if self.training_columns else ()), self.settings]
+        """The first whose columns the rows have is used."""
+        unlabelled = {name: column for name, column in self.training_columns.items() if name != "label"}
+        inherited = [self.training_columns, *[unlabelled] * (unlabelled != self.training_columns)]
+        return [*(self.settings.model_copy(update={"columns": own}) for own in inherited if own), self.settings]
 
     def length_rule(self, recipe: Recipe) -> LengthRule:
         """Scoring takes far less memory than training, so eval rows stay whole. A prompt needs room after it."""

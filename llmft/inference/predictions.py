@@ -92,7 +92,7 @@ def _dataset_keys(source: ModelSource, path: str, overrides: Sequence[str]) -> D
             f"'{stray:.80}' cannot go with --input, which holds the prompts. What may follow SOURCE is how to read "
             f"that file, as in {KEY}.columns.prompt=question."
         )
-    keys = format_keys(source.recipe_keys) | yaml_parsing.literal(prompt_keys(source.prompt_format))
+    keys = format_keys(source.recipe_keys) | yaml_parsing.literal(prompt_keys(source.prompt_format, source.recipe_keys))
     keys = {
         name: value
         for name, value in keys.items()

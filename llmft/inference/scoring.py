@@ -82,7 +82,7 @@ def _recipe_for(source: ModelSource, path: str, overrides: Sequence[str]) -> Rec
     if any(override.startswith("eval_loader") for override in overrides) and not keys.get("eval_loader"):
         for section in written_sections(keys):
             section.pop("eval_fraction", None)
-        keys["eval_loader"] = {"dataset": literal(prompt_keys(source.prompt_format))}
+        keys["eval_loader"] = {"dataset": literal(prompt_keys(source.prompt_format, keys))}
         settings = {name: value for name, value in settings.items() if name.rpartition(".")[2] in FORMAT_KEYS}
         _remark_on_preprocessing(dataset.get("preprocessing_fn"), overrides)
     named = BY_NAME.get((keys.get("objective") or {}).get("name", ""))

@@ -76,3 +76,13 @@ def test_a_resume_asks_for_the_commits_that_the_run_began_with():
 
     assert asked_for() == ("a", "b", "c", "d")
     assert asked_for("model.revision=v3", "train_loader.dataset.hf_name=org/other") == ("v3", "b", "c", None)
+
+
+def test_an_eval_set_does_not_get_the_settings_of_one_that_stood_in_its_place():
+    keys = {"model": {"pretrained_model_name_or_path": "base"}, "train_loader": {"dataset": {"path": "a"}}}
+    french, english = (
+        {"label": "fr", "dataset": {"path": "b", "system": "Oui"}},
+        {"label": "en", "dataset": {"path": "c"}},
+    )
+    began, now = (recipe_from_keys(keys | {"eval_loader": own}) for own in ([french, english], [english]))
+    assert with_settings(now, resolved_settings(began, {}), began.written).eval_loader[0].dataset.system is None

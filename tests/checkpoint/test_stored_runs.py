@@ -15,6 +15,7 @@ import pytest
 from llmft.checkpoint.opening import open_checkpoint
 from llmft.checkpoint.upgrade import upgraded
 from llmft.config.loading import recipe_from_keys
+from llmft.config.settings import with_settings
 from tests.support.running import llmft, read_metrics
 
 HERE = Path(__file__).parent
@@ -56,3 +57,22 @@ def test_a_helper_that_has_the_name_of_a_job_key_still_resolves():
     state = json.loads((HERE / "format_v1/run/ep0-ba2/run_state.json").read_text())
     state["recipe"] |= {"sweep": "tuesday", "run_name": "${sweep}-1"}
     assert recipe_from_keys(upgraded(state, 1, "run/ep0-ba2")["recipe"]).run_name == "tuesday-1"
+
+
+@pytest.mark.parametrize(
+    ("keys", "rate"),
+    [({"optimizer": None, "algorithms": None}, 2e-4), ({"optimizer": {"name": "${oc.env:UNSET,adamw}"}}, 1e-3)],
+)
+def test_empty_sections_and_names_from_the_environment_keep_their_old_defaults(keys, rate):
+    state = json.loads((HERE / "format_v1_defaults/2e90dc9-dpo/ep0-ba2/run_state.json").read_text())
+    written = state["recipe"] = state["recipe"] | keys
+    recipe = with_settings(recipe_from_keys(written), upgraded(state, 1, "run")["identity"]["settings"], written)
+    assert (recipe.optimizer.lr, recipe.algorithms.gradient_clipping) == (rate, None)
+
+
+def test_the_weights_of_an_old_bare_adapter_start_a_new_run_on_todays_defaults():
+    copy_project(HERE / "format_v1_defaults")
+    onward = ["load_path=2e90dc9-lora", "load_weights_only=true", "save_folder=next", "max_duration=1ba"]
+    summary = llmft("train", "2e90dc9-lora.yaml", *onward).ok().stdout
+    assert "LoRA r=8" in summary
+    assert "clipping by norm" in summary

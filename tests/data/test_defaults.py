@@ -144,3 +144,10 @@ def test_kto_takes_ones_and_zeros_from_any_column_and_balances_them():
 def test_kto_refuses_rows_of_one_label():
     with pytest.raises(DataError, match="every row is labelled false"):
         prepare([ROW | {"label": 0}, {"prompt": "R", "response": "B", "label": False}], keys=KTO)
+
+
+def test_an_eval_set_needs_no_label_column_because_training_has_one():
+    write_jsonl("test.jsonl", [{"q": "R", "response": "B"}])
+    keys = {"eval_loader": {"dataset": {"path": "test.jsonl"}}}
+    data = prepare([{"q": "Q", "response": "A", "good": 1}], keys=keys, columns={"prompt": "q", "label": "good"})
+    assert shown(data.evals["eval"]) == ["<s>R⟦B</s>⟧"]

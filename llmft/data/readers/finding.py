@@ -7,6 +7,7 @@ import os
 import posixpath
 import re
 import shutil
+import string
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -74,14 +75,16 @@ def _for_training(path: str, found: list[str], key: str, eval_paths: Iterable[st
     patterns = [pattern for pattern in patterns if pattern != _absolute(path)]
     kept = [name for name in found if not any(_is_among(_absolute(name), pattern) for pattern in patterns)]
     has_training_file = any(has_word(_below(path, name), "train|training") for name in found)
-    held_out = set()
+    held_out, found_names = set(), {name.lower() for name in found}
     for name in kept:
         below = _below(path, name)
         if not has_word(below, EVALUATION_WORDS) or has_word(below, "train|training"):
             continue
-        if has_training_file or _is_named(below, EVALUATION_WORDS):
+        is_prose = FORMATS.get(suffix_of(name)) in ("text", "markdown")  # `unit-test-guide.md` is just a document
+        has_twin = bool(found_names & {_renamed(name, below, word) for word in ("train", "training")})
+        if _is_named(below, EVALUATION_WORDS) or (has_twin if is_prose else has_training_file):
             held_out.add(name)
-        elif FORMATS.get(suffix_of(name)) not in ("text", "markdown"):  # `unit-test-guide.md` is just a document
+        elif not is_prose:
             raise DataError(
                 f"{key}: '{path}' takes in {name}, which may be meant for evaluation. List the files to train on."
             )
@@ -106,8 +109,15 @@ def _for_testing(path: str, found: list[str]) -> list[str]:
 
 def _below(path: str, name: str) -> str:
     """The part of a file's name that the user did not write."""
-    written = re.split(r"[*?\[]", path)[0]
+    written, *patterns = re.split(r"[*?\[]", path)
+    if patterns:  # `t*` may go on as `train` or as `test`
+        written = written.rstrip(string.ascii_letters)
     return name.removeprefix(written) if name.startswith(written) else posixpath.basename(name)
+
+
+def _renamed(name: str, below: str, word: str) -> str:
+    """In lower case, with `word` in place of the one that marks a file for evaluation."""
+    return name.removesuffix(below).lower() + re.sub(rf"(?<![a-z])({EVALUATION_WORDS})(?![a-z])", word, below.lower())
 
 
 def _is_named(below: str, words: str) -> bool:

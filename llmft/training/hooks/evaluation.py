@@ -8,6 +8,7 @@ import numpy as np
 
 from llmft import console
 from llmft.config.durations import Duration
+from llmft.config.environment import public_labels
 from llmft.training.example_source import ExampleSource
 from llmft.training.non_finite import name_rows, rows_to_blame
 from llmft.training.task import Hook, Metrics, Task
@@ -34,7 +35,9 @@ class Evaluation(Hook):
         if results:
             losses = {label: metrics["loss"] for label, metrics in results.items()}
             mean = sum(weight * losses[label] for label, weight in task.eval_weights.items())
-            task.record(eval_loss=mean, eval_step=task.progress.step, eval_losses=losses)
+            names = public_labels(losses, task.checkpoints.recipe_keys)
+            by_name = {names[label]: loss for label, loss in losses.items()}
+            task.record(eval_loss=mean, eval_step=task.progress.step, eval_losses=by_name)
             for hook in listeners:
                 hook.after_evaluation(task, results)
 

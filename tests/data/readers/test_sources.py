@@ -216,3 +216,16 @@ def test_without_the_hub_a_pinned_revision_is_the_one_that_is_read(monkeypatch):
     assert texts_of(prepare(None, hf_name="org/rows", hf_kwargs={"revision": older}).train) == ["a"]
     with pytest.raises(DataError, match=r"hf_kwargs.revision: the Hub cannot be reached.*'v1'"):
         prepare(None, hf_name="org/rows", hf_kwargs={"revision": "v1"})
+
+
+def test_a_glob_that_starts_within_a_word_leaves_out_the_test_file():
+    write_texts("d/train.jsonl", "a")
+    write_texts("d/test.jsonl", "b")
+    assert texts_of(prepare("d/t*.jsonl").train) == ["a"]
+
+
+def test_a_document_about_testing_is_not_a_test_split():
+    Path("d").mkdir()
+    for name in ("training-guide", "unit-test-guide", "wiki.train", "wiki.valid"):
+        Path(f"d/{name}.md").write_text(name)
+    assert texts_of(prepare("d").train) == ["training-guide", "unit-test-guide", "wiki.train"]
