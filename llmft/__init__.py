@@ -58,10 +58,19 @@ def export_hf(
     push: str | None = None,
     public: bool = False,
     overwrite: bool = False,
+    trust_remote_code: bool = False,
 ) -> Path | str:
     """Do what `llmft export-hf` does. Returns the folder: a `Path`, or a string for `s3://`."""
     from llmft.export import exporting
 
     return exporting.export_hf(
-        source, out, adapter=adapter, best=best, dtype=dtype, push=push, public=public, overwrite=overwrite
+        source,
+        out,
+        adapter=adapter,
+        best=best,
+        dtype=dtype,
+        push=push,
+        public=public,
+        overwrite=overwrite,
+        trust_remote_code=trust_remote_code,
     )

@@ -9,6 +9,10 @@ from contextvars import ContextVar
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _LISTENER: ContextVar[Callable[[str, str], object] | None] = ContextVar("listener", default=None)
+# A password may hold any character, but a colon with digits and a slash after it is a port.
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^\s/:@]*:(?!\d+/)\S*|[^\s/]*)@")
+_QUERY = re.compile(r"\b((?!s3:)[a-z][a-z0-9+]*://[^\s?]*)\?[^\s=]*=[^\s'\"]*")
+_secrets: dict[str, str] = {}
 
 
 def is_first_rank() -> bool:
@@ -18,6 +22,27 @@ def is_first_rank() -> bool:
 def printable(text: str) -> str:
     """Spell out control characters, so that text from a data file or a model cannot drive the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def keep_secret(keys_by_value: dict[str, str]) -> None:
+    """From now on, errors and warnings show the key in place of each of these values."""
+    _secrets.update(keys_by_value)
+
+
+def without_secrets(text: str) -> str:
+    """For a message that may quote a library or the user's code, which may in turn quote a setting."""
+    for value in sorted(_secrets, key=len, reverse=True):
+        text = text.replace(value, f"<{_secrets[value]}>")
+    return without_credentials(text)
+
+
+def without_credentials(text: str) -> str:
+    """Takes the user, the password and the query, which may be a signature, out of each URL.
+
+    >>> without_credentials("https://me:p@ss@host:5000/a.csv?sig=x and s3://bucket/part?.csv")
+    'https://host:5000/a.csv and s3://bucket/part?.csv'
+    """
+    return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text)) if "://" in text else text
 
 
 def say(text: str) -> None:
@@ -67,7 +92,7 @@ def report(error: BaseException) -> None:
 
 def _to_stderr(line: str) -> None:
     with suppress(OSError):  # if nobody can read it, the exit status must still be the command's own
-        print(line, file=sys.stderr, flush=True)
+        print(without_secrets(line), file=sys.stderr, flush=True)
 
 
 def format_bytes(count: float) -> str:

@@ -10,6 +10,10 @@ class LlmftError(Exception):
     """The base of every error below. The command line prints the message and exits with `exit_status`."""
 
     exit_status = 2
+    is_shared = False
+    """Whether every rank has raised it at the same point, so that the ranks can still work together."""
+    is_orderly = False
+    """Whether every rank ends the command with it, so that each can wait until the others have closed their files."""
 
 
 class RecipeError(LlmftError):
@@ -53,14 +57,16 @@ class TrainingError(LlmftError):
 class TaskFailure(TrainingError):
     """One task cannot go on, and every rank finds that out at the same time. A job's other adapters can."""
 
+    is_shared = True
+
 
 class Interrupted(LlmftError):
     """A signal stopped the run. If training had begun, it was saved first."""
 
-    def __init__(self, message: str, signal_number: int = 15, is_saved: bool = True) -> None:
+    def __init__(self, message: str, signal_number: int = 15, is_orderly: bool = True) -> None:
         super().__init__(message)
         self.exit_status = 128 + signal_number
-        self.is_saved = is_saved
+        self.is_orderly = is_orderly
 
 
 @dataclass(frozen=True)
@@ -84,7 +90,7 @@ class Failure:
 
     def as_error(self) -> LlmftError:
         error: LlmftError = globals()[self.kind](self.message)
-        error.exit_status = self.status
+        error.exit_status, error.is_shared = self.status, True
         return error
 
 

@@ -30,6 +30,7 @@ _S3 = "s3://"
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")
 # botocore backs off exponentially. A wrong endpoint should show in seconds; a save should outlast a minute's outage.
 _READ_ATTEMPTS, _WRITE_ATTEMPTS = 5, 11
+_pinned_folders: list[str] = []
 
 
 class MissingFile(StorageError):
@@ -56,6 +57,32 @@ def normalize(path: str | os.PathLike[str]) -> str:
         return text.rstrip("/")
     # Nothing is left of "/" or of an empty path, which stand for the root and the working directory.
     return os.path.expanduser(text).rstrip("/") or text[:1] or "."
+
+
+@contextmanager
+def pinned_working_directory() -> Iterator[None]:
+    """In the block, relative paths start where they do now. A reward may call `os.chdir` while a thread is saving."""
+    _pinned_folders.append(absolute(""))
+    try:
+        yield
+    finally:
+        _pinned_folders.pop()
+
+
+def absolute(local: str | os.PathLike[str]) -> str:
+    return str(Path(*_pinned_folders[-1:], local).absolute())
+
+
+def is_link(path: str) -> bool:
+    return not is_remote(path) and os.path.islink(absolute(path))
+
+
+def is_same(path: str, other: str) -> bool:
+    """Whether two names lead to one file or folder, which need not exist."""
+    if "://" in path or "://" in other:
+        return path.rstrip("/") == other.rstrip("/")
+    path, other = (os.path.realpath(absolute(normalize(name))) for name in (path, other))
+    return path == other or (os.path.exists(path) and os.path.exists(other) and os.path.samefile(path, other))
 
 
 def join(folder: str, *names: str) -> str:
@@ -161,11 +188,12 @@ def make_folder(path: str) -> None:
         stat(path)
         return
     with _explained("create", path):
-        parent = os.path.dirname(os.path.abspath(path))
-        if not os.path.isdir(path):
+        local = absolute(path)
+        parent = os.path.dirname(local)
+        if not os.path.isdir(local):
             if not os.path.exists(parent):
                 make_folder(parent)
-            os.makedirs(path, exist_ok=True)
+            os.makedirs(local, exist_ok=True)
             sync(parent)
 
 
@@ -175,7 +203,7 @@ def write_bytes(path: str, data: bytes) -> None:
         with _explained("write", path):
             _s3(_WRITE_ATTEMPTS).pipe_file(path, data)
         return
-    folder, name = os.path.split(os.path.abspath(path))
+    folder, name = os.path.split(absolute(path))
     make_folder(folder)
     unfinished = os.path.join(folder, f".{name}.{secrets.token_hex(4)}.partial")
     with _explained("write", path):
@@ -184,7 +212,7 @@ def write_bytes(path: str, data: bytes) -> None:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(unfinished, path)
+            os.replace(unfinished, absolute(path))
         except BaseException:
             with suppress(OSError):
                 os.unlink(unfinished)
@@ -203,6 +231,12 @@ def upload(local: str, path: str) -> None:
         _s3(_WRITE_ATTEMPTS).put_file(local, path)
 
 
+def copy_remote(path: str, target: str) -> None:
+    """Within S3, which copies without sending the bytes here."""
+    with _explained("write", target):
+        _s3(_WRITE_ATTEMPTS).cp_file(path, target)
+
+
 def download(path: str, local: str) -> None:
     make_folder(os.path.dirname(local))
     with _explained("read", path):
@@ -214,18 +248,18 @@ def remove_file(path: str) -> None:
         filesystem, location = _locate(path, _WRITE_ATTEMPTS)
         filesystem.rm_file(location)
         if not is_remote(path):
-            sync(os.path.dirname(os.path.abspath(path)))
+            sync(os.path.dirname(absolute(path)))
 
 
 def move_folder(path: str, target: str) -> None:
     """S3 cannot rename, so there every file is copied before any is removed."""
     with _explained("move", path):
         if not is_remote(path):
-            os.rename(path, target)
+            os.rename(absolute(path), absolute(target))
             return
         files = list_files(path)
         for file in files:
-            _s3(_WRITE_ATTEMPTS).cp_file(file, target + file.removeprefix(path))
+            copy_remote(file, target + file.removeprefix(path))
     for file in files:
         remove_file(file)
 
@@ -233,12 +267,12 @@ def move_folder(path: str, target: str) -> None:
 def remove_folder_if_empty(path: str) -> None:
     if not is_remote(path):
         with suppress(OSError):
-            os.rmdir(path)
+            os.rmdir(absolute(path))
 
 
 def sync(local: str | os.PathLike[str]) -> None:
     """Force a file, or a folder's list of names, onto the disk."""
-    descriptor = os.open(local, os.O_RDONLY)
+    descriptor = os.open(absolute(local), os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -249,11 +283,11 @@ def sync(local: str | os.PathLike[str]) -> None:
 
 
 @contextmanager
-def lock_folder(local: str | os.PathLike[str]) -> Iterator[None]:
-    """Hold the kernel's lock on a folder, which ends with the process however that ends.
+def lock(local: str | os.PathLike[str]) -> Iterator[None]:
+    """Hold the kernel's lock on a file or a folder, which ends with the process however that ends.
 
     Raises `BlockingIOError` if another process has it, and another `OSError` on a file system without locks. The lock
-    is on the folder itself, so no file is left behind, and a copy of the folder is not locked.
+    is on the thing itself, so no file is left behind, and a copy is not locked.
     """
     descriptor = os.open(local, os.O_RDONLY)
     try:
@@ -271,7 +305,7 @@ def _locate(path: str, attempts: int = _READ_ATTEMPTS) -> tuple[fsspec.AbstractF
     if is_remote(path):
         return _s3(attempts), path.removeprefix(_S3)
     # Absolute, or fsspec would take a name such as `local:run` for an address.
-    return fsspec.filesystem("file"), str(Path(path).absolute())
+    return fsspec.filesystem("file"), absolute(path)
 
 
 def _entry(path: str, info: dict[str, Any]) -> Entry:

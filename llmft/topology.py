@@ -3,7 +3,9 @@
 import json
 import math
 import os
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -116,6 +118,20 @@ class Channel:
 
     def barrier(self) -> None:
         self.gather(None)
+
+    def do_all_come(self, seconds: float) -> bool:
+        """A barrier with a time limit. Once that has passed, the channel is of no more use."""
+        if self.group is None:
+            return True
+        with suppress(RuntimeError):  # a rank has gone
+            work, deadline = (
+                dist.all_reduce(torch.zeros(1), group=self.group, async_op=True),
+                time.monotonic() + seconds,
+            )
+            while not work.is_completed() and time.monotonic() < deadline:
+                time.sleep(0.01)
+            return bool(work.is_completed() and work.wait())
+        return False
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,19 @@
 """What a user writes stays text, and what comes from the environment stays there."""
 
 import json
+import os
 import random
 from pathlib import Path
 
+import pytest
+
 from llmft import export_hf, load_recipe, train
+from llmft.checkpoint.opening import open_checkpoint
 from llmft.config.yaml_parsing import literal, resolve
 from tests.support.reference import write_recipe
-from tests.support.running import llmft, read_metrics
+from tests.support.running import free_port, llmft, read_metrics
+
+pytest_plugins = ["tests.support.hub"]
 
 HELD_OUT = "eval_loader.dataset.path=train.jsonl"
 
@@ -59,10 +65,95 @@ def test_values_from_the_environment_are_used_and_never_stored(tiny, monkeypatch
     llmft("generate", "run", "a", "--max-new-tokens=1").refused("Be ${oc.env:WHO}., which is not set")
 
 
-def test_a_secret_is_not_recorded_however_its_key_is_spelled():
-    secrets = dict.fromkeys(["HF_TOKEN", "aws_session_token", "hub_token", "account_key", "password"], "hunter2")
-    recipe = write_recipe("base", variables=secrets | {"eos_token": "</s>"})
-    assert load_recipe(recipe).written["variables"] == dict.fromkeys(secrets) | {"eos_token": "</s>"}
+SECRET = "s3cr3t"
+PLUG_IN = """
+from llmft.plugins import Callback
+
+class Notify(Callback):
+    def __init__(self, **arguments):
+        self.arguments = arguments
+
+    def after_training(self, run):
+        if self.arguments.get("fails"):
+            raise ConnectionError(f"cannot post with {self.arguments}")
+"""
+
+
+def test_a_secret_in_any_kind_of_setting_is_never_stored_logged_or_printed(tiny, hub, monkeypatch):
+    monkeypatch.setenv("FROM_OUTSIDE", f"{SECRET}-environment")
+    Path("notify.py").write_text(PLUG_IN)
+    arguments = {name: f"{SECRET}-{name}" for name in ("slack_token", "apiKey", "x")}
+    arguments |= {"hook": f"https://hooks.invalid/{SECRET}", "headers": [{"Auth": "Bearer ${variables.bearer}"}]}
+    arguments |= {"default": f"${{oc.env:UNSET,{SECRET}-default}}", "outside": "${oc.env:FROM_OUTSIDE}"}
+    arguments |= {"pin": 7_340_951, "every": 10}
+    options = {"hf_name": "json", "hf_kwargs": "${variables.loading}", "chat": False}
+    loading = {"data_files": "train.jsonl", "storage_options": {"anything": f"{SECRET}-options"}}
+    tracking = f"sqlite:///mlflow.db?password={SECRET}"
+    recipe = write_recipe(
+        tiny(),
+        max_duration="1ba",
+        autoresume=True,
+        variables={"bearer": f"{SECRET}-bearer", "unused": f"{SECRET}-unused", "loading": loading},
+        helper=f"{SECRET}-helper",
+        metadata={"note": f"{SECRET}-ignored"},
+        tokenizer={"kwargs": {"token": f"{SECRET}-hub", "proxy_login": f"{SECRET}-proxy"}},
+        train_loader={"dataset": options},
+        eval_loader={"dataset": options},
+        callbacks={"notify:Notify": arguments | {"helped": "${helper}"}},
+        loggers={"wandb": {}, "tensorboard": {}, "mlflow": {"tracking_uri": tracking}},
+        adapters={"a": {}, "b": {"callbacks.notify:Notify": {"fails": True, "own": f"{SECRET}-adapter"}}},
+    )
+    token, login = f"model.use_auth_token={SECRET}-token", f"http://me:{SECRET}@127.0.0.1:{free_port()}"
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    changes = [f"callbacks.notify:Notify.x={SECRET}-other", f"loggers.mlflow.tracking_uri={login}", "max_duration=2ba"]
+    results = [
+        llmft("train", recipe, token),
+        llmft("train", recipe, token, "adapters.b=null", *changes).ok(),
+        llmft("data", recipe, token).ok(),
+        llmft("data", recipe, f"train_loader.dataset.hf_kwargs={{data_files: '{login}/a.jsonl?sig={SECRET}'}}"),
+        llmft("data", recipe, f"{token}: [").refused(),
+        llmft("eval", "run/a", "--output", "each.jsonl", "--max-new-tokens=1").ok(),
+        llmft("export-hf", "run/a", "out", "--adapter", "--push", "ada/model", "--public").ok(),
+    ]
+    assert "cannot post with {'apiKey': '<callbacks.notify:Notify.apiKey>'" in results[0].stderr
+    assert "MLflow failed" in results[1].stderr and results[3].status == 2
+    written = [*Path().rglob("*"), *Path(os.environ["LLMFT_CACHE"]).rglob("*.json")]
+    texts = {path: path.read_bytes() for path in written if path.is_file() and path != recipe}
+    assert {".db", ".wandb", ".safetensors"} <= {path.suffix for path in texts}
+    texts |= hub.repos["ada/model"].files | {
+        index: (own.stdout + own.stderr).encode() for index, own in enumerate(results)
+    }
+    assert [name for name, text in texts.items() if SECRET.encode() in text or b"7340951" in text] == []
+    assert open_checkpoint("run/a").recipe["callbacks"]["notify:Notify"]["every"] == 10
+
+
+def test_a_push_first_says_what_it_publishes_and_names_no_local_path(tiny, hub, tmp_path):
+    dataset = {"path": str(tmp_path / "train.jsonl"), "system": "Our house rules."}
+    train(write_recipe(tiny(), max_duration="1ba", max_seq_len=200, train_loader={"dataset": dataset}))
+    for name, flags in (("merged", []), ("adapter", ["--adapter"])):
+        said = llmft("export-hf", "run", name, *flags, "--push", f"ada/{name}", "--public").ok().stdout
+        before = said.partition("Pushed to")[0]
+        assert "which anyone can read" in before and 'system message of training: "Our house rules."' in before
+        for file, content in hub.repos[f"ada/{name}"].files.items():
+            assert f"  {file} (" in before and str(tmp_path.parent).encode() not in content, file
+
+
+@pytest.mark.parametrize(
+    ("written", "stored"),
+    [
+        ("postgresql://me:p@ss/word@db:5432/runs", "postgresql://db:5432/runs"),
+        ("https://token@host/a", "https://host/a"),
+        ("http://host:5000/a@b", "http://host:5000/a@b"),
+        ("${oc.env:UNSET,'https://me:pass@host'}", "${oc.env:UNSET,'https://host'}"),
+        ("${oc.env:UNSET,'https://host/a?sig=x'}", "${oc.env:UNSET,'https://host/a'}"),
+        ("https://me:${oc.env:HOME}@host", "https://me:${oc.env:HOME}@host"),
+        ("https://me:${variables.word}@host", "https://host"),
+    ],
+)
+def test_a_url_is_stored_without_its_credentials(written, stored):
+    recipe = write_recipe("base", variables={"word": "pass"}, loggers={"mlflow": {"tracking_uri": written}})
+    keys = load_recipe(recipe).written
+    assert (keys["loggers"]["mlflow"]["tracking_uri"], keys["variables"]) == (stored, {"word": None})
 
 
 def test_a_source_that_the_environment_names_is_not_named_in_a_checkpoint_or_a_card(tiny, monkeypatch):

@@ -1,5 +1,7 @@
 """The hooks that a recipe asks for, in the order in which they run after a step."""
 
+from functools import partial
+
 from llmft import device as devices
 from llmft.builder.compatibility import most_tokens
 from llmft.builder.settling import Settled
@@ -12,12 +14,11 @@ from llmft.training.hooks.display import Bars, Display
 from llmft.training.hooks.early_stopping import EarlyStopping
 from llmft.training.hooks.evaluation import Evaluation
 from llmft.training.hooks.exporting import Exporting
-from llmft.training.hooks.metrics_file import MetricsFile
 from llmft.training.hooks.monitors import Monitors
 from llmft.training.hooks.plugin import Plugin
 from llmft.training.hooks.releasing import Releasing
+from llmft.training.hooks.run_logs import MetricsFile, SamplesFile
 from llmft.training.hooks.samples import Samples
-from llmft.training.hooks.samples_file import SamplesFile
 from llmft.training.hooks.saving import Saving
 from llmft.training.hooks.taking_over import TakingOver
 from llmft.training.loggers import make_loggers
@@ -29,7 +30,8 @@ def make_hooks(run: Settled, task: Task, bars: Bars) -> list[Hook]:
     callbacks, is_first = recipe.callbacks, task.engine.topology.is_first
     # The plot goes into the model card, so a name from the environment stays out of it.
     title = " ".join(filter(None, [recipe.run_name if run.identity.run_name == recipe.run_name else "", task.name]))
-    metrics_file = MetricsFile(folder, kept_until_step, title) if is_first else None
+    resumed = task.progress if run.start.is_in_folder else None
+    metrics_file = MetricsFile(folder, run.identity.run_id, resumed, title) if is_first else None
     hooks: list[Hook] = [Releasing() if task.name else ClosingWords(folder.path, recipe.run_name, task.progress.step)]
 
     # Hooks that add to a step's metrics, or that stop a run by them, go here: before the loggers and the evaluation.
@@ -39,13 +41,12 @@ def make_hooks(run: Settled, task: Task, bars: Bars) -> list[Hook]:
         hooks.append(Plugin(objective.name, objective.plugin, objective.model_extra or {}, folder.path))
     hooks += [Plugin(name, own, recipe.plugin_callbacks[name], folder.path) for name, own in run.callbacks.items()]
 
+    hooks.append(TakingOver(folder, kept_until_step))
     if metrics_file:
         hooks.append(metrics_file)
-    hooks.append(TakingOver(folder, kept_until_step, metrics_file))
-    if is_first:
         if task.rollouts:
-            hooks.append(SamplesFile(folder, kept_until_step))
-        hooks += make_loggers(recipe, kept_until_step)
+            hooks.append(SamplesFile(folder, run.identity.run_id, resumed))
+        hooks += make_loggers(recipe, kept_until_step, metrics_file.lines)
         hooks.append(Display(bars, recipe.log_to_console, recipe.console_log_interval))
 
     # Whether the run ends with this step depends on its evaluation, so that comes before all else that may be due.
@@ -56,5 +57,6 @@ def make_hooks(run: Settled, task: Task, bars: Bars) -> list[Hook]:
         hooks.append(Samples(sampling, interval, longest, run.tokenizer, run.data.prompt_format, task))
     hooks += [BestCheckpoint(recipe.keeps_best), Saving(recipe.save_interval)]
     if callbacks.hf_checkpointer:
-        hooks.append(Exporting(callbacks.hf_checkpointer, export_hf, metrics_file, recipe.run_name))
+        export = partial(export_hf, trust_remote_code=recipe.trusts_remote_code)
+        hooks.append(Exporting(callbacks.hf_checkpointer, export, metrics_file, recipe.run_name))
     return hooks

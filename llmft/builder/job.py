@@ -28,6 +28,7 @@ from llmft.placement import Placement
 from llmft.topology import Topology
 from llmft.training import loop, ranking
 from llmft.training.hooks.display import Bars
+from llmft.training.hooks.halving import NAME as VERDICTS
 from llmft.training.hooks.halving import Halving
 from llmft.training.task import Task
 
@@ -46,12 +47,13 @@ def train(recipe: Recipe, topology: Topology, like: Placement | None = None) -> 
         title = job.tasks[0].checkpoints.identity.run_name  # which holds nothing from the environment
         on_first_rank(topology.channel, lambda: ranking.write_files(standings, job.folder, title))
         ranking.print_table(standings, recipe.sweep, job.folder, recipe.run_name)
+        if failed := [task.name for task in job.tasks if task.failure]:
+            others = " The others finished." if len(failed) < len(job.tasks) else ""
+            error = TrainingError(f"{', '.join(failed)} failed; see above.{others}")
+            error.is_orderly = True
+            raise error
         winner = standings[0].task
-        result = result_of(winner, recipe.adapter_recipes[winner.name].save_folder)
-    if failed := [task.name for task in job.tasks if task.failure]:
-        others = " The others finished." if len(failed) < len(job.tasks) else ""
-        raise TrainingError(f"{', '.join(failed)} failed; see above.{others}")
-    return result
+        return result_of(winner, recipe.adapter_recipes[winner.name].save_folder)
 
 
 @contextmanager
@@ -60,7 +62,9 @@ def build_job(recipe: Recipe, topology: Topology, like: Placement | None = None)
     check_logins(recipe, topology)
     folders, starts, runs = dict[str, RunFolder](), dict[str, Start](), dict[str, Settled]()
     with ExitStack() as claims:
-        folder = claims.enter_context(claimed(recipe.save_folder, topology))
+        folder = claims.enter_context(
+            claimed(recipe.save_folder, topology, ranking.NAME, *[VERDICTS] * bool(recipe.sweep))
+        )
         on_first_rank(topology.channel, lambda: _require_a_job_folder(folder))
         halving = Halving(recipe.sweep.halve_at, folder, topology.channel) if recipe.sweep else None
 
@@ -70,7 +74,8 @@ def build_job(recipe: Recipe, topology: Topology, like: Placement | None = None)
             starts[name] = find_start(own, folders[name], topology.channel)
 
         def settle_one(name: str) -> None:
-            runs[name] = settle(_in_step(starts[name], leader, recipe), base, folders[name], topology, [*runs.values()])
+            run = settle(_in_step(starts[name], leader, recipe), base, folders[name], topology, [*runs.values()])
+            runs[name] = _with_a_loss_to_rank_by(run, is_sweep=recipe.sweep is not None)
 
         _for_each(recipe, find_one)
         leader = max(starts.values(), key=lambda start: start.resumed is not None)
@@ -83,14 +88,15 @@ def build_job(recipe: Recipe, topology: Topology, like: Placement | None = None)
         tasks = _make_tasks(recipe, runs, joint, engine, like)
         print_job_summary(recipe, runs, joint, engine)
         adapters = dict(zip(runs, joint.adapters, strict=True))
-        sizes = {name: checkpoint_bytes(run.recipe, adapters[name].trainable_parameters) for name, run in runs.items()}
-        _check_space(runs, sizes)
+        taken = 0
+        for name, run in runs.items():
+            taken += check_space(run, checkpoint_bytes(run.recipe, adapters[name].trainable_parameters), taken)
 
         def start_one(name: str) -> None:
             run, task = runs[name], tasks[name]
             remark_on_settings(run, engine.placement)
             if halving:
-                halving.enter(task)
+                halving.enter(task, run.start.resumed.identity.eval_fingerprint if run.start.resumed else None)
             restore(run, task)
 
         _for_each(recipe, start_one)
@@ -107,13 +113,23 @@ def _in_step(start: Start, leader: Start, job: Recipe) -> Start:
     return replace(start, recipe=own.model_copy(update={"model": model, "precision": job.precision}))
 
 
+def _with_a_loss_to_rank_by(run: Settled, is_sweep: bool) -> Settled:
+    """An adapter whose eval loss no longer holds, as after an edit of the eval file, starts with an evaluation."""
+    resumed, progress = run.start.resumed, run.progress
+    if not (resumed and run.data.evals) or progress.current_eval_loss is not None:
+        return run
+    is_forgotten = resumed.progress.current_eval_loss is not None
+    if is_forgotten or (is_sweep and progress.step >= run.total_steps):
+        return replace(run, progress=progress.model_copy(update={"eval_is_due": True}))
+    return run
+
+
 def _require_a_job_folder(folder: RunFolder) -> None:
     if folder.has_checkpoints():
         raise CheckpointError(
             f"save_folder: {folder.path} holds the checkpoints of a run of its own, and a job puts a run folder for "
             "each adapter there. Choose another save_folder."
         )
-    ranking.require_no_foreign_summary(folder)
 
 
 def _for_each(recipe: Recipe, work: Callable[[str], None]) -> None:
@@ -189,11 +205,3 @@ def _make_tasks(
         changed = joint.adapters[index].frozen_but_changed
         tasks[name] = make_task(run, engine.for_adapter(index), held[index], changed, bars, name)
     return tasks
-
-
-def _check_space(runs: dict[str, Settled], sizes: dict[str, int]) -> None:
-    """The adapters that have nothing saved yet fill the same disk, so they count as one large run."""
-    new = [name for name, run in runs.items() if not run.kept_until_step]
-    for name, run in runs.items():
-        if name not in new[1:]:
-            check_space(run, sum(sizes[other] for other in new) if name in new else sizes[name])

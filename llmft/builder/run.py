@@ -41,7 +41,7 @@ def result_of(task: Task, folder: str) -> str:
     checkpoints, channel = task.checkpoints, task.engine.topology.channel
     return str(
         channel.from_first(
-            lambda: meant_by(storage.normalize(folder), checkpoints.latest, checkpoints.identity, task.progress)
+            lambda: meant_by(storage.normalize(folder), checkpoints.latest_path, checkpoints.identity, task.progress)
         )
     )
 

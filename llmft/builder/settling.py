@@ -39,8 +39,8 @@ from llmft.objectives.base import Objective
 from llmft.objectives.plugged import blamed_on, plugin_class
 from llmft.plugins import Callback
 from llmft.topology import Topology
-from llmft.training.hooks.metrics_file import require_no_foreign_files
-from llmft.training.hooks.samples_file import require_no_foreign_samples
+from llmft.training.hooks import loss_plot
+from llmft.training.hooks.run_logs import MetricsFile, SamplesFile
 from llmft.training.loggers import check_loggers
 from llmft.training.reward_functions import RewardFunction
 from llmft.training.updater import first_loss_scale
@@ -97,12 +97,12 @@ def check_logins(recipe: Recipe, topology: Topology) -> None:
 
 
 @contextmanager
-def claimed(path: str, topology: Topology) -> Iterator[RunFolder]:
-    """Collective."""
+def claimed(path: str, topology: Topology, *names: str) -> Iterator[RunFolder]:
+    """`names` are those of the files that will be written there, besides a run's own. Collective."""
     folder = RunFolder(path, topology)
     try:
         folder.claim()
-        on_first_rank(topology.channel, lambda: require_no_foreign_files(folder))
+        on_first_rank(topology.channel, lambda: folder.require_own(loss_plot.NAME, *names))
         yield folder
     finally:
         folder.release()
@@ -117,8 +117,7 @@ def settle(
     rewards = (
         [RewardFunction(name, recipe.dist_timeout) for name in objective.sampling.rewards] if objective.sampling else []
     )
-    if objective.sampling:
-        on_first_rank(channel, lambda: require_no_foreign_samples(folder))
+    on_first_rank(channel, lambda: _require_own_logs(start, folder))
     earlier = start.resumed.identity if start.resumed else None
 
     loaded = load_tokenizer(recipe, start.tokenizer_files)
@@ -195,6 +194,12 @@ def settle(
         teacher=teacher,
         cache_use=cache_use,
     )
+
+
+def _require_own_logs(start: resuming.Start, folder: RunFolder) -> None:
+    resumed = start.resumed if start.is_in_folder else None
+    for kind in (MetricsFile, SamplesFile) if start.recipe.objective.sampling else (MetricsFile,):
+        kind(folder, resumed.identity.run_id if resumed else "", resumed.progress if resumed else None).require_own()
 
 
 def _prepare_data(start: resuming.Start, tokenizer: HfTokenizer, base: Base, topology: Topology) -> Data:

@@ -108,6 +108,8 @@ def _when(run: Settled) -> dict[str, str]:
         return f"every {interval}, and at the end" if interval.amount and steps < run.total_steps else "at the end"
 
     saves = every(recipe.save_interval) + ("; also at each best eval loss" if recipe.keeps_best else "")
+    if recipe.autosave_minutes:
+        saves += f"; also after {recipe.autosave_minutes:g} minutes without one"
     evaluates = every(recipe.eval_interval) if run.data.evals and recipe.eval_interval.amount else "never"
     return {"Saves": saves, "Evaluates": evaluates}
 

@@ -14,6 +14,7 @@ from llmft.builder.model import Machine
 from llmft.builder.sampling import make_sampler
 from llmft.builder.settling import Settled
 from llmft.builder.sizing import LargestStep, fit_to_memory, longest_example, measured_headroom
+from llmft.checkpoint.run_folder import SpaceNeeds
 from llmft.checkpoint.saving import Saver
 from llmft.engine import Engine
 from llmft.engine.decoding import Limits
@@ -91,6 +92,7 @@ def make_task(
         frozen_but_changed=set(frozen_but_changed),
         saves_weights_only=recipe.save_weights_only,
         start_weights=held.start_weights,
+        autosave_seconds=60 * recipe.autosave_minutes or math.inf,
     )
     source, eval_sources = make_sources(run.data.train, run.data.evals, objective.uses_reference)
     policy = Policy(engine, most_tokens, held.start_weights)
@@ -109,9 +111,18 @@ def make_task(
     return task
 
 
-def check_space(run: Settled, checkpoint_size: int) -> None:
-    keep, keeps_best = run.recipe.save_num_checkpoints_to_keep, run.recipe.keeps_best
-    run.folder.check_space(checkpoint_size, run.kept_until_step, run.saves_left, keep, keeps_best)
+def check_space(run: Settled, checkpoint_size: int, taken: int = 0) -> int:
+    """Returns the bytes that the run will take. `taken` is what the job's other adapters will."""
+    recipe = run.recipe
+    needs = SpaceNeeds(
+        checkpoint_size,
+        run.kept_until_step,
+        run.saves_left,
+        recipe.save_num_checkpoints_to_keep,
+        recipe.keeps_best,
+        autosaves=bool(recipe.autosave_minutes),
+    )
+    return run.folder.check_space(needs, taken)
 
 
 def restore(run: Settled, task: Task) -> None:

@@ -8,13 +8,16 @@ from llmft.errors import Failure, LlmftError
 from llmft.topology import Channel, Topology
 
 
-def on_every_rank(channel: Channel, compute: Callable[[], Any]) -> list[Any]:
-    """Every rank's result, which must be JSON. If any rank fails, all raise the first such rank's error."""
+def on_every_rank(channel: Channel, compute: Callable[[], Any], catching: type[Exception] = Exception) -> list[Any]:
+    """Every rank's result, which must be JSON. If any rank fails, all raise the first such rank's error.
+
+    If `compute` has collectives of its own, `catching` must name only the errors that come after the last of them.
+    """
     if channel.group is None:
         return channel.gather(compute())
     try:
         outcome = {"value": compute()}
-    except Exception as error:
+    except catching as error:
         failure = Failure.of(error, channel.rank)
         if isinstance(error, LlmftError) and channel.rank > 0:  # the fault may lie with this rank's disk alone
             failure = replace(failure, message=f"rank {channel.rank}: {error}")

@@ -2,20 +2,23 @@
 
 When a run restarts from an earlier step, the later checkpoints are at first only marked as discarded. They are removed
 once that run has saved a whole checkpoint, so that a mistaken or short-lived run destroys nothing.
+
+The run folder's record lists each file before a save writes it, so it also covers a save that never got its manifest.
+A checkpoint that was copied in has only its manifest to say which files are llmft's.
 """
 
 import hashlib
 import itertools
 import json
-import os
 import re
-from collections.abc import Collection
+from collections import defaultdict
 from contextlib import suppress
 from typing import NamedTuple
 
 from llmft import console, storage
 from llmft.checkpoint.manifest import MANIFEST, is_own_file, read_manifest
 from llmft.errors import CheckpointError, Damage
+from llmft.records import Record
 
 DISCARDED = "discarded_checkpoints.json"
 _NAME = re.compile(r"ep(\d+)-ba(\d+)")
@@ -68,86 +71,116 @@ def stored_bytes(checkpoints: list[Slot]) -> int:
     )
 
 
-def discard_after(folder: str, step: int) -> list[str]:
+def listed_files(slot: Slot) -> list[str]:
+    """Those of its manifest, as the run folder's record names them. Empty if it has none that can be read."""
+    with suppress(Damage):
+        return [f"{slot.name}/{name}" for name in read_manifest(slot.path).files]
+    return []
+
+
+def require_own_manifests(record: Record) -> None:
+    """One that cannot be read may be another program's, unless the record lists it."""
+    unlisted = set(record.foreign_among(f"{slot.name}/{MANIFEST}" for slot in slots(record.folder)))
+    for slot in slots(record.folder):
+        if f"{slot.name}/{MANIFEST}" in unlisted and not storage.is_link(slot.path):
+            try:
+                read_manifest(slot.path)
+            except Damage:
+                record.require_listed([f"{slot.name}/{MANIFEST}"])
+
+
+def discard_after(record: Record, step: int) -> list[str]:
     """Marks the checkpoints after `step` as discarded, or all of them for step 0, and returns the marked names.
 
-    It also removes the files that killed writes left behind.
+    It also removes the files that killed saves left behind.
     """
+    folder = record.folder
     marked = discarded_slots(folder)
+    recorded = _recorded_by_slot(record)
     marks: dict[str, str | None] = {}
     for slot in slots(folder):
-        if not has_manifest(slot) and _has_own_files(slot.path):
+        if recorded[slot.name] and not has_manifest(slot):
             console.notice(f"removing what an unfinished save left in {slot.path}")
-        sweep(slot.path)
+        _sweep(record, slot, recorded[slot.name])
         if (slot.step > step or step == 0 or slot in marked) and (digest := _manifest_digest(slot)):
             marks[slot.name] = digest
-    _write_marks(folder, marks)
-    for entry in storage.list_folder(folder):
-        if storage.intended_name(entry.name):
-            storage.remove_file(storage.join(folder, entry.name))
+    _write_marks(record, marks)
     return list(marks)
 
 
-def tidy(folder: str, newest: str, keep: int, spared_step: int | None, spared_name: str | None) -> None:
-    """Once the checkpoint named `newest` is whole: remove the discarded ones, and the oldest beyond `keep`."""
+def tidy(record: Record, newest: str, keep: int, spared_step: int | None, spared_name: str | None) -> None:
+    """Once the checkpoint `newest` is whole: remove the discarded ones, the last autosave, and those beyond `keep`."""
+    folder = record.folder
     for slot in discarded_slots(folder):
         if slot.name not in (newest, spared_name):
-            _remove(slot.path)
+            _remove(record, slot)
     # The marks of those that are still there have to stay: the spared one, and any link.
-    _write_marks(folder, {slot.name: _manifest_digest(slot) for slot in discarded_slots(folder) if slot.name != newest})
-    if keep < 0:
-        return
+    _write_marks(record, {slot.name: _manifest_digest(slot) for slot in discarded_slots(folder) if slot.name != newest})
     current = current_slots(folder)
-    kept = 1
     older = current[[slot.name for slot in current].index(newest) + 1 :]
-    for slot in older:
+    autosaves = list(itertools.takewhile(_is_autosave, older))
+    surplus, kept = list(autosaves), 1
+    for slot in older[len(autosaves) :] if keep >= 0 else ():
         with suppress(CheckpointError):  # a checkpoint in a newer format is left alone
             is_complete = _is_complete(slot.path)
             if kept < keep:
-                if is_complete:
-                    kept += 1
-            elif slot.step != spared_step and slot.name != spared_name:
-                _remove(slot.path)
+                kept += is_complete
+            else:
+                surplus.append(slot)
+    for slot in surplus:
+        if slot.step != spared_step and slot.name != spared_name:
+            _remove(record, slot)
 
 
-def set_aside_if_discarded(folder: str, name: str) -> None:
-    """Frees the name of an earlier run's checkpoint for this run's, without losing it."""
-    if name in (slot.name for slot in discarded_slots(folder)):
-        path = storage.join(folder, name)
-        targets = (f"{path}.loaded{number if number > 1 else ''}" for number in itertools.count(1))
-        target = next(target for target in targets if not storage.exists(target))
-        storage.move_folder(path, target)
-        console.notice(f"this run now saves {path} itself, so the checkpoint that load_path named is now {target}")
+def set_aside(path: str, suffix: str) -> str:
+    """Frees a checkpoint's name, without losing what has it now. Returns the new path."""
+    targets = (f"{path}.{suffix}{number if number > 1 else ''}" for number in itertools.count(1))
+    target = next(target for target in targets if not (storage.exists(target) or storage.is_link(target)))
+    storage.move_folder(path, target)
+    return target
 
 
-def sweep(checkpoint: str) -> None:
-    """Remove the files of unfinished or replaced saves from one checkpoint's folder."""
-    if not storage.exists(storage.join(checkpoint, MANIFEST)):
-        _remove(checkpoint)
-    elif _is_complete(checkpoint):
-        _remove_unlisted(checkpoint, read_manifest(checkpoint).files)
+def sweep(record: Record, slot: Slot) -> None:
+    """Removes the files of a checkpoint's folder that the record lists, and that its manifest does not."""
+    _sweep(record, slot, _recorded_by_slot(record)[slot.name])
 
 
-def _remove_unlisted(checkpoint: str, listed: Collection[str]) -> None:
-    if os.path.islink(checkpoint):
+def _recorded_by_slot(record: Record) -> dict[str, set[str]]:
+    recorded = defaultdict(set)
+    for name in record.names():
+        recorded[name.partition("/")[0]].add(name)
+    return recorded
+
+
+def _sweep(record: Record, slot: Slot, listed: set[str]) -> None:
+    manifest, is_whole = f"{slot.name}/{MANIFEST}", has_manifest(slot)
+    kept = {manifest, *listed_files(slot)} if is_whole else set()
+    if not listed or kept == {manifest}:  # a manifest that cannot be read may yet be mended
         return
-    for entry in storage.list_folder(checkpoint):
-        if is_own_file(entry.name) and entry.name not in listed and not entry.is_folder:
-            storage.remove_file(storage.join(checkpoint, entry.name))
+    for entry in storage.list_folder(slot.path):
+        name, intended = f"{slot.name}/{entry.name}", f"{slot.name}/{storage.intended_name(entry.name)}"
+        if not entry.is_folder and (name in listed - kept or intended in listed):
+            storage.remove_file(record.path_of(name))
+    if not is_whole:
+        storage.remove_folder_if_empty(slot.path)
+    if listed - kept:
+        record.forget(listed - kept)
 
 
-def _remove(checkpoint: str) -> None:
+def _remove(record: Record, slot: Slot) -> None:
     """The manifest goes first, so that a kill leaves an unfinished save and not a damaged checkpoint."""
-    if os.path.islink(checkpoint):
+    manifest, files = f"{slot.name}/{MANIFEST}", listed_files(slot)
+    if storage.is_link(slot.path) or not (files or _recorded_by_slot(record)[slot.name]):
         return
-    if _has_own_files(checkpoint):
-        storage.remove_file(storage.join(checkpoint, MANIFEST))
-        _remove_unlisted(checkpoint, ())
-    storage.remove_folder_if_empty(checkpoint)
+    record.add([manifest, *files])
+    storage.remove_file(record.path_of(manifest))
+    sweep(record, slot)
 
 
-def _has_own_files(checkpoint: str) -> bool:
-    return any(is_own_file(entry.name) for entry in storage.list_folder(checkpoint))
+def _is_autosave(slot: Slot) -> bool:
+    with suppress(CheckpointError):
+        return read_manifest(slot.path).is_autosave
+    return False
 
 
 def _is_complete(checkpoint: str) -> bool:
@@ -180,9 +213,12 @@ def _read_marks(folder: str) -> dict[str, str]:
         ) from None
 
 
-def _write_marks(folder: str, marks: dict[str, str | None]) -> None:
-    path = storage.join(folder, DISCARDED)
+def _write_marks(record: Record, marks: dict[str, str | None]) -> None:
     if marks:
-        storage.write_bytes(path, json.dumps({"manifest_sha256": marks}, indent=1).encode())
-    elif storage.exists(path):
-        storage.remove_file(path)
+        record.require_listed([DISCARDED])
+        record.add([DISCARDED])
+        storage.write_bytes(record.path_of(DISCARDED), json.dumps({"manifest_sha256": marks}, indent=1).encode())
+    elif storage.exists(record.path_of(DISCARDED)):
+        record.require_listed([DISCARDED])
+        storage.remove_file(record.path_of(DISCARDED))
+        record.forget([DISCARDED])

@@ -107,7 +107,7 @@ class FolderLock:
 
     def _try_kernel_lock(self) -> bool:
         try:
-            self._kernel_lock.enter_context(storage.lock_folder(self._folder))
+            self._kernel_lock.enter_context(storage.lock(self._folder))
         except BlockingIOError:
             return False
         return True

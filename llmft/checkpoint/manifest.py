@@ -33,10 +33,12 @@ class Manifest(BaseModel):
     format: Literal["llmft-checkpoint"]
     format_version: Literal[1, 2]
     files: dict[str, FileRecord]
+    is_autosave: bool = False
+    """Whether it was saved only because time had passed. It goes once a later checkpoint is whole."""
 
     @classmethod
-    def of(cls, files: dict[str, Any]) -> "Manifest":
-        return cls(format="llmft-checkpoint", format_version=2, files=files)
+    def of(cls, files: dict[str, Any], is_autosave: bool = False) -> "Manifest":
+        return cls(format="llmft-checkpoint", format_version=2, files=files, is_autosave=is_autosave)
 
     @property
     def state_file(self) -> str:
@@ -82,9 +84,8 @@ def next_take(names: list[str]) -> int:
 
 
 def is_own_file(name: str) -> bool:
-    """Whether a save could have written this file, including a half-written one. A finished manifest is excluded."""
-    intended = storage.intended_name(name)
-    return intended == MANIFEST or bool(_OWN_FILE.fullmatch(intended or name))
+    """Whether a manifest could list this name. That is no proof that llmft wrote the file."""
+    return bool(_OWN_FILE.fullmatch(name))
 
 
 def read_manifest(checkpoint: str) -> Manifest:

@@ -4,22 +4,40 @@ import os
 import shutil
 import socket
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 from llmft import console, stalls, storage
 from llmft.checkpoint import catalog
 from llmft.checkpoint.agreement import on_every_rank, on_first_rank
-from llmft.checkpoint.lock import FolderLock, read_holder
+from llmft.checkpoint.lock import LOCK, FolderLock, read_holder
+from llmft.checkpoint.upgrade import files_without_a_record
 from llmft.errors import CheckpointError, StorageError
+from llmft.records import ForeignFile, Record
 from llmft.topology import Topology
 
 VISIBLE_WITHIN_SECONDS = 5.0  # a network file system may take a moment to show another node's file
+
+
+@dataclass(frozen=True)
+class SpaceNeeds:
+    checkpoint_bytes: int
+    start_step: int
+    saves: int
+    """Those at `save_interval` and at the end, after `start_step`."""
+    keep: int
+    """How many are kept, or -1 for all."""
+    keeps_best: bool = False
+    autosaves: bool = False
 
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str], topology: Topology) -> None:
         self.path = storage.normalize(path)
         self.is_local = not storage.is_remote(self.path)
+        self.record = Record(self.path, if_missing=lambda: files_without_a_record(self.path))
+        """Only the first rank changes it."""
         self._channel = topology.channel
         self._lock: FolderLock | None = None
         self._is_new = False
@@ -58,14 +76,14 @@ class RunFolder:
         """Whether a save ever finished here, damaged since or not. Not collective."""
         return any(catalog.has_manifest(slot) for slot in catalog.current_slots(self.path))
 
-    def check_space(self, checkpoint_bytes: int, start_step: int, saves: int, keep: int, keeps_best: bool) -> None:
-        """Refuses a disk that cannot hold `keep` checkpoints, out of the `saves` that come after `start_step`.
+    def check_space(self, needs: SpaceNeeds, taken: int = 0) -> int:
+        """Refuses a disk that the run is known to fill, and returns the bytes that it will take. Collective.
 
-        With -1 all are kept. That gets only a warning while two fit, since space can be freed meanwhile. Collective.
+        `taken` is what the job's other adapters will take of the same disk.
         """
-        if self.is_local and saves:
-            arguments = (checkpoint_bytes, start_step, saves, keep, keeps_best)
-            on_first_rank(self._channel, lambda: self._check_space(*arguments))
+        if not (self.is_local and needs.saves):
+            return 0
+        return int(on_first_rank(self._channel, lambda: self._check_space(needs, taken)))
 
     def discard_after(self, step: int, spared: str | None = None) -> None:
         """Make `step` the folder's newest, or with 0 start it anew. Collective.
@@ -73,7 +91,7 @@ class RunFolder:
         Later checkpoints stay on disk, and open by their own path, until this run has saved a whole one. The one
         named `spared` stays for good.
         """
-        names = on_first_rank(self._channel, lambda: catalog.discard_after(self.path, step))
+        names = on_first_rank(self._channel, lambda: self._discard_after(step))
         if names := [name for name in names if name != spared]:
             listed = ", ".join(names[:3])
             if len(names) > 3:
@@ -85,18 +103,35 @@ class RunFolder:
             return storage.read_bytes(storage.join(self.path, name))
         return None
 
-    def foreign_file(self, name: str) -> CheckpointError:
-        """The error for another program's file that has the name of one of llmft's."""
-        return CheckpointError(
-            f"save_folder: {storage.join(self.path, name)} was not written by llmft, and training would replace it. "
-            "Move it away, or choose another save_folder."
-        )
+    def require_own(self, *names: str) -> None:
+        """Refuses a folder in which a file of these names, or a checkpoint's manifest, is not llmft's to replace."""
+        with self.refusing_foreign_files():
+            self.record.require_listed([catalog.DISCARDED])
+            catalog.require_own_manifests(self.record)
+            for name in names:
+                self.record.require_replaceable(name)
+
+    @contextmanager
+    def refusing_foreign_files(self) -> Iterator[None]:
+        try:
+            yield
+        except ForeignFile as error:
+            raise CheckpointError(
+                f"save_folder: {error} Training would replace it. Move it away, or choose another save_folder."
+            ) from None
 
     def write_file(self, name: str, data: bytes) -> None:
         self.require_claim()
-        path = storage.join(self.path, name)
-        with stalls.watched(f"writing {path}"):
-            storage.write_bytes(path, data)
+        with stalls.watched(f"writing {self.record.path_of(name)}"):
+            self.record.write(name, data)
+
+    def _discard_after(self, step: int) -> list[str]:
+        """Also removes what killed writes left behind."""
+        ours = {self.record.name, *self.record.names()}
+        for entry in storage.list_folder(self.path):
+            if storage.intended_name(entry.name) in ours or entry.name.startswith((f".{LOCK}.", f"{LOCK}.")):
+                storage.remove_file(storage.join(self.path, entry.name))
+        return catalog.discard_after(self.record, step)
 
     def _create_and_lock(self) -> str:
         try:
@@ -137,7 +172,7 @@ class RunFolder:
         return True
 
     def _try_writing(self) -> None:
-        probe = storage.join(self.path, f".rank{self._channel.rank}.{0:08}.partial")  # swept up if a kill leaves it
+        probe = storage.join(self.path, f"{LOCK}.rank{self._channel.rank}")
         try:
             storage.write_bytes(probe, b"")
         except StorageError as error:
@@ -145,25 +180,24 @@ class RunFolder:
         with suppress(StorageError):
             storage.remove_file(probe)
 
-    def _check_space(self, checkpoint_bytes: int, start_step: int, saves: int, keep: int, keeps_best: bool) -> None:
-        disk, slots = shutil.disk_usage(self.path), catalog.slots(self.path)
-        if not disk.total:  # some mounts of object stores report no size at all
-            return
-        free, size = console.format_bytes(disk.free), console.format_bytes(checkpoint_bytes)
-        earlier = sum(slot.step <= start_step for slot in slots)
-        copies = min(earlier + saves, max(keep, 1) + 1) + keeps_best  # an old one goes once a newer one is whole
-        needed = max(checkpoint_bytes, checkpoint_bytes * copies - catalog.stored_bytes(slots))
-        if disk.free < needed:
-            fewer = ", lower save_num_checkpoints_to_keep" if disk.free >= checkpoint_bytes and copies > 2 else ""
-            raise StorageError(
-                f"save_folder: {self.path} has {free} free, but needs {console.format_bytes(needed)} to hold {copies} "
-                f"{'checkpoint' if copies == 1 else 'checkpoints'} of {size}. Free some space{fewer}, or use another "
-                "folder."
-            )
-        to_be_removed = catalog.stored_bytes([slot for slot in slots if slot.step > start_step])
-        fitting = (disk.free + to_be_removed) // checkpoint_bytes
-        if keep < 0 and fitting < saves:
-            console.warn(
-                f"save_folder: {self.path} has {free} free, which holds {fitting:,} of this run's {saves:,} "
-                f"checkpoints of {size}, and all are kept. Set save_num_checkpoints_to_keep, or raise save_interval."
-            )
+    def _check_space(self, needs: SpaceNeeds, taken: int) -> int:
+        disk, slots, size = shutil.disk_usage(self.path), catalog.slots(self.path), needs.checkpoint_bytes
+        copies = sum(slot.step <= needs.start_step for slot in slots) + needs.saves + needs.autosaves
+        if needs.keep >= 0:  # an old one goes only once a newer one is whole
+            copies = min(copies, needs.keep + 1)
+        copies += needs.keeps_best
+        stored = catalog.stored_bytes(slots)
+        needed = max(size, size * copies - stored)
+        if not disk.total or disk.free >= taken + needed:  # some mounts of object stores report no size at all
+            return needed
+        fitting, fewer = (disk.free - taken + stored) // size - needs.keeps_best, ""
+        if fitting > 1 and disk.free - taken >= size:
+            fewer = f", set save_num_checkpoints_to_keep to {fitting - 1:,} or less"
+        elif fitting == 1 and not slots:
+            fewer = ", save only at the end with save_interval: 0 and autosave_minutes: 0"
+        others = f", after {console.format_bytes(taken)} for the adapters before it," if taken else ""
+        raise StorageError(
+            f"save_folder: {self.path} has {console.format_bytes(disk.free)} free, but{others} needs "
+            f"{console.format_bytes(needed)} to hold {copies:,} {'checkpoint' if copies == 1 else 'checkpoints'} of "
+            f"{console.format_bytes(size)}. Free some space{fewer}, or use another folder."
+        )

@@ -1,11 +1,11 @@
 """Saves in the background. Training waits only for the previous save to finish, and for the copy to host memory."""
 
-import os
-import posixpath
+import itertools
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from llmft import console, stalls, storage
@@ -14,9 +14,22 @@ from llmft.checkpoint.agreement import on_every_rank, on_first_rank
 from llmft.checkpoint.manifest import MANIFEST, FileRecord, Manifest, RunState
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.state import TrainState
-from llmft.checkpoint.tensor_files import HostPiece
+from llmft.checkpoint.tensor_files import OTHER, HostPiece
 from llmft.errors import Damage, LlmftError, TrainingError
 from llmft.topology import Topology
+
+
+@dataclass(frozen=True)
+class _Save:
+    slot: catalog.Slot
+    tensor_files: dict[tuple[str, int], list[HostPiece]]
+    """This rank's."""
+    run_state: RunState
+    tokenizer_files: dict[str, bytes]
+    reused: dict[str, FileRecord]
+    """The files of the same step's earlier save that still hold."""
+    before_manifest: Callable[[], None] | None
+    is_autosave: bool
 
 
 class Saver:
@@ -28,99 +41,136 @@ class Saver:
         """
         self._folder = run_folder
         self._keep, self.loaded = keep, loaded
-        self._channel = topology.new_channel()
+        self.channel = topology.new_channel()
+        """Free for other use between `wait` and the next `save`."""
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
+        self._last: tuple[str, Manifest] | None = None
+        """The last save's name and files, once it is whole."""
 
-    def save(self, state: TrainState, before_manifest: Callable[[], None] | None = None) -> str:
+    def save(
+        self,
+        state: TrainState,
+        before_manifest: Callable[[], None] | None = None,
+        *,
+        is_autosave: bool = False,
+        has_same_weights: bool = False,
+    ) -> str:
         """Start a save, and return the path that the checkpoint will have. Collective.
 
-        Rank 0 calls `before_manifest` in the background, when all shards are written.
+        Rank 0 calls `before_manifest` in the background, when all shards are written. With `has_same_weights`, as after
+        the evaluation of a step that was just saved, only the counters and the hooks' state are written again.
         """
         self.wait()
-        progress = state.progress
+        progress, tensors, reused = state.progress, state.tensors, {}
         name = catalog.checkpoint_name(progress.epoch, progress.step)
+        if has_same_weights and self._last and self._last[0] == name:
+            changing = (self._last[1].state_file, f"{OTHER}-")
+            reused = {file: record for file, record in self._last[1].files.items() if not file.startswith(changing)}
+            tensors = {key: shard for key, shard in tensors.items() if tensor_files.group_of(key) == OTHER}
         with stalls.watched(f"copying its part of {name} to host memory"):
-            pieces = tensor_files.copy_to_host(state.tensors)
-        run_state = RunState(identity=state.identity, progress=progress, recipe=state.recipe).model_copy(deep=True)
-        arguments = (name, pieces, run_state, dict(state.tokenizer_files), before_manifest)
+            pieces = tensor_files.copy_to_host(tensors)
+        save = _Save(
+            slot=catalog.Slot(progress.step, progress.epoch, name, storage.join(self._folder.path, name)),
+            tensor_files=tensor_files.into_files(pieces),
+            run_state=RunState(identity=state.identity, progress=progress, recipe=state.recipe).model_copy(deep=True),
+            tokenizer_files=dict(state.tokenizer_files),
+            reused=reused,
+            before_manifest=before_manifest,
+            is_autosave=is_autosave,
+        )
+        self._last = None
         # The thread is a daemon so that a run can stop at once. That is safe: a save without its manifest is ignored.
-        self._thread = threading.Thread(target=self._write_or_fail, args=arguments, name="llmft-save", daemon=True)
+        self._thread = threading.Thread(target=self._write_or_fail, args=(save,), name="llmft-save", daemon=True)
         self._thread.start()
-        return storage.join(self._folder.path, name)
+        return save.slot.path
 
     def check(self) -> None:
-        """Raise if a save has failed on any rank. Not collective, and never waits."""
+        """Raise if a save has failed on any rank, or the folder is lost. Not collective, and never waits."""
         if self._failure:
             raise self._failure
         self._folder.require_claim()
 
     def wait(self) -> None:
-        """Return when the last save is whole, or raise its error."""
+        """Return when the last save is whole, or raise its error. After that, another save may be tried."""
         if self._thread:
             self._thread.join()
             self._thread = None
-        self.check()
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
 
-    def _write_or_fail(self, name: str, *arguments: Any) -> None:
+    def _write_or_fail(self, save: _Save) -> None:
         try:
-            self._write(name, *arguments)
+            self._write(save)
         except BaseException as error:
-            if self._channel.rank == 0 and self._folder.is_local:  # the disk may be full
+            if self.channel.rank == 0 and self._folder.is_local:  # the disk may be full
                 with suppress(Exception):
                     self._folder.require_claim(look=True)
-                    catalog.sweep(storage.join(self._folder.path, name))
+                    catalog.sweep(self._folder.record, save.slot)
             self._failure = error
 
-    def _write(
-        self,
-        name: str,
-        pieces: list[HostPiece],
-        run_state: RunState,
-        tokenizer_files: dict[str, bytes],
-        before_manifest: Callable[[], None] | None,
-    ) -> None:
-        path = storage.join(self._folder.path, name)
-        take = on_first_rank(self._channel, lambda: self._prepare(path))
+    def _write(self, save: _Save) -> None:
+        path, rank = save.slot.path, self.channel.rank
+        planned = self.channel.gather(list(save.tensor_files))
+        take, state_file = on_first_rank(self.channel, lambda: self._prepare(save, planned))
 
         def write_my_files() -> dict[str, Any]:
             files: dict[str, Any] = {}
-            for group, number, data in tensor_files.serialize(pieces):
-                files |= _write_file(path, manifest.tensor_file(group, self._channel.rank, number, take), data)
-            pieces.clear()
-            if self._channel.rank == 0:
-                files |= _write_file(path, manifest.state_file(take), run_state.model_dump_json(indent=1).encode())
-                files |= _write_file(path, manifest.tokenizer_file(take), manifest.pack_files(tokenizer_files))
+            for group, number in list(save.tensor_files):
+                data = tensor_files.serialize(save.tensor_files.pop((group, number)))
+                files |= _write_file(path, manifest.tensor_file(group, rank, number, take), data)
+            if rank == 0:
+                files |= _write_file(path, state_file, save.run_state.model_dump_json(indent=1).encode())
+            if rank == 0 and not save.reused:
+                files |= _write_file(path, manifest.tokenizer_file(take), manifest.pack_files(save.tokenizer_files))
             return files
 
-        files_by_rank = on_every_rank(self._channel, write_my_files)
+        written = {name: own for files in on_every_rank(self.channel, write_my_files) for name, own in files.items()}
+        listing = Manifest.of(save.reused | written, save.is_autosave)
+        on_first_rank(self.channel, lambda: self._complete(save, listing))
+        self._last = save.slot.name, listing
 
-        @stalls.watched(f"completing {path}")
-        def finish() -> None:
-            listing = Manifest.of({file: record for files in files_by_rank for file, record in files.items()})
-            _require_whole_tensors(path, listing)
+    def _prepare(self, save: _Save, planned: list[list[tuple[str, int]]]) -> tuple[int, str]:
+        """Creates the checkpoint's folder, and records the files that each rank is about to write.
+
+        Returns the take number for their names, and the name of the state's file.
+        """
+        slot, record = save.slot, self._folder.record
+        with stalls.watched(f"creating {slot.path}"):
             self._folder.require_claim(look=True)
-            if before_manifest:
-                before_manifest()
-            storage.write_bytes(storage.join(path, MANIFEST), listing.model_dump_json(indent=1).encode())
+            if storage.is_link(slot.path):  # writing through it would replace a checkpoint somewhere else
+                catalog.set_aside(slot.path, "link")
+            elif slot.name == self.loaded and slot in catalog.discarded_slots(self._folder.path):
+                target = catalog.set_aside(slot.path, "loaded")
+                console.notice(f"this run now saves {slot.path} itself, so load_path's checkpoint is now {target}")
+            if not (replaced := catalog.listed_files(slot)):
+                record.require_listed([f"{slot.name}/{MANIFEST}"])
+            present = [entry.name for entry in storage.list_folder(slot.path)]
+            take = manifest.next_take(present)
+            # A state that the coming evaluation will replace leaves the plain name free for the one that stays.
+            state_files = map(manifest.state_file, itertools.count(2 if save.run_state.progress.eval_is_due else 1))
+            state_file = next(name for name in state_files if name not in present)
+            names = [MANIFEST, state_file, manifest.tokenizer_file(take)]
+            for rank, files in enumerate(planned):
+                names += [manifest.tensor_file(group, rank, number, take) for group, number in files]
+            record.add([*replaced, *(f"{slot.name}/{name}" for name in names)])
+            storage.make_folder(slot.path)
+            return take, state_file
+
+    def _complete(self, save: _Save, listing: Manifest) -> None:
+        slot, record = save.slot, self._folder.record
+        with stalls.watched(f"completing {slot.path}"):
+            _require_whole_tensors(slot.path, listing)
+            self._folder.require_claim(look=True)
+            if save.before_manifest:
+                save.before_manifest()
+            storage.write_bytes(storage.join(slot.path, MANIFEST), listing.model_dump_json(indent=1).encode())
             try:
-                catalog.sweep(path)
-                catalog.tidy(self._folder.path, name, self._keep, run_state.progress.best_step, self.loaded)
+                catalog.sweep(record, slot)
+                catalog.tidy(record, slot.name, self._keep, save.run_state.progress.best_step, self.loaded)
             except LlmftError as error:
-                console.warn(f"{name} is saved, but older checkpoints were not removed: {error}")
-
-        on_first_rank(self._channel, finish)
-
-    def _prepare(self, path: str) -> int:
-        """Creates the checkpoint's folder, and returns the take number for this save's file names."""
-        with stalls.watched(f"creating {path}"):
-            self._folder.require_claim(look=True)
-            if os.path.islink(path):  # writing through it would replace a checkpoint somewhere else
-                os.rename(path, f"{path}.link")
-            elif posixpath.basename(path) == self.loaded:
-                catalog.set_aside_if_discarded(self._folder.path, self.loaded)
-            storage.make_folder(path)
-            return manifest.next_take([entry.name for entry in storage.list_folder(path)])
+                console.warn(f"{slot.name} is saved, but older checkpoints were not removed: {error}")
 
 
 def _write_file(checkpoint: str, name: str, data: bytes) -> dict[str, Any]:

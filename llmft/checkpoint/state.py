@@ -95,6 +95,8 @@ class Progress(_Record):
     """When that was."""
     eval_losses: dict[str, float | None] = {}
     """Each eval set's loss at that time, by label."""
+    eval_is_due: bool = False
+    """Whether this step's evaluation is still to come. A resume then starts with it."""
     best_eval_loss: float | None = None
     best_step: int | None = None
     best_epoch: int | None = None

@@ -6,7 +6,7 @@ safetensors writes the files. They are read by byte range, which its own reader 
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import safetensors.torch
@@ -18,6 +18,8 @@ from llmft.errors import Damage
 from llmft.shards import SAFETENSORS_DTYPES, Box, Shard, box_at, shape_of, within
 
 FILE_BYTES = 256 * 2**20  # a file is built in memory, so this bounds what a save needs beyond its copy of the state
+OTHER = "other"
+"""The group of the hooks' tensors."""
 _LOCAL_GAP, _REMOTE_GAP = 4096, 2**20  # fewer bytes than this are cheaper to read than to skip
 
 
@@ -73,23 +75,29 @@ def copy_to_host(tensors: dict[str, Shard]) -> list[HostPiece]:
     return copies
 
 
-def serialize(pieces: list[HostPiece]) -> Iterator[tuple[str, int, bytes]]:
-    """Each file's group (`model`, `optimizer`, ...), its number in the group, and its content."""
+def group_of(name: str) -> str:
+    prefix = name.partition("/")[0]
+    return prefix if prefix in ("model", "optimizer", "objective") else OTHER
+
+
+def into_files(pieces: list[HostPiece]) -> dict[tuple[str, int], list[HostPiece]]:
+    """Each file's pieces, by its group (`model`, `optimizer`, ...) and its number in the group."""
     groups: dict[str, list[list[HostPiece]]] = {}
     filled: dict[str, int] = {}
     for piece in pieces:
-        prefix = piece.name.partition("/")[0]
-        group = prefix if prefix in ("model", "optimizer", "objective") else "other"
+        group = group_of(piece.name)
         if group not in groups or filled[group] + piece.data.nbytes > FILE_BYTES:
             groups.setdefault(group, []).append([])
             filled[group] = 0
         groups[group][-1].append(piece)
         filled[group] += piece.data.nbytes
-    for group, files in groups.items():
-        for number, file in enumerate(files):
-            tensors = {f"{piece.name}@{','.join(map(str, piece.offset))}": piece.data for piece in file}
-            shapes = {piece.name: piece.whole_shape for piece in file}
-            yield group, number, safetensors.torch.save(tensors, {"shapes": json.dumps(shapes)})
+    return {(group, number): file for group, files in groups.items() for number, file in enumerate(files)}
+
+
+def serialize(pieces: list[HostPiece]) -> bytes:
+    tensors = {f"{piece.name}@{','.join(map(str, piece.offset))}": piece.data for piece in pieces}
+    shapes = {piece.name: piece.whole_shape for piece in pieces}
+    return safetensors.torch.save(tensors, {"shapes": json.dumps(shapes)})
 
 
 def read_header(checkpoint: str, file: str, size: int) -> list[StoredPiece]:

@@ -7,16 +7,19 @@ import copy
 import json
 import posixpath
 import re
-import struct
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from llmft import storage
+from llmft.checkpoint import catalog
+from llmft.checkpoint.manifest import MANIFEST, read_manifest
 from llmft.config import dialect
 from llmft.config.environment import Unresolved, leaves, public_labels, resolve_the_rest
 from llmft.config.objective import names_a_plugin
+from llmft.config.secrets import without_secrets
 from llmft.config.settings import Settings, settings_in
-from llmft.errors import RecipeError
+from llmft.errors import CheckpointError, RecipeError
 
 State = dict[str, Any]
 """The contents of `run_state.json`."""
@@ -53,13 +56,53 @@ def upgraded(state: State, format_version: int, checkpoint: str) -> State:
     return _from_format_1(state, posixpath.dirname(checkpoint)) if format_version == 1 else state
 
 
-def is_plot_of_format_1(image: bytes) -> bool:
-    """The `loss.png` of such a run has no mark of llmft's, but matplotlib drew it at an unusual size."""
-    return image[16:24] == struct.pack(">II", 770, 495) and b"Matplotlib" in image[:256]
+def files_without_a_record(folder: str) -> list[str]:
+    """The files that llmft wrote in a run's or a job's folder that has no record. Its checkpoints show which."""
+    slots = [slot for slot in catalog.slots(folder) if catalog.has_manifest(slot)]
+    states = [state for slot in slots if (state := _state_in(slot.path))]
+    if not states:
+        return _files_of_a_job(folder)
+    names = [catalog.DISCARDED, *(f"{slot.name}/{MANIFEST}" for slot in slots)]
+    # A checkpoint may have been copied into any folder. It was saved in this one if the log has its very loss.
+    losses = {line.get("loss") for line in _lines_of(storage.join(folder, "metrics.jsonl"))}
+    if saved_here := [state for state in states if state["progress"].get("loss") in losses - {None}]:
+        names += ["metrics.jsonl", "loss.png"]
+        if any(state["identity"]["objective"] in ("grpo", "distill") for state in saved_here):
+            names.append("samples.jsonl")
+    return [name for name in names if storage.exists(storage.join(folder, name))]
+
+
+def _files_of_a_job(folder: str) -> list[str]:
+    """Its two tables name the adapters, whose checkpoints are in folders of those names."""
+
+    def names_an_adapter(file: str, rows_in: Callable[[Any], list[Any]]) -> bool:
+        with suppress(storage.MissingFile, ValueError, LookupError, TypeError, AttributeError):
+            rows = rows_in(json.loads(storage.read_bytes(storage.join(folder, file))))
+            return any(catalog.slots(storage.join(folder, row["name"])) for row in rows if "eval_loss" in row)
+        return False
+
+    names = ["summary.json", "loss.png"] if names_an_adapter("summary.json", list) else []
+    return names + ["sweep.json"] * names_an_adapter("sweep.json", lambda sweep: [*sweep["halvings"][0].values()])
+
+
+def _state_in(checkpoint: str) -> State | None:
+    with suppress(CheckpointError, storage.MissingFile, ValueError):
+        state = json.loads(storage.read_bytes(storage.join(checkpoint, read_manifest(checkpoint).state_file)))
+        return state if {"progress", "identity"} <= state.keys() else None
+    return None
+
+
+def _lines_of(path: str) -> Iterator[dict[str, Any]]:
+    """The lines of a run's log, with their plain values only."""
+    with suppress(storage.MissingFile):
+        for text in storage.read_bytes(path).splitlines():
+            with suppress(ValueError):  # a line that a kill cut short
+                if isinstance(line := json.loads(text), dict) and isinstance(line.get("step"), int):
+                    yield {key: value for key, value in line.items() if not isinstance(value, dict | list)}
 
 
 def _from_format_1(state: State, folder: str) -> State:
-    recipe = _with_helpers_as_variables(state["recipe"])
+    recipe = without_secrets(_with_helpers_as_variables(state["recipe"]))  # it left out only some secrets
     keys = resolve_the_rest(recipe)
     identity = state["identity"] | {
         "base": {"quantizes_experts": False, "spares_layers": False} | state["identity"]["base"],
@@ -127,11 +170,9 @@ def _last_evaluation(progress: dict[str, Any], recipe: dict[str, Any], folder: s
     """Format 1 has the last eval loss without its step, which the run's `metrics.jsonl` still knows."""
     by_step: dict[int, dict[str, float | None]] = {}
     if progress.get("eval_loss") is not None:
-        with suppress(storage.MissingFile):
-            for text in storage.read_bytes(storage.join(folder or ".", "metrics.jsonl")).splitlines():
-                with suppress(ValueError, TypeError, KeyError):  # a line that a kill cut short
-                    if b'"eval_loss"' in text and (line := json.loads(text))["step"] <= progress["step"]:
-                        by_step.setdefault(line["step"], {})[line.get("eval_label", "eval")] = line["eval_loss"]
+        for line in _lines_of(storage.join(folder or ".", "metrics.jsonl")):
+            if "eval_loss" in line and line["step"] <= progress["step"]:
+                by_step.setdefault(line["step"], {})[line.get("eval_label", "eval")] = line["eval_loss"]
     if by_step and progress["eval_loss"] in by_step[max(by_step)].values():
         losses = by_step[max(by_step)]
         names = public_labels(losses, recipe)

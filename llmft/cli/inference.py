@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import secrets
 import signal
 import sys
@@ -10,6 +9,9 @@ from contextlib import nullcontext, redirect_stdout
 
 from llmft import console
 from llmft.errors import Interrupted, RecipeError, StorageError
+from llmft.user_code import trust_names_in
+
+_EVAL_SETTINGS = {"the command": "eval"}
 
 
 def show_evaluation(
@@ -21,35 +23,44 @@ def show_evaluation(
     output: str | None,
     max_new_tokens: int,
     precision: str | None,
+    trust_remote_code: bool,
 ) -> None:
+    from llmft.logs import json_line
+    from llmft.records import Record
+
     if output:
         _require_replaceable(output)
-    from llmft import storage
-    from llmft.inference.predictions_file import json_line
+    from llmft.inference.model_source import ModelSource
     from llmft.inference.scoring import compare_with_base
 
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
-        report = compare_with_base(source, overrides, best, precision, max_new_tokens if output else None)
+        model = ModelSource.at(source, overrides, best, trust_remote_code)
+        report = compare_with_base(model, source, overrides, precision, max_new_tokens if output else None, output)
     console.say(json.dumps(report.as_json(), indent=2) if as_json else report.as_text())
     if output:
-        storage.write_bytes(storage.normalize(output), b"".join(map(json_line, report.examples())))
+        _require_replaceable(output)  # once more, since much time may have passed
+        record, name = Record.beside(output)
+        record.write(name, b"".join(map(json_line, report.examples())), _EVAL_SETTINGS)
         if not as_json:
             console.say(f"Each example's result is in {output}, the worst first")
 
 
 def _require_replaceable(path: str) -> None:
     """Only an earlier such file is, since a slip of the hand could name the data."""
+    from llmft import storage
+    from llmft.records import ForeignFile, Record
+
+    record, name = Record.beside(path)
+    if not storage.is_remote(path) and not storage.is_folder(record.folder or "."):
+        raise StorageError(f"--output: the folder of {path} does not exist. Make it first.")
+    if (entry := storage.stat(record.path_of(name))) is None:
+        return
     try:
-        with open(os.path.expanduser(path), "rb") as file:
-            start = file.read(200)
-    except FileNotFoundError:
-        if "://" in path or os.path.isdir(os.path.dirname(os.path.expanduser(path)) or "."):
-            return
-        raise StorageError(f"--output: the folder of {path} does not exist. Make it first.") from None
-    except OSError as error:
-        raise StorageError(f"--output: cannot use {path}: {error.strerror}.") from None
-    if start and not (start.startswith(b'{"set": ') and b', "row": ' in start):
-        raise StorageError(f"--output: {path} was not written by `llmft eval`. Remove it, or choose another name.")
+        record.require_replaceable(name)
+        if entry.size and record.details(name).settings != _EVAL_SETTINGS:
+            raise ForeignFile(f"{path} was not written by `llmft eval`.")
+    except ForeignFile as error:
+        raise StorageError(f"--output: {error} Remove it, or choose another name.") from None
 
 
 def show_answers(
@@ -64,6 +75,7 @@ def show_answers(
     top_p: float | None,
     seed: int | None,
     precision: str | None,
+    trust_remote_code: bool,
 ) -> None:
     """`arguments` are the prompt or, for a file, how to read it."""
     if (input_path is None) != (output_path is None):
@@ -86,10 +98,12 @@ def show_answers(
     from llmft.inference.predictions import answer_file
     from llmft.inference.randomness import Randomness
 
-    model, randomness = ModelSource.at(source, best=best), Randomness(temperature, top_p or 1.0, seed)
+    model = ModelSource.at(source, best=best, is_trusted=trust_remote_code)
+    randomness = Randomness(temperature, top_p or 1.0, seed)
     if input_path is None or output_path is None:
         answer_or_chat(model, next(iter(arguments), None), max_new_tokens, randomness, precision)
         return
+    trust_names_in(arguments)
     try:
         answer_file(model, input_path, output_path, arguments, max_new_tokens, randomness, precision)
     except KeyboardInterrupt:

@@ -34,6 +34,10 @@ Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...",
 Ranks = Annotated[int | None, typer.Option("--nproc", metavar="N", help="Default: every GPU, or one CPU process.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, to standard output.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the run's checkpoint of lowest eval loss, not its newest.")]
+Trust = Annotated[
+    bool,
+    typer.Option("--trust-remote-code", help="Run the Python code that the model or its run names."),
+]
 LongestAnswer = Annotated[int, typer.Option("--max-new-tokens", metavar="N", min=1, help="The longest answer.")]
 
 
@@ -91,6 +95,7 @@ def export_hf(
     push: Annotated[str | None, typer.Option(metavar="USER/REPO", help="Also upload to the Hugging Face Hub.")] = None,
     public: Annotated[bool, typer.Option("--public", help="Make the new repository public.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export in OUT.")] = False,
+    trust_remote_code: Trust = False,
 ) -> None:
     """Turn a checkpoint into a folder that transformers or PEFT loads. With --push, SOURCE may be an export."""
     from llmft.export.exporting import export_hf
@@ -105,6 +110,7 @@ def export_hf(
             push=push,
             public=public,
             overwrite=overwrite,
+            trust_remote_code=trust_remote_code,
         )
 
 
@@ -161,6 +167,7 @@ def evaluate(
     ] = None,
     max_new_tokens: LongestAnswer = 512,
     precision: RunIn = None,
+    trust_remote_code: Trust = False,
 ) -> None:
     """Score the trained model on the eval set, beside the base model."""
     show_evaluation(
@@ -171,6 +178,7 @@ def evaluate(
         output=output,
         max_new_tokens=max_new_tokens,
         precision=precision,
+        trust_remote_code=trust_remote_code,
     )
 
 
@@ -193,6 +201,7 @@ def generate(
     top_p: Annotated[float | None, typer.Option(metavar="P", help="Sample among the likeliest tokens only.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="Default: random, or 0 with --input.")] = None,
     precision: RunIn = None,
+    trust_remote_code: Trust = False,
 ) -> None:
     """Answer a prompt or a file of them, formatted as in training. With neither, chat on the terminal."""
     show_answers(
@@ -206,6 +215,7 @@ def generate(
         top_p=top_p,
         seed=seed,
         precision=precision,
+        trust_remote_code=trust_remote_code,
     )
 
 

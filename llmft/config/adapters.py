@@ -1,6 +1,7 @@
 """A recipe with `adapters` or `sweep` stands for several: one for each adapter, which is that of its solo run."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -41,7 +42,7 @@ _SHARED_KEYS = {
     "belongs to the job as a whole": ("run_name", "save_folder", "progress_bar", *KEYS),
 }
 _NAME = re.compile(r"\w[\w.+=,-]{0,199}")
-_TAKEN_NAME = re.compile(r"(summary|sweep)\.json|loss\.png|metrics\.jsonl|ep\d+-ba\d+.*", re.IGNORECASE)
+_TAKEN_NAME = re.compile(r"(summary|sweep|llmft-files)\.json|loss\.png|metrics\.jsonl|ep\d+-ba\d+.*", re.IGNORECASE)
 
 Load = Callable[[dict[str, Any], Sequence[str]], Recipe]
 """Makes a recipe from keys and overrides."""
@@ -71,9 +72,12 @@ def expand(written: dict[str, Any], keys: Sequence[str], command_line: Sequence[
     if sweep and samples and any(time.unit == "tok" for time in sweep.halve_at):
         raise RecipeError("sweep.halve_at cannot be in tokens, which are not known before sampling. Use ba, sp or dur.")
 
-    first, public = next(iter(recipes.values())), without_secrets(by_name)
+    _keep_exports_apart(recipes)
+    first = next(iter(recipes.values()))
+    public = {name: without_secrets(overrides, withheld="(withheld)") for name, overrides in by_name.items()}
     job = first.model_copy(update={"save_folder": _job_folder(first), "adapters": public, "sweep": sweep})
-    job._adapter_recipes, job._written = recipes, without_secrets(written)
+    job._adapter_recipes, job._written = recipes, without_secrets(common)
+    job._as_given = written
     job._notices = (*_notices_of(recipes), *_overruled(command_line, by_name))
     return job
 
@@ -169,6 +173,24 @@ def _require_agreement(recipes: dict[str, Recipe]) -> None:
                         f"{key} {reason}, but the overrides of {first_name} and {name} give it different values. "
                         "Make it independent of them, or use separate jobs."
                     )
+
+
+def _keep_exports_apart(recipes: dict[str, Recipe]) -> None:
+    """Each adapter exports into a subfolder of its name, unless its folder has that name and is no other's."""
+    settings = {name: own for name, recipe in recipes.items() if (own := recipe.callbacks.hf_checkpointer)}
+    given = [os.path.normpath(own.save_folder) for own in settings.values()]
+    owners: dict[str, str] = {}
+    for name, own in settings.items():
+        is_its_own = name in own.save_folder.split("/") and given.count(os.path.normpath(own.save_folder)) == 1
+        folder = own.save_folder if is_its_own else f"{own.save_folder.rstrip('/')}/{name}"
+        if (other := owners.setdefault(os.path.normpath(folder), name)) != name:
+            raise RecipeError(
+                f"callbacks.hf_checkpointer.save_folder: {other} and {name} would both export to {folder}. Give one of "
+                "them another folder."
+            )
+        exporting = own.model_copy(update={"save_folder": folder})
+        callbacks = recipes[name].callbacks.model_copy(update={"hf_checkpointer": exporting})
+        recipes[name] = recipes[name].model_copy(update={"callbacks": callbacks})
 
 
 def _shared_value(recipe: Recipe, key: str) -> Any:

@@ -9,7 +9,7 @@ from llmft.config import yaml_parsing
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.config.loading import recipe_from_keys
 from llmft.config.recipe import Recipe
-from llmft.config.secrets import is_secret_key
+from llmft.config.secrets import is_public
 from llmft.config.settings import Settings, with_settings
 from llmft.errors import RecipeError
 
@@ -28,7 +28,7 @@ def environment_digests(written: dict[str, Any], salt: str) -> dict[str, str]:
     return {
         key: hashlib.sha256(f"{salt}{value}".encode(errors="backslashreplace")).hexdigest()[:16]
         for key, value in values.items()
-        if not is_secret_key(key) and not key.startswith("variables.")
+        if is_public(tuple(key.split(".")))
     }
 
 
@@ -50,7 +50,7 @@ def differences(before: dict[str, Any], now: dict[str, Any], settings: Settings)
         if value is None:
             return "not set"
         items = value if isinstance(value, list) else [value]
-        if is_secret_key(key) or any(isinstance(item, str) and item in private for item in items):
+        if any(isinstance(item, str) and item in private for item in items):
             return "(hidden)"
         text = json.dumps(value, ensure_ascii=False)
         return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."

@@ -18,7 +18,7 @@ _OVERHEAD = 400  # a value or an `oc.select` costs OmegaConf time, so each count
 def interpolated_paths(node: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
     """The keys that some value refers to with `${...}`."""
     if isinstance(node, dict | list):
-        for key, child in _children(node):
+        for key, child in children(node):
             yield from interpolated_paths(child, (*path, key))
     elif isinstance(node, str):
         for dots, target in re.findall(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]+)(?![\w:])", node):
@@ -30,7 +30,7 @@ def require_bounded(keys: dict[str, Any]) -> None:
 
     With `a: xx`, `b: ${a}${a}` and `c: ${b}${b}`, the size of `c` takes in that of `a` four times.
     """
-    nodes = dict(_walk(keys))
+    nodes = dict(walk(keys))
     sizes: dict[KeyPath, int] = {}
 
     def size_of(path: KeyPath) -> int:
@@ -41,11 +41,11 @@ def require_bounded(keys: dict[str, Any]) -> None:
         sizes[path] = 0  # ends a cycle, which OmegaConf will report
         node = nodes[path]
         if isinstance(node, dict | list):
-            size = sum(_OVERHEAD + size_of((*path, key)) for key, _ in _children(node))
+            size = sum(_OVERHEAD + size_of((*path, key)) for key, _ in children(node))
         else:
             text = _with_words_filled_in(str(node), nodes)
             size = len(re.sub(r"\$\{[^${}]*\}", "", text)) + _OVERHEAD * text.count("oc.select:")
-            size += sum(size_of(_where_written(target, nodes)) for target in interpolated_paths(text, path))
+            size += sum(size_of(where_written(target, nodes)) for target in interpolated_paths(text, path))
         if size > _MAX_SIZE:
             raise RecipeError(
                 f"{'.'.join(path) or 'the recipe'} expands too far: its interpolations multiply. Write the values out."
@@ -67,23 +67,23 @@ def _with_words_filled_in(text: str, nodes: dict[KeyPath, Any]) -> str:
     return re.sub(r"\$\{([\w.-]+)\}", fill_in, text)
 
 
-def _where_written(target: KeyPath, nodes: dict[KeyPath, Any]) -> KeyPath:
+def where_written(target: KeyPath, nodes: dict[KeyPath, Any]) -> KeyPath:
     """With `b: ${a}`, the value of `b.x` is written at `a.x`."""
     for length in range(len(target)):
         parent, rest = target[:length], target[length:]
         value = nodes.get(parent)
         if isinstance(value, str) and (original := next(interpolated_paths(value, parent), None)):
-            return _where_written((*original, *rest), nodes)
+            return where_written((*original, *rest), nodes)
     return target
 
 
-def _walk(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+def walk(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     yield path, node
     if isinstance(node, dict | list):
-        for key, child in _children(node):
-            yield from _walk(child, (*path, key))
+        for key, child in children(node):
+            yield from walk(child, (*path, key))
 
 
-def _children(node: dict[Any, Any] | list[Any]) -> list[tuple[str, Any]]:
+def children(node: dict[Any, Any] | list[Any]) -> list[tuple[str, Any]]:
     pairs = node.items() if isinstance(node, dict) else enumerate(node)
     return [(str(key), child) for key, child in pairs]

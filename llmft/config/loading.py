@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from llmft import console
 from llmft.config import adapters, dialect, expansion, messages, yaml_parsing
 from llmft.config.data import Dataset
 from llmft.config.environment import leaves
@@ -17,7 +18,7 @@ from llmft.config.expansion import KeyPath
 from llmft.config.model import Model
 from llmft.config.objective import names_a_plugin
 from llmft.config.recipe import Recipe
-from llmft.config.secrets import without_secrets
+from llmft.config.secrets import secret_values, without_secrets
 from llmft.errors import RecipeError
 
 _SECTIONS_OF_NAMES = ("callbacks", "loggers", "adapters")
@@ -28,7 +29,9 @@ _Place = tuple[str | int, ...]
 
 def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
     """Read a YAML recipe and apply `key=value` overrides. Raises `RecipeError`."""
-    return recipe_from_keys(yaml_parsing.read_yaml(Path(path)), overrides, default_name=Path(path).stem)
+    recipe = recipe_from_keys(yaml_parsing.read_yaml(Path(path)), overrides, default_name=Path(path).stem)
+    recipe.vouch_for_its_code()
+    return recipe
 
 
 def recipe_from_keys(keys: dict[str, Any], overrides: Sequence[str] = (), default_name: str = "run") -> Recipe:
@@ -62,6 +65,7 @@ def _overridden(keys: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any
 def _load(written: dict[str, Any], helpers: set[KeyPath], fallback_name: str) -> Recipe:
     resolved = yaml_parsing.resolve(written)
     resolved["run_name"] = resolved["run_name"] or fallback_name
+    console.keep_secret(secrets := secret_values(resolved))
     for name in ("variables", *adapters.KEYS):
         resolved.pop(name, None)
 
@@ -86,7 +90,8 @@ def _load(written: dict[str, Any], helpers: set[KeyPath], fallback_name: str) ->
         notices.append("tp_config.sequence_parallel has no effect while tensor_parallel_degree is 1")
     if recipe.model.lora and recipe.model.pretrained_lora_id_or_path:
         notices.append("model.lora has no effect: the adapter at model.pretrained_lora_id_or_path has its own settings")
-    recipe._written = without_secrets(_without_unused(written, helper_keys))
+    recipe._written = _without_unused(without_secrets(written), helper_keys)
+    recipe._as_given, recipe._secrets = _without_unused(written, helper_keys), secrets
     recipe._notices, recipe._plugin_callbacks = tuple(notices), plugin_callbacks
     recipe._stated = stated
     return recipe

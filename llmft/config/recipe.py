@@ -1,10 +1,12 @@
 """The whole recipe: one schema, with defaults."""
 
+import json
 import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
+from llmft import console
 from llmft.config.data import DatasetKeys, Loader
 from llmft.config.durations import Duration, Time
 from llmft.config.model import Model, Tokenizer
@@ -12,8 +14,9 @@ from llmft.config.monitoring import Callbacks, Loggers
 from llmft.config.objective import BY_NAME, DEFAULT, NamedObjective
 from llmft.config.optim import Algorithms, Optimizer, Scheduler
 from llmft.config.parallel import ContextParallel, Fsdp, PipelineParallel, TensorParallel
-from llmft.config.section import Count, Integer, Positive, Section, Seed, Text
+from llmft.config.section import Count, Integer, NonNegative, Positive, Section, Seed, Text
 from llmft.config.sweep import Overrides, Sweep
+from llmft.user_code import trust_names_in
 
 USUAL_SEQ_LEN = 2048
 """Stands in where a length is needed, and the recipe has no `max_seq_len`."""
@@ -87,6 +90,8 @@ class Recipe(Section):
     """Where checkpoints and `metrics.jsonl` go; local or `s3://`."""
     save_interval: Time = Duration(1000, "ba")
     """How often to save, besides at the end."""
+    autosave_minutes: NonNegative = 30.0
+    """Also save after this long without a save. Such a checkpoint goes once a later one is whole. 0 is never."""
     save_num_checkpoints_to_keep: Literal[-1] | Count = -1
     """Remove older checkpoints beyond this many. -1 keeps all."""
     save_best: bool = False
@@ -112,6 +117,8 @@ class Recipe(Section):
     loggers: Loggers = Loggers()
 
     _written: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _as_given: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _secrets: dict[str, str] = PrivateAttr(default_factory=dict)
     _stated: dict[str, Any] = PrivateAttr(default_factory=dict)
     _notices: tuple[str, ...] = PrivateAttr(default=())
     _adapter_recipes: dict[str, "Recipe"] = PrivateAttr(default_factory=dict)
@@ -138,6 +145,8 @@ class Recipe(Section):
         return {
             "keys": self.model_dump(mode="json", exclude_unset=True),
             "written": self._written,
+            "as_given": self._as_given,
+            "secrets": self._secrets,
             "stated": self._stated,
             "plugins": self._plugin_callbacks,
             "adapters": adapters,
@@ -147,7 +156,8 @@ class Recipe(Section):
     def from_message(cls, message: dict[str, Any]) -> Self:
         recipe = cls.model_validate(message["keys"])
         recipe._written, recipe._plugin_callbacks = message["written"], message["plugins"]
-        recipe._stated = message["stated"]
+        recipe._stated, recipe._as_given, recipe._secrets = message["stated"], message["as_given"], message["secrets"]
+        console.keep_secret(recipe._secrets)
         recipe._adapter_recipes = {name: cls.from_message(own) for name, own in message["adapters"].items()}
         return recipe
 
@@ -155,6 +165,20 @@ class Recipe(Section):
     def written(self) -> dict[str, Any]:
         """The keys as the user wrote them, with overrides and without secrets: what a checkpoint records."""
         return self._written
+
+    @property
+    def as_given(self) -> dict[str, Any]:
+        """`written` with its secrets, to load it again with other overrides. It must never be stored or shown."""
+        return self._as_given
+
+    def vouch_for_its_code(self) -> None:
+        """For a recipe from the user's own file or command line, and never for one that a checkpoint holds."""
+        trust_names_in([json.dumps(self.to_message(), ensure_ascii=False)])
+
+    @property
+    def trusts_remote_code(self) -> bool:
+        """Whether it lets the model or the tokenizer run code of its own."""
+        return self.model.trust_remote_code or bool(self.tokenizer.kwargs.get("trust_remote_code"))
 
     @property
     def stated(self) -> dict[str, Any]:
@@ -169,6 +193,12 @@ class Recipe(Section):
         rate *= 10 if self.model.uses_lora else 1
         rate /= 10 if self.optimizer.name == "decoupled_lionw" else 1
         return self.model_copy(update={"optimizer": self.optimizer.model_copy(update={"lr": float(f"{rate:g}")})})
+
+    @property
+    def times(self) -> dict[str, Duration]:
+        """The run's length, its intervals and its schedule's times, by key."""
+        values = [*self, *((f"scheduler.{key}", value) for key, value in self.scheduler)]
+        return {key: value for key, value in values if isinstance(value, Duration)}
 
     @property
     def keeps_best(self) -> bool:
@@ -259,5 +289,5 @@ class Recipe(Section):
 
     def _time_in_tokens(self) -> str | None:
         """The key of one that must be turned into steps before training."""
-        times = [("max_duration", self.max_duration), *((f"scheduler.{key}", own) for key, own in self.scheduler)]
-        return next((key for key, time in times if isinstance(time, Duration) and time.unit == "tok"), None)
+        needed = ("max_duration", "scheduler.")
+        return next((key for key, time in self.times.items() if key.startswith(needed) and time.unit == "tok"), None)

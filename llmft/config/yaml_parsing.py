@@ -44,10 +44,10 @@ def apply_overrides(keys: dict[str, Any], overrides: Sequence[str]) -> dict[str,
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals or not re.fullmatch(r"\w[^\s=]*", key):
-            raise RecipeError(f"'{override}' is not an override. Write key=value, as in optimizer.lr=1e-4.")
+            raise RecipeError(f"'{key}{equals}' is not an override. Write key=value, as in optimizer.lr=1e-4.")
         if _NOT_TEXT_IN_YAML.search(value) and not value.startswith(("[", "{", "'", '"')):
             value = as_yaml(value)
-        with _explained(f"the override '{override}'"):
+        with _explained(f"the override of {key}"):
             _refuse_misread_numbers(value, f"the override of {key}")
             config.merge_with_dotlist([f"{key}={value}"])
     return _plain(config, resolve=False)

@@ -4,8 +4,7 @@ import functools
 import hashlib
 import json
 import os
-import re
-import shutil
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,13 +15,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from llmft import console, storage
-from llmft.data.store import read_description
+from llmft.data.store import DESCRIPTION, read_description
 from llmft.errors import StorageError
+from llmft.records import Record, scratch_folder
 
 _LIBRARIES = ("transformers", "tokenizers", "chardet", "openpyxl", "xlfmt")
 _UNUSED_DAYS = 30
-_OWN_NAME = re.compile(r"(?P<entry>[0-9a-f]{32})(\.partial|\.lock)?|tmp\w{8}")
-"""An entry, what goes with it, or the downloads of a process that was killed. Nothing else is ever removed."""
+_FIX = "Free some space, or set LLMFT_CACHE to another folder."
 
 
 @contextmanager
@@ -33,10 +32,11 @@ def cache_folder() -> Iterator[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         yield folder
     except OSError as error:
-        raise StorageError(
-            f"cannot write the token cache in {folder}: {error.strerror or error}. Free some space, or set LLMFT_CACHE "
-            "to another folder."
-        ) from error
+        raise StorageError(f"cannot write the token cache in {folder}: {error.strerror or error}. {_FIX}") from error
+    except StorageError as error:
+        if str(folder) not in str(error):  # it is about the data
+            raise
+        raise StorageError(f"cannot write the token cache: {error} {_FIX}") from error
 
 
 def cache_key(inputs: Any) -> str:
@@ -67,17 +67,16 @@ def fill_once(entry: Path, write: Callable[[Path], None]) -> dict[str, Any]:
             return description
         if entry.exists():
             console.notice(f"the token cache in {entry} is damaged, so the data is tokenised again")
-        partial = entry.with_suffix(".partial")
-        for leftover in (entry, partial):
-            shutil.rmtree(leftover, ignore_errors=True)
-        partial.mkdir()
-        try:
-            write(partial)
-            for path in partial.iterdir():
-                storage.sync(path)
-            partial.rename(entry)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            Record(str(entry)).remove_all()
+        if entry.exists():  # what is left is not known to be llmft's
+            entry.rename(f"{entry}.{secrets.token_hex(4)}.damaged")
+        with scratch_folder(str(entry.parent)) as partial:
+            write(Path(partial))
+            names = os.listdir(partial)
+            for name in names:
+                storage.sync(os.path.join(partial, name))
+            Record(partial).add(names)
+            os.rename(partial, entry)
     if description := read_description(entry):
         return description
     raise StorageError(f"{entry} was removed as soon as it was written. Set LLMFT_CACHE to a folder that lasts.")
@@ -86,24 +85,20 @@ def fill_once(entry: Path, write: Callable[[Path], None]) -> dict[str, Any]:
 def prune_cache() -> None:
     """Removes what no start has used for a month. A run that has an entry mapped keeps reading it all the same."""
     with cache_folder() as folder:
-        for found in list(os.scandir(folder)):
-            # Another process may be pruning too, or may own the file. Neither is a reason to stop a run.
-            with suppress(OSError, Timeout):
-                if _is_unused(found.path) and (name := _OWN_NAME.fullmatch(found.name)):
-                    _remove(Path(found.path), name["entry"])
+        for entry in list(folder.iterdir()):
+            # Another process may be pruning too, or may own the files. Neither is a reason to stop a run.
+            with suppress(OSError, StorageError, Timeout):
+                if _is_unused(entry) and _is_an_entry(entry):
+                    with FileLock(entry.with_suffix(".lock"), timeout=0):
+                        if _is_unused(entry):
+                            Record(str(entry)).remove_all()
+                            entry.with_suffix(".lock").unlink()
 
 
-def _is_unused(path: str | Path) -> bool:
-    return time.time() - os.stat(path).st_mtime > _UNUSED_DAYS * 24 * 3600
+def _is_unused(path: Path) -> bool:
+    return time.time() - path.stat().st_mtime > _UNUSED_DAYS * 24 * 3600
 
 
-def _remove(path: Path, entry: str | None) -> None:
-    if entry is None:
-        shutil.rmtree(path)
-        return
-    lock = path.with_suffix(".lock")
-    with FileLock(lock, timeout=0):
-        if path != lock and _is_unused(path):
-            shutil.rmtree(path)
-        if not path.with_name(entry).exists():
-            lock.unlink()
+def _is_an_entry(path: Path) -> bool:
+    """By its record. A run's folder that someone keeps here has one too."""
+    return not path.is_symlink() and DESCRIPTION in Record(str(path)).names()

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
+from llmft.data.readers.rows import MAX_COLUMNS
+
 # A column has a role if its name is one of the role's words; failing that, if one of them is a word of its name.
 _WORDS = {
     "rejected": "rejected reject dispreferred non_preferred nonpreferred unpreferred bad worse negative loser losing",
@@ -21,7 +23,7 @@ _ABOUT_A_DOCUMENT = re.compile(
 )
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=2 * MAX_COLUMNS)
 def plain(name: object) -> str:
     """A column's name as it is compared: in lower case, with underscores for spaces."""
     return "_".join(str(name).replace("\ufeff", "").lower().split())

@@ -1,5 +1,6 @@
 """Matches a row's columns to the fields of one kind of example, and says what to write when they match none."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -173,8 +174,14 @@ class Columns:
         return self._columns.keys() <= fields | {name for field in fields for name in _SYNONYMS.get(field, ())}
 
     def _match(self, names: tuple[str, ...]) -> dict[str, str] | None:
+        by_plain_name = defaultdict(list)
+        for name in names:
+            by_plain_name[plain(name)].append(name)
+
         def find(wanted: str) -> str | None:
-            found = [wanted] if wanted in names else [name for name in names if plain(name) == plain(wanted)]
+            found = by_plain_name[plain(wanted)]
+            if wanted in found:
+                return wanted
             if len(found) > 1:
                 raise UnknownColumns(f"the columns {listed(map(repr, found))} all mean '{wanted}'. Keep one.")
             return found[0] if found else None

@@ -1,7 +1,6 @@
 """Finds each source of a data set in the token cache, and tokenises those that are not there."""
 
 import sys
-import tempfile
 from contextlib import redirect_stdout
 from datetime import date
 from functools import cached_property
@@ -19,6 +18,7 @@ from llmft.data.tokenizer import HfTokenizer, tokenizer_digest
 from llmft.data.wanted import Wanted
 from llmft.errors import DataError, RecipeError
 from llmft.objectives.base import RowKind
+from llmft.records import scratch_folder
 
 Entry = dict[str, Any]
 """A store's description, with its `folder`. It is plain JSON, so that one rank can send it to the others."""
@@ -38,7 +38,7 @@ class EntryMaker:
         objective, length_rule = self._recipe.objective, wanted.length_rule(self._recipe)
         self._check_settings(dataset, key)
         # What a preprocessing_fn prints must not end up among the lines of `--json`.
-        with cache_folder() as cache, tempfile.TemporaryDirectory(dir=cache) as downloads, redirect_stdout(sys.stderr):
+        with cache_folder() as cache, scratch_folder(str(cache)) as downloads, redirect_stdout(sys.stderr):
             source = self._open_source(wanted, Path(downloads))
             commit = getattr(source, "commit", None)
             if isinstance(dataset.preprocessing_fn, str):

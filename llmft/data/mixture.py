@@ -13,7 +13,7 @@ import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,7 +81,11 @@ class Mixture:
 
     def draws(self, first: int, count: int) -> NDArray[np.int64]:
         """The examples of `count` draws, from the one with the number `first` on."""
-        return _draws(self, first, count)
+        order = np.empty(count, np.int64)
+        for source, earlier, places in _deal(_huffman_tree(self.shares), first, np.arange(count)):
+            examples = _next_examples(self.components[source], source, earlier, len(places))
+            order[places] = self.starts[source] + examples
+        return order
 
     def count_by_label(self, indices: NDArray[np.int64]) -> dict[str, int]:
         sources = np.searchsorted(self.starts, indices, side="right") - 1
@@ -98,15 +102,6 @@ def shuffled(count: int, *seeds: int, runs: Runs | None = None) -> NDArray[np.in
     # NumPy keeps a bit generator's raw output stable across versions, which it does not promise for `permutation`.
     keys = np.asarray(np.random.PCG64(seeds).random_raw(count))
     return np.argsort(keys[runs.leaders] if runs else keys, kind="stable")
-
-
-@lru_cache(maxsize=2)
-def _draws(mixture: Mixture, first: int, count: int) -> NDArray[np.int64]:
-    order = np.empty(count, np.int64)
-    for source, earlier, places in _deal(_huffman_tree(mixture.shares), first, np.arange(count)):
-        examples = _next_examples(mixture.components[source], source, earlier, len(places))
-        order[places] = mixture.starts[source] + examples
-    return order
 
 
 def _huffman_tree(shares: list[Fraction]) -> _Split | int:

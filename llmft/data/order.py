@@ -1,9 +1,10 @@
 """Which examples make up each step. This depends on the seed and the epoch alone, never on the layout."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import lru_cache
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,8 @@ from llmft.config.durations import Duration
 from llmft.config.recipe import Recipe
 from llmft.data.mixture import Mixture, Runs, shuffled
 from llmft.errors import RecipeError
+
+MOST_STEPS = 10**9
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,14 @@ class StepOrder:
             )
         if recipe.train_subset_num_batches > 0:
             epoch_size = min(epoch_size, recipe.train_subset_num_batches * step_size)
-        return cls(lengths, step_size, epoch_size, dataset.order_seed(recipe.seed), mixture=mixture, runs=runs)
+        order = cls(lengths, step_size, epoch_size, dataset.order_seed(recipe.seed), mixture=mixture, runs=runs)
+        for key, duration in recipe.times.items():
+            try:
+                if order.steps_in(duration) > MOST_STEPS and key == "max_duration":
+                    raise RecipeError(f"{duration} is over {MOST_STEPS:,} steps, which is the limit. Lower it.")
+            except RecipeError as error:
+                raise RecipeError(f"{key}: {error}") from None
+        return order
 
     @property
     def steps_per_epoch(self) -> int:
@@ -115,10 +125,16 @@ class StepOrder:
         at = self.position(step)
         return at.epoch * self.epoch_size + at.offset
 
-    def _order(self, epoch: int) -> NDArray[np.int64]:
+    @cached_property
+    def _order(self) -> Callable[[int], NDArray[np.int64]]:
+        """An epoch's. Each run keeps its last two, since the next step is read while this one is logged."""
+        return lru_cache(maxsize=2)(self._draw_order)
+
+    def _draw_order(self, epoch: int) -> NDArray[np.int64]:
         if self.mixture:  # it goes on where the last epoch stopped, so that a shortened epoch keeps the shares too
             return self.mixture.draws(epoch * self.epoch_size, self.epoch_size)
-        return _permutation(len(self.lengths), self.seed, epoch, self.runs)
+        count = len(self.lengths)
+        return np.arange(count) if self.seed is None else shuffled(count, self.seed, epoch, runs=self.runs)
 
     @property
     def _steps_left_in_start_epoch(self) -> int:
@@ -130,7 +146,24 @@ class StepOrder:
             return divmod(self.examples_in(duration.amount), self.epoch_size)
         if duration.unit == "sp":
             return divmod(int(duration.amount), self.epoch_size)
-        epoch, tokens = 0, int(duration.amount)
+        return self._reached_after_tokens(int(duration.amount))
+
+    @cached_property
+    def _reached_after_tokens(self) -> Callable[[int], tuple[int, int]]:
+        return cache(self._count_tokens)
+
+    def _count_tokens(self, tokens: int) -> tuple[int, int]:
+        epoch, count = 0, len(self.lengths)
+        if not self.mixture and self.epoch_size == count:  # every epoch has the same tokens
+            epoch = max(tokens - 1, 0) // int(self.lengths.sum())
+            tokens -= epoch * int(self.lengths.sum())
+        elif (epochs := tokens / mean_length(self.lengths, self.mixture) / self.epoch_size) > _most_counted_epochs(
+            count
+        ):
+            raise RecipeError(
+                f"{tokens:,} tokens are about {epochs:,.0f} epochs, each with other tokens, and up to "
+                f"{_most_counted_epochs(count):,} of them can be counted. Write that time in ba or ep."
+            )
         while tokens > 0:
             order = self._order(epoch)[: self.epoch_size]
             seen = np.cumsum(self.lengths[order])
@@ -140,11 +173,11 @@ class StepOrder:
         return epoch, 0
 
 
+def _most_counted_epochs(examples: int) -> int:
+    """Counting an epoch's tokens takes a shuffle of all examples."""
+    return min(10_000, max(50_000_000 // examples, 10))
+
+
 def mean_length(lengths: NDArray[np.int64], mixture: Mixture | None) -> float:
     """Of the examples as training draws them."""
     return float(mixture.expected_by_source(lengths).sum() if mixture else lengths.mean())
-
-
-@lru_cache(maxsize=2)
-def _permutation(count: int, seed: int | None, epoch: int, runs: Runs | None) -> NDArray[np.int64]:
-    return np.arange(count) if seed is None else shuffled(count, seed, epoch, runs=runs)

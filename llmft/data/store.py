@@ -33,7 +33,7 @@ _ARRAYS: dict[str, Any] = {
     "value_ends": np.int64,  # for each example, where its JSON ends in `values`
     "token_counts": np.int64,  # for each id of the vocabulary, how often it occurs, and how often as a target
 }
-_DESCRIPTION = "description.json"
+DESCRIPTION = "description.json"
 
 
 class KeptRow(NamedTuple):
@@ -103,7 +103,7 @@ class ExampleWriter(ExitStack):
         self._files["token_counts"].write(self._token_counts.tobytes())
         self.close()
         description = {**description, "sha256": _checksums(self._folder)}
-        (self._folder / _DESCRIPTION).write_text(json.dumps(description, default=str))
+        (self._folder / DESCRIPTION).write_text(json.dumps(description, default=str))
 
 
 def _count_tokens(tokens: Tokens, counts: NDArray[np.int64]) -> None:
@@ -129,7 +129,7 @@ def _checksums(folder: Path) -> dict[str, str]:
 def read_description(folder: Path) -> dict[str, Any] | None:
     """The store's description, or None if any of its files is missing or is not as it was written."""
     try:
-        description: dict[str, Any] = json.loads((folder / _DESCRIPTION).read_text())
+        description: dict[str, Any] = json.loads((folder / DESCRIPTION).read_text())
         return description if description["sha256"] == _checksums(folder) else None
     except (OSError, ValueError, KeyError):
         return None

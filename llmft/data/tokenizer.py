@@ -17,8 +17,10 @@ from transformers import AddedToken, AutoTokenizer
 
 from llmft import hub_errors
 from llmft.config.recipe import Recipe
+from llmft.config.secrets import is_public
 from llmft.errors import ModelError, RecipeError
 from llmft.repository import Repository
+from llmft.user_code import HOW_TO_TRUST
 
 HfTokenizer = Any
 """Any tokenizer of transformers."""
@@ -42,6 +44,7 @@ def load_tokenizer(recipe: Recipe, saved_files: dict[str, bytes] | None = None) 
         tokenizer = tokenizer_from_files(saved_files, recipe.model.trust_remote_code, kwargs)
     else:
         tokenizer = _from_pretrained(recipe)
+    _forget_unused_arguments(tokenizer, recipe.tokenizer.kwargs)
     as_loaded = tokenizer.chat_template, len(tokenizer.added_tokens_decoder)
     if tokenizer.eos_token_id is None:
         raise ModelError(
@@ -55,6 +58,19 @@ def load_tokenizer(recipe: Recipe, saved_files: dict[str, bytes] | None = None) 
     return LoadedTokenizer(
         tokenizer, new_token_ids, saved_files if is_unchanged and not recipe.tokenizer.kwargs else None
     )
+
+
+def _forget_unused_arguments(tokenizer: HfTokenizer, kwargs: dict[str, Any]) -> None:
+    """transformers saves every argument with the tokenizer, even a proxy's password."""
+    used = {
+        name
+        for kind in type(tokenizer).__mro__
+        for name in inspect.signature(vars(kind).get("__init__", id)).parameters
+    }
+    for name, value in kwargs.items():
+        is_a_token = isinstance(value, str) and name.endswith("_token") and value in tokenizer.get_vocab()
+        if not (name in used or is_a_token or isinstance(value, bool) or is_public(("tokenizer", "kwargs", name))):
+            tokenizer.init_kwargs.pop(name, None)
 
 
 def template_texts(tokenizer: HfTokenizer) -> list[str]:
@@ -151,7 +167,7 @@ def _from_pretrained(recipe: Recipe) -> HfTokenizer:
 
 def _explain(error: BaseException, name: str) -> str:
     if "trust_remote_code" in str(error):
-        return "it comes with Python code. Read the code, and set model.trust_remote_code: true to run it."
+        return f"it comes with Python code. {HOW_TO_TRUST}"
     fix = "Check the name and the connection, or set tokenizer.name to a folder with tokenizer files."
     return hub_errors.explain_download(error, name, "model.revision", fix)
 

@@ -4,7 +4,8 @@ Every method but `batch` is collective: all ranks must call it, in the same orde
 """
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -18,6 +19,7 @@ from llmft.engine.decoding import Limits, decode_by_scoring
 from llmft.engine.packing import pack
 from llmft.engine.runner import Runner, Teacher
 from llmft.engine.sampling import Request, Sample, Sampler
+from llmft.errors import TaskFailure
 from llmft.examples import Example, Tokens
 from llmft.microbatch import Microbatch, PackingRules, Predictions
 from llmft.model.forward.scorer import Scorer
@@ -27,6 +29,7 @@ from llmft.parallel.blocks import Recomputation
 from llmft.parallel.parameters import LocalParameters
 from llmft.placement import Placement
 from llmft.scores import Scores
+from llmft.topology import Topology
 
 _SCORED_PER_RANK = 128  # examples that are dealt at a time: enough to fill microbatches, and quick to deal
 
@@ -52,6 +55,8 @@ class Gradients:
     """Of the whole gradient, without the loss scale."""
     flags: list[bool]
     """For each flag, whether any rank raised it."""
+    failure: str | None = None
+    """Why a plug-in could not give the loss, on some rank. All else means nothing then."""
 
     @property
     def is_finite(self) -> bool:
@@ -74,6 +79,8 @@ class Engine:
     """Of the scores."""
     teacher: Teacher | None = None
     sampler: Sampler | None = None
+    has_torn_weights: bool = False
+    """Whether an error came while they were being changed, so that they must not be saved."""
 
     def __post_init__(self) -> None:
         self.topology = self.runner.topology
@@ -82,6 +89,12 @@ class Engine:
     def for_adapter(self, adapter: int) -> "Engine":
         """The same model, as it looks to a task that has no other adapter than this one."""
         return replace(self, parameters=self.by_adapter[adapter], adapter=adapter)
+
+    @contextmanager
+    def changing_weights(self) -> Iterator[None]:
+        self.has_torn_weights = True
+        yield
+        self.has_torn_weights = False
 
     def pass_kind(self, objective: Objective) -> Hashable:
         """Tasks can share microbatches if this is the same for them."""
@@ -134,7 +147,8 @@ class Engine:
         self._begin(list(totals))
         self.runner.train(microbatches, loss_of, seeds, any(loss.objective.uses_dropout for loss in losses))
 
-        found, message = [], [torch.tensor(flags, dtype=torch.float64).to(device, non_blocking=True)]
+        has_failed = [totals[loss.adapter].failure is not None for loss in losses]
+        found, message = [], [torch.tensor([*flags, *has_failed], dtype=torch.float64).to(device, non_blocking=True)]
         for loss in losses:
             parameters = self.by_adapter[loss.adapter]
             found.append(parameters.reduce_gradients())
@@ -142,9 +156,10 @@ class Engine:
         # The step's only wait for the device, and its only message besides the gradients.
         summed = iter(self.topology.sum(torch.cat(message)).tolist())
         raised, gradients = [next(summed) > 0 for _ in flags], []
-        for loss, by_name in zip(losses, found, strict=True):
+        failures = [totals[loss.adapter].shared_failure(self.topology) if next(summed) else None for loss in losses]
+        for loss, by_name, failure in zip(losses, found, failures, strict=True):
             metrics = {name: next(summed) / totals[loss.adapter].weight for name in loss.objective.train_metrics}
-            gradients.append(Gradients(by_name, metrics, math.sqrt(next(summed)) / loss.scale, raised))
+            gradients.append(Gradients(by_name, metrics, math.sqrt(next(summed)) / loss.scale, raised, failure))
         return gradients
 
     def score(self, examples: Sequence[Example]) -> Scores:
@@ -221,28 +236,40 @@ class Engine:
         for adapter in adapters:
             self.by_adapter[adapter].reduce_gradients()
 
-    def on_first_rank(self, work: Callable[[], object]) -> None:
-        """The other ranks wait, however long it takes."""
-        if self.topology.is_first:
-            work()
-        self.topology.channel.barrier()
-
 
 class _Totals:
-    """One loss's metrics, summed over this rank's microbatches."""
+    """One loss's metrics, summed over this rank's microbatches.
+
+    If a plug-in fails, the passes go on with a loss of zero. The other ranks and the other adapters depend on them.
+    """
 
     def __init__(self, loss: Loss, device: torch.device, counts: bool) -> None:
         self._loss, self._counts = loss, counts
-        self.weight = loss.objective.weight(loss.examples)
         self.sums = torch.zeros(len(loss.objective.train_metrics), dtype=torch.float64, device=device)
+        self.weight = 1.0
+        self.failure: str | None = None
+        try:
+            self.weight = loss.objective.weight(loss.examples)
+        except TaskFailure as error:
+            self.failure = str(error)
 
     def add(self, scores: Scores) -> Tensor:
         """Returns these examples' share of the scaled loss."""
         objective = self._loss.objective
-        sums = objective.sums(scores)
-        if self._counts:
-            self.sums.add_(torch.stack([sums[name].detach().double() for name in objective.train_metrics]))
-        return sums["loss"].float() * (self._loss.scale / self.weight)
+        try:
+            if self.failure is None:
+                sums = objective.sums(scores)
+                if self._counts:
+                    self.sums.add_(torch.stack([sums[name].detach().double() for name in objective.train_metrics]))
+                return sums["loss"].float() * (self._loss.scale / self.weight)
+        except TaskFailure as error:
+            self.failure = str(error)
+        parts = (scores.log_probs, scores.router_losses)
+        return torch.stack([part[:0].sum().float() for part in parts if part is not None]).sum()
+
+    def shared_failure(self, topology: Topology) -> str:
+        """That of the first rank that has one. Collective."""
+        return str(next(filter(None, topology.channel.gather(self.failure))))
 
 
 def _through(adapter: int, examples: Sequence[Example]) -> list[Example]:

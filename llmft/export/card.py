@@ -15,6 +15,7 @@ from llmft import storage
 from llmft.checkpoint import catalog
 from llmft.checkpoint.opening import Checkpoint
 from llmft.checkpoint.state import Progress
+from llmft.checkpoint.upgrade import files_without_a_record
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.console import printable
 from llmft.data.samples import alpaca_prompt
@@ -25,6 +26,7 @@ from llmft.export.ownership import CARD
 from llmft.export.trained import TrainedModel
 from llmft.model.loading.architectures import auto_class, has_two_classes
 from llmft.model.loading.quantized_files import FP8, MXFP4
+from llmft.records import Record
 
 THIS_FOLDER, _WITHHELD_SYSTEM = "path/to/this/folder", "The system message of training"
 _PLOT = "loss.png"
@@ -271,6 +273,8 @@ def _plot(checkpoint: Checkpoint) -> bytes | None:
     """The run folder's loss plot, unless the checkpoint was moved out of that folder or a later run discarded it."""
     folder, name = posixpath.split(checkpoint.path)
     with suppress(LlmftError):
-        if name in (slot.name for slot in catalog.current_slots(folder or ".")):
+        record = Record(folder or ".", if_missing=lambda: files_without_a_record(folder or "."))
+        if name in (slot.name for slot in catalog.current_slots(record.folder)):
+            record.require_replaceable(_PLOT)  # a picture of the user's own is not for publishing
             return storage.read_bytes(storage.join(folder, _PLOT))
     return None

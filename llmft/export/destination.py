@@ -2,23 +2,19 @@
 
 import os
 import re
-import secrets
 import shutil
 import tempfile
-import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError
 
-from llmft import console, storage
+from llmft import console, records, storage
 from llmft.errors import ExportError, StorageError
 from llmft.export import ownership, usage
 
 _CONFIGS = ("config.json", "adapter_config.json")
-_STAGING = re.compile(r"\.llmft-export-[0-9a-f]{8}")
-_IDLE_SECONDS = 1800
 
 
 def files_in(folder: Path) -> list[str]:
@@ -32,9 +28,7 @@ class Destination:
         self._overwrite = overwrite
 
     def require_apart_from(self, what: str, folder: str) -> None:
-        is_local = not self.is_remote and os.path.isdir(folder) and os.path.isdir(self.path)
-        is_same = os.path.samefile(self.path, folder) if is_local else self.is_remote and self.path == folder
-        if is_same:
+        if storage.is_same(self.path, folder) and storage.exists(self.path):
             raise ExportError(f"{self.path} is {what}, which an export must not replace. Name another folder.")
 
     @contextmanager
@@ -46,83 +40,68 @@ class Destination:
             else:  # An existing folder may be a mount point or the working directory, so stage inside it.
                 home = Path(self.path) if os.path.isdir(self.path) else Path(self.path).absolute().parent
                 storage.make_folder(str(home))
-            _remove_abandoned(home)
             disk = shutil.disk_usage(home)
             if disk.total and disk.free < size:
                 raise StorageError(
                     f"the export needs {console.format_bytes(size)}, and {home} has {console.format_bytes(disk.free)} "
                     f"free. Free some space, or {'set TMPDIR to' if self.is_remote else 'export to'} another disk."
                 )
-            staging = home / f".llmft-export-{secrets.token_hex(4)}"
-            staging.mkdir()
-            with ExitStack() as cleanup:
-                with suppress(OSError):  # on a file system without locks, nothing counts as abandoned
-                    cleanup.enter_context(storage.lock_folder(staging))
-                cleanup.callback(shutil.rmtree, staging, ignore_errors=True)
-                yield staging
+            with records.scratch_folder(str(home)) as staging:
+                yield Path(staging)
         except (OSError, SafetensorError) as error:
             raise StorageError(f"cannot write the export for {self.path}: {error}.") from error
 
     def publish(self, staging: Path) -> Path:
         """Put the staged files in place, and return a local folder that holds them."""
-        # Without its config a folder does not load, so the old one goes first and the new one comes last. In between,
-        # the list of files is replaced, so that after a kill at any moment it covers all that is ours.
-        names = sorted(files_in(staging), key=lambda name: (name in _CONFIGS, name != usage.NAME))
-        self.require_free(names)  # once more, since a merge can take an hour
-        if not self.is_remote:
-            for name in names:
-                os.chmod(staging / name, staging.stat().st_mode & 0o666)  # safetensors ignores the umask
-                storage.sync(staging / name)
-            if not os.path.exists(self.path):
-                os.rename(staging, self.path)
-                storage.sync(staging.parent)
-                return Path(self.path)
-        for name in sorted(ownership.exported_files(self.path), key=lambda name: name not in _CONFIGS):
-            if name != usage.NAME:
-                storage.remove_file(storage.join(self.path, name))
-        for name in names:
-            target = storage.join(self.path, name)
-            if self.is_remote:
-                storage.upload(str(staging / name), target)
-            else:
-                storage.make_folder(os.path.dirname(target))
-                os.replace(staging / name, target)
-        if self.is_remote:
+        names = files_in(staging)
+        if self.is_remote:  # an earlier export stands until all of the new one is in the bucket
+            with records.scratch_folder(self.path) as uploaded:
+                for name in names:
+                    storage.upload(str(staging / name), storage.join(uploaded, name))
+                self._replace(names, lambda name, target: storage.copy_remote(storage.join(uploaded, name), target))
             return staging
-        storage.sync(self.path)
+        for name in names:
+            os.chmod(staging / name, staging.stat().st_mode & 0o666)  # safetensors ignores the umask
+            storage.sync(staging / name)
+        if os.path.lexists(self.path):
+            self._replace(names, lambda name, target: os.replace(staging / name, target))
+            storage.sync(self.path)
+        else:
+            os.rename(staging, self.path)
+            storage.sync(Path(self.path).absolute().parent)
         return Path(self.path)
+
+    def _replace(self, names: list[str], put: Callable[[str, str], None]) -> None:
+        """Without its config a folder does not load, so the old one goes first and the new one comes last.
+
+        In between, the record is replaced, so that after a kill at any moment it covers all that is ours.
+        """
+        self.require_free(names)  # once more, since a merge or an upload can take an hour
+        for name in sorted(ownership.exported_files(self.path), key=lambda name: name not in _CONFIGS):
+            if name in _CONFIGS or name not in names:
+                storage.remove_file(storage.join(self.path, name))
+        for name in sorted(names, key=lambda name: (name in _CONFIGS, name != usage.NAME)):
+            target = storage.join(self.path, name)
+            if not self.is_remote:
+                storage.make_folder(os.path.dirname(target))
+            put(name, target)
 
     def foreign_among(self, names: Iterable[str]) -> set[str]:
         """Those that are in the folder, and were not written by an export."""
-        present = {name for name in names if storage.exists(storage.join(self.path, name))}
-        return present.difference(ownership.exported_files(self.path))
+        return set(ownership.record_of(self.path).foreign_among(names))
 
     def require_free(self, names: Sequence[str] = (ownership.CARD, usage.NAME)) -> None:
         """Refuses a folder in which the files of these names, or another model's, are not an earlier export's."""
         entry = storage.stat(self.path)
         if entry and not entry.is_folder:
             raise ExportError(f"{self.path} is a file. Name a folder.")
-        if all(_STAGING.fullmatch(entry.name) for entry in storage.list_folder(self.path)):
+        if all(records.scratch_since(storage.join(self.path, entry.name)) for entry in storage.list_folder(self.path)):
             return
-        if foreign := sorted(self.foreign_among([*names, *ownership.model_files(self.path)])):
-            listed = ", ".join(foreign[:5]) + (f" and {len(foreign) - 5} more" if len(foreign) > 5 else "")
+        if foreign := self.foreign_among([*names, *ownership.model_files(self.path)]):
             raise ExportError(
                 f"{self.path} is not empty, and holds files that no export lists as its own, and that a new one would "
-                f"replace or be mixed up with: {listed}. Name another folder."
+                f"replace or be mixed up with: {ownership.listed(foreign)}. Name another folder."
             )
         if not self._overwrite:
             effect = "replace the export in it" if ownership.exported_files(self.path) else "write beside its files"
             raise ExportError(f"{self.path} is not empty. Name another folder, or {effect} with --overwrite.")
-
-
-def _remove_abandoned(home: Path) -> None:
-    """Removes the staging folders that killed exports left behind.
-
-    A live export holds a lock on its folder. Another machine may not see that lock, so recent writes count too.
-    """
-    for path in home.glob(".llmft-export-*"):
-        with suppress(OSError):
-            last_write = max(file.stat().st_mtime for file in (path, *path.iterdir()))
-            if _STAGING.fullmatch(path.name) and time.time() - last_write > _IDLE_SECONDS:
-                with storage.lock_folder(path):
-                    shutil.rmtree(path)

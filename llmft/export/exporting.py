@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
 
 from llmft import console, storage
 from llmft.checkpoint import catalog
@@ -15,7 +16,7 @@ from llmft.export.base_files import LICENCE_FILES
 from llmft.export.card import QLORA_NOTE, write_card
 from llmft.export.destination import Destination, files_in
 from llmft.export.merging import MergedWeights
-from llmft.export.ownership import exported_files, read_record
+from llmft.export.ownership import exported_files, is_model_file, listed, read_record, record_of
 from llmft.export.pushing import HubTarget
 from llmft.export.source import base_of, checkpoint_of, recipe_at
 from llmft.export.trained import TrainedModel
@@ -34,12 +35,14 @@ def export_hf(
     push: str | None = None,
     public: bool = False,
     overwrite: bool = False,
+    trust_remote_code: bool = False,
 ) -> Path | str:
     """Write merged weights, or with `adapter` a PEFT adapter, to the folder `out`.
 
     `source` is a recipe, a run's `save_folder` or one checkpoint. Both may be `s3://`. `dtype` defaults to the base's,
     and to float32 for an adapter. `push` also uploads to that Hub repository, which is private unless `public`.
     With `push` and no `out`, `source` is an export, which is uploaded as it is.
+    `trust_remote_code` lets the model and the tokenizer run their own code, which a recipe as `source` can allow too.
     Returns the folder: a `Path`, or the address as a string for `s3://`.
     """
     weight_dtype = _DTYPES.get(str(dtype).removeprefix("torch."))
@@ -62,7 +65,7 @@ def export_hf(
     checkpoint = checkpoint_of(source, best)
     if adapter and not checkpoint.identity.lora:
         raise ExportError(f"{checkpoint.path} is a full fine-tune, so it has no adapter. Leave out --adapter.")
-    base = base_of(checkpoint, recipe_at(source))
+    base = base_of(checkpoint, recipe_at(source), trust_remote_code)
     destination.require_apart_from("the base model", base.name)
     destination.require_apart_from("the checkpoint", checkpoint.path)
     destination.require_apart_from("the run's folder", os.path.dirname(checkpoint.path) or ".")
@@ -97,6 +100,7 @@ def export_hf(
         destination.require_free(files_in(staging))
         if hub:
             hub.open()
+            hub.require_free(files_in(staging))
         if adapter:
             kind = "adapter"
         elif checkpoint.identity.lora:
@@ -128,14 +132,32 @@ def _push_existing(folder: str, repo_id: str, public: bool) -> Path | str:
             "to be published. Export its run again, with --push."
         )
     hub, names = HubTarget(repo_id, public), exported_files(folder)
-    if not {"config.json", ADAPTER_CONFIG} & set(names):
-        raise ExportError(f"the export in {folder} is not whole. Export it again, with --overwrite.")
+    missing = set(filter(is_model_file, record_of(folder).names())) - set(names)
+    is_loadable = {"config.json", ADAPTER_CONFIG} & set(names) and any(name.endswith(".safetensors") for name in names)
+    if missing or not is_loadable:
+        raise _not_whole(folder, f"lacks {listed(missing) or 'its config or its weights'}")
     hub.open()
+    hub.require_free(names)
     if not storage.is_remote(folder):
+        _require_whole_weights(Path(folder), names, folder)
         hub.upload(Path(folder), names, "Upload the export", folder)
         return Path(folder)
     with tempfile.TemporaryDirectory() as copy:
         for name in names:
             storage.download(storage.join(folder, name), os.path.join(copy, name))
+        _require_whole_weights(Path(copy), names, folder)
         hub.upload(Path(copy), names, "Upload the export", folder)
     return folder
+
+
+def _require_whole_weights(folder: Path, names: list[str], origin: str) -> None:
+    """safetensors checks a file's length against its header, which shows a copy that was cut short."""
+    for name in (name for name in names if name.endswith(".safetensors")):
+        try:
+            safe_open(folder / name, "pt")
+        except SafetensorError:
+            raise _not_whole(origin, f"has a damaged {name}") from None
+
+
+def _not_whole(folder: str, reason: str) -> ExportError:
+    return ExportError(f"the export in {folder} is not whole: it {reason}. Export it again, with --overwrite.")

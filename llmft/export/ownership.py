@@ -1,11 +1,13 @@
 """Which of a folder's files an earlier export wrote. An export replaces those, and never anyone else's."""
 
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
 from llmft import storage
 from llmft.export import usage
+from llmft.records import Record
 
 CARD = "README.md"
 _MODEL_FILE = re.compile(
@@ -33,11 +35,20 @@ def read_record(folder: str) -> dict[str, Any]:
     return {}
 
 
+def record_of(folder: str) -> Record:
+    """An export's record is its `llmft.json`, which goes wherever the export does."""
+    return Record(folder, usage.NAME)
+
+
 def exported_files(folder: str) -> list[str]:
     """Those that the export lists, and that are still there."""
-    listed = read_record(folder).get("files", ())
-    names = [name for name in listed if isinstance(name, str) and not {"", ".", ".."} & set(name.split("/"))]
+    names = record_of(folder).names() if read_record(folder) else []
     return [name for name in names if storage.exists(storage.join(folder, name))]
+
+
+def listed(names: Collection[str]) -> str:
+    """For a message."""
+    return ", ".join(sorted(names)[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def _shallow_listing(folder: str) -> list[str]:

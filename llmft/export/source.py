@@ -16,6 +16,7 @@ from llmft.config.recipe import Recipe
 from llmft.config.yaml_parsing import select
 from llmft.errors import CheckpointError, ModelError
 from llmft.model.loading.base import Base
+from llmft.user_code import HOW_TO_TRUST
 
 
 def recipe_at(source: str | os.PathLike[str]) -> Recipe | None:
@@ -67,11 +68,20 @@ def _refuse_a_job(source: str | os.PathLike[str], recipe: Recipe | None) -> None
         )
 
 
-def base_of(checkpoint: Checkpoint, recipe: Recipe | None = None) -> Base:
-    """The very model that the run started from. If its folder has moved, `recipe` can say where it is now."""
+def base_of(checkpoint: Checkpoint, recipe: Recipe | None = None, is_trusted: bool = False) -> Base:
+    """The very model that the run started from. If its folder has moved, `recipe` can say where it is now.
+
+    Its own code runs only if the user trusts it, by `recipe` or `is_trusted`. The checkpoint's word is not enough.
+    """
     known = checkpoint.identity.base
+    had_trust = known.trust_remote_code or bool(select(checkpoint.recipe, "tokenizer.kwargs.trust_remote_code"))
+    is_trusted = is_trusted or bool(recipe and recipe.trusts_remote_code)
+    if had_trust and not is_trusted and b'"auto_map"' in checkpoint.tokenizer_files.get("tokenizer_config.json", b""):
+        raise ModelError(f"the tokenizer of {checkpoint.path} has its own Python code. {HOW_TO_TRUST}")
     written = select(checkpoint.recipe, "model.pretrained_model_name_or_path")
-    names = _candidate_bases(checkpoint, recipe.model.pretrained_model_name_or_path if recipe else None, written)
+    names = _candidate_bases(
+        checkpoint, recipe.model.pretrained_model_name_or_path if recipe else None, written, is_trusted and had_trust
+    )
     token = recipe.model.use_auth_token if recipe else select(checkpoint.recipe, "model.use_auth_token")
     problems = []
     for name in names:
@@ -80,11 +90,14 @@ def base_of(checkpoint: Checkpoint, recipe: Recipe | None = None) -> Base:
             revision=known.revision,
             pretrained=known.pretrained,
             config_overrides=known.config_overrides,
-            trust_remote_code=known.trust_remote_code,
+            trust_remote_code=is_trusted and had_trust,
             use_auth_token=token or None,
         )
         try:
             base = Base.find(model)
+            # transformers may have a class of the same name, but the run was trained with the model's own.
+            if known.trust_remote_code and not is_trusted and getattr(base.config, "auto_map", None):
+                raise ModelError(f"'{name}' has its own Python code. {HOW_TO_TRUST}")
             if base.fingerprint == known.fingerprint:
                 if base.name != known.name:
                     console.notice(f"using the base model in {base.name}; the run found the same one in {known.name}")
@@ -94,6 +107,8 @@ def base_of(checkpoint: Checkpoint, recipe: Recipe | None = None) -> Base:
                 "be wrong. Restore the original."
             )
         except ModelError as error:
+            if HOW_TO_TRUST in str(error):
+                raise
             problems.append(str(error))
     problem = problems[0] if problems else f"the base model of {checkpoint.path} is no longer in {known.name}."
     raise ModelError(
@@ -102,7 +117,7 @@ def base_of(checkpoint: Checkpoint, recipe: Recipe | None = None) -> Base:
     )
 
 
-def _candidate_bases(checkpoint: Checkpoint, named: str | None, written: str | None) -> list[str]:
+def _candidate_bases(checkpoint: Checkpoint, named: str | None, written: str | None, runs_code: bool) -> list[str]:
     """The folders or Hub ids where the base may be. Guessing is safe, because the caller checks the fingerprint.
 
     `named` is from the recipe given to the export, and `written` is from the recipe saved in the checkpoint.
@@ -114,7 +129,7 @@ def _candidate_bases(checkpoint: Checkpoint, named: str | None, written: str | N
         return [folders[0], recorded] if named and os.path.isdir(folders[0]) else [recorded]
     # Also look in the folders above the checkpoint. Not with `trust_remote_code`, though, since reading a config
     # would then run code from a folder that the user never named.
-    if not storage.is_remote(checkpoint.path) and not checkpoint.identity.base.trust_remote_code:
+    if not storage.is_remote(checkpoint.path) and not runs_code:
         for parent in Path(checkpoint.path).absolute().parents:
             folders += [os.path.join(parent, name) for name in (written, os.path.basename(recorded)) if name]
     return list(dict.fromkeys(os.path.abspath(name) for name in folders if Path(name, "config.json").is_file()))

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from llmft.checkpoint.opening import Checkpoint
 from llmft.errors import ExportError
 from llmft.export.rounding import round_into
-from llmft.model.adapters.lora import ADAPTER
+from llmft.model.adapters.lora import ADAPTER, require_no_code
 from llmft.model.adapters.two_classes import class_that_fits
 from llmft.model.loading.base import Base
 from llmft.model.loading.initial_values import InitialValues
@@ -49,6 +49,7 @@ class TrainedModel:
         identity = checkpoint.identity
         base = class_that_fits(base, checkpoint.weight_shapes)
         self.checkpoint, self.base = checkpoint, base
+        require_no_code(identity.lora or {}, checkpoint.path)
         known = {field.name for field in dataclasses.fields(LoraConfig)}
         self.lora = identity.lora and LoraConfig(**{key: value for key, value in identity.lora.items() if key in known})
         self.meta = build_meta_model(base, self.lora, vocab_size=identity.vocab_size)

@@ -1,8 +1,8 @@
 """A trained model to try out: a checkpoint over its base, or an exported folder."""
 
 import copy
+import hashlib
 import json
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
 from transformers.utils import logging
 
 from llmft import device as devices
+from llmft.checkpoint.manifest import read_manifest
 from llmft.checkpoint.opening import Checkpoint
 from llmft.config import yaml_parsing
 from llmft.config.loading import model_from_keys, recipe_from_keys
@@ -24,10 +25,11 @@ from llmft.errors import LayoutError, ModelError
 from llmft.export.rounding import round_into
 from llmft.export.source import base_of, checkpoint_of, recipe_at
 from llmft.export.usage import read_usage
+from llmft.model.adapters.lora import require_no_code
 from llmft.model.adapters.saved_adapter import saved_tensor_names
 from llmft.model.adapters.two_classes import class_that_fits, repeated_for_the_other_class
 from llmft.model.loading.architectures import auto_class
-from llmft.model.loading.base import Base
+from llmft.model.loading.base import Base, forget_named_kernels
 from llmft.model.loading.meta_model import empty_base, empty_transformer, new_transformer
 from llmft.model.loading.quantized_experts import round_experts
 from llmft.model.loading.quantizing import spared_weights
@@ -35,6 +37,7 @@ from llmft.model.loading.structure import token_tables
 from llmft.model.loading.weights import BaseWeights
 from llmft.model.probing.tiny_model import quietly
 from llmft.repository import Repository
+from llmft.user_code import HOW_TO_TRUST, trust_every_name, trust_names_in
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,19 @@ class ModelSource:
     checkpoint: Checkpoint | None = None
     folder: Path | None = None
     trust_remote_code: bool = False
-    is_recipe: bool = False
-    """Whether the user named a recipe, and so vouches for the code that it names."""
+    is_the_users_word: bool = False
+    """Whether `recipe_keys` are from the user's own recipe, or the user has said to trust them."""
 
     @classmethod
-    def at(cls, source: str, overrides: Sequence[str] = (), best: bool = False) -> "ModelSource":
+    def at(
+        cls, source: str, overrides: Sequence[str] = (), best: bool = False, is_trusted: bool = False
+    ) -> "ModelSource":
+        """Code runs only on the user's word: `is_trusted`, the overrides, or a recipe as the source."""
+        trust_names_in(overrides)
+        given = yaml_parsing.apply_overrides({}, [own for own in overrides if own.startswith("model.")])
+        is_trusted = is_trusted or yaml_parsing.select(given, "model.trust_remote_code") is True
+        if is_trusted:
+            trust_every_name()
         logging.disable_progress_bar()
         folder = Path(source).expanduser()
         if (folder / "config.json").is_file() or (folder / "adapter_config.json").is_file():
@@ -61,25 +72,26 @@ class ModelSource:
                 raise ModelError(
                     f"--best: {source} is an export, which holds one model. Name its run, or leave --best out."
                 )
-            return cls._exported(folder, overrides)
+            return cls._exported(folder, overrides, is_trusted)
         written = recipe_at(source)
-        recipe = written and recipe_from_keys(written.written, overrides) if overrides else written
+        recipe = written and recipe_from_keys(written.as_given, overrides) if overrides else written
         checkpoint = checkpoint_of(recipe.save_folder if recipe and overrides else source, best)
-        identity = checkpoint.identity
+        identity, base = checkpoint.identity, base_of(checkpoint, recipe, is_trusted)
+        require_no_code(identity.lora or {}, checkpoint.path)
         return cls(
-            tokenizer=tokenizer_from_files(checkpoint.tokenizer_files, identity.base.trust_remote_code),
+            tokenizer=tokenizer_from_files(checkpoint.tokenizer_files, base.trust_remote_code),
             prompt_format=with_environment(identity.prompt_format),
             stop_token_ids=identity.stop_token_ids,
             vocab_size=identity.vocab_size,
-            recipe_keys=written.written if written else checkpoint.recipe,
-            base=class_that_fits(base_of(checkpoint, recipe), checkpoint.weight_shapes),
+            recipe_keys=written.as_given if written else checkpoint.recipe,
+            base=class_that_fits(base, checkpoint.weight_shapes),
             checkpoint=checkpoint,
-            trust_remote_code=identity.base.trust_remote_code,
-            is_recipe=written is not None,
+            trust_remote_code=base.trust_remote_code,
+            is_the_users_word=is_trusted or written is not None,
         )
 
     @classmethod
-    def _exported(cls, folder: Path, overrides: Sequence[str]) -> "ModelSource":
+    def _exported(cls, folder: Path, overrides: Sequence[str], trust: bool) -> "ModelSource":
         usage = read_usage(folder)
         keys = yaml_parsing.literal(usage.get("recipe", {}))
         model = yaml_parsing.apply_overrides(keys, [o for o in overrides if o.startswith("model.")]).get("model") or {}
@@ -89,10 +101,14 @@ class ModelSource:
             name = yaml_parsing.literal(json.loads(adapter.read_text()).get("base_model_name_or_path"))
         if adapter.is_file() and not name:
             raise ModelError(f"{adapter} names no base model. Write its id or folder there as base_model_name_or_path.")
-        trust = bool(model.get("trust_remote_code"))
+        if adapter.is_file():
+            require_no_code(json.loads(adapter.read_text()), str(adapter))
+        model |= {"trust_remote_code": trust}
         try:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
         except (OSError, ValueError) as error:
+            if "trust_remote_code" in str(error):
+                raise ModelError(f"{folder} has its own Python code. {HOW_TO_TRUST}") from None
             raise ModelError(f"{folder} has no tokenizer that loads: {str(error).splitlines()[0]}") from None
         generation = folder / "generation_config.json"
         stops = json.loads(generation.read_text()).get("eos_token_id") if generation.is_file() else None
@@ -110,16 +126,21 @@ class ModelSource:
             base=base,
             folder=folder,
             trust_remote_code=trust,
+            is_the_users_word=trust,
         )
 
     @property
     def description(self) -> str:
         """It differs between any two sets of weights that a user is likely to mix up."""
-        if self.checkpoint:
-            return f"step {self.checkpoint.progress.step} of the run {self.checkpoint.identity.run_id}"
-        assert self.folder is not None
-        written = max(file.stat().st_mtime for file in self.folder.glob("*config.json"))
-        return f"{self.folder.resolve()} of {time.ctime(written)}"
+        if checkpoint := self.checkpoint:  # a run that was rolled back has other weights at the same step
+            name = f"step {checkpoint.progress.step} of the run {checkpoint.identity.run_id}"
+            files = read_manifest(checkpoint.path).files
+            marks = sorted(record.sha256 for file, record in files.items() if file.startswith("model-"))
+        else:
+            assert self.folder is not None
+            name, paths = self.folder.resolve().name, [*self.folder.glob("*.safetensors"), *self.folder.glob("*.bin")]
+            marks = sorted(f"{path.name} {path.stat().st_size} {path.stat().st_mtime_ns}" for path in paths)
+        return f"{name} (weights {hashlib.sha256(str(marks).encode()).hexdigest()[:8]})"
 
     @property
     def day(self) -> date | None:
@@ -202,17 +223,15 @@ def _load(name: str | Path, as_wrapper: bool = False, **options: Any) -> Any:
     try:
         trust = options["trust_remote_code"]
         config = options.get("config") or AutoConfig.from_pretrained(name, trust_remote_code=trust)
+        forget_named_kernels(config)
         if "state_dict" in options:  # only a concrete class takes one, and then in place of a folder
             empty = empty_transformer(config, trust, as_wrapper=as_wrapper)
             model = type(empty).from_pretrained(None, **options | {"config": empty.config})
         else:
-            model = auto_class(config, as_wrapper).from_pretrained(name, **options)
+            model = auto_class(config, as_wrapper).from_pretrained(name, **options | {"config": config})
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
-            raise ModelError(
-                f"{name} has its own Python code, which llmft runs only if a recipe trusts it. Name the run's folder "
-                "instead; `llmft eval` also takes model.trust_remote_code=true."
-            ) from None
+            raise ModelError(f"{name} has its own Python code. {HOW_TO_TRUST}") from None
         if "offload" in str(error):
             raise too_large from None
         raise ModelError(f"{name} has no model that loads: {str(error).splitlines()[0]}") from None

@@ -1,5 +1,7 @@
 """`llmft generate --input FILE --output FILE`: answers a whole file."""
 
+import hashlib
+import json
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -11,7 +13,7 @@ from llmft.config import yaml_parsing
 from llmft.config.data import Dataset, written_sections
 from llmft.config.loading import dataset_from_keys
 from llmft.data.prompt_file import KEY, PromptFile, PromptRow
-from llmft.data.readers.finding import find_files
+from llmft.data.readers.finding import find_files, require_no_input
 from llmft.data.tally import Tally
 from llmft.errors import DataError, RecipeError
 from llmft.export.usage import format_keys, prompt_keys
@@ -20,6 +22,7 @@ from llmft.inference.model_source import ModelSource, inference_dtype
 from llmft.inference.predictions_file import COLUMN, PredictionsFile
 from llmft.inference.progress import showing_progress
 from llmft.inference.randomness import Randomness
+from llmft.user_code import TRUST_FLAG
 
 _ROWS_AT_ONCE = 2 * PROMPTS_AT_ONCE  # they are sorted into batches by length, and an interruption loses their work
 
@@ -34,15 +37,24 @@ def answer_file(
     precision: str | None,
 ) -> None:
     dataset, dtype = _dataset_keys(source, input_path, overrides), inference_dtype(precision)
-    settings = {"model": source.description, "max_new_tokens": most_tokens, "precision": str(dtype)}
-    output = PredictionsFile(output_path, settings | asdict(randomness) | {"overrides": list(overrides)})
-    with tempfile.TemporaryDirectory() as downloads:
+    settings = {
+        "the command": "generate",
+        "model": source.description,
+        "max_new_tokens": most_tokens,
+        "precision": str(dtype),
+    }
+    # As a digest, since a system message may be private.
+    reading = json.dumps(
+        [dataset.model_dump(mode="json", exclude={"path"}, exclude_defaults=True), source.prompt_format], sort_keys=True
+    )
+    settings |= asdict(randomness) | {"prompts of the form": hashlib.sha256(reading.encode()).hexdigest()[:8]}
+    require_no_input(output_path, [input_path])
+    with PredictionsFile.claimed(output_path, settings) as output, tempfile.TemporaryDirectory() as downloads:
         files = find_files((input_path,), "--input", Path(downloads), "test", bool(dataset.sample_by))
         prompts = PromptFile(files, dataset, source.tokenizer, source.prompt_format["kind"])
         total, longest = _check(prompts, input_path)
         done = output.count_done(prompts.rows(Tally()))
         if done == total:
-            output.finish()
             console.warn(f"{output_path} has all {total:,} predictions already. To make them again, remove it")
             return
         model = LoadedModel(source.load_trained(dtype), source.stops, source.trust_remote_code)
@@ -63,7 +75,6 @@ def answer_file(
                 rooms = (model.room_after(ids, most_tokens) for ids in asked.values())
                 cut += sum(len(answer) == room for answer, room in zip(answers, rooms, strict=True))
                 advance(len(part))
-    output.finish()
     if cut:
         console.notice(f"{cut:,} answers were cut off, by --max-new-tokens {most_tokens} or the model's positions")
     console.say(f"Wrote {total:,} predictions to {output_path}")
@@ -100,11 +111,11 @@ def _dataset_keys(source: ModelSource, path: str, overrides: Sequence[str]) -> D
     }
     keys |= {"path": yaml_parsing.literal(path)}
     function = written_sections(source.recipe_keys)[0].get("preprocessing_fn")
-    if isinstance(function, dict) or (function and source.is_recipe):
+    if isinstance(function, dict) or (function and source.is_the_users_word):
         keys["preprocessing_fn"] = function
     elif function and not any(own.startswith(f"{KEY}.preprocessing_fn=") for own in overrides):
         console.notice(  # a checkpoint may come from anyone
             f"training's preprocessing_fn is not imported on a checkpoint's word. If these rows need it, add "
-            f"{KEY}.preprocessing_fn={function}"
+            f"{TRUST_FLAG} or {KEY}.preprocessing_fn={function}"
         )
     return dataset_from_keys(source.recipe_keys | {KEY: keys}, overrides)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llmft.inference.metrics import Measured
+from llmft.logs import without_nan
 
 _STYLES = {"loss": ".4f", "reward": ".4f", "perplexity": ".3f"}
 
@@ -37,7 +38,7 @@ class Report:
     def as_json(self) -> dict[str, Any]:
         sets = {
             label: {"examples": len(results.places), "base": None}
-            | {name: _finite(own.metrics) for name, own in results.by_model.items()}
+            | {name: without_nan(own.metrics) for name, own in results.by_model.items()}
             for label, results in self.sets.items()
         }
         return {"model": self.model, "sets": sets}
@@ -47,15 +48,10 @@ class Report:
         for label, results in self.sets.items():
             rows = zip(results.places, results.by_model["trained"].examples, strict=True)
             for place, own in sorted(rows, key=lambda row: _badness(row[1]), reverse=True):
-                yield {"set": label, "row": place, **_finite(own)}
+                yield {"set": label, "row": place, **own}
 
 
 def _badness(example: dict[str, Any]) -> float:
     if "reward" in example:
         return -math.inf if example["reward"] is None else -float(example["reward"])
     return math.inf if math.isnan(example["loss"]) else float(example["loss"])
-
-
-def _finite(values: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN."""
-    return {key: None if isinstance(own, float) and not math.isfinite(own) else own for key, own in values.items()}

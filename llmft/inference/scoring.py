@@ -14,6 +14,7 @@ from llmft.config.recipe import Recipe
 from llmft.config.settings import with_settings
 from llmft.config.yaml_parsing import literal
 from llmft.data.preparing import prepare_eval_sets
+from llmft.data.readers.finding import require_no_input
 from llmft.data.store import ExampleSet
 from llmft.device import release_memory
 from llmft.errors import RecipeError
@@ -27,20 +28,34 @@ from llmft.inference.model_source import ModelSource, inference_dtype
 from llmft.inference.report import Report, SetResults
 from llmft.objectives.base import RowKind
 from llmft.objectives.plugged import Plugged
+from llmft.user_code import TRUST_FLAG, import_named
 
 _NAME_ONE = "Name one, as in: llmft eval SOURCE eval_loader.dataset.path=test.jsonl"
 
 
 def compare_with_base(
-    path: str, overrides: Sequence[str], best: bool, precision: str | None, answer_tokens: int | None
+    source: ModelSource,
+    path: str,
+    overrides: Sequence[str],
+    precision: str | None,
+    answer_tokens: int | None,
+    output: str | None = None,
 ) -> Report:
-    """With `answer_tokens`, the trained model also answers each example, in at most so many tokens."""
-    source = ModelSource.at(path, overrides, best)
+    """With `answer_tokens`, the trained model also answers each example, in at most so many tokens.
+
+    `path` is the source as the user named it. `output` is the file that the caller will write, which must be no input.
+    """
     recipe = _recipe_for(source, path, overrides)
     if precision is None and any(override.startswith("precision=") for override in overrides):
         precision = recipe.precision
     dtype = inference_dtype(precision)
-    _check_preprocessing(recipe, source, overrides)
+    if not source.is_the_users_word:
+        _refuse_pickles(recipe, overrides)
+    for name in recipe.objective.sampling.rewards if recipe.objective.sampling else ():
+        import_named(name, "objective.rewards")  # before the models load
+    for loader in recipe.eval_loader or [recipe.train_loader] if output else ():
+        for own in loader.dataset.sources:
+            require_no_input(str(output), [*(own.path or ()), *filter(None, [own.hf_name])])
     sets = _eval_sets(recipe, source)
     loaders = {"base": source.load_base} if source.base and source.base.pretrained else {}
     if not source.base:
@@ -96,7 +111,7 @@ def _recipe_for(source: ModelSource, path: str, overrides: Sequence[str]) -> Rec
         settings = {name: value for name, value in settings.items() if not name.endswith(".eval_fraction")}
     if checkpoint:
         recipe = with_settings(recipe, settings, checkpoint.recipe)
-    return _without_user_code(recipe, source, overrides)
+    return _with_a_built_in_objective(recipe, source)
 
 
 def _remark_on_preprocessing(function: Any, overrides: Sequence[str]) -> None:
@@ -110,22 +125,15 @@ def _remark_on_preprocessing(function: Any, overrides: Sequence[str]) -> None:
         )
 
 
-def _check_preprocessing(recipe: Recipe, source: ModelSource, overrides: Sequence[str]) -> None:
-    """An export may come from anyone, and llmft writes no function into one. A run's own eval set needs its own."""
-    datasets = (own for loader in recipe.eval_loader or [recipe.train_loader] for own in loader.dataset.sources)
-    for name in dict.fromkeys(own.preprocessing_fn for own in datasets if isinstance(own.preprocessing_fn, str)):
-        if source.is_recipe or any(name in override for override in overrides):
-            continue
-        if source.checkpoint is None:
-            raise RecipeError(
-                f"this export names the preprocessing_fn {name}, which llmft never imports on an export's word. "
-                f"If you trust it, add eval_loader.dataset.preprocessing_fn={name}"
-            )
-        console.notice(f"importing {name}, the preprocessing_fn of the run's own eval set")
+def _refuse_pickles(recipe: Recipe, overrides: Sequence[str]) -> None:
+    """This builder of `datasets` unpickles its files, and so runs whatever code they hold."""
+    sources = [source for loader in recipe.eval_loader or [recipe.train_loader] for source in loader.dataset.sources]
+    if any(own.hf_name == "pandas" for own in sources) and not any("pandas" in own for own in overrides):
+        raise RecipeError(f"this run's data is in pickles, which can hold code. If you trust them, add {TRUST_FLAG}.")
 
 
-def _without_user_code(recipe: Recipe, source: ModelSource, overrides: Sequence[str]) -> Recipe:
-    """A checkpoint may come from anyone, so a plug-in or a reward that only it names is never imported."""
+def _with_a_built_in_objective(recipe: Recipe, source: ModelSource) -> Recipe:
+    """A run stays usable without the code of its plug-in, and without its teacher."""
     objective, sampling = recipe.objective, recipe.objective.sampling
     if isinstance(objective, Plugged):  # only its kind of row matters here
         return _with_objective_for(RowKind[source.prompt_format.get("rows", "SINGLE")], recipe)
@@ -133,12 +141,6 @@ def _without_user_code(recipe: Recipe, source: ModelSource, overrides: Sequence[
         if not recipe.eval_loader:
             raise RecipeError(f"this run's rows are prompts, so it has no eval set with answers. {_NAME_ONE}")
         return _with_objective_for(RowKind.SINGLE, recipe)
-    for name in sampling.rewards if sampling and not source.is_recipe else ():
-        if not name.startswith("llmft.rewards:") and not any(name in override for override in overrides):
-            raise RecipeError(
-                f"this run's reward, {name}, is code, which llmft never imports on a checkpoint's word. Name the "
-                f"recipe instead, or add the override objective.rewards={name}"
-            )
     return recipe
 
 

@@ -43,6 +43,7 @@ def run_job(function: str, recipe: Recipe, nproc: int | None, may_use_cpus: bool
     """`function` names `module:function`, which takes the recipe and the topology and returns something JSON-able."""
     if nproc is not None and nproc < 1:
         raise RecipeError(f"--nproc must be 1 or more, not {nproc}.")
+    recipe.vouch_for_its_code()  # it may have been loaded in another process
     from llmft.device import hide_gpus, visible_gpus
     from llmft.launch import launcher, rank
     from llmft.topology import Degrees

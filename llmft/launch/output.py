@@ -8,15 +8,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
+from llmft import console
+
 _MOST_WAITING = 100_000  # writes that are kept for a reader that has stalled, such as a pager or a lost ssh session
 _writes: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()  # which a signal handler may use
 
 
 class _QueuedStream:
-    def __init__(self, stream: TextIO, writer: threading.Thread) -> None:
-        self._stream, self._writer = stream, writer
+    def __init__(self, stream: TextIO, writer: threading.Thread, hides_secrets: bool) -> None:
+        self._stream, self._writer, self._hides_secrets = stream, writer, hides_secrets
 
     def write(self, text: str) -> int:
+        if self._hides_secrets:
+            text = console.without_secrets(text)
         if not self._writer.is_alive():  # a library's logger may keep this stream for good
             return self._stream.write(text)
         if _writes.qsize() < _MOST_WAITING:
@@ -35,7 +39,8 @@ def detached() -> Iterator[None]:
     """In the block, a background thread writes whatever is printed. The block's end waits for it."""
     writer = threading.Thread(target=_write_all, name="llmft-output", daemon=True)
     writer.start()
-    out, err = (cast(TextIO, stream and _QueuedStream(stream, writer)) for stream in (sys.stdout, sys.stderr))
+    out = cast(TextIO, sys.stdout and _QueuedStream(sys.stdout, writer, hides_secrets=False))
+    err = cast(TextIO, sys.stderr and _QueuedStream(sys.stderr, writer, hides_secrets=True))  # libraries log here
     try:
         with redirect_stdout(out), redirect_stderr(err):
             yield

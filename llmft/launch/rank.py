@@ -15,7 +15,7 @@ import torch.distributed as dist
 from llmft import console
 from llmft.config.recipe import Recipe
 from llmft.device import is_out_of_memory
-from llmft.errors import Failure, Interrupted, LayoutError
+from llmft.errors import Failure, Interrupted, LayoutError, LlmftError
 from llmft.launch import output
 from llmft.launch.outcome import key, post_failure
 from llmft.launch.watchdog import Watchdog, silence_of
@@ -39,8 +39,8 @@ def run_rank(function: Callable[[Recipe, Topology], Any], recipe: Recipe) -> Any
             with _advice_on_memory(recipe, topology):
                 result = function(recipe, topology)
             job.finish(result)
-        except Interrupted as stop:
-            job.fail(stop, together=stop.is_saved)
+        except LlmftError as error:
+            job.fail(error, together=error.is_orderly)
         except Exception as error:
             job.fail(error)
         return result

@@ -27,6 +27,7 @@ def main(job_pipe: str, launcher: str) -> None:
     threading.Thread(target=_end_with_launcher, args=(int(launcher),), daemon=True).start()
     job = json.loads(Path(job_pipe).read_text())
     recipe = Recipe.from_message(job["recipe"])
+    recipe.vouch_for_its_code()
     from llmft.launch.rank import run_rank
 
     try:

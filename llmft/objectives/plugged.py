@@ -1,16 +1,16 @@
 """The user's own objective, named as `module:Class`. Reading a recipe does not import it; only using it does."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ConfigDict
 
 from llmft import plugins
-from llmft.errors import LlmftError, RecipeError, TrainingError
+from llmft.errors import LlmftError, RecipeError, TaskFailure
 from llmft.objectives.base import Objective, RowKind
-from llmft.user_code import describe, import_named
+from llmft.user_code import calling, describe, import_named
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,14 +26,13 @@ def plugin_class(name: str, key: str, base: type[plugins.Callback]) -> Any:
     return found
 
 
-@contextmanager
-def blamed_on(name: str, method: str, kind: type[LlmftError] = TrainingError) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, LlmftError) or "out of memory" in str(error):  # a signal, or too large a microbatch
-            raise
-        raise kind(f"the plug-in {name} failed in {method}: {describe(error)}.") from error
+def blamed_on(name: str, method: str, kind: type[LlmftError] = TaskFailure) -> AbstractContextManager[None]:
+    def failure(error: BaseException) -> BaseException:
+        if method == "sums" and isinstance(error, RuntimeError) and "out of memory" in str(error):
+            return error  # the microbatch is too large, which is no fault of the plug-in's
+        return kind(f"the plug-in {name} failed in {method}: {describe(error)}.")
+
+    return calling(failure)
 
 
 class Plugged(Objective):

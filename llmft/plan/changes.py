@@ -137,7 +137,7 @@ class Search:
     def _trace(self, option: Option, hardware: Hardware) -> Change | None:
         try:
             with console.remarks_to(lambda *remark: None):  # they are not about the recipe as it is
-                recipe = recipe_from_keys(self.estimate.recipe.written, option.overrides)
+                recipe = recipe_from_keys(self.estimate.recipe.as_given, option.overrides)
                 traced = self.planner.estimate(recipe, hardware, grows=False)
         except LlmftError:  # these keys do not go together, or not with this model
             return None

@@ -1,22 +1,28 @@
 """Moves a task's state into checkpoints and back."""
 
 import math
+import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from llmft import stalls
 from llmft.checkpoint.opening import WEIGHTS, Checkpoint
 from llmft.checkpoint.saving import Saver
 from llmft.checkpoint.state import Progress, RunIdentity, TrainState
 from llmft.engine import Engine
-from llmft.errors import CheckpointError, LlmftError, TaskFailure
+from llmft.errors import CheckpointError, TaskFailure
 from llmft.optim.optimizer import Optimizer
 from llmft.shards import Shard
 
 HOOKS = "hooks/"
+
+
+class Saved(NamedTuple):
+    path: str
+    progress: Progress
 
 
 @dataclass
@@ -30,30 +36,51 @@ class Checkpoints:
     frozen_but_changed: set[str]
     saves_weights_only: bool
     start_weights: dict[str, Tensor]
-    latest: str = ""
-    """The path of the checkpoint that was last saved or resumed."""
-    _latest_progress: Progress | None = None
+    autosave_seconds: float = math.inf
+    latest: Saved | None = None
+    """The checkpoint that was last resumed or saved. It may still be being written."""
+    _before_latest: Saved | None = None
+    _saved_at: float = field(default_factory=time.monotonic)
 
-    def save(self, progress: Progress, others: dict[str, Tensor], before_manifest: Callable[[], None]) -> None:
+    @property
+    def latest_path(self) -> str:
+        assert self.latest is not None
+        return self.latest.path
+
+    @property
+    def is_overdue(self) -> bool:
+        """By this rank's clock."""
+        return time.monotonic() - self._saved_at >= self.autosave_seconds
+
+    def holds(self, progress: Progress) -> bool:
+        return self.latest is not None and self.latest.progress == progress
+
+    def save(
+        self, progress: Progress, others: dict[str, Tensor], before_manifest: Callable[[], None], is_autosave: bool
+    ) -> None:
         """`others` are whole tensors that are the same on every rank. Collective."""
-        if progress == self._latest_progress:
-            return
-        tensors = self._weights()
+        self.wait()
+        tensors, topology, parameters = self._weights(), self.engine.topology, self.engine.parameters
         if not self.saves_weights_only:
-            is_first = self.engine.topology.is_first
             tensors |= self._moments() | self._start_weights()
-            tensors |= {name: Shard.of_whole(tensor, is_first) for name, tensor in others.items()}
-        if not math.isfinite(self.engine.weight_norm()):
-            raise TaskFailure(
-                f"the weights are not finite after step {progress.step}, so they were not saved. Lower optimizer.lr."
-            )
+            tensors |= {name: Shard.of_whole(tensor, topology.is_first) for name, tensor in others.items()}
+        # Over the channel, since after a crash the devices' own groups may be in the middle of a collective.
+        with stalls.watched("checking its weights"):
+            is_finite = math.isfinite(parameters.squared_norm(parameters.weights).item())
+        if not all(topology.channel.gather(is_finite)):
+            raise TaskFailure(f"the weights are not finite after step {progress.step}. Lower optimizer.lr.")
         state = TrainState(self.identity, progress, self.recipe_keys, self.tokenizer_files, tensors)
-        self.latest, self._latest_progress = self.saver.save(state, before_manifest), progress
+        is_again = self.latest is not None and self.latest.progress.step == progress.step
+        path = self.saver.save(state, before_manifest, is_autosave=is_autosave, has_same_weights=is_again)
+        self._before_latest, self.latest, self._saved_at = self.latest, Saved(path, progress), time.monotonic()
 
-    def let_save_finish(self) -> None:
-        """After a failure, whose message must not be replaced by that of a save that it has broken."""
-        with suppress(LlmftError, RuntimeError):
+    def wait(self) -> None:
+        """Returns when `latest` is whole. If its save has failed, raises, and the one before it is `latest` again."""
+        try:
             self.saver.wait()
+        except BaseException:
+            self.latest = self._before_latest
+            raise
 
     def restore(self, checkpoint: Checkpoint, progress: Progress) -> None:
         """The weights and the optimizer's state. Nothing is saved again until the task has gone beyond `progress`."""
@@ -69,7 +96,7 @@ class Checkpoints:
                     "Set objective.beta back; or start a new run from it, with load_path and load_weights_only: true."
                 )
             checkpoint.read_into(name, shard)
-        self.latest, self._latest_progress = checkpoint.path, progress
+        self.latest = Saved(checkpoint.path, progress)
 
     def restore_weights(self, checkpoint: Checkpoint) -> None:
         self.frozen_but_changed |= checkpoint.weight_shapes.keys() - self.engine.parameters.trainable.keys()

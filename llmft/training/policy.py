@@ -36,7 +36,8 @@ class Policy:
     def _swap_weights(self) -> None:
         """Between passes, FSDP holds no gathered copy of a trainable weight that this could leave stale."""
         synchronize(self.engine.topology.device)  # FSDP may still be reading the weights on a stream of its own
-        for name, weight in self.engine.parameters.weights.items():
-            current = weight.clone()
-            weight.copy_(self.start_weights[name])
-            self.start_weights[name].copy_(current)
+        with self.engine.changing_weights():
+            for name, weight in self.engine.parameters.weights.items():
+                current = weight.clone()
+                weight.copy_(self.start_weights[name])
+                self.start_weights[name].copy_(current)

@@ -12,7 +12,7 @@ from llmft.checkpoint.run_folder import RunFolder
 from llmft.config.sweep import Overrides, Sweep
 from llmft.training.hooks import loss_plot
 from llmft.training.hooks.halving import Halving, best_first
-from llmft.training.hooks.metrics_file import MetricsFile
+from llmft.training.hooks.run_logs import MetricsFile
 from llmft.training.task import Task
 
 NAME = "summary.json"
@@ -27,15 +27,6 @@ class Standing:
     """Of `source`."""
     source: str
     """What to export: the adapter's run folder or, with `save_best`, its best checkpoint."""
-
-
-def require_no_foreign_summary(folder: RunFolder) -> None:
-    try:
-        is_ours = all(row.keys() >= set(_COLUMNS) for row in json.loads(folder.read_file(NAME) or b"[]"))
-    except (ValueError, TypeError, AttributeError):
-        is_ours = False
-    if not is_ours:
-        raise folder.foreign_file(NAME)
 
 
 def rank(tasks: Sequence[Task], overrides: Mapping[str, Overrides | None], folder: RunFolder) -> list[Standing]:

@@ -11,7 +11,10 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from llmft.user_code import describe, import_named
+from llmft.user_code import calling, describe, import_named
+
+LARGEST_VALUE = 1e30
+"""Sums and squares of larger ones could overflow."""
 
 
 class RewardFault(Exception):
@@ -33,19 +36,21 @@ class RewardFunction:
     def __call__(self, arguments: Mapping[str, Any]) -> list[float | None]:
         """None means that the reward does not apply to that sample. Raises `RewardFault`."""
         own = {name: value for name, value in arguments.items() if self._takes is None or name in self._takes}
-        try:
-            with _time_limit(self._timeout):
-                result = self._function(**copy.deepcopy(own))  # a reward that edits its arguments affects no other
-                if inspect.iscoroutine(result):
-                    result = _event_loop().run_until_complete(result)
-        except _TimedOut as error:
+        with calling(self._fault), _time_limit(self._timeout):
+            result = self._function(**copy.deepcopy(own))  # a reward that edits its arguments affects no other
+            if inspect.iscoroutine(result):
+                result = _event_loop().run_until_complete(result)
+            return _checked(result, len(arguments["completions"]))
+
+    def _fault(self, error: BaseException) -> RewardFault:
+        if isinstance(error, RewardFault):
+            return error
+        if isinstance(error, _TimedOut):
             where = describe(error).partition(": ")[2]
-            raise RewardFault(f"did not return within dist_timeout, {self._timeout:g} seconds{where}") from None
-        except (Exception, SystemExit) as error:
-            expects_messages = "string indices must be integers" in str(error)
-            hint = "; completions are messages only where the row's prompt is" if expects_messages else ""
-            raise RewardFault(f"raised {describe(error)}{hint}") from error
-        return _checked(result, len(arguments["completions"]))
+            return RewardFault(f"did not return within dist_timeout, {self._timeout:g} seconds{where}")
+        expects_messages = "string indices must be integers" in str(error)
+        hint = "; completions are messages only where the row's prompt is" if expects_messages else ""
+        return RewardFault(f"raised {describe(error)}{hint}")
 
 
 @cache
@@ -67,6 +72,8 @@ def _checked(result: Any, count: int) -> list[float | None]:
             is_fine = False
         if not is_fine:
             raise RewardFault(f"returned {value!r:.80}, which is not a finite number")
+        if value is not None and abs(value) > LARGEST_VALUE:
+            raise RewardFault(f"returned {value!r:.80}, which is beyond ±{LARGEST_VALUE:g}")
     return [None if value is None else float(value) for value in values]
 
 

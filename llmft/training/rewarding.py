@@ -13,7 +13,7 @@ from llmft.data.store import ExampleSet
 from llmft.errors import TaskFailure
 from llmft.examples import Example
 from llmft.topology import Channel
-from llmft.training.reward_functions import RewardFault, RewardFunction
+from llmft.training.reward_functions import LARGEST_VALUE, RewardFault, RewardFunction
 
 
 class Group(NamedTuple):
@@ -30,8 +30,8 @@ class Rewarded(NamedTuple):
     totals: list[float | None]
     """None if no reward applies."""
     by_function: dict[str, list[float | None]]
-    metrics: dict[str, float]
-    """From the rewards' calls of `log_metric`."""
+    metrics: dict[str, float | None]
+    """From the rewards' calls of `log_metric`. None stands for what is not finite."""
     columns: dict[str, list[Any]]
     """From their calls of `log_extra`."""
 
@@ -59,7 +59,7 @@ class Rewarder:
         found, count = Rewarded([], {}, {}, {}), len(group.texts)
 
         def log_metric(name: str, value: float) -> None:
-            found.metrics[str(name)] = float(value)
+            found.metrics[str(name)] = float(value) if abs(float(value)) <= LARGEST_VALUE else None
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
             if len(values) != count:
@@ -71,10 +71,7 @@ class Rewarder:
             try:
                 found.by_function[function.name] = function(arguments)
             except RewardFault as fault:
-                raise TaskFailure(
-                    f"the reward {function.name} {fault}, for {group.place}. Earlier checkpoints stand: mend it, and "
-                    "continue with autoresume=true."
-                ) from None
+                raise TaskFailure(f"the reward {function.name} {fault}, for {group.place}.") from None
         for at in range(count):
             given = {name: own[at] for name, own in found.by_function.items()}
             terms = [self.weights[name] * value for name, value in given.items() if value is not None]

@@ -2,14 +2,13 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, Self
 
 from llmft.examples import Example
 from llmft.microbatch import Microbatch
-from llmft.training import signals
-from llmft.training.task import Metrics, Task
+from llmft.training.task import Task
 
 _Steps = tuple[tuple[Task, int], ...]
 """Tasks that share passes, each with the step that it takes."""
@@ -34,24 +33,32 @@ class Stepper:
     def __exit__(self, *exception: object) -> None:
         self._background.shutdown(cancel_futures=True)
 
-    def step(self, tasks: Sequence[Task]) -> dict[Task, Metrics]:
-        """Each task's line of `metrics.jsonl`. A task that has failed has none. Collective."""
+    def step(self, tasks: Sequence[Task], flags: Callable[[], list[bool]]) -> list[bool]:
+        """Leaves each task's line in its `unlogged`, unless it fails. Collective.
+
+        Returns, for each of `flags`, whether any rank has raised it. They are read as late as can be.
+        """
         started, foreseen, self._upcoming = time.perf_counter(), self._upcoming, {}
         by_kind: dict[Hashable, list[Task]] = defaultdict(list)
         for task in tasks:
             by_kind[task.engine.pass_kind(task.objective)].append(task)
-        lines: dict[Task, Metrics] = {}
-        for together in by_kind.values():
-            if any(task.rollouts for task in together):
-                sampled = _sample(together)
-                if not (together := list(sampled)):
-                    continue
-                prepared = _pack(together, list(sampled.values()))
-            else:
-                prepared = self._read(tuple((task, task.progress.step) for task in together), foreseen)
-            lines |= _step_together(together, prepared)
-        seconds = time.perf_counter() - started
-        return {task: metrics | {"step_seconds": seconds} for task, metrics in lines.items()}
+        raised = [False] * len(flags())
+        try:
+            for together in by_kind.values():
+                if any(task.rollouts for task in together):
+                    sampled = _sample(together)
+                    if not (together := list(sampled)):
+                        continue
+                    prepared = _pack(together, list(sampled.values()))
+                else:
+                    prepared = self._read(tuple((task, task.progress.step) for task in together), foreseen)
+                raised = list(map(max, raised, _step_together(together, prepared, flags)))
+        finally:  # after a crash, the steps that were taken are still logged and saved
+            seconds = time.perf_counter() - started
+            for task in tasks:
+                if task.unlogged:
+                    task.unlogged["step_seconds"] = seconds
+        return raised
 
     def _read(self, steps: _Steps, foreseen: dict[_Steps, Future[_Prepared]]) -> _Prepared:
         prepared = (foreseen.pop(steps, None) or self._background.submit(_prepare, steps)).result()
@@ -80,14 +87,13 @@ def _pack(tasks: list[Task], examples: list[list[Example]]) -> _Prepared:
     return _Prepared(examples, tasks[0].engine.batch(by_adapter))
 
 
-def _step_together(tasks: list[Task], prepared: _Prepared) -> dict[Task, Metrics]:
+def _step_together(tasks: list[Task], prepared: _Prepared, flags: Callable[[], list[bool]]) -> list[bool]:
     examples = [task.objective.annotated(own, task.policy) for task, own in zip(tasks, prepared.examples, strict=True)]
     losses = [task.updater.loss(own, task.progress) for task, own in zip(tasks, examples, strict=True)]
-    found = tasks[0].engine.gradients(prepared.microbatches, losses, signals.received())
-    lines = {}
+    found = tasks[0].engine.gradients(prepared.microbatches, losses, flags())
     for task, own, gradients in zip(tasks, examples, found, strict=True):
         # Some kernels let NaN spread to a microbatch's other examples, so a task is judged only by a pass of its own.
-        is_its_own = gradients.is_finite or len(tasks) == 1
+        is_its_own = gradients.is_finite or gradients.failure or len(tasks) == 1
         with task.on_its_own():
-            lines[task] = task.step(own, gradients if is_its_own else None)
-    return lines
+            task.step(own, gradients if is_its_own else None)
+    return found[0].flags

@@ -1,10 +1,10 @@
 """A task is one thing that is being trained, with all that belongs to it. Its hooks do whatever is not a step."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -14,7 +14,7 @@ from llmft.checkpoint.state import Progress
 from llmft.config.durations import Duration
 from llmft.data.order import StepOrder
 from llmft.engine import Engine, Gradients
-from llmft.errors import TaskFailure
+from llmft.errors import Failure, Interrupted, LlmftError, TaskFailure
 from llmft.examples import Example
 from llmft.objectives.base import Objective
 from llmft.shards import Shard
@@ -41,13 +41,25 @@ _COUNTERS = {"ba": "step", "sp": "examples", "tok": "tokens"}
 
 
 class Hook:
-    """Override what you need. A hook that asks the engine for anything must do so on every rank, at the same time."""
+    """Override what you need. A hook that asks the engine for anything must do so on every rank, at the same time.
+
+    An error in a hook ends its task, which is saved first.
+    """
+
+    is_local: ClassVar[bool] = False
+    """Whether it never waits for another rank. It may then run on one rank only, and fail on one rank only."""
 
     def before_training(self, task: "Task") -> None:
         """Also after a resume. Open files and connections here, but destroy nothing: the start may still fail."""
 
     def after_step(self, task: "Task", metrics: Metrics) -> None:
-        """`metrics` is the step's line of `metrics.jsonl`. What a hook adds to it is seen by the hooks after it."""
+        """`metrics` is the step's line of `metrics.jsonl`. What a hook adds to it is seen by the hooks after it.
+
+        This is for recording the step. It is called even if an earlier hook has failed.
+        """
+
+    def between_steps(self, task: "Task") -> None:
+        """For what is due now and may take long, such as an evaluation. A task that is ending has begun to save."""
 
     def after_evaluation(self, task: "Task", results: EvalResults) -> None:
         pass
@@ -81,10 +93,10 @@ class Hook:
         return None
 
     def after_training(self, task: "Task") -> None:
-        """At the end, or on a signal. The hooks run in reverse order."""
+        """At the end, or on a signal, once the checkpoint is whole. The hooks run in reverse order."""
 
     def after_failure(self, task: "Task") -> None:
-        """In place of `after_training`, for a task that has failed while the job's others go on."""
+        """In place of `after_training`, for a task that has failed."""
 
     def close(self, has_failed: bool) -> None:
         """Always, and last. Release what the hook holds, and ask nothing of the other ranks."""
@@ -113,14 +125,20 @@ class Task:
     """The signal that some rank had received by the last step. All ranks learn of it at the same step."""
     name: str = ""
     """In a job of several adapters."""
-    failure: str | None = None
+    failure: Failure | None = None
+    """The error that has ended it. It is the same on every rank."""
     rollout: Rollout | None = None
     """The last step's."""
     sequence_lengths: list[int] = field(default_factory=list)
     """Of the last step."""
+    unlogged: Metrics | None = None
+    """The last step's line of `metrics.jsonl`, until `log_step` gives it to the hooks."""
 
     def __post_init__(self) -> None:
         self._before_step = self.progress
+        self._local_failure: Failure | None = None
+        self._why_not_saved = ""
+        self._has_diverged = False
 
     def examples_of(self, step: int) -> list[Example]:
         return self.source.take(self.order.indices(step))
@@ -139,8 +157,12 @@ class Task:
         return next(filter(None, (hook.reason_to_stop(self) for hook in self.hooks)), None)
 
     @property
+    def is_finished(self) -> bool:
+        return bool(self.progress.step >= self.total_steps or self.reason_to_stop)
+
+    @property
     def is_done(self) -> bool:
-        return bool(self.progress.step >= self.total_steps or self.failure or self.reason_to_stop)
+        return self.is_finished or self.failure is not None
 
     @property
     def is_ready(self) -> bool:
@@ -148,28 +170,64 @@ class Task:
         return not self.is_done and all(hook.is_ready(self) for hook in self.hooks) and not self.is_done
 
     @contextmanager
-    def on_its_own(self) -> Iterator[None]:
-        """In a job of several adapters, remarks get this one's name, and its failure ends only it."""
-        if not self.name:
-            yield
-            return
-        with console.about(self.name):
+    def on_its_own(self, is_local: bool = False) -> Iterator[None]:
+        """An error in the block ends only this task, if all ranks can know of it. In a job, remarks get its name.
+
+        They can if they have all raised it. With `is_local`, the block waits for no other rank, so an error can be kept
+        for `share_failure`. Any other error may have left the ranks in different collectives, and is passed on.
+        """
+        topology = self.engine.topology
+        is_alone = topology.world_size == 1
+        with console.about(self.name) if self.name else nullcontext():
             try:
                 yield
-            except TaskFailure as error:
-                self.failure = str(error)
-                console.warn(f"{error} This adapter stops here, and any others go on.")
+            except Interrupted:
+                raise
+            except Exception as error:
+                if isinstance(error, LlmftError) and not is_local and (error.is_shared or is_alone):
+                    self.failure = self.failure or Failure.of(error, topology.rank)
+                elif is_local:
+                    self._local_failure = self._local_failure or Failure.of(error, topology.rank)
+                else:
+                    raise
+        if is_alone and self._local_failure:
+            self.share_failure()
 
-    def step(self, examples: Sequence[Example], gradients: Gradients | None) -> Metrics:
+    def tell_hooks(self, call: Callable[[Hook], object], hooks: Iterable[Hook] | None = None) -> None:
+        """Every hook hears of it, even if one of them fails. Collective."""
+        for hook in self.hooks if hooks is None else hooks:
+            with self.on_its_own(hook.is_local):
+                call(hook)
+
+    def run_hooks(self, call: Callable[[Hook], object], hooks: Iterable[Hook] | None = None) -> None:
+        """Until the task fails. Collective."""
+        self.tell_hooks(call, (hook for hook in (self.hooks if hooks is None else hooks) if not self.failure))
+
+    @property
+    def has_news(self) -> bool:
+        """Whether this rank knows something that the others must act on: a failure, or that it is time to save."""
+        return self._local_failure is not None or self.checkpoints.is_overdue
+
+    def share_failure(self) -> None:
+        """Collective."""
+        own, self._local_failure = self._local_failure, None
+        for fields in filter(None, self.engine.topology.channel.gather(own and asdict(own))):
+            self.failure = self.failure or Failure(**fields)
+
+    def autosave(self) -> None:
+        """Collective."""
+        if any(self.engine.topology.channel.gather(self.checkpoints.is_overdue)):
+            with self.on_its_own():
+                self.save(is_autosave=True)
+
+    def step(self, examples: Sequence[Example], gradients: Gradients | None) -> None:
         """`gradients` are those of `updater.loss`, if they have been found already."""
         before = self._before_step = self.progress
         update = self.updater.update(examples, before, gradients)
-        self.stop_signal = update.stop_signal
         self.sequence_lengths = [len(sequence.ids) for example in examples for sequence in example.sequences]
         skipped = {} if update.is_applied else self._skip(update)
         rows = len(self.order.indices(before.step))  # an objective that samples has several examples for each
         tokens, position = sum(example.token_count for example in examples), self.order.position(before.step + 1)
-        self.checkpoints.saver.check()  # a save that failed in the background ends the run here
         self.record(
             step=before.step + 1,
             epoch=position.epoch,
@@ -180,7 +238,7 @@ class Task:
             loss_scale=update.loss_scale,
             steps_at_loss_scale=update.steps_at_loss_scale,
         )
-        return {
+        self.unlogged = {
             "step": self.progress.step,
             **update.metrics,
             **(self.rollout.metrics if self.rollout else {}),
@@ -190,6 +248,13 @@ class Task:
             "tokens": tokens,
             "target_tokens": sum(example.target_count for example in examples),
         }
+        with self.on_its_own(is_local=True):
+            self.checkpoints.saver.check()  # a save may have failed in the background
+
+    def log_step(self) -> None:
+        metrics, self.unlogged = self.unlogged, None
+        if metrics is not None:
+            self.tell_hooks(lambda hook: hook.after_step(self, metrics))
 
     def _skip(self, update: Update) -> Metrics:
         """For a step that is not finite: raises, or counts it as skipped and returns what its line gains."""
@@ -200,15 +265,10 @@ class Task:
             f"{self.progress.step + 1}; they must be finite. {describe_step(self.source, indices, culprits)}"
         )
         if count > self.most_skipped_steps:
-            saved = "Nothing more was saved."
-            if self.progress.step and 0 < len(culprits) < len(indices):  # other rows work, so the weights are sound
-                self.save()
-                self.checkpoints.saver.wait()
-                saved = f"The step before it is saved in {self.checkpoints.latest}."
+            self._has_diverged = len(culprits) == len(indices)  # if any row works, the weights are sound
             raise TaskFailure(
-                f"{problem} {saved} To pass over such steps, set skip_non_finite_steps to {count} or "
-                "more, with autoresume=true. If training diverged, lower optimizer.lr, and "
-                "prefer bf16 to fp16."
+                f"{problem} To pass over such steps, set skip_non_finite_steps to {count} or more. If training "
+                "diverged, lower optimizer.lr, and prefer bf16 to fp16."
             )
         console.warn(f"{problem} Its update is skipped ({count} of {self.most_skipped_steps} that are allowed).")
         self.record(skipped_steps=count)
@@ -220,32 +280,70 @@ class Task:
             return False
         if interval.unit == "ep":
             counts = (self.order.examples_before(own.step) for own in (self._before_step, self.progress))
-            return self.is_done or len({count // self.order.examples_in(interval.amount) for count in counts}) > 1
+            return self.is_finished or len({count // self.order.examples_in(interval.amount) for count in counts}) > 1
         if interval.unit == "dur":
             counter, every = "step", float(math.ceil(interval.amount * self.total_steps))
         else:
             counter, every = _COUNTERS[interval.unit], interval.amount
         before, now = getattr(self._before_step, counter), getattr(self.progress, counter)
-        return self.is_done or before // every != now // every
+        return self.is_finished or before // every != now // every
 
     def record(self, **changes: object) -> None:
         """Change fields of `progress`, which every checkpoint holds."""
         self.progress = self.progress.model_copy(update=changes)
 
-    def save(self) -> None:
-        """Returns once the state is copied; the writing goes on in the background. A step is saved only once."""
-        pending = [work for hook in self.hooks if (work := hook.before_save(self))]
+    @property
+    def is_worth_saving(self) -> bool:
+        """Whether it has been trained, and its weights are sound."""
+        return self.progress.step > 0 and not (self._has_diverged or self.engine.has_torn_weights)
+
+    def save_for_good(self) -> None:
+        """On the way out, whatever the reason is. Returns once the checkpoint is whole, or has failed. Collective."""
+        with self.on_its_own():
+            self.checkpoints.wait()  # if that save has failed, the next is a second try
+        with self.on_its_own():
+            try:
+                if self.is_worth_saving:
+                    self.save()
+                    self.checkpoints.wait()
+            except LlmftError as error:
+                self._why_not_saved = str(error)
+                raise
+
+    def what_stands(self) -> str:
+        """For the user, after a failure. No save may be under way."""
+        step, latest = self.progress.step, self.checkpoints.latest
+        if latest and latest.progress.step == step:
+            text = f"Step {step} is saved in {latest.path}."
+        else:
+            text = f"The newest checkpoint is {latest.path}." if latest else "Nothing was saved."
+            if self._why_not_saved and not (self.failure and self._why_not_saved == self.failure.message):
+                text = f"Step {step} could not be saved: {self._why_not_saved} {text}"
+            elif step and latest:
+                text = f"Step {step} is not saved. {text}"
+        can_resume = latest and not self.checkpoints.saves_weights_only
+        return f"{text} To continue from there, run with autoresume=true." if can_resume else text
+
+    def save(self, is_autosave: bool = False) -> None:
+        """Returns once the state is copied; the writing goes on in the background. Collective."""
+        if self.checkpoints.holds(self.progress):
+            return
+        pending: list[Callable[[], None] | None] = []
+        self.tell_hooks(lambda hook: pending.append(hook.before_save(self)))
 
         def before_manifest() -> None:
-            for work in pending:
-                work()
+            for work in filter(None, pending):
+                try:
+                    work()
+                except Exception as error:  # a log that cannot be written must not cost the weights
+                    self._local_failure = self._local_failure or Failure.of(error, self.engine.topology.rank)
 
         tensors = self.reference_scores()
         for hook in self.hooks:
             for name, tensor in hook.state().items():
                 assert HOOKS + name not in tensors, f"two hooks both call their state '{name}'"
                 tensors[HOOKS + name] = tensor
-        self.checkpoints.save(self.progress, tensors, before_manifest)
+        self.checkpoints.save(self.progress, tensors, before_manifest, is_autosave)
 
     def reference_scores(self) -> dict[str, Tensor]:
         """By their names in a checkpoint."""

@@ -11,12 +11,12 @@ from llmft import console
 from llmft.checkpoint.state import Progress
 from llmft.config.optim import GradientClipping
 from llmft.engine import Engine, Gradients, Loss
+from llmft.errors import TaskFailure
 from llmft.examples import Example
 from llmft.objectives.base import Objective
 from llmft.optim.optimizer import Optimizer, unscale_and_clip
 from llmft.optim.schedule import Schedule
 from llmft.topology import Channel
-from llmft.training import signals
 
 _STEPS_BEFORE_GROWTH = 2000
 _SMALLEST_LOSS_SCALE = 2.0**-6
@@ -34,8 +34,6 @@ class Update:
     loss_scale: float
     """For the next step."""
     steps_at_loss_scale: int
-    stop_signal: int
-    """The signal that some rank has received, or 0."""
 
 
 @dataclass
@@ -64,13 +62,15 @@ class Updater:
         while True:
             if gradients is None:
                 microbatches = self.engine.batch({wanted.adapter: examples})
-                (gradients,) = self.engine.gradients(microbatches, [replace(wanted, scale=scale)], signals.received())
-            loss, norm, stop_signal = gradients.metrics["loss"], gradients.norm, signals.first_of(gradients.flags)
+                (gradients,) = self.engine.gradients(microbatches, [replace(wanted, scale=scale)])
+            if gradients.failure:
+                raise TaskFailure(gradients.failure)
+            loss, norm = gradients.metrics["loss"], gradients.norm
             if gradients.is_finite:
                 break
             if not is_scaled or not math.isfinite(loss) or scale <= _SMALLEST_LOSS_SCALE:
                 metrics = gradients.metrics | {"grad_norm": norm, "lr": lr}
-                return Update(metrics, False, progress.loss_scale, progress.steps_at_loss_scale, stop_signal)
+                return Update(metrics, False, progress.loss_scale, progress.steps_at_loss_scale)
             gradients.by_name.clear()  # the caller may still hold it
             gradients = None
             scale, steps_at_scale = scale / 2, 0  # fp16 overflowed: do the step again, so that no example is skipped
@@ -80,14 +80,15 @@ class Updater:
             _warn_of_unreached_weights(gradients.by_name, self.engine.topology.channel)
         unscale_and_clip(gradients.by_name, scale, norm, self.clipping)
         updates_so_far = progress.step - progress.skipped_steps
-        self.optimizer.update(self.engine.parameters.weights, gradients.by_name, updates_so_far, factor)
+        with self.engine.changing_weights():
+            self.optimizer.update(self.engine.parameters.weights, gradients.by_name, updates_so_far, factor)
         metrics = gradients.metrics | {"grad_norm": norm}
         if is_scaled:
             metrics["loss_scale"] = scale
             steps_at_scale += 1
             if steps_at_scale == _STEPS_BEFORE_GROWTH:
                 scale, steps_at_scale = scale * 2, 0
-        return Update(metrics | {"lr": lr}, True, scale, steps_at_scale, stop_signal)
+        return Update(metrics | {"lr": lr}, True, scale, steps_at_scale)
 
 
 def _warn_of_unreached_weights(gradients: dict[str, torch.Tensor], channel: Channel) -> None:

@@ -26,6 +26,7 @@ from llmft.model.probing.observing import find_towers
 from llmft.model.probing.shrinking import random_model, require_small, small_configs
 from llmft.objectives.base import Objective, RowKind
 from llmft.topology import Degrees
+from llmft.user_code import trust_names_in
 from llmft.verify import reference
 from llmft.verify.reference import Row
 
@@ -150,6 +151,7 @@ def _tiny_objective(objective: Objective, folder: Path) -> dict[str, Any]:
         keys["max_new_tokens"] = 8
         if sampling.rewards:  # the user's own would find nothing to reward in a random model's answers
             keys |= {"rewards": f"{__name__}:reward", "samples_per_prompt": 3}
+            trust_names_in([keys["rewards"]])
     return keys
 
 

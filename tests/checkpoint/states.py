@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from llmft import records, storage
 from llmft.checkpoint.manifest import FileRecord
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.saving import Saver
@@ -90,7 +91,14 @@ def join():
 
 
 def files_below(folder):
-    return sorted(os.path.relpath(f"{root}/{name}", folder) for root, _, names in os.walk(folder) for name in names)
+    """Without the record."""
+    paths = (os.path.relpath(f"{root}/{name}", folder) for root, _, names in os.walk(folder) for name in names)
+    return sorted(path for path in paths if path != records.NAME)
+
+
+def names_in(folder):
+    """Without the record."""
+    return [entry.name for entry in storage.list_folder(folder) if entry.name != records.NAME]
 
 
 def rewrite_as_format_1(checkpoint):

@@ -17,7 +17,7 @@ from llmft.checkpoint.saving import Saver
 from llmft.errors import CheckpointError, StorageError
 from llmft.shards import Piece, Shard
 from llmft.topology import Topology
-from tests.checkpoint.states import IDENTITY, TOKENIZER_FILES, assert_holds, save_steps, state_at
+from tests.checkpoint.states import IDENTITY, TOKENIZER_FILES, assert_holds, names_in, save_steps, state_at
 
 pytest_plugins = ["tests.support.s3"]
 MODEL_FILE = "model-rank00000-000.safetensors"
@@ -166,7 +166,7 @@ def test_a_newer_format_is_not_damage():
     with pytest.raises(CheckpointError, match="format version 3"):
         RunFolder("run", Topology()).discard_after(0)
     save_steps("run", 3, keep=1)
-    assert sorted(os.listdir("run")) == ["ep0-ba2", "ep0-ba3"]
+    assert names_in("run") == ["ep0-ba2", "ep0-ba3"]
 
 
 def test_an_outage_is_not_damage(bucket, s3_server):

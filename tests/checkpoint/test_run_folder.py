@@ -12,10 +12,10 @@ import pytest
 from llmft import storage
 from llmft.checkpoint import lock, run_folder
 from llmft.checkpoint.opening import newest_checkpoint, open_checkpoint
-from llmft.checkpoint.run_folder import RunFolder
+from llmft.checkpoint.run_folder import RunFolder, SpaceNeeds
 from llmft.errors import CheckpointError, StorageError
 from llmft.topology import Topology
-from tests.checkpoint.states import assert_holds, files_below, join, save_steps
+from tests.checkpoint.states import assert_holds, files_below, join, names_in, save_steps
 from tests.support.running import Job, on_ranks
 
 pytest_plugins = ["tests.support.s3"]
@@ -176,11 +176,19 @@ def test_space_counts_the_checkpoints_that_are_there(claim, monkeypatch):
     size = sum(file.stat().st_size for file in Path(saved).iterdir() if file.name != "manifest.json")
     usage = shutil.disk_usage(".")._replace(free=size)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    folder.check_space(size, 0, 2, 5, False)
-    with pytest.raises(StorageError, match=r"to hold 3 checkpoints .* lower save_num_checkpoints_to_keep"):
-        folder.check_space(size, 0, 3, 5, False)
+    assert folder.check_space(SpaceNeeds(size, 0, saves=2, keep=5)) == size
+    for needs in (
+        SpaceNeeds(size, 0, 3, keep=5),
+        SpaceNeeds(size, 0, 3, keep=-1),
+        SpaceNeeds(size, 0, 2, -1, autosaves=True),
+    ):
+        with pytest.raises(StorageError, match=r"to hold 3 checkpoints .* save_num_checkpoints_to_keep to 1 or less"):
+            folder.check_space(needs)
+    folder.check_space(SpaceNeeds(size, 0, 3, keep=1, autosaves=True))
     with pytest.raises(StorageError, match="to hold 1 checkpoint of"):
-        folder.check_space(size + 1, 0, 1, 5, False)
+        folder.check_space(SpaceNeeds(size + 1, 0, 1, 5))
+    with pytest.raises(StorageError, match="for the adapters before it"):
+        folder.check_space(SpaceNeeds(size, 0, 1, 5), taken=1)
 
 
 def test_starting_anew_destroys_nothing_until_the_first_save_is_whole(path, claim):
@@ -195,7 +203,7 @@ def test_starting_anew_destroys_nothing_until_the_first_save_is_whole(path, clai
         open_checkpoint(path)
     save_steps(path, 1, loss=1.0)
     folder.release()
-    assert [entry.name for entry in storage.list_folder(path)] == ["ep0-ba1"]
+    assert names_in(path) == ["ep0-ba1"]
     assert len(storage.list_folder(old[1])) == 5
     assert open_checkpoint(path).progress.loss == 1.0
 
@@ -204,7 +212,7 @@ def test_a_resume_clears_leftovers_and_sets_damaged_checkpoints_aside(claim, cap
     save_steps("run", 1, 2, 3)
     os.truncate("run/ep0-ba2/run_state.json", 1)
     os.remove("run/ep0-ba3/manifest.json")
-    for name in ("ep0-ba3/.run_state.json.0123abcd.partial", ".metrics.jsonl.0123abcd.partial", "ep0-ba3/notes.txt"):
+    for name in ("ep0-ba3/.run_state.json.0123abcd.partial", ".llmft-files.json.0123abcd.partial", "ep0-ba3/notes.txt"):
         Path("run", name).touch()
     folder = claim("run")
     folder.discard_after(1)

@@ -18,7 +18,16 @@ from llmft.checkpoint.saving import Saver
 from llmft.errors import CheckpointError, StorageError, TrainingError
 from llmft.shards import Shard
 from llmft.topology import Topology
-from tests.checkpoint.states import assert_holds, files_below, join, save_steps, shard_of, state_at, tensors_at
+from tests.checkpoint.states import (
+    assert_holds,
+    files_below,
+    join,
+    names_in,
+    save_steps,
+    shard_of,
+    state_at,
+    tensors_at,
+)
 from tests.support.running import on_ranks
 
 pytest_plugins = ["tests.support.s3"]
@@ -55,7 +64,7 @@ def load_by_columns(folder, step):
 def test_three_ranks_write_rows_and_two_agree_on_a_whole_checkpoint_and_read_columns(place, request):
     folder = "run" if place == "local" else request.getfixturevalue("bucket") + "/run"
     on_ranks(save_by_rows, folder, ranks=3).ok()
-    assert [entry.name for entry in storage.list_folder(folder)] == ["ep0-ba1", "ep0-ba2"]
+    assert names_in(folder) == ["ep0-ba1", "ep0-ba2"]
     assert len(storage.glob(f"{folder}/ep0-ba2/model-rank*")) == 3
     assert_holds(open_checkpoint(folder), 2)
     damaged = f"{folder}/ep0-ba2/model-rank00002-000.safetensors"
@@ -87,7 +96,7 @@ def test_pieces_that_leave_a_gap_fail_the_save():
     saver.save(state_at(1, rank=0, ranks=2))
     with pytest.raises(TrainingError, match="values of model/"):
         saver.wait()
-    assert not os.listdir("run")
+    assert not names_in("run")
 
 
 def fill_the_disk_in_the_second_save():
@@ -104,7 +113,7 @@ def test_keep_one_and_the_disk_fills_during_the_second_save():
     result = on_ranks(fill_the_disk_in_the_second_save)
     assert result.status != 0
     assert "cannot write run/ep0-ba2/optimizer-rank00000-000.safetensors" in result.stderr
-    assert os.listdir("run") == ["ep0-ba1"]
+    assert names_in("run") == ["ep0-ba1"]
     assert_holds(open_checkpoint("run"), 1)
 
 
@@ -139,7 +148,7 @@ def test_every_rank_raises_the_error_of_one_ranks_writer(failure, kind):
 def test_retention_keeps_the_newest_and_the_best(place, request):
     folder = "run" if place == "local" else request.getfixturevalue("bucket") + "/run"
     save_steps(folder, 7, 8, 9, 10, 11, keep=2, best_step=8)
-    assert {entry.name for entry in storage.list_folder(folder)} == {"ep0-ba8", "ep0-ba10", "ep0-ba11"}
+    assert set(names_in(folder)) == {"ep0-ba8", "ep0-ba10", "ep0-ba11"}
 
 
 def test_retention_does_not_count_a_broken_checkpoint():

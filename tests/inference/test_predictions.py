@@ -25,7 +25,7 @@ def test_each_row_keeps_its_columns_and_gets_its_answer(source):
     rows = [*QUESTIONS[:2], {"id": "none", "q": ""}, *QUESTIONS[2:]]
     result = llmft("generate", source, "--input", write_jsonl("in.jsonl", rows), "--output", "out.jsonl").ok()
     assert lines() == [row | {"prediction": ANSWERS.get(row["q"])} for row in rows]
-    assert "the prompt is empty" in result.stderr and not Path("out.jsonl.unfinished").exists()
+    assert "the prompt is empty" in result.stderr
 
 
 def test_a_table_with_another_column_is_read_once_that_is_named():
@@ -63,11 +63,26 @@ def test_an_interrupted_file_is_continued_and_samples_do_not_depend_on_the_batch
     assert lines() == lines("whole.jsonl")
 
 
+def test_a_graded_file_is_kept_and_another_models_answers_are_never_mixed_in():
+    command = ["--input", write_jsonl("in.jsonl", QUESTIONS[:4]), "--output", "out.jsonl"]
+    llmft("generate", "run", *command).ok()
+    graded = "".join(json.dumps({"grade": 1} | line, separators=",:") + "\r\n\r\n" for line in lines()).encode()
+    Path("out.jsonl").write_bytes(graded)
+    assert "has all 4 predictions already" in llmft("generate", "run", *command).ok().stderr
+    llmft("generate", "merged", *command).refused("was begun with model step 120")
+    write_jsonl("in.jsonl", QUESTIONS[:6])
+    llmft("generate", "run", *command, "dataset.system=Other.").refused("was begun with prompts of the form")
+    llmft("generate", "run", *command).ok()
+    assert Path("out.jsonl").read_bytes().startswith(graded) and Path("out.jsonl").read_text().count("prediction") == 6
+    write_jsonl("in.jsonl", QUESTIONS[1:])
+    llmft("generate", "run", *command).refused("line 1 of out.jsonl is not a prediction for in.jsonl, line 1")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--input", "train.jsonl"], "go together"),
-        (["--input", "train.jsonl", "--output", "train.jsonl"], "line 1 of train.jsonl is not a prediction"),
+        (["--input", "train.jsonl", "--output", "train.jsonl"], "would be read as a part of the input"),
         (["--input", "train.jsonl", "--output", "out.jsonl", "sky?"], "cannot go with --input"),
         (["--input", "trian.jsonl", "--output", "out.jsonl"], "trian.jsonl"),
         (["sky?", "--temperature", "nan"], "--temperature"),

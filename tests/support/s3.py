@@ -21,6 +21,8 @@ class S3Server:
     cut_answers: int = 0
     """How many of the next downloads break off after their first byte."""
     denied_methods: tuple[str, ...] = ()
+    denied_uploads: str | None = None
+    """The ending of the keys that may not be written."""
     requests: list[tuple[str, str, str | None]] = field(default_factory=list)
     """The method, path and range of each."""
 
@@ -36,7 +38,8 @@ class S3Server:
             if self.cut_answers and method == "GET":
                 self.cut_answers -= 1
                 return [b"".join(moto(environ, start_response))[:1]]
-            if not self.outages and method not in self.denied_methods:
+            is_denied = method == "PUT" and self.denied_uploads and environ["PATH_INFO"].endswith(self.denied_uploads)
+            if not self.outages and method not in self.denied_methods and not is_denied:
                 return moto(environ, start_response)
             status, body = ("503 Service Unavailable", _BUSY) if self.outages else ("403 Forbidden", _DENIED)
             self.outages = max(self.outages - 1, 0)

@@ -6,7 +6,7 @@ import pytest
 
 from llmft.training.loggers.mlflow_logger import _as_a_key
 from tests.support.reference import write_recipe
-from tests.support.running import llmft, read_metrics
+from tests.support.running import command_line, llmft, on_ranks, read_metrics
 
 
 @pytest.fixture
@@ -66,3 +66,49 @@ def test_any_label_becomes_a_key_that_mlflow_takes(name):
 
     (metric,), _, _ = _validate_batch_log_data([Metric(_as_a_key(name), 1.0, 0, 0)], [], [])
     assert metric.key[-1] == name[-1]
+
+
+def test_mlflow_takes_its_run_from_the_environment_and_catches_up_with_a_resumed_one(recipe, monkeypatch):
+    from mlflow import MlflowClient
+
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    uri = f"{Path.cwd()}/mlruns"
+    client, logging = MlflowClient(uri), f"loggers.mlflow.tracking_uri={uri}"
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", experiment := client.create_experiment("theirs"))
+    llmft("train", recipe, logging, "max_duration=1ba").ok()
+    llmft("train", recipe, "max_duration=2ba").ok()  # as if the server had been down
+    llmft("train", recipe, logging, "optimizer.lr=0.5").ok()
+    (run,) = client.search_runs([experiment])
+    assert sorted((own.step, own.value) for own in client.get_metric_history(run.info.run_id, "loss")) == logged("loss")
+    assert (run.data.params["optimizer.lr"], run.data.params["optimizer.lr.from_step_3"]) == ("0.01", "0.5")
+
+    monkeypatch.setenv("MLFLOW_RUN_ID", given := client.create_run(experiment).info.run_id)
+    llmft("train", recipe, logging, "save_folder=other", "max_duration=1ba").ok()
+    assert "loss" in client.get_run(given).data.metrics
+
+
+def train_through_an_outage(*arguments):
+    from mlflow import MlflowClient
+
+    log_batch, calls = MlflowClient.log_batch, []
+
+    def fail_once(*args, **kwargs):
+        calls.append("metrics" in kwargs)
+        if calls[-1] and sum(calls) == 1:
+            raise ConnectionError("503")
+        return log_batch(*args, **kwargs)
+
+    MlflowClient.log_batch = fail_once
+    command_line(*arguments)
+
+
+def test_a_logger_goes_on_after_an_outage(recipe, monkeypatch):
+    from mlflow import MlflowClient
+
+    uri = f"{Path.cwd()}/mlruns"
+    result = on_ranks(train_through_an_outage, "train", recipe, f"loggers.mlflow.tracking_uri={uri}").ok()
+    assert result.stderr.count("MLflow failed (503)") == 1
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    client = MlflowClient(uri)
+    (run,) = client.search_runs([client.get_experiment_by_name("llmft").experiment_id])
+    assert sorted((own.step, own.value) for own in client.get_metric_history(run.info.run_id, "loss")) == logged("loss")

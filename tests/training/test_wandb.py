@@ -78,3 +78,13 @@ def test_a_failing_client_does_not_stop_training(tiny):
     write_recipe(tiny(), loggers={"wandb": {}})
     assert on_ranks(train_while_wandb_fails).ok().stderr.count("wandb failed") == 1
     assert len(read_metrics("run")) == 3
+
+
+def test_the_environment_can_name_the_run(tiny, monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "theirs")
+    monkeypatch.setenv("WANDB_NAME", "a name")
+    llmft("train", write_recipe(tiny(), loggers={"wandb": {}}, max_duration="1ba")).ok()
+    (path,) = Path("run/wandb").glob("offline-run-*/run-*.wandb")
+    assert {(own.run.run_id, own.run.display_name) for own in records(path) if own.HasField("run")} == {
+        ("theirs", "a name")
+    }

@@ -9,16 +9,17 @@ import re
 import shutil
 import string
 from collections.abc import Iterable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from llmft import storage
+from llmft import records, storage
 from llmft.data.readers.files import EVALUATION_WORDS, FORMATS, SUFFIXES, DataFile, has_word, suffix_of
 from llmft.data.readers.rows import MAX_ROW_CHARACTERS
 from llmft.data.readers.sources import Files
 from llmft.data.tally import Tally
-from llmft.errors import DataError, did_you_mean
+from llmft.errors import DataError, StorageError, did_you_mean
 
 _ABOUT_THE_DATA = re.compile(r"(read_?me|licen[cs]e|copying|notice)(\.\w+)*", re.IGNORECASE)
 _SHARD_NUMBER = r"([-_.]?\d+([-_]of[-_]\d+)?(-[0-9a-f]+)?)?"
@@ -54,6 +55,8 @@ def find_files(
             refuse_broken_links([path], key)
             beside = [entry.name for entry in storage.list_folder(posixpath.dirname(path) or ".")]
             raise DataError(f"{key}: '{path}' does not exist.{did_you_mean(posixpath.basename(path), beside)}")
+        if not entry:
+            found = _without_run_files(found, is_folder=False)
         if not found:
             raise DataError(f"{key}: '{path}' has no data files. They end in {SUFFIXES}.")
         refuse_broken_links(found, key)
@@ -65,6 +68,37 @@ def find_files(
         noun = "files" if repeated > 1 else "file"
         tally.tell(f"path names {repeated} {noun} more than once, and each mention is read; `mix` takes weights")
     return Files([DataFile(name, _local_copy(name, downloads)) for name in names], tally)
+
+
+def require_no_input(output: str, paths: Iterable[str]) -> None:
+    """A command's output must not be one of its inputs, nor become one the next time."""
+    target = _absolute(storage.normalize(output))
+    for path in paths:
+        given = _absolute(storage.normalize(path))
+        is_read = suffix_of(target) in FORMATS and not re.search(r"/\.", target.removeprefix(given))
+        # `*` must not span folders, which it does for fnmatch.
+        is_matched = fnmatchcase(target, given.replace("**/", "*")) and (
+            "**" in given or target.count("/") == given.count("/")
+        )
+        if storage.is_same(output, path) or is_matched or (is_read and target.startswith(f"{given.rstrip('/')}/")):
+            raise DataError(
+                f"--output: {output} would be read as a part of the input, {path}. Write it somewhere else."
+            )
+
+
+def _without_run_files(names: list[str], is_folder: bool) -> list[str]:
+    """A run's folder may lie among the data, and what the run writes must not become its data at the next start.
+
+    `is_folder` is false for a glob, which may well be meant to find a run's samples.
+    """
+    written: set[str] = set()
+    parents = {posixpath.dirname(name) for name in names}
+    for place in parents | set(map(posixpath.dirname, parents)):  # a checkpoint's files lie one folder further down
+        with suppress(StorageError):  # the folder above the data may be closed to the user
+            own = [records.NAME, *listed] if (listed := records.Record(place).names()) else []
+            written.update(storage.join(place, name) for name in own if is_folder or name != "samples.jsonl")
+    checkpoints = {posixpath.dirname(name) for name in written if name.endswith("/manifest.json")}
+    return [name for name in names if name not in written and posixpath.dirname(name) not in checkpoints]
 
 
 def _for_training(path: str, found: list[str], key: str, eval_paths: Iterable[str]) -> list[str]:
@@ -181,6 +215,7 @@ def _listed_in(path: str, key: str) -> list[Any]:
 def _data_files_in(folder: str, wants_documents: bool, tally: Tally) -> list[str]:
     listed = sorted([*storage.list_files(folder), *broken_links_in(folder)])
     names = [name for name in listed if not re.search(r"/(\.|~\$)", name.removeprefix(folder))]
+    names = _without_run_files(names, is_folder=True)
     data = _choose_data(names, wants_documents)
     if others := sorted(set(names) - set(data)):
         fix = "; to read one, list it in path" if any(suffix_of(name) in FORMATS for name in others) else ""

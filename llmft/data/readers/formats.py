@@ -6,7 +6,7 @@ from dataclasses import replace
 from llmft.data.readers.arrow_rows import read_arrow, read_parquet
 from llmft.data.readers.files import FORMATS, SUFFIXES, DataFile, suffix_of
 from llmft.data.readers.json_rows import read_json
-from llmft.data.readers.rows import ReadOptions, Row
+from llmft.data.readers.rows import MAX_COLUMNS, TOO_WIDE, ReadOptions, Row
 from llmft.data.readers.table_rows import read_table
 from llmft.data.readers.text_rows import read_text
 from llmft.data.readers.workbook_rows import read_workbook
@@ -27,6 +27,13 @@ _FORMATS_BY_KEY = {"encoding": ("json", "table", *_PROSE), "delimiter": ("table"
 
 def read_rows(file: DataFile, options: ReadOptions, tally: Tally) -> Iterator[Row]:
     """The file's rows, whatever its format."""
+    for row in _read_by_format(file, options, tally):
+        if isinstance(row.content, dict) and len(row.content) > MAX_COLUMNS:
+            raise DataError(f"{row.place}: {TOO_WIDE}")
+        yield row
+
+
+def _read_by_format(file: DataFile, options: ReadOptions, tally: Tally) -> Iterator[Row]:
     file = replace(file, stated_encoding=options.encoding)
     format_ = _format_of(file, options)
     for key, formats in _FORMATS_BY_KEY.items():

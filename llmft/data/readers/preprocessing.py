@@ -12,7 +12,7 @@ from llmft.data.readers.rows import BadRow, ReadOptions, Row, check_depth, kind_
 from llmft.data.readers.sources import Source
 from llmft.data.tally import Tally
 from llmft.errors import RecipeError
-from llmft.user_code import import_named
+from llmft.user_code import calling, import_named
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,15 @@ class Preprocessed:
 
     def _apply(self, row: dict[str, Any], place: str, tally: Tally) -> list[Row]:
         columns = ", ".join(map(str, row))[:200]
+
+        def failure(error: BaseException) -> BadRow:
+            return BadRow(f"preprocessing_fn raised {type(error).__name__}: {error}. The columns are: {columns}.")
+
         try:
-            result = self.function(row)
-        except Exception as error:
-            reason = f"preprocessing_fn raised {type(error).__name__}: {error}. The columns are: {columns}."
-            return [Row(place, BadRow(reason))]
+            with calling(failure):
+                result = self.function(row)
+        except BadRow as fault:
+            return [Row(place, fault)]
         results = result if isinstance(result, list) else [result]
         parts = [_checked(part) for part in results if part is not None]
         if not parts:

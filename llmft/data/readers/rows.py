@@ -8,8 +8,10 @@ from typing import Any
 MAX_ROW_CHARACTERS = 8_000_000
 MAX_DEPTH = 64
 MAX_MESSAGES = 5_000
+MAX_COLUMNS = 16_384  # as in Excel
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it into several rows."
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
+TOO_WIDE = f"the row has more than the limit of {MAX_COLUMNS:,} columns. Keep only those that you need."
 
 HeaderTest = Callable[[Iterable[str]], bool]
 """Whether a set of column names is one that llmft can train on."""

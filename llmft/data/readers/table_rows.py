@@ -13,7 +13,17 @@ from itertools import islice
 from typing import NamedTuple
 
 from llmft.data.readers.files import DataFile, suffix_of
-from llmft.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, HeaderTest, ReadOptions, Row, excerpt
+from llmft.data.readers.rows import (
+    MAX_COLUMNS,
+    MAX_ROW_CHARACTERS,
+    TOO_LARGE,
+    TOO_WIDE,
+    BadRow,
+    HeaderTest,
+    ReadOptions,
+    Row,
+    excerpt,
+)
 from llmft.data.tally import Tally
 from llmft.errors import DataError
 
@@ -88,7 +98,7 @@ def score_headers(sample: list[Record], is_header: HeaderTest | None) -> Iterato
     for record in sample:
         names, width = [cell.strip() for cell in record.cells], len(record.cells)
         fits = bool(is_header and is_header(names))
-        if is_header and width > 1 and width in full_widths_above and any(is_header([name]) for name in names):
+        if fits and is_header and width > 1 and width in full_widths_above and any(is_header([name]) for name in names):
             fits = False  # only a row in which some cell happens to say "text"
         if all(names):
             full_widths_above.add(width)
@@ -141,8 +151,16 @@ def _find_header(file: DataFile, options: ReadOptions) -> tuple[_Dialect, Record
     for delimiter in options.delimiter or ("\t,;|" if suffix_of(file.name) == ".tsv" else DELIMITERS):
         sample: list[Record] = []
         with suppress(DataError):  # the quotes may only look wrong under this delimiter
-            sample.extend(islice(_records(file, _Dialect(delimiter), strict=False), HEADER_SEARCH))
-        scored = score_headers([record for record in sample if record.cells], is_header)
+            records = islice(_records(file, _Dialect(delimiter), strict=False), HEADER_SEARCH)
+            for record in records:
+                sample.append(record)
+                if sum(len(own.cells) for own in sample) > 2 * HEADER_SEARCH * MAX_COLUMNS:
+                    break
+        # A long text may hold that many commas too, but only a table has the same number on line after line.
+        too_wide = [record for record in sample if len(record.cells) > MAX_COLUMNS]
+        if too_wide and (too_wide[0] is sample[0] or len(too_wide) > len({len(own.cells) for own in too_wide})):
+            raise DataError(f"{file.name}, line {too_wide[0].line}: {TOO_WIDE}")
+        scored = score_headers([record for record in sample if 0 < len(record.cells) <= MAX_COLUMNS], is_header)
         candidates += [(score, delimiter, record) for score, record in scored]
     if not candidates:
         for record in _records(file, _Dialect(",")):

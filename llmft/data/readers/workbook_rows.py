@@ -4,6 +4,7 @@ import datetime
 import io
 import re
 import warnings
+import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,7 +14,7 @@ from typing import Any
 
 from llmft.data.column_advice import plain
 from llmft.data.readers.files import EVALUATION_WORDS, DataFile, has_word
-from llmft.data.readers.rows import BadRow, HeaderTest, Row, UnreadableCell
+from llmft.data.readers.rows import MAX_COLUMNS, BadRow, HeaderTest, Row, UnreadableCell
 from llmft.data.readers.table_rows import HEADER_SEARCH, Record, rows_under, score_headers
 from llmft.data.tally import Tally
 from llmft.errors import DataError
@@ -26,6 +27,10 @@ _ASIAN_DATES = {*range(27, 32), 36, 50, 51, 54, 57, 58, *range(71, 75), 77, 81}
 _ASIAN_DATES_OR_TIMES = {34, 35, 52, 53, 55, 56}
 """Which of the two these are depends on the edition."""
 _DOT_IN_DATE = re.compile(r'("[^"]*"|\\.|\[[^\]]*\])|\.(?!0)')
+_RANGES = re.compile(rb"""<(?:\w+:)?(?:mergeCell|hyperlink)\s[^<>]*?\bref=["']([$\w]+:[$\w]+)""")
+_EXCEL_ROWS = 2**20
+_MOST_MERGED_CELLS, _MOST_CELLS, _MOST_XML_BYTES = 200_000, 20_000_000, 256 * 2**20
+_AS_CSV = "Save the sheet as CSV."
 
 
 def read_workbook(file: DataFile, is_header: HeaderTest | None, tally: Tally) -> Iterator[Row]:
@@ -69,12 +74,34 @@ def _load(file: DataFile, data_only: bool) -> Any:
     with file.open() as source:
         content = io.BytesIO(source.read())
     try:
+        _require_within_limits(file, content)
         with warnings.catch_warnings(action="ignore"):  # they are about styles and drawings that it would not save
             return openpyxl.load_workbook(content, data_only=data_only, keep_links=False)
+    except DataError:
+        raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise
         raise DataError(
             f"{file.name} is not a readable Excel workbook ({error}). Save it again as .xlsx, or save the sheet as CSV."
         ) from None
+
+
+def _require_within_limits(file: DataFile, content: io.BytesIO) -> None:
+    """A small file can stand for billions of cells, since openpyxl makes each cell of a merged or linked range."""
+    from openpyxl.utils import range_boundaries
+
+    with zipfile.ZipFile(content) as archive:
+        parts = [part for part in archive.infolist() if part.filename.endswith(".xml")]
+        if sum(part.file_size for part in parts) > _MOST_XML_BYTES:
+            raise DataError(f"{file.name} unpacks to over {_MOST_XML_BYTES >> 20} MiB, which is the limit. {_AS_CSV}")
+        cells = 0
+        for cell_range in (found.decode() for part in parts for found in _RANGES.findall(archive.read(part))):
+            left, top, right, bottom = range_boundaries(cell_range)
+            cells += ((right or MAX_COLUMNS) - (left or 1) + 1) * ((bottom or _EXCEL_ROWS) - (top or 1) + 1)
+            if cells > _MOST_MERGED_CELLS:
+                raise DataError(
+                    f"{file.name} has over {_MOST_MERGED_CELLS:,} merged or linked cells, which is the limit, as in "
+                    f"{cell_range}. Unmerge them, or save the sheet as CSV."
+                )
 
 
 class _Sheet:
@@ -83,6 +110,11 @@ class _Sheet:
         self.values, self._filled, self._tally = values, filled, tally
         has_others = len(values.parent.worksheets) > 1
         self.where = f"{file.name}, sheet '{values.title}', row" if has_others else f"{file.name}, row"
+        if len({row for row, _ in filled}) * len({column for _, column in filled}) > _MOST_CELLS:
+            raise DataError(
+                f"{file.name}: the rows and columns that '{values.title}' uses span over {_MOST_CELLS:,} cells, "
+                "which is the limit. Remove the columns that you do not need."
+            )
 
     def header(self, is_header: HeaderTest | None) -> Record | None:
         sample = list(islice(self.records(Tally()), HEADER_SEARCH))
@@ -95,8 +127,9 @@ class _Sheet:
         """The rows that are not blank, without the columns that are."""
         for number, cells in sorted(self._filled_cells.items()):
             place = f"{self.where} {number}"
-            texts = [self._shown(cells.get(column), place, tally or self._tally) for column in self._columns]
-            if any(text.strip() for text in texts):
+            shown = {column: self._shown(cell, place, tally or self._tally) for column, cell in cells.items()}
+            texts = [shown.get(column, "") for column in self._columns]
+            if any(text.strip() for text in shown.values()):
                 if number in self.values.row_dimensions and self.values.row_dimensions[number].hidden:
                     (tally or self._tally).note("a hidden or filtered row is read too", place)
                 yield Record(number, texts)
@@ -122,7 +155,7 @@ class _Sheet:
         from openpyxl.utils.escape import unescape
         from xlfmt import format_value
 
-        if cell is None or (cell.value is None and cell.data_type == "str"):  # or a formula whose result is ""
+        if cell.value is None and cell.data_type == "str":  # a formula whose result is ""
             return ""
         value, format_ = cell.value, cell.number_format
         if value is None:

@@ -51,6 +51,15 @@ def lora_config(model: Model) -> LoraConfig | None:
         raise RecipeError(f"model.lora.args: {error}") from None
 
 
+def require_no_code(keys: dict[str, Any], source: str) -> None:
+    """For an adapter's config from a checkpoint or an export. llmft never writes one that this refuses."""
+    if keys.get("megatron_config"):
+        raise ModelError(
+            f"{source} has a megatron_config, for which PEFT would import the module that it names. llmft does not "
+            "run Megatron adapters."
+        )
+
+
 def config_as_json(config: LoraConfig) -> dict[str, Any]:
     """The contents of `adapter_config.json`."""
     return json.loads(json.dumps(config.to_dict(), default=sorted))

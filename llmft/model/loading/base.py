@@ -17,6 +17,7 @@ from llmft.model.loading.quantized_files import MODELOPT_CONFIG, DecodedFiles, S
 from llmft.model.loading.weight_files import TensorFiles
 from llmft.repository import Repository
 from llmft.shards import whole
+from llmft.user_code import HOW_TO_TRUST
 
 _NOT_ARCHITECTURE = {"transformers_version", "_name_or_path", "torch_dtype", "dtype", "use_cache", "eos_token_id"}
 _HASHED_WHOLE = 1 << 18  # the fingerprint reads all of a tensor with at most this many elements
@@ -53,6 +54,7 @@ class Base:
         config = _read_config(repository, model.trust_remote_code)
         scheme = _take_scheme(config, repository, model.pretrained)
         _override(config, model.config_overrides, "model.config_overrides")
+        forget_named_kernels(config)
         return cls(repository, config, model.trust_remote_code, model.pretrained, scheme)
 
     @property
@@ -123,11 +125,14 @@ def _read_config(repository: Repository, trust_remote_code: bool) -> PreTrainedC
         config.get_text_config()  # it raises if there are several, as in a model that makes music
     except Exception as error:
         if "trust_remote_code" in str(error):
-            raise ModelError(
-                f"'{repository.name}' has its own Python code. If you trust it, set model.trust_remote_code: true."
-            ) from None
+            raise ModelError(f"'{repository.name}' has its own Python code. {HOW_TO_TRUST}") from None
         raise ModelError(f"{repository.key}: cannot use the config of '{repository.name}': {error}") from None
     return config
+
+
+def forget_named_kernels(config: PreTrainedConfig) -> None:
+    """A config may name its attention as a repository on the Hub, whose code transformers would fetch and run."""
+    config._attn_implementation = None  # which reaches the configs inside it too
 
 
 def _take_scheme(config: PreTrainedConfig, repository: Repository, is_pretrained: bool) -> Scheme | None:

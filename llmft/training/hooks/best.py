@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from llmft.training.task import EvalResults, Hook, Metrics, Task
+from llmft.training.task import EvalResults, Hook, Task
 
 
 @dataclass
@@ -19,6 +19,6 @@ class BestCheckpoint(Hook):
             if self.saves and progress.step:
                 task.record(best_step=progress.step, best_epoch=progress.epoch)
 
-    def after_step(self, task: Task, metrics: Metrics) -> None:
+    def between_steps(self, task: Task) -> None:
         if self.saves and task.progress.best_step == task.progress.step:
             task.save()

@@ -10,12 +10,14 @@ from llmft.training.task import Hook, Task
 
 @dataclass
 class ClosingWords(Hook):
+    is_local = True
+
     folder: str
     run_name: str
     start_step: int
 
     def after_training(self, task: Task) -> None:
-        progress, checkpoint = task.progress, task.checkpoints.latest
+        progress, checkpoint = task.progress, task.checkpoints.latest_path
         if not task.is_done:  # a signal has stopped it
             return
         if task.reason_to_stop and (progress.step < task.total_steps or progress.step == self.start_step):

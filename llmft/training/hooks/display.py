@@ -49,6 +49,8 @@ class Bars:
 
 
 class Display(Hook):
+    is_local = True
+
     def __init__(self, bars: Bars, prints_lines: bool, line_interval: Duration) -> None:
         self._bars, self._prints_lines, self._line_interval = bars, prints_lines, line_interval
         self._recent: deque[tuple[int, float]] = deque(maxlen=20)

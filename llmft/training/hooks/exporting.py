@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmft import storage
+from llmft.checkpoint.agreement import on_first_rank
 from llmft.config.monitoring import HfCheckpointer
-from llmft.training.hooks.metrics_file import MetricsFile
-from llmft.training.task import Hook, Metrics, Task
+from llmft.errors import ExportError, LlmftError
+from llmft.training.hooks.run_logs import MetricsFile
+from llmft.training.task import Hook, Task
+from llmft.user_code import calling, describe
 
 
 @dataclass
@@ -18,21 +21,24 @@ class Exporting(Hook):
     """On the first rank. It draws the plot that the model card shows."""
     run_name: str
 
-    def after_step(self, task: Task, metrics: Metrics) -> None:
+    def between_steps(self, task: Task) -> None:
         if task.is_due(self.settings.save_interval):
             task.save()
-            task.checkpoints.saver.wait()
-            task.engine.on_first_rank(lambda: self._export(task))
+            task.checkpoints.wait()
+            on_first_rank(task.engine.topology.channel, lambda: self._export(task))
 
     def _export(self, task: Task) -> None:
-        if self.metrics_file:
-            self.metrics_file.plot()
         settings, identity, progress = self.settings, task.checkpoints.identity, task.progress
-        folder = settings.save_folder
-        if task.name and task.name not in folder.split("/"):  # or a job's adapters would replace each other's exports
-            folder = storage.join(folder, task.name)
-        out = storage.join(folder, "huggingface", settings.huggingface_folder_name)
+        out = storage.join(settings.save_folder, "huggingface", settings.huggingface_folder_name)
         for name, value in {"run_name": self.run_name, "batch": progress.step, "epoch": progress.epoch}.items():
             out = out.replace(f"{{{name}}}", str(value))
         options = {"adapter": identity.lora is not None, "dtype": settings.precision, "overwrite": settings.overwrite}
-        self.export_hf(task.checkpoints.latest, out, **options)
+
+        def failure(error: BaseException) -> ExportError:
+            reason = str(error) if isinstance(error, LlmftError) else f"{describe(error)}."
+            return ExportError(f"callbacks.hf_checkpointer: {reason} `llmft export-hf` can make this export later.")
+
+        with calling(failure):  # the model may bring its own code
+            if self.metrics_file:
+                self.metrics_file.plot()
+            self.export_hf(task.checkpoints.latest_path, out, **options)

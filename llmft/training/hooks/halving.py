@@ -1,7 +1,8 @@
 """A sweep's successive halving: at each of some times, the worse half of the adapters stops.
 
 An adapter that reaches such a time waits until all others have. The verdicts are then written to `sweep.json` before
-anyone goes on, so a resumed job follows them, whichever checkpoint each adapter comes back from.
+anyone goes on, so a resumed job follows them, whichever checkpoint each adapter comes back from. A failure
+is no verdict: an adapter that has failed is judged once a resumed job has brought it that far.
 """
 
 import math
@@ -14,10 +15,11 @@ from llmft import console
 from llmft.checkpoint.agreement import on_first_rank
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.config.durations import Duration
+from llmft.errors import CheckpointError
 from llmft.topology import Channel
 from llmft.training.hooks.early_stopping import EarlyStopping
 from llmft.training.hooks.evaluation import Evaluation
-from llmft.training.task import EvalResults, Hook, Metrics, Task
+from llmft.training.task import EvalResults, Hook, Task
 
 NAME = "sweep.json"
 _ONLY_ROUNDING = 2e-5
@@ -27,8 +29,10 @@ class Verdict(BaseModel):
     name: str
     step: int
     eval_loss: float | None
-    """None if it was not finite, or the adapter had failed."""
+    """None if it was not finite."""
     goes_on: bool
+    eval_fingerprint: str | None = None
+    """Of the data that gave the loss. Only losses on the same data are compared."""
 
 
 class Verdicts(BaseModel):
@@ -38,9 +42,14 @@ class Verdicts(BaseModel):
 
 def read_verdicts(folder: RunFolder) -> Verdicts:
     try:
-        return Verdicts.model_validate_json(folder.read_file(NAME) or b'{"halvings": []}')
+        verdicts = Verdicts.model_validate_json(folder.read_file(NAME) or b'{"halvings": []}')
     except ValidationError:
-        raise folder.foreign_file(NAME) from None
+        raise CheckpointError(f"{folder.record.path_of(NAME)} is damaged. Restore it, or remove it.") from None
+    # A loser without a loss may only have failed, so it is judged again.
+    for halving in verdicts.halvings:
+        for run_id in [run_id for run_id, own in halving.items() if own.eval_loss is None and not own.goes_on]:
+            del halving[run_id]
+    return verdicts
 
 
 def best_first(losses: Sequence[float | None]) -> list[int]:
@@ -72,7 +81,10 @@ class Halving(Hook):
         self._contestants: dict[Task, _Contestant] = {}
         self._evaluated_at: dict[Task, int] = {}
 
-    def enter(self, task: Task) -> None:
+    def enter(self, task: Task, earlier_fingerprint: str | None) -> None:
+        """`earlier_fingerprint` is that of the eval data in the task's checkpoint, for verdicts that name none."""
+        for earlier in filter(None, (verdicts.get(_run_id(task)) for verdicts in self._halvings)):
+            earlier.eval_fingerprint = earlier.eval_fingerprint or earlier_fingerprint
         evaluation = next(hook for hook in task.hooks if isinstance(hook, Evaluation))
         steps = sorted(max(task.order.steps_in(time, task.total_steps), 1) for time in self._times)
         if steps and steps[-1] >= task.total_steps:
@@ -86,7 +98,7 @@ class Halving(Hook):
     def after_evaluation(self, task: Task, results: EvalResults) -> None:
         self._evaluated_at[task] = task.progress.step
 
-    def after_step(self, task: Task, metrics: Metrics) -> None:
+    def between_steps(self, task: Task) -> None:
         contestant, step = self._contestants[task], task.progress.step
         if (task.is_done or step in contestant.steps) and self._evaluated_at.get(task) != step:
             # The solo run has no evaluation here, so this one must not use up any patience.
@@ -113,30 +125,42 @@ class Halving(Hook):
         new = [task for task in due_at if self._is_to_be_judged(task, index)]
         if not all(task.is_done or task.progress.step >= due_at[task] for task in new):
             return False
-        field = [task for task in due_at if task in new or _run_id(task) in verdicts]
-        losses = [self._loss_of(task) if task in new else verdicts[_run_id(task)].eval_loss for task in field]
-        ranked, kept = best_first(losses), math.ceil(len(field) / 2)
-        stopped = []
-        for place, (task, loss) in enumerate((field[at], losses[at]) for at in ranked):
-            if task in new:
+        losses = {task: self._loss_of(task) for task in new}
+        for task in due_at:
+            verdict = verdicts.get(_run_id(task))
+            if verdict and verdict.eval_fingerprint in {_fingerprint(other) for other in new}:
+                losses[task] = verdict.eval_loss
+        # One that has failed counts as the worst, so that it pushes no other out.
+        field, stopped = [task for task in due_at if task in losses], []
+        kept = math.ceil(len(field) / 2)
+        for place, task in enumerate(field[at] for at in best_first([losses[task] for task in field])):
+            if task in new and not task.failure:
                 if place >= kept and not task.is_done:
                     stopped.append(task.name)
-                step = max(due_at[task], task.progress.step)
-                verdicts[_run_id(task)] = Verdict(name=task.name, step=step, eval_loss=loss, goes_on=place < kept)
+                verdicts[_run_id(task)] = Verdict(
+                    name=task.name,
+                    step=max(due_at[task], task.progress.step),
+                    eval_loss=losses[task],
+                    goes_on=place < kept,
+                    eval_fingerprint=_fingerprint(task),
+                )
         content = Verdicts(halvings=self._halvings).model_dump_json(indent=1).encode()
         on_first_rank(self._channel, lambda: self._folder.write_file(NAME, content))
         console.say(f"Halving {index + 1} of {len(self._halvings)} stops {', '.join(stopped) or 'none'}")
         return True
 
     def _loss_of(self, task: Task) -> float | None:
-        if task.failure:
-            return None
         loss = task.progress.eval_loss
         if not task.is_done and self._evaluated_at.get(task) != task.progress.step:  # it has resumed at this very step
             measure, weights = self._contestants[task].evaluation.metrics_of, task.eval_weights.items()
-            loss = sum(weight * measure(task, task.eval_sources[label])["loss"] for label, weight in weights)
-        return loss if loss is not None and math.isfinite(loss) else None
+            with task.on_its_own():
+                loss = sum(weight * measure(task, task.eval_sources[label])["loss"] for label, weight in weights)
+        return loss if not task.failure and loss is not None and math.isfinite(loss) else None
 
 
 def _run_id(task: Task) -> str:
     return task.checkpoints.identity.run_id
+
+
+def _fingerprint(task: Task) -> str | None:
+    return task.checkpoints.identity.eval_fingerprint

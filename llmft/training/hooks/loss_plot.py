@@ -4,19 +4,13 @@ import io
 import warnings
 from typing import Any
 
-from llmft.checkpoint.upgrade import is_plot_of_format_1
 from llmft.console import printable
 
 NAME = "loss.png"
-_MAKER = "llmft, with Matplotlib"
 _COLOURS = 10  # that matplotlib tells apart
 
 Lines = list[dict[str, Any]]
 """Those of a `metrics.jsonl`."""
-
-
-def is_ours(image: bytes) -> bool:
-    return _MAKER.encode() in image[:256] or is_plot_of_format_1(image)
 
 
 def draw(lines: Lines, title: str) -> bytes:
@@ -87,5 +81,5 @@ def _as_png(figure: Any) -> bytes:
     image = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure.savefig(image, format="png", metadata={"Software": _MAKER})
+        figure.savefig(image, format="png")
     return image.getvalue()

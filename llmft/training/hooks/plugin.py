@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llmft import console
 from llmft.checkpoint.agreement import on_every_rank
 from llmft.errors import TaskFailure
 from llmft.objectives.plugged import blamed_on
@@ -35,6 +36,8 @@ class Plugin(Hook):
         # A stop stands after a resume, as early stopping does, until the recipe gives the plug-in other arguments.
         self._settings = hashlib.sha256(json.dumps(arguments, sort_keys=True, default=str).encode()).hexdigest()
         self._reason: str | None = None
+        self._state: dict[str, Any] | None = None
+        self._is_state_current = True
 
     def before_training(self, task: Task) -> None:
         self._call(task, "before_training", self._callback.before_training)
@@ -57,20 +60,40 @@ class Plugin(Hook):
     def reason_to_stop(self, task: Task) -> str | None:
         return self._reason and f"{self._name} stopped it: {self._reason.rstrip('.')}"
 
-    def state(self) -> dict[str, Tensor]:
+    def before_save(self, task: Task) -> None:
+        """If the plug-in cannot give its state, the weights are saved all the same, with its last state."""
+        self._is_state_current = False
+        try:
+            self._state = on_every_rank(task.engine.topology.channel, self._checked_state)[0]
+        except TaskFailure as error:
+            kept = "no state" if self._state is None else "an earlier state"
+            raise TaskFailure(f"{error} The checkpoint has {kept} of this plug-in.") from None
+        self._is_state_current = True
+
+    def _checked_state(self) -> dict[str, Any]:
         with blamed_on(self._name, "state_dict"):
             state = self._callback.state_dict()
-            text = json.dumps({"state": state, "settings": self._settings, "reason": self._reason})
-            if not isinstance(state, dict) or repr(json.loads(text)["state"]) != repr(_with_lists(state)):
+            if not isinstance(state, dict) or repr(json.loads(json.dumps(state))) != repr(_with_lists(state)):
                 raise TypeError("it must be a dict of plain JSON values, with text as keys")
+            return state
+
+    def state(self) -> dict[str, Tensor]:
+        saved = {"state": self._state, "is_current": self._is_state_current, "reason": self._reason}
+        # Arguments may be secrets, so even their digest is stored only when it is needed.
+        text = json.dumps(saved | {"settings": self._reason and self._settings})
         return {f"plugins/{self._name}": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
 
     def load_state(self, saved: dict[str, Tensor]) -> None:
         for tensor in saved.values():
             found = json.loads(tensor.numpy().tobytes())
             self._reason = found["reason"] if found["settings"] == self._settings else None
-            with blamed_on(self._name, "load_state_dict"):
-                self._callback.load_state_dict(found["state"])
+            self._state = found["state"]
+            if not found.get("is_current", True):
+                start = "starts afresh" if self._state is None else "continues from an earlier state"
+                console.warn(f"the plug-in {self._name} {start}, since its state_dict failed at the last save")
+            if self._state is not None:
+                with blamed_on(self._name, "load_state_dict"):
+                    self._callback.load_state_dict(copy.deepcopy(self._state))
 
     def _call(self, task: Task, method: str, call: Callable[[RunView], object]) -> None:
         """An error or a stop on one rank reaches them all."""
@@ -78,13 +101,13 @@ class Plugin(Hook):
         run = RunView(task.progress.step, task.total_steps, self._folder, topology.is_first)
 
         def on_this_rank() -> list[str]:
-            with blamed_on(self._name, method, TaskFailure):
+            with blamed_on(self._name, method):
                 call(run)
             return run.reasons
 
         reasons = [reason for own in on_every_rank(topology.channel, on_this_rank) for reason in own]
         if reasons and not self._reason:
-            self._reason = reasons[0] or "it gave no reason"
+            self._reason = console.without_secrets(reasons[0]) or "it gave no reason"
 
 
 def _plain(value: Any) -> Any:

@@ -10,7 +10,7 @@ from llmft.data.prompting import encode_prompt
 from llmft.data.tokenizer import HfTokenizer
 from llmft.engine.decoding import Limits
 from llmft.examples import Example
-from llmft.training.task import Answer, Hook, Metrics, Task
+from llmft.training.task import Answer, Hook, Task
 
 _DEFAULT_PROMPTS = 2
 
@@ -50,11 +50,10 @@ class Samples(Hook):
         ids = sequence.ids[start : start + min(length, self._limits.most_new_tokens)].tolist()
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
 
-    def after_step(self, task: Task, metrics: Metrics) -> None:
+    def between_steps(self, task: Task) -> None:
         if task.stop_signal or not task.is_due(self._interval):
             return
         answers, decode = task.engine.generate(self._prompts, self._limits), self._tokenizer.decode
         prompts = [decode(prompt, skip_special_tokens=True) for prompt in self._prompts]
         samples = list(map(Answer, prompts, map(decode, answers), self._expected))
-        for hook in task.hooks:
-            hook.after_samples(task, samples)
+        task.tell_hooks(lambda hook: hook.after_samples(task, samples))

@@ -1,19 +1,15 @@
-"""Saves at an interval, and at the end."""
+"""Saves at an interval. The loop itself saves at the end, and when too much time has passed."""
 
 from dataclasses import dataclass
 
 from llmft.config.durations import Duration
-from llmft.training.task import Hook, Metrics, Task
+from llmft.training.task import Hook, Task
 
 
 @dataclass
 class Saving(Hook):
     interval: Duration
 
-    def after_step(self, task: Task, metrics: Metrics) -> None:
+    def between_steps(self, task: Task) -> None:
         if task.is_due(self.interval):
             task.save()
-
-    def after_training(self, task: Task) -> None:
-        task.save()
-        task.checkpoints.saver.wait()

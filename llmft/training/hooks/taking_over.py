@@ -3,20 +3,22 @@
 from dataclasses import dataclass
 
 from llmft.checkpoint.run_folder import RunFolder
-from llmft.training.hooks.metrics_file import MetricsFile
 from llmft.training.task import Hook, Metrics, Task
 
 
 @dataclass
 class TakingOver(Hook):
+    """It comes before the hooks that write to the folder."""
+
     folder: RunFolder
     kept_until_step: int
     """What the folder holds from later steps is discarded."""
-    metrics_file: MetricsFile | None
-    """On the first rank."""
     _is_taken: bool = False
 
     def after_step(self, task: Task, metrics: Metrics) -> None:
+        self._take_over(task)
+
+    def before_save(self, task: Task) -> None:
         self._take_over(task)
 
     def after_training(self, task: Task) -> None:
@@ -24,7 +26,5 @@ class TakingOver(Hook):
 
     def _take_over(self, task: Task) -> None:
         if not self._is_taken:
-            self._is_taken = True
             self.folder.discard_after(self.kept_until_step, task.checkpoints.saver.loaded)
-            if self.metrics_file:
-                self.metrics_file.start_writing()
+            self._is_taken = True

@@ -9,6 +9,7 @@ from llmft.training.loggers.base import Logger
 from llmft.training.loggers.mlflow_logger import MlflowLogger
 from llmft.training.loggers.tensorboard_logger import TensorBoardLogger
 from llmft.training.loggers.wandb_logger import WandbLogger, check_login
+from llmft.training.task import Metrics
 
 
 def check_loggers(settings: Loggers) -> None:
@@ -19,13 +20,16 @@ def check_loggers(settings: Loggers) -> None:
     check_login(settings.wandb)
 
 
-def make_loggers(recipe: Recipe, kept_until_step: int) -> list[Logger]:
-    """`kept_until_step` is the last step of the run folder's past that is this run's too."""
+def make_loggers(recipe: Recipe, kept_until_step: int, earlier_lines: list[Metrics]) -> list[Logger]:
+    """`kept_until_step` is the last step of the run folder's past that is this run's too.
+
+    `earlier_lines` are those steps' metrics. The list need not be filled until training starts.
+    """
     settings, loggers = recipe.loggers, list[Logger]()
     if settings.wandb:
         loggers.append(WandbLogger(settings.wandb, recipe.written, recipe.save_folder, recipe.run_name))
     if settings.tensorboard:
         loggers.append(TensorBoardLogger(settings.tensorboard, recipe.save_folder, recipe.run_name, kept_until_step))
     if settings.mlflow:
-        loggers.append(MlflowLogger(settings.mlflow, recipe.written, recipe.run_name))
+        loggers.append(MlflowLogger(settings.mlflow, recipe.written, recipe.run_name, earlier_lines))
     return loggers

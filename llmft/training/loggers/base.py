@@ -6,15 +6,16 @@ from typing import ClassVar
 
 from llmft import console
 from llmft.errors import RecipeError
-from llmft.training.hooks.metrics_file import evaluation_lines
+from llmft.training.hooks.run_logs import evaluation_lines
 from llmft.training.task import Answer, EvalResults, Hook, Metrics, Task
 
 
 class Logger(Hook):
-    """A subclass has `start`, `log` and `finish`. After any of them has failed, none is called again."""
+    """A subclass has `start`, `log` and `finish`. An outage may end, so each line is tried whatever went before."""
 
+    is_local = True
     title: ClassVar[str]
-    _has_failed = False
+    _has_warned = False
 
     def start(self, task: Task) -> None:
         """It may still refuse the run, with a `RecipeError`."""
@@ -34,8 +35,7 @@ class Logger(Hook):
 
     def after_evaluation(self, task: Task, results: EvalResults) -> None:
         for line in evaluation_lines(task.progress.step, results):
-            prefix = f"{line['eval_label']}/" if "eval_label" in line else ""
-            self._log({name if name == "step" else prefix + name: value for name, value in line.items()})
+            self._log(with_label_in_names(line))
 
     def after_samples(self, task: Task, samples: list[Answer]) -> None:
         line: Metrics = {"step": task.progress.step}
@@ -46,28 +46,30 @@ class Logger(Hook):
         self._log(line)
 
     def close(self, has_failed: bool) -> None:
-        if not self._has_failed:
-            with self.guarded():
-                self.finish(has_failed)
+        with self.guarded():
+            self.finish(has_failed)
 
     def _log(self, line: Metrics) -> None:
-        if not self._has_failed:
-            with self.guarded():
-                self.log(line)
+        with self.guarded():
+            self.log(line)
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
         try:
             yield
         except RecipeError:
-            self._has_failed = True
             raise
-        except Exception as error:
-            if not self._has_failed:
-                console.warn(
-                    f"{self.title} failed ({error!s:.200}); training goes on, and metrics.jsonl has every step"
-                )
-            self._has_failed = True
+        except (Exception, SystemExit) as error:
+            if not self._has_warned:
+                reason = console.without_secrets(str(error))
+                console.warn(f"{self.title} failed ({reason:.200}); training goes on, and metrics.jsonl has every step")
+            self._has_warned = True
+
+
+def with_label_in_names(line: Metrics) -> Metrics:
+    """So that each eval set has curves of its own."""
+    prefix = f"{line['eval_label']}/" if "eval_label" in line else ""
+    return {name if name == "step" else prefix + name: value for name, value in line.items()}
 
 
 def numbers_in(line: Metrics) -> dict[str, float]:

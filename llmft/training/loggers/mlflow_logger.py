@@ -7,54 +7,44 @@ import queue
 import re
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from llmft.config.environment import leaves
 from llmft.config.monitoring import Mlflow
-from llmft.training.loggers.base import Logger, numbers_in
+from llmft.training.loggers.base import Logger, numbers_in, with_label_in_names
 from llmft.training.task import Metrics, Task
 
 _RUN_TAG = "llmft.run_id"
-_SECONDS_FOR_A_SAVE, _SECONDS_AT_THE_END = 10, 60
+_SECONDS_AFTER_A_STOP, _SECONDS_AT_THE_END, _LONGEST_PAUSE = 10, 60, 60
 _ONLY_ROUNDING = 1e-4
 _CONNECTING = threading.Lock()  # a job's adapters would all create the database, and the experiment
 
-_Message = tuple[Metrics, int] | threading.Event | str
-"""A line with its time in milliseconds; an event to set once all before it is sent; or the run's last status."""
-
 
 class MlflowLogger(Logger):
+    """Nothing waits for it but the end. What an outage or a kill has kept from the server is sent later."""
+
     title = "MLflow"
 
-    def __init__(self, settings: Mlflow, recipe_keys: dict[str, Any], run_name: str) -> None:
-        self._settings, self._recipe_keys, self._run_name = settings, recipe_keys, run_name
-        self._messages: queue.SimpleQueue[_Message] = queue.SimpleQueue()
+    def __init__(self, settings: Mlflow, recipe_keys: dict[str, Any], run_name: str, earlier: list[Metrics]) -> None:
+        self._settings, self._recipe_keys, self._run_name, self._earlier = settings, recipe_keys, run_name, earlier
+        self._lines: queue.SimpleQueue[tuple[Metrics, int] | None] = queue.SimpleQueue()
+        """Each with its time in milliseconds. None only wakes the thread."""
         self._thread: threading.Thread | None = None
         self._status = "KILLED"  # by a signal
+        self._is_ending = threading.Event()
 
     def start(self, task: Task) -> None:
         settings = self._settings
         name = "-".join(filter(None, [settings.run_name or self._run_name, task.name]))
         group = settings.run_group or (self._run_name if task.name else None)
         tags = settings.tags | ({"run_group": group} if group else {}) | {_RUN_TAG: task.checkpoints.identity.run_id}
-        self._thread = threading.Thread(target=self._send_all, args=(name, tags), name="llmft-mlflow", daemon=True)
+        run = _Run(settings, name, tags, self._recipe_keys, task.progress.step, is_adapter=bool(task.name))
+        run.earlier = [with_label_in_names(line) for line in self._earlier if line["step"] <= task.progress.step]
+        self._thread = threading.Thread(target=self._send_all, args=(run,), name="llmft-mlflow", daemon=True)
         self._thread.start()
 
     def log(self, line: Metrics) -> None:
-        self._messages.put((line, int(time.time() * 1000)))
-
-    def before_save(self, task: Task) -> Callable[[], None] | None:
-        """A resume does not repeat the steps up to its checkpoint, so they should have arrived."""
-        if self._has_failed:
-            return None
-        self._messages.put(is_sent := threading.Event())
-
-        def wait() -> None:
-            is_sent.wait(_SECONDS_FOR_A_SAVE)
-
-        return wait
+        self._lines.put((line, int(time.time() * 1000)))
 
     def after_training(self, task: Task) -> None:
         if task.is_done:
@@ -62,58 +52,110 @@ class MlflowLogger(Logger):
 
     def finish(self, has_failed: bool) -> None:
         if self._thread:
-            self._messages.put("FAILED" if has_failed else self._status)
-            self._thread.join(_SECONDS_AT_THE_END if self._status == "FINISHED" else _SECONDS_FOR_A_SAVE)
+            self._status = "FAILED" if has_failed else self._status
+            self._is_ending.set()
+            self._lines.put(None)
+            self._thread.join(_SECONDS_AT_THE_END if self._status == "FINISHED" else _SECONDS_AFTER_A_STOP)
             if self._thread.is_alive():
                 raise TimeoutError("it does not answer")
 
-    def _send_all(self, name: str, tags: dict[str, Any]) -> None:
-        with self.guarded():
-            with _CONNECTING:
-                run = _Run(self._settings, name, tags, self._recipe_keys)
-            while not isinstance(message := self._messages.get(), str):
-                if isinstance(message, threading.Event):
-                    run.send()
-                    message.set()
-                else:
-                    run.add(*message)
-                    if self._messages.empty():
-                        run.send()
-            run.end(message)
-        with suppress(queue.Empty):  # after a failure, no save is kept waiting
-            while True:
-                if isinstance(message := self._messages.get_nowait(), threading.Event):
-                    message.set()
+    def _send_all(self, run: "_Run") -> None:
+        pause = 0.0
+        while True:
+            is_last, has_worked = self._is_ending.is_set(), False
+            with self.guarded():
+                run.connect()
+                while not self._lines.empty():
+                    if timed := self._lines.get():
+                        run.add(*timed)
+                run.send()
+                if is_last:
+                    run.end(self._status)
+                has_worked = True
+            if is_last:
+                return
+            pause = 0.0 if has_worked else min(2 * pause or 1, _LONGEST_PAUSE)
+            if pause:
+                self._is_ending.wait(pause)
+            elif not self._is_ending.is_set() and (timed := self._lines.get()):
+                run.add(*timed)
 
 
 class _Run:
-    """The one with these tags' `llmft.run_id`, or a new one."""
+    """The one that `MLFLOW_RUN_ID` names, or the one with these tags' `llmft.run_id`, or a new one."""
 
-    def __init__(self, settings: Mlflow, name: str, tags: dict[str, Any], recipe_keys: dict[str, Any]) -> None:
-        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # whoever names a folder means it
-        from mlflow import MlflowClient
-        from mlflow.entities import Param
-
-        self._settings, self._client = settings, MlflowClient(settings.tracking_uri)
-        client, title = self._client, settings.experiment_name or os.environ.get("MLFLOW_EXPERIMENT_NAME", "llmft")
-        experiment = client.get_experiment_by_name(title)
-        experiment_id = experiment.experiment_id if experiment else client.create_experiment(title)
-        earlier = client.search_runs([experiment_id], f"tags.`{_RUN_TAG}` = '{tags[_RUN_TAG]}'")
+    def __init__(
+        self, settings: Mlflow, name: str, tags: dict[str, Any], keys: dict[str, Any], step: int, is_adapter: bool
+    ) -> None:
+        self._settings, self._name, self._step, self._is_adapter = settings, name, step, is_adapter
+        self._tags = {key: str(value) for key, value in tags.items()}
+        chosen = [(key, value) for key, value in leaves(keys) if not _matches(key, settings.ignore_hyperparameters)]
+        self._parameters = {_as_a_key(key): str(value)[:500] for key, value in chosen}
+        self._client: Any = None
+        self._id = ""
         self._pending: list[Any] = []
         self._sent_before: dict[tuple[str, int], float] = {}
-        if earlier:
-            self._id = earlier[0].info.run_id
-            client.update_run(self._id, status="RUNNING")
-            for key in filter(_is_a_loss, earlier[0].data.metrics):
-                self._sent_before |= {(key, own.step): own.value for own in client.get_metric_history(self._id, key)}
-        else:
-            self._id = client.create_run(
-                experiment_id, tags={k: str(v) for k, v in tags.items()}, run_name=name
-            ).info.run_id
-            keys = [
-                (key, value) for key, value in leaves(recipe_keys) if not _matches(key, settings.ignore_hyperparameters)
-            ]
-            client.log_batch(self._id, params=[Param(_as_a_key(key), str(value)[:500]) for key, value in keys])
+        self.earlier: list[Metrics] = []
+        """The lines of the steps before a resume."""
+
+    def connect(self) -> None:
+        if self._id:
+            return
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # whoever names a folder means it
+        from mlflow import MlflowClient
+
+        with _CONNECTING:
+            self._client = MlflowClient(self._settings.tracking_uri)
+            found = self._find_or_create()
+        run_id = found.info.run_id
+        self._client.update_run(run_id, status="RUNNING")
+        self._log_settings(found)
+        for key in filter(_is_a_loss, found.data.metrics):
+            self._sent_before |= {(key, own.step): own.value for own in self._client.get_metric_history(run_id, key)}
+        if self._sent_before or not found.data.metrics:  # or else there is no telling which lines have arrived
+            for line in self.earlier:
+                self.add(line, int(time.time() * 1000))
+        self._id = run_id
+
+    def _find_or_create(self) -> Any:
+        client, tags = self._client, self._tags
+        given = client.get_run(os.environ["MLFLOW_RUN_ID"]) if os.environ.get("MLFLOW_RUN_ID") else None
+        if given and not self._is_adapter:
+            return given
+        if given:  # a job's adapters become its children
+            tags = tags | {"mlflow.parentRunId": given.info.run_id}
+        experiment_id = given.info.experiment_id if given else self._experiment_id()
+        earlier = client.search_runs([experiment_id], f"tags.`{_RUN_TAG}` = '{tags[_RUN_TAG]}'")
+        return earlier[0] if earlier else client.create_run(experiment_id, tags=tags, run_name=self._name)
+
+    def _experiment_id(self) -> str:
+        title = self._settings.experiment_name or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        if not title and (given := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+            return given
+        title = title or "llmft"
+        if self._client.tracking_uri.startswith("databricks") and not title.startswith("/"):  # it takes only paths
+            from databricks.sdk import WorkspaceClient
+
+            profile = self._client.tracking_uri.partition("://")[2] or None
+            title = f"/Users/{WorkspaceClient(profile=profile).current_user.me().user_name}/{title}"
+        experiment = self._client.get_experiment_by_name(title)
+        return str(experiment.experiment_id if experiment else self._client.create_experiment(title))
+
+    def _log_settings(self, found: Any) -> None:
+        """MLflow cannot change a parameter, so one that a resume changes is logged again, as `KEY.from_step_N`."""
+        from mlflow.entities import Param, RunTag
+
+        logged, new = found.data.params, {}
+        for key, value in self._parameters.items():
+            later = [name for name in logged if re.fullmatch(rf"{re.escape(key)}\.from_step_\d+", name)]
+            current = max(later, key=lambda name: int(name.rpartition("_")[2]), default=key)
+            name = f"{key}.from_step_{self._step + 1}" if key in logged else key
+            if logged.get(current) != value and name not in logged:
+                new[name] = value
+        tags = [RunTag(*tag) for tag in self._tags.items()]
+        self._client.log_batch(
+            found.info.run_id, params=[Param(*own) for own in new.items()], tags=tags, synchronous=True
+        )
 
     def add(self, line: Metrics, time_ms: int) -> None:
         from mlflow.entities import Metric
@@ -127,12 +169,19 @@ class _Run:
             self._pending += [Metric(key, own, time_ms, step) for key, own in numbers.items()]
 
     def send(self) -> None:
-        if self._pending:
-            self._client.log_batch(self._id, metrics=self._pending, synchronous=True)
-            self._pending = []
+        """After an outage the same metrics are sent again. Those that the server refuses as such are given up."""
+        from mlflow.exceptions import MlflowException
+
+        try:
+            if self._pending:
+                self._client.log_batch(self._id, metrics=self._pending, synchronous=True)
+        except MlflowException as error:
+            if error.error_code == "INVALID_PARAMETER_VALUE":
+                self._pending = []
+            raise
+        self._pending = []
 
     def end(self, status: str) -> None:
-        self.send()
         self._client.set_terminated(self._id, status)
 
 

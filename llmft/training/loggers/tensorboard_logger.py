@@ -56,7 +56,7 @@ class TensorBoardLogger(Logger):
         if storage.is_remote(self._folder):
             self._scratch = tempfile.TemporaryDirectory(prefix="llmft-tensorboard-")
         first_step = self._kept_until_step + 1 if self._kept_until_step else 0
-        folder = self._scratch.name if self._scratch else self._folder
+        folder = self._scratch.name if self._scratch else storage.absolute(self._folder)
         return SummaryWriter(folder, purge_step=first_step, flush_secs=_FLUSH_SECONDS)
 
     def _flush(self) -> None:

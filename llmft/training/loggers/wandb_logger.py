@@ -1,6 +1,8 @@
 """Weights & Biases. A missing key stops a run before it starts; after that, nothing here can stop it."""
 
 import os
+import time
+from contextlib import suppress
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,6 +12,8 @@ from llmft.config.monitoring import Wandb
 from llmft.errors import RecipeError
 from llmft.training.loggers.base import Logger
 from llmft.training.task import Metrics, Task
+
+_SECONDS_BETWEEN_TRIES = 1800  # a try to connect can hold training up for 90 seconds
 
 
 def check_login(settings: Wandb | None) -> None:
@@ -33,19 +37,27 @@ class WandbLogger(Logger):
         self._settings, self._recipe_keys, self._save_folder = settings, recipe_keys, save_folder
         self._run_name = run_name
         self._run: Any = None
+        self._next_try = 0.0
+
+    def after_step(self, task: Task, metrics: Metrics) -> None:
+        if self._run is None and time.monotonic() >= self._next_try and not task.stop_signal:
+            with self.guarded(), suppress(RecipeError):
+                self.start(task)
+        super().after_step(task, metrics)
 
     def start(self, task: Task) -> None:
         import wandb
 
+        self._next_try = time.monotonic() + _SECONDS_BETWEEN_TRIES
         settings, save_folder, identity = self._settings, self._save_folder, task.checkpoints.identity
         is_local = not storage.is_remote(save_folder) and "WANDB_DIR" not in os.environ
         arguments: dict[str, Any] = {
             "project": settings.project or os.environ.get("WANDB_PROJECT", "llmft"),
             "entity": settings.entity,
             "group": settings.group,
-            "name": settings.name or self._run_name,
+            "name": settings.name or os.environ.get("WANDB_NAME") or self._run_name,
             "tags": settings.tags or None,
-            "id": identity.run_id,
+            "id": os.environ.get("WANDB_RUN_ID") or identity.run_id,
             "resume": "allow",
             "config": self._recipe_keys,
             "dir": save_folder if is_local else None,
@@ -53,7 +65,7 @@ class WandbLogger(Logger):
         arguments |= settings.init_kwargs
         if task.name:  # one of a job's several adapters, which all log from this process
             own = {"name": f"{arguments['name']}-{task.name}", "group": arguments["group"] or self._run_name}
-            own["id"] = f"{settings.init_kwargs['id']}-{task.name}" if "id" in settings.init_kwargs else identity.run_id
+            own["id"] = identity.run_id if arguments["id"] == identity.run_id else f"{arguments['id']}-{task.name}"
             arguments |= own | {"reinit": "create_new"}
         try:
             # Its metadata would hold the command line, where an override may give a token.
@@ -67,7 +79,8 @@ class WandbLogger(Logger):
             raise RecipeError(f"loggers.wandb: {error}") from None
 
     def log(self, line: Metrics) -> None:
-        self._run.log(line)
+        if self._run:
+            self._run.log(line)
 
     def finish(self, has_failed: bool) -> None:
         if self._run:

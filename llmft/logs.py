@@ -1,0 +1,196 @@
+"""A file of JSON lines that a later command continues: a run's metrics and samples, and predictions.
+
+People open such files, and save them again with CRLF, blank lines or more columns. A log takes all of that. By itself
+it cuts only what a crash has left: a torn last line, and the zeros of a power cut.
+"""
+
+import json
+import math
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
+
+from llmft import stalls, storage
+from llmft.errors import StorageError
+from llmft.records import Details, ForeignFile, Record, version_of
+
+Values = dict[str, Any]
+_ZEROED = b"\0" * 8  # no encoding of text has so many in a row
+
+
+class Line(NamedTuple):
+    number: int
+    values: Values | None
+    """None if it is no JSON object."""
+    text: bytes
+
+    @property
+    def is_left_by_a_crash(self) -> bool:
+        start = self.text.rstrip(b"\0")
+        is_torn = start[:1] in (b"", b"{") and not re.search(rb"[\0\r\n]", start)
+        return self.values is None and (is_torn or _ZEROED in self.text)
+
+
+class Log:
+    """Nothing changes until `open`. S3 cannot append, so there the lines go to a local file, which `sync` uploads."""
+
+    def __init__(self, record: Record, name: str, settings: Values) -> None:
+        """`settings` are what its lines depend on, such as the model. The record keeps them, so they hold no secret."""
+        self.path, self._record, self._name = record.path_of(name), record, name
+        self._settings = json.loads(json.dumps(settings))
+        self._held = ExitStack()
+        self._local = "" if storage.is_remote(self.path) else storage.absolute(self.path)
+        self._unwritten = b""
+        self.is_open = False
+
+    def claim(self) -> None:
+        """Makes this process the one writer of a local log, until `close`. A run's logs have the folder's lock."""
+        with self._explained():
+            storage.make_folder(os.path.dirname(self._local))
+            with suppress(FileExistsError), open(self._local, "xb"):
+                self._held.callback(self._remove_if_empty)
+            try:
+                self._held.enter_context(storage.lock(self._local))
+            except BlockingIOError:
+                self._held.pop_all()
+                raise StorageError(f"another command is writing {self.path}. Wait for it, or stop it.") from None
+            except OSError:  # the file system has no locks
+                pass
+
+    def lines(self) -> Iterator[Line]:
+        """Without blank ones, and without what a crash has left."""
+        return (line for line in self._all_lines() if line.text.strip() and not line.is_left_by_a_crash)
+
+    def require_continuable(self) -> None:
+        """Raises `ForeignFile`, unless the file is empty, or llmft wrote it with these settings."""
+        if not (entry := storage.stat(self.path)) or not (entry.size or entry.is_folder):
+            return
+        self._record.require_listed([self._name])
+        if not any(self.lines()):
+            return
+        if all(line.values is None for line in self.lines()):
+            raise ForeignFile(f"{self.path} is no longer JSON Lines in UTF-8.")
+        for key, before in self._record.details(self._name).settings.items():
+            if before != (now := self._settings.get(key)):
+                raise ForeignFile(f"{self.path} was begun with {key} {before}, and now that is {now}.")
+
+    def require_replaceable(self) -> None:
+        if (entry := storage.stat(self.path)) and (entry.size or entry.is_folder):
+            self._record.require_listed([self._name])
+            if any(self.lines()):
+                self._record.require_replaceable(self._name)
+
+    def open(self, keeps: Callable[[Values], bool] | None) -> None:
+        """Goes on after the lines that `keeps` accepts, or with None starts anew."""
+        if keeps:
+            self.require_continuable()
+        else:
+            self.require_replaceable()
+        details = self._record.details(self._name)
+        self._record.add([self._name], Details(versions=details.versions, grows=True, settings=self._settings))
+        # Lines to drop are at the end, as a rule. Any that stay behind the first of them are written again.
+        kept_bytes, is_cutting, last, moved = 0, False, b"\n", []
+        for line in self._all_lines() if keeps else ():
+            if line.is_left_by_a_crash or (keeps and line.values is not None and not keeps(line.values)):
+                is_cutting = True
+            elif not is_cutting:
+                kept_bytes, last = kept_bytes + len(line.text), line.text
+            elif line.text.strip():
+                moved.append(line.text.rstrip(b"\n") + b"\n")
+        with self._explained(), open(self._local_file(), "ab") as file:
+            file.truncate(kept_bytes)
+            file.write(b"".join(moved) if last.endswith(b"\n") else b"\n")
+        if not keeps and storage.is_remote(self.path):
+            storage.upload(self._local, self.path)
+        self.is_open = True
+
+    def append(self, lines: Iterable[Values]) -> None:
+        """Lines that cannot be written now, as on a full disk, are tried again with the next."""
+        assert self.is_open
+        self._unwritten += b"".join(map(json_line, lines))
+        if not self._unwritten:
+            return
+        with self._explained():
+            size = os.path.getsize(self._local) if os.path.exists(self._local) else 0
+            if not size:  # its first line is how the record knows the file again
+                first = self._unwritten.partition(b"\n")[0]
+                self._record.add(
+                    [self._name], Details(versions=[version_of(first)], grows=True, settings=self._settings)
+                )
+            try:
+                with open(self._local, "ab") as file:
+                    file.write(self._unwritten)
+            except OSError:
+                with suppress(OSError):
+                    os.truncate(self._local, size)
+                raise
+        self._unwritten = b""
+
+    def sync(self) -> Callable[[], None]:
+        """Returns the work that makes the lines so far durable. Another thread may do it, while more are added."""
+        self.append([])
+        copy = self._local
+        if storage.is_remote(self.path):
+            with self._explained():
+                copy = shutil.copy(self._local, f"{self._local}.{os.path.getsize(self._local)}")
+
+        def work() -> None:
+            with self._explained():
+                if copy == self._local:
+                    storage.sync(copy)
+                else:
+                    storage.upload(copy, self.path)
+                    os.remove(copy)
+
+        return work
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _all_lines(self) -> Iterator[Line]:
+        with suppress(storage.MissingFile), storage.open_file(self._local_file()) as file:
+            for number, text in enumerate(file, 1):
+                values = None
+                with suppress(ValueError, RecursionError):
+                    values = json.loads(text.decode("utf-8-sig"))
+                yield Line(number, values if isinstance(values, dict) else None, text)
+
+    def _local_file(self) -> str:
+        if not self._local:
+            local = os.path.join(self._held.enter_context(tempfile.TemporaryDirectory(prefix="llmft-log-")), self._name)
+            with suppress(storage.MissingFile):
+                storage.download(self.path, local)
+            self._local = local
+        return self._local
+
+    def _remove_if_empty(self) -> None:
+        with suppress(OSError):
+            if not os.path.getsize(self._local):
+                os.remove(self._local)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            with stalls.watched(f"writing {self.path}"):
+                yield
+        except OSError as error:
+            raise StorageError(f"cannot write {self.path}: {error.strerror}.") from None
+
+
+def json_line(values: Values) -> bytes:
+    """Readable in any language. What is no UTF-8, or would look like a line break to some reader, is escaped."""
+    text = json.dumps(without_nan(values), ensure_ascii=False, default=str)
+    return (re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda found: f"\\u{ord(found[0]):04x}", text) + "\n").encode()
+
+
+def without_nan(value: Any) -> Any:
+    """JSON has no NaN and no infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: without_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
