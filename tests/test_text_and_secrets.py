@@ -86,7 +86,7 @@ def test_a_secret_in_any_kind_of_setting_is_never_stored_logged_or_printed(tiny,
     arguments |= {"hook": f"https://hooks.invalid/{SECRET}", "headers": [{"Auth": "Bearer ${variables.bearer}"}]}
     arguments |= {"default": f"${{oc.env:UNSET,{SECRET}-default}}", "outside": "${oc.env:FROM_OUTSIDE}"}
     arguments |= {"pin": 7_340_951, "every": 10}
-    options = {"hf_name": "json", "hf_kwargs": "${variables.loading}", "chat": False}
+    options = {"hf_name": "json", "split": "train", "hf_kwargs": "${variables.loading}", "chat": False}
     loading = {"data_files": "train.jsonl", "storage_options": {"anything": f"{SECRET}-options"}}
     tracking = f"sqlite:///mlflow.db?password={SECRET}"
     recipe = write_recipe(

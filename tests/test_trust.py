@@ -15,9 +15,15 @@ from tests.support.running import fresh_llmft, llmft
 FLAG = "--trust-remote-code"
 ASK = ["a", "--max-new-tokens=1"]
 MARK = "import pathlib\npathlib.Path({!r}).touch()\n"
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+class OwnConfig(LlamaConfig): pass
+class OwnModel(LlamaForCausalLM): config_class = OwnConfig
+class OwnTokenizerFast(PreTrainedTokenizerFast): pass
+"""
 OWN_CLASSES = {
-    "config.json": ({"AutoConfig": "own.Own"}, "LlamaConfig"),
-    "tokenizer_config.json": ({"AutoTokenizer": [None, "own.Own"]}, "PreTrainedTokenizerFast"),
+    "config.json": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"},
+    "tokenizer_config.json": {"AutoTokenizer": [None, "own.OwnTokenizerFast"]},
 }
 
 
@@ -46,11 +52,9 @@ def _own_folder_for_modules(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("file", OWN_CLASSES)
 def test_a_models_or_a_tokenizers_own_code(tiny, file):
-    auto_map, parent = OWN_CLASSES[file]
     shutil.copytree(tiny(), "base")
-    code = f"from transformers import {parent}\nclass Own({parent}): pass\n"
-    Path("base/own.py").write_text(MARK.format(str(Path("ran").absolute())) + code)
-    edit(f"base/{file}", auto_map=auto_map)
+    Path("base/own.py").write_text(MARK.format(str(Path("ran").absolute())) + OWN_CODE)
+    edit(f"base/{file}", auto_map=OWN_CLASSES[file])
     recipe = write_recipe("base", max_duration="1ba", callbacks={"hf_checkpointer": {"save_folder": "during"}})
     Path(recipe).write_text(Path(recipe).read_text().replace("model:\n", "model:\n  trust_remote_code: true\n"))
     llmft("train", recipe).ok()

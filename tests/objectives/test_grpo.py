@@ -15,6 +15,7 @@ from tests.support.reference import (
     LORA,
     LR,
     Trajectory,
+    assert_same_grpo,
     initial_weights,
     plain_model,
     plain_training,
@@ -84,12 +85,6 @@ def plain_grpo(model, folder, samples):
     return plain_training(model, folder, loss_of)
 
 
-def assert_same_training(found, expected):
-    """The loss is a sum of terms of both signs, each about 5 in size, so its error is judged against those."""
-    assert found.losses == pytest.approx(expected.losses, abs=2e-6)
-    Trajectory(expected.losses, found.norms, found.weights).assert_matches(expected)
-
-
 def test_it_equals_the_formula_and_samples_the_same_on_any_ranks_and_after_a_resume(tiny):
     held_out = {"dataset": {"path": "train.jsonl"}}
     recipe = write_recipe(tiny(), LORA, ROWS, objective=KEYS, eval_loader=held_out, autoresume=True)
@@ -98,7 +93,7 @@ def test_it_equals_the_formula_and_samples_the_same_on_any_ranks_and_after_a_res
     samples, tokenizer = read_samples("whole"), AutoTokenizer.from_pretrained(tiny())
     model = plain_model(tiny(), LORA, start)
     expected = plain_grpo(model, tiny(), samples)
-    assert_same_training(Trajectory.of_run("whole"), expected)
+    assert_same_grpo(Trajectory.of_run("whole"), expected)
 
     first, logged = samples[0], read_metrics("whole")[0]
     assert [line["prompt_ids"] for line in first[::GROUP]] == [tokenizer(row["prompt"]).input_ids for row in ROWS[:5]]
@@ -121,7 +116,7 @@ def test_it_equals_the_formula_and_samples_the_same_on_any_ranks_and_after_a_res
     Path("run/ep0-ba2/manifest.json").unlink()
     llmft("train", recipe, FSDP, ranks=3).ok()
     assert read_samples("run") == samples
-    assert_same_training(Trajectory.of_run(), expected)
+    assert_same_grpo(Trajectory.of_run(), expected)
     assert f"{statistics.mean(greedy):.4f}" in llmft("eval", recipe).ok().stdout
 
 
@@ -232,7 +227,7 @@ def test_it_shares_a_job_with_sft_and_refuses_a_split_model(tiny):
         "save_folder=alone",
     ).ok()
     assert read_samples("run/sampling") == read_samples("alone")
-    assert_same_training(Trajectory.of_run("run/sampling"), Trajectory.of_run("alone"))
+    assert_same_grpo(Trajectory.of_run("run/sampling"), Trajectory.of_run("alone"))
     llmft("train", recipe, TP, "save_folder=split", ranks=2).refused("tensor_parallel_degree: only 1 works", "samples")
 
 

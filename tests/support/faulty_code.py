@@ -30,7 +30,8 @@ class Faulty(Objective):
     """SFT's loss. An objective is a callback too, so it has every method that llmft calls."""
 
     def __init__(self, point="", at=0, kind="error"):
-        self.point, self.at, self.kind, self.step = point, at, kind, 0
+        # llmft masks a plug-in's arguments in messages, so the recipe does not spell a point as messages do.
+        self.point, self.at, self.kind, self.step = point.lower(), at, kind.lower(), 0
         self.reach("constructor")
 
     def reach(self, point):

@@ -101,6 +101,12 @@ class Trajectory:
         torch.testing.assert_close(self.weights, expected.weights, atol=1e-5, rtol=0)
 
 
+def assert_same_grpo(found, expected):
+    """The loss is a sum of terms of both signs, each about 5 in size, so its error is judged against those."""
+    assert found.losses == pytest.approx(expected.losses, abs=2e-6)
+    Trajectory(expected.losses, found.norms, found.weights).assert_matches(expected)
+
+
 def sft_loss(model, tokenizer, rows):
     pairs = [encode(tokenizer, row["prompt"], row["response"]) for row in rows]
     return -sum(answer_log_prob(model, *pair) for pair in pairs) / sum(len(answer) for _, answer in pairs)

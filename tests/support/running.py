@@ -4,6 +4,7 @@ The ranks are forked from a server that has already imported torch and transform
 They get the environment that torchrun would give them. Ranks that may see a GPU start afresh, as CUDA needs.
 """
 
+import importlib
 import json
 import multiprocessing
 import os
@@ -88,6 +89,9 @@ class Job:
 def _rank(function, args, environment, folder, logs):
     os.environ.clear()
     os.environ.update(environment)
+    if "HF_ENDPOINT" in environment:  # the Hub's client has read the fork server's, and would go to the real Hub
+        constants = importlib.reload(importlib.import_module("huggingface_hub.constants"))
+        constants.HF_HUB_DISABLE_XET = True
     os.chdir(folder)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(Path(logs, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)

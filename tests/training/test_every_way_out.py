@@ -14,7 +14,7 @@ from llmft.checkpoint.opening import open_checkpoint
 from llmft.topology import Topology
 from llmft.training import loop
 from llmft.training.task import Hook
-from tests.support.reference import Trajectory, saved_weights, write_recipe
+from tests.support.reference import Trajectory, assert_same_grpo, saved_weights, write_recipe
 from tests.support.running import command_line, llmft, on_ranks, read_metrics, read_samples
 
 CODE = "tests.support.faulty_code"
@@ -22,7 +22,7 @@ GRPO = {"name": "grpo", "samples_per_prompt": 2, "max_new_tokens": 3}
 
 
 def faulty(point, at=0, kind="error"):
-    return {"objective": {"name": f"{CODE}:Faulty", "point": point, "at": at, "kind": kind}}
+    return {"objective": {"name": f"{CODE}:Faulty", "point": point.upper(), "at": at, "kind": kind.upper()}}
 
 
 # The overrides, and the step that must be saved. A run has four steps, and evaluates after the second and the fourth.
@@ -80,11 +80,12 @@ def assert_saved(folder, step, expected):
 
 
 def assert_as_if_unbroken(folder, expected):
-    Trajectory.of_run(folder).assert_matches(Trajectory.of_run(expected))
+    samples = (expected / "samples.jsonl").exists()
+    (assert_same_grpo if samples else Trajectory.assert_matches)(*map(Trajectory.of_run, (folder, expected)))
     found, wanted = ([line["eval_loss"] for line in read_metrics(run, "eval_loss")] for run in (folder, expected))
     assert found == pytest.approx(wanted, rel=2e-6)
     assert open_checkpoint(folder).progress.current_eval_loss == found[-1]
-    if (expected / "samples.jsonl").exists():
+    if samples:
         assert read_samples(folder) == read_samples(expected)
 
 
@@ -117,7 +118,7 @@ def test_in_a_job_each_adapter_fails_alone(tiny, unbroken, layout, ranks, sample
     arm()
     result = llmft("train", recipe, *layout, ranks=ranks)
     assert result.statuses == [1] * ranks and "Traceback" not in result.stderr
-    assert f"{', '.join(faults)} failed" in result.stderr
+    assert f"{', '.join(sorted(faults))} failed" in result.stderr
     assert_as_if_unbroken("run/sound", unbroken / "sft")
     for name, (_, step) in faults.items():
         assert_saved(f"run/{name}", step, unbroken / ("sft" if name in FAULTS else "grpo"))
@@ -141,7 +142,7 @@ def test_code_that_exits_before_training_is_an_error(tiny):
     arm()
     result = llmft("train", recipe)
     assert result.status == 1 and "failed in load_state_dict: SystemExit" in result.stderr
-    llmft("train", recipe, "objective.point=constructor").refused("failed in its constructor", "SystemExit")
+    llmft("train", recipe, "objective.point=CONSTRUCTOR").refused("failed in its constructor", "SystemExit")
     llmft("data", recipe, f"train_loader.dataset.preprocessing_fn={CODE}:exits").refused("raised SystemExit")
     Path("quits.py").write_text("raise SystemExit(0)")
     llmft("train", recipe, "objective={name: 'quits:Loss'}").refused("'quits' cannot be imported")
