@@ -26,7 +26,7 @@ def recipe(tiny):
 def test_the_run_is_as_its_summary_says(recipe):
     summary = llmft("train", recipe, "max_duration=1.5ep").ok().stdout
     assert "Optimizer   adamw, lr 0.0002, constant, clipping by norm at 1\n" in summary
-    assert "Saves       at the end\nEvaluates   never\n" in summary
+    assert "Saves       at the end; also after 30 minutes without one\nEvaluates   never\n" in summary
     assert "Adapted     q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj\n" in summary
     assert [(line["examples"], line["lr"]) for line in read_metrics("runs/run")] == [(16, 2e-4), (4, 2e-4), (16, 2e-4)]
     identity = open_checkpoint("runs/run").identity

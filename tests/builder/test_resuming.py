@@ -179,13 +179,13 @@ def test_a_start_that_is_refused_or_fails_in_its_first_step_changes_nothing(trai
     assert contents("run") == before
 
 
-def test_a_disk_that_cannot_hold_every_checkpoint_gets_a_warning(trained, monkeypatch, capsys):
+def test_a_disk_that_cannot_hold_every_checkpoint_is_refused(trained, monkeypatch):
     size = sum(path.stat().st_size for path in Path("run/ep0-ba1").glob("*.safetensors"))
     monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=2 * size))
-    run("save_folder=all", "max_duration=5ba")
-    assert "holds 2 of this run's 5 checkpoints" in capsys.readouterr().err
+    with pytest.raises(StorageError, match="set save_num_checkpoints_to_keep to 1 or less"):
+        run("save_folder=all", "max_duration=5ba")
     run("save_folder=one", "max_duration=5ba", "save_num_checkpoints_to_keep=1")
-    assert "warning" not in capsys.readouterr().err
+    assert open_checkpoint("one").progress.step == 5
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,9 @@ TOOLS = [
 
 def recipe_for(dataset, **keys):
     model = {"pretrained_model_name_or_path": "unused"}
-    return recipe_from_keys({"model": model, "train_loader": {"dataset": dataset}, **keys})
+    recipe = recipe_from_keys({"model": model, "train_loader": {"dataset": dataset}, **keys})
+    recipe.vouch_for_its_code()
+    return recipe
 
 
 def prepare(source, tokenizer=None, keys=None, **dataset):

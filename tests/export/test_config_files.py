@@ -139,7 +139,7 @@ def export_custom_code():
     dynamic_module_utils.HF_MODULES_CACHE = str(Path("modules").absolute())
     sys.path.insert(0, dynamic_module_utils.HF_MODULES_CACHE)  # ahead of any cache that an earlier test added
     model = save_run("base", LORA, trust_remote_code=True)
-    export_hf("run", "out")
+    export_hf("run", "out", trust_remote_code=True)
     shutil.rmtree("base")
     exported = load_merged("out", trust_remote_code=True, local_files_only=True)
     assert type(exported).__name__ == "OwnForCausalLM"

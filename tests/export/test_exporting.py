@@ -17,6 +17,7 @@ from llmft.errors import CheckpointError, ExportError, ModelError, StorageError
 from llmft.export import merging
 from llmft.export.destination import Destination
 from llmft.export.exporting import export_hf
+from llmft.records import NAME, Record
 from tests.export.reference import LORA, assert_same_logits, load_merged, read_json, save_run, stored_tensors
 from tests.support.running import llmft, write_yaml
 
@@ -47,7 +48,7 @@ def test_a_recipe_a_run_folder_and_a_checkpoint_give_one_export(tiny):
 
 def test_from_s3_to_s3(tiny, bucket):
     model = save_run(tiny(), folder=f"{bucket}/run")
-    storage.write_bytes(f"{bucket}/run/loss.png", b"plot")
+    Record(f"{bucket}/run").write("loss.png", b"plot")
     storage.write_bytes(f"{bucket}/recipe.yaml", recipe_for(tiny(), f"{bucket}/run").read_bytes())
     assert export_hf(f"{bucket}/recipe.yaml", Path(f"{bucket}/out"), adapter=True) == f"{bucket}/out"
     with pytest.raises(ExportError, match="not empty"):
@@ -110,11 +111,11 @@ def test_a_failure_leaves_no_half_folder_and_keeps_the_old_export(tiny, monkeypa
 
 def test_what_a_killed_export_left_is_cleared_later(tiny):
     save_run(tiny())
-    for name, age in ((".llmft-export-0000aaaa", 3600), (".llmft-export-0000bbbb", 0)):
-        Path(name).mkdir()
-        os.utime(name, (time.time() - age,) * 2)
+    for name, age in ((".llmft-scratch-0000aaaa", 3600), (".llmft-scratch-0000bbbb", 0)):
+        storage.write_bytes(f"{name}/{NAME}", json.dumps({"files": [], "scratch_since": time.time() - age}).encode())
+        os.utime(Path(name, NAME), (time.time() - age,) * 2)
     export_hf("run", "out")
-    assert sorted(os.listdir()) == [".llmft-export-0000bbbb", "out", "run"]
+    assert sorted(os.listdir()) == [".llmft-scratch-0000bbbb", "out", "run"]
 
 
 def test_a_live_export_that_has_long_been_silent_is_left_alone():

@@ -10,6 +10,7 @@ from huggingface_hub import ModelCard
 from llmft.errors import ExportError
 from llmft.export import exporting
 from llmft.export.exporting import export_hf
+from llmft.records import Record
 from tests.checkpoint.states import rewrite_as_format_1
 from tests.export.reference import read_json, save_run
 from tests.support.hub import COMMIT, READ_TOKEN, WRITE_TOKEN, Repo
@@ -136,7 +137,7 @@ def test_nothing_pushed_holds_a_secret_or_a_local_path(tiny, hub, monkeypatch, t
     recipe["train_loader"]["dataset"] |= {"system": "${variables.hidden}", "columns": {"prompt": "question"}}
     save_run(tiny(), recipe=recipe, system="hunter2")
     rewrite_as_format_1("run/ep0-ba3")  # which could hold the message itself
-    Path("run/loss.png").write_bytes(b"plot")
+    Record("run").write("loss.png", b"plot")
     export_hf("run", "out", adapter=adapter, push="ada/tuned")
     files = hub.repos["ada/tuned"].files
     for name, content in files.items():

@@ -37,12 +37,12 @@ def test_eval_reads_a_new_file_for_an_export_as_training_did(source, columns):
     assert table(source, "eval_loader.dataset.path=new.jsonl", "eval_exact_match=true")["exact match"] == columns
 
 
-def test_eval_says_which_preprocessing_it_imports_and_takes_none_from_an_export(tiny):
+def test_eval_preprocesses_only_with_a_function_that_the_user_names(tiny):
     Path("renaming.py").write_text("def apply(row):\n    return {'prompt': row['q'], 'response': row['a']}\n")
     dataset = {"path": "train.jsonl", "preprocessing_fn": "renaming:apply", "eval_fraction": 0.25}
     keys = {"train_loader": {"dataset": dataset}, "max_duration": "1ba", "save_folder": "prepared"}
     llmft("train", write_recipe(tiny(), rows=ROWS, **keys)).ok()
-    assert "importing renaming:apply" in llmft("eval", "prepared").ok().stderr
+    assert "eval: 1 example" in llmft("eval", "prepared", "--trust-remote-code").ok().stdout
 
     new_file, function = "eval_loader.dataset.path=train.jsonl", "eval_loader.dataset.preprocessing_fn=renaming:apply"
     without = llmft("eval", "prepared", new_file)
@@ -52,7 +52,7 @@ def test_eval_says_which_preprocessing_it_imports_and_takes_none_from_an_export(
     usage = json.loads(Path("merged/llmft.json").read_text())
     usage["recipe"]["eval_loader"] = {"dataset": {"path": "train.jsonl", "preprocessing_fn": "renaming:apply"}}
     Path("merged/llmft.json").write_text(json.dumps(usage))
-    llmft("eval", "merged").refused("never imports on an export's word")
+    llmft("eval", "merged").refused("renaming:apply is code")
 
 
 def test_exact_match_is_that_of_generating_every_answer():
@@ -84,7 +84,7 @@ def test_eval_gives_json_and_each_example_with_the_worst_first():
     total = sum(own["loss"] * count for own, count in zip(each, targets, strict=True))
     assert (found["examples"], found["trained"]["loss"]) == (3, pytest.approx(total / sum(targets)))
     assert found["base"]["loss"] > found["trained"]["loss"]
-    llmft(*command, "new.jsonl").refused("was not written by `llmft eval`")
+    llmft(*command, "new.jsonl").refused("new.jsonl was not written by llmft")
 
 
 def test_samples_during_training_show_the_expected_answer():

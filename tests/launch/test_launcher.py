@@ -188,4 +188,4 @@ def test_a_terminal_gets_a_progress_bar(tiny):
 def test_each_kind_of_fault_at_a_random_moment_loses_nothing(capsys):
     with patch.dict(os.environ):
         assert kill_test.main(["--faults", "6", "--kinds", "job", "--seed", "1"]) == 0
-    assert "5 faults" in capsys.readouterr().out
+    assert "job: 6 faults" in capsys.readouterr().out

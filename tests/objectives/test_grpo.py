@@ -110,7 +110,7 @@ def test_it_equals_the_formula_and_samples_the_same_on_any_ranks_and_after_a_res
         answer = model.generate(ids, max_new_tokens=12)[0, ids.shape[1] :].tolist()
         greedy.append(sum(answer) % row["divisor"] + 0.1 * len(tokenizer.decode(answer, skip_special_tokens=True)))
     assert read_metrics("whole", "eval_reward")[-1]["eval_reward"] == pytest.approx(statistics.mean(greedy))
-    llmft("eval", "whole").refused("mine:remainder, is code")
+    llmft("eval", "whole").refused("mine:remainder is code")
 
     llmft("train", recipe, "max_duration=2ba", "save_interval=1ba", "eval_loader=null", ranks=2).ok()
     Path("run/ep0-ba2/manifest.json").unlink()

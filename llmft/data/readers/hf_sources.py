@@ -60,6 +60,11 @@ def hf_source(dataset: DatasetKeys, default_split: str, key: str, token: bool | 
         for part in wanted:
             if splits and part not in splits:
                 raise _no_split(key, name, part, list(splits))
+            if splits and not splits[part]:
+                raise DataError(
+                    f"{key}.hf_kwargs.data_files: no file was found for the split '{part}'. Check the pattern and, "
+                    "for an address, the connection."
+                )
         if splits and all(_can_read_directly(builder, dataset, splits[part]) for part in wanted):
             files = {part: Files([_data_file(path, builder.name) for path in splits[part]]) for part in wanted}
             if "[" in split:
