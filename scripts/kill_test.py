@@ -282,4 +282,7 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
+    # Under nohup, or in the background of a script, the runs would inherit that these signals are ignored.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.exit(main())
