@@ -16,7 +16,7 @@ from transformers.utils import logging
 
 from llmft import console
 from llmft import device as devices
-from llmft.builder.run import train
+from llmft.builder.job import train
 from llmft.config.loading import recipe_from_keys
 from llmft.config.recipe import Recipe
 from llmft.model.kernels import MIXERS, Kernel, Kernels
@@ -105,7 +105,7 @@ def _training_tracks_fp32(recipe: Recipe, topology: Topology, precision: str) ->
             changes = {"fsdp_config": fsdp, "precision": precision, "save_folder": str(folder / title)}
             tiny = recipe_from_keys(keys | changes | {"dist_timeout": _TIMEOUT_SECONDS})
             with redirect_stdout(io.StringIO()):
-                train(tiny, Topology.join(tiny))
+                train(tiny, Topology.join(tiny.layout))
             gaps = comparison.differences(comparison.trained_trajectory(folder / title), expected)
             tracks = gaps["loss"] <= _TOLERANCE and gaps["gradient norm"] <= _TOLERANCE
             figures = f"the loss is {gaps['loss']:.2%} and the gradient norm {gaps['gradient norm']:.2%} off"

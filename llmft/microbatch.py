@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -124,15 +124,8 @@ class Microbatch:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
-class Predictions(NamedTuple):
-    log_probs: Tensor
-    """Of each of the microbatch's `labels`, in fp32."""
-    likeliest: Tensor
-    """The model's own choice at each of `predict_at`. Not computed in training."""
-    router_losses: Tensor | None = None
-    """Each sequence's expert load-balancing loss times its coefficient, if that is not zero."""
-    divergences: Tensor | None = None
-    """From a teacher's predictions."""
+Outputs = dict[str, Tensor]
+"""A head's outputs by name, in fp32. Each has one entry for each target token of a microbatch."""
 
 
 @dataclass(frozen=True)

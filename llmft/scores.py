@@ -1,6 +1,6 @@
 """What the model makes of some whole examples. This is all that an objective sees: no packing, and no ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,14 +16,21 @@ class Scores:
     """The flat tensors have an entry for each target token, example by example and sequence by sequence."""
 
     examples: Sequence[Example]
-    log_probs: Tensor
-    """Of each target token, in fp32."""
-    likeliest: Tensor | None = None
-    """The token that the model would have chosen in each target's place. None in training."""
-    router_losses: Tensor | None = None
-    """For each target, its sequence's weighted load-balancing loss. Only in training, with `router_aux_loss_coef`."""
-    divergences: Tensor | None = None
-    """For each target, the KL divergence between the model's prediction and its teacher's, if it has one."""
+    outputs: Mapping[str, Tensor]
+    """What the head has computed, by name. See `model/forward/heads.py`.
+
+    With `router_aux_loss_coef`, `router_losses` gives each target its sequence's weighted load-balancing loss.
+    """
+
+    @property
+    def log_probs(self) -> Tensor:
+        """The log-probability of each target token, in fp32."""
+        return self.outputs["log_probs"]
+
+    @property
+    def likeliest(self) -> Tensor | None:
+        """The token that the model would have chosen in each target's place. None in training."""
+        return self.outputs["likeliest"].long() if "likeliest" in self.outputs else None
 
     @cached_property
     def labels(self) -> Tensor:
@@ -34,7 +41,7 @@ class Scores:
     @cached_property
     def sequence_log_probs(self) -> Tensor:
         """The sum over each sequence's targets, as (examples, sequences of an example), in float64."""
-        sums = [own.sum() for own in self.by_sequence(self.log_probs.double())]
+        sums = [part.sum() for part in self.by_sequence(self.log_probs.double())]
         return torch.stack(sums).view(len(self.examples), -1)
 
     @cached_property
@@ -54,9 +61,18 @@ class Scores:
         """Cuts a flat tensor into one for each sequence."""
         return per_target.split(self._counts)
 
+    def by_example(self) -> "list[Scores]":
+        """Each example's scores alone, on the CPU."""
+        counts = [example.target_count for example in self.examples]
+        parts = {name: values.cpu().split(counts) for name, values in self.outputs.items()}
+        return [
+            Scores([example], {name: pieces[index] for name, pieces in parts.items()})
+            for index, example in enumerate(self.examples)
+        ]
+
     @cached_property
     def _counts(self) -> list[int]:
         return [sequence.target_count for example in self.examples for sequence in example.sequences]
 
     def _on_device(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self.log_probs.device, non_blocking=True)
+        return torch.from_numpy(values).to(next(iter(self.outputs.values())).device, non_blocking=True)

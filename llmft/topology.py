@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from llmft import device as devices
-from llmft.config.recipe import Recipe
+from llmft.config.parallel import Layout
 from llmft.errors import LayoutError, TrainingError
 
 AXES = ("pipeline", "replicate", "shard", "tensor")
@@ -50,14 +50,14 @@ class Degrees:
         return self.pipeline * self.replicate * self.shard * self.tensor
 
     @classmethod
-    def of(cls, recipe: Recipe, world_size: int, ranks_per_node: int | None = None) -> "Degrees":
-        tensor, pipeline = recipe.tp_config.tensor_parallel_degree, recipe.pp_config.pipeline_parallel_degree
+    def of(cls, layout: Layout, world_size: int, ranks_per_node: int | None = None) -> "Degrees":
+        tensor, pipeline = layout.tp_config.tensor_parallel_degree, layout.pp_config.pipeline_parallel_degree
         _require_divisor("tp_config.tensor_parallel_degree", tensor, world_size)
         _require_divisor("pp_config.pipeline_parallel_degree", pipeline, world_size // tensor)
-        context = recipe.cp_config.context_parallel_degree
+        context = layout.cp_config.context_parallel_degree
         _require_divisor("cp_config.context_parallel_degree", context, world_size // (tensor * pipeline))
         data = world_size // (tensor * pipeline * context)
-        fsdp = recipe.fsdp_config
+        fsdp = layout.fsdp_config
         if fsdp is None or fsdp.sharding_strategy == "NO_SHARD":
             return cls(pipeline, data * context, 1, tensor, context)
         shard, replicate = fsdp.data_parallel_shard_degree, fsdp.data_parallel_replicate_degree
@@ -145,18 +145,18 @@ class Topology:
     context_group: dist.ProcessGroup | None = None
 
     @classmethod
-    def join(cls, recipe: Recipe) -> "Topology":
+    def join(cls, layout: Layout) -> "Topology":
         """Take this process's place in the job that the launcher's environment variables describe."""
         rank, local_rank = int(os.environ.get("RANK", 0)), int(os.environ.get("LOCAL_RANK", 0))
         world_size = int(os.environ.get("WORLD_SIZE", 1))
-        degrees = Degrees.of(recipe, world_size, int(os.environ.get("LOCAL_WORLD_SIZE", world_size)))
+        degrees = Degrees.of(layout, world_size, int(os.environ.get("LOCAL_WORLD_SIZE", world_size)))
         device = devices.claim_device(local_rank)
-        needs_mesh = world_size > 1 or bool(recipe.fsdp_config and recipe.fsdp_config.cpu_offload)
+        needs_mesh = world_size > 1 or bool(layout.fsdp_config and layout.fsdp_config.cpu_offload)
         if not needs_mesh:
             return cls(device=device)
         if degrees.shard > 1:
             devices.return_freed_memory(device)
-        timeout = timedelta(seconds=recipe.dist_timeout) + _WATCHDOG_LEAD
+        timeout = timedelta(seconds=layout.dist_timeout) + _WATCHDOG_LEAD
         try:
             if not dist.is_initialized():
                 store = dist.HashStore() if world_size == 1 else None

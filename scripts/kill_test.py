@@ -111,7 +111,8 @@ def send(processes, number):
 
 
 def run_folders(root=RUN):
-    return sorted(path.parent for path in Path(root).rglob("metrics.jsonl"))
+    """It does not look inside checkpoints, which the run may be removing."""
+    return sorted(folder for folder in (Path(root), *Path(root).glob("*")) if (folder / "metrics.jsonl").exists())
 
 
 def unfinished_saves():

@@ -40,7 +40,7 @@ def outcome_of(model_type: str) -> tuple[str, str]:
         # The fused kernels have checks of their own, and would be compiled anew for each model.
         recipe = recipe_from_keys({"model": model, "train_loader": {"dataset": {"path": "-"}}, "kernels": "portable"})
         try:
-            is_equal = verify(recipe, Topology.join(recipe))
+            is_equal = verify(recipe, Topology.join(recipe.layout))
         except LlmftError as error:
             return "refused", str(error).replace(folder, model_type)
         except Exception:

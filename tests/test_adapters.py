@@ -160,7 +160,7 @@ class Watch(Hook):
 
 def watch_a_job():
     recipe = load_recipe("recipe.yaml", [FSDP, "device_train_microbatch_size=20"])
-    topology = Topology.join(recipe)
+    topology = Topology.join(recipe.layout)
     with build_job(recipe, topology) as job:
         watch, microbatches = Watch(job.tasks), []
         job.tasks[0].hooks.append(watch)

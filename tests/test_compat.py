@@ -20,7 +20,7 @@ class Experts(nn.ModuleList):
 
 
 def each_rank_reaches_another_expert(protect):
-    topology = Topology.join(load_recipe("recipe.yaml"))
+    topology = Topology.join(load_recipe("recipe.yaml").layout)
     model = nn.Module()
     model.experts, model.forward = (
         Experts([nn.Linear(4, 2, bias=False) for _ in range(2)]),

@@ -99,7 +99,7 @@ def test_an_adapter_from_peft_goes_on_as_in_the_plain_loop_on_two_ranks(publishe
 
 
 def try_layout(layout, folders):
-    allowed, topology = [], Topology.join(load_recipe("recipe.yaml", _LAYOUTS[layout]))
+    allowed, topology = [], Topology.join(load_recipe("recipe.yaml", _LAYOUTS[layout]).layout)
     for family, folder in folders.items():
         model = load_recipe("recipe.yaml", [f"model.pretrained_model_name_or_path={folder}"]).model
         try:

@@ -49,12 +49,12 @@ def command_with_room_for(blocks, *arguments):
     measure, peak = Engine.headroom_after, [0]
     room = (blocks + 1.5) * GIB
 
-    def headroom_after(engine, examples, usable):
+    def headroom_after(engine, examples, *arguments):
         stage = engine.placement.stages[engine.topology.index("pipeline")]
         peak[0] = len(examples) * (1 + len(stage.blocks) - engine.recomputation.count) * GIB
         assert peak[0] <= room + GIB, "a trial would have run out of memory"
         print("trial", [[len(sequence.ids) for sequence in example.sequences] for example in examples])
-        return measure(engine, examples, usable)
+        return measure(engine, examples, *arguments)
 
     with (
         patch.multiple(device, restart_peak_memory=lambda _: 0, peak_memory=lambda _: peak[0]),

@@ -9,7 +9,6 @@ import pytest
 
 from llmft import CheckpointError, export_hf, load_recipe, train
 from llmft.checkpoint.opening import open_checkpoint
-from llmft.data.prompting import encode_prompt
 from llmft.inference.model_source import ModelSource
 from tests.data.support import assistant, user
 from tests.support.models import CHATML
@@ -86,7 +85,7 @@ def test_template_arguments_reach_inference_and_private_ones_reach_no_file(tiny,
     assert json.loads(Path("out/llmft.json").read_text())["prompt_format"]["system_expression"] == "${oc.env:PERSONA}!"
 
     exported = ModelSource.at("out")
-    prompt = exported.tokenizer.decode(encode_prompt(exported.tokenizer, exported.prompt_format, [user("Hi")]))
+    prompt = exported.tokenizer.decode(exported.prompt_format.encode(exported.tokenizer, [user("Hi")]))
     assert prompt.startswith("hush-hush<|im_start|>system\nhush-hush!<|im_end|>")
     tokens = read_metrics("run")[0]["tokens"]
     assert f"3 examples, {tokens} tokens" in llmft("eval", "out", "eval_loader.dataset.path=train.jsonl").ok().stdout

@@ -70,6 +70,12 @@ def positions_of(config: Any) -> int | None:
     return limit if limit and limit > 0 else None
 
 
+def original_length_of(config: Any) -> int | None:
+    """For LongRoPE, the length beyond which it switches to other frequencies."""
+    long_ropes = [rope for rope in _ropes(config.get_text_config()) if rope.get("rope_type") == "longrope"]
+    return min((rope.get("original_max_position_embeddings", 0) for rope in long_ropes), default=None)
+
+
 def packing_rules_for(recipe: Recipe, spec: ModelSpec, degrees: Degrees, longest: int) -> PackingRules:
     has_router_loss = recipe.model.router_aux_loss_coef > 0  # it is over every token of each sequence alone
     shares_prefixes = recipe.share_prefixes and not has_router_loss
@@ -84,10 +90,8 @@ def packing_rules(
     config, packs = config.get_text_config(), shortcuts.packs
     shares = packs and shares_prefixes
     # LongRoPE switches its frequencies for a whole pass once any position in it is past the original length.
-    runs_alone = any(
-        rope.get("rope_type") == "longrope" and longest > rope.get("original_max_position_embeddings", 0)
-        for rope in _ropes(config)
-    )
+    original_length = original_length_of(config)
+    runs_alone = original_length is not None and longest > original_length
     if runs_alone and degrees.context > 1:
         raise LayoutError(
             f"{context.KEY}: only 1 works with LongRoPE beyond its original length, since each rank would choose its "

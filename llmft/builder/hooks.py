@@ -44,13 +44,13 @@ def make_hooks(run: Settled, task: Task, bars: Bars) -> list[Hook]:
     hooks.append(TakingOver(folder, kept_until_step))
     if metrics_file:
         hooks.append(metrics_file)
-        if task.rollouts:
+        if run.objective.sampling:
             hooks.append(SamplesFile(folder, run.identity.run_id, resumed))
         hooks += make_loggers(recipe, kept_until_step, metrics_file.lines)
         hooks.append(Display(bars, recipe.log_to_console, recipe.console_log_interval))
 
     # Whether the run ends with this step depends on its evaluation, so that comes before all else that may be due.
-    hooks.append(Evaluation(recipe.eval_interval, recipe.eval_first, recipe.most_eval_examples))
+    hooks.append(Evaluation(recipe.eval_interval, recipe.eval_first))
     hooks.append(EarlyStopping(callbacks.early_stopper))
     if sampling := callbacks.generate_callback:
         interval, longest = sampling.interval or recipe.eval_interval, most_tokens(recipe, run.spec)

@@ -7,14 +7,13 @@ import secrets
 import numpy as np
 
 from llmft.builder.spec import ModelSpec
-from llmft.builder.teacher import TeacherSpec, about_the_teacher
+from llmft.builder.teacher import about_the_teacher
 from llmft.checkpoint.state import BaseIdentity, RunIdentity
 from llmft.config.differences import environment_digests
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.config.recipe import Recipe
 from llmft.config.settings import resolved_settings
 from llmft.data.preparing import Data
-from llmft.data.prompt_format import without_environment
 from llmft.model.adapters.lora import adapter_commit, adapter_config
 from llmft.model.loading.meta_model import MetaModel
 from llmft.topology import Channel
@@ -26,7 +25,7 @@ def identify(
     spec: ModelSpec,
     meta: MetaModel,
     data: Data,
-    teacher: TeacherSpec | None,
+    teacher: ModelSpec | None,
     run_id: str | None,
     channel: Channel,
 ) -> RunIdentity:
@@ -43,11 +42,11 @@ def identify(
     }
     folders = {key: os.path.expanduser(name) for key, name in inputs.items() if name and key not in unresolved}
     with about_the_teacher():
-        teacher_fingerprint = channel.from_first(lambda: teacher.spec.base.fingerprint) if teacher else None
+        teacher_fingerprint = channel.from_first(lambda: teacher.base.fingerprint) if teacher else None
     commits = data.commits | {
         "model.revision": base.repository.revision,
         "model.pretrained_lora_revision": channel.from_first(lambda: adapter_commit(settings)),
-        "objective.teacher_revision": teacher.spec.base.repository.revision if teacher else None,
+        "objective.teacher_revision": teacher.base.repository.revision if teacher else None,
     }
     return RunIdentity(
         run_id=run_id,
@@ -66,8 +65,8 @@ def identify(
         lora=adapter_config(meta.model),
         vocab_size=spec.vocab_size,
         new_token_ids=spec.new_token_ids,
-        stop_token_ids=data.stop_token_ids,
-        prompt_format=without_environment(data.prompt_format, recipe),
+        stop_token_ids=list(data.prompt_format.stop_token_ids),
+        prompt_format=data.prompt_format.without_environment(recipe).to_json(),
         data_fingerprint=data.train.fingerprint,
         objective=recipe.objective.name,
         optimizer=recipe.optimizer.name,

@@ -1,21 +1,23 @@
-"""Builds a job of several adapters over one base, and trains it. Each adapter is put together as its solo run is."""
+"""Builds a job from a recipe, and trains it. A solo run is a job of one task, whose name is empty."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
-from llmft import console
+from llmft import console, storage
 from llmft import device as devices
-from llmft.builder.model import JointModel
+from llmft.builder.loading import load_engine, load_teacher
+from llmft.builder.model import Blueprint, JoinedAdapter, Machine, PreparedModel
 from llmft.builder.resuming import Start, find_start
-from llmft.builder.run import allocation_for, build_engine, build_teacher, result_of
 from llmft.builder.settling import Settled, check_logins, claimed, settle
 from llmft.builder.sharing import join_adapters
 from llmft.builder.sizing import checkpoint_bytes
-from llmft.builder.summary import print_job_summary, remark_on_settings
+from llmft.builder.summary import print_job_summary, print_summary, remark_on_settings
 from llmft.builder.tasks import Allocations, check_space, make_task, open_hooks, restore, size_engine
 from llmft.checkpoint.agreement import on_first_rank
+from llmft.checkpoint.best import meant_by
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.config.adapters import OWN_MODEL_KEYS
 from llmft.config.recipe import Recipe
@@ -27,9 +29,9 @@ from llmft.model.loading.base import Base
 from llmft.placement import Placement
 from llmft.topology import Topology
 from llmft.training import loop, ranking
+from llmft.training.halving import NAME as VERDICTS
+from llmft.training.halving import Halving
 from llmft.training.hooks.display import Bars
-from llmft.training.hooks.halving import NAME as VERDICTS
-from llmft.training.hooks.halving import Halving
 from llmft.training.task import Task
 
 
@@ -37,80 +39,123 @@ from llmft.training.task import Task
 class Job:
     folder: RunFolder
     tasks: list[Task]
+    scheduler: loop.Scheduler
+
+    def run(self) -> None:
+        topology = self.tasks[0].engine.topology
+        with devices.reusing_freed_memory(topology.device) if topology.degrees.shard == 1 else nullcontext():
+            loop.train(self.tasks, self.scheduler)
 
 
-def train(recipe: Recipe, topology: Topology, like: Placement | None = None) -> str:
-    """Returns the result of the adapter with the lowest eval loss."""
-    with build_job(recipe, topology, like) as job, allocation_for(topology):
-        loop.train(job.tasks)
-        standings = ranking.rank(job.tasks, recipe.adapters or {}, job.folder)
-        title = job.tasks[0].checkpoints.identity.run_name  # which holds nothing from the environment
-        on_first_rank(topology.channel, lambda: ranking.write_files(standings, job.folder, title))
-        ranking.print_table(standings, recipe.sweep, job.folder, recipe.run_name)
-        if failed := [task.name for task in job.tasks if task.failure]:
-            others = " The others finished." if len(failed) < len(job.tasks) else ""
-            error = TrainingError(f"{', '.join(failed)} failed; see above.{others}")
-            error.is_orderly = True
-            raise error
-        winner = standings[0].task
-        return result_of(winner, recipe.adapter_recipes[winner.name].save_folder)
+def train(recipe: Recipe, topology: Topology, forced: Placement | None = None) -> str:
+    """Returns the checkpoint that the job stands for. `forced` is as in `Machine`."""
+    with build_job(recipe, topology, forced) as job:
+        job.run()
+        winner = _rank_adapters(recipe, job, topology) if recipe.adapter_recipes else job.tasks[0]
+        folder = storage.normalize(recipe.adapter_recipes.get(winner.name, recipe).save_folder)
+        checkpoints = winner.checkpoints
+        result = partial(meant_by, folder, checkpoints.latest_path, checkpoints.identity, winner.progress)
+        return str(topology.channel.from_first(result))
+
+
+def _rank_adapters(recipe: Recipe, job: Job, topology: Topology) -> Task:
+    """Returns the one with the lowest eval loss, unless any has failed."""
+    standings = ranking.rank(job.tasks, recipe.adapters or {}, job.folder)
+    title = job.tasks[0].checkpoints.identity.run_name  # which holds nothing from the environment
+    on_first_rank(topology.channel, lambda: ranking.write_files(standings, job.folder, title))
+    ranking.print_table(standings, recipe.sweep, job.folder, recipe.run_name)
+    if failed := [task.name for task in job.tasks if task.failure]:
+        others = " The others finished." if len(failed) < len(job.tasks) else ""
+        error = TrainingError(f"{', '.join(failed)} failed; see above.{others}")
+        error.is_orderly = True
+        raise error
+    return standings[0].task
 
 
 @contextmanager
-def build_job(recipe: Recipe, topology: Topology, like: Placement | None = None) -> Iterator[Job]:
-    """The folders are the job's, and its hooks are open, until the block ends."""
+def build_job(recipe: Recipe, topology: Topology, forced: Placement | None = None) -> Iterator[Job]:
+    """The folders are the job's, and its hooks are open, until the block ends. Collective."""
     check_logins(recipe, topology)
-    folders, starts, runs = dict[str, RunFolder](), dict[str, Start](), dict[str, Settled]()
     with ExitStack() as claims:
-        folder = claims.enter_context(
-            claimed(recipe.save_folder, topology, ranking.NAME, *[VERDICTS] * bool(recipe.sweep))
-        )
-        on_first_rank(topology.channel, lambda: _require_a_job_folder(folder))
+        folder = claims.enter_context(_claimed_root(recipe, topology))
         halving = Halving(recipe.sweep.halve_at, folder, topology.channel) if recipe.sweep else None
+        runs = _settle_runs(recipe, folder, claims, topology)
 
-        def find_one(name: str) -> None:
-            own = recipe.adapter_recipes[name]
-            folders[name] = claims.enter_context(claimed(own.save_folder, topology))
-            starts[name] = find_start(own, folders[name], topology.channel)
+        # The keys of the base and of the layout are the same in every run, so any one speaks for the job.
+        strictest = max(runs.values(), key=lambda run: run.rules.most_examples == 1)
+        machine = Machine.of(strictest.recipe.layout, topology, forced)
+        joint = None
+        if recipe.adapter_recipes:
+            joint = join_adapters({name: (run.recipe, run.spec) for name, run in runs.items()}, machine.dtype, True)
+        blueprint = Blueprint.of(strictest.recipe, strictest.spec, joint)
+        model, engine = load_engine(blueprint, machine, strictest.rules, topology)
+        parts = dict(zip(runs, joint.adapters, strict=True)) if joint else {"": model}
+        tasks = _make_tasks(runs, parts, engine, machine)
 
-        def settle_one(name: str) -> None:
-            run = settle(_in_step(starts[name], leader, recipe), base, folders[name], topology, [*runs.values()])
-            runs[name] = _with_a_loss_to_rank_by(run, is_sweep=recipe.sweep is not None)
-
-        _for_each(recipe, find_one)
-        leader = max(starts.values(), key=lambda start: start.resumed is not None)
-        recipe = recipe.model_copy(update={"model": leader.recipe.model, "precision": leader.recipe.precision})
-        base = Base.find(recipe.model)
-        _for_each(recipe, settle_one)
-        if recipe.sweep:
-            _check_comparable(runs)
-        joint, engine = _build_engine(recipe, runs, topology, like)
-        tasks = _make_tasks(recipe, runs, joint, engine, like)
-        print_job_summary(recipe, runs, joint, engine)
-        adapters = dict(zip(runs, joint.adapters, strict=True))
+        if joint:
+            print_job_summary(recipe, runs, joint, engine)
+        else:
+            print_summary(strictest, model, engine)
         taken = 0
         for name, run in runs.items():
-            taken += check_space(run, checkpoint_bytes(run.recipe, adapters[name].trainable_parameters), taken)
+            taken += check_space(run, checkpoint_bytes(run.recipe, parts[name].trainable_parameters), taken)
 
         def start_one(name: str) -> None:
-            run, task = runs[name], tasks[name]
+            run = runs[name]
             remark_on_settings(run, engine.placement)
             if halving:
-                halving.enter(task, run.start.resumed.identity.eval_fingerprint if run.start.resumed else None)
-            restore(run, task)
+                halving.enter(tasks[name], run.start.resumed.identity.eval_fingerprint if run.start.resumed else None)
+            restore(run, tasks[name])
 
-        _for_each(recipe, start_one)
+        _for_each(runs, start_one)
         with open_hooks(list(tasks.values())):
-            yield Job(folder, list(tasks.values()))
+            yield Job(folder, list(tasks.values()), halving or loop.all_unfinished)
 
 
-def _in_step(start: Start, leader: Start, job: Recipe) -> Start:
+@contextmanager
+def _claimed_root(recipe: Recipe, topology: Topology) -> Iterator[RunFolder]:
+    """A solo run's folder, or the one that holds a folder for each adapter."""
+    names = [ranking.NAME] if recipe.adapter_recipes else []
+    with claimed(recipe.save_folder, topology, *names, *[VERDICTS] if recipe.sweep else []) as folder:
+        if recipe.adapter_recipes:
+            on_first_rank(topology.channel, lambda: _require_a_job_folder(folder))
+        yield folder
+
+
+def _settle_runs(recipe: Recipe, root: RunFolder, claims: ExitStack, topology: Topology) -> dict[str, Settled]:
+    """Everything about each task that can be known before weights load. `claims` holds the adapters' folders."""
+    recipes = recipe.adapter_recipes or {"": recipe}
+    folders: dict[str, RunFolder] = {}
+    starts: dict[str, Start] = {}
+    runs: dict[str, Settled] = {}
+
+    def find_one(name: str) -> None:
+        folders[name] = claims.enter_context(claimed(recipes[name].save_folder, topology)) if name else root
+        starts[name] = find_start(recipes[name], folders[name], topology.channel)
+
+    def settle_one(name: str) -> None:
+        start = _in_step(starts[name], leader, is_sweep=recipe.sweep is not None)
+        run = settle(start, base, folders[name], topology, [*runs.values()])
+        runs[name] = _with_a_loss_to_rank_by(run, is_sweep=recipe.sweep is not None) if name else run
+
+    _for_each(recipes, find_one)
+    leader = max(starts.values(), key=lambda start: start.resumed is not None)
+    base = Base.find(leader.recipe.model)
+    _for_each(recipes, settle_one)
+    if recipe.sweep:
+        _check_comparable(runs)
+    return runs
+
+
+def _in_step(start: Start, leader: Start, is_sweep: bool) -> Start:
     """An adapter that joins a job in progress gets its base. In a sweep it gets all its defaults, to be comparable."""
-    own = start.recipe
-    if job.sweep and leader.resumed and not start.resumed:
-        own = with_settings(own, leader.resumed.identity.settings, leader.resumed.recipe)
-    model = job.model.model_copy(update={key: getattr(own.model, key) for key in OWN_MODEL_KEYS})
-    return replace(start, recipe=own.model_copy(update={"model": model, "precision": job.precision}))
+    if start is leader:
+        return start
+    recipe = start.recipe
+    if is_sweep and leader.resumed and not start.resumed:
+        recipe = with_settings(recipe, leader.resumed.identity.settings, leader.resumed.recipe)
+    model = leader.recipe.model.model_copy(update={key: getattr(recipe.model, key) for key in OWN_MODEL_KEYS})
+    return replace(start, recipe=recipe.model_copy(update={"model": model, "precision": leader.recipe.precision}))
 
 
 def _with_a_loss_to_rank_by(run: Settled, is_sweep: bool) -> Settled:
@@ -132,12 +177,15 @@ def _require_a_job_folder(folder: RunFolder) -> None:
         )
 
 
-def _for_each(recipe: Recipe, work: Callable[[str], None]) -> None:
+def _for_each(names: Collection[str], work: Callable[[str], None]) -> None:
     """An error names its adapter. A remark is made once, and names its adapters unless it is about them all."""
+    if "" in names:
+        work("")
+        return
     remarks: dict[tuple[str, str], list[str]] = defaultdict(list)
     done = 0
     try:
-        for name in recipe.adapter_recipes:
+        for name in names:
             done += 1
             with console.remarks_to(lambda *remark, name=name: remarks[remark].append(name)):
                 work(name)
@@ -147,8 +195,8 @@ def _for_each(recipe: Recipe, work: Callable[[str], None]) -> None:
         error.args = (f"adapter {name}: {error}",)
         raise
     finally:
-        for (label, text), names in remarks.items():
-            console.remark(label, text if len(set(names)) == done else f"{', '.join(dict.fromkeys(names))}: {text}")
+        for (label, text), about in remarks.items():
+            console.remark(label, text if len(set(about)) == done else f"{', '.join(dict.fromkeys(about))}: {text}")
 
 
 def _check_comparable(runs: dict[str, Settled]) -> None:
@@ -180,28 +228,20 @@ def _why_not_comparable(runs: list[Settled]) -> str | None:
     return None
 
 
-def _build_engine(
-    recipe: Recipe, runs: dict[str, Settled], topology: Topology, like: Placement | None
-) -> tuple[JointModel, Engine]:
-    dtype = devices.compute_dtype(recipe.precision, topology.device)
-    joint = join_adapters({name: (run.recipe, run.spec) for name, run in runs.items()}, dtype, with_weights=True)
-    strictest = max(runs.values(), key=lambda run: run.rules.most_examples == 1)  # the strictest rules hold for all
-    return joint, build_engine(recipe, strictest.spec, strictest.rules, topology, like, joint)[1]
-
-
 def _make_tasks(
-    recipe: Recipe, runs: dict[str, Settled], joint: JointModel, engine: Engine, like: Placement | None
+    runs: dict[str, Settled], parts: Mapping[str, JoinedAdapter | PreparedModel], engine: Engine, machine: Machine
 ) -> dict[str, Task]:
+    """Whatever else takes memory on the device is made first, so that microbatches are sized to what is left."""
     teachers: dict[str, Runner] = {}
     held = []
     for run, parameters in zip(runs.values(), engine.by_adapter, strict=True):
-        name = run.teacher.spec.base.name if run.teacher else ""
+        name = run.teacher.base.name if run.teacher else ""
         if run.teacher and name not in teachers:
-            teachers[name] = build_teacher(run.teacher, engine.rules, engine.topology, like)
+            teachers[name] = load_teacher(run.teacher, machine, engine.rules, engine.topology)
         held.append(Allocations.of(run, parameters, teachers.get(name)))
-    size_engine(list(runs.values()), held, engine, like)
-    bars, tasks = Bars(recipe.progress_bar), {}
-    for index, (name, run) in enumerate(runs.items()):
-        changed = joint.adapters[index].frozen_but_changed
-        tasks[name] = make_task(run, engine.for_adapter(index), held[index], changed, bars, name)
-    return tasks
+    size_engine(list(runs.values()), held, engine, machine)
+    bars = Bars(next(iter(runs.values())).recipe.progress_bar)
+    return {
+        name: make_task(run, engine.for_adapter(index), held[index], parts[name].frozen_but_changed, bars, name)
+        for index, (name, run) in enumerate(runs.items())
+    }

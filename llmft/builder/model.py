@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,17 +14,19 @@ from llmft import device as devices
 from llmft.builder.parallelizing import split_layers
 from llmft.builder.spec import ModelSpec
 from llmft.config.optim import Optimizer
+from llmft.config.parallel import Layout
 from llmft.config.recipe import Recipe
 from llmft.errors import RecipeError
 from llmft.model.adapters.coverage import Coverage
 from llmft.model.adapters.lora import adapter_repository
+from llmft.model.adapters.saved_adapter import SavedAdapter
 from llmft.model.adapters.switching import AdapterSwitch
 from llmft.model.flops import FlopCount
 from llmft.model.forward.scorer import Scorer
 from llmft.model.forward.speedups import attention_that_keeps_scores, replace_forwards
 from llmft.model.forward.tiles import MlpTiles
 from llmft.model.kernels import MIXERS, Kernels
-from llmft.model.loading.initial_values import InitialValues
+from llmft.model.loading.initial_values import InitialValues, SavedWeights
 from llmft.model.loading.meta_model import MetaModel, build_meta_model, unload_towers
 from llmft.model.loading.quantized_experts import quantize_experts
 from llmft.model.loading.quantizing import quantize_layers
@@ -31,6 +34,7 @@ from llmft.model.loading.structure import block_list, fused_experts, is_within
 from llmft.optim.optimizer import check_patterns_match
 from llmft.parallel.blocks import recompute_in_backward
 from llmft.parallel.tensor import Split
+from llmft.placement import Placement
 from llmft.topology import Degrees, Topology
 
 _SMALLEST_FUSED_ON_CPU = 8192  # width times depth; SmolLM2-135M has twice as much
@@ -38,20 +42,25 @@ _SMALLEST_FUSED_ON_CPU = 8192  # width times depth; SmolLM2-135M has twice as mu
 
 @dataclass(frozen=True)
 class Machine:
-    """What a model is built for: the ranks of this job, or those that `llmft plan` imagines."""
+    """What a model is built for: the ranks of this job, or those that `llmft plan` imagines, and their layout."""
 
+    layout: Layout
     degrees: Degrees
     device: torch.device
     dtype: torch.dtype
     memory: int | None
     """Each GPU's bytes, if that is known."""
     tensor_mesh: DeviceMesh | None
+    forced: Placement | None = None
+    """Its modes overrule what the model's size would decide. `verify` gives a tiny model the real one's."""
 
     @classmethod
-    def of(cls, topology: Topology, precision: str | None) -> "Machine":
+    def of(cls, layout: Layout, topology: Topology, forced: Placement | None = None) -> "Machine":
         device = topology.device
-        dtype, memory = devices.compute_dtype(precision, device), devices.dedicated_memory(device)
-        return cls(topology.degrees, device, dtype, memory, topology.tensor_mesh)
+        dtype = devices.compute_dtype(layout.precision, device)
+        return cls(
+            layout, topology.degrees, device, dtype, devices.dedicated_memory(device), topology.tensor_mesh, forced
+        )
 
     @property
     def is_gpu(self) -> bool:
@@ -106,6 +115,24 @@ class JointModel:
     base_has_dropout: bool
 
 
+@dataclass(frozen=True)
+class Blueprint:
+    """Which model to build, and where its weights come from. How it is laid out is the `Machine`'s part."""
+
+    spec: ModelSpec
+    optimizer: Optimizer | None = None
+    """None builds a frozen model, as for a teacher or for inference."""
+    seed: int = 0
+    joint: JointModel | None = None
+    """For a job of several adapters."""
+    trained_weights: Callable[[MetaModel], SavedWeights] | None = None
+    """Opens the weights that take the place of the base's and of a new adapter's."""
+
+    @classmethod
+    def of(cls, recipe: Recipe, spec: ModelSpec, joint: JointModel | None = None) -> "Blueprint":
+        return cls(spec, recipe.optimizer, recipe.seed, joint)
+
+
 def make_meta_model(spec: ModelSpec, optimizer: Optimizer | None, dtype: torch.dtype, with_weights: bool) -> MetaModel:
     """The model with its adapters: frozen weights in `dtype`, trainable ones in fp32. No optimizer freezes all."""
     meta = build_meta_model(
@@ -139,69 +166,73 @@ def make_meta_model(spec: ModelSpec, optimizer: Optimizer | None, dtype: torch.d
     return meta
 
 
-def prepare_model(
-    recipe: Recipe,
-    spec: ModelSpec,
-    machine: Machine,
-    with_weights: bool,
-    fuses_kernels: bool | None = None,
-    joint: JointModel | None = None,
-    is_teacher: bool = False,
-) -> PreparedModel:
-    """Adapters, quantisation, llmft's own forwards, and tensor parallelism, in that order.
+def prepare_model(blueprint: Blueprint, machine: Machine, with_weights: bool) -> PreparedModel:
+    """Applies adapters, quantisation, llmft's own forwards, and tensor parallelism, in that order.
 
-    Without weights, the model can only be traced. `fuses_kernels` overrules what the model's size would decide.
+    Without weights, the model can only be traced.
     """
-    optimizer = None if is_teacher else recipe.optimizer
-    meta = joint.meta if joint else make_meta_model(spec, optimizer, machine.dtype, with_weights)
+    spec = blueprint.spec
+    joint = blueprint.joint
+    layout = machine.layout
+    meta = joint.meta if joint else make_meta_model(spec, blueprint.optimizer, machine.dtype, with_weights)
     shapes = {name: tuple(p.shape) for name, p in meta.model.named_parameters() if p.requires_grad}
     total = sum(parameter.numel() for parameter in meta.model.parameters())
     coverage, flops = Coverage.of(meta.transformer, spec.towers), FlopCount.of(meta.transformer)
-    notices = _quantize(meta, spec) if recipe.model.quantization else []
+    notices = _quantize(meta, spec) if spec.settings.quantization else []
     if scheme := spec.base.scheme:
-        kept_as = "NF4" if recipe.model.quantization else str(machine.dtype).removeprefix("torch.")
-        hint = "; model.quantization: nf4 would keep it in 4 bits" if spec.lora and kept_as != "NF4" else ""
+        kept_as = "NF4" if spec.settings.quantization else str(machine.dtype).removeprefix("torch.")
+        hint = (
+            "; model.quantization: nf4 would keep it in 4 bits"
+            if spec.lora and blueprint.optimizer and kept_as != "NF4"
+            else ""
+        )
         notices.append(f"the base is an upload in {scheme.name}, and is decoded into {kept_as}{hint}")
     values, changed = None, set[str]()
     if with_weights and joint:
-        values = InitialValues(spec.base, meta, recipe.seed, None, None, spec.new_token_ids)
+        values = InitialValues(spec.base, meta, blueprint.seed, None, None, spec.new_token_ids)
     elif with_weights:
-        values, changed = initial_values_of(recipe, spec, meta)
+        values, changed = initial_values_of(blueprint, meta)
 
     is_on_cuda = machine.device.type == "cuda"
-    if fuses_kernels is None:
-        fuses_kernels = recipe.kernels == "auto" and (is_on_cuda or _is_worth_compiling_on_a_cpu(spec))
-    if recipe.kernels == "portable":
+    if machine.forced:
+        fuses_kernels = machine.forced.fuses_kernels
+    else:
+        fuses_kernels = layout.kernels == "auto" and (is_on_cuda or _is_worth_compiling_on_a_cpu(spec))
+    if layout.kernels == "portable":
         kernels = Kernels(is_traced=not with_weights)
     elif with_weights:
         kernels = Kernels.for_device(machine.device, fuses_kernels)
     else:
         kernels = Kernels.for_tracing(is_on_cuda, fuses_kernels)
     is_hybrid = bool(spec.tiny and spec.tiny.observed.mixers)
-    if is_hybrid and is_on_cuda and with_weights and recipe.kernels == "auto" and not kernels.enabled & MIXERS:
+    if is_hybrid and is_on_cuda and with_weights and layout.kernels == "auto" and not kernels.enabled & MIXERS:
         notices.append(
             "this model's hybrid layers run as plain torch code, which is slow. Install causal-conv1d, and "
             "flash-linear-attention for DeltaNet or mamba-ssm for Mamba"
         )
     # A compiled block cannot be traced. It fuses at least as much as the kernels that then stand in for it.
-    replace_forwards(meta.transformer, spec.shortcuts, kernels, is_compiled=recipe.compile and with_weights)
+    replace_forwards(meta.transformer, spec.shortcuts, kernels, is_compiled=layout.compile and with_weights)
     for layer in attention_that_keeps_scores(meta.transformer, spec.shortcuts, is_on_cuda):
         recompute_in_backward(layer)
 
-    scorer = Scorer(meta.model, meta.transformer, spec.shortcuts, kernels, recipe.model.router_aux_loss_coef)
+    scorer = Scorer(meta.model, meta.transformer, spec.shortcuts, kernels, spec.settings.router_aux_loss_coef)
     scorer.mlp_tiles = MlpTiles(meta.transformer)
-    scorer.is_teacher = is_teacher
-    scorer.train(not is_teacher)
+    scorer.train(blueprint.optimizer is not None)
     if joint:
         scorer.switch = AdapterSwitch(meta.transformer, joint.mixes, joint.base_has_dropout)
-    splits = split_layers(scorer, machine.tensor_mesh, recipe.tp_config.sequence_parallel)
+    splits = split_layers(scorer, machine.tensor_mesh, layout.tp_config.sequence_parallel)
     return PreparedModel(spec, scorer, splits, fuses_kernels, shapes, total, notices, values, changed, coverage, flops)
 
 
-def initial_values_of(recipe: Recipe, spec: ModelSpec, meta: MetaModel) -> tuple[InitialValues, set[str]]:
-    """And the frozen weights that differ from the base's."""
-    adapter = adapter_repository(recipe.model)
-    values = InitialValues(spec.base, meta, recipe.seed, spec.lora, adapter, spec.new_token_ids)
+def initial_values_of(blueprint: Blueprint, meta: MetaModel) -> tuple[InitialValues, set[str]]:
+    """Also returns the names of the frozen weights that differ from the base's."""
+    spec = blueprint.spec
+    if blueprint.trained_weights:
+        saved = blueprint.trained_weights(meta)
+        return InitialValues(spec.base, meta, blueprint.seed, spec.lora, saved, spec.new_token_ids), set()
+    repository = adapter_repository(spec.settings)
+    adapter = SavedAdapter(repository, spec.base, meta) if repository else None
+    values = InitialValues(spec.base, meta, blueprint.seed, spec.lora, adapter, spec.new_token_ids)
     in_towers = {name for name, _ in meta.model.named_parameters() if is_within(name, spec.towers)}
     return values, values.replaced_base_weights() | in_towers
 

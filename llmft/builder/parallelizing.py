@@ -42,8 +42,12 @@ def parallelize(
     rules: PackingRules,
     topology: Topology,
     blocks_return_tuples: bool = False,
+    solo_names: Sequence[dict[str, str]] = (),
 ) -> Engine:
-    """Pipeline, sequence parallelism, compilation, recomputation, offloading and FSDP, each around the one before."""
+    """Pipeline, sequence parallelism, compilation, recomputation, offloading and FSDP, each around the one before.
+
+    In a job, `solo_names` gives what each adapter's parameters are called in its checkpoints.
+    """
     stage, all_blocks = placement.stages[topology.index("pipeline")], block_list(scorer.transformer)
     blocks: list[nn.Module] = [all_blocks[index] for index in stage.blocks]
     if topology.context_group:
@@ -67,7 +71,9 @@ def parallelize(
     if stage_input:
         runner = PipelineRunner(scorer, topology, placement, units, stage_input)
     parameters = LocalParameters(dict(scorer.model.named_parameters()), splits, set(placement.on_every_stage), topology)
-    return Engine(scorer, runner, parameters, placement, rules, recomputation)
+    return Engine(
+        scorer, runner, parameters, placement, rules, recomputation, tuple(map(parameters.renamed, solo_names))
+    )
 
 
 def unsplit_engine(scorer: Scorer, rules: PackingRules, device: torch.device) -> Engine:

@@ -13,7 +13,6 @@ from llmft import device as devices
 from llmft.builder.model import Machine, PreparedModel
 from llmft.builder.stages import embedding_and_head, modules_of, place_stages
 from llmft.config.parallel import Fsdp, MixedPrecision
-from llmft.config.recipe import Recipe
 from llmft.model.adapters.joining import adapter_in
 from llmft.model.forward.scorer import Scorer
 from llmft.model.loading.structure import block_list
@@ -24,15 +23,17 @@ _TRAINABLE_SHARE = 0.1  # of a GPU, for whole trainable weights and gradients to
 _TRAINABLE_BYTES_ON_CPU = 256 << 20
 
 
-def place(model: PreparedModel, recipe: Recipe, machine: Machine, like: Placement | None = None) -> Placement:
-    """All but what `sizing.fit_to_memory` adds. `like` is a larger model's placement, whose modes are taken over."""
-    config, has_adapters = recipe.fsdp_config, recipe.model.uses_lora
+def place(model: PreparedModel, machine: Machine) -> Placement:
+    """Decides all but what depends on the data, which `sizing.fit_to_memory` adds."""
+    layout = machine.layout
+    config = layout.fsdp_config
+    has_frozen_base = model.spec.lora is not None or not model.trainable_shapes
     placement = replace(
-        place_stages(model.scorer, machine.degrees, model.spec.head_cost, recipe.tp_config.sequence_parallel),
+        place_stages(model.scorer, machine.degrees, model.spec.head_cost, layout.tp_config.sequence_parallel),
         dtype=machine.dtype,
-        hidden_dtype=machine.dtype if has_adapters else torch.float32,  # that of the embedding
+        hidden_dtype=machine.dtype if has_frozen_base else torch.float32,  # that of the embedding
         fuses_kernels=model.fuses_kernels,
-        compiles=recipe.compile,
+        compiles=layout.compile,
         offloads_activations=bool(config and config.activation_cpu_offload),
     )
     if not (config and (machine.degrees.shard > 1 or config.cpu_offload)):
@@ -40,12 +41,12 @@ def place(model: PreparedModel, recipe: Recipe, machine: Machine, like: Placemen
 
     by_name = dict(model.scorer.model.named_parameters(remove_duplicate=False))
     by_stage = [[by_name[name] for name in stage.parameters] for stage in placement.stages]
-    policy = _fsdp_policy(config, by_stage, machine, has_adapters)
-    if like and like.fsdp:
-        policy = replace(like.fsdp, gather_dtype=policy.gather_dtype, reduce_dtype=policy.reduce_dtype)
+    policy = _fsdp_policy(config, by_stage, machine, has_frozen_base)
+    if machine.forced and machine.forced.fsdp:
+        policy = replace(machine.forced.fsdp, gather_dtype=policy.gather_dtype, reduce_dtype=policy.reduce_dtype)
     reshards = config.sharding_strategy in ("FULL_SHARD", "HYBRID_SHARD")
     stages = [
-        replace(stage, units=_fsdp_units(model.scorer, stage, policy, reshards, has_adapters))
+        replace(stage, units=_fsdp_units(model.scorer, stage, policy, reshards, has_frozen_base))
         for stage in placement.stages
     ]
     return replace(placement, fsdp=policy, stages=tuple(stages))
@@ -57,14 +58,16 @@ def keeps_base_gathered(config: Fsdp, frozen_bytes: float, memory: int | None) -
     return memory is not None and frozen_bytes <= _BASE_SHARE * memory and not config.cpu_offload
 
 
-def _fsdp_policy(config: Fsdp, by_stage: list[list[nn.Parameter]], machine: Machine, has_adapters: bool) -> FsdpPolicy:
+def _fsdp_policy(
+    config: Fsdp, by_stage: list[list[nn.Parameter]], machine: Machine, has_frozen_base: bool
+) -> FsdpPolicy:
     mode = config.mixed_precision
     if isinstance(mode, MixedPrecision):
         gather, reduce = (devices.DTYPES[name or "fp32"] for name in (mode.param_dtype, mode.reduce_dtype))
     else:
         gather = torch.float32 if mode == "FULL" else machine.dtype
         reduce = machine.dtype if mode == "PURE" else torch.float32
-    if has_adapters:  # they are small, and gathering them in the type of their gradients' sum lets that sum wait
+    if has_frozen_base:  # adapters are small, and gathering them in the type of their gradients' sum lets that sum wait
         gather = reduce
 
     frozen = max(sum(p.nbytes for p in parameters if not p.requires_grad) for parameters in by_stage)
@@ -76,7 +79,7 @@ def _fsdp_policy(config: Fsdp, by_stage: list[list[nn.Parameter]], machine: Mach
         gather_dtype=gather,
         reduce_dtype=reduce,
         offloads=config.cpu_offload,
-        keeps_base_gathered=has_adapters and keeps_base_gathered(config, frozen, machine.memory),
+        keeps_base_gathered=has_frozen_base and keeps_base_gathered(config, frozen, machine.memory),
         # FSDP cannot reduce gradients that it has accumulated in one type together with an unused weight's in another.
         reduces_once=may_wait and gather == reduce and 2 * trainable <= budget,
         sums_replicas_once=may_wait,
@@ -84,7 +87,7 @@ def _fsdp_policy(config: Fsdp, by_stage: list[list[nn.Parameter]], machine: Mach
 
 
 def _fsdp_units(
-    scorer: Scorer, stage: Stage, policy: FsdpPolicy, reshards: bool, has_adapters: bool
+    scorer: Scorer, stage: Stage, policy: FsdpPolicy, reshards: bool, has_frozen_base: bool
 ) -> tuple[FsdpUnit, ...]:
     """For each block, and then for the rest: a unit for each adapter that it has, and one of all else."""
     modules = modules_of(scorer, stage)
@@ -93,7 +96,7 @@ def _fsdp_units(
 
     def units_of(outer: nn.Module | None, members: list[nn.Module]) -> list[FsdpUnit]:
         holders = [member for member in members if any(True for _ in member.parameters(recurse=False))]
-        adapters = [holder for holder in holders if has_adapters and _is_trainable_leaf(holder)]
+        adapters = [holder for holder in holders if has_frozen_base and _is_trainable_leaf(holder)]
         others = [holder for holder in holders if holder not in adapters]
         by_adapter = defaultdict(list)
         for holder in adapters:

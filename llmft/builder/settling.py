@@ -16,10 +16,10 @@ from llmft import device as devices
 from llmft.builder import compatibility, resuming
 from llmft.builder.changes import announce_resume, remark_on_release
 from llmft.builder.identity import identify
+from llmft.builder.loading import find_cache_use, require_a_layout_that_samples
 from llmft.builder.model import make_meta_model
-from llmft.builder.sampling import prove_cache
 from llmft.builder.spec import ModelSpec, specify_model
-from llmft.builder.teacher import TeacherSpec, about_the_teacher, specify_teacher
+from llmft.builder.teacher import about_the_teacher, specify_teacher
 from llmft.builder.untrained_tokens import added_tokens_in, train_untrained_tokens
 from llmft.checkpoint.agreement import on_first_of_node, on_first_rank
 from llmft.checkpoint.run_folder import RunFolder
@@ -28,9 +28,10 @@ from llmft.config.durations import parse_duration
 from llmft.config.recipe import Recipe
 from llmft.data.order import Position, StepOrder
 from llmft.data.preparing import Data, prepare_data
+from llmft.data.prompt_format import PromptFormat
 from llmft.data.tokenizer import HfTokenizer, load_tokenizer, tokenizer_files
-from llmft.engine.sampling import CacheUse
-from llmft.errors import DataError, RecipeError
+from llmft.engine.sampler import CacheUse
+from llmft.errors import DataError, LayoutError, RecipeError
 from llmft.export.base_files import prefetch_base_files
 from llmft.microbatch import PackingRules
 from llmft.model.loading.base import Base
@@ -72,7 +73,7 @@ class Settled:
     callbacks: dict[str, Callback]
     """The user's own."""
     rewards: list[RewardFunction]
-    teacher: TeacherSpec | None
+    teacher: ModelSpec | None
     cache_use: CacheUse | None
 
     @property
@@ -148,10 +149,8 @@ def settle(
     rules = _packing_rules(start, spec, data, topology)
     if teacher:
         with about_the_teacher():
-            rules = max(
-                rules, _packing_rules(start, teacher.spec, data, topology), key=lambda own: own.most_examples == 1
-            )
-    cache_use = prove_cache(recipe, spec, rules, topology.degrees)
+            rules = max(rules, _packing_rules(start, teacher, data, topology), key=lambda own: own.most_examples == 1)
+    cache_use = _cache_use(recipe, spec, rules, topology)
     dtype = devices.compute_dtype(recipe.precision, topology.device)
     devices.advise_fp16(recipe.precision, topology.device, "precision: amp_fp16")
     # Without weights, so that a wrong name costs no download.
@@ -204,7 +203,9 @@ def _require_own_logs(start: resuming.Start, folder: RunFolder) -> None:
 
 def _prepare_data(start: resuming.Start, tokenizer: HfTokenizer, base: Base, topology: Topology) -> Data:
     earlier = start.resumed.identity if start.resumed else None
-    day = (earlier and earlier.prompt_format.get("date")) or topology.channel.from_first(lambda: str(date.today()))
+    day = (earlier and PromptFormat.from_json(earlier.prompt_format).date) or topology.channel.from_first(
+        lambda: str(date.today())
+    )
     positions = compatibility.positions_of(base.config.get_text_config())
     try:
         data = prepare_data(
@@ -216,7 +217,7 @@ def _prepare_data(start: resuming.Start, tokenizer: HfTokenizer, base: Base, top
         raise
     for notice in data.notices:
         console.notice(notice)
-    if not (data.stop_token_ids or earlier or start.recipe.objective.sampling):
+    if not (data.prompt_format.stop_token_ids or earlier or start.recipe.objective.sampling):
         raise DataError(
             "the chat template ends no answer with a single token, so the model could never stop. List the "
             "template's control tokens in tokenizer.add_tokens, or end its answers with the EOS token."
@@ -240,6 +241,25 @@ def _packing_rules(start: resuming.Start, spec: ModelSpec, data: Data, topology:
     compatibility.check_data_fits(spec, data, recipe.objective.sampling is not None, start.resumed is not None)
     longest = compatibility.with_sample(recipe, spec, compatibility.longest_sequence(data))
     return compatibility.packing_rules_for(recipe, spec, topology.degrees, longest)
+
+
+def _cache_use(recipe: Recipe, spec: ModelSpec, rules: PackingRules, topology: Topology) -> CacheUse | None:
+    """None if the run does not sample, or if it only prints a few samples and must do without the cache."""
+    objective = recipe.objective
+    if not (objective.sampling or recipe.callbacks.generate_callback):
+        return None
+    require_a_layout_that_samples(objective, topology.degrees)
+    start = f"objective {objective.name} samples from the model"
+    if objective.sampling and rules.most_examples == 1:
+        raise LayoutError(
+            f"max_seq_len: {start}, whose positions all change once a text passes its original length. Lower "
+            "max_seq_len to the config's original_max_position_embeddings."
+        )
+    use = find_cache_use(spec, recipe.layout, topology)
+    if isinstance(use, str) and objective.sampling:
+        kind = spec.base.config.model_type
+        raise LayoutError(f"{start}, but a tiny copy of this {kind} model fails with its cache in this layout ({use}).")
+    return None if isinstance(use, str) else use
 
 
 def _make_callbacks(recipe: Recipe) -> dict[str, Callback]:

@@ -11,11 +11,12 @@ from peft import LoraConfig
 from torch import nn
 
 from llmft import console
-from llmft.builder.model import JoinedAdapter, JointModel, initial_values_of, make_meta_model
+from llmft.builder.model import Blueprint, JoinedAdapter, JointModel, initial_values_of, make_meta_model
 from llmft.builder.spec import ModelSpec
+from llmft.builder.trials import for_tiny, run_trial
 from llmft.config.recipe import Recipe
 from llmft.engine.packing import pack
-from llmft.errors import RecipeError
+from llmft.errors import LayoutError, RecipeError
 from llmft.microbatch import PackingRules
 from llmft.model.adapters.coverage import Coverage
 from llmft.model.adapters.joining import adapter_in, add_all, adopt_solo_parameters
@@ -23,8 +24,7 @@ from llmft.model.adapters.lora import ADAPTER, config_as_json
 from llmft.model.adapters.switching import AdapterSwitch
 from llmft.model.loading.meta_model import MetaModel, build_meta_model, unload_towers
 from llmft.model.loading.quantizing import quantize_layers
-from llmft.model.probing.head_transform import measure_head
-from llmft.model.probing.tiny_model import TinyModel, quietly
+from llmft.model.probing.tiny_model import TinyModel
 
 _TOLERANCE = 2e-2  # on log-probabilities; the wrong adapter moves them by ten times as much
 
@@ -50,7 +50,9 @@ def join_adapters(runs: dict[str, tuple[Recipe, ModelSpec]], dtype: torch.dtype,
             solo_names = adopt_solo_parameters(meta.model, index, solo.model)
         except RecipeError as error:
             raise RecipeError(f"adapter {name}: {error}") from None
-        values, changed = initial_values_of(recipe, own_spec, solo) if with_weights else (None, set[str]())
+        values, changed = (
+            initial_values_of(Blueprint.of(recipe, own_spec), solo) if with_weights else (None, set[str]())
+        )
         trainable = {name: parameter for name, parameter in solo.model.named_parameters() if parameter.requires_grad}
         if of_the_base := sorted({*changed, *trainable} - set(solo_names.values())):
             raise RecipeError(
@@ -111,18 +113,24 @@ def _tells_tokens_apart(tiny: TinyModel, spec: ModelSpec, configs: Sequence[Lora
     """Whether sequences of different adapters get the same scores in one microbatch as each does alone."""
     distinct = list({repr(config_as_json(small)): small for small in map(_for_a_tiny_model, configs)}.values())
     distinct *= 2 if len(distinct) == 1 else 1
-    sequences, rules = tiny.example.sequences, PackingRules(packed=spec.shortcuts.packs, length_multiple=8)
-    examples = [(replace(sequences[index % len(sequences)], adapter=index),) for index in range(len(distinct))]
-    try:
-        with quietly(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    rules = PackingRules(packed=spec.shortcuts.packs, length_multiple=8)
+
+    def trial(tried: TinyModel) -> bool:
+        # The configs name this model's layers, which the model that a failure is checked against need not have.
+        adapters = distinct if tried is tiny else [LoraConfig(r=2, target_modules=["q_proj"]) for _ in range(2)]
+        sequences = tried.example.sequences
+        examples = [(replace(sequences[index % len(sequences)], adapter=index),) for index in range(len(adapters))]
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            head = measure_head(tiny.config, tiny) if spec.shortcuts.head else None
-            scorer = tiny.scorer(replace(spec.shortcuts, head=head), lambda model: _add_random(model, distinct)).eval()
+            scorer = tried.scorer(for_tiny(tried, spec.shortcuts), lambda model: _add_random(model, adapters)).eval()
             scorer.switch = AdapterSwitch(scorer.transformer, mixes=True)
-            microbatches = [pack(own, range(len(own)), rules) for own in (examples, *([one] for one in examples))]
-            together, *alone = (scorer(batch).log_probs[batch.target_prediction] for batch in microbatches)
+            together = scorer(pack(examples, range(len(examples)), rules))["log_probs"]
+            alone = [scorer(pack([example], [0], rules))["log_probs"] for example in examples]
             return torch.allclose(together, torch.cat(alone), rtol=0, atol=_TOLERANCE)
-    except Exception:  # the switch, or the model's own code, cannot follow
+
+    try:
+        return bool(run_trial("adapters that share a microbatch", trial, tiny))
+    except LayoutError:  # the switch has found a layer whose tokens it cannot follow
         return False
 
 

@@ -20,6 +20,7 @@ from llmft.engine import Engine
 from llmft.engine.packing import computed_tokens
 from llmft.examples import Example, Tokens
 from llmft.microbatch import PackingRules
+from llmft.model.forward.heads import Head
 from llmft.model.loading.architectures import per_layer
 from llmft.optim.optimizer import moment_kinds
 from llmft.placement import Placement
@@ -163,7 +164,7 @@ def largest_that_fits(headroom_at: Callable[[int], float], most: int) -> int:
     return size
 
 
-def measured_headroom(engine: Engine, step: LargestStep, memory: int) -> Headroom:
+def measured_headroom(engine: Engine, step: LargestStep, memory: int, head: Head) -> Headroom:
     """By trial passes of the worst case, in which every token is a target and nothing is shared. Collective."""
     usable = min(USABLE_SHARE * memory, _AVAILABLE_SHARE * devices.available_memory(engine.topology.device))
     stage_index = engine.topology.index("pipeline")
@@ -178,7 +179,7 @@ def measured_headroom(engine: Engine, step: LargestStep, memory: int) -> Headroo
     def headroom(placement: Placement, tokens: int) -> float:
         engine.resize(placement)
         examples = [Example(tuple(map(sequence, lengths))) for lengths in step.fullest_microbatch(tokens)]
-        return engine.headroom_after(examples, usable)
+        return engine.headroom_after(examples, usable, head)
 
     return headroom
 

@@ -35,6 +35,7 @@ from llmft.topology import Degrees
 
 @dataclass(frozen=True)
 class ModelSpec:
+    settings: Model
     base: Base
     lora: LoraConfig | None
     vocab_size: int
@@ -68,9 +69,14 @@ def specify_model(
     tokenizer_size: int = 0,
     new_token_ids: list[int] | None = None,
     checkpoint: Checkpoint | None = None,
+    takes_stored_adapter: bool = False,
 ) -> ModelSpec:
-    """`checkpoint` is the one that the run starts from. The model gets a place for all that it holds."""
-    lora, adapter = lora_config(settings), adapter_repository(settings)
+    """`checkpoint` is the one that the run starts from. The model gets a place for all that it holds.
+
+    With `takes_stored_adapter`, the checkpoint's adapter stands in for one that `settings` do not name.
+    """
+    lora = lora_config(settings)
+    adapter = adapter_repository(settings)
     saved_names = [*(checkpoint.weight_shapes if checkpoint else ()), *(saved_tensor_names(adapter) if adapter else ())]
     base = class_that_fits(base, saved_names, lora)
     plain = empty_base(base)
@@ -95,6 +101,8 @@ def specify_model(
             check_each_name_matches(plain, lora)
         experts = settings.lora.experts if settings.lora and not adapter else None
         lora = choose_targets(lora, plain, () if has_tower_adapters else towers, experts)
+    elif checkpoint and checkpoint.identity.lora and takes_stored_adapter:
+        lora = LoraConfig.from_peft_type(**checkpoint.identity.lora)
     shortcuts, notices = prove_shortcuts(base.config, tiny)
     check_splits_by_heads(base, shortcuts, degrees)
     for notice in notices:
@@ -103,7 +111,7 @@ def specify_model(
     earlier = checkpoint.identity.base if checkpoint and checkpoint.identity.base.quantization else None
     quantizes_experts, spares_layers = (earlier.quantizes_experts, earlier.spares_layers) if earlier else (True, True)
     vocab_size = max(rows, max(new_ids, default=0) + 1)
-    return ModelSpec(base, lora, vocab_size, new_ids, tiny, shortcuts, cost, quantizes_experts, spares_layers)
+    return ModelSpec(settings, base, lora, vocab_size, new_ids, tiny, shortcuts, cost, quantizes_experts, spares_layers)
 
 
 def check_degrees(settings: Model, base: Base, plain: PreTrainedModel, degrees: Degrees) -> None:

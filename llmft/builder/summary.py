@@ -47,7 +47,7 @@ def print_summary(run: Settled, model: PreparedModel, engine: Engine) -> None:
     _print_rows(
         {
             "Model": f"{recipe.model.pretrained_model_name_or_path}, {method}, {recipe.objective.title}",
-            **({"Teacher": run.teacher.spec.base.name} if run.teacher else {}),
+            **({"Teacher": run.teacher.base.name} if run.teacher else {}),
             "Trainable": f"{trainable:,} of {total:,} parameters ({trainable / total:.2%})",
             **_what_is_trained(model),
             "Layout": _layout_in_full(recipe, engine),
@@ -62,7 +62,6 @@ def print_summary(run: Settled, model: PreparedModel, engine: Engine) -> None:
             "Run folder": recipe.save_folder,
         }
     )
-    remark_on_settings(run, engine.placement)
 
 
 def print_job_summary(recipe: Recipe, runs: dict[str, Settled], joint: JointModel, engine: Engine) -> None:
@@ -135,7 +134,7 @@ def _microbatches(engine: Engine) -> str:
 
 def _layout_in_full(recipe: Recipe, engine: Engine) -> str:
     placement = engine.placement
-    may_recompute = recipe.recomputation(Machine.of(engine.topology, recipe.precision).is_gpu)
+    may_recompute = recipe.recomputation(Machine.of(recipe.layout, engine.topology).is_gpu)
     options = {
         engine.topology.device.type: True,
         str(placement.dtype).removeprefix("torch."): True,

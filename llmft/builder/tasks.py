@@ -10,24 +10,26 @@ from torch import Tensor
 
 from llmft.builder import compatibility, resuming
 from llmft.builder.hooks import make_hooks
+from llmft.builder.loading import head_for, sampler_for_training
 from llmft.builder.model import Machine
-from llmft.builder.sampling import make_sampler
 from llmft.builder.settling import Settled
 from llmft.builder.sizing import LargestStep, fit_to_memory, longest_example, measured_headroom
 from llmft.checkpoint.run_folder import SpaceNeeds
 from llmft.checkpoint.saving import Saver
 from llmft.engine import Engine
-from llmft.engine.decoding import Limits
-from llmft.engine.runner import Runner, Teacher
+from llmft.engine.runner import Runner
+from llmft.engine.sampler import Decoding, Sampler
 from llmft.errors import Interrupted
 from llmft.microbatch import PackingRules
+from llmft.model.forward.heads import Head, TokenHead
 from llmft.optim.optimizer import Optimizer
 from llmft.optim.schedule import make_schedule
 from llmft.parallel.parameters import LocalParameters
-from llmft.placement import Placement
 from llmft.training import reference_scores
 from llmft.training.checkpoints import Checkpoints
+from llmft.training.evaluation import Evaluator
 from llmft.training.example_source import make_sources
+from llmft.training.feeds import DatasetFeed, RolloutFeed
 from llmft.training.hooks.display import Bars
 from llmft.training.policy import Policy
 from llmft.training.rewarding import Rewarder, column_names
@@ -42,29 +44,32 @@ class Allocations:
 
     optimizer: Optimizer
     start_weights: dict[str, Tensor]
-    teacher: Teacher | None
+    head: Head
 
     @classmethod
     def of(cls, run: Settled, parameters: LocalParameters, teacher: Runner | None) -> "Allocations":
         weights, objective = parameters.weights, run.objective
         kept = {name: torch.empty_like(own) for name, own in weights.items()} if objective.uses_start_weights else {}
-        taught = Teacher(teacher, objective.teaching.reverses) if teacher and objective.teaching else None
-        return cls(Optimizer(run.recipe.optimizer, weights), kept, taught)
+        return cls(Optimizer(run.recipe.optimizer, weights), kept, head_for(objective, teacher))
 
 
-def size_engine(runs: Sequence[Settled], held: Sequence[Allocations], engine: Engine, like: Placement | None) -> None:
+def size_engine(runs: Sequence[Settled], held: Sequence[Allocations], engine: Engine, machine: Machine) -> None:
     """For steps that hold all of these runs' examples."""
-    engine.teacher = next((own.teacher for own in held if own.teacher), None)  # it takes part in the trials
+    head = max(
+        (allocated.head for allocated in held), key=lambda head: not isinstance(head, TokenHead)
+    )  # the costliest
     recipe = max((run.recipe for run in runs), key=lambda recipe: recipe.seq_len_of(recipe.train_loader))
-    machine = Machine.of(engine.topology, recipe.precision)
+    forced = machine.forced
     lengths = max((_longest_example(run, engine.rules) for run in runs), key=sum)
     examples = math.ceil(
         sum(run.order.step_size * run.objective.examples_per_row for run in runs) / machine.degrees.data
     )
     step = LargestStep(lengths, examples, engine.rules.fewest_microbatches)
-    headroom = measured_headroom(engine, step, machine.memory) if machine.memory and not like else None
+    headroom = measured_headroom(engine, step, machine.memory, head) if machine.memory and not forced else None
     placement = fit_to_memory(engine.placement, recipe, runs[0].spec, step, machine.is_gpu, headroom)
-    engine.resize(replace(placement, kept_blocks=like.kept_blocks, mlp_tiles=like.mlp_tiles) if like else placement)
+    if forced:
+        placement = replace(placement, kept_blocks=forced.kept_blocks, mlp_tiles=forced.mlp_tiles)
+    engine.resize(placement)
 
 
 def _longest_example(run: Settled, rules: PackingRules) -> tuple[int, ...]:
@@ -76,11 +81,9 @@ def make_task(
 ) -> Task:
     """`name` is the adapter's, in a job of several. Collective."""
     recipe, order, total_steps, objective = run.recipe, run.order, run.total_steps, run.objective
-    sampling, most_tokens, optimizer = objective.sampling, compatibility.most_tokens(recipe, run.spec), held.optimizer
-    engine.teacher, engine.temperature = held.teacher, sampling.temperature if sampling else 1.0
-    engine.sampler = make_sampler(engine, run.spec, run.cache_use) if run.cache_use else None
+    optimizer = held.optimizer
     schedule = make_schedule(recipe.scheduler, lambda duration: order.steps_in(duration, total_steps))
-    updater = Updater(engine, objective, optimizer, schedule, recipe.algorithms.gradient_clipping)
+    updater = Updater(engine, objective, optimizer, schedule, recipe.algorithms.gradient_clipping, held.head)
     loaded_name = resuming.name_in_folder(recipe.load_path, run.folder)
     checkpoints = Checkpoints(
         saver=Saver(run.folder, engine.topology, recipe.save_num_checkpoints_to_keep, loaded_name),
@@ -95,20 +98,43 @@ def make_task(
         autosave_seconds=60 * recipe.autosave_minutes or math.inf,
     )
     source, eval_sources = make_sources(run.data.train, run.data.evals, objective.uses_reference)
-    policy = Policy(engine, most_tokens, held.start_weights)
-    task = Task(engine, objective, source, eval_sources, order, total_steps, updater, checkpoints, run.progress, policy)
-    if sampling:
-        # A teacher's embedding may be padded less than the student's, and it cannot read an id that it has no row for.
-        vocabulary = run.teacher.spec.vocab_size if run.teacher else None
-        stops = [*run.identity.stop_token_ids, run.tokenizer.eos_token_id]
-        limits = Limits(stops, sampling.max_new_tokens, most_tokens, vocabulary)
-        columns = column_names([run.data.train, *run.data.evals.values()])
-        rewarder = Rewarder(run.rewards, sampling.rewards, columns, total_steps, engine.topology.channel)
-        task.rollouts = Rollouts(engine, sampling, limits, run.tokenizer, rewarder)
-    task.most_skipped_steps, task.name = recipe.skip_non_finite_steps, name
-    task.eval_weights = run.data.eval_weights
+    policy = Policy(engine, compatibility.most_tokens(recipe, run.spec), held.start_weights, held.head)
+    sampler = sampler_for_training(engine, run.spec, run.cache_use)
+    rollouts = _rollouts(run, sampler)
+    task = Task(
+        engine=engine,
+        sampler=sampler,
+        objective=objective,
+        feed=RolloutFeed(source, order, rollouts, run.progress.rng_seed) if rollouts else DatasetFeed(source, order),
+        eval_sources=eval_sources,
+        evaluator=Evaluator(objective, policy, engine.topology, rollouts, recipe.most_eval_examples),
+        total_steps=total_steps,
+        updater=updater,
+        checkpoints=checkpoints,
+        progress=run.progress,
+        policy=policy,
+        eval_weights=run.data.eval_weights,
+        most_skipped_steps=recipe.skip_non_finite_steps,
+        name=name,
+    )
     task.hooks = make_hooks(run, task, bars)
     return task
+
+
+def _rollouts(run: Settled, sampler: Sampler) -> Rollouts | None:
+    if not (sampling := run.objective.sampling):
+        return None
+    decoding = Decoding(
+        stop_token_ids=run.data.prompt_format.stops(run.tokenizer),
+        max_new_tokens=sampling.max_new_tokens,
+        max_total_tokens=compatibility.most_tokens(run.recipe, run.spec),
+        temperature=sampling.temperature,
+        # A teacher's embedding may be padded less than the student's, and it cannot read an id that it has no row for.
+        vocab_size=run.teacher.vocab_size if run.teacher else None,
+    )
+    columns = column_names([run.data.train, *run.data.evals.values()])
+    rewarder = Rewarder(run.rewards, sampling.rewards, columns, run.total_steps, sampler.engine.topology.channel)
+    return Rollouts(sampler, sampling.per_prompt, decoding, run.tokenizer, rewarder)
 
 
 def check_space(run: Settled, checkpoint_size: int, taken: int = 0) -> int:

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from llmft import console
 from llmft.builder.spec import ModelSpec, specify_model
-from llmft.config.model import Lora, Model, Tokenizer
+from llmft.config.model import Model, Tokenizer
 from llmft.config.recipe import Recipe
 from llmft.data.tokenizer import HfTokenizer, load_tokenizer
 from llmft.errors import Interrupted, LayoutError, LlmftError, ModelError
@@ -20,28 +20,20 @@ KEY = "objective.teacher"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
-@dataclass(frozen=True)
-class TeacherSpec:
-    recipe: Recipe
-    """The run's, with the teacher as its base."""
-    spec: ModelSpec
-
-
 def specify_teacher(
     recipe: Recipe, student: ModelSpec, degrees: Degrees, tokenizer: HfTokenizer | None
-) -> tuple[ModelSpec, TeacherSpec | None]:
+) -> tuple[ModelSpec, ModelSpec | None]:
     """Also returns the student's spec, since both run the same microbatches: padded ones, if either must."""
     if recipe.objective.teaching is None:
         return student, None
     require_no_pipeline_for_teacher(recipe, degrees)
-    own = with_teacher_as_base(recipe)
-    plain = own.model.model_copy(update={"lora": None})
+    settings = teacher_settings(recipe)
     with about_the_teacher():
-        _refuse_an_adapter(plain)
-        base = Base.find(plain)
+        _refuse_an_adapter(settings)
+        base = Base.find(settings)
         if tokenizer:  # a plan can do without
-            _require_same_vocabulary(own, base, student, tokenizer)
-        spec = specify_model(plain, base, degrees)
+            _require_same_vocabulary(recipe, base, student, tokenizer)
+        spec = specify_model(settings, base, degrees)
     for role, checked in (("student", student), ("teacher", spec)):
         if checked.shortcuts.head is None:
             kind = checked.base.config.model_type
@@ -50,7 +42,7 @@ def specify_teacher(
             )
     if student.shortcuts.packs != spec.shortcuts.packs:
         student, spec = _padded(student), _padded(spec)
-    return student, TeacherSpec(own, spec)
+    return student, spec
 
 
 def require_no_pipeline_for_teacher(recipe: Recipe, degrees: Degrees) -> None:
@@ -58,13 +50,14 @@ def require_no_pipeline_for_teacher(recipe: Recipe, degrees: Degrees) -> None:
         raise LayoutError(f"{pipeline.KEY}: only 1 works with a teacher. Use fsdp_config or tp_config instead.")
 
 
-def with_teacher_as_base(recipe: Recipe) -> Recipe:
-    """To the layout, a frozen model is a base with adapters, of which it happens to have none."""
-    assert recipe.objective.teaching is not None
-    shared = recipe.model.model_dump(include={"trust_remote_code", "use_auth_token", "quantization"})
+def teacher_settings(recipe: Recipe) -> Model:
+    """The `model` section that the teacher would have as a base."""
     teaching = recipe.objective.teaching
-    model = Model(pretrained_model_name_or_path=teaching.teacher, revision=teaching.revision, lora=Lora(), **shared)
-    return recipe.model_copy(update={"model": model, "tokenizer": Tokenizer()})
+    assert teaching is not None
+    shared = recipe.model.model_dump(include={"trust_remote_code", "use_auth_token"})
+    settings = Model(pretrained_model_name_or_path=teaching.teacher, revision=teaching.revision, **shared)
+    # A recipe may not quantise a model that has no adapters, since nothing could be trained. A teacher may be so.
+    return settings.model_copy(update={"quantization": recipe.model.quantization})
 
 
 @contextmanager
@@ -89,10 +82,11 @@ def _refuse_an_adapter(model: Model) -> None:
         )
 
 
-def _require_same_vocabulary(own: Recipe, base: Base, student: ModelSpec, tokenizer: HfTokenizer) -> None:
+def _require_same_vocabulary(recipe: Recipe, base: Base, student: ModelSpec, tokenizer: HfTokenizer) -> None:
     rows, fix = base.config.get_text_config().vocab_size, "Name a teacher with the student's vocabulary."
     has_tokenizer, ours = bool(base.repository.find_first(*_TOKENIZER_FILES)), tokenizer.get_vocab()
-    theirs = load_tokenizer(own).tokenizer.get_vocab() if has_tokenizer else ours
+    as_base = recipe.model_copy(update={"model": teacher_settings(recipe), "tokenizer": Tokenizer()})
+    theirs = load_tokenizer(as_base).tokenizer.get_vocab() if has_tokenizer else ours
     if differing := ours.items() ^ theirs.items():
         token = min(differing, key=lambda item: item[1])[0]
         here, there = (

@@ -1,84 +1,37 @@
 """`llmft eval` and `llmft generate`: their flags are checked before torch is imported."""
 
-import json
 import math
+import os
 import secrets
 import signal
 import sys
-from contextlib import nullcontext, redirect_stdout
 
 from llmft import console
-from llmft.errors import Interrupted, RecipeError, StorageError
-from llmft.user_code import trust_names_in
-
-_EVAL_SETTINGS = {"the command": "eval"}
-
-
-def show_evaluation(
-    source: str,
-    overrides: list[str],
-    *,
-    best: bool,
-    as_json: bool,
-    output: str | None,
-    max_new_tokens: int,
-    precision: str | None,
-    trust_remote_code: bool,
-) -> None:
-    from llmft.logs import json_line
-    from llmft.records import Record
-
-    if output:
-        _require_replaceable(output)
-    from llmft.inference.model_source import ModelSource
-    from llmft.inference.scoring import compare_with_base
-
-    with redirect_stdout(sys.stderr) if as_json else nullcontext():
-        model = ModelSource.at(source, overrides, best, trust_remote_code)
-        report = compare_with_base(model, source, overrides, precision, max_new_tokens if output else None, output)
-    console.say(json.dumps(report.as_json(), indent=2) if as_json else report.as_text())
-    if output:
-        _require_replaceable(output)  # once more, since much time may have passed
-        record, name = Record.beside(output)
-        record.write(name, b"".join(map(json_line, report.examples())), _EVAL_SETTINGS)
-        if not as_json:
-            console.say(f"Each example's result is in {output}, the worst first")
+from llmft.errors import DataError, Interrupted, RecipeError
+from llmft.inference.options import EvalOptions, GenerateOptions, Options
+from llmft.launch.commands import function_named, run_job
 
 
-def _require_replaceable(path: str) -> None:
-    """Only an earlier such file is, since a slip of the hand could name the data."""
-    from llmft import storage
-    from llmft.records import ForeignFile, Record
+def show_evaluation(options: EvalOptions, nproc: int | None) -> None:
+    if options.output:
+        from llmft.inference.predictions_file import require_replaceable
 
-    record, name = Record.beside(path)
-    if not storage.is_remote(path) and not storage.is_folder(record.folder or "."):
-        raise StorageError(f"--output: the folder of {path} does not exist. Make it first.")
-    if (entry := storage.stat(record.path_of(name))) is None:
-        return
-    try:
-        record.require_replaceable(name)
-        if entry.size and record.details(name).settings != _EVAL_SETTINGS:
-            raise ForeignFile(f"{path} was not written by `llmft eval`.")
-    except ForeignFile as error:
-        raise StorageError(f"--output: {error} Remove it, or choose another name.") from None
+        require_replaceable(options.output)
+    _run("llmft.inference.comparison:evaluate", options, nproc)
 
 
 def show_answers(
-    source: str,
+    common: Options,
     arguments: list[str],
     *,
-    best: bool,
     input_path: str | None,
-    output_path: str | None,
-    max_new_tokens: int,
     temperature: float | None,
     top_p: float | None,
     seed: int | None,
-    precision: str | None,
-    trust_remote_code: bool,
+    nproc: int | None,
 ) -> None:
     """`arguments` are the prompt or, for a file, how to read it."""
-    if (input_path is None) != (output_path is None):
+    if (input_path is None) != (common.output is None):
         raise RecipeError("--input and --output go together: the file of prompts, and the file for their answers.")
     if input_path is None and len(arguments) > 1:
         raise RecipeError("there is more than one PROMPT. Put quotes around it.")
@@ -93,18 +46,39 @@ def show_answers(
             console.notice(f"{flag} has no effect on greedy answers; sample with --temperature 1")
     if seed is None:  # a file must come out the same when it is continued
         seed = 0 if input_path else secrets.randbits(32)
-    from llmft.inference.chat import answer_or_chat
-    from llmft.inference.model_source import ModelSource
-    from llmft.inference.predictions import answer_file
-    from llmft.inference.randomness import Randomness
-
-    model = ModelSource.at(source, best=best, is_trusted=trust_remote_code)
-    randomness = Randomness(temperature, top_p or 1.0, seed)
-    if input_path is None or output_path is None:
-        answer_or_chat(model, next(iter(arguments), None), max_new_tokens, randomness, precision)
+    options = GenerateOptions(**dict(common), input=input_path, temperature=temperature, top_p=top_p or 1.0, seed=seed)
+    if input_path is None:
+        options.prompt = _prompt(arguments)
+        _run("llmft.inference.chat:answer_or_chat", options, nproc)
         return
-    trust_names_in(arguments)
+    options.overrides = arguments
     try:
-        answer_file(model, input_path, output_path, arguments, max_new_tokens, randomness, precision)
-    except KeyboardInterrupt:
-        raise Interrupted(f"run the same command again to continue {output_path}.", signal.SIGINT) from None
+        _run("llmft.inference.predictions:answer_file", options, nproc)
+    except (KeyboardInterrupt, Interrupted):
+        raise Interrupted(f"run the same command again to continue {options.output}.", signal.SIGINT) from None
+
+
+def _prompt(arguments: list[str]) -> str | None:
+    """None means a chat on the terminal."""
+    if not arguments and sys.stdin.isatty():
+        return None
+    prompt = arguments[0] if arguments else sys.stdin.read().removesuffix("\n")
+    if not prompt.strip():
+        raise DataError("the prompt is empty. Give it after SOURCE, or on standard input.")
+    return prompt
+
+
+def _run(function: str, options: Options, nproc: int | None) -> None:
+    from llmft.inference.loaded_model import ranks_needed
+    from llmft.launch.rank import advice_on_memory
+    from llmft.topology import Topology
+
+    options.vouch_for_its_code()
+    if "WORLD_SIZE" not in os.environ:
+        nproc = ranks_needed(options) if nproc is None else nproc
+        if nproc == 1:  # without a job's handling of signals and of output, which a chat on a terminal has no use for
+            topology = Topology.join(options.layout)
+            with advice_on_memory(options, topology):
+                function_named(function)(options, topology)
+            return
+    run_job(function, options, nproc)

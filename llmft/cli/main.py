@@ -15,6 +15,7 @@ from llmft.cli.inference import show_answers, show_evaluation
 from llmft.config.loading import load_recipe
 from llmft.config.paths import check_paths
 from llmft.errors import LlmftError
+from llmft.inference.options import EvalOptions, Options
 from llmft.launch import output
 from llmft.launch.commands import run_training, run_verification
 from llmft.version import VERSION
@@ -53,6 +54,10 @@ class Precision(StrEnum):
     fp16 = "fp16"
 
 
+SplitOver = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=1, help="Split the model over N ranks. Default: all GPUs if it does not fit on one."),
+]
 RunIn = Annotated[Precision | None, typer.Option("--precision", help="Default: bf16 on GPUs that have it, else fp32.")]
 
 
@@ -167,12 +172,13 @@ def evaluate(
     ] = None,
     max_new_tokens: LongestAnswer = 512,
     precision: RunIn = None,
+    nproc: SplitOver = None,
     trust_remote_code: Trust = False,
 ) -> None:
     """Score the trained model on the eval set, beside the base model."""
-    show_evaluation(
-        source,
-        overrides or [],
+    options = EvalOptions(
+        source=source,
+        overrides=overrides or [],
         best=best,
         as_json=as_json,
         output=output,
@@ -180,6 +186,7 @@ def evaluate(
         precision=precision,
         trust_remote_code=trust_remote_code,
     )
+    show_evaluation(options, nproc)
 
 
 @app.command()
@@ -201,21 +208,20 @@ def generate(
     top_p: Annotated[float | None, typer.Option(metavar="P", help="Sample among the likeliest tokens only.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="Default: random, or 0 with --input.")] = None,
     precision: RunIn = None,
+    nproc: SplitOver = None,
     trust_remote_code: Trust = False,
 ) -> None:
     """Answer a prompt or a file of them, formatted as in training. With neither, chat on the terminal."""
-    show_answers(
-        source,
-        arguments or [],
+    common = Options(
+        source=source,
         best=best,
-        input_path=input_path,
-        output_path=output_path,
+        output=output_path,
         max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        seed=seed,
         precision=precision,
         trust_remote_code=trust_remote_code,
+    )
+    show_answers(
+        common, arguments or [], input_path=input_path, temperature=temperature, top_p=top_p, seed=seed, nproc=nproc
     )
 
 

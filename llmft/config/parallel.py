@@ -71,3 +71,17 @@ class PipelineParallel(Section):
 class ContextParallel(Section):
     context_parallel_degree: Count = 1
     """The ranks that split each sequence. With `fsdp_config`, the weights are sharded over them too."""
+
+
+class Layout(Section):
+    """The keys of a recipe that say how a model runs on ranks. `eval` and `generate` make one without a recipe."""
+
+    precision: str | None = None
+    kernels: Literal["auto", "portable", "unfused"] = "auto"
+    """`unfused` leaves out the kernels that must be compiled, which takes longer than a short command runs."""
+    compile: bool = False
+    fsdp_config: Fsdp | None = None
+    tp_config: TensorParallel = TensorParallel()
+    pp_config: PipelineParallel = PipelineParallel()
+    cp_config: ContextParallel = ContextParallel()
+    dist_timeout: float = 600.0

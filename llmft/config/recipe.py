@@ -13,7 +13,7 @@ from llmft.config.model import Model, Tokenizer
 from llmft.config.monitoring import Callbacks, Loggers
 from llmft.config.objective import BY_NAME, DEFAULT, NamedObjective
 from llmft.config.optim import Algorithms, Optimizer, Scheduler
-from llmft.config.parallel import ContextParallel, Fsdp, PipelineParallel, TensorParallel
+from llmft.config.parallel import ContextParallel, Fsdp, Layout, PipelineParallel, TensorParallel
 from llmft.config.section import Count, Integer, NonNegative, Positive, Section, Seed, Text
 from llmft.config.sweep import Overrides, Sweep
 from llmft.user_code import trust_names_in
@@ -138,6 +138,10 @@ class Recipe(Section):
     def runs(self) -> list["Recipe"]:
         """One for each run folder that this recipe trains."""
         return list(self._adapter_recipes.values()) or [self]
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.model_construct(**{key: getattr(self, key) for key in Layout.model_fields})
 
     def to_message(self) -> dict[str, Any]:
         """As JSON for another process, secrets included."""

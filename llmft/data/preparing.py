@@ -2,10 +2,11 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -36,10 +37,7 @@ class Data:
     """By label, which is `eval` where the recipe gives none."""
     eval_weights: dict[str, float]
     """The eval sets that decide what is best, by label, with their shares in that eval loss."""
-    stop_token_ids: list[int]
-    """The tokens that end answers in the training data."""
     prompt_format: PromptFormat
-    """For `encode_prompt`."""
     objective: Objective
     """The recipe's, with any settings that depend on the data."""
     label_counts: tuple[int, int] | None
@@ -83,7 +81,7 @@ def prepare_data(
     sources, is_mixture = prepared[: len(wanted)], bool(recipe.train_loader.dataset.mix)
 
     parts, evals, notices = _hold_out(sources, recipe.seed, is_mixture)
-    formats = [source.entry["prompt_format"] for source in sources]
+    formats = [PromptFormat.from_json(source.entry["prompt_format"]) for source in sources]
     train, prompt_format, weights = parts[0], formats[0], dict.fromkeys(evals, 1.0)
     if is_mixture:
         mixture = _mixture(wanted, parts, recipe.seed)
@@ -106,8 +104,12 @@ def prepare_data(
         train,
         evals,
         eval_weights={label: weight / sum(weights.values()) for label, weight in weights.items()},
-        stop_token_ids=sorted({id_ for source in sources for id_ in source.entry["stop_token_ids"]}),
-        prompt_format=prompt_format | ({"date": str(day)} if day else {}) | _kind_of_row(recipe),
+        prompt_format=replace(
+            prompt_format,
+            date=str(day) if day else None,
+            rows=recipe.objective.rows.name if isinstance(recipe.objective, Plugged) else None,
+            stop_token_ids=tuple(sorted({id_ for source in sources for id_ in source.entry["stop_token_ids"]})),
+        ),
         objective=objective,
         label_counts=label_counts,
         commits={_revision_key(own.wanted): own.entry["commit"] for own in prepared if own.entry["commit"]},
@@ -116,23 +118,18 @@ def prepare_data(
 
 
 def prepare_eval_sets(
-    recipe: Recipe, tokenizer: HfTokenizer, day: date | None = None
+    recipe: Recipe, tokenizer: HfTokenizer, day: date | None, once_per_node: Callable[..., Any] = operator.call
 ) -> tuple[dict[str, ExampleSet], list[str]]:
     """Those of `eval_loader`, by label, and the notices about them. The training data is not read."""
     wanted = [source for sources in eval_sources(recipe) for source in sources]
     maker = EntryMaker(recipe, tokenizer, _day_for(tokenizer, day), None)
-    prepared = _prepare(wanted, recipe, maker, tokenizer, operator.call)
+    prepared = _prepare(wanted, recipe, maker, tokenizer, once_per_node)
     notices = [f"{source.wanted.label} data: {notice}" for source in prepared for notice in source.notices()]
     return {source.wanted.label: source.examples() for source in prepared}, notices
 
 
 def _day_for(tokenizer: HfTokenizer, day: date | None) -> date | None:
     return (day or date.today()) if prints_date(tokenizer) else None
-
-
-def _kind_of_row(recipe: Recipe) -> dict[str, str]:
-    """Only a plug-in's code knows which it takes, and whoever reads the checkpoint must not import that."""
-    return {"rows": recipe.objective.rows.name} if isinstance(recipe.objective, Plugged) else {}
 
 
 def _revision_key(wanted: Wanted) -> str:

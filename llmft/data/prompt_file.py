@@ -2,21 +2,19 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from llmft.config.data import DatasetKeys
 from llmft.config.objective import first_name_for
 from llmft.data.chat.messages import Conversation
-from llmft.data.chat.renderer import ChatRenderer
 from llmft.data.chat.templates import Template
 from llmft.data.column_advice import plain
 from llmft.data.columns import UnknownColumns
-from llmft.data.prompting import encode_plain
+from llmft.data.prompt_format import PromptFormat
 from llmft.data.readers.preprocessing import Preprocessed, import_function
 from llmft.data.readers.rows import BadRow, EmptyRow, ReadOptions
 from llmft.data.readers.sources import Source
-from llmft.data.samples import Completion, Sample, SampleReader, alpaca_prompt
+from llmft.data.samples import Completion, Sample, SampleReader
 from llmft.data.tally import Tally
 from llmft.data.tokenizer import HfTokenizer
 from llmft.errors import DataError
@@ -36,6 +34,7 @@ class PromptFile:
     def __init__(self, source: Source, dataset: DatasetKeys, tokenizer: HfTokenizer, kind: str) -> None:
         """`kind` is that of training's prompt format."""
         self._source, self._dataset, self._tokenizer, self._kind = source, dataset, tokenizer, kind
+        self._chat = PromptFormat("chat", chat_template_kwargs=dataset.chat_template_kwargs)
 
     def rows(self, tally: Tally) -> Iterator[PromptRow]:
         """Raises `DataError` for a bad row, unless `skip_bad_rows` is set."""
@@ -60,16 +59,13 @@ class PromptFile:
             yield PromptRow(row.place, as_in_the_file[0] if as_in_the_file else content, ids)
 
     def _encode(self, sample: Sample) -> list[int]:
+        """The reader has put the system message in already, and has wrapped a row that has Alpaca's own columns."""
         if isinstance(sample, Conversation):
-            text = self._renderer.generation_prompt(sample)
-            return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+            return self._chat.encode(self._tokenizer, sample.messages[:-1], sample.tools, sample.template_kwargs)
         assert isinstance(sample, Completion)
-        is_bare = self._kind == "alpaca" and not sample.is_alpaca
-        return encode_plain(self._tokenizer, [alpaca_prompt(sample.prompt) if is_bare else sample.prompt])[0]
-
-    @cached_property
-    def _renderer(self) -> ChatRenderer:
-        return ChatRenderer(self._tokenizer, None, self._dataset.chat_template_kwargs)
+        needs_wrapping = self._kind == "alpaca" and not sample.is_alpaca
+        plain_format = PromptFormat("alpaca" if needs_wrapping else "plain")
+        return plain_format.encode(self._tokenizer, [{"role": "user", "content": sample.prompt}])
 
 
 def _remembering(function: Callable[[dict[str, Any]], Any], latest: list[dict[str, Any]]) -> Callable[..., Any]:

@@ -1,78 +1,178 @@
-"""The record of how training turned a prompt into tokens, which checkpoints and exports keep for inference.
+"""How training turned a prompt into tokens, so that inference does the same.
+
+Checkpoints and exports store it as JSON:
 
     {"kind": "chat", "system": "Be brief.", "chat_template_kwargs": {"enable_thinking": false}}
-
-`kind` is chat, alpaca, plain or text. What came from `${oc.env:...}` may be a secret, so files hold its expression in
-its place, under `system_expression` or `chat_template_kwargs_expression`.
 """
 
+import datetime
+import json
 from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, Literal, Self
 
 from llmft.config import yaml_parsing
 from llmft.config.data import Dataset, written_sections
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.config.recipe import Recipe
+from llmft.data.chat.messages import Message
+from llmft.data.chat.templates import Template
+from llmft.data.readers.rows import BadRow
+from llmft.data.samples import alpaca_prompt, with_system
+from llmft.data.tokenizer import HfTokenizer
 from llmft.errors import RecipeError
+from llmft.objectives.base import RowKind
 
-PromptFormat = dict[str, Any]
+_STORED = (
+    "kind",
+    "system",
+    "chat_template_kwargs",
+    "date",
+    "rows",
+    "system_expression",
+    "chat_template_kwargs_expression",
+)
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    kind: Literal["chat", "alpaca", "plain", "text"] = "plain"
+    system: str | None = None
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    date: str | None = None
+    """The day that the template printed in training, if it prints one."""
+    rows: str | None = None
+    """For a plug-in objective, the name of its `RowKind`, so that its data can be read without its code."""
+    system_expression: str | None = None
+    """What came from `${oc.env:...}` may be a secret, so files hold its expression in place of its value."""
+    chat_template_kwargs_expression: str | dict[str, Any] | None = None
+    stop_token_ids: tuple[int, ...] = ()
+    """The tokens that end an answer in the training data. Files keep them apart from the rest."""
+    _templates: dict[Any, Template] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], stop_token_ids: Iterable[int] = ()) -> Self:
+        known = {name: stored[name] for name in _STORED if stored.get(name)}
+        return cls(**known, stop_token_ids=tuple(stop_token_ids))
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _STORED if getattr(self, name) or name == "system"}
+
+    @property
+    def day(self) -> "datetime.date | None":
+        return datetime.date.fromisoformat(self.date) if self.date else None
+
+    @property
+    def row_kind(self) -> RowKind:
+        return RowKind[self.rows or "SINGLE"]
+
+    def stops(self, tokenizer: HfTokenizer) -> tuple[int, ...]:
+        """Every token at which an answer ends. The tokenizer's EOS always does."""
+        return tuple(dict.fromkeys([*self.stop_token_ids, tokenizer.eos_token_id]))
+
+    def encode(
+        self,
+        tokenizer: HfTokenizer,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None = None,
+        template_kwargs: dict[str, Any] | None = None,
+    ) -> list[int]:
+        """The ids after which the model gives its answer to `messages`. Raises `BadRow` if there are none.
+
+        `template_kwargs` are a row's own, which win over those of training.
+        """
+        if self.kind == "chat":
+            template = self._template(tokenizer, self.chat_template_kwargs | (template_kwargs or {}))
+            text = template.render(with_system(messages, self.system), tools or None, prompt=True)
+            return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        if len(messages) != 1 or messages[0]["role"] != "user":
+            raise BadRow("this model was trained on single prompts without a chat template; give it one user message.")
+        prompt = messages[0]["content"]
+        return encode_plain(tokenizer, [alpaca_prompt(prompt) if self.kind == "alpaca" else prompt])[0]
+
+    def _template(self, tokenizer: HfTokenizer, kwargs: dict[str, Any]) -> Template:
+        """Making one takes longer than rendering a prompt, so each is kept."""
+        key = tokenizer, json.dumps(kwargs, sort_keys=True, default=str)
+        if key not in self._templates:
+            self._templates[key] = Template(tokenizer, kwargs=kwargs)
+        return self._templates[key]
+
+    def without_environment(self, recipe: Recipe) -> "PromptFormat":
+        """For a file: what the recipe took from the environment is replaced by its expression."""
+        public = self
+        dataset = recipe.train_loader.dataset
+        written = written_sections(resolve_the_rest(recipe.written))
+        for settings, keys in zip([dataset, *(dataset.mix or ())], written, strict=False):
+            system = keys.get("system")
+            if _is_private(system) and settings.system and public.system == settings.system:
+                public = replace(public, system=None, system_expression=system)
+            kwargs = keys.get("chat_template_kwargs")
+            used = public.chat_template_kwargs
+            names = [name for name, value in settings.chat_template_kwargs.items() if used.get(name) == value]
+            if isinstance(kwargs, dict):
+                names = [name for name in names if _is_private(kwargs.get(name))]
+                kwargs = {name: kwargs[name] for name in names}
+            if names and _is_private(kwargs):
+                others = {name: value for name, value in used.items() if name not in names}
+                public = replace(public, chat_template_kwargs=others, chat_template_kwargs_expression=kwargs)
+        return public
+
+    def with_environment(self) -> "PromptFormat":
+        """What training took from the environment is taken from there again."""
+        restored = self
+        if self.system_expression:
+            restored = replace(restored, system=_resolved(self.system_expression, "system message"))
+        if self.chat_template_kwargs_expression:
+            private = _resolved(self.chat_template_kwargs_expression, "chat_template_kwargs")
+            restored = replace(restored, chat_template_kwargs=private | self.chat_template_kwargs)
+        return restored
+
+
+def encode_plain(tokenizer: HfTokenizer, texts: list[str]) -> list[list[int]]:
+    """Tokenises texts that more text will follow, so it drops an EOS that the tokenizer appends, and a doubled BOS."""
+    bos = tokenizer.bos_token_id
+    ends_with_eos = appends_eos(tokenizer)
+    encoded = []
+    for ids in tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"] if texts else ():
+        ids = ids[:-1] if ends_with_eos else ids
+        encoded.append(ids[1:] if ids[:2] == [bos, bos] else ids)
+    return encoded
+
+
+def appends_eos(tokenizer: HfTokenizer) -> bool:
+    return bool(tokenizer("a")["input_ids"][-1:] == [tokenizer.eos_token_id])
 
 
 def of_mixture(formats: list[PromptFormat], shares: list[Fraction], dataset: Dataset) -> tuple[PromptFormat, list[str]]:
     """The kind of most examples that have a prompt, with what the sources of that kind share; and notices."""
-    share_of_kind: dict[str, Fraction] = defaultdict(Fraction)
-    for own, share in zip(formats, shares, strict=True):
-        share_of_kind[own["kind"]] += share
+    share_of_kind: dict[Any, Fraction] = defaultdict(Fraction)
+    for source, share in zip(formats, shares, strict=True):
+        share_of_kind[source.kind] += share
     kind = max(share_of_kind, key=lambda kind: (kind != "text", share_of_kind[kind]))
     notices = []
     if len(share_of_kind.keys() - {"text"}) > 1:
         notices.append(
             f"the sources are formatted in several ways ({', '.join(share_of_kind)}); generation uses {kind}"
         )
-    merged: PromptFormat = {"kind": kind, "system": None}
+    shared = {}
     for name in ("system", "chat_template_kwargs"):
-        value, *others = (own.get(name) for own in formats if own["kind"] == kind)
+        value, *others = (getattr(source, name) for source in formats if source.kind == kind)
         if any(other != value for other in others):
             value = getattr(dataset, name)
             notices.append(f"the sources differ in {name}; generation uses {'that beside mix' if value else 'none'}")
-        if value:
-            merged[name] = value
-    return merged, notices
+        shared[name] = value
+    return PromptFormat(kind, **shared), notices
 
 
-def without_environment(prompt_format: PromptFormat, recipe: Recipe) -> PromptFormat:
-    public, dataset = dict(prompt_format), recipe.train_loader.dataset
-    written = written_sections(resolve_the_rest(recipe.written))
-    for settings, keys in zip([dataset, *(dataset.mix or ())], written, strict=False):
-        system, kwargs = keys.get("system"), keys.get("chat_template_kwargs")
-        if _is_private(system) and settings.system and public.get("system") == settings.system:
-            public |= {"system": None, "system_expression": system}
-        used = public.get("chat_template_kwargs", {})
-        names = [name for name, value in settings.chat_template_kwargs.items() if used.get(name) == value]
-        if isinstance(kwargs, dict):
-            names = [name for name in names if _is_private(kwargs.get(name))]
-            kwargs = {name: kwargs[name] for name in names}
-        if names and _is_private(kwargs):
-            public["chat_template_kwargs"] = {name: value for name, value in used.items() if name not in names}
-            public["chat_template_kwargs_expression"] = kwargs
-    return public
-
-
-def with_environment(prompt_format: PromptFormat) -> PromptFormat:
-    """What training took from the environment is taken from there again."""
-    restored = dict(prompt_format)
-    for name, noun in (("system", "system message"), ("chat_template_kwargs", "chat_template_kwargs")):
-        if not (expression := prompt_format.get(f"{name}_expression")):
-            continue
-        value = yaml_parsing.select({name: expression}, name)
-        if value is None:
-            raise RecipeError(
-                f"training's {noun} was {expression}, which is not set here. Set it as it was, since the model has "
-                "learned to answer with it."
-            )
-        restored[name] = value | prompt_format[name] if isinstance(value, dict) else value
-    return restored
+def _resolved(expression: Any, noun: str) -> Any:
+    if (value := yaml_parsing.select({"value": expression}, "value")) is None:
+        raise RecipeError(
+            f"training's {noun} was {expression}, which is not set here. Set it as it was, since the model has "
+            "learned to answer with it."
+        )
+    return value
 
 
 def _is_private(written: Any) -> bool:

@@ -16,7 +16,7 @@ from llmft.data.chat.renderer import ChatRenderer, kwargs_key
 from llmft.data.continuations import unlearned
 from llmft.data.lengths import LengthRule, Unfitted
 from llmft.data.long_texts import encode_texts
-from llmft.data.prompting import appends_eos
+from llmft.data.prompt_format import appends_eos
 from llmft.data.readers.rows import BadRow
 from llmft.data.sample_tokens import RenderedSample, SampleTokenizer, Tokenized
 from llmft.data.samples import Completion, Document, ReadRow, Sample

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from llmft.data.chat.masks import Answer, Rendered
 from llmft.data.chat.templates import shared_length
 from llmft.data.long_texts import WINDOW, encode_texts
-from llmft.data.prompting import encode_plain
+from llmft.data.prompt_format import encode_plain
 from llmft.data.samples import Completion, Document
 from llmft.data.tokenizer import HfTokenizer
 

@@ -1,4 +1,4 @@
-"""The laid-out model. It takes examples, and nothing above it sees a microbatch, a packed row or a rank."""
+"""The model as it is laid out over the ranks. It scores examples, finds gradients and samples answers."""
 
 from llmft.engine.engine import Engine, Gradients, Loss
 

@@ -1,4 +1,4 @@
-"""Scores examples, answers prompts and finds gradients, with the same result on every rank and every layout.
+"""Scores examples and finds gradients, with the same result on every rank and every layout.
 
 Every method but `batch` is collective: all ranks must call it, in the same order and with the same arguments.
 """
@@ -7,6 +7,7 @@ import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -15,13 +16,12 @@ from torch import Tensor
 
 from llmft import device as devices
 from llmft.engine.batches import Batcher
-from llmft.engine.decoding import Limits, decode_by_scoring
 from llmft.engine.packing import pack
-from llmft.engine.runner import Runner, Teacher
-from llmft.engine.sampling import Request, Sample, Sampler
+from llmft.engine.runner import Runner
 from llmft.errors import TaskFailure
 from llmft.examples import Example, Tokens
-from llmft.microbatch import Microbatch, PackingRules, Predictions
+from llmft.microbatch import Microbatch, Outputs, PackingRules
+from llmft.model.forward.heads import TOKEN_HEAD, Head
 from llmft.model.forward.scorer import Scorer
 from llmft.model.loading.initial_values import seed_of
 from llmft.objectives.base import Objective
@@ -31,7 +31,7 @@ from llmft.placement import Placement
 from llmft.scores import Scores
 from llmft.topology import Topology
 
-_SCORED_PER_RANK = 128  # examples that are dealt at a time: enough to fill microbatches, and quick to deal
+SCORED_PER_RANK = 128  # examples that are dealt at a time: enough to fill microbatches, and quick to deal
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Loss:
     seed: tuple[int, ...]
     scale: float = 1.0
     adapter: int = 0
+    head: Head = TOKEN_HEAD
 
 
 @dataclass(frozen=True)
@@ -74,11 +75,7 @@ class Engine:
     by_adapter: tuple[LocalParameters, ...] = ()
     """With several adapters: each one's parameters, under the names of its solo run."""
     adapter: int = 0
-    """The one that this engine scores and generates with."""
-    temperature: float = 1.0
-    """Of the scores."""
-    teacher: Teacher | None = None
-    sampler: Sampler | None = None
+    """The one that this engine scores with."""
     has_torn_weights: bool = False
     """Whether an error came while they were being changed, so that they must not be saved."""
 
@@ -96,12 +93,12 @@ class Engine:
         yield
         self.has_torn_weights = False
 
-    def pass_kind(self, objective: Objective) -> Hashable:
+    def pass_kind(self, objective: Objective, head: Head) -> Hashable:
         """Tasks can share microbatches if this is the same for them."""
         switch = self.scorer.switch
         if switch is None or not switch.mixes:
             return self.runner, self.adapter
-        return self.runner, self.temperature, self.teacher, objective.uses_dropout or not switch.base_has_dropout
+        return self.runner, head, objective.uses_dropout or not switch.base_has_dropout
 
     def free_adapter(self) -> None:
         """Its weights are gone after this, so this engine can do no more."""
@@ -128,15 +125,16 @@ class Engine:
         """Of each loss, from one set of passes. `flags` ride along on the step's one message.
 
         The losses have the adapters and the examples that `batch` was given, in that order. Only values may differ.
+        They all have the same head.
         """
         device, examples = self.topology.device, [example for loss in losses for example in loss.examples]
         totals = {loss.adapter: _Totals(loss, device, counts=self.runner.reports) for loss in losses}
 
-        def loss_of(microbatch: Microbatch, predictions: Predictions) -> Tensor:
+        def loss_of(microbatch: Microbatch, outputs: Outputs) -> Tensor:
             if not microbatch.examples:  # it only keeps this rank in step with the others
-                return predictions.log_probs[:0].sum()
-            scores = _scores_by_adapter(microbatch, predictions, examples)
-            return torch.stack([totals[adapter].add(own) for adapter, own in scores.items()]).sum()
+                return _zero_loss(outputs)
+            by_adapter = _scores_by_adapter(microbatch, outputs, examples)
+            return torch.stack([totals[adapter].add(scores) for adapter, scores in by_adapter.items()]).sum()
 
         # Tensor-parallel ranks get the same seeds, so their dropout agrees wherever they hold the same activations.
         seed = [part for loss in losses for part in loss.seed]
@@ -144,8 +142,9 @@ class Engine:
         if self.topology.degrees.context > 1:
             place = (*place, self.topology.context_rank)
         seeds = [seed_of(*place, index) for index in range(len(microbatches))]
-        self._begin(list(totals))
-        self.runner.train(microbatches, loss_of, seeds, any(loss.objective.uses_dropout for loss in losses))
+        uses_dropout = any(loss.objective.uses_dropout for loss in losses)
+        self.runner.use_adapters(list(totals))
+        self.runner.train(microbatches, losses[0].head, loss_of, seeds, uses_dropout)
 
         has_failed = [totals[loss.adapter].failure is not None for loss in losses]
         found, message = [], [torch.tensor([*flags, *has_failed], dtype=torch.float64).to(device, non_blocking=True)]
@@ -162,41 +161,34 @@ class Engine:
             gradients.append(Gradients(by_name, metrics, math.sqrt(next(summed)) / loss.scale, raised, failure))
         return gradients
 
-    def score(self, examples: Sequence[Example]) -> Scores:
-        """Without gradients or dropout."""
+    def score(self, examples: Sequence[Example], head: Head = TOKEN_HEAD) -> Scores:
+        """Runs the examples without gradients or dropout."""
         # Each example is scored on one rank, which writes it into its place. The sum over the ranks then has them all.
         starts = [0, *accumulate(example.target_count for example in examples)]
-        found = torch.zeros(3 if self.teacher else 2, starts[-1], device=self.topology.device)  # fp32 holds any id
-        at_once = _SCORED_PER_RANK * self.topology.degrees.data
+        device = self.topology.device
+        found: Outputs = {}
+
+        def record(first: int, microbatch: Microbatch, outputs: Outputs) -> None:
+            if not (self.runner.reports and microbatch.examples):
+                return
+            spans = [torch.arange(starts[first + index], starts[first + index + 1]) for index in microbatch.examples]
+            places = torch.cat(spans).to(device, non_blocking=True)
+            for name, values in outputs.items():
+                if name not in found:
+                    found[name] = values.new_zeros(starts[-1], *values.shape[1:])
+                found[name][places] = values
+
+        at_once = SCORED_PER_RANK * self.topology.degrees.data
         firsts = range(0, len(examples), at_once)
         batcher = Batcher(self.topology, self.rules, self.placement.eval_microbatch_tokens)
         batches = batcher.batches(_through(self.adapter, examples[first : first + at_once]) for first in firsts)
-        self._begin([self.adapter])
+        self.runner.use_adapters([self.adapter])
         for first, microbatches in zip(firsts, batches, strict=True):
-
-            def record(microbatch: Microbatch, predictions: Predictions, first: int = first) -> None:
-                if self.runner.reports and microbatch.examples:
-                    spans = [torch.arange(starts[first + i], starts[first + i + 1]) for i in microbatch.examples]
-                    columns = [predictions.log_probs, predictions.likeliest.float(), predictions.divergences]
-                    stacked = torch.stack([column for column in columns if column is not None])
-                    places = torch.cat(spans).to(found.device, non_blocking=True)
-                    found[:, places] = stacked[:, microbatch.target_prediction]
-
-            self.runner.infer(microbatches, record)
-        log_probs, likeliest, *divergences = self.topology.sum(found)
-        return Scores(examples, log_probs, likeliest.long(), divergences=next(iter(divergences), None))
-
-    def sample(self, requests: Sequence[Request], limits: Limits, temperature: float) -> list[list[Sample]]:
-        assert self.sampler is not None
-        self._begin([self.adapter])
-        return self.sampler.sample(requests, limits, temperature)
-
-    def generate(self, prompts: list[list[int]], limits: Limits) -> list[list[int]]:
-        """Each prompt's greedy answer."""
-        if self.sampler:
-            groups = self.sample([Request(prompt, [0]) for prompt in prompts], limits, temperature=0)
-            return [[token for token in group[0].ids if token not in limits.stop_token_ids] for group in groups]
-        return decode_by_scoring(self.score, prompts, limits)
+            self.runner.infer(microbatches, head, partial(record, first))
+        # A rank that has recorded nothing learns the outputs' names and shapes from one that has.
+        shapes = max(self.topology.channel.gather({name: values.shape for name, values in found.items()}), key=len)
+        parts = {name: found[name] if found else torch.zeros(shape, device=device) for name, shape in shapes.items()}
+        return Scores(examples, {name: self.topology.sum(part) for name, part in parts.items()})
 
     def after_loading_weights(self) -> None:
         self.runner.units.after_loading()
@@ -209,30 +201,25 @@ class Engine:
         """In bytes, on the fullest rank."""
         return max(self.topology.channel.gather(devices.peak_memory(self.topology.device)))
 
-    def headroom_after(self, examples: Sequence[Example], usable: float) -> float:
+    def headroom_after(self, examples: Sequence[Example], usable: float, head: Head) -> float:
         """The fewest of a GPU's `usable` bytes that any rank has left, when every microbatch holds these examples."""
         used = devices.restart_peak_memory(self.topology.device)
         if examples:
             everyone, switch = list(range(len(self.by_adapter))), self.scorer.switch
             for together in [[adapter] for adapter in everyone] if switch and not switch.mixes else [everyone]:
-                self._try_pass(examples, together)
+                self._try_pass(examples, together, head)
             used = devices.peak_memory(self.topology.device)
         return min(self.topology.channel.gather(usable - used))
 
-    def _begin(self, adapters: Sequence[int]) -> None:
-        """A job's engines share one runner."""
-        self.runner.use_adapters(adapters)
-        self.runner.teacher, self.scorer.temperature = self.teacher, self.temperature
-
-    def _try_pass(self, examples: Sequence[Example], adapters: list[int]) -> None:
+    def _try_pass(self, examples: Sequence[Example], adapters: list[int], head: Head) -> None:
         """The first adapter gets the examples, and each other one token, which is enough to give it gradients."""
         token = Example((Tokens(np.zeros(2, np.int32), np.array([False, True])),))
         dealt = _through(adapters[0], examples) + [_through(adapter, [token])[0] for adapter in adapters[1:]]
         microbatch = pack([example.sequences for example in dealt], range(len(dealt)), self.rules)
         microbatch = microbatch.part(self.topology.context_rank, self.topology.degrees.context)
         count = self.rules.fewest_microbatches + 1  # from the second on, the gradients take memory too
-        self._begin(adapters)
-        self.runner.train([microbatch] * count, lambda _, predictions: predictions.log_probs.mean(), range(count))
+        self.runner.use_adapters(adapters)
+        self.runner.train([microbatch] * count, head, lambda _, outputs: _zero_loss(outputs), range(count))
         for adapter in adapters:
             self.by_adapter[adapter].reduce_gradients()
 
@@ -264,8 +251,7 @@ class _Totals:
                 return sums["loss"].float() * (self._loss.scale / self.weight)
         except TaskFailure as error:
             self.failure = str(error)
-        parts = (scores.log_probs, scores.router_losses)
-        return torch.stack([part[:0].sum().float() for part in parts if part is not None]).sum()
+        return _zero_loss(scores.outputs)
 
     def shared_failure(self, topology: Topology) -> str:
         """That of the first rank that has one. Collective."""
@@ -279,18 +265,17 @@ def _through(adapter: int, examples: Sequence[Example]) -> list[Example]:
     return [Example(tuple(replace(tokens, adapter=adapter) for tokens in own.sequences)) for own in examples]
 
 
-def _scores_by_adapter(microbatch: Microbatch, predictions: Predictions, step: Sequence[Example]) -> dict[int, Scores]:
+def _zero_loss(outputs: Mapping[str, Tensor]) -> Tensor:
+    """A loss of zero whose backward pass still goes through the whole model."""
+    return torch.stack([values[:0].sum() for values in outputs.values()]).sum()
+
+
+def _scores_by_adapter(microbatch: Microbatch, outputs: Outputs, step: Sequence[Example]) -> dict[int, Scores]:
     places = iter(microbatch.examples)
     examples = [[step[next(places)] for _ in range(span.examples)] for span in microbatch.spans]
-    targets = [sum(example.target_count for example in own) for own in examples]
-    log_probs = predictions.log_probs[microbatch.target_prediction].split(targets)
-
-    def by_adapter(values: Tensor | None, index: Tensor) -> Sequence[Tensor | None]:
-        return [None] * len(examples) if values is None else values[index].split(targets)
-
-    router_losses = by_adapter(predictions.router_losses, microbatch.target_sequence)
-    divergences = by_adapter(predictions.divergences, microbatch.target_prediction)
+    target_counts = [sum(example.target_count for example in of_span) for of_span in examples]
+    parts = {name: values.split(target_counts) for name, values in outputs.items()}
     return {
-        span.adapter: Scores(examples[index], log_probs[index], None, router_losses[index], divergences[index])
+        span.adapter: Scores(examples[index], {name: by_span[index] for name, by_span in parts.items()})
         for index, span in enumerate(microbatch.spans)
     }

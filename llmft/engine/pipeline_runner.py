@@ -9,6 +9,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from llmft.engine.runner import Consume, LossOf, Runner
 from llmft.microbatch import Microbatch
+from llmft.model.forward.heads import Head
 from llmft.model.forward.scorer import Scorer
 from llmft.parallel.fsdp import FsdpUnits
 from llmft.parallel.pipeline import StageInput
@@ -25,12 +26,12 @@ class PipelineRunner(Runner):
         self._index, self._stages = topology.index("pipeline"), topology.degrees.pipeline
         self._is_first, self._is_last = self._index == 0, self._index == self._stages - 1
 
-    def _train(self, microbatches: Sequence[Microbatch], loss_of: LossOf, seeds: Sequence[int]) -> None:
+    def _train(self, microbatches: Sequence[Microbatch], head: Head, loss_of: LossOf, seeds: Sequence[int]) -> None:
         remaining = iter(enumerate(microbatches))
 
         def forward(received: Tensor) -> Tensor:
             index, microbatch = next(remaining)
-            output = self._through_stage(received, microbatch, loss_of, seeds[index])
+            output = self._through_stage(received, microbatch, head, loss_of, seeds[index])
             output = output.reshape(1) if self._is_last else output
             output = output if output.requires_grad else output.requires_grad_()  # a stage with nothing to train
             output.register_hook(lambda _: self._before_backward(microbatches, index))
@@ -53,20 +54,22 @@ class PipelineRunner(Runner):
         inputs = [unused] if self._is_first else []
         schedule.step(*inputs, target=unused if self._is_last else None, return_outputs=False)
 
-    def _infer(self, microbatches: Sequence[Microbatch], consume: Consume) -> None:
+    def _infer(self, microbatches: Sequence[Microbatch], head: Head, consume: Consume) -> None:
         group = self.topology.group("pipeline")
         for microbatch in microbatches:
             hidden = self._empty_hidden(microbatch, self.topology.device)
             if not self._is_first:
                 torch.distributed.recv(hidden, group=group, group_src=self._index - 1)
-            output = self._through_stage(hidden, microbatch, consume, None)
+            output = self._through_stage(hidden, microbatch, head, consume, None)
             if not self._is_last:
                 torch.distributed.send(output, group=group, group_dst=self._index + 1)
 
-    def _through_stage(self, received: Tensor, microbatch: Microbatch, finish: Consume, seed: int | None) -> Any:
+    def _through_stage(
+        self, received: Tensor, microbatch: Microbatch, head: Head, finish: Consume, seed: int | None
+    ) -> Any:
         """The hidden states for the next stage or, on the last, what `finish` makes of the predictions."""
         self._input.hidden = received
-        microbatch, output = self._forward(microbatch, seed)
+        microbatch, output = self._forward(microbatch, head, seed)
         self._input.hidden = None
         return finish(microbatch, output) if self._is_last else output.to(self._hidden_dtype).contiguous()
 

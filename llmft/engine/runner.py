@@ -2,35 +2,31 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from llmft import device as devices
-from llmft.microbatch import Continuation, Microbatch, Predictions
+from llmft.microbatch import Continuation, Microbatch, Outputs
+from llmft.model.forward.heads import Head, HiddenStates
 from llmft.model.forward.scorer import Scorer
 from llmft.model.loading.architectures import for_the_language_model
 from llmft.parallel.fsdp import FsdpUnits
+from llmft.parallel.tensor import whole_sequences
 from llmft.topology import Topology
 
-LossOf = Callable[[Microbatch, Predictions], Tensor]
-Consume = Callable[[Microbatch, Predictions], object]
-
-
-@dataclass(frozen=True)
-class Teacher:
-    """A frozen model that runs each microbatch just before the student does."""
-
-    runner: "Runner"
-    reverses: bool
+LossOf = Callable[[Microbatch, Outputs], Tensor]
+Consume = Callable[[Microbatch, Outputs], object]
 
 
 class Runner:
     def __init__(self, scorer: Scorer, topology: Topology, dtype: torch.dtype, units: FsdpUnits) -> None:
-        self.scorer, self.topology, self.dtype, self.units = scorer, topology, dtype, units
-        self.teacher: Teacher | None = None
+        self.scorer = scorer
+        self.topology = topology
+        self.dtype = dtype
+        self.units = units
 
     def use_adapters(self, adapters: Sequence[int]) -> None:
         """Of a job's several adapters, those that the coming passes have examples of, on any rank."""
@@ -44,19 +40,30 @@ class Runner:
         return is_last_stage and self.topology.index("tensor") == 0 and self.topology.context_rank == 0
 
     def train(
-        self, microbatches: Sequence[Microbatch], loss_of: LossOf, seeds: Sequence[int], dropout: bool = True
+        self,
+        microbatches: Sequence[Microbatch],
+        head: Head,
+        loss_of: LossOf,
+        seeds: Sequence[int],
+        dropout: bool = True,
     ) -> None:
-        """Add the gradient of the summed losses. Each microbatch's dropout starts from its seed."""
+        """Adds the gradient of the summed losses. Each microbatch's dropout starts from its seed."""
         self._set_training(dropout)
-        self._train(microbatches, lambda *scored: loss_of(*scored) / self.topology.degrees.tensor, seeds)
-        self._dismiss_teacher()
+        self._train(microbatches, head, lambda *scored: loss_of(*scored) / self.topology.degrees.tensor, seeds)
+        head.after_passes()
 
-    def infer(self, microbatches: Sequence[Microbatch], consume: Consume) -> None:
+    def infer(self, microbatches: Sequence[Microbatch], head: Head, consume: Consume) -> None:
         self._set_training(False)
         with torch.no_grad():
-            self._infer(microbatches, consume)
+            self._infer(microbatches, head, consume)
         self.units.after_inference()
-        self._dismiss_teacher()
+        head.after_passes()
+
+    @torch.no_grad()
+    def hidden_states(self, microbatch: Microbatch) -> HiddenStates:
+        """For a teacher, inside its student's pass. The weights stay gathered until `units.after_inference`."""
+        states: HiddenStates = self.scorer(microbatch, None)
+        return states
 
     @contextmanager
     def decoding(self, attention: str) -> Iterator[None]:
@@ -70,7 +77,7 @@ class Runner:
                     transformer.set_attn_implementation, for_the_language_model(transformer.config, usual)
                 )
             # Every pass has another shape, and is too short to gain from compiling for it.
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"), whole_sequences():
                 yield
         self.units.after_inference()
 
@@ -82,14 +89,9 @@ class Runner:
             logits, cache = self.scorer(replace(step, **moved))  # type: ignore[arg-type]
         return logits, cache
 
-    def _dismiss_teacher(self) -> None:
-        """Not before, since the student's backward needs the teacher's head."""
-        if self.teacher:
-            self.teacher.runner.units.after_inference()
-
-    def _train(self, microbatches: Sequence[Microbatch], loss_of: LossOf, seeds: Sequence[int]) -> None:
+    def _train(self, microbatches: Sequence[Microbatch], head: Head, loss_of: LossOf, seeds: Sequence[int]) -> None:
         for index, microbatch in enumerate(microbatches):
-            loss = loss_of(*self._forward(microbatch, seeds[index]))
+            loss = loss_of(*self._forward(microbatch, head, seeds[index]))
             self._before_backward(microbatches, index)
             loss.backward()
 
@@ -98,21 +100,17 @@ class Runner:
         if self.scorer.switch:  # a pipeline has run later microbatches since, and blocks are about to be recomputed
             self.scorer.switch.select(microbatches[index])
 
-    def _infer(self, microbatches: Sequence[Microbatch], consume: Consume) -> None:
+    def _infer(self, microbatches: Sequence[Microbatch], head: Head, consume: Consume) -> None:
         for microbatch in microbatches:
-            consume(*self._forward(microbatch))
+            consume(*self._forward(microbatch, head))
 
-    def _forward(self, microbatch: Microbatch, seed: int | None = None) -> tuple[Microbatch, Any]:
+    def _forward(self, microbatch: Microbatch, head: Head, seed: int | None = None) -> tuple[Microbatch, Any]:
         """The microbatch on the device, and the scorer's output."""
         if seed is not None:
             devices.seed(self.topology.device, seed)
         microbatch = microbatch.to(self.topology.device)
         with devices.autocast(self.topology.device, self.dtype):
-            if self.teacher is None:
-                return microbatch, self.scorer(microbatch)
-            with torch.no_grad():
-                taught = self.teacher.runner.scorer(microbatch)._replace(reverses=self.teacher.reverses)
-            return microbatch, self.scorer(microbatch, taught)
+            return microbatch, self.scorer(microbatch, head.for_microbatch(microbatch))
 
     def _set_training(self, is_training: bool) -> None:
         if self.scorer.training != is_training:

@@ -18,6 +18,7 @@ from llmft.checkpoint.state import Progress
 from llmft.checkpoint.upgrade import files_without_a_record
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.console import printable
+from llmft.data.prompt_format import PromptFormat
 from llmft.data.samples import alpaca_prompt
 from llmft.errors import LlmftError
 from llmft.export import markdown
@@ -242,25 +243,25 @@ def _usage_snippet(trained: TrainedModel, is_adapter: bool, repo_id: str | None)
         [
             *lines,
             "",
-            *_prompt_lines(identity.prompt_format),
+            *_prompt_lines(PromptFormat.from_json(identity.prompt_format)),
             "output = model.generate(**inputs, max_new_tokens=128)",
             'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
         ]
     )
 
 
-def _prompt_lines(prompt_format: dict[str, Any]) -> list[str]:
-    if prompt_format.get("kind") != "chat":
-        prompt = alpaca_prompt("Your instruction") if prompt_format.get("kind") == "alpaca" else "Your prompt"
+def _prompt_lines(prompt_format: PromptFormat) -> list[str]:
+    if prompt_format.kind != "chat":
+        prompt = alpaca_prompt("Your instruction") if prompt_format.kind == "alpaca" else "Your prompt"
         return [f'inputs = tokenizer({json.dumps(prompt)}, return_tensors="pt", return_token_type_ids=False)']
     messages = [{"role": "user", "content": "Your question"}]
-    if prompt_format.get("system") or prompt_format.get("system_expression"):
-        messages.insert(0, {"role": "system", "content": prompt_format.get("system") or _WITHHELD_SYSTEM})
+    if prompt_format.system or prompt_format.system_expression:
+        messages.insert(0, {"role": "system", "content": prompt_format.system or _WITHHELD_SYSTEM})
     lines = [f"messages = {printable(json.dumps(messages, ensure_ascii=False))}"]
-    kwargs = prompt_format.get("chat_template_kwargs", {})
+    kwargs = prompt_format.chat_template_kwargs
     arguments = ""
-    if kwargs or "chat_template_kwargs_expression" in prompt_format:
-        withheld = "  # add training's private ones" if "chat_template_kwargs_expression" in prompt_format else ""
+    if kwargs or prompt_format.chat_template_kwargs_expression:
+        withheld = "  # add training's private ones" if prompt_format.chat_template_kwargs_expression else ""
         lines.append(f"template_kwargs = {kwargs!r}{withheld}")
         arguments = ", **template_kwargs"
     return [

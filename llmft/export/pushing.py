@@ -13,6 +13,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from llmft import console
+from llmft.data.prompt_format import PromptFormat
 from llmft.errors import ExportError, LlmftError
 from llmft.export import usage
 from llmft.export.adapter import ADAPTER_CONFIG
@@ -108,9 +109,9 @@ class HubTarget:
         console.say(f"Pushing to {self.repo_id}, {'which anyone can read' if self._public else 'which is private'}:")
         for name in names:
             console.say(f"  {name} ({console.format_bytes((folder / name).stat().st_size)})")
-        prompt_format = usage.read_usage(folder).get("prompt_format", {})
+        prompt_format = PromptFormat.from_json(usage.read_usage(folder).get("prompt_format", {}))
         for key, noun in (("system", "the system message"), ("chat_template_kwargs", "the chat template's variables")):
-            if value := prompt_format.get(key):
+            if value := getattr(prompt_format, key):
                 console.say(f"They hold {noun} of training: {json.dumps(value, ensure_ascii=False)}")
         if CARD in names:
             console.say(f"{CARD} gives the base model, the data files' names, the main settings and the losses")

@@ -9,6 +9,7 @@ from llmft import console
 from llmft.checkpoint.opening import Checkpoint
 from llmft.config.data import written_sections
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
+from llmft.data.prompt_format import PromptFormat
 
 NAME = "llmft.json"
 _FORMAT_KEYS = ("columns", "chat", "sample_by", "max_seq_len", "overlong", "target_responses", "target_prompts")
@@ -22,10 +23,10 @@ def format_keys(recipe_keys: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in (dataset | shared).items() if key in _FORMAT_KEYS}
 
 
-def prompt_keys(prompt_format: dict[str, Any], recipe_keys: dict[str, Any]) -> dict[str, Any]:
+def prompt_keys(prompt_format: PromptFormat, recipe_keys: dict[str, Any]) -> dict[str, Any]:
     """The keys of a data set that give its rows training's prompt."""
-    keys = {key: value for key in ("system", "chat_template_kwargs") if (value := prompt_format.get(key))}
-    if prompt_format["kind"] != "chat":
+    keys = {key: value for key in ("system", "chat_template_kwargs") if (value := getattr(prompt_format, key))}
+    if prompt_format.kind != "chat":
         return keys | {"chat": False}
     # Unless the recipe insisted, a prompt that is templated already stays as it is, as it would have in training.
     return keys | {"chat": True if format_keys(recipe_keys).get("chat") is True else None}
@@ -35,7 +36,7 @@ def write_usage(checkpoint: Checkpoint, folder: Path) -> None:
     """It may be pushed with the weights, so it names no local path. Its text is literal, and is not interpolated."""
     identity, base, written = checkpoint.identity, checkpoint.identity.base, resolve_the_rest(checkpoint.recipe)
     prompt_format = identity.prompt_format
-    dataset = _public(format_keys(written), "dataset.") | prompt_keys(prompt_format, written)
+    dataset = _public(format_keys(written), "dataset.") | prompt_keys(PromptFormat.from_json(prompt_format), written)
     keys = {"objective": {"name": identity.objective}, "train_loader": {"dataset": dataset}}
     keys |= _public({"max_seq_len": written.get("max_seq_len")}, "")
     model: dict[str, Any] = {"config_overrides": base.config_overrides} if base.config_overrides else {}

@@ -1,1 +1,1 @@
-"""`llmft eval` and `llmft generate`. Both load the model through stock transformers and PEFT, as its users will."""
+"""`llmft eval` and `llmft generate`. Both run the model in the engine that trained it."""

@@ -1,131 +1,118 @@
-"""A model that transformers has loaded whole, on one device or spread over several: it scores, and it answers."""
+"""Loads a trained model or its base into the engine that training uses, on one rank or split over several."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-import torch
-from transformers import LogitsProcessorList
-
+from llmft import console
+from llmft import device as devices
 from llmft.builder.compatibility import packing_rules, positions_of
-from llmft.builder.parallelizing import unsplit_engine
-from llmft.builder.sampling import find_cache_use
-from llmft.builder.trials import prove_shortcuts
-from llmft.device import visible_gpus
+from llmft.builder.loading import find_cache_use, load_engine, load_teacher
+from llmft.builder.model import Blueprint, Machine
+from llmft.builder.spec import ModelSpec
+from llmft.config.parallel import Layout, TensorParallel
 from llmft.engine import Engine
-from llmft.engine.decoding import Limits
-from llmft.inference.randomness import GREEDY, Randomness
-from llmft.model.forward.mixers import isolate_mixers
-from llmft.model.forward.scorer import Scorer, Shortcuts
-from llmft.model.kernels import Kernels
-from llmft.model.loading.architectures import for_the_language_model, has_two_classes
-from llmft.model.probing.tiny_model import TinyModel, quietly
-from llmft.topology import Degrees
+from llmft.engine.runner import Runner
+from llmft.engine.sampler import Decoding, Generation, Request, Sampler
+from llmft.errors import LayoutError
+from llmft.inference.model_source import ModelSource
+from llmft.inference.options import Options
+from llmft.model.loading.meta_model import empty_base
+from llmft.topology import Degrees, Topology
 
-PROMPTS_AT_ONCE = 32
-_TOKENS_AT_ONCE = 32768  # in a batch's cache, if every answer runs to its limit
+_CACHE_TOKENS = 32768  # in a batch's cache, if every answer runs to its limit
+_WEIGHTS_SHARE = 0.7  # of a GPU; the rest is for the cache and the activations
+
+Describe = Callable[[Degrees], tuple[Blueprint, ModelSpec | None]]
+"""Gives the model to load in such a layout, and its teacher if it needs one."""
 
 
+@dataclass
 class LoadedModel:
-    def __init__(self, model: Any, stop_token_ids: list[int], trust_remote_code: bool) -> None:
-        self._model, self._stops, self._trust_remote_code = model, stop_token_ids, trust_remote_code
-        self._transformer = model.get_base_model() if hasattr(model, "get_base_model") else model
-        self._own_attention = self._transformer.config._attn_implementation
-        self.positions = positions_of(model.config.get_text_config())
+    spec: ModelSpec
+    engine: Engine
+    layout: Layout
+    stop_token_ids: tuple[int, ...]
+    teacher: Runner | None = None
+
+    @property
+    def positions(self) -> int | None:
+        return positions_of(self.spec.base.config.get_text_config())
 
     @cached_property
-    def _tiny(self) -> TinyModel | None:
-        config = self._model.config
-        return TinyModel.of(config, self._trust_remote_code, as_wrapper=has_two_classes(config))
+    def sampler(self) -> Sampler:
+        """Collective, when it is first used."""
+        use = find_cache_use(self.spec, self.layout, self.engine.topology)
+        if isinstance(use, str):
+            console.notice(f"this model's cache cannot be used ({use}), so each new token runs the whole text again")
+        return Sampler(self.engine, None if isinstance(use, str) else use, _CACHE_TOKENS)
 
-    @cached_property
-    def _shortcuts(self) -> Shortcuts:
-        return prove_shortcuts(self._model.config, self._tiny)[0]
+    def decoding(self, max_new_tokens: int, temperature: float = 0.0, top_p: float = 1.0) -> Decoding:
+        """The sampling settings that came with the base model are not used."""
+        return Decoding(self.stop_token_ids, max_new_tokens, self.positions, temperature, top_p)
 
-    @cached_property
-    def _pads(self) -> bool:
-        """Whether padding leaves a prompt's answer as it is. Under LongRoPE, a longer neighbour would change it."""
-        ropes = str(getattr(self._model.config.get_text_config(), "rope_parameters", None))
-        use = None if "longrope" in ropes else find_cache_use(self._tiny, self._shortcuts)
-        return use is not None and use.pads
+    def answer(self, requests: Sequence[Request]) -> list[Generation]:
+        """For requests that want one sample each. Collective."""
+        return [generation for (generation,) in self.sampler.sample(requests)]
 
-    def scoring_engine(self, is_portable: bool, longest: int) -> Engine:
-        """For sequences of up to `longest` tokens. Spread over several GPUs, the model runs its own padded forward."""
-        model, transformer = self._model, self._transformer
-        shortcuts = self._shortcuts if visible_gpus() <= 1 else Shortcuts()
-        kernels = Kernels() if is_portable else Kernels.for_device(model.device, fuses=False)
-        rules = packing_rules(model.config, shortcuts, shares_prefixes=True, degrees=Degrees(), longest=longest)
-        engine = unsplit_engine(Scorer(model, transformer, shortcuts, kernels), rules, model.device)
-        if shortcuts.packs:
-            self._use_attention(shortcuts.attention)
-            isolate_mixers(transformer, shortcuts.mixers, kernels)
-        return engine
 
-    def room_after(self, prompt: list[int], most_new_tokens: int) -> int:
-        """An answer ends at the model's last position, unless the prompt is beyond that already."""
-        room = Limits(self._stops, most_new_tokens, self.positions).room_after(len(prompt))
-        return room if room > 0 else most_new_tokens
+class ModelLoader:
+    """Over several ranks it prefers tensor parallelism, since FSDP gathers the whole model for each new token."""
 
-    def answer(
-        self,
-        prompts: Sequence[list[int]],
-        most_new_tokens: int,
-        randomness: Randomness = GREEDY,
-        numbers: Sequence[int] | None = None,
-        streamer: Any = None,
-    ) -> list[list[int]]:
-        """Each without its stop token. It depends on its own prompt and number, and not on the other prompts."""
-        rooms = [self.room_after(prompt, most_new_tokens) for prompt in prompts]
-        answers: list[list[int]] = [[] for _ in prompts]
-        for batch in self._batches(prompts, rooms):
-            chooser = randomness.chooser([numbers[at] if numbers else at for at in batch])
-            found = self._generate([prompts[at] for at in batch], rooms[batch[0]], chooser, streamer)
-            for at, answer in zip(batch, found, strict=True):
-                answers[at] = answer
-        return answers
+    def __init__(self, source: ModelSource, layout: Layout, topology: Topology) -> None:
+        devices.advise_fp16(layout.precision, topology.device, "--precision fp16")
+        self._source = source
+        self._choices = [(layout, topology)]
+        if topology.world_size > 1:
+            split = TensorParallel(tensor_parallel_degree=topology.world_size)
+            by_tensors = layout.model_copy(update={"fsdp_config": None, "tp_config": split})
+            self._choices.insert(0, (by_tensors, Topology.join(by_tensors)))
 
-    def _batches(self, prompts: Sequence[list[int]], rooms: list[int]) -> Iterator[list[int]]:
-        """Indices of prompts of like length, the longest first."""
-        batch: list[int] = []
-        for at in sorted(range(len(prompts)), key=lambda at: -len(prompts[at])):
-            if batch:
-                width, room = len(prompts[batch[0]]), rooms[batch[0]]
-                is_full = len(batch) == PROMPTS_AT_ONCE or (len(batch) + 1) * (width + room) > _TOKENS_AT_ONCE
-                if is_full or rooms[at] != room or (len(prompts[at]) != width and not self._pads):
-                    yield batch
-                    batch = []
-            batch.append(at)
-        if batch:
-            yield batch
+    def load(self, describe: Describe) -> LoadedModel:
+        """Collective."""
+        *preferred, last_resort = self._choices
+        for layout, topology in preferred:
+            with suppress(LayoutError):  # every rank raises it, before any weights load
+                return self._load(describe, layout, topology)
+        return self._load(describe, *last_resort)
 
-    def _generate(self, prompts: list[list[int]], room: int, chooser: Any, streamer: Any) -> list[list[int]]:
-        """The sampling settings that came with the base model are overruled."""
-        stops, width, device = self._stops, len(prompts[0]), self._transformer.device
-        ids = torch.tensor([[stops[0]] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
-        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
-        for_scoring = self._transformer.config._attn_implementation
-        self._use_attention(self._own_attention)  # which knows transformers' caches
-        try:
-            with quietly():
-                output = self._transformer.generate(
-                    input_ids=ids,
-                    attention_mask=mask,
-                    max_new_tokens=room,
-                    max_length=None,
-                    do_sample=False,
-                    num_beams=1,
-                    repetition_penalty=1.0,
-                    logits_processor=LogitsProcessorList([chooser] if chooser else []),
-                    eos_token_id=stops,
-                    pad_token_id=stops[0],
-                    use_cache=True,
-                    streamer=streamer,
-                )
-        finally:
-            self._use_attention(for_scoring)
-        answers = output[:, width:].tolist()
-        return [answer[: next((i for i, token in enumerate(answer) if token in stops), None)] for answer in answers]
+    def load_trained(self) -> LoadedModel:
+        return self.load(lambda degrees: (self._source.trained_model(degrees), None))
 
-    def _use_attention(self, name: str | None) -> None:
-        if name != self._transformer.config._attn_implementation:
-            self._transformer.set_attn_implementation(for_the_language_model(self._transformer.config, name))
+    def _load(self, describe: Describe, layout: Layout, topology: Topology) -> LoadedModel:
+        machine = Machine.of(layout, topology)
+        with _without_notices():
+            blueprint, teacher_spec = describe(topology.degrees)
+            spec = blueprint.spec
+            rules = packing_rules(spec.base.config, spec.shortcuts, True, topology.degrees, longest=sys.maxsize)
+            engine = load_engine(blueprint, machine, rules, topology)[1]
+            teacher = load_teacher(teacher_spec, machine, rules, topology) if teacher_spec else None
+        return LoadedModel(spec, engine, layout, self._source.stop_token_ids, teacher)
+
+
+@contextmanager
+def _without_notices() -> Iterator[None]:
+    """Those of building a model are about training's speed and memory. Its warnings are passed on."""
+    remarks: list[tuple[str, str]] = []
+    try:
+        with console.remarks_to(lambda label, text: remarks.append((label, text))):
+            yield
+    finally:
+        for label, text in remarks:
+            if label != "notice":
+                console.remark(label, text)
+
+
+def ranks_needed(options: Options) -> int:
+    """One, unless there are several GPUs and the weights do not clearly fit on one of them."""
+    if (gpus := devices.visible_gpus()) < 2:
+        return 1
+    with _without_notices():
+        source = ModelSource.of(options)
+    device = devices.claim_device(0)
+    bytes_each = 0.6 if source.quantization else devices.compute_dtype(options.precision, device).itemsize
+    weights = bytes_each * sum(parameter.numel() for parameter in empty_base(source.own_base).parameters())
+    memory = devices.dedicated_memory(device)
+    return gpus if memory and weights > _WEIGHTS_SHARE * memory else 1

@@ -1,50 +1,45 @@
 """A trained model to try out: a checkpoint over its base, or an exported folder."""
 
-import copy
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import date
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoTokenizer
 from transformers.utils import logging
 
-from llmft import device as devices
+from llmft.builder.model import Blueprint
+from llmft.builder.spec import ModelSpec, specify_model
 from llmft.checkpoint.manifest import read_manifest
-from llmft.checkpoint.opening import Checkpoint
+from llmft.checkpoint.opening import WEIGHTS, Checkpoint
 from llmft.config import yaml_parsing
 from llmft.config.loading import model_from_keys, recipe_from_keys
-from llmft.data.prompt_format import with_environment
+from llmft.config.model import Model
+from llmft.data.prompt_format import PromptFormat
 from llmft.data.tokenizer import tokenizer_from_files
-from llmft.errors import LayoutError, ModelError
+from llmft.errors import ModelError
 from llmft.export.rounding import round_into
 from llmft.export.source import base_of, checkpoint_of, recipe_at
 from llmft.export.usage import read_usage
+from llmft.inference.options import EvalOptions, Options
 from llmft.model.adapters.lora import require_no_code
 from llmft.model.adapters.saved_adapter import saved_tensor_names
-from llmft.model.adapters.two_classes import class_that_fits, repeated_for_the_other_class
-from llmft.model.loading.architectures import auto_class
-from llmft.model.loading.base import Base, forget_named_kernels
-from llmft.model.loading.meta_model import empty_base, empty_transformer, new_transformer
-from llmft.model.loading.quantized_experts import round_experts
-from llmft.model.loading.quantizing import spared_weights
-from llmft.model.loading.structure import token_tables
-from llmft.model.loading.weights import BaseWeights
-from llmft.model.probing.tiny_model import quietly
+from llmft.model.adapters.two_classes import class_that_fits
+from llmft.model.loading.base import Base
+from llmft.model.loading.meta_model import MetaModel, empty_base
 from llmft.repository import Repository
+from llmft.topology import Degrees
 from llmft.user_code import HOW_TO_TRUST, trust_every_name, trust_names_in
 
 
 @dataclass(frozen=True)
 class ModelSource:
     tokenizer: Any
-    prompt_format: dict[str, Any]
-    stop_token_ids: list[int]
+    prompt_format: PromptFormat
     vocab_size: int
     recipe_keys: dict[str, Any]
     """As much of the run's recipe as is known."""
@@ -54,6 +49,11 @@ class ModelSource:
     trust_remote_code: bool = False
     is_the_users_word: bool = False
     """Whether `recipe_keys` are from the user's own recipe, or the user has said to trust them."""
+
+    @classmethod
+    def of(cls, options: Options) -> "ModelSource":
+        overrides = options.overrides if isinstance(options, EvalOptions) else []
+        return cls.at(options.source, overrides, options.best, options.trust_remote_code)
 
     @classmethod
     def at(
@@ -80,8 +80,7 @@ class ModelSource:
         require_no_code(identity.lora or {}, checkpoint.path)
         return cls(
             tokenizer=tokenizer_from_files(checkpoint.tokenizer_files, base.trust_remote_code),
-            prompt_format=with_environment(identity.prompt_format),
-            stop_token_ids=identity.stop_token_ids,
+            prompt_format=PromptFormat.from_json(identity.prompt_format, identity.stop_token_ids).with_environment(),
             vocab_size=identity.vocab_size,
             recipe_keys=written.as_given if written else checkpoint.recipe,
             base=class_that_fits(base, checkpoint.weight_shapes),
@@ -112,6 +111,7 @@ class ModelSource:
             raise ModelError(f"{folder} has no tokenizer that loads: {str(error).splitlines()[0]}") from None
         generation = folder / "generation_config.json"
         stops = json.loads(generation.read_text()).get("eos_token_id") if generation.is_file() else None
+        stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
         prompt_format = usage.get("prompt_format") or {"kind": "chat" if tokenizer.chat_template else "plain"}
         needs_base = adapter.is_file() or bool(name and overrides)  # a merged model does only to be compared with it
         base = Base.find(model_from_keys(model | {"pretrained_model_name_or_path": name})) if needs_base else None
@@ -119,8 +119,7 @@ class ModelSource:
             base = class_that_fits(base, saved_tensor_names(Repository(str(folder), "SOURCE")))
         return cls(
             tokenizer=tokenizer,
-            prompt_format=with_environment(prompt_format),
-            stop_token_ids=stops if isinstance(stops, list) else [] if stops is None else [stops],
+            prompt_format=PromptFormat.from_json(prompt_format, stops).with_environment(),
             vocab_size=usage.get("vocab_size", 0),
             recipe_keys=keys,
             base=base,
@@ -143,119 +142,86 @@ class ModelSource:
         return f"{name} (weights {hashlib.sha256(str(marks).encode()).hexdigest()[:8]})"
 
     @property
-    def day(self) -> date | None:
-        """The date that the template printed in training, if it prints one."""
-        return date.fromisoformat(self.prompt_format["date"]) if "date" in self.prompt_format else None
+    def stop_token_ids(self) -> tuple[int, ...]:
+        return self.prompt_format.stops(self.tokenizer)
 
     @property
-    def stops(self) -> list[int]:
-        return list(dict.fromkeys([*self.stop_token_ids, self.tokenizer.eos_token_id]))
+    def quantization(self) -> Any:
+        return self.checkpoint.identity.base.quantization if self.checkpoint else None
 
-    def load_base(self, dtype: torch.dtype) -> Any:
+    @cached_property
+    def own_base(self) -> Base:
+        """The base under the trained weights. A merged export is its own."""
+        if self.checkpoint or self._adapter:
+            assert self.base is not None
+            return self.base
+        try:
+            return Base.find(
+                Model(pretrained_model_name_or_path=str(self.folder), trust_remote_code=self.trust_remote_code)
+            )
+        except ModelError as error:
+            if HOW_TO_TRUST in str(error):
+                raise
+            reason = str(error).removeprefix("model.pretrained_model_name_or_path: ").splitlines()[0]
+            raise ModelError(f"{self.folder} has no model that loads: {reason}") from None
+
+    @property
+    def began_as_its_base(self) -> bool:
+        """Whether the run's model gave the base's own results at step 0."""
+        assert self.checkpoint is not None
+        starts = ("load_path", "model.pretrained_lora_id_or_path")
+        lora = self.checkpoint.identity.lora or {}
+        is_continued = any(yaml_parsing.select(self.checkpoint.recipe, key) for key in starts)
+        return self.own_base.pretrained and not is_continued and lora.get("init_lora_weights") is not False
+
+    def base_model(self, degrees: Degrees) -> Blueprint:
         """As the run saw it: in 4 bits for QLoRA, and with rows for any new tokens."""
         assert self.base is not None
-        base, is_nf4 = self.base, bool(self.checkpoint and self.checkpoint.identity.base.quantization)
-        options = {**_placement(dtype), "trust_remote_code": base.trust_remote_code}
-        if is_nf4:
-            options["quantization_config"] = BitsAndBytesConfig(
-                load_in_4bit=True,
-                bnb_4bit_quant_type="nf4",
-                bnb_4bit_compute_dtype=dtype,
-                llm_int8_skip_modules=_spared_layers(base)
-                if self.checkpoint and self.checkpoint.identity.base.spares_layers
-                else None,
-            )
-        with quietly():
-            if base.scheme:  # transformers would run some schemes as they are, and those not as training did
-                options["state_dict"] = _decoded_tensors(base, dtype)
-                model = _load(base.name, base.as_wrapper, config=copy.deepcopy(base.config), **options)
-            elif base.pretrained:
-                options |= {"revision": base.repository.revision, "token": base.repository.token or None}
-                model = _load(base.name, base.as_wrapper, config=copy.deepcopy(base.config), **options)
-            else:
-                model = new_transformer(base.config, base.trust_remote_code, dtype, None, base.as_wrapper)
-                model.to(devices.claim_device(0))
-            if self.checkpoint and self.checkpoint.identity.base.quantizes_experts:
-                round_experts(model)
-            if self.vocab_size > (rows := len(model.get_input_embeddings().weight)):
-                model.resize_token_embeddings(self.vocab_size, mean_resizing=False)
-                for table in token_tables(model):
-                    table.weight.data[rows:] = table.weight.data[:rows].mean(0)
-        return model.eval()
+        return Blueprint(self._spec(self.base, degrees, with_adapter=False))
 
-    def load_trained(self, dtype: torch.dtype) -> Any:
-        if self.checkpoint:
-            return _with_checkpoint(self.load_base(dtype), self.checkpoint).eval()
-        assert self.folder is not None
-        if (self.folder / "adapter_config.json").is_file():
-            assert self.base is not None
-            # An export for two classes repeats each tensor under names that this class does not have.
-            names = saved_tensor_names(Repository(str(self.folder), "SOURCE"))
-            check: Any = "ignore" if repeated_for_the_other_class(self.base, names) else "warn"
-            return PeftModel.from_pretrained(self.load_base(dtype), self.folder, strict_adapter_check=check).eval()
-        return _load(self.folder, trust_remote_code=self.trust_remote_code, **_placement(dtype)).eval()
+    def trained_model(self, degrees: Degrees, prefix: str = WEIGHTS) -> Blueprint:
+        """A checkpoint's tensors whose names have `prefix` take the place of its weights, where it has such."""
+        spec = self._spec(self.own_base, degrees, with_adapter=True)
+        if self.checkpoint is None:
+            return Blueprint(spec)
+        weights = partial(_CheckpointWeights, self.checkpoint, prefix)
+        return Blueprint(spec, seed=self.checkpoint.progress.rng_seed, trained_weights=weights)
+
+    @property
+    def _adapter(self) -> str | None:
+        return str(self.folder) if self.folder and (self.folder / "adapter_config.json").is_file() else None
+
+    def _spec(self, base: Base, degrees: Degrees, with_adapter: bool) -> ModelSpec:
+        settings = Model(pretrained_model_name_or_path=base.name).model_copy(
+            update={
+                "quantization": self.quantization,
+                "pretrained_lora_id_or_path": self._adapter if with_adapter else None,
+            }
+        )
+        rows = len(empty_base(base).get_input_embeddings().weight)
+        # A checkpoint knows its new tokens. For an export, `llmft.json` shows only how far the embedding has grown.
+        grown = [] if self.checkpoint or (with_adapter and self._adapter) else list(range(rows, self.vocab_size))
+        spec = specify_model(settings, base, degrees, 0, grown, self.checkpoint, takes_stored_adapter=with_adapter)
+        return replace(spec, vocab_size=max(spec.vocab_size, self.vocab_size)) if self.checkpoint else spec
 
 
-def _spared_layers(base: Base) -> list[str] | None:
-    """The layers that a 4-bit upload keeps in 16 bits, and the head. None leaves the choice to transformers."""
-    if not base.scheme:
-        return None
-    plain = empty_base(base)
-    spared, head = spared_weights(BaseWeights(base.files, plain)), plain.get_output_embeddings()
-    layers = [name for name, layer in plain.named_modules() if f"{name}.weight" in spared or layer is head]
-    return layers if spared else None
+@dataclass(frozen=True)
+class _CheckpointWeights:
+    """They are rounded as an export rounds them, so that both give the same answers."""
 
+    checkpoint: Checkpoint
+    prefix: str
+    meta: MetaModel
 
-def _decoded_tensors(base: Base, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    tensors = {}
-    for name, stored in base.files.tensors.items():
-        tensor = base.files.read(name)
-        tensors[name] = tensor if tensor.dtype == stored.dtype else tensor.to(dtype)
-    base.files.close()
-    return tensors
+    def __contains__(self, name: str) -> bool:
+        return name in self._dtypes
 
+    @cached_property
+    def _dtypes(self) -> dict[str, torch.dtype]:
+        stored = self.checkpoint.weight_shapes
+        return {name: parameter.dtype for name, parameter in self.meta.model.named_parameters() if name in stored}
 
-def _load(name: str | Path, as_wrapper: bool = False, **options: Any) -> Any:
-    too_large = LayoutError(
-        f"{name} does not fit on the visible GPUs. Use more of them, or run on the CPU with CUDA_VISIBLE_DEVICES=''."
-    )
-    options["use_kernels"] = False  # on a GPU, transformers would fetch kernels from the Hub and run them unchecked
-    try:
-        trust = options["trust_remote_code"]
-        config = options.get("config") or AutoConfig.from_pretrained(name, trust_remote_code=trust)
-        forget_named_kernels(config)
-        if "state_dict" in options:  # only a concrete class takes one, and then in place of a folder
-            empty = empty_transformer(config, trust, as_wrapper=as_wrapper)
-            model = type(empty).from_pretrained(None, **options | {"config": empty.config})
-        else:
-            model = auto_class(config, as_wrapper).from_pretrained(name, **options | {"config": config})
-    except (OSError, ValueError) as error:
-        if "trust_remote_code" in str(error):
-            raise ModelError(f"{name} has its own Python code. {HOW_TO_TRUST}") from None
-        if "offload" in str(error):
-            raise too_large from None
-        raise ModelError(f"{name} has no model that loads: {str(error).splitlines()[0]}") from None
-    if any(parameter.is_meta for parameter in model.parameters()):  # offloaded: trained values would not reach these
-        raise too_large
-    return model
-
-
-def inference_dtype(precision: str | None) -> torch.dtype:
-    device = devices.claim_device(0)
-    devices.advise_fp16(precision, device, "--precision fp16")
-    return devices.compute_dtype(precision, device)
-
-
-def _placement(dtype: torch.dtype) -> dict[str, Any]:
-    """Spread over all GPUs, if there are any."""
-    return {"dtype": dtype, "device_map": "auto" if devices.visible_gpus() else None}
-
-
-@torch.no_grad()
-def _with_checkpoint(model: Any, checkpoint: Checkpoint) -> Any:
-    if checkpoint.identity.lora:
-        with quietly():
-            model = get_peft_model(model, LoraConfig.from_peft_type(**checkpoint.identity.lora))
-    for name in checkpoint.weight_shapes:
-        round_into(model.get_parameter(name).data, checkpoint.read_weight(name))
-    return model
+    def read(self, name: str) -> torch.Tensor:
+        prefix = self.prefix if self.prefix + name in self.checkpoint.shapes else WEIGHTS
+        exact = self.checkpoint.read(prefix + name)
+        return round_into(torch.empty(exact.shape, dtype=self._dtypes[name]), exact)

@@ -4,80 +4,100 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from llmft import console
+from llmft.checkpoint.agreement import on_first_rank
 from llmft.config import yaml_parsing
 from llmft.config.data import Dataset, written_sections
 from llmft.config.loading import dataset_from_keys
 from llmft.data.prompt_file import KEY, PromptFile, PromptRow
 from llmft.data.readers.finding import find_files, require_no_input
 from llmft.data.tally import Tally
+from llmft.device import compute_dtype
+from llmft.engine.sampler import Request
 from llmft.errors import DataError, RecipeError
 from llmft.export.usage import format_keys, prompt_keys
-from llmft.inference.loaded_model import PROMPTS_AT_ONCE, LoadedModel
-from llmft.inference.model_source import ModelSource, inference_dtype
+from llmft.inference.loaded_model import ModelLoader
+from llmft.inference.model_source import ModelSource
+from llmft.inference.options import GenerateOptions
 from llmft.inference.predictions_file import COLUMN, PredictionsFile
 from llmft.inference.progress import showing_progress
-from llmft.inference.randomness import Randomness
+from llmft.model.loading.initial_values import seed_of
+from llmft.topology import Topology
 from llmft.user_code import TRUST_FLAG
 
-_ROWS_AT_ONCE = 2 * PROMPTS_AT_ONCE  # they are sorted into batches by length, and an interruption loses their work
+_ROWS_AT_ONCE = 64  # they are sorted into batches by length, and an interruption loses their work
 
 
-def answer_file(
-    source: ModelSource,
-    input_path: str,
-    output_path: str,
-    overrides: Sequence[str],
-    most_tokens: int,
-    randomness: Randomness,
-    precision: str | None,
-) -> None:
-    dataset, dtype = _dataset_keys(source, input_path, overrides), inference_dtype(precision)
-    settings = {
-        "the command": "generate",
-        "model": source.description,
-        "max_new_tokens": most_tokens,
-        "precision": str(dtype),
-    }
-    # As a digest, since a system message may be private.
-    reading = json.dumps(
-        [dataset.model_dump(mode="json", exclude={"path"}, exclude_defaults=True), source.prompt_format], sort_keys=True
-    )
-    settings |= asdict(randomness) | {"prompts of the form": hashlib.sha256(reading.encode()).hexdigest()[:8]}
+def answer_file(options: GenerateOptions, topology: Topology) -> None:
+    """Every rank reads the input, and the first writes the output. Collective."""
+    input_path, output_path = options.input, options.output
+    assert input_path and output_path
+    source = ModelSource.of(options)
+    dataset = _dataset_keys(source, input_path, options.overrides)
+    settings = _settings(source, dataset, options, topology)
     require_no_input(output_path, [input_path])
-    with PredictionsFile.claimed(output_path, settings) as output, tempfile.TemporaryDirectory() as downloads:
-        files = find_files((input_path,), "--input", Path(downloads), "test", bool(dataset.sample_by))
-        prompts = PromptFile(files, dataset, source.tokenizer, source.prompt_format["kind"])
+    with ExitStack() as cleanup:
+        outputs: list[PredictionsFile] = []  # only the first rank has one
+
+        def claim() -> None:
+            outputs.append(cleanup.enter_context(PredictionsFile.claimed(output_path, settings)))
+
+        on_first_rank(topology.channel, claim)
+        downloads = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        files = find_files((input_path,), "--input", downloads, "test", bool(dataset.sample_by))
+        prompts = PromptFile(files, dataset, source.tokenizer, source.prompt_format.kind)
         total, longest = _check(prompts, input_path)
-        done = output.count_done(prompts.rows(Tally()))
+        done = on_first_rank(topology.channel, lambda: outputs[0].count_done(prompts.rows(Tally())))
         if done == total:
             console.warn(f"{output_path} has all {total:,} predictions already. To make them again, remove it")
             return
-        model = LoadedModel(source.load_trained(dtype), source.stops, source.trust_remote_code)
-        if model.positions and len(longest.ids or ()) >= model.positions:
+        model = ModelLoader(source, options.layout, topology).load_trained()
+        decoding = model.decoding(options.max_new_tokens, options.temperature, options.top_p)
+        if not decoding.room_after(len(longest.ids or ())):
             raise DataError(
                 f"{longest.place}: the prompt has {len(longest.ids or ()):,} tokens, which leaves none of the model's "
                 f"{model.positions:,} positions for an answer. Shorten it."
             )
         if done:
             console.notice(f"continuing after the {done:,} predictions that {output_path} has")
-        rows, cut = islice(enumerate(prompts.rows(Tally())), done, None), 0
+        rows = islice(enumerate(prompts.rows(Tally())), done, None)
+        cut = 0
         with showing_progress("answering", total, done) as advance:
-            while part := list(islice(rows, _ROWS_AT_ONCE)):
-                asked = {number: row.ids for number, row in part if row.ids}
-                answers = model.answer(list(asked.values()), most_tokens, randomness, list(asked))
-                texts = dict(zip(asked, map(source.tokenizer.decode, answers), strict=True))
-                output.append([(row, texts.get(number)) for number, row in part])
-                rooms = (model.room_after(ids, most_tokens) for ids in asked.values())
-                cut += sum(len(answer) == room for answer, room in zip(answers, rooms, strict=True))
+            while part := dict(islice(rows, _ROWS_AT_ONCE)):
+                requests = {
+                    number: Request(row.ids, decoding, [seed_of(options.seed, number)])
+                    for number, row in part.items()
+                    if row.ids
+                }
+                answers = dict(zip(requests, model.answer(list(requests.values())), strict=True))
+                texts = {number: source.tokenizer.decode(answer.answer_ids) for number, answer in answers.items()}
+                for output in outputs:
+                    output.append([(row, texts.get(number)) for number, row in part.items()])
+                cut += sum(answer.finish_reason == "length" for answer in answers.values())
                 advance(len(part))
     if cut:
-        console.notice(f"{cut:,} answers were cut off, by --max-new-tokens {most_tokens} or the model's positions")
+        console.notice(
+            f"{cut:,} answers were cut off, by --max-new-tokens {options.max_new_tokens} or the model's positions"
+        )
     console.say(f"Wrote {total:,} predictions to {output_path}")
+
+
+def _settings(source: ModelSource, dataset: Dataset, options: GenerateOptions, topology: Topology) -> dict[str, Any]:
+    """All that the answers depend on. The prompts' form is a digest, since a system message may be private."""
+    reading = dataset.model_dump(mode="json", exclude={"path"}, exclude_defaults=True)
+    form = json.dumps([reading, source.prompt_format.to_json()], sort_keys=True)
+    return {
+        "the command": "generate",
+        "model": source.description,
+        "precision": str(compute_dtype(options.precision, topology.device)),
+        **options.model_dump(include={"max_new_tokens", "temperature", "top_p", "seed"}),
+        "prompts of the form": hashlib.sha256(form.encode()).hexdigest()[:8],
+    }
 
 
 def _check(prompts: PromptFile, name: str) -> tuple[int, PromptRow]:

@@ -1,16 +1,18 @@
-"""The output of `llmft generate --input`: a log that a later command with the same model and settings continues."""
+"""The files of `--output`. That of `generate` is a log, which a command with the same model and settings continues."""
 
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
+from llmft import storage
 from llmft.data.prompt_file import PromptRow
 from llmft.errors import StorageError
 from llmft.logs import Log, json_line
 from llmft.records import ForeignFile, Record
 
 COLUMN = "prediction"
+EVAL_SETTINGS = {"the command": "eval"}
 _START_ANEW = "Remove it, or choose another --output."
 
 
@@ -54,6 +56,21 @@ class PredictionsFile:
             self._log.open(keeps=lambda line: True)
         self._log.append(_columns_of(row) | {COLUMN: text} for row, text in answered)
         self._log.sync()()
+
+
+def require_replaceable(path: str) -> None:
+    """`eval --output` replaces only an earlier file of its own, since a slip of the hand could name the data."""
+    record, name = Record.beside(path)
+    if not storage.is_remote(path) and not storage.is_folder(record.folder or "."):
+        raise StorageError(f"--output: the folder of {path} does not exist. Make it first.")
+    if (entry := storage.stat(record.path_of(name))) is None:
+        return
+    try:
+        record.require_replaceable(name)
+        if entry.size and record.details(name).settings != EVAL_SETTINGS:
+            raise ForeignFile(f"{path} was not written by `llmft eval`.")
+    except ForeignFile as error:
+        raise StorageError(f"--output: {error} Remove it, or choose another name.") from None
 
 
 def _columns_of(row: PromptRow) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Shows how far a long piece of work is, on standard error: a bar on a terminal, and a line now and then elsewhere."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ _SECONDS_BETWEEN_LINES = 15
 @contextmanager
 def showing_progress(doing: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Gives a function to call with the number of rows that have just been done."""
-    if sys.stderr.isatty():
+    if sys.stderr.isatty() and os.environ.get("RANK", "0") == "0":
         columns = (TextColumn(console.printable(doing), markup=False), BarColumn(20), MofNCompleteColumn())
         with Progress(*columns, TimeRemainingColumn(), console=Console(stderr=True), transient=True) as bar:
             task = bar.add_task("", total=total, completed=done)

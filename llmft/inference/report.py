@@ -1,22 +1,28 @@
 """What `llmft eval` has found: as a table, as JSON, and example by example."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from llmft.inference.metrics import Measured
-from llmft.logs import without_nan
+from llmft.inference.predictions_file import EVAL_SETTINGS, require_replaceable
+from llmft.logs import json_line, without_nan
+from llmft.records import Record
 
-_STYLES = {"loss": ".4f", "reward": ".4f", "perplexity": ".3f"}
+_SHARES = ("accuracy", "prefers_chosen", "exact_match")
 
 
 @dataclass(frozen=True)
 class SetResults:
-    places: list[str]
-    """Of its examples."""
+    place_of: Callable[[int], str]
+    """Gives an example's file and line."""
     by_model: dict[str, Measured] = field(default_factory=dict)
     """`trained`, and before that `base` if it is known."""
+
+    @property
+    def examples(self) -> dict[int, dict[str, Any]]:
+        return self.by_model["trained"].examples
 
 
 @dataclass(frozen=True)
@@ -28,16 +34,16 @@ class Report:
     def as_text(self) -> str:
         lines = []
         for label, results in self.sets.items():
-            title = f"{label}: {len(results.places):,} examples"
+            title = f"{label}: {len(results.examples):,} examples"
             lines.append(f"{title:<26}" + "".join(f"{name:>12}" for name in results.by_model))
             for metric in results.by_model["trained"].metrics:
-                values = (f"{own.metrics[metric]:>12{_STYLES.get(metric, '.1%')}}" for own in results.by_model.values())
+                values = (f"{own.metrics[metric]:>12{_style_of(metric)}}" for own in results.by_model.values())
                 lines.append(f"{metric.replace('_', ' '):<26}" + "".join(values))
         return "\n".join(lines)
 
     def as_json(self) -> dict[str, Any]:
         sets = {
-            label: {"examples": len(results.places), "base": None}
+            label: {"examples": len(results.examples), "base": None}
             | {name: without_nan(own.metrics) for name, own in results.by_model.items()}
             for label, results in self.sets.items()
         }
@@ -46,9 +52,20 @@ class Report:
     def examples(self) -> Iterator[dict[str, Any]]:
         """The trained model's, set by set, the worst first."""
         for label, results in self.sets.items():
-            rows = zip(results.places, results.by_model["trained"].examples, strict=True)
-            for place, own in sorted(rows, key=lambda row: _badness(row[1]), reverse=True):
-                yield {"set": label, "row": place, **own}
+            for index, example in sorted(results.examples.items(), key=lambda item: _badness(item[1]), reverse=True):
+                yield {"set": label, "row": results.place_of(index), **example}
+
+
+def write_examples(report: Report, path: str) -> None:
+    require_replaceable(path)  # once more, since much time may have passed
+    record, name = Record.beside(path)
+    record.write(name, b"".join(map(json_line, report.examples())), EVAL_SETTINGS)
+
+
+def _style_of(metric: str) -> str:
+    if metric.endswith(_SHARES):
+        return ".1%"
+    return ".3f" if metric == "perplexity" else ".4f"
 
 
 def _badness(example: dict[str, Any]) -> float:

@@ -8,17 +8,17 @@ from llmft import console
 from llmft.config.paths import check_model_paths, check_paths, check_tokenizer_paths
 from llmft.config.recipe import Recipe
 from llmft.errors import RecipeError
+from llmft.inference.options import Options
+
+Work = Recipe | Options
+"""What the ranks are asked to do. Either gives their layout, and can be sent to them as JSON."""
 
 
 def run_training(recipe: Recipe, nproc: int | None) -> str:
     check_paths(recipe)
     for notice in recipe.notices:
         console.notice(notice)
-    return run_job(training_function(recipe), recipe, nproc)
-
-
-def training_function(recipe: Recipe) -> str:
-    return "llmft.builder.job:train" if recipe.adapter_recipes else "llmft.builder.run:train"
+    return run_job("llmft.builder.job:train", recipe, nproc)
 
 
 def run_verification(recipe: Recipe, nproc: int | None) -> bool:
@@ -39,11 +39,11 @@ def run_verification(recipe: Recipe, nproc: int | None) -> bool:
     return run_job("llmft.verify.comparison:verify", recipe, nproc, may_use_cpus=True)
 
 
-def run_job(function: str, recipe: Recipe, nproc: int | None, may_use_cpus: bool = False) -> Any:
-    """`function` names `module:function`, which takes the recipe and the topology and returns something JSON-able."""
+def run_job(function: str, work: Work, nproc: int | None, may_use_cpus: bool = False) -> Any:
+    """`function` names `module:function`, which takes the work and the topology and returns something JSON-able."""
     if nproc is not None and nproc < 1:
         raise RecipeError(f"--nproc must be 1 or more, not {nproc}.")
-    recipe.vouch_for_its_code()  # it may have been loaded in another process
+    work.vouch_for_its_code()  # it may have been loaded in another process
     from llmft.device import hide_gpus, visible_gpus
     from llmft.launch import launcher, rank
     from llmft.topology import Degrees
@@ -51,17 +51,17 @@ def run_job(function: str, recipe: Recipe, nproc: int | None, may_use_cpus: bool
     if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
         if nproc and nproc != int(os.environ.get("LOCAL_WORLD_SIZE", nproc)):
             raise RecipeError("--nproc disagrees with the job that torchrun started. Leave it out.")
-        return rank.run_rank(function_named(function), recipe)
+        return rank.run_rank(function_named(function), work)
     nproc = nproc or max(visible_gpus(), 1)
     if visible_gpus() and nproc > visible_gpus():
         if not may_use_cpus:
             raise RecipeError(f"--nproc is {nproc}, but only {visible_gpus()} GPUs are visible.")
         console.notice(f"there are fewer than {nproc} GPUs, so the ranks run on the CPU")
         hide_gpus()
-    Degrees.of(recipe, nproc)  # refuses an impossible layout before any rank starts
+    Degrees.of(work.layout, nproc)  # refuses an impossible layout before any rank starts
     if nproc == 1:
-        return rank.run_rank(function_named(function), recipe)
-    return launcher.launch(function, recipe, nproc)
+        return rank.run_rank(function_named(function), work)
+    return launcher.launch(function, work, nproc)
 
 
 def function_named(name: str) -> Any:

@@ -16,8 +16,8 @@ from typing import Any
 from torch.distributed import TCPStore
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, RunProcsResult, start_processes
 
-from llmft.config.recipe import Recipe
 from llmft.errors import Interrupted, TrainingError
+from llmft.launch.commands import Work
 from llmft.launch.outcome import key, posted_failure
 from llmft.launch.rank import LAUNCHER_REPORTS
 from llmft.launch.watchdog import RESUME
@@ -26,7 +26,7 @@ from llmft.training import signals
 _LOOPBACK = "127.0.0.1"
 
 
-def launch(function: str, recipe: Recipe, nproc: int) -> Any:
+def launch(function: str, work: Work, nproc: int) -> Any:
     """Runs `function` on `nproc` new processes, and returns rank 0's result."""
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
@@ -43,7 +43,8 @@ def launch(function: str, recipe: Recipe, nproc: int) -> Any:
                 os.kill(pid, number)
 
     with tempfile.TemporaryDirectory(prefix="llmft-") as folder, signals.handled_by(forward_signal):
-        job = json.dumps({"function": function, "recipe": recipe.to_message()})
+        kind = f"{type(work).__module__}:{type(work).__name__}"
+        job = json.dumps({"function": function, "type": kind, "work": work.to_message()})
         pipes = [_offer(job, Path(folder, str(rank))) for rank in range(nproc)]
         # torch's own signal handlers would give the ranks no time to save, and would undo nohup.
         os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ""

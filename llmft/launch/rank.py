@@ -17,6 +17,7 @@ from llmft.config.recipe import Recipe
 from llmft.device import is_out_of_memory
 from llmft.errors import Failure, Interrupted, LayoutError, LlmftError
 from llmft.launch import output
+from llmft.launch.commands import Work
 from llmft.launch.outcome import key, post_failure
 from llmft.launch.watchdog import Watchdog, silence_of
 from llmft.topology import Topology
@@ -28,16 +29,16 @@ _TIMED_OUT = ("Timed out waiting", "Application timeout caused pair closure")
 _LOST_CONTACT = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 
 
-def run_rank(function: Callable[[Recipe, Topology], Any], recipe: Recipe) -> Any:
+def run_rank(function: Callable[[Any, Topology], Any], work: Work) -> Any:
     with output.detached(), signals.handled_by(_stop_before_training):
-        topology = Topology.join(recipe)
+        topology = Topology.join(work.layout)
         if topology.world_size == 1:
-            with _advice_on_memory(recipe, topology):
-                return function(recipe, topology)
-        job = _Job(topology, recipe.dist_timeout)
+            with advice_on_memory(work, topology):
+                return function(work, topology)
+        job = _Job(topology, work.layout.dist_timeout)
         try:
-            with _advice_on_memory(recipe, topology):
-                result = function(recipe, topology)
+            with advice_on_memory(work, topology):
+                result = function(work, topology)
             job.finish(result)
         except LlmftError as error:
             job.fail(error, together=error.is_orderly)
@@ -51,15 +52,20 @@ def _stop_before_training(number: int) -> None:
 
 
 @contextmanager
-def _advice_on_memory(recipe: Recipe, topology: Topology) -> Iterator[None]:
+def advice_on_memory(work: Work, topology: Topology) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
+        if not isinstance(work, Recipe):
+            raise LayoutError(
+                "the model does not fit on the devices. Split it over more GPUs with --nproc, or run on the CPU with "
+                "CUDA_VISIBLE_DEVICES=''."
+            ) from None
         from llmft.plan.advice import out_of_memory_advice
 
-        raise LayoutError(f"rank {topology.rank} ran out of memory. {out_of_memory_advice(recipe, topology)}") from None
+        raise LayoutError(f"rank {topology.rank} ran out of memory. {out_of_memory_advice(work, topology)}") from None
 
 
 class _Job:

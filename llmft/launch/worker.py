@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 from llmft import console
-from llmft.config.recipe import Recipe
 from llmft.errors import LlmftError
 from llmft.launch import output
 from llmft.launch.commands import function_named
@@ -26,12 +25,12 @@ def main(job_pipe: str, launcher: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback from inside an import
     threading.Thread(target=_end_with_launcher, args=(int(launcher),), daemon=True).start()
     job = json.loads(Path(job_pipe).read_text())
-    recipe = Recipe.from_message(job["recipe"])
-    recipe.vouch_for_its_code()
+    work = function_named(job["type"]).from_message(job["work"])
+    work.vouch_for_its_code()
     from llmft.launch.rank import run_rank
 
     try:
-        run_rank(function_named(job["function"]), recipe)
+        run_rank(function_named(job["function"]), work)
     except LlmftError as error:  # before the ranks had found each other
         if error.exit_status < 128:
             console.report(error)

@@ -50,7 +50,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Teaching:
-    """Gives `scores.divergences`."""
+    """Gives the output `divergences`."""
 
     teacher: str
     revision: str | None
@@ -89,7 +89,7 @@ class Objective(Section):
     uses_start_weights: ClassVar[bool] = False
     """Keeps a copy of the trainable weights of step 0, for sequences that are not known before training."""
     uses_router_losses: ClassVar[bool] = False
-    """`sums` adds `scores.router_losses`. Otherwise `model.router_aux_loss_coef` is refused."""
+    """`sums` adds the output `router_losses`. Otherwise `model.router_aux_loss_coef` is refused."""
     smallest_step: ClassVar[int] = 1
     """The fewest rows that `global_train_batch_size` may ask for. An epoch's last step can still have fewer."""
 
@@ -136,12 +136,6 @@ class Objective(Section):
     @abstractmethod
     def sums(self, scores: "Scores") -> dict[str, "Tensor"]:
         """Each metric summed, not averaged, over these examples: one or more of a step's, however it was laid out."""
-
-    def evaluate(self, examples: "Sequence[Example]", policy: Scoring) -> tuple[dict[str, float], float]:
-        """The sums of `eval_metrics` over some of an eval set's examples, and their weight."""
-        examples = self.annotated(examples, policy)
-        sums = self.sums(policy.score(examples))
-        return {name: sums[name].item() for name in self.eval_metrics}, self.weight(examples)
 
 
 def count_right(margins: "Tensor") -> "Tensor":

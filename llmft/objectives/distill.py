@@ -55,5 +55,4 @@ class Distill(Objective):
         return sum(example.target_count for example in examples)
 
     def sums(self, scores: "Scores") -> dict[str, "Tensor"]:
-        assert scores.divergences is not None
-        return {"loss": scores.divergences.double().sum()}
+        return {"loss": scores.outputs["divergences"].double().sum()}

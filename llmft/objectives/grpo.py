@@ -97,11 +97,6 @@ class Grpo(Objective):
         kl = (gaps.expm1() - gaps).sum()  # Schulman's estimate, which is never negative
         return {"loss": loss + self.beta * kl, "kl": kl}
 
-    def evaluate(self, examples: "Sequence[Example]", policy: Scoring) -> tuple[dict[str, float], float]:
-        """Of greedy answers. The loss is minus the reward, for all that picks the lowest eval loss."""
-        rewards = [reward for example in examples if (reward := example.values["reward"]) is not None]
-        return {"loss": 0.0 - sum(rewards), "reward": sum(rewards)}, len(rewards)
-
 
 def _advantages(rewards: list[float | None]) -> list[float]:
     """A sample that no reward applies to is neither better nor worse than the others."""

@@ -27,4 +27,4 @@ class Sft(Objective):
             is_right = scores.likeliest == scores.labels
             return {"loss": -scores.log_probs.double().sum(), "token_accuracy": is_right.sum()}
         loss = -scores.log_probs.sum()
-        return {"loss": loss if scores.router_losses is None else loss + scores.router_losses.sum()}
+        return {"loss": loss + scores.outputs["router_losses"].sum() if "router_losses" in scores.outputs else loss}

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from llmft.errors import LayoutError
-from llmft.microbatch import Microbatch
 from llmft.parallel.wrapping import hidden_input, wrap_forward
 from llmft.placement import Stage
 
@@ -68,10 +67,10 @@ def cut_to_stage(scorer: Any, blocks: nn.ModuleList, stage: Stage, blocks_return
     return stage_input
 
 
-def _until_the_stage_ends(forward: Callable[..., Any], microbatch: Microbatch) -> Any:
+def _until_the_stage_ends(forward: Callable[..., Any], *args: Any) -> Any:
     """This goes inside FSDP's hooks, which must see the pass return."""
     try:
-        return forward(microbatch)
+        return forward(*args)
     except _StageEnds as ending:
         return ending.args[0]
 

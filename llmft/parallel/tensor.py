@@ -9,7 +9,9 @@ gradients: a split parameter's is complete, and any other parameter's is summed 
 
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -27,6 +29,7 @@ _BY_COLUMN = ("colwise", "colwise_gather_output")
 _BY_ROW = ("rowwise", "rowwise_split_input")
 _LEFT_WHOLE = ("replicated_with_grad_allreduce", "replicate", "mla_kv_a_proj")
 _EXPERT_STYLES = ("grouped_gemm", "ep_dispatch_experts", "moe_tp_experts", "packed_colwise", "packed_rowwise")
+_SPLITS_SEQUENCES = ContextVar("splits_sequences", default=True)
 
 
 @dataclass(frozen=True)
@@ -86,18 +89,28 @@ def split_layers(
                 elif style is not None and style not in _LEFT_WHOLE + _EXPERT_STYLES:
                     raise LayoutError(f"{KEY}: the model's plan splits {names[layer]} as '{style}', so only 1 works.")
             if is_partial and splits_sequence:
-                map_hidden(part, partial(_all_gather, mesh, 1), partial(_reduce_scatter, mesh, 1))
+                map_hidden(part, partial(_join_sequence, mesh), partial(_sum_and_split_sequence, mesh))
             elif is_partial:
                 map_hidden(part, None, partial(_all_reduce, mesh))
             elif splits_sequence and (len(splits) > before or type(part).__name__ in mixers):  # its output is whole
-                map_hidden(part, partial(_all_gather, mesh, 1), partial(_local_slice, mesh, 1))
+                map_hidden(part, partial(_join_sequence, mesh), partial(_split_sequence, mesh))
     return splits
 
 
 def split_sequence_through(blocks: list[nn.Module], mesh: DeviceMesh) -> None:
     """Each rank takes its share of the tokens before the first of these blocks, and gets them all after the last."""
-    map_hidden(blocks[0], partial(_local_slice, mesh, 1), None)
-    map_hidden(blocks[-1], None, partial(_all_gather, mesh, 1))
+    map_hidden(blocks[0], partial(_split_sequence, mesh), None)
+    map_hidden(blocks[-1], None, partial(_join_sequence, mesh))
+
+
+@contextmanager
+def whole_sequences() -> Iterator[None]:
+    """Suspends sequence parallelism, since a pass of sampling has one token a row, which cannot be split."""
+    token = _SPLITS_SEQUENCES.set(False)
+    try:
+        yield
+    finally:
+        _SPLITS_SEQUENCES.reset(token)
 
 
 def divide_rows(mesh: DeviceMesh, score: Callable[[Tensor, Tensor], Tensor], rows: Tensor, labels: Tensor) -> Tensor:
@@ -186,5 +199,17 @@ def _all_gather(mesh: DeviceMesh, dim: int, x: Tensor) -> Tensor:
 
 
 @torch.compiler.disable
-def _reduce_scatter(mesh: DeviceMesh, dim: int, x: Tensor) -> Tensor:
-    return DTensor.from_local(x, mesh, [Partial()]).redistribute(mesh, [Shard(dim)]).to_local()
+def _split_sequence(mesh: DeviceMesh, x: Tensor) -> Tensor:
+    return _local_slice(mesh, 1, x) if _SPLITS_SEQUENCES.get() else x
+
+
+@torch.compiler.disable
+def _join_sequence(mesh: DeviceMesh, x: Tensor) -> Tensor:
+    return _all_gather(mesh, 1, x) if _SPLITS_SEQUENCES.get() else x
+
+
+@torch.compiler.disable
+def _sum_and_split_sequence(mesh: DeviceMesh, x: Tensor) -> Tensor:
+    if not _SPLITS_SEQUENCES.get():
+        return _all_reduce(mesh, x)
+    return DTensor.from_local(x, mesh, [Partial()]).redistribute(mesh, [Shard(1)]).to_local()

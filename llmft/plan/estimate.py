@@ -9,14 +9,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from llmft.builder.compatibility import check_data_fits, packing_rules_for
-from llmft.builder.model import Machine, PreparedModel, prepare_model
+from llmft.builder.loading import require_a_layout_that_samples
+from llmft.builder.model import Blueprint, Machine, PreparedModel, prepare_model
 from llmft.builder.placing import place
-from llmft.builder.sampling import require_unsplit_for_sampling
 from llmft.builder.sharing import join_adapters
 from llmft.builder.sizing import Headroom, LargestStep, checkpoint_bytes, fit_to_memory
 from llmft.builder.spec import ModelSpec, assumed_token_ids, check_degrees, check_splits_by_heads, specify_model
 from llmft.builder.stages import head_cost
-from llmft.builder.teacher import TeacherSpec, require_no_pipeline_for_teacher, specify_teacher, with_teacher_as_base
+from llmft.builder.teacher import require_no_pipeline_for_teacher, specify_teacher, teacher_settings
 from llmft.config.recipe import Recipe
 from llmft.microbatch import PackingRules
 from llmft.model.loading.base import Base
@@ -78,7 +78,7 @@ class Planner:
         self._specs: dict[str, ModelSpec] = {}
         self._models: dict[Hashable, PreparedModel] = {}
         self._tracers: dict[Hashable, Tracer] = {}
-        self._teacher_specs: dict[str, TeacherSpec | None] = {}
+        self._teacher_specs: dict[str, ModelSpec | None] = {}
         self._rules: dict[Hashable, PackingRules] = {}
 
     def check_layout(self, recipe: Recipe, spec: ModelSpec, degrees: Degrees) -> None:
@@ -86,7 +86,7 @@ class Planner:
         check_degrees(recipe.model, spec.base, self._plain, degrees)
         check_splits_by_heads(spec.base, spec.shortcuts, degrees)
         for run in recipe.runs:
-            require_unsplit_for_sampling(run, degrees)
+            require_a_layout_that_samples(run.objective, degrees)
             require_no_pipeline_for_teacher(run, degrees)
 
     @cached_property
@@ -130,7 +130,7 @@ class Planner:
             headroom = _nothing_left
         if machine.degrees.pipeline > 1:  # the model may have been made for a layout without stages
             model = replace(model, spec=replace(model.spec, head_cost=head_cost(self._plain)))
-        placement = place(model, recipe, machine)
+        placement = place(model, machine)
         placement = fit_to_memory(placement, longest_recipe, model.spec, step, hardware.is_gpu, headroom)
 
         lengths = work.fullest_microbatch(ranks, placement.microbatch_tokens, rules)
@@ -165,9 +165,9 @@ class Planner:
                 self._teacher_specs[name] = specify_teacher(run, student, machine.degrees, self._inputs.tokenizer)[1]
             teacher = self._teacher_specs[name]
             assert teacher is not None
-            own_recipe = with_teacher_as_base(run)
-            model = prepare_model(own_recipe, teacher.spec, machine, with_weights=False, is_teacher=True)
-            found.append((model, place(model, own_recipe, machine)))
+            blueprint = Blueprint(replace(teacher, settings=teacher_settings(run)))
+            model = prepare_model(blueprint, machine, with_weights=False)
+            found.append((model, place(model, machine)))
         return found
 
     def _tracer(self, recipe: Recipe, machine: Machine) -> Tracer:
@@ -181,7 +181,7 @@ class Planner:
             }
             joint = join_adapters(runs, machine.dtype, with_weights=False) if runs else None
             spec = next(iter(runs.values()))[1] if runs else self._spec(recipe, self._inputs, machine)
-            self._models[key] = prepare_model(recipe, spec, machine, with_weights=False, joint=joint)
+            self._models[key] = prepare_model(Blueprint.of(recipe, spec, joint), machine, with_weights=False)
         return self._tracers.setdefault((key, recipe.cp_config), Tracer(self._models[key], machine))
 
     def _spec(self, recipe: Recipe, inputs: Inputs, machine: Machine) -> ModelSpec:
@@ -192,7 +192,7 @@ class Planner:
             if inputs.data:
                 check_data_fits(spec, inputs.data, is_sampled=recipe.objective.sampling is not None, is_resumed=False)
             self._specs[key] = spec
-        return self._specs[key]
+        return replace(self._specs[key], settings=recipe.model)  # a variant may be quantised
 
 
 def _nothing_left(placement: Placement, tokens: int) -> float:

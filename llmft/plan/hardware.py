@@ -43,7 +43,7 @@ class Hardware:
         return None if self.memory is None else int(USABLE_SHARE * self.memory)
 
     def degrees(self, recipe: Recipe) -> Degrees:
-        return Degrees.of(recipe, self.world_size, self.local_ranks)
+        return Degrees.of(recipe.layout, self.world_size, self.local_ranks)
 
     def dtype(self, recipe: Recipe) -> torch.dtype:
         """A GPU is taken to have bf16."""
@@ -51,4 +51,4 @@ class Hardware:
 
     def machine(self, recipe: Recipe, tensor_mesh: DeviceMesh | None) -> Machine:
         device = torch.device("cuda" if self.is_gpu else "cpu")
-        return Machine(self.degrees(recipe), device, self.dtype(recipe), self.memory, tensor_mesh)
+        return Machine(recipe.layout, self.degrees(recipe), device, self.dtype(recipe), self.memory, tensor_mesh)

@@ -168,7 +168,7 @@ class _Step(nn.Module):
 
     def forward(self, microbatch: Microbatch, recorder: _Recorder) -> None:
         with devices.autocast(torch.device("cpu"), self._dtype):
-            loss = self.scorer(microbatch).log_probs.sum()
+            loss = self.scorer(microbatch)["log_probs"].sum()
         recorder.begin(recorder.backward, self._head)
         loss.backward()
         recorder.begin({}, INPUT)

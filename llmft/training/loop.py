@@ -5,7 +5,7 @@ error that is not one task's own, such as running out of memory, goes through `_
 """
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from llmft import console, storage
@@ -18,14 +18,22 @@ from llmft.user_code import describe
 _SECONDS_TO_MEET = 5.0
 
 
-def train(tasks: Sequence[Task]) -> None:
+Scheduler = Callable[[Sequence[Task]], list[Task]]
+"""Chooses which of the running tasks take the next step. It must choose the same on every rank."""
+
+
+def all_unfinished(tasks: Sequence[Task]) -> list[Task]:
+    return [task for task in tasks if not task.is_done]
+
+
+def train(tasks: Sequence[Task], scheduler: Scheduler = all_unfinished) -> None:
     """Run every task to its end. Raises a solo run's failure, or on a signal `Interrupted`."""
     running, stop_signal = list(tasks), 0
     with signals.deferred(), storage.pinned_working_directory(), Stepper() as stepper:
         try:
             _start(tasks)
             while running and not stop_signal:
-                stepping = [task for task in running if task.is_ready]
+                stepping = scheduler(running)
                 # What only one rank knows reaches the others as flags, which ride on the step's one message.
                 *has_signal, has_news = stepper.step(stepping, lambda: _flags(running))
                 stop_signal = signals.first_of(has_signal)

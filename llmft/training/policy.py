@@ -8,6 +8,7 @@ from torch import Tensor
 from llmft.device import synchronize
 from llmft.engine import Engine
 from llmft.examples import Example
+from llmft.model.forward.heads import Head
 from llmft.scores import Scores
 
 
@@ -17,14 +18,15 @@ class Policy:
     most_tokens: int
     start_weights: dict[str, Tensor]
     """This rank's parts of the trainable weights of step 0, if the objective uses them. The frozen ones are shared."""
+    head: Head
 
     def score(self, examples: Sequence[Example]) -> Scores:
-        return self.engine.score(examples)
+        return self.engine.score(examples, self.head)
 
     def score_at_start(self, examples: Sequence[Example]) -> Scores:
         self._swap_weights()
         try:
-            return self.engine.score(examples)
+            return self.engine.score(examples, self.head)
         finally:
             self._swap_weights()
 

@@ -10,8 +10,8 @@ from llmft import console, storage
 from llmft.checkpoint.catalog import checkpoint_name
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.config.sweep import Overrides, Sweep
+from llmft.training.halving import best_first
 from llmft.training.hooks import loss_plot
-from llmft.training.hooks.halving import Halving, best_first
 from llmft.training.hooks.run_logs import MetricsFile
 from llmft.training.task import Task
 
@@ -45,9 +45,7 @@ def rank(tasks: Sequence[Task], overrides: Mapping[str, Overrides | None], folde
 
 
 def _has_lost(task: Task) -> bool:
-    return task.progress.step < task.total_steps and any(
-        isinstance(hook, Halving) and hook.reason_to_stop(task) for hook in task.hooks
-    )
+    return task.progress.step < task.total_steps and task.is_cut_short
 
 
 def write_files(standings: list[Standing], folder: RunFolder, title: str) -> None:

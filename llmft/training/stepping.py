@@ -4,10 +4,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple, Self
 
-from llmft.examples import Example
 from llmft.microbatch import Microbatch
+from llmft.training.feeds import StepData
 from llmft.training.task import Task
 
 _Steps = tuple[tuple[Task, int], ...]
@@ -15,7 +16,7 @@ _Steps = tuple[tuple[Task, int], ...]
 
 
 class _Prepared(NamedTuple):
-    examples: list[list[Example]]
+    data: list[StepData]
     """Each task's."""
     microbatches: list[Microbatch]
 
@@ -41,12 +42,12 @@ class Stepper:
         started, foreseen, self._upcoming = time.perf_counter(), self._upcoming, {}
         by_kind: dict[Hashable, list[Task]] = defaultdict(list)
         for task in tasks:
-            by_kind[task.engine.pass_kind(task.objective)].append(task)
+            by_kind[task.engine.pass_kind(task.objective, task.updater.head)].append(task)
         raised = [False] * len(flags())
         try:
             for together in by_kind.values():
-                if any(task.rollouts for task in together):
-                    sampled = _sample(together)
+                if any(task.feed.depends_on_weights for task in together):
+                    sampled = _read_now(together)
                     if not (together := list(sampled)):
                         continue
                     prepared = _pack(together, list(sampled.values()))
@@ -68,32 +69,35 @@ class Stepper:
         return prepared
 
 
-def _sample(tasks: list[Task]) -> dict[Task, list[Example]]:
-    """A task whose reward fails is left out."""
-    examples = {}
+def _read_now(tasks: list[Task]) -> dict[Task, StepData]:
+    """A task whose feed fails, as when a reward does, is left out."""
+    data = {}
     for task in tasks:
         with task.on_its_own():
-            examples[task] = task.sample_next_step() if task.rollouts else task.examples_of(task.progress.step)
-    return examples
+            data[task] = task.feed.step(task.progress.step)
+    return data
 
 
 def _prepare(steps: _Steps) -> _Prepared:
     steps[0][0].engine.topology.use_device()
-    return _pack([task for task, _ in steps], [task.examples_of(step) for task, step in steps])
+    return _pack([task for task, _ in steps], [task.feed.step(step) for task, step in steps])
 
 
-def _pack(tasks: list[Task], examples: list[list[Example]]) -> _Prepared:
-    by_adapter = {task.engine.adapter: own for task, own in zip(tasks, examples, strict=True)}
-    return _Prepared(examples, tasks[0].engine.batch(by_adapter))
+def _pack(tasks: list[Task], data: list[StepData]) -> _Prepared:
+    by_adapter = {task.engine.adapter: step.examples for task, step in zip(tasks, data, strict=True)}
+    return _Prepared(data, tasks[0].engine.batch(by_adapter))
 
 
 def _step_together(tasks: list[Task], prepared: _Prepared, flags: Callable[[], list[bool]]) -> list[bool]:
-    examples = [task.objective.annotated(own, task.policy) for task, own in zip(tasks, prepared.examples, strict=True)]
-    losses = [task.updater.loss(own, task.progress) for task, own in zip(tasks, examples, strict=True)]
+    data = [
+        replace(step, examples=task.objective.annotated(step.examples, task.policy))
+        for task, step in zip(tasks, prepared.data, strict=True)
+    ]
+    losses = [task.updater.loss(step.examples, task.progress) for task, step in zip(tasks, data, strict=True)]
     found = tasks[0].engine.gradients(prepared.microbatches, losses, flags())
-    for task, own, gradients in zip(tasks, examples, found, strict=True):
+    for task, step, gradients in zip(tasks, data, found, strict=True):
         # Some kernels let NaN spread to a microbatch's other examples, so a task is judged only by a pass of its own.
         is_its_own = gradients.is_finite or gradients.failure or len(tasks) == 1
         with task.on_its_own():
-            task.step(own, gradients if is_its_own else None)
+            task.step(step, gradients if is_its_own else None)
     return found[0].flags

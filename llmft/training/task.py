@@ -1,7 +1,7 @@
 """A task is one thing that is being trained, with all that belongs to it. Its hooks do whatever is not a step."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -14,15 +14,16 @@ from llmft.checkpoint.state import Progress
 from llmft.config.durations import Duration
 from llmft.data.order import StepOrder
 from llmft.engine import Engine, Gradients
+from llmft.engine.sampler import Sampler
 from llmft.errors import Failure, Interrupted, LlmftError, TaskFailure
-from llmft.examples import Example
 from llmft.objectives.base import Objective
 from llmft.shards import Shard
 from llmft.training.checkpoints import HOOKS, Checkpoints
+from llmft.training.evaluation import Evaluator
 from llmft.training.example_source import ExampleSource
+from llmft.training.feeds import Feed, StepData
 from llmft.training.non_finite import describe_step, rows_to_blame
 from llmft.training.policy import Policy
-from llmft.training.rollouts import Rollout, Rollouts
 from llmft.training.updater import Update, Updater
 
 Metrics = dict[str, Any]
@@ -37,6 +38,13 @@ class Answer(NamedTuple):
     """The data's, if the prompt is from the data."""
 
 
+class Cutoff(NamedTuple):
+    """A scheduler's decision that a task ends early."""
+
+    step: int
+    reason: str
+
+
 _COUNTERS = {"ba": "step", "sp": "examples", "tok": "tokens"}
 
 
@@ -48,6 +56,8 @@ class Hook:
 
     is_local: ClassVar[bool] = False
     """Whether it never waits for another rank. It may then run on one rank only, and fail on one rank only."""
+    sees_extra_evaluations: ClassVar[bool] = True
+    """Whether it also hears of the evaluations that only a scheduler has asked for."""
 
     def before_training(self, task: "Task") -> None:
         """Also after a resume. Open files and connections here, but destroy nothing: the start may still fail."""
@@ -66,10 +76,6 @@ class Hook:
 
     def after_samples(self, task: "Task", samples: list[Answer]) -> None:
         pass
-
-    def is_ready(self, task: "Task") -> bool:
-        """False makes the task sit out a step of the job's other tasks. It must be the same on every rank."""
-        return True
 
     def reason_to_stop(self, task: "Task") -> str | None:
         """Why the task should end early, for the user to read, or None. It must be the same on every rank."""
@@ -105,18 +111,17 @@ class Hook:
 @dataclass(eq=False)
 class Task:
     engine: Engine
+    sampler: Sampler
     objective: Objective
-    source: ExampleSource
+    feed: Feed
     eval_sources: dict[str, ExampleSource]
     """By label."""
-    order: StepOrder
+    evaluator: Evaluator
     total_steps: int
     updater: Updater
     checkpoints: Checkpoints
     progress: Progress
     policy: Policy
-    rollouts: Rollouts | None = None
-    """For an objective that trains on the model's own answers."""
     eval_weights: dict[str, float] = field(default_factory=dict)
     """The shares of the eval sets in the eval loss that decides what is best, by label."""
     hooks: list[Hook] = field(default_factory=list)
@@ -127,8 +132,11 @@ class Task:
     """In a job of several adapters."""
     failure: Failure | None = None
     """The error that has ended it. It is the same on every rank."""
-    rollout: Rollout | None = None
-    """The last step's."""
+    ranked_at: Collection[int] | None = None
+    """The steps after which a scheduler needs its eval loss. It then also needs that of the last step."""
+    cutoff: Cutoff | None = None
+    last_samples: list[dict[str, Any]] = field(default_factory=list)
+    """The last step's lines of `samples.jsonl`."""
     sequence_lengths: list[int] = field(default_factory=list)
     """Of the last step."""
     unlogged: Metrics | None = None
@@ -140,20 +148,23 @@ class Task:
         self._why_not_saved = ""
         self._has_diverged = False
 
-    def examples_of(self, step: int) -> list[Example]:
-        return self.source.take(self.order.indices(step))
+    @property
+    def source(self) -> ExampleSource:
+        return self.feed.source
 
-    def sample_next_step(self) -> list[Example]:
-        """With the weights as they are now. Collective."""
-        assert self.rollouts is not None
-        step = self.progress.step
-        self.rollout = self.rollouts.roll_out(
-            self.source, self.order.indices(step).tolist(), step, self.progress.rng_seed
-        )
-        return self.rollout.examples
+    @property
+    def order(self) -> StepOrder:
+        return self.feed.order
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether a scheduler has ended it."""
+        return self.cutoff is not None and self.progress.step >= self.cutoff.step
 
     @property
     def reason_to_stop(self) -> str | None:
+        if self.cutoff and self.is_cut_short:
+            return self.cutoff.reason
         return next(filter(None, (hook.reason_to_stop(self) for hook in self.hooks)), None)
 
     @property
@@ -163,11 +174,6 @@ class Task:
     @property
     def is_done(self) -> bool:
         return self.is_finished or self.failure is not None
-
-    @property
-    def is_ready(self) -> bool:
-        """Whether it takes the job's next step. A hook that it has been waiting for may end it here. Collective."""
-        return not self.is_done and all(hook.is_ready(self) for hook in self.hooks) and not self.is_done
 
     @contextmanager
     def on_its_own(self, is_local: bool = False) -> Iterator[None]:
@@ -220,9 +226,11 @@ class Task:
             with self.on_its_own():
                 self.save(is_autosave=True)
 
-    def step(self, examples: Sequence[Example], gradients: Gradients | None) -> None:
+    def step(self, data: StepData, gradients: Gradients | None) -> None:
         """`gradients` are those of `updater.loss`, if they have been found already."""
         before = self._before_step = self.progress
+        examples = data.examples
+        self.last_samples = data.samples
         update = self.updater.update(examples, before, gradients)
         self.sequence_lengths = [len(sequence.ids) for example in examples for sequence in example.sequences]
         skipped = {} if update.is_applied else self._skip(update)
@@ -241,7 +249,7 @@ class Task:
         self.unlogged = {
             "step": self.progress.step,
             **update.metrics,
-            **(self.rollout.metrics if self.rollout else {}),
+            **data.metrics,
             **skipped,
             "examples": rows,
             **({"examples_by_source": self.order.examples_by_source(before.step)} if self.order.mixture else {}),

@@ -13,6 +13,7 @@ from llmft.config.optim import GradientClipping
 from llmft.engine import Engine, Gradients, Loss
 from llmft.errors import TaskFailure
 from llmft.examples import Example
+from llmft.model.forward.heads import Head
 from llmft.objectives.base import Objective
 from llmft.optim.optimizer import Optimizer, unscale_and_clip
 from llmft.optim.schedule import Schedule
@@ -43,6 +44,7 @@ class Updater:
     optimizer: Optimizer
     schedule: Schedule
     clipping: GradientClipping | None
+    head: Head
     _has_checked_reach: bool = field(default=False, init=False)
 
     @property
@@ -51,7 +53,7 @@ class Updater:
 
     def loss(self, examples: Sequence[Example], progress: Progress) -> Loss:
         scale = progress.loss_scale if self._is_scaled else 1.0
-        return Loss(self.objective, examples, (progress.rng_seed, progress.step), scale, self.engine.adapter)
+        return Loss(self.objective, examples, (progress.rng_seed, progress.step), scale, self.engine.adapter, self.head)
 
     def update(self, examples: Sequence[Example], progress: Progress, gradients: Gradients | None = None) -> Update:
         """Without `gradients`, it finds them in passes of this task's own."""

@@ -15,11 +15,10 @@ import torch
 from transformers.utils import logging
 
 from llmft import console
-from llmft.builder import job
 from llmft.builder.compatibility import warn_of_too_few_positions
-from llmft.builder.model import Machine, prepare_model
+from llmft.builder.job import train
+from llmft.builder.model import Blueprint, Machine, prepare_model
 from llmft.builder.placing import place
-from llmft.builder.run import train
 from llmft.builder.sharing import join_adapters
 from llmft.builder.sizing import may_need_tiles
 from llmft.builder.spec import assumed_token_ids, specify_model
@@ -71,9 +70,9 @@ def verify(recipe: Recipe, topology: Topology) -> bool:
         console.say(f"Method  {tiny_run.STEPS} AdamW steps in fp32, with no dropout and no router loss")
         with redirect_stdout(io.StringIO()), exact_fp32():
             if adapters:
-                job.train(tiny_run.tiny_job(adapters, topology.degrees, folder), topology, like=real)
+                train(tiny_run.tiny_job(adapters, topology.degrees, folder), topology, forced=real)
             else:
-                train(tiny_run.tiny_recipe(recipe, topology.degrees, folder), topology, like=real)
+                train(tiny_run.tiny_recipe(recipe, topology.degrees, folder), topology, forced=real)
 
         def judge() -> bool:
             verdicts = []
@@ -101,7 +100,7 @@ def _one_of_each_kind(recipes: dict[str, Recipe]) -> dict[str, Recipe]:
 
 def _real_placement(recipe: Recipe, topology: Topology) -> Placement:
     """What `llmft train` would decide on these devices. A tiny model's sizes would lead to other modes."""
-    machine, base = Machine.of(topology, recipe.precision), Base.find(recipe.model)
+    machine, base = Machine.of(recipe.layout, topology), Base.find(recipe.model)
     with redirect_stderr(io.StringIO()):  # the tiny model's run gives the same notices
         specs = {
             model.model_dump_json(): specify_model(model, base, topology.degrees, 0, assumed_token_ids(recipe, base))
@@ -109,13 +108,13 @@ def _real_placement(recipe: Recipe, topology: Topology) -> Placement:
         }
         runs = {name: (own, specs[own.model.model_dump_json()]) for name, own in recipe.adapter_recipes.items()}
         joint = join_adapters(runs, machine.dtype, with_weights=False) if runs else None
-    model = prepare_model(recipe, next(iter(specs.values())), machine, with_weights=False, joint=joint)
+    model = prepare_model(Blueprint.of(recipe, next(iter(specs.values())), joint), machine, with_weights=False)
     # How many blocks `auto` recomputes depends on the data, so it is tried with blocks of both sorts.
     kept_blocks = {True: 0, "auto": 1, False: None}[recipe.recomputation(machine.is_gpu)]
     is_long = may_need_tiles(max(run.seq_len_of(run.train_loader) for run in recipe.runs), machine.is_gpu)
     tiles = is_long and kept_blocks is not None and model.spec.can_tile_mlps
     warn_of_too_few_positions(recipe, base.config)
-    return replace(place(model, recipe, machine), kept_blocks=kept_blocks, mlp_tiles=3 if tiles else 1)
+    return replace(place(model, machine), kept_blocks=kept_blocks, mlp_tiles=3 if tiles else 1)
 
 
 def _modes(placement: Placement) -> list[str]:

@@ -49,12 +49,13 @@ class PlainLoss:
         sequences = [own for example in examples for own in example.sequences]
         texts = [(own.ids[~own.is_target].tolist(), own.ids[own.is_target].tolist()) for own in sequences]
         ours = torch.cat([predictions(model, *text, sampling.temperature if sampling else 1.0) for text in texts])
-        labels, divergences = torch.tensor([token for _, answer in texts for token in answer]), None
+        labels = torch.tensor([token for _, answer in texts for token in answer])
+        outputs = {"log_probs": ours.gather(1, labels[:, None])[:, 0]}
         if teaching:
             theirs = torch.cat([predictions(self._teacher, *text) for text in texts]).detach()
             first, second = (ours, theirs) if teaching.reverses else (theirs, ours)
-            divergences = F.kl_div(second, first, reduction="none", log_target=True).sum(1)
-        return Scores(examples, ours.gather(1, labels[:, None])[:, 0], divergences=divergences)
+            outputs["divergences"] = F.kl_div(second, first, reduction="none", log_target=True).sum(1)
+        return Scores(examples, outputs)
 
 
 def with_plugin_calls(

@@ -11,7 +11,7 @@ from peft import get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
-from llmft.builder.teacher import about_the_teacher, with_teacher_as_base
+from llmft.builder.teacher import about_the_teacher, teacher_settings
 from llmft.config.loading import recipe_from_keys
 from llmft.config.recipe import Recipe
 from llmft.errors import ModelError
@@ -70,7 +70,7 @@ def write_files(recipe: Recipe, degrees: Degrees, folder: Path) -> None:
     _tiny_model(base, degrees, unit).save_pretrained(folder / "model")
     if recipe.objective.teaching:
         with about_the_teacher():
-            teacher = _tiny_model(Base.find(with_teacher_as_base(recipe).model), degrees, unit)
+            teacher = _tiny_model(Base.find(teacher_settings(recipe)), degrees, unit)
         generator = torch.Generator().manual_seed(1)
         for parameter in teacher.parameters():  # or one of the student's family would be the student itself
             parameter.data *= 1 + 0.5 * torch.randn(parameter.shape, generator=generator)

@@ -51,7 +51,6 @@ class _Training:
         import torch
 
         from llmft.builder.job import build_job
-        from llmft.builder.run import build_task
         from llmft.device import peak_memory
         from llmft.plan.fakes import Meter
         from llmft.topology import Topology
@@ -69,9 +68,8 @@ class _Training:
             def after_step(self, task, metrics):
                 peaks.append((meter.peak, peak_memory(torch.device("cpu"))))
 
-        build = build_job if recipe.adapter_recipes else build_task
-        with redirect_stdout(io.StringIO()), RealTensors([], ranks=1) as meter, build(recipe, Topology()) as built:
-            tasks = built.tasks if recipe.adapter_recipes else [built]
+        with redirect_stdout(io.StringIO()), RealTensors([], ranks=1) as meter, build_job(recipe, Topology()) as job:
+            tasks = job.tasks
             tasks[0].hooks.insert(0, Reading())
             loop.train(tasks)
         return peaks[0]
@@ -85,7 +83,7 @@ class _Training:
 def _count_gathered(recipe: Any, topology: Any) -> int:
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    from llmft.launch.commands import function_named, training_function
+    from llmft.builder.job import train
 
     sizes = []
 
@@ -96,7 +94,7 @@ def _count_gathered(recipe: Any, topology: Any) -> int:
             return function(*args, **(kwargs or {}))
 
     with Counting():
-        function_named(training_function(recipe))(recipe, topology)
+        train(recipe, topology)
     return sum(sizes)
 
 

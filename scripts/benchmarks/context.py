@@ -55,11 +55,12 @@ def _measure(model: str, tokens: int, degree: int, overrides: list[str]) -> int:
 
 
 def _peak_of_a_step(recipe: Any, topology: Any) -> int:
-    from llmft.builder.run import build_task
+    from llmft.builder.job import build_job
     from llmft.plan.fakes import Meter
 
-    with build_task(recipe, topology) as task:
+    with build_job(recipe, topology) as job:
+        (task,) = job.tasks
         moments = (tensor for kind in task.updater.optimizer.moments.values() for tensor in kind.values())
         with Meter([*task.engine.scorer.parameters(), *moments], ranks=1) as meter:
-            task.updater.update(task.examples_of(0), task.progress)
+            task.updater.update(task.feed.step(0).examples, task.progress)
     return max(topology.channel.gather(meter.peak))

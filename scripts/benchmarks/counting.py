@@ -115,7 +115,7 @@ def count(case: Case, tokens: int, overrides: list[str]) -> tuple[dict[str, floa
         weights = [tensor for weight in scorer.parameters() for tensor in (weight, weight.grad) if tensor is not None]
         with _Pricing(weights) as pricing:
             with devices.autocast(torch.device("cpu"), torch.bfloat16):
-                loss = scorer(microbatch).log_probs.sum()
+                loss = scorer(microbatch)["log_probs"].sum()
             kept_bytes = pricing.live
             loss.backward()
     return pricing.costs, kept_bytes, estimate.placement.recomputed_count

@@ -10,7 +10,8 @@ from torch.distributed.tensor import DTensor
 from transformers import LlamaConfig
 
 from llmft import RecipeError, load_recipe
-from llmft.builder.run import build_engine
+from llmft.builder.loading import load_engine
+from llmft.builder.model import Blueprint, Machine
 from llmft.builder.sizing import cpu_tokens, largest_that_fits
 from llmft.builder.spec import specify_model
 from llmft.microbatch import PackingRules
@@ -34,9 +35,9 @@ FSDP = "fsdp_config={}"
 
 def build(*overrides):
     recipe = load_recipe("recipe.yaml", overrides)
-    topology = Topology.join(recipe)
+    topology = Topology.join(recipe.layout)
     spec = specify_model(recipe.model, Base.find(recipe.model), topology.degrees)
-    return build_engine(recipe, spec, PackingRules(), topology)[1]
+    return load_engine(Blueprint.of(recipe, spec), Machine.of(recipe.layout, topology), PackingRules(), topology)[1]
 
 
 def whole(tensor):

@@ -4,11 +4,10 @@ import pytest
 import torch
 
 from llmft import load_recipe
-from llmft.builder.run import build_task
 from llmft.model.loading.structure import block_list
 from llmft.topology import Topology
 from tests.support.reference import write_recipe
-from tests.support.running import first_microbatches, on_ranks
+from tests.support.running import build_task, first_microbatches, on_ranks
 
 
 def first_step(task):
@@ -98,7 +97,7 @@ def test_the_seed_orders_the_data_and_starts_the_adapters_unless_the_data_has_it
 
 
 def wait_for_a_rank_that_never_comes():
-    topology = Topology.join(load_recipe("recipe.yaml", ["dist_timeout=0.5"]))
+    topology = Topology.join(load_recipe("recipe.yaml", ["dist_timeout=0.5"]).layout)
     if topology.is_first:
         with pytest.raises(RuntimeError, match="Timed out waiting 5500ms"):  # the watchdog gets 5 s to act first
             topology.sum(torch.ones(1))

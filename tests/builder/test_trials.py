@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from llmft import ModelError
 from llmft.builder.spec import specify_model
-from llmft.builder.trials import _matches, prove_shortcuts
+from llmft.builder.trials import _scoring_with, prove_shortcuts
 from llmft.config.model import Model
 from llmft.engine.packing import pack
 from llmft.examples import Tokens
@@ -75,7 +75,7 @@ def test_other_families_keep_their_own_log_probabilities_and_gradients(family, s
         [(sequence,) for sequence in sequences()], range(3), PackingRules(packed=packs, length_multiple=8)
     )
     replace_forwards(fast, shortcuts, Kernels(), is_compiled=False)
-    found = Scorer(fast, fast, shortcuts, Kernels())(microbatch).log_probs[microbatch.target_prediction]
+    found = Scorer(fast, fast, shortcuts, Kernels())(microbatch)["log_probs"]
     expected = []
     for sequence in sequences():
         ids = torch.tensor(sequence.ids).long()
@@ -108,7 +108,7 @@ def test_changing_one_packed_example_leaves_the_other_bit_for_bit():
 
     def scores_of_second(first):
         microbatch = pack([(first,), (second,)], range(2), PackingRules(shares_prefixes=False))
-        log_probs = Scorer(model, model, shortcuts, Kernels())(microbatch).log_probs[microbatch.target_prediction]
+        log_probs = Scorer(model, model, shortcuts, Kernels())(microbatch)["log_probs"]
         return log_probs[microbatch.target_sequence == 1]
 
     assert torch.equal(scores_of_second(first), scores_of_second(Tokens(first.ids + 1, first.is_target)))
@@ -122,9 +122,9 @@ def test_a_current_model_at_its_real_size_keeps_every_shortcut(name):
 
 def test_a_deep_models_rounding_is_told_from_a_mistake():
     tiny = TinyModel.of(real_config("Qwen/Qwen3.6-27B"), False)
-    rounded = Scores([tiny.example], tiny.expected + 2 * tiny.noise)
+    rounded = Scores([tiny.example], {"log_probs": tiny.expected + 2 * tiny.noise})
     assert tiny.noise > 2e-4 and tiny.matches(rounded)
-    assert not _matches(tiny, Shortcuts(PACKED))  # its mixers leak
+    assert not _scoring_with(Shortcuts(PACKED))(tiny)  # its mixers leak
 
 
 def test_a_model_that_sees_later_tokens_is_refused_with_the_fix(tiny):

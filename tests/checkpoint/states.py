@@ -87,7 +87,7 @@ def assert_holds(checkpoint, step):
 
 def join():
     keys = {"model": {"pretrained_model_name_or_path": "unread"}, "train_loader": {"dataset": {"path": "unread"}}}
-    return Topology.join(recipe_from_keys(keys | {"dist_timeout": 60}))
+    return Topology.join(recipe_from_keys(keys | {"dist_timeout": 60}).layout)
 
 
 def files_below(folder):

@@ -66,7 +66,7 @@ def test_each_source_has_its_own_keys_and_inherits_the_rest(files):
     texts = [text for examples in (data.train, *data.evals.values()) for text in shown(examples)]
     found = sorted(re.search(r"(?s)system\n(\w+).*user\n(\w+)", text).groups() for text in texts)
     assert found == [("Own", f"a{n}") for n in range(4)] + [("Shared", f"b{n}") for n in range(6)]
-    assert data.prompt_format == {"kind": "chat", "system": "Shared."}
+    assert data.prompt_format.to_json() == {"kind": "chat", "system": "Shared."}
     assert told(data, "the sources differ in system")
     assert told(data, "(a): max_examples takes the first 4 of 10")
 

@@ -112,7 +112,7 @@ def prepare_on_two_nodes():
     rank = int(os.environ["RANK"])
     os.environ |= {"LOCAL_RANK": str(rank % 2), "LOCAL_WORLD_SIZE": "2", "LLMFT_CACHE": f"cache-{rank // 2}"}
     recipe = recipe_for({"path": "a.jsonl", "preprocessing_fn": "note_rank:shape", "eval_fraction": 0.1})
-    once_per_node = partial(on_first_of_node, Topology.join(recipe))
+    once_per_node = partial(on_first_of_node, Topology.join(recipe.layout))
     print(prepare_data(recipe, tiny_tokenizer(), None, once_per_node).train.fingerprint, flush=True)
 
 

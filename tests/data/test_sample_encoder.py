@@ -4,7 +4,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from llmft.data.prompting import encode_prompt
+from llmft.data.prompt_format import PromptFormat
+from llmft.data.readers.rows import BadRow
 from llmft.errors import DataError, RecipeError
 from tests.data.support import assistant, chatml, prepare, shown, system, targets, told, user
 from tests.support.models import tiny_tokenizer
@@ -103,12 +104,12 @@ def test_inference_formats_a_prompt_as_training_did(row, has_template, dataset):
     tokenizer = tiny_tokenizer() if has_template else tiny_tokenizer(None)
     data = prepare([row], tokenizer, **dataset)
     (tokens,) = data.train[0]
-    assert encode_prompt(tokenizer, data.prompt_format, [user("Q")]) == tokens.ids[: tokens.is_target.argmax()].tolist()
+    assert data.prompt_format.encode(tokenizer, [user("Q")]) == tokens.ids[: tokens.is_target.argmax()].tolist()
 
 
 def test_a_model_without_chat_takes_no_conversation():
-    with pytest.raises(DataError, match="one user message"):
-        encode_prompt(tiny_tokenizer(), {"kind": "plain"}, [system("S"), user("Q")])
+    with pytest.raises(BadRow, match="one user message"):
+        PromptFormat("plain").encode(tiny_tokenizer(), [system("S"), user("Q")])
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_a_new_template_with_new_tokens_is_trained_on_and_travels():
     Path("t.jinja").write_text(template, encoding="utf-8-sig")
     loaded = load(chat_template="t.jinja", add_tokens=["<|done|>", "<|im_start|>", "word", "word"])
     assert loaded.new_token_ids == [260, 261]
-    assert prepare([{"messages": [user("Q"), assistant("A")]}], loaded.tokenizer).stop_token_ids == [260]
+    assert prepare([{"messages": [user("Q"), assistant("A")]}], loaded.tokenizer).prompt_format.stop_token_ids == (260,)
     restored = tokenizer_from_files(tokenizer_files(loaded.tokenizer))
     assert restored.chat_template == template
     assert restored("word<|done|>")["input_ids"] == [0, 261, 260]

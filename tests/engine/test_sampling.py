@@ -1,18 +1,19 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from llmft import load_recipe
-from llmft.builder.run import build_task
-from llmft.engine.decoding import Limits
-from llmft.engine.sampling import CachedSampler, Request, draw
+from llmft.engine.sampler import Decoding, Request, draw
 from llmft.examples import Example, Tokens
 from llmft.topology import Topology
 from tests.support.reference import LORA, write_recipe
+from tests.support.running import build_task
 from tests.test_adapters import HYBRID
 
-REQUESTS = [Request(list(range(5, 25)), range(4)), Request([9, 8, 7], range(4, 8))]
-LIMITS = Limits(stop_token_ids=range(40), most_new_tokens=10)
+DECODING = Decoding(stop_token_ids=tuple(range(40)), max_new_tokens=10, temperature=1.0)
+REQUESTS = [Request(list(range(5, 25)), DECODING, range(4)), Request([9, 8, 7], DECODING, range(4, 8))]
 
 
 @pytest.mark.parametrize(
@@ -32,19 +33,24 @@ def test_samples_are_those_of_the_model_in_training_and_cost_only_their_own_toke
     with build_task(load_recipe(recipe, overrides), Topology()) as task:
         engine, shapes = task.engine, []
         engine.scorer.register_forward_pre_hook(lambda _, args: shapes.append(args[0].input_ids.shape))
-        groups = engine.sample(REQUESTS, LIMITS, temperature=1.0)
+        groups = task.sampler.sample(REQUESTS)
         lengths = [len(sample.ids) for group in groups for sample in group]
         assert min(lengths) < max(lengths)
         assert shapes == [(2, 20), *((sum(own > step for own in lengths), 1) for step in range(1, max(lengths)))]
 
-        for (prompt, _), group in zip(REQUESTS, groups, strict=True):
+        for prompt, group in zip((request.prompt for request in REQUESTS), groups, strict=True):
             for sample in group:
                 ids = np.array(prompt + sample.ids, np.int32)
                 scores = engine.score([Example((Tokens(ids, np.arange(len(ids)) >= len(prompt)),))])
                 assert sample.log_probs == pytest.approx(scores.log_probs.tolist(), abs=2e-5)
 
-        apart = CachedSampler(engine.runner, engine.sampler.use, capacity=1).sample(REQUESTS[::-1], LIMITS, 1.0)
-        assert [[own.ids for own in group] for group in apart[::-1]] == [[own.ids for own in group] for group in groups]
+        for changes in ({"capacity": 1}, {"cache_use": None}):
+            other = replace(task.sampler, **changes).sample(REQUESTS[::-1])
+            assert ids_of(other[::-1]) == ids_of(groups)
+
+
+def ids_of(groups):
+    return [[generation.ids for generation in group] for group in groups]
 
 
 def test_tokens_are_drawn_with_their_probabilities():

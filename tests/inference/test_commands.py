@@ -8,9 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
-from llmft.inference import model_source
+from llmft.inference.loaded_model import ModelLoader
+from llmft.parallel.parameters import LocalParameters
 from tests.inference.conftest import ROWS
 from tests.support.reference import plain_model, sft_loss, text_rows, write_recipe
 from tests.support.running import command_line, llmft, on_ranks, read_metrics, write_jsonl
@@ -137,25 +139,27 @@ def test_a_wrong_model_override_on_an_export_is_named():
     llmft("eval", "adapter", "model.revison=main").refused("model.revison", "revision")
 
 
-def generate_with_a_block_offloaded():
-    places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
-    model_source._placement = lambda _: {"device_map": places | {"model.layers.1": "disk"}, "offload_folder": "moved"}
+def generate_without_memory():
+    def allocate(*arguments, **options):
+        raise torch.OutOfMemoryError
+
+    LocalParameters.allocate = allocate
     command_line("generate", "run", "sky?")
 
 
-def test_a_model_that_does_not_fit_is_refused_and_not_run_without_its_trained_weights():
-    on_ranks(generate_with_a_block_offloaded).refused("does not fit on the visible GPUs")
+def test_a_model_that_does_not_fit_says_how_to_split_it():
+    on_ranks(generate_without_memory).refused("does not fit on the devices", "--nproc")
 
 
 def command_that_names_its_type(*arguments):
-    load = model_source._load
+    load = ModelLoader.load
 
-    def load_and_say(*args, **options):
-        model = load(*args, **options)
-        print(f"loaded in {model.dtype}", file=sys.stderr)
+    def load_and_say(*args):
+        model = load(*args)
+        print(f"loaded in {model.engine.scorer.transformer.get_input_embeddings().weight.dtype}", file=sys.stderr)
         return model
 
-    model_source._load = load_and_say
+    ModelLoader.load = load_and_say
     command_line(*arguments)
 
 

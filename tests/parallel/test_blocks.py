@@ -9,12 +9,11 @@ import torch
 from torch import nn
 
 from llmft import load_recipe
-from llmft.builder.run import build_task
 from llmft.parallel import blocks
 from llmft.parallel.offloading import offload_activations, piece_sizes
 from llmft.topology import Topology
 from tests.support.reference import write_recipe
-from tests.support.running import first_microbatches
+from tests.support.running import build_task, first_microbatches
 
 
 @pytest.mark.parametrize(
@@ -49,7 +48,7 @@ def test_recomputation_skips_the_last_matmul_of_a_block(tiny):
             layer.kernels.sum_of_linears = lambda x, weight, *rest: (
                 calls.append(weight.shape) or multiply(x, weight, *rest)
             )
-            task.updater.update(task.examples_of(0), task.progress)
+            task.updater.update(task.feed.step(0).examples, task.progress)
         return calls
 
     plain, recomputing = weights_multiplied(), weights_multiplied("activation_checkpointing=true")
@@ -117,7 +116,7 @@ def test_the_key_takes_a_real_models_activations_off_the_device(tiny):
             layer = scorer.transformer.model.layers[0].mlp.down_proj
             layer.register_forward_pre_hook(lambda _, args: seen.append(weakref.ref(args[0].untyped_storage())))
             scores = scorer(first_microbatches(task)[0])
-        return scores.log_probs.requires_grad and seen[0]() is not None
+        return scores["log_probs"].requires_grad and seen[0]() is not None
 
     assert stays() and not stays("fsdp_config.activation_cpu_offload=true")
 

@@ -13,12 +13,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from llmft import load_recipe
-from llmft.builder.run import build_task, train
+from llmft.builder.job import train
 from llmft.parallel.fsdp import AdapterUnit
 from llmft.topology import Topology
 from tests.support.models import tiny_config, tiny_tokenizer
 from tests.support.reference import LORA, assert_parity, saved_weights, write_recipe
-from tests.support.running import first_microbatches, llmft, on_ranks, read_metrics
+from tests.support.running import build_task, first_microbatches, llmft, on_ranks, read_metrics
 
 
 class Collectives(TorchDispatchMode):
@@ -39,15 +39,15 @@ class Collectives(TorchDispatchMode):
 
 def record_second_step(*overrides):
     recipe = load_recipe("recipe.yaml", ["fsdp_config={}", "share_prefixes=false", "max_seq_len=80", *overrides])
-    topology = Topology.join(recipe)
+    topology = Topology.join(recipe.layout)
     with build_task(recipe, topology) as task:
         scorer = task.engine.scorer
         units = [module for module in scorer.modules() if isinstance(module, FSDPModule)]
         groups = [fully_shard.state(unit)._fsdp_param_group for unit in units]
         held = [[p.sharded_param for p in group.fsdp_params] if group else [] for group in groups]
-        task.updater.update(task.examples_of(0), task.progress)
+        task.updater.update(task.feed.step(0).examples, task.progress)
         with Collectives() as seen:
-            task.updater.update(task.examples_of(0), task.progress)
+            task.updater.update(task.feed.step(0).examples, task.progress)
         found = {
             "units": [
                 [isinstance(unit, AdapterUnit), [p.requires_grad for p in own]]
@@ -132,7 +132,7 @@ def memory(key):
 
 def record_growth():
     recipe = load_recipe("recipe.yaml")
-    topology = Topology.join(recipe)
+    topology = Topology.join(recipe.layout)
     # A model of this size gets the fused kernels. One rank is enough to count the compiler's memory too.
     torch.compiler.set_stance("default" if topology.is_first else "force_eager")
     before = memory("VmRSS")

@@ -8,8 +8,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from llmft import LayoutError, compat, load_recipe
-from llmft.builder.run import build_task
 from llmft.builder.stages import head_cost, stage_blocks
+from llmft.model.forward.heads import TOKEN_HEAD
 from llmft.model.loading.meta_model import empty_transformer
 from llmft.model.loading.structure import block_list
 from llmft.topology import Degrees, Topology
@@ -22,7 +22,7 @@ from tests.support.reference import (
     plain_training,
     write_recipe,
 )
-from tests.support.running import command_line, first_microbatches, llmft, on_ranks, read_metrics
+from tests.support.running import build_task, command_line, first_microbatches, llmft, on_ranks, read_metrics
 from tests.test_parity import FSDP, LAYOUTS, PP, SP, TP
 
 NF4 = "model.quantization=nf4"
@@ -139,7 +139,7 @@ def test_pipelines_with_tied_embeddings(tiny, family, lora, ranks):
 
 def check_stage_holds_only_its_layers():
     recipe = load_recipe("recipe.yaml", [PP])
-    topology = Topology.join(recipe)
+    topology = Topology.join(recipe.layout)
     with build_task(recipe, topology) as task:
         names = " ".join(task.engine.parameters.by_name)
         held = [part in names for part in ("embed_tokens", "layers.0.", "layers.1.", "lm_head")]
@@ -154,12 +154,14 @@ def test_a_stage_loads_only_its_own_layers(tiny):
 
 def check_replicated_activations_agree():
     recipe = load_recipe("recipe.yaml", [TP])
-    topology = Topology.join(recipe)
+    topology = Topology.join(recipe.layout)
     with build_task(recipe, topology) as task:
         outputs = []
         last = block_list(task.engine.scorer.transformer)[-1]
         last.register_forward_hook(lambda *call: outputs.append(call[2].double().sum().item()))
-        task.engine.runner.train(first_microbatches(task)[:1] * 2, lambda _, scores: scores.log_probs.sum(), [1, 2])
+        task.engine.runner.train(
+            first_microbatches(task)[:1] * 2, TOKEN_HEAD, lambda _, outputs: outputs["log_probs"].sum(), [1, 2]
+        )
         assert outputs[0] != outputs[1], "dropout is off"
         assert topology.channel.gather(outputs) == [outputs, outputs]
 
@@ -192,12 +194,12 @@ def test_a_checkpoint_moves_through_every_layout(tiny):
 )
 def test_degrees_that_do_not_divide_the_ranks(override, expected):
     with pytest.raises(LayoutError, match=expected):
-        Degrees.of(load_recipe(write_recipe("org/model"), [override]), 6)
+        Degrees.of(load_recipe(write_recipe("org/model"), [override]).layout, 6)
 
 
 def test_a_hybrid_strategy_shards_within_a_node():
     recipe = load_recipe(write_recipe("org/model"), ["fsdp_config.sharding_strategy=HYBRID_SHARD", TP])
-    assert Degrees.of(recipe, 16, ranks_per_node=8) == Degrees(replicate=2, shard=4, tensor=2)
+    assert Degrees.of(recipe.layout, 16, ranks_per_node=8) == Degrees(replicate=2, shard=4, tensor=2)
 
 
 @pytest.mark.parametrize(

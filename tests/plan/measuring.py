@@ -84,18 +84,18 @@ class _Tracker(TorchDispatchMode):
 
 def _plan_and_train(overrides):
     from llmft import load_recipe
-    from llmft.builder.run import build_task
     from llmft.plan.hardware import Hardware
     from llmft.plan.report import make_plan
     from llmft.topology import Topology
+    from tests.support.running import build_task
 
     recipe = load_recipe("recipe.yaml", overrides)
     is_first, world_size = os.environ.get("RANK", "0") == "0", int(os.environ.get("WORLD_SIZE", 1))
     plan = make_plan(recipe, Hardware(world_size, is_gpu=False)).as_json() if is_first else None
-    topology = Topology.join(recipe)
+    topology = Topology.join(recipe.layout)
     with _Tracker() as tracker, build_task(recipe, topology) as task:
         gc.collect()  # the layout's trial leaves its tiny copy as garbage, which counts beside a model this small
-        first, second = task.examples_of(0), task.examples_of(1)
+        first, second = task.feed.step(0).examples, task.feed.step(1).examples
         task.updater.update(first, task.progress)  # a base that stays gathered is gathered in the first
         tracker.is_measuring = True
         task.updater.update(second, task.progress)

@@ -5,7 +5,7 @@ import importlib
 
 for module in (
     "llmft.cli.main",
-    "llmft.builder.run",
+    "llmft.builder.job",
     "llmft.launch.launcher",
     "bitsandbytes",
     "peft.tuners.lora.bnb",

@@ -148,3 +148,10 @@ def assert_parity_across_a_resume(expected, recipe, *overrides):
     result = llmft("train", recipe, *overrides, "autoresume=true", "fsdp_config={}", ranks=2).ok()
     Trajectory.of_run().assert_matches(expected)
     return result
+
+
+def loss_by_llmft_eval(source, file="train.jsonl", *overrides, ranks=1):
+    """The base's and the trained model's."""
+    result = llmft("eval", source, f"eval_loader.dataset.path={file}", "--json", *overrides, ranks=ranks).ok()
+    (found,) = json.loads(result.stdout)["sets"].values()
+    return found["base"]["loss"], found["trained"]["loss"]

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -137,10 +138,19 @@ def read_metrics(folder, key="loss"):
 
 
 def first_microbatches(task):
-    return task.engine.batch({task.engine.adapter: task.examples_of(0)})
+    return task.engine.batch({task.engine.adapter: task.feed.step(0).examples})
 
 
 def read_samples(folder):
     """The lines of a run's `samples.jsonl`, by step."""
     lines = map(json.loads, Path(folder, "samples.jsonl").read_text().splitlines())
     return [list(own) for _, own in groupby(lines, key=lambda line: line["step"])]
+
+
+@contextmanager
+def build_task(recipe, topology):
+    """The one task of a solo run."""
+    from llmft.builder.job import build_job
+
+    with build_job(recipe, topology) as job:
+        yield job.tasks[0]

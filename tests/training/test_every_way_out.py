@@ -9,13 +9,12 @@ import torch
 
 from llmft import load_recipe
 from llmft.builder import tasks
-from llmft.builder.run import build_task
 from llmft.checkpoint.opening import open_checkpoint
 from llmft.topology import Topology
 from llmft.training import loop
 from llmft.training.task import Hook
 from tests.support.reference import Trajectory, assert_same_grpo, saved_weights, write_recipe
-from tests.support.running import command_line, llmft, on_ranks, read_metrics, read_samples
+from tests.support.running import build_task, command_line, llmft, on_ranks, read_metrics, read_samples
 
 CODE = "tests.support.faulty_code"
 GRPO = {"name": "grpo", "samples_per_prompt": 2, "max_new_tokens": 3}
@@ -152,7 +151,7 @@ def test_code_that_exits_before_training_is_an_error(tiny):
 def train_with_a_bug(point):
     """An error of llmft's own or of torch, such as running out of memory, on every rank."""
     recipe = load_recipe("recipe.yaml")
-    with build_task(recipe, Topology.join(recipe)) as task, pytest.raises(MemoryError):
+    with build_task(recipe, Topology.join(recipe.layout)) as task, pytest.raises(MemoryError):
 
         def fail(*arguments):
             if task.progress.step == 2 and (point != "evaluation" or not torch.is_grad_enabled()):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from llmft import load_recipe
-from llmft.builder import run, tasks
+from llmft.builder import tasks
 from llmft.objectives.base import Objective
 from llmft.topology import Topology
 from llmft.training import loop
@@ -18,7 +18,7 @@ from tests.support.reference import (
     plain_training,
     write_recipe,
 )
-from tests.support.running import command_line, llmft, on_ranks, read_metrics
+from tests.support.running import build_task, command_line, llmft, on_ranks, read_metrics
 
 
 class HarderHalf(Objective):
@@ -36,7 +36,7 @@ class HarderHalf(Objective):
 
 def train_the_harder_half(*overrides):
     recipe = load_recipe("recipe.yaml", overrides)
-    with run.build_task(recipe, Topology.join(recipe)) as task:
+    with build_task(recipe, Topology.join(recipe.layout)) as task:
         task.objective = HarderHalf()
         task.updater = replace(task.updater, objective=task.objective)
         loop.train([task])
@@ -83,7 +83,7 @@ def test_a_hook_adds_a_metric_and_keeps_its_state_across_a_resume(tiny):
 def test_the_loop_takes_tasks_in_turn_and_each_ends_as_it_would_alone(tiny):
     recipe = write_recipe(tiny(), None)
     short, long = (load_recipe(recipe, [f"save_folder=run{n}", f"max_duration={n}ba"]) for n in (2, 3))
-    with run.build_task(short, Topology()) as first, run.build_task(long, Topology()) as second:
+    with build_task(short, Topology()) as first, build_task(long, Topology()) as second:
         loop.train([first, second])
     for steps in (2, 3):
         Trajectory.of_run(f"run{steps}").assert_matches(plain_training(plain_model(tiny()), tiny(), steps=steps))

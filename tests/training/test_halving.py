@@ -9,8 +9,7 @@ from llmft import load_recipe
 from llmft.builder.job import build_job
 from llmft.errors import Interrupted
 from llmft.topology import Topology
-from llmft.training import loop
-from llmft.training.hooks.halving import best_first
+from llmft.training.halving import best_first
 from llmft.training.task import Hook
 from tests.support.adapters import assert_like_solo_runs
 from tests.support.reference import write_recipe
@@ -70,7 +69,7 @@ class SignalAt(Hook):
 def train_until_a_signal():
     with build_job(load_recipe("recipe.yaml"), Topology()) as job, pytest.raises(Interrupted):
         job.tasks[0].hooks.append(SignalAt())
-        loop.train(job.tasks)
+        job.run()
 
 
 def test_the_decisions_are_the_same_on_another_layout_after_a_stop_and_a_kill(recipe):

@@ -11,11 +11,9 @@ from torch._dynamo.utils import counters
 from transformers import AutoTokenizer
 
 from llmft import load_recipe
-from llmft.builder.run import build_task
 from llmft.checkpoint.opening import open_checkpoint
 from llmft.topology import Topology
 from llmft.training import example_source, loop
-from llmft.training.hooks.evaluation import Evaluation
 from llmft.training.task import Hook
 from tests.support.reference import (
     LORA,
@@ -28,7 +26,7 @@ from tests.support.reference import (
     text_rows,
     write_recipe,
 )
-from tests.support.running import command_line, llmft, on_ranks, read_metrics, write_jsonl
+from tests.support.running import build_task, command_line, llmft, on_ranks, read_metrics, write_jsonl
 
 EVAL = {"dataset": {"path": "eval.jsonl"}}
 
@@ -190,8 +188,7 @@ def test_gains_below_min_delta_add_up(tiny):
     overrides = ["callbacks.early_stopper={patience: 2, min_delta: 0.01}"]
     losses = iter([1.0, 0.994, 0.988, 0.982, 0.976, 0.975, 0.974, 0.9])
     with build_task(load_recipe(recipe, overrides), Topology()) as task:
-        evaluation = next(hook for hook in task.hooks if isinstance(hook, Evaluation))
-        evaluation.metrics_of = lambda *_: {"loss": next(losses), "token_accuracy": 0, "examples": 1}
+        task.evaluator.evaluate = lambda *_: {"loss": next(losses), "token_accuracy": 0}
         loop.train([task])
     assert len(read_metrics("run")) == 7
 
@@ -209,7 +206,7 @@ def test_samples_are_the_models_greedy_answers_on_a_split_model(tiny):
 
 def count_graphs_after_each_step():
     recipe = load_recipe("recipe.yaml", ["compile=true", "activation_checkpointing=true", "fsdp_config={}"])
-    topology = Topology.join(recipe)
+    topology = Topology.join(recipe.layout)
     # The second rank traces the same graphs, and is spared generating their code again.
     torch.compiler.set_stance(force_backend=None if topology.is_first else "eager")
     with build_task(recipe, topology) as task:

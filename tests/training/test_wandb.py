@@ -7,14 +7,13 @@ from pathlib import Path
 from wandb.proto import wandb_internal_pb2
 
 from llmft import load_recipe
-from llmft.builder.run import build_task
 from llmft.config.monitoring import Wandb
 from llmft.topology import Topology
 from llmft.training import loop
 from llmft.training.loggers.wandb_logger import WandbLogger, check_login
 from llmft.training.task import Hook
 from tests.support.reference import write_recipe
-from tests.support.running import fresh_llmft, llmft, on_ranks, read_metrics
+from tests.support.running import build_task, fresh_llmft, llmft, on_ranks, read_metrics
 
 
 def records(path):

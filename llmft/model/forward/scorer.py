@@ -1,4 +1,4 @@
-"""Runs any causal LM on a microbatch, through its own forward, and returns the log-probability of each prediction."""
+"""Runs any causal LM on a microbatch, through its own forward, and applies a head at the positions of its targets."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
-from llmft.microbatch import Continuation, Microbatch, Predictions
+from llmft.microbatch import Continuation, Microbatch, Outputs
 from llmft.model.adapters.switching import AdapterSwitch
 from llmft.model.forward.attention import PACKED, ContextRanks, packed_as
-from llmft.model.forward.divergence import TeacherRows, score_against
 from llmft.model.forward.fp32_sums import select_rows
-from llmft.model.forward.head import LogitTransform, score_hidden, score_logits
+from llmft.model.forward.head import LogitTransform
+from llmft.model.forward.heads import TOKEN_HEAD, Head, HiddenStates, OutputLayer
 from llmft.model.forward.router import balance_losses
 from llmft.model.forward.tiles import MlpTiles
 from llmft.model.kernels import Kernels
@@ -63,16 +63,16 @@ class Scorer(nn.Module):
         """For a model with several adapters."""
         self.context_ranks: ContextRanks | None = None
         self.mlp_tiles: MlpTiles | None = None
-        self.temperature = 1.0
-        self.is_teacher = False
-        """A teacher returns what its head would get, for a student's pass to use."""
 
     @property
     def transformer(self) -> PreTrainedModel:
         return self._inner[0]
 
-    def forward(self, microbatch: Microbatch | Continuation, teacher: TeacherRows | None = None) -> Any:
-        """Returns `Predictions`, as a rule. All passes go through here, since this is where FSDP gathers."""
+    def forward(self, microbatch: Microbatch | Continuation, head: Head | None = TOKEN_HEAD) -> Any:
+        """Returns the head's `Outputs`, or without a head the `HiddenStates` that it would get.
+
+        All passes go through here, those of sampling too, since this is where FSDP gathers the weights.
+        """
         if isinstance(microbatch, Continuation):
             return self._continue(microbatch)
         if self.switch:
@@ -86,42 +86,46 @@ class Scorer(nn.Module):
         if hasattr(config, "output_router_logits"):
             inputs["output_router_logits"] = self.router_loss_coef > 0
 
-        head, transform = self.transformer.get_output_embeddings(), self.shortcuts.head
+        layer = self.transformer.get_output_embeddings()
+        transform = self.shortcuts.head
         with (
             packed_as(microbatch.segments or (), self.kernels, self.context_ranks),
-            _diverted(head, transform) as hidden,
+            _diverted(layer, transform) as hidden,
         ):
-            outputs = self.transformer(**inputs)
+            returned = self.transformer(**inputs)
         # The end of a shared prefix is selected once for each token that follows it.
-        rows = select_rows((hidden[0] if transform else outputs.logits).flatten(0, -2), microbatch.predict_at)
-        if self.is_teacher and transform:
-            return TeacherRows(rows, head.weight, head.bias, transform)
-        if teacher:
-            rows = torch.cat([rows, teacher.hidden], dim=1)
-        score = partial(self._score_rows, teacher)
-        if self.switch and transform:
-            score = partial(self.switch.over_head, score)
-        scored = score(head, rows, microbatch.labels)
+        rows = select_rows((hidden[0] if transform else returned.logits).flatten(0, -2), microbatch.predict_at)
+        if head is None:
+            assert transform is not None
+            return HiddenStates(rows, layer.weight, layer.bias, transform)
+        outputs = self._apply_head(head, rows, microbatch)
+        if self.router_loss_coef:
+            balance = balance_losses(returned.router_logits, config, microbatch, self._total)
+            outputs["router_losses"] = self.router_loss_coef * balance[microbatch.target_sequence]
+        return outputs
+
+    def _apply_head(self, head: Head, rows: Tensor, microbatch: Microbatch) -> Outputs:
+        """Between ranks and adapters, the head's outputs travel as the columns of one matrix."""
+        shapes: dict[str, torch.Size] = {}
+
+        def as_columns(module: Any, rows: Tensor, labels: Tensor) -> Tensor:
+            outputs = head(OutputLayer(module, self.shortcuts.head, self.kernels), rows, labels)
+            shapes.update({name: values.shape[1:] for name, values in outputs.items()})
+            return torch.cat([values.float().reshape(len(rows), -1) for values in outputs.values()], dim=1)
+
+        def apply(module: Any, rows: Tensor, labels: Tensor) -> Tensor:
+            return self.divide_rows(partial(as_columns, module), rows, labels)
+
+        arguments = self.transformer.get_output_embeddings(), head.with_extra_columns(rows), microbatch.labels
+        columns = self.switch.over_head(apply, *arguments) if self.switch and self.shortcuts.head else apply(*arguments)
         if whole := microbatch.part_of:  # every rank gets all predictions, so an objective sees whole examples
             padding = (0, 0, whole.own.start, whole.predictions - whole.own.stop)
-            scored = self._total(F.pad(scored[: len(whole.own)], padding))
-        log_probs, best, *divergences = scored.unbind(1)
-        router_losses = None
-        if self.router_loss_coef:
-            balance = balance_losses(outputs.router_logits, config, microbatch, self._total)
-            router_losses = self.router_loss_coef * balance
-        return Predictions(log_probs.clone(), best.detach().long(), router_losses, *map(torch.clone, divergences))
+            columns = self._total(F.pad(columns[: len(whole.own)], padding))
+        parts = zip(shapes.items(), columns.split([shape.numel() for shape in shapes.values()], dim=1), strict=True)
+        return {name: part.reshape(-1, *shape)[microbatch.target_prediction] for (name, shape), part in parts}
 
     def _total(self, part: Tensor) -> Tensor:
         return self.context_ranks.total(part) if self.context_ranks else part
-
-    def _score_rows(self, teacher: TeacherRows | None, head: Any, rows: Tensor, labels: Tensor) -> Tensor:
-        if self.shortcuts.head is None:
-            return self.divide_rows(score_logits, rows if self.temperature == 1 else rows / self.temperature, labels)
-        transform = self.shortcuts.head.at_temperature(self.temperature)
-        if teacher:
-            return self.divide_rows(partial(score_against, teacher, head, transform), rows, labels)
-        return self.divide_rows(partial(score_hidden, head, transform, self.kernels), rows, labels)
 
     def _continue(self, step: Continuation) -> tuple[Tensor, dict[str, Cache]]:
         """The logits of each row's next token, and the cache."""

@@ -6,7 +6,7 @@ import math
 import re
 from functools import lru_cache
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from peft import LoraConfig
@@ -15,13 +15,11 @@ from torch import Tensor, nn
 
 from llmft.errors import ModelError
 from llmft.model.adapters.lora import ADAPTER
-from llmft.model.adapters.saved_adapter import SavedAdapter
 from llmft.model.loading import quantizing
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import MetaModel, empty_base
 from llmft.model.loading.quantized_experts import Nf4Experts
 from llmft.model.loading.structure import block_list, token_tables
-from llmft.repository import Repository
 from llmft.shards import Box, Shard, overlap, shape_of, whole, within
 
 _ROWS_AT_ONCE = 4096
@@ -32,8 +30,16 @@ def seed_of(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
 
 
+class SavedWeights(Protocol):
+    """Whole tensors by the names of the model's parameters, as a PEFT adapter or a checkpoint has them."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str) -> Tensor: ...
+
+
 class InitialValues:
-    """Fills parameters from the base, a saved adapter or a seeded initialisation.
+    """Fills parameters from the base, saved weights or a seeded initialisation.
 
     Create this before the model is sharded, because it records the whole shapes.
     """
@@ -44,13 +50,13 @@ class InitialValues:
         meta: MetaModel,
         seed: int,
         lora: LoraConfig | None,
-        adapter: Repository | None,
+        saved: SavedWeights | None,
         new_token_ids: list[int],
     ) -> None:
         self._meta, self._seed, self._lora = meta, seed, lora
         self._shapes = {name: tuple(p.shape) for name, p in meta.model.named_parameters(remove_duplicate=False)}
         self._modules: dict[str, Any] = dict(meta.model.named_modules(remove_duplicate=False))
-        self._saved = SavedAdapter(adapter, base, meta) if adapter else None
+        self._saved = saved
         self._stored: Any = meta.weights or _RandomWeights(base, seed)
         self._new_token_ids = new_token_ids
         in_tables = {parameter for table in token_tables(meta.transformer) for parameter in table.parameters()}

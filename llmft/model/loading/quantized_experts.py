@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from llmft.model.loading.meta_model import MetaModel
-from llmft.model.loading.quantizing import BLOCK, decode, encode
+from llmft.model.loading.quantizing import BLOCK, decode
 from llmft.model.loading.structure import fused_experts
 
 _DECODED_AT_ONCE = 1 << 30  # elements; bitsandbytes' kernels count them in 32 bits
@@ -70,14 +70,6 @@ def quantize_experts(meta: MetaModel) -> list[str]:
         names = " and ".join(dict.fromkeys(left))
         return [f"model.quantization: the experts' {names} keep their full size, since {BLOCK} does not divide a row"]
     return []
-
-
-@torch.no_grad()
-def round_experts(model: nn.Module) -> None:
-    """Gives training's values to the fused experts of a model that transformers has loaded, and not quantised."""
-    for weight in filter(_can_be_quantized, map(model.get_parameter, fused_experts(model))):
-        for matrix in weight:
-            matrix.copy_(decode(*encode(matrix), matrix.dtype))
 
 
 def _can_be_quantized(weight: Tensor) -> bool:

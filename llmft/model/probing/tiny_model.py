@@ -45,6 +45,8 @@ class TinyModel:
     """The log-probabilities of their targets, from the model's own forward on one sequence at a time."""
     observed: Observations
     """On the last sequence."""
+    head_splits: int
+    """The ranks over which its attention heads can be split."""
 
     @classmethod
     def of(
@@ -53,13 +55,13 @@ class TinyModel:
         for small in small_configs(config, tensor_ranks):
             try:
                 with quietly(), torch.no_grad():
-                    return cls._run(small, trust_remote_code, as_wrapper)
+                    return cls._run(small, trust_remote_code, as_wrapper, tensor_ranks)
             except Exception:  # whatever this config does to the model's code, the next one shrinks less
                 continue
         return None
 
     @classmethod
-    def _run(cls, config: PreTrainedConfig, trust_remote_code: bool, as_wrapper: bool) -> "TinyModel":
+    def _run(cls, config: PreTrainedConfig, trust_remote_code: bool, as_wrapper: bool, head_splits: int) -> "TinyModel":
         require_small(config, trust_remote_code, as_wrapper)
         model = random_model(config, trust_remote_code, as_wrapper=as_wrapper)
         first, second, third = np.random.default_rng(0).integers(3, 30, (3, 21), dtype=np.int32)
@@ -72,7 +74,9 @@ class TinyModel:
             expected.append(_log_probs(model, rows[-1]))
         if not torch.cat(expected).isfinite().all():
             raise ValueError("the tiny model's output is not finite")
-        return cls(config, trust_remote_code, as_wrapper, Example(sequences), torch.cat(expected), observed)
+        return cls(
+            config, trust_remote_code, as_wrapper, Example(sequences), torch.cat(expected), observed, head_splits
+        )
 
     def scorer(self, shortcuts: Shortcuts, adapt: Callable[[PreTrainedModel], nn.Module] | None = None) -> Scorer:
         """A new model with the same weights, which takes these shortcuts. `adapt` gives it adapters."""

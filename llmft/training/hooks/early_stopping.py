@@ -14,6 +14,8 @@ class EarlyStopping(Hook):
     settings: EarlyStopper | None
     """Without settings it only counts, so that a resumed run can turn it on."""
 
+    sees_extra_evaluations = False  # a solo run has none of them, so they must not use up any patience
+
     def after_evaluation(self, task: Task, results: EvalResults) -> None:
         loss, to_beat = task.progress.eval_loss, task.progress.eval_loss_to_beat
         smallest_gain = self.settings.min_delta if self.settings else 0.0

@@ -1,17 +1,12 @@
-"""The objective over each eval set, with every example counted once on any layout."""
+"""Evaluates a task when that is due, and tells its other hooks."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
-
-import numpy as np
 
 from llmft import console
-from llmft.checkpoint.agreement import on_every_rank
 from llmft.config.durations import Duration
 from llmft.config.environment import public_labels
-from llmft.errors import TaskFailure
 from llmft.training.example_source import ExampleSource
 from llmft.training.non_finite import name_rows, rows_to_blame
 from llmft.training.task import Hook, Metrics, Task
@@ -21,7 +16,6 @@ from llmft.training.task import Hook, Metrics, Task
 class Evaluation(Hook):
     interval: Duration
     also_first: bool
-    most_examples: int | None
 
     def before_training(self, task: Task) -> None:
         if self.also_first and task.progress.step == 0:
@@ -34,9 +28,11 @@ class Evaluation(Hook):
     def between_steps(self, task: Task) -> None:
         if task.progress.eval_is_due:
             self.evaluate(task, task.hooks)
+        elif task.ranked_at is not None and (task.is_done or task.progress.step in task.ranked_at):
+            self.evaluate(task, [hook for hook in task.hooks if hook.sees_extra_evaluations])
 
     def evaluate(self, task: Task, listeners: Iterable[Hook]) -> None:
-        results = {label: self.metrics_of(task, source) for label, source in task.eval_sources.items()}
+        results = {label: _metrics_of(task, source) for label, source in task.eval_sources.items()}
         task.record(eval_is_due=False)
         if results:
             losses = {label: metrics["loss"] for label, metrics in results.items()}
@@ -46,23 +42,14 @@ class Evaluation(Hook):
             task.record(eval_loss=mean, eval_step=task.progress.step, eval_losses=by_name)
             task.tell_hooks(lambda hook: hook.after_evaluation(task, results), listeners)
 
-    def metrics_of(self, task: Task, source: ExampleSource) -> dict[str, float]:
-        objective, indices = task.objective, np.arange(len(source))[: self.most_examples]
-        totals, weight = dict.fromkeys(objective.eval_metrics, 0.0), 0.0
-        for part in source.in_parts(indices):
-            if task.rollouts:  # its greedy answers
-                examples = task.rollouts.roll_out(source, part.tolist(), task.progress.step, seed=None).examples
-            else:
-                examples = source.take(part)
-            evaluate = partial(objective.evaluate, examples, task.policy)
-            # A plug-in is called once the examples are scored, and may fail on one rank only.
-            sums, part_weight = on_every_rank(task.engine.topology.channel, evaluate, catching=TaskFailure)[0]
-            if not math.isfinite(sums["loss"]) and math.isfinite(totals["loss"]):
-                culprits = rows_to_blame(task.engine, source, part.tolist())
-                cause = f", because of {name_rows(source, culprits)}" if culprits else ""
-                console.warn(f"the eval loss is not finite at step {task.progress.step}{cause}")
-            totals = {name: total + sums[name] for name, total in totals.items()}
-            weight += part_weight
-        return {name: total / weight if weight else math.nan for name, total in totals.items()} | {
-            "examples": len(indices)
-        }
+
+def _metrics_of(task: Task, source: ExampleSource) -> dict[str, float]:
+    metrics = task.evaluator.evaluate(source, task.progress.step)
+    indices = task.evaluator.indices_of(source)
+    if not math.isfinite(metrics["loss"]):
+        culprits = [
+            index for part in source.in_parts(indices) for index in rows_to_blame(task.engine, source, part.tolist())
+        ]
+        cause = f", because of {name_rows(source, culprits)}" if culprits else ""
+        console.warn(f"the eval loss is not finite at step {task.progress.step}{cause}")
+    return metrics | {"examples": len(indices)}

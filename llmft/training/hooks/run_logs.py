@@ -119,5 +119,4 @@ class SamplesFile(RunLog):
     name = "samples.jsonl"
 
     def after_step(self, task: Task, metrics: Metrics) -> None:
-        assert task.rollout is not None
-        self._write(task.rollout.lines)
+        self._write(task.last_samples)

@@ -1,14 +1,14 @@
 """The `generate_callback` callback: greedy answers during training."""
 
-from typing import Any
-
 import numpy as np
 
 from llmft.config.durations import Duration
 from llmft.config.monitoring import GenerateCallback
-from llmft.data.prompting import encode_prompt
+from llmft.data.prompt_format import PromptFormat
+from llmft.data.readers.rows import BadRow
 from llmft.data.tokenizer import HfTokenizer
-from llmft.engine.decoding import Limits
+from llmft.engine.sampler import Decoding, Request
+from llmft.errors import RecipeError
 from llmft.examples import Example
 from llmft.training.task import Answer, Hook, Task
 
@@ -22,14 +22,18 @@ class Samples(Hook):
         interval: Duration,
         most_tokens: int,
         tokenizer: HfTokenizer,
-        prompt_format: dict[str, Any],
+        prompt_format: PromptFormat,
         task: Task,
     ) -> None:
-        identity, self._interval, self._tokenizer = task.checkpoints.identity, interval, tokenizer
-        self._limits = Limits([*identity.stop_token_ids, tokenizer.eos_token_id], settings.max_new_tokens, most_tokens)
+        self._interval = interval
+        self._tokenizer = tokenizer
+        self._decoding = Decoding(prompt_format.stops(tokenizer), settings.max_new_tokens, most_tokens)
         if settings.prompts:
             conversations = [[{"role": "user", "content": prompt}] for prompt in settings.prompts]
-            self._prompts = [encode_prompt(tokenizer, prompt_format, turns) for turns in conversations]
+            try:
+                self._prompts = [prompt_format.encode(tokenizer, turns) for turns in conversations]
+            except BadRow as error:
+                raise RecipeError(f"callbacks.generate_callback.prompts: {error}") from None
             self._expected: list[str | None] = [None] * len(conversations)
         else:
             held = next(iter(task.eval_sources.values()))
@@ -47,13 +51,15 @@ class Samples(Hook):
         sequence = example.sequences[0]
         start = int(sequence.is_target.argmax())
         length = int(np.append(sequence.is_target[start:], False).argmin())
-        ids = sequence.ids[start : start + min(length, self._limits.most_new_tokens)].tolist()
+        ids = sequence.ids[start : start + min(length, self._decoding.max_new_tokens)].tolist()
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
 
     def between_steps(self, task: Task) -> None:
         if task.stop_signal or not task.is_due(self._interval):
             return
-        answers, decode = task.engine.generate(self._prompts, self._limits), self._tokenizer.decode
+        requests = [Request(prompt, self._decoding, adapter=task.engine.adapter) for prompt in self._prompts]
+        answers = [generation.answer_ids for (generation,) in task.sampler.sample(requests)]
+        decode = self._tokenizer.decode
         prompts = [decode(prompt, skip_special_tokens=True) for prompt in self._prompts]
         samples = list(map(Answer, prompts, map(decode, answers), self._expected))
         task.tell_hooks(lambda hook: hook.after_samples(task, samples))

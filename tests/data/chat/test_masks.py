@@ -77,7 +77,9 @@ def test_template_and_tokenizer_both_add_bos():
 
 
 def test_the_end_of_turn_token_is_a_stop_token():
-    assert rendered(TWO_TURNS)[1].stop_token_ids == [tiny_tokenizer().convert_tokens_to_ids("<|im_end|>")]
+    assert rendered(TWO_TURNS)[1].prompt_format.stop_token_ids == (
+        tiny_tokenizer().convert_tokens_to_ids("<|im_end|>"),
+    )
 
 
 def test_an_end_of_turn_that_is_not_one_token_is_learned_and_told():

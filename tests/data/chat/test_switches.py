@@ -2,7 +2,6 @@
 
 import pytest
 
-from llmft.data.prompting import encode_prompt
 from llmft.errors import DataError, RecipeError
 from tests.data.support import assistant, prepare, told, user, with_template
 
@@ -17,9 +16,7 @@ def thinking(template):
 
 def prompts_agree(data, tokenizer):
     (tokens,) = data.train[0]
-    return tokens.ids[: tokens.is_target.argmax()].tolist() == encode_prompt(
-        tokenizer, data.prompt_format, ROW["messages"][:1]
-    )
+    return tokens.ids[: tokens.is_target.argmax()].tolist() == data.prompt_format.encode(tokenizer, ROW["messages"][:1])
 
 
 @pytest.mark.parametrize("template", ["qwen3_5_think", "qwen3_8"])
@@ -27,14 +24,14 @@ def test_a_prompt_that_differs_in_its_ids_gets_the_switch_that_mends_it(template
     tokenizer = thinking(template)
     data = prepare([ROW], tokenizer)
     assert prompts_agree(data, tokenizer)
-    assert data.prompt_format["chat_template_kwargs"] == NO_THINKING
+    assert data.prompt_format.chat_template_kwargs == NO_THINKING
     by_recipe = prepare([ROW], tokenizer, chat_template_kwargs=NO_THINKING)
     by_row = prepare(
         [ROW | {"chat_template_kwargs": NO_THINKING}], tokenizer, chat_template_kwargs={"enable_thinking": True}
     )
     for data in (by_recipe, by_row):
         assert prompts_agree(data, tokenizer)
-        assert data.prompt_format["chat_template_kwargs"] == NO_THINKING
+        assert data.prompt_format.chat_template_kwargs == NO_THINKING
         assert data.notices == []
 
 

@@ -51,13 +51,13 @@ def conversations(tags):
 def faults(messages, tools, tokenizer, twin, follows_prompts):
     """What is wrong with the result, and whether the twin had a say. Raises `DataError` for a refusal."""
     data = prepare([{"messages": messages, "tools": tools}], tokenizer, {"max_seq_len": 10_000})
-    texts, kwargs = shown(data.train, tokenizer), data.prompt_format.get("chat_template_kwargs", {})
+    texts, kwargs = shown(data.train, tokenizer), data.prompt_format.chat_template_kwargs
     answers, notices = [answer for text in texts for answer in targets(text)], " ".join(data.notices)
     plain = re.sub("[⟦⟧]", "", texts[-1])
     found = []
     if [re.findall(r"ASK\d|SAY\d", answer) for answer in answers] != [["SAY1"], ["SAY2"]][: len(messages) // 2]:
         found.append("the targets are not the answers alone")
-    if not all(tokenizer(answer)["input_ids"][-1] in data.stop_token_ids for answer in answers):
+    if not all(tokenizer(answer)["input_ids"][-1] in data.prompt_format.stop_token_ids for answer in answers):
         found.append("an answer does not end in a stop token")
     if "WHY1" in str(messages) and "WHY1" not in answers[0]:
         found.append("reasoning is lost")

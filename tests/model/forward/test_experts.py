@@ -3,9 +3,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from llmft import load_recipe
-from llmft.builder.run import build_task
 from llmft.topology import Topology
 from tests.support.reference import LORA, assert_parity, write_recipe
+from tests.support.running import build_task
 
 EXPERTS = LORA | {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 QWEN3_MOE = {"head_dim": 8, "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
@@ -35,7 +35,7 @@ class Operations(TorchDispatchMode):
 def operations_of_a_step(folder, lora):
     recipe = load_recipe(write_recipe(folder, lora), ["precision=bf16"])
     with build_task(recipe, Topology()) as task, Operations() as seen:
-        task.updater.update(task.examples_of(0), task.progress)
+        task.updater.update(task.feed.step(0).examples, task.progress)
     return seen.results
 
 

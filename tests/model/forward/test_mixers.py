@@ -44,7 +44,7 @@ def packed_scorer(family, kernels):
 
 def packed_log_probs(scorer, sequences):
     microbatch = pack([(own,) for own in sequences], range(len(sequences)), PackingRules(length_multiple=8))
-    return scorer(microbatch).log_probs[microbatch.target_prediction]
+    return scorer(microbatch)["log_probs"]
 
 
 def plain_log_probs(model, sequences):

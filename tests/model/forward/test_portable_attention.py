@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from llmft import load_recipe
-from llmft.builder.run import build_task
 from llmft.engine.packing import pack
 from llmft.examples import Tokens
 from llmft.microbatch import PackingRules
@@ -13,6 +12,7 @@ from llmft.model.forward import portable_attention
 from llmft.model.forward.portable_attention import Attention, _sdpa
 from llmft.topology import Topology
 from tests.support.reference import write_recipe
+from tests.support.running import build_task
 
 LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
 

@@ -7,11 +7,11 @@ import torch
 from torch.nn import attention as torch_attention
 
 from llmft import load_recipe
-from llmft.builder.run import build_task
 from llmft.model.kernels import FUSED, Kernel, Kernels, flash, gated_activation, onednn, rms_norm, rope, softmax
 from llmft.model.kernels.trying import try_every_kernel
 from llmft.topology import Topology
 from tests.support.reference import write_recipe
+from tests.support.running import build_task
 from tests.support.stand_ins import gpu_attention_on_a_cpu, portable_varlen
 
 CPU = torch.device("cpu")

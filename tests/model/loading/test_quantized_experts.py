@@ -4,21 +4,23 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from transformers import AutoTokenizer
 
 from llmft import load_recipe
 from llmft.builder.spec import specify_model
 from llmft.checkpoint.opening import open_checkpoint
-from llmft.inference.model_source import ModelSource
 from llmft.model.loading.base import Base
 from llmft.topology import Degrees
 from tests.support.reference import (
     LORA,
     Trajectory,
     initial_weights,
+    loss_by_llmft_eval,
     plain_model,
     plain_training,
+    sft_loss,
+    text_rows,
     write_recipe,
 )
 from tests.support.running import llmft
@@ -50,9 +52,8 @@ def test_parity(published, tiny, family, layout, ranks):
     Trajectory.of_run().assert_matches(plain_training(plain, base))
 
     if family == "gpt-oss":  # `eval` and `generate` see what training saw
-        found = ModelSource.at("run").load_trained(torch.float32)
-        experts = [model.get_base_model().model.layers[1].mlp.experts.get_base_layer() for model in (found, plain)]
-        assert torch.equal(experts[0].gate_up_proj, experts[1].gate_up_proj)
+        expected = sft_loss(plain, AutoTokenizer.from_pretrained(base), text_rows()).item()
+        assert loss_by_llmft_eval("run")[1] == pytest.approx(expected, rel=2e-6)
 
 
 def test_a_run_that_began_with_unquantised_experts_keeps_them_so(published):

@@ -15,13 +15,12 @@ from transformers import AutoTokenizer, FineGrainedFP8Config, Mxfp4Config
 
 from llmft import ModelError
 from llmft.config.model import Model
-from llmft.inference.model_source import ModelSource
 from llmft.model.loading.base import Base
 from llmft.model.loading.quantized_files import FP8, DecodedFiles, Scheme
 from llmft.model.loading.weight_files import TensorFiles
 from tests.support.published import named_class, quantize_files
-from tests.support.reference import sft_loss, text_rows, write_recipe
-from tests.support.running import llmft, read_metrics
+from tests.support.reference import loss_by_llmft_eval, sft_loss, text_rows, write_recipe
+from tests.support.running import llmft, read_metrics, write_jsonl
 
 
 def mxfp4(weight):
@@ -99,7 +98,7 @@ def test_training_starts_at_transformers_own_decoding_and_exports_in_16_bits(pub
     assert {tensor.dtype for tensor in merged.values()} == {torch.bfloat16}
 
     trained = PeftModel.from_pretrained(plain, "adapter")
-    loss = sft_loss(ModelSource.at("run").load_trained(torch.float32), tokenizer, rows).item()
+    loss = loss_by_llmft_eval("run", write_jsonl("held.jsonl", rows))[1]
     assert loss == pytest.approx(sft_loss(trained, tokenizer, rows).item(), rel=2e-6)
     expected = trained.merge_and_unload().state_dict()
     torch.testing.assert_close(named_class("merged").state_dict(), expected, rtol=2**-7, atol=1e-6)  # either neighbour
@@ -165,5 +164,4 @@ def test_qlora_leaves_in_16_bits_what_a_4_bit_upload_does(tiny):
     tokenizer, rows = AutoTokenizer.from_pretrained(folder), text_rows()[:5]
     as_uploaded = sft_loss(decoded_by_transformers(folder, "bitsandbytes"), tokenizer, rows).item()
     assert read_metrics("run")[0]["loss"] == pytest.approx(as_uploaded, rel=2e-6)
-    layers = ModelSource.at("run").load_base(torch.float32).model.layers
-    assert [type(layer.mlp.up_proj).__name__ for layer in layers] == ["Linear4bit", "Linear"]
+    assert loss_by_llmft_eval("run", write_jsonl("held.jsonl", rows))[0] == pytest.approx(as_uploaded, rel=2e-6)

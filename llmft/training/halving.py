@@ -7,7 +7,6 @@ is no verdict: an adapter that has failed is judged once a resumed job has broug
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from pydantic import BaseModel, ValidationError
 
@@ -17,9 +16,7 @@ from llmft.checkpoint.run_folder import RunFolder
 from llmft.config.durations import Duration
 from llmft.errors import CheckpointError
 from llmft.topology import Channel
-from llmft.training.hooks.early_stopping import EarlyStopping
-from llmft.training.hooks.evaluation import Evaluation
-from llmft.training.task import EvalResults, Hook, Task
+from llmft.training.task import Cutoff, Task
 
 NAME = "sweep.json"
 _ONLY_ROUNDING = 2e-5
@@ -64,56 +61,41 @@ def best_first(losses: Sequence[float | None]) -> list[int]:
     return [index for tied in ties for index in sorted(tied)] + [i for i in range(len(losses)) if i not in finite]
 
 
-@dataclass(frozen=True)
-class _Contestant:
-    evaluation: Evaluation
-    steps: list[int]
-    """Of each halving."""
-
-
-class Halving(Hook):
-    """One for the whole sweep, which comes after the evaluation among each task's hooks."""
+class Halving:
+    """The scheduler of a sweep."""
 
     def __init__(self, times: Sequence[Duration], folder: RunFolder, channel: Channel) -> None:
-        self._times, self._folder, self._channel = times, folder, channel
+        self._times = times
+        self._folder = folder
+        self._channel = channel
         saved = Verdicts.model_validate(on_first_rank(channel, lambda: read_verdicts(folder).model_dump()))
         self._halvings = [*saved.halvings, *({} for _ in times)][: len(times)]
-        self._contestants: dict[Task, _Contestant] = {}
-        self._evaluated_at: dict[Task, int] = {}
+        self._steps: dict[Task, list[int]] = {}
+        """For each task, the step of each halving."""
 
     def enter(self, task: Task, earlier_fingerprint: str | None) -> None:
         """`earlier_fingerprint` is that of the eval data in the task's checkpoint, for verdicts that name none."""
-        for earlier in filter(None, (verdicts.get(_run_id(task)) for verdicts in self._halvings)):
-            earlier.eval_fingerprint = earlier.eval_fingerprint or earlier_fingerprint
-        evaluation = next(hook for hook in task.hooks if isinstance(hook, Evaluation))
         steps = sorted(max(task.order.steps_in(time, task.total_steps), 1) for time in self._times)
         if steps and steps[-1] >= task.total_steps:
             console.notice(f"sweep.halve_at: step {steps[-1]:,} is not before the end, so that halving stops nothing")
         for verdicts, step in zip(self._halvings, steps, strict=True):
-            if (verdict := verdicts.get(_run_id(task))) and verdict.step != step:
-                console.notice(f"sweep.halve_at: the halving at step {verdict.step:,} stands, and is not repeated")
-        self._contestants[task] = _Contestant(evaluation, steps)
-        task.hooks.insert(task.hooks.index(evaluation) + 1, self)
+            if verdict := verdicts.get(_run_id(task)):
+                verdict.eval_fingerprint = verdict.eval_fingerprint or earlier_fingerprint
+                _carry_out(verdict, task)
+                if verdict.step != step:
+                    console.notice(f"sweep.halve_at: the halving at step {verdict.step:,} stands, and is not repeated")
+        self._steps[task] = task.ranked_at = steps
 
-    def after_evaluation(self, task: Task, results: EvalResults) -> None:
-        self._evaluated_at[task] = task.progress.step
+    def __call__(self, running: Sequence[Task]) -> list[Task]:
+        """The tasks that take the next step. Deciding a halving may end some. Collective."""
+        free = [task for task in running if not task.is_done and not self._must_wait(task)]
+        return [task for task in free if not task.is_done]
 
-    def between_steps(self, task: Task) -> None:
-        contestant, step = self._contestants[task], task.progress.step
-        if (task.is_done or step in contestant.steps) and self._evaluated_at.get(task) != step:
-            # The solo run has no evaluation here, so this one must not use up any patience.
-            contestant.evaluation.evaluate(task, [hook for hook in task.hooks if not isinstance(hook, EarlyStopping)])
-
-    def is_ready(self, task: Task) -> bool:
-        for index, step in enumerate(self._contestants[task].steps):
-            if task.progress.step >= step and self._is_to_be_judged(task, index) and not self._decide(index):
-                return False
-        return True
-
-    def reason_to_stop(self, task: Task) -> str | None:
-        verdicts = filter(None, (verdicts.get(_run_id(task)) for verdicts in self._halvings))
-        has_lost = any(not verdict.goes_on and task.progress.step >= verdict.step for verdict in verdicts)
-        return "it was in the worse half" if has_lost else None
+    def _must_wait(self, task: Task) -> bool:
+        return any(
+            task.progress.step >= step and self._is_to_be_judged(task, index) and not self._decide(index)
+            for index, step in enumerate(self._steps[task])
+        )
 
     def _is_to_be_judged(self, task: Task, index: int) -> bool:
         earlier = filter(None, (verdicts.get(_run_id(task)) for verdicts in self._halvings[:index]))
@@ -121,11 +103,12 @@ class Halving(Hook):
 
     def _decide(self, index: int) -> bool:
         """False while some adapter is still on its way. One that joins later is ranked with those already judged."""
-        verdicts, due_at = self._halvings[index], {task: own.steps[index] for task, own in self._contestants.items()}
+        verdicts = self._halvings[index]
+        due_at = {task: steps[index] for task, steps in self._steps.items()}
         new = [task for task in due_at if self._is_to_be_judged(task, index)]
         if not all(task.is_done or task.progress.step >= due_at[task] for task in new):
             return False
-        losses = {task: self._loss_of(task) for task in new}
+        losses = {task: _loss_of(task) for task in new}
         for task in due_at:
             verdict = verdicts.get(_run_id(task))
             if verdict and verdict.eval_fingerprint in {_fingerprint(other) for other in new}:
@@ -144,18 +127,27 @@ class Halving(Hook):
                     goes_on=place < kept,
                     eval_fingerprint=_fingerprint(task),
                 )
+                _carry_out(verdicts[_run_id(task)], task)
         content = Verdicts(halvings=self._halvings).model_dump_json(indent=1).encode()
         on_first_rank(self._channel, lambda: self._folder.write_file(NAME, content))
         console.say(f"Halving {index + 1} of {len(self._halvings)} stops {', '.join(stopped) or 'none'}")
         return True
 
-    def _loss_of(self, task: Task) -> float | None:
-        loss = task.progress.eval_loss
-        if not task.is_done and self._evaluated_at.get(task) != task.progress.step:  # it has resumed at this very step
-            measure, weights = self._contestants[task].evaluation.metrics_of, task.eval_weights.items()
-            with task.on_its_own():
-                loss = sum(weight * measure(task, task.eval_sources[label])["loss"] for label, weight in weights)
-        return loss if not task.failure and loss is not None and math.isfinite(loss) else None
+
+def _loss_of(task: Task) -> float | None:
+    loss = task.progress.eval_loss
+    if not task.is_done and task.progress.current_eval_loss is None:  # it has resumed at this very step
+        with task.on_its_own():
+            loss = sum(
+                weight * task.evaluator.evaluate(task.eval_sources[label], task.progress.step)["loss"]
+                for label, weight in task.eval_weights.items()
+            )
+    return loss if not task.failure and loss is not None and math.isfinite(loss) else None
+
+
+def _carry_out(verdict: Verdict, task: Task) -> None:
+    if not verdict.goes_on and task.cutoff is None:
+        task.cutoff = Cutoff(verdict.step, "it was in the worse half")
 
 
 def _run_id(task: Task) -> str:

@@ -1,0 +1,296 @@
+"""`llmft eval`: the trained model beside its base, on the same examples, by the evaluator that training uses."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import dataclass, field, replace
+
+from llmft import console, plugins
+from llmft.builder.compatibility import most_tokens
+from llmft.builder.loading import head_for
+from llmft.builder.model import Blueprint
+from llmft.builder.spec import ModelSpec
+from llmft.builder.teacher import specify_teacher
+from llmft.checkpoint.agreement import on_first_rank
+from llmft.config.recipe import Recipe
+from llmft.data.store import ExampleSet
+from llmft.device import release_memory
+from llmft.errors import DataError, LlmftError, ModelError, RecipeError
+from llmft.examples import Example
+from llmft.inference import eval_sets, metrics
+from llmft.inference.loaded_model import LoadedModel, ModelLoader
+from llmft.inference.metrics import Measured
+from llmft.inference.model_source import ModelSource
+from llmft.inference.options import EvalOptions
+from llmft.inference.progress import showing_progress
+from llmft.inference.report import Report, SetResults, write_examples
+from llmft.model.forward.heads import Head
+from llmft.objectives.base import Objective, RowKind
+from llmft.objectives.plugged import Plugged
+from llmft.objectives.sft import Sft
+from llmft.scores import Scores
+from llmft.topology import Degrees, Topology
+from llmft.training.evaluation import Evaluator, ExampleResult
+from llmft.training.example_source import ExampleSource
+from llmft.training.reward_functions import RewardFunction
+from llmft.training.rewarding import Rewarder, column_names
+from llmft.training.rollouts import Rollouts
+
+START_WEIGHTS = "objective/start/"
+
+
+def evaluate(options: EvalOptions, topology: Topology) -> None:
+    """The whole command. Collective."""
+    with redirect_stdout(sys.stderr) if options.as_json else nullcontext():
+        report = _Comparison(options, topology).run()
+    console.say(json.dumps(report.as_json(), indent=2) if options.as_json else report.as_text())
+    if output := options.output:
+        on_first_rank(topology.channel, lambda: write_examples(report, output))
+        if not options.as_json:
+            console.say(f"Each example's result is in {output}, the worst first")
+
+
+@dataclass
+class _Policy:
+    """Only one model is loaded at a time. So the model of step 0 goes first, and its scores are kept for the others."""
+
+    model: LoadedModel
+    head: Head
+    most_tokens: int
+    start_scores: dict[bytes, Scores]
+    is_start: bool
+
+    def score(self, examples: Sequence[Example]) -> Scores:
+        return self.model.engine.score(examples, self.head)
+
+    def score_at_start(self, examples: Sequence[Example]) -> Scores:
+        key = hashlib.sha256(
+            b"".join(part.ids.tobytes() for example in examples for part in example.sequences)
+        ).digest()
+        if self.is_start:
+            self.start_scores[key] = self.score(examples)
+        return self.start_scores[key]
+
+
+@dataclass
+class _Pass:
+    """One objective over the eval sets, as it reads them."""
+
+    objective: Objective
+    sources: dict[str, ExampleSource]
+    start_scores: dict[bytes, Scores] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, objective: Objective, sets: dict[str, ExampleSet]) -> "_Pass":
+        sources = {
+            label: ExampleSource(held, held.fingerprint, objective.uses_reference) for label, held in sets.items()
+        }
+        return cls(objective, sources)
+
+
+class _Comparison:
+    def __init__(self, options: EvalOptions, topology: Topology) -> None:
+        self._options = options
+        self._topology = topology
+        self._source = ModelSource.of(options)
+        self._recipe = eval_sets.recipe_for(self._source, options)
+        self._start: Callable[[Degrees], Blueprint] | None = None
+        """The model of step 0, if the objective needs scores from it."""
+
+    def run(self) -> Report:
+        source = self._source
+        layout = self._options.layout
+        if layout.precision is None and any(override.startswith("precision=") for override in self._options.overrides):
+            layout = layout.model_copy(update={"precision": self._recipe.precision})
+        if self._recipe.kernels == "portable":
+            layout = layout.model_copy(update={"kernels": "portable"})
+        passes = self._passes()
+        loader = ModelLoader(source, layout, self._topology)
+
+        models: dict[str, Callable[[Degrees], Blueprint]] = {}
+        if self._start and self._start != source.base_model:
+            models["start"] = self._start
+        if source.base and source.base.pretrained:
+            models["base"] = source.base_model
+        elif not source.base:
+            console.notice(
+                "the base model is not known here; add model.pretrained_model_name_or_path=... to compare with it"
+            )
+        models["trained"] = source.trained_model
+
+        first = passes[0].sources
+        results = {label: SetResults(held.data.place) for label, held in first.items()}
+        needs_teacher = any(one.objective.teaching for one in passes)
+        for name, blueprint_for in models.items():
+
+            def describe(
+                degrees: Degrees, blueprint_for: Callable[[Degrees], Blueprint] = blueprint_for
+            ) -> tuple[Blueprint, ModelSpec | None]:
+                blueprint = blueprint_for(degrees)
+                return self._with_teacher(blueprint, degrees) if needs_teacher else (blueprint, None)
+
+            model = loader.load(describe)
+            for label in first:
+                measured, *others = (
+                    self._measure(model, name, one, label, blueprint_for == self._start) for one in passes
+                )
+                for other in others:
+                    measured.metrics.update(other.metrics)
+                if name != "start":
+                    results[label].by_model[name] = measured
+            del model
+            release_memory()
+        return Report(source.checkpoint.path if source.checkpoint else self._options.source, results)
+
+    def _passes(self) -> list[_Pass]:
+        """As a rule one pass gives both the objective's own metrics, and the loss and accuracy of the answers."""
+        recipe = self._recipe
+        sampling = recipe.objective.sampling if not isinstance(recipe.objective, Plugged) else None
+        if sampling and sampling.rewards:
+            for name in sampling.rewards:
+                RewardFunction(name, recipe.dist_timeout)  # a wrong name is refused before the models load
+            return [_Pass.of(recipe.objective, self._sets(recipe))]
+        if sampling:
+            return self._passes_of_on_policy_distillation()
+        rows = self._source.prompt_format.row_kind if isinstance(recipe.objective, Plugged) else recipe.objective.rows
+        sets = self._sets(eval_sets.with_objective_for(rows, recipe))
+        return [self._own_pass(sets) or _Pass.of(Sft(), sets)]
+
+    def _passes_of_on_policy_distillation(self) -> list[_Pass]:
+        """Its own metric is on the model's answers. If the eval set has answers too, those get a pass of their own."""
+        recipe = self._recipe
+        own_pass = self._own_pass(self._sets(recipe, is_shown=not recipe.eval_loader))
+        if own_pass and not recipe.eval_loader:
+            return [own_pass]
+        if not recipe.eval_loader:
+            raise RecipeError(f"this run's rows are prompts, so it has no eval set with answers. {eval_sets.NAME_ONE}")
+        try:
+            with_answers = _Pass.of(Sft(), self._sets(eval_sets.with_objective_for(RowKind.SINGLE, recipe)))
+        except DataError:
+            if own_pass:
+                return [own_pass]
+            raise
+        return [with_answers, own_pass] if own_pass else [with_answers]
+
+    def _sets(self, recipe: Recipe, is_shown: bool = True) -> dict[str, ExampleSet]:
+        return eval_sets.prepare(recipe, self._source, self._topology, is_shown)
+
+    def _own_pass(self, sets: dict[str, ExampleSet]) -> _Pass | None:
+        """None if the objective's metrics cannot be had here. A run stays usable without its plug-in or its teacher."""
+        checkpoint = self._source.checkpoint
+        if checkpoint is None:  # an export does not record its objective's settings
+            return None
+        try:
+            objective = self._recipe.objective.for_a_run()
+            _require_no_state(objective)
+            own_pass = _Pass.of(objective, sets)
+            if objective.teaching:
+                with console.remarks_to(lambda *remark: None):
+                    self._with_teacher(self._source.base_model(Degrees()), Degrees())
+            self._start = self._model_of_step_0(own_pass)
+        except LlmftError as error:
+            console.notice(f"the metrics of {self._recipe.objective.title} are left out: {error}")
+            return None
+        return own_pass
+
+    def _with_teacher(self, blueprint: Blueprint, degrees: Degrees) -> tuple[Blueprint, ModelSpec | None]:
+        assert self._source.checkpoint is not None
+        trust = {"trust_remote_code": self._source.trust_remote_code}
+        recipe = self._recipe.model_copy(update={"model": self._recipe.model.model_copy(update=trust)})
+        student, teacher = specify_teacher(recipe, blueprint.spec, degrees, tokenizer=None)
+        if teacher and teacher.base.fingerprint != self._source.checkpoint.identity.teacher_fingerprint:
+            raise ModelError(f"objective.teacher: {teacher.base.name} has other weights than in training.")
+        return replace(blueprint, spec=student), teacher
+
+    def _model_of_step_0(self, own_pass: _Pass) -> Callable[[Degrees], Blueprint] | None:
+        """None if the objective needs none, or if the checkpoint has its scores of these very examples."""
+        source = self._source
+        checkpoint = source.checkpoint
+        assert checkpoint is not None
+        is_needed = own_pass.objective.uses_start_weights
+        for held in own_pass.sources.values():
+            if held.reference is not None:
+                if (name := f"objective/{held.name}") in checkpoint.shapes:
+                    held.reference.copy_(checkpoint.read(name))
+                is_needed |= bool(held.reference[: self._recipe.most_eval_examples].isnan().any())
+        if not is_needed:
+            return None
+        if any(name.startswith(START_WEIGHTS) for name in checkpoint.shapes):
+            return lambda degrees: source.trained_model(degrees, START_WEIGHTS)
+        if not source.began_as_its_base:
+            raise RecipeError(
+                "they compare with the weights that the run began with, and its checkpoint has their scores only for "
+                "the eval set of training."
+            )
+        return source.base_model
+
+    def _measure(self, model: LoadedModel, name: str, one: _Pass, label: str, is_start: bool) -> Measured:
+        objective = one.objective
+        held = one.sources[label]
+        tokenizer = self._source.tokenizer
+        longest = most_tokens(self._recipe, model.spec)
+        policy = _Policy(model, head_for(objective, model.teacher), longest, one.start_scores, is_start)
+        step = self._source.checkpoint.progress.step if self._source.checkpoint else 1  # to a reward, the run ends here
+        rollouts = self._rollouts(model, objective, held, step)
+        evaluator = Evaluator(objective, policy, model.engine.topology, rollouts, self._recipe.most_eval_examples)
+        indices = evaluator.indices_of(held)
+        if is_start and held.reference is not None:
+            for part in held.in_parts(indices):
+                held.reference[part] = policy.score(held.take(part)).sequence_log_probs.float().cpu()
+
+        results: list[ExampleResult] = []
+        with showing_progress(f"{name}, {'answering' if rollouts else 'scoring'}", len(indices)) as advance:
+
+            def keep(result: ExampleResult) -> None:
+                results.append(result)
+                advance(1)
+
+            totals = evaluator.evaluate(held, step, keep)
+        if objective.sampling and objective.sampling.rewards:
+            return Measured({"reward": totals["reward"]}, metrics.describe_samples(results, tokenizer))
+        own_metrics = {} if isinstance(objective, Sft) else _renamed(totals, objective)
+        if rollouts:
+            return Measured(own_metrics, metrics.describe_samples(results, tokenizer))
+
+        # An answer that is labelled false should not be likely, so it is left out of the loss and the accuracy.
+        if not (results := [result for result in results if result.example.values.get("label", True)]):
+            raise RecipeError(f"the eval set has no answer that is labelled true. {eval_sets.NAME_ONE}")
+        measured = metrics.measure_answers(results)
+        if self._recipe.eval_exact_match and name != "start":
+            measured.metrics["exact_match"] = metrics.exact_match(model, tokenizer, results, f"{name}, matching")
+        if self._options.output and name == "trained":
+            answers = metrics.last_answers(
+                model, tokenizer, results, self._options.max_new_tokens, f"{name}, answering"
+            )
+            for described, answer in zip(measured.examples.values(), answers, strict=True):
+                described.update(answer)
+        return Measured(
+            measured.metrics | {key: value for key, value in own_metrics.items() if key not in measured.metrics},
+            measured.examples,
+        )
+
+    def _rollouts(self, model: LoadedModel, objective: Objective, held: ExampleSource, step: int) -> Rollouts | None:
+        if not (sampling := objective.sampling):
+            return None
+        functions = [RewardFunction(name, self._recipe.dist_timeout) for name in sampling.rewards]
+        rewarder = Rewarder(functions, sampling.rewards, column_names([held.data]), step, model.engine.topology.channel)
+        decoding = replace(
+            model.decoding(sampling.max_new_tokens), max_total_tokens=most_tokens(self._recipe, model.spec)
+        )
+        if model.teacher:  # it cannot read an id that it has no row for
+            rows = model.teacher.scorer.transformer.config.get_text_config().vocab_size
+            decoding = replace(decoding, vocab_size=rows)
+        return Rollouts(model.sampler, sampling.per_prompt, decoding, self._source.tokenizer, rewarder)
+
+
+def _renamed(totals: dict[str, float], objective: Objective) -> dict[str, float]:
+    """`loss` is the cross-entropy of the answers here, so the objective's own becomes `dpo_loss`, for example."""
+    prefix = "objective" if isinstance(objective, Plugged) else objective.name
+    return {f"{prefix}_loss" if name == "loss" else name: value for name, value in totals.items()}
+
+
+def _require_no_state(objective: Objective) -> None:
+    if isinstance(objective, Plugged) and type(objective.plugin).state_dict is not plugins.Objective.state_dict:
+        raise RecipeError("it has a state, which only training restores.")

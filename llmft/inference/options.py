@@ -1,0 +1,47 @@
+"""What the user has asked of `eval` or `generate`, in a form that can be sent to other ranks. It needs no torch."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from llmft.config.parallel import Fsdp, Layout
+from llmft.user_code import trust_names_in
+
+
+class Options(BaseModel):
+    source: str
+    overrides: list[str] = []
+    best: bool = False
+    trust_remote_code: bool = False
+    precision: str | None = None
+    max_new_tokens: int = 512
+    output: str | None = None
+
+    @property
+    def layout(self) -> Layout:
+        """FSDP works for every model. `ModelLoader` moves on to tensor parallelism where the model allows it."""
+        return Layout(precision=self.precision, kernels="unfused", fsdp_config=Fsdp())
+
+    def vouch_for_its_code(self) -> None:
+        trust_names_in(self.overrides)
+
+    def to_message(self) -> dict[str, Any]:
+        return self.model_dump()
+
+    @classmethod
+    def from_message(cls, message: dict[str, Any]) -> Self:
+        return cls.model_validate(message)
+
+
+class EvalOptions(Options):
+    as_json: bool = False
+
+
+class GenerateOptions(Options):
+    """With `input`, the `overrides` say how to read that file."""
+
+    prompt: str | None = None
+    input: str | None = None
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int = 0

@@ -1,0 +1,51 @@
+"""Where a task's examples come from, step by step: a data set, or the model's own answers to its prompts."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from llmft.data.order import StepOrder
+from llmft.examples import Example
+from llmft.training.example_source import ExampleSource
+from llmft.training.rollouts import Rollouts
+
+
+@dataclass(frozen=True)
+class StepData:
+    examples: list[Example]
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """These join the step's line of `metrics.jsonl`."""
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    """The step's lines of `samples.jsonl`."""
+
+
+@dataclass(frozen=True)
+class Feed(ABC):
+    """A step's examples follow from its number and the weights, so a feed's whole state is the task's `Progress`."""
+
+    source: ExampleSource
+    order: StepOrder
+
+    depends_on_weights: ClassVar[bool] = False
+    """If it does not, a step is read in the background while the one before it runs. If it does, it is collective."""
+
+    @abstractmethod
+    def step(self, step: int) -> StepData:
+        """What to train on after so many steps."""
+
+
+class DatasetFeed(Feed):
+    def step(self, step: int) -> StepData:
+        return StepData(self.source.take(self.order.indices(step)))
+
+
+@dataclass(frozen=True)
+class RolloutFeed(Feed):
+    rollouts: Rollouts
+    seed: int
+
+    depends_on_weights = True
+
+    def step(self, step: int) -> StepData:
+        rollout = self.rollouts.roll_out(self.source, self.order.indices(step).tolist(), step, self.seed)
+        return StepData(rollout.examples, rollout.metrics, rollout.lines)
