@@ -1,9 +1,11 @@
 import datetime
+import re
 import zipfile
 from pathlib import Path
 
 import openpyxl
 import pytest
+from openpyxl.styles.numbers import BUILTIN_FORMATS
 
 from llmft.errors import DataError
 from tests.data.support import learned, prepare, targets, told
@@ -27,6 +29,9 @@ SHOWN = [
     (datetime.date(2024, 3, 1), "mm-dd-yy", "2024-03-01"),
     (datetime.time(14, 5), "h:mm AM/PM", "2:05 PM"),
     (datetime.timedelta(hours=30), "[h]:mm:ss", "30:00:00"),
+    (datetime.time(14, 5, 45), "h:mm", "14:05"),
+    (1234.5, BUILTIN_FORMATS[44], "$1,234.50"),
+    (datetime.time(0, 1, 2, 300_000), BUILTIN_FORMATS[47], "01:02.3"),
     ("two_x000D_\nlines", "General", "two\nlines"),
 ]
 
@@ -44,6 +49,16 @@ def test_cells_are_read_as_the_user_sees_them():
         book.active.cell(row, 2).number_format = format_
     book.save("a.xlsx")
     assert [targets(text)[0] for text in learned("a.xlsx")] == [f"{text}</s>" for _, _, text in SHOWN]
+
+
+@pytest.mark.parametrize(("value", "code"), [(1.5, "# ?/?"), (-0.25, "h:mm")])
+def test_a_format_that_is_not_understood_is_refused_only_where_its_column_is_used(value, code):
+    book = workbook(["prompt", "response", "amount"], ["a", "b", value])
+    book.active["C2"].number_format = code
+    book.save("a.xlsx")
+    assert learned("a.xlsx") == ["<s>a⟦b</s>⟧"]
+    with pytest.raises(DataError, match=rf"a.xlsx, row 2: .* C2 .* '{re.escape(code)}'.* save the sheet as CSV"):
+        prepare("a.xlsx", columns={"response": "amount"})
 
 
 def test_the_table_is_found_among_sheets_titles_and_gaps():
