@@ -1,4 +1,4 @@
-"""A data file as bytes and as lines of text, whatever its compression and encoding."""
+"""Opens a data file as bytes or as lines of text, whatever its compression and encoding."""
 
 import codecs
 import io
@@ -37,35 +37,55 @@ _ENCODINGS = (
     *("cp1258", "iso8859-1", "iso8859-2", "iso8859-3", "iso8859-9", "iso8859-10", "koi8-r", "mac-roman"),
     *("cp932", "cp949", "gb18030", "big5hkscs", "euc_jis_2004"),
 )
-"""Those that programs still save in. Given the rarer ones too, chardet takes many short files for them."""
-_LEAST_CONFIDENCE = 0.035
+"""These are the encodings that programs still save in.
+
+If chardet may choose rarer ones too, it often takes a short Western file for one of those.
+"""
+_MIN_CONFIDENCE = 0.035
+"""Below this, chardet's choice is a guess. A line or two of real text usually scores over 0.1."""
+_CLOSE_RIVAL = 0.9
+"""An encoding is a close rival of chardet's choice if it has at least this share of its confidence."""
 _SAMPLE_BYTES = 100_000
 # With `surrogateescape`, a byte that is not valid in the encoding is decoded as a character from U+DC80 to U+DCFF.
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class WrongEncoding(BadRow):
-    """The fault lies with the whole file, so the row cannot be skipped."""
+    """A row shows that the whole file is read in the wrong encoding, so skipping the row would not help."""
 
 
 def suffix_of(name: str) -> str:
+    """Returns the suffix that names the format, which is `.csv` for `Train.CSV.gz`."""
     return PurePosixPath(re.sub(r"\.(gz|gzip|bz2|xz|zst|zstd)$", "", name.lower())).suffix
 
 
 def has_word(name: str, words: str) -> bool:
+    """Tells whether a name holds one of `words`, as in `test|dev`, with no other letter on either side."""
     return re.search(rf"(?<![a-z])({words})(?![a-z])", name.lower()) is not None
 
 
 def _is_utf_8(line: bytes) -> bool:
-    """A sample may end within a character, but must have a whole one that is not ASCII."""
+    """Tells whether the bytes are UTF-8 with more than ASCII in it. They may end in the middle of a character."""
     try:
         return not codecs.getincrementaldecoder("utf-8")().decode(line).isascii()
     except UnicodeDecodeError:
         return False
 
 
+def _is_doubtful(ranking: list[chardet.DetectionDict]) -> bool:
+    """Tells whether chardet's first choice is a guess, or is barely ahead of cp1252.
+
+    chardet knows a code page by the letters of its language, so a stray sign in English text fits many of them alike.
+    """
+    confidence = ranking[0]["confidence"]
+    rivals = [result["encoding"] for result in ranking if result["confidence"] >= _CLOSE_RIVAL * confidence]
+    return confidence < _MIN_CONFIDENCE or "cp1252" in rivals
+
+
 @dataclass(frozen=True)
 class DataFile:
+    """One file of a data set, which can be read any number of times."""
+
     name: str
     """The path or address that the user gave, for messages."""
     local: str
@@ -73,16 +93,18 @@ class DataFile:
     format: str | None = None
     """If set, this is used in place of the format that the name's suffix implies."""
     stated_encoding: str | None = None
+    """The recipe's `encoding`, if it has one."""
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
+        """Opens the file's bytes, and unpacks them if they are compressed."""
         try:
             # Given a descriptor, xopen goes by the content. A name can lie: browsers unpack a .gz and keep the name.
             with open(os.open(self.local, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as file:
                 yield file
         except Exception as error:
-            if getattr(error, "strerror", None):
-                raise DataError(f"{self.name} cannot be read: {getattr(error, 'strerror', '')}.") from None
+            if isinstance(error, OSError) and error.strerror:
+                raise DataError(f"{self.name} cannot be read: {error.strerror}.") from None
             # Each decompressor has an error class of its own, and which one xopen uses depends on the platform.
             if isinstance(error, EOFError | OSError) or re.search("zlib|isal|lzma|zstd", type(error).__module__):
                 raise DataError(f"{self.name}: the file is damaged or cut short ({error}). Copy it again.") from None
@@ -94,44 +116,55 @@ class DataFile:
 
     @cached_property
     def encoding(self) -> str:
-        """chardet's choice. Raises `DataError` if there is too little to go by."""
+        """The stated encoding, or else chardet's choice. A doubtful choice raises `DataError`."""
         if self.stated_encoding:
             return self.stated_encoding
         sample = self._sample()
-        found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False, prefer_superset=True)
-        encoding = found["encoding"] or "cp1252"  # None is a line that is not UTF-8, and has control characters
-        # chardet knows a code page by the letters of its language, and English has none but a stray accent or sign.
-        is_stray = found["language"] == "en" or sum(byte > 127 for byte in sample) < 2
-        is_a_guess = is_stray or found["confidence"] < _LEAST_CONFIDENCE
-        for word in sample.split() if is_a_guess and not encoding.startswith("utf") else ():
-            if (own := word.decode(encoding, "replace")) == (usual := word.decode("cp1252", "replace")):
-                continue
-            raise DataError(
-                f"{self.name} is not UTF-8, and its encoding is in doubt: it has {excerpt(usual)} in cp1252, and "
-                f"{excerpt(own)} in {encoding}. {_SET_ENCODING}"
-            )
+        ranking = chardet.detect_all(
+            sample, ignore_threshold=True, include_encodings=_ENCODINGS, compat_names=False, prefer_superset=True
+        )
+        encoding = ranking[0]["encoding"]
+        if encoding is None:
+            raise DataError(f"{self.name} is not text in any encoding that llmft can tell. {_SET_ENCODING}")
+        if not encoding.startswith("utf") and _is_doubtful(ranking):
+            self._require_same_text_as_cp1252(sample, encoding)
         return encoding
 
     def _sample(self) -> bytes:
-        """The lines that are not plain ASCII, which may lie far into the file.
+        """Collects the lines that are not plain ASCII, however far into the file they lie.
 
-        One line of UTF-8 settles it, so that damage further on is only a bad row.
+        Given the start of the file, chardet would miss a late accent, and would take a few Polish or Russian rows among
+        English ones for cp1252. If the first such line is UTF-8, it is the whole sample, so that damage further on
+        makes only its own row bad.
         """
-        if b"\0" in self.head(4):  # UTF-16 pads ASCII with zeros
+        if b"\0" in self.head(4):  # UTF-16 and UTF-32 pad ASCII with zeros, and their lines do not end in one byte.
             return self.head(_SAMPLE_BYTES)
         sample = b""
         with self.open() as file:
             while len(sample) < _SAMPLE_BYTES and (line := file.readline(_SAMPLE_BYTES)):
-                if not line.isascii():
-                    line += b"" if line.endswith(b"\n") else file.read(4)  # which completes its last character
-                    if not sample and _is_utf_8(line):
-                        return line
-                    sample += line
+                if line.isascii():
+                    continue
+                if not line.endswith(b"\n"):
+                    line += file.read(4)  # This completes the last character of a line that was cut.
+                if not sample and _is_utf_8(line):
+                    return line
+                sample += line
         return sample
+
+    def _require_same_text_as_cp1252(self, sample: bytes, encoding: str) -> None:
+        """Refuses a doubtful choice, unless the commonest code page gives the same text."""
+        for word in sample.split():
+            as_chosen = word.decode(encoding, "replace")
+            as_cp1252 = word.decode("cp1252", "replace")
+            if as_chosen != as_cp1252:
+                raise DataError(
+                    f"{self.name} is not UTF-8, and its encoding is in doubt: it has {excerpt(as_cp1252)} in cp1252, "
+                    f"and {excerpt(as_chosen)} in {encoding}. {_SET_ENCODING}"
+                )
 
     @contextmanager
     def text(self) -> Iterator[IO[str]]:
-        """Every kind of line end reads as `\\n`. A byte that is not text is left for `fault_in` to find."""
+        """Opens the file as text, with `\\n` for every line end. An invalid byte is left for `fault_in` to find."""
         encoding = self.encoding
         with self.open() as file:
             try:
@@ -144,7 +177,7 @@ class DataFile:
         with self.text() as text:
             while line := text.readline(MAX_ROW_CHARACTERS + 1):
                 if len(line) <= MAX_ROW_CHARACTERS:
-                    yield line.removeprefix("\ufeff")  # files that were joined keep each one's BOM
+                    yield line.removeprefix("\ufeff")  # Files that were joined keep each one's byte order mark.
                     continue
                 yield BadRow(TOO_LARGE)
                 while line and not line.endswith("\n"):
@@ -155,7 +188,7 @@ class DataFile:
         return not self.stated_encoding and not self.encoding.startswith(("utf", "ascii"))
 
     def fault_in(self, text: str) -> BadRow | None:
-        """The fault, if this part of the file was not decoded to what its author wrote."""
+        """Returns a fault if this part of the file was not decoded to what its author wrote."""
         if text.isascii():
             return None
         if self.is_taken_for_a_code_page and _is_utf_8(text.encode(self.encoding, "surrogateescape")):

@@ -86,6 +86,22 @@ def test_a_short_western_file_is_read_rightly_or_refused_with_both_readings():
     assert all(" in cp1252, and " in refusal and "dataset.encoding" in refusal for refusal in refusals)
 
 
+def test_a_few_polish_rows_among_english_ones_are_not_read_as_cp1252():
+    english = "Where is my new card?,It was sent to your home address this morning.\n" * 300
+    text = f"prompt,response\n{english}Jak się masz?,Dziękuję bardzo\n{english}"
+    assert text_of(text.encode("cp1250")) == text
+
+
+def test_a_single_letter_is_enough_where_cp1252_is_no_rival():
+    text = "prompt,response\nWohin soll ich gehen?,Bitte geh sofort zurück in die Schule\n"
+    assert text_of(text.encode("cp850")) == text
+
+
+def test_bytes_that_are_no_text_are_not_read_as_a_code_page():
+    with pytest.raises(DataError, match=r"a.csv is not text .* dataset.encoding"):
+        text_of(b"text\n\xe9\x01\x02\x03\x04\xff\n")
+
+
 def test_one_stray_sign_does_not_decide_the_code_page():
     Path("a.csv").write_bytes("prompt,response\nWhy do I need to verify £3 a top-up?,Yes\n".encode("cp1252"))
     with pytest.raises(DataError, match="'£3' in cp1252"):
