@@ -1,7 +1,8 @@
-"""Runs a function over batches on all cores.
+"""Runs a function over batches on all cores, in a process pool of `concurrent.futures`.
 
-Rendering a chat template is Python, so it takes processes and not threads. They are forked, as a DataLoader's workers
-are, because a new interpreter would spend seconds importing transformers.
+Rendering a chat template is Python, so it takes processes and not threads. They are forked, because a new interpreter
+would spend seconds importing transformers. torch's `DataLoader` forks too, but it rewrites a worker's error messages,
+and reports a killed worker from a signal handler, wherever the main process happens to be.
 """
 
 import multiprocessing
@@ -25,32 +26,39 @@ Result = TypeVar("Result")
 
 _BATCHES_BEFORE_FORKING = 3
 """Small data is done before workers would have started. These also fill the caches that the workers inherit."""
-_function: Callable[[Any], Any]
-"""Set in each worker. It gets there by the fork, and so need not be pickled."""
+_BATCHES_AHEAD_PER_CORE = 3
+_worker_function: Callable[[Any], Any]
+"""This is set in each worker. It gets there by the fork, and so need not be pickled."""
 
 
 def usable_cores() -> int:
-    """Forking is safe only on Linux. Elsewhere, the tokenizer's own threads use the other cores."""
+    """Returns how many workers to fork. That is safe only on Linux; elsewhere the tokenizer's threads use the cores."""
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     return len(os.sched_getaffinity(0)) if can_fork else 1
 
 
 def map_in_order(function: Callable[[Item], Result], batches: Iterator[Item]) -> Generator[Result, None, None]:
-    """Like `map`. It reads only a little ahead, so memory does not grow with the data."""
+    """Yields `function(batch)` for each batch, in order. It reads only a little ahead, so memory stays flat."""
     cores = usable_cores()
     yield from map(function, islice(batches, _BATCHES_BEFORE_FORKING if cores > 1 else None))
-    first = list(islice(batches, cores))
-    if len(first) < 2:
-        yield from map(function, first)
+    next_batches = list(islice(batches, cores))  # Looking ahead avoids forking more workers than there are batches.
+    if len(next_batches) < 2:
+        yield from map(function, next_batches)
         return
-    pool = ProcessPoolExecutor(len(first), multiprocessing.get_context("fork"), _start, (function, os.getpid()))
+    pool = ProcessPoolExecutor(
+        max_workers=len(next_batches),
+        mp_context=multiprocessing.get_context("fork"),
+        initializer=_start_worker,
+        initargs=(function, os.getpid()),
+    )
+    # `pool.map` would read all batches at once. Its `buffersize` needs Python 3.14.
     pending: deque[Future[Result]] = deque()
     try:
-        for batch in chain(first, batches):
+        for batch in chain(next_batches, batches):
             # Python warns of a fork beside other threads. The workers use nothing that those threads lock.
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-                pending.append(pool.submit(_call, batch))
-            if len(pending) > 3 * cores:
+                pending.append(pool.submit(_run_in_worker, batch))
+            if len(pending) > _BATCHES_AHEAD_PER_CORE * cores:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -63,21 +71,24 @@ def map_in_order(function: Callable[[Item], Result], batches: Iterator[Item]) ->
         pool.shutdown(cancel_futures=True)
 
 
-def _start(function: Callable[[Any], Any], parent: int) -> None:
-    global _function
-    _function = function
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the parent's thread pool does not survive a fork
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends the workers
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+def _start_worker(function: Callable[[Any], Any], parent_pid: int) -> None:
+    global _worker_function
+    _worker_function = function
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The parent's thread pool does not survive a fork.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends the workers.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A worker must not run a handler that it inherited.
+    threading.Thread(target=_exit_with_parent, args=(parent_pid,), daemon=True).start()
 
 
-def _end_with(parent: int) -> None:
-    """A parent that is killed outright must not leave workers that hold its locks on the cache and the run folder."""
-    while os.getppid() == parent:
+def _exit_with_parent(parent_pid: int) -> None:
+    """Ends this worker when its parent is gone.
+
+    The pool's workers outlive a parent that is killed outright, and would hold its locks on the cache and run folder.
+    """
+    while os.getppid() == parent_pid:
         time.sleep(0.1)
     os._exit(1)
 
 
-def _call(batch: Any) -> Any:
-    return _function(batch)
+def _run_in_worker(batch: Any) -> Any:
+    return _worker_function(batch)

@@ -1,4 +1,6 @@
 import os
+from contextlib import closing
+from itertools import islice
 
 import pytest
 
@@ -17,6 +19,13 @@ def test_other_processes_do_the_work_in_order():
     results = list(workers.map_in_order(lambda number: (number, os.getpid()), iter(range(40))))
     assert [number for number, _ in results] == list(range(40))
     assert results[-1][1] != os.getpid()
+
+
+def test_it_reads_only_a_little_ahead():
+    batches = iter(range(1000))
+    with closing(workers.map_in_order(abs, batches)) as results:
+        assert list(islice(results, 20)) == list(range(20))
+        assert next(batches) < 40
 
 
 def test_the_number_of_cores_changes_neither_tokens_nor_notices_nor_errors(monkeypatch, tmp_path):
