@@ -6,7 +6,8 @@ import gzip
 import io
 import json
 import lzma
-import time
+import tracemalloc
+from contextlib import suppress
 from pathlib import Path
 
 import pyarrow
@@ -14,7 +15,10 @@ import pyarrow.parquet
 import pytest
 
 from llmft.data.readers import json_rows
-from llmft.data.readers.rows import MAX_ROW_CHARACTERS
+from llmft.data.readers.files import DataFile
+from llmft.data.readers.formats import read_rows
+from llmft.data.readers.rows import MAX_ROW_CHARACTERS, BadRow, ReadOptions
+from llmft.data.tally import Tally
 from llmft.errors import DataError
 from tests.data.support import prepare, shown, told
 
@@ -124,9 +128,11 @@ def test_a_cell_that_says_text_is_not_taken_for_the_header():
         prepare(saved("a.csv", "question,kind\nOne?,image\nTwo?,text\nThree?,text\n"))
 
 
-def test_json_values_are_trained_as_they_were_written():
-    values = ["1.50", "1e3", "7", "-0", "true", "12345678901234567890123", '"007"']
-    text = "".join(f'{{"prompt": "p", "response": {value}, "extra": [{value}]}}\n' for value in values)
+@pytest.mark.parametrize("layout", ["lines", "array"])
+def test_json_values_are_trained_as_they_were_written(layout):
+    values = ["1.50", "1e3", "1e-07", "7", "-0", "true", "12345678901234567890123", '"007"']
+    rows = [f'{{"prompt": "p", "response": {value}, "extra": [{value}, NaN]}}\n' for value in values]
+    text = "".join(rows) if layout == "lines" else f"[{','.join(rows)}]"
     assert shown(prepare(saved("a.jsonl", text)).train) == [f"<s>p⟦{value.strip(chr(34))}</s>⟧" for value in values]
 
 
@@ -158,10 +164,11 @@ DEEP = '{"prompt": "a", "response": "b", "x": ' + "[" * 100 + "]" * 100 + "}"
         ("a.jsonl", GOOD + DEEP + "\n" + GOOD, "line 2: .* deeper than the limit of 64"),
         ("a.json", f"[\n{GOOD},{DEEP},\n{GOOD}]", r"line 3 \(item 2\): .* deeper"),
         ("a.json", f'[\n{GOOD},{{"text": "a", "text": "b"}},\n{GOOD}]', r"line 3 \(item 2\): .* twice"),
+        ("a.json", f'[\n{GOOD},{{"prompt": "a", "response": "\\ud83d"}},\n{GOOD}]', r"line 3 \(item 2\): .* half of"),
         ("a.csv", 'prompt,response\n"a\nb",c\nd,e,f\ng,h\n', "line 4: the header has 2 cells and this row has 3"),
         ("a.csv", 'prompt,response\na,b\n"c"d,e\nf,g\n', "line 3: a quote is not closed, or not doubled"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_bad_row_is_named_or_skipped_and_counted(name, content, message):
     with pytest.raises(DataError, match=f"{name}, {message}.*skip_bad_rows"):
@@ -202,10 +209,24 @@ def test_a_broken_file_is_refused_even_when_rows_may_be_skipped(name, content, m
 )
 def test_a_huge_row_is_refused_before_it_is_tokenised(name, start, end):
     saved(name, start + "word " * (MAX_ROW_CHARACTERS // 4) + end)
-    began = time.process_time()
     with pytest.raises(DataError, match="longer than the limit of 8,000,000 characters"):
         prepare(name)
-    assert time.process_time() - began < 3
+    with suppress(DataError):  # An array is refused whole, and in other formats the row is bad.
+        contents = [row.content for row in read_rows(DataFile(name, name), ReadOptions(), Tally())]
+        assert [type(content) for content in contents] == [BadRow]
+
+
+@pytest.mark.parametrize(("start", "end"), [("[", "]"), ('{"data": [', "]}")], ids=["array", "wrapped"])
+def test_an_array_is_never_held_whole(start, end):
+    saved("a.json", start + ",".join([json.dumps({"text": "x" * 10_000})] * 2000) + end)
+    tracemalloc.start()
+    try:
+        count = sum(1 for _ in read_rows(DataFile("a.json", "a.json"), ReadOptions(encoding="utf-8"), Tally()))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert count == 2000
+    assert peak < Path("a.json").stat().st_size / 4
 
 
 @pytest.mark.parametrize("text", ['{"text": ' + "[" * 200_000, "[\n" + "[" * 200_000], ids=["lines", "array"])
