@@ -1,4 +1,4 @@
-"""A cell's value as the text to train on, or as the nested value that it spells."""
+"""Converts a cell's value to the text to train on, or to the nested value that it spells."""
 
 import ast
 import datetime
@@ -20,11 +20,10 @@ from llmft.data.readers.rows import (
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _PYTHON_START = re.compile(r"\s*[\[{(][\s\[{(]*'")
-_TRUTH = {"true": True, "false": False}
 
 
 def as_text(value: Any, name: str, longest: float = MAX_ROW_CHARACTERS) -> str:
-    """A missing value is empty."""
+    """Returns a cell as text, which is empty for a missing value. `name` is what an error calls the cell."""
     if isinstance(value, UnreadableCell):
         raise BadRow(str(value))
     if isinstance(value, str):
@@ -42,14 +41,19 @@ def as_text(value: Any, name: str, longest: float = MAX_ROW_CHARACTERS) -> str:
 
 
 def as_truth(value: Any) -> bool | None:
-    """True or false, also as a table spells them. None for anything else."""
-    if isinstance(value, str):
-        return _TRUTH.get(value.strip().lower())
-    return value if isinstance(value, bool) else None
+    """Returns the boolean that a cell holds or spells, as a table's `TRUE` does, or None for any other value."""
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str) and (word := value.strip().lower()) in ("true", "false"):
+        return word == "true"
+    return None
 
 
 def is_filled(value: Any) -> bool:
-    return value is not None and (not isinstance(value, str | list | dict) or value not in ("", "[]", [], {}))
+    """Tells whether a cell holds anything. A table spells an empty list as `[]`."""
+    if isinstance(value, str | list | dict):
+        return value not in ("", "[]", [], {})
+    return value is not None
 
 
 def check_characters(text: str, name: str) -> None:
@@ -66,7 +70,7 @@ def from_json(value: Any, name: str) -> Any:
         return parse_json(as_text(value, name))
     except json.JSONDecodeError as error:
         reason = error.msg
-    if _PYTHON_START.match(value):  # as pandas writes a list into a CSV file
+    if _PYTHON_START.match(value):  # pandas writes a list into a CSV file in Python's syntax.
         try:
             with warnings.catch_warnings(action="ignore"):
                 return parse_json(json.dumps(ast.literal_eval(value.strip())))
@@ -76,7 +80,7 @@ def from_json(value: Any, name: str) -> Any:
 
 
 def nested(value: Any) -> Any:
-    """The list or object that a string spells. Any other value is returned as it is."""
+    """Returns the list or object that a string spells. Any other value is returned as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
             return from_json(value, "")

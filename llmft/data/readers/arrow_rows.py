@@ -1,4 +1,4 @@
-"""Rows from Parquet and Arrow files."""
+"""Reads rows from Parquet and Arrow files."""
 
 import json
 import math
@@ -13,6 +13,7 @@ _BATCH_ROWS = 256
 
 
 def read_parquet(file: DataFile) -> Iterator[Row]:
+    """Yields the rows of a Parquet file, and holds only a small batch of them at a time."""
     import pyarrow
     import pyarrow.parquet
 
@@ -25,7 +26,7 @@ def read_parquet(file: DataFile) -> Iterator[Row]:
 
 
 def read_arrow(file: DataFile) -> Iterator[Row]:
-    """`datasets` writes Arrow's stream format, and pandas its file format, which is also called Feather."""
+    """Yields the rows of Arrow's stream format, which `datasets` writes, or of its file format, also called Feather."""
     import pyarrow
 
     is_stream = not file.head().startswith(b"ARROW1")
@@ -36,20 +37,26 @@ def read_arrow(file: DataFile) -> Iterator[Row]:
             else:
                 reader = pyarrow.ipc.open_file(source)
                 batches = map(reader.get_batch, range(reader.num_record_batches))
-            parts = (batch.slice(at, _BATCH_ROWS) for batch in batches for at in range(0, len(batch), _BATCH_ROWS))
-            yield from _rows(file, parts)
+            yield from _rows(file, _small_batches(batches))
     except (pyarrow.ArrowException, UnicodeDecodeError, KeyError) as error:
         raise DataError(f"{file.name} is not a readable Arrow file: {error}. Copy or write it again.") from None
 
 
+def _small_batches(batches: Iterable[Any]) -> Iterator[Any]:
+    """Slices the batches, because a file may be one batch, which takes far more memory as Python objects."""
+    for batch in batches:
+        for start in range(0, len(batch), _BATCH_ROWS):
+            yield batch.slice(start, _BATCH_ROWS)
+
+
 def class_names(schema: Any) -> dict[str, list[str]]:
-    """By column. `datasets` stores a `ClassLabel` as a number, and keeps the names in the schema's metadata."""
+    """Returns the class names of each `ClassLabel` column, which `datasets` keeps in the schema's metadata."""
     try:
         features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
         return {
-            name: own["names"]
-            for name, own in features.items()
-            if isinstance(own, dict) and own.get("_type") == "ClassLabel"
+            column: feature["names"]
+            for column, feature in features.items()
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
         }
     except (KeyError, TypeError, ValueError):
         return {}
@@ -58,7 +65,7 @@ def class_names(schema: Any) -> dict[str, list[str]]:
 def from_arrow(row: dict[str, Any], classes: dict[str, list[str]]) -> dict[str, Any]:
     """Cleans a row that Arrow read. A NaN becomes None, because pandas writes NaN for a missing cell."""
     for name, names in classes.items():
-        if isinstance(number := row.get(name), int):  # -1 marks a row without a label
+        if isinstance(number := row.get(name), int):  # A row without a label has -1.
             row[name] = ClassNumber(number, names[number]) if 0 <= number < len(names) else None
     return {
         name: None if isinstance(value, float) and math.isnan(value) else _without_nulls(value)
@@ -67,7 +74,7 @@ def from_arrow(row: dict[str, Any], classes: dict[str, list[str]]) -> dict[str, 
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others, set to null. Those were never in the data."""
+    """Removes the null keys of nested objects, because Arrow gives every object the keys of all the others."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
@@ -76,13 +83,14 @@ def _without_nulls(value: Any) -> Any:
 def _rows(file: DataFile, batches: Iterable[Any]) -> Iterator[Row]:
     number = 0
     for batch in batches:
-        with_json = {field.name: field.type for field in batch.schema if "arrow.json" in str(field.type)}
+        json_columns = {field.name: field.type for field in batch.schema if "arrow.json" in str(field.type)}
         classes = class_names(batch.schema)
         for cells in batch.to_pylist(maps_as_pydicts="strict"):
-            row, number = from_arrow(cells, classes), number + 1
+            row = from_arrow(cells, classes)
+            number += 1
             place = f"{file.name}, row {number}"
             try:
-                decoded = row | {name: _decoded_cell(row[name], type_) for name, type_ in with_json.items()}
+                decoded = row | {name: _decoded_cell(row[name], type_) for name, type_ in json_columns.items()}
             except (json.JSONDecodeError, BadRow) as error:
                 yield Row(place, BadRow(f"a value of Arrow's JSON type cannot be read: {error}. Mend it."))
                 continue
@@ -90,7 +98,10 @@ def _rows(file: DataFile, batches: Iterable[Any]) -> Iterator[Row]:
 
 
 def _decoded_cell(value: Any, type_: Any) -> Any:
-    """A cell that is one JSON object or list stays text: it may be the answer, and a `messages` cell takes text too."""
+    """Parses the JSON in a cell, unless the whole cell is one object or list.
+
+    Such a cell stays text, since it may be the answer to learn, and a `messages` cell is taken as text too.
+    """
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         return value
     return _decoded(value, type_)

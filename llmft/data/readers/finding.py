@@ -1,4 +1,4 @@
-"""Which files a `path` stands for: itself, the matches of a glob, or the data files of a folder."""
+"""Finds the files that a `path` stands for: itself, the matches of a glob, or the data files of a folder."""
 
 import glob
 import hashlib
@@ -34,7 +34,9 @@ def find_files(
     wants_documents: bool = False,
     eval_paths: Iterable[str] = (),
 ) -> Files:
-    """Remote files are copied into `downloads`, because readers pass over a file more than once.
+    """Returns the data files of these paths. `key` is the recipe's key for them, which errors name.
+
+    Remote files are copied into `downloads`, because readers pass over a file more than once.
 
     `split` is the one to take from a folder or a glob that has several: `train` or `test`. With `wants_documents`, all
     of a folder's text and Markdown files are data. What `eval_paths` name is left out of a folder or a glob.
@@ -49,14 +51,11 @@ def find_files(
         if entry:
             found = _saved_shards(path, split, key, tally) or _data_files_in(path, wants_documents, tally)
         elif re.search(r"[*?\[]", path):
-            matches = [] if storage.is_remote(path) else glob.glob(path, recursive=True)
-            found = storage.glob(path) + [name for name in matches if not os.path.exists(name)]
+            found = _without_run_files(_matches_of(path), is_folder=False)
         else:
             refuse_broken_links([path], key)
             beside = [entry.name for entry in storage.list_folder(posixpath.dirname(path) or ".")]
             raise DataError(f"{key}: '{path}' does not exist.{did_you_mean(posixpath.basename(path), beside)}")
-        if not entry:
-            found = _without_run_files(found, is_folder=False)
         if not found:
             raise DataError(f"{key}: '{path}' has no data files. They end in {SUFFIXES}.")
         refuse_broken_links(found, key)
@@ -70,8 +69,14 @@ def find_files(
     return Files([DataFile(name, _local_copy(name, downloads)) for name in names], tally)
 
 
+def _matches_of(pattern: str) -> list[str]:
+    """Returns the files that match a glob, and also the broken links, which `storage.glob` leaves out."""
+    local_matches = [] if storage.is_remote(pattern) else glob.glob(pattern, recursive=True)
+    return storage.glob(pattern) + [name for name in local_matches if not os.path.exists(name)]
+
+
 def require_no_input(output: str, paths: Iterable[str]) -> None:
-    """A command's output must not be one of its inputs, nor become one the next time."""
+    """Refuses an output that is one of the command's inputs, or would become one the next time."""
     target = _absolute(storage.normalize(output))
     for path in paths:
         given = _absolute(storage.normalize(path))
@@ -87,34 +92,36 @@ def require_no_input(output: str, paths: Iterable[str]) -> None:
 
 
 def _without_run_files(names: list[str], is_folder: bool) -> list[str]:
-    """A run's folder may lie among the data, and what the run writes must not become its data at the next start.
+    """Leaves out what llmft wrote, so that a run whose folder lies among the data never trains on its own logs.
 
     `is_folder` is false for a glob, which may well be meant to find a run's samples.
     """
     written: set[str] = set()
     parents = {posixpath.dirname(name) for name in names}
-    for place in parents | set(map(posixpath.dirname, parents)):  # a checkpoint's files lie one folder further down
-        with suppress(StorageError):  # the folder above the data may be closed to the user
-            own = [records.NAME, *listed] if (listed := records.Record(place).names()) else []
-            written.update(storage.join(place, name) for name in own if is_folder or name != "samples.jsonl")
+    for place in parents | set(map(posixpath.dirname, parents)):  # A checkpoint's files lie one folder further down.
+        with suppress(StorageError):  # The folder above the data may be closed to the user.
+            if recorded := records.Record(place).names():
+                run_files = [name for name in [records.NAME, *recorded] if is_folder or name != "samples.jsonl"]
+                written.update(storage.join(place, name) for name in run_files)
     checkpoints = {posixpath.dirname(name) for name in written if name.endswith("/manifest.json")}
     return [name for name in names if name not in written and posixpath.dirname(name) not in checkpoints]
 
 
 def _for_training(path: str, found: list[str], key: str, eval_paths: Iterable[str]) -> list[str]:
-    """A file that is meant for evaluation is trained on only if `path` names that very file."""
-    patterns = [_absolute(storage.normalize(own)) for own in eval_paths]
+    """Leaves out the files that are meant for evaluation, and refuses those of which that is unclear."""
+    patterns = [_absolute(storage.normalize(eval_path)) for eval_path in eval_paths]
     # An eval loader that names this same folder, or one above it, takes only the test files from it.
     patterns += [f"{pattern}/*" for pattern in patterns if not f"{_absolute(path)}/".startswith(f"{pattern}/")]
     patterns = [pattern for pattern in patterns if pattern != _absolute(path)]
     kept = [name for name in found if not any(_is_among(_absolute(name), pattern) for pattern in patterns)]
     has_training_file = any(has_word(_below(path, name), "train|training") for name in found)
-    held_out, found_names = set(), {name.lower() for name in found}
+    found_names = {name.lower() for name in found}
+    held_out = set()
     for name in kept:
         below = _below(path, name)
         if not has_word(below, EVALUATION_WORDS) or has_word(below, "train|training"):
             continue
-        is_prose = FORMATS.get(suffix_of(name)) in ("text", "markdown")  # `unit-test-guide.md` is just a document
+        is_prose = FORMATS.get(suffix_of(name)) in ("text", "markdown")  # `unit-test-guide.md` is just a document.
         has_twin = bool(found_names & {_renamed(name, below, word) for word in ("train", "training")})
         if _is_named(below, EVALUATION_WORDS) or (has_twin if is_prose else has_training_file):
             held_out.add(name)
@@ -132,30 +139,29 @@ def _for_training(path: str, found: list[str], key: str, eval_paths: Iterable[st
 
 
 def _for_testing(path: str, found: list[str]) -> list[str]:
-    """Of a folder that has training files too, the test files, or else those for validation."""
+    """Returns the test files, or else those for validation. Without training files among them, all are returned."""
     if not any(has_word(_below(path, name), "train|training") for name in found):
         return found
-    tests, others = (
-        [name for name in found if has_word(_below(path, name), own)] for own in ("test", EVALUATION_WORDS)
-    )
-    return tests or others or found
+    for_testing = [name for name in found if has_word(_below(path, name), "test")]
+    for_evaluation = [name for name in found if has_word(_below(path, name), EVALUATION_WORDS)]
+    return for_testing or for_evaluation or found
 
 
 def _below(path: str, name: str) -> str:
-    """The part of a file's name that the user did not write."""
+    """Returns the part of a file's name that the user did not write."""
     written, *patterns = re.split(r"[*?\[]", path)
-    if patterns:  # `t*` may go on as `train` or as `test`
+    if patterns:  # `t*` may go on as `train` or as `test`.
         written = written.rstrip(string.ascii_letters)
     return name.removeprefix(written) if name.startswith(written) else posixpath.basename(name)
 
 
 def _renamed(name: str, below: str, word: str) -> str:
-    """In lower case, with `word` in place of the one that marks a file for evaluation."""
+    """Returns the name in lower case, with `word` in place of the one that marks a file for evaluation."""
     return name.removesuffix(below).lower() + re.sub(rf"(?<![a-z])({EVALUATION_WORDS})(?![a-z])", word, below.lower())
 
 
 def _is_named(below: str, words: str) -> bool:
-    """Whether the file, or a folder on the way to it, has just one of the words as its name."""
+    """Tells whether the file, or a folder on the way to it, has just one of the words as its name."""
     return any(re.fullmatch(rf"({words}){_SHARD_NUMBER}(\..*)?", part) for part in below.lower().split("/"))
 
 
@@ -172,7 +178,7 @@ def _first_few(names: list[str]) -> str:
 
 
 def broken_links_in(folder: str) -> list[str]:
-    """Listings leave them out, so a shard on a disk that is not mounted would go unnoticed."""
+    """Finds the broken links that listings leave out, or a shard on a disk that is not mounted would go unnoticed."""
     names = (os.path.join(parent, name) for parent, _, files in os.walk(folder, followlinks=True) for name in files)
     return [name for name in names if not os.path.exists(name)]
 
@@ -187,7 +193,7 @@ def refuse_broken_links(names: Iterable[str], key: str) -> None:
 
 
 def _saved_shards(folder: str, split: str, key: str, tally: Tally) -> list[str]:
-    """The Arrow files of a folder that `save_to_disk` wrote, in their order. Empty for any other folder."""
+    """Returns the Arrow files of a folder that `save_to_disk` wrote, in their order, and none for any other folder."""
     if splits := _listed_in(storage.join(folder, "dataset_dict.json"), "splits"):
         if split not in splits:
             raise DataError(
@@ -202,7 +208,7 @@ def _saved_shards(folder: str, split: str, key: str, tally: Tally) -> list[str]:
 
 
 def _listed_in(path: str, key: str) -> list[Any]:
-    """The list under `key` in a file of `save_to_disk`. A data file may have the same name."""
+    """Returns the list under `key` in a file of `save_to_disk`. It is empty if a data file merely has that name."""
     entry = storage.stat(path)
     if entry is None or entry.is_folder or entry.size > MAX_ROW_CHARACTERS:
         return []
@@ -213,6 +219,7 @@ def _listed_in(path: str, key: str) -> list[Any]:
 
 
 def _data_files_in(folder: str, wants_documents: bool, tally: Tally) -> list[str]:
+    """Returns a folder's data files, without hidden files and the lock files that Office names `~$...`."""
     listed = sorted([*storage.list_files(folder), *broken_links_in(folder)])
     names = [name for name in listed if not re.search(r"/(\.|~\$)", name.removeprefix(folder))]
     names = _without_run_files(names, is_folder=True)
@@ -224,7 +231,7 @@ def _data_files_in(folder: str, wants_documents: bool, tally: Tally) -> list[str
 
 
 def _choose_data(names: list[str], wants_documents: bool) -> list[str]:
-    """Only the likeliest kind of file is data: a workbook beside a CSV is often its origin, and a text its README."""
+    """Keeps only the likeliest kind of file, since a workbook beside a CSV is often its origin, and a text a README."""
     present = set(names)
     arrow_folders = {posixpath.dirname(name) for name in names if suffix_of(name) == ".arrow"}
 
@@ -233,7 +240,7 @@ def _choose_data(names: list[str], wants_documents: bool) -> list[str]:
         return [name for name in found if not is_left_by_a_tool(name)]
 
     def is_left_by_a_tool(name: str) -> bool:
-        if _ZSTD.search(name):  # zstd keeps the file that it packed or unpacked
+        if _ZSTD.search(name):  # zstd keeps the file that it packed or unpacked.
             return _ZSTD.sub("", name) in present
         parent, base = posixpath.split(name)
         return base == "dataset_dict.json" or (parent in arrow_folders and base in ("state.json", "dataset_info.json"))
@@ -244,7 +251,7 @@ def _choose_data(names: list[str], wants_documents: bool) -> list[str]:
     if tables := having("json", "table", "parquet") or having("workbook", "arrow"):
         return tables
     documents = having("text", "markdown")
-    if all(map(is_about_the_data, documents)):  # the data is then in a format that llmft does not read
+    if all(map(is_about_the_data, documents)):  # Any data is then in a format that llmft does not read.
         return documents if len(documents) == len(names) else []
     if wants_documents:
         return documents
@@ -252,6 +259,7 @@ def _choose_data(names: list[str], wants_documents: bool) -> list[str]:
 
 
 def _local_copy(name: str, downloads: Path) -> str:
+    """Returns a path from which the file can be read many times, and downloads it to there if it is remote."""
     if not storage.is_remote(name):
         if os.path.exists(name) and not os.path.isfile(name):
             raise DataError(f"{name} is a pipe or a device, which can be read only once. Write its rows to a file.")

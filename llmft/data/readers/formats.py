@@ -1,4 +1,4 @@
-"""Picks the reader for a file."""
+"""Picks the reader for a file, by its first bytes, its name and the recipe."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,10 +23,11 @@ _NOT_DATA = {
 }
 _PROSE = ("text", "markdown")
 _FORMATS_BY_KEY = {"encoding": ("json", "table", *_PROSE), "delimiter": ("table",), "sample_by": _PROSE}
+"""These are the formats on which each key of the recipe has an effect."""
 
 
 def read_rows(file: DataFile, options: ReadOptions, tally: Tally) -> Iterator[Row]:
-    """The file's rows, whatever its format."""
+    """Yields the file's rows, whatever its format."""
     for row in _read_by_format(file, options, tally):
         if isinstance(row.content, dict) and len(row.content) > MAX_COLUMNS:
             raise DataError(f"{row.place}: {TOO_WIDE}")
@@ -55,6 +56,7 @@ def _read_by_format(file: DataFile, options: ReadOptions, tally: Tally) -> Itera
 
 
 def _format_of(file: DataFile, options: ReadOptions) -> str:
+    """Returns one of the values of `FORMATS`, or raises `DataError` for a file that is no data."""
     head = file.head()
     if head.startswith(b"PAR1") and b"\x00" in head:
         return "parquet"
@@ -62,10 +64,12 @@ def _format_of(file: DataFile, options: ReadOptions) -> str:
     if format_ == "workbook" and head.startswith(_ZIP):
         return format_
     for magic, reason in _NOT_DATA.items():
-        if head.startswith(magic) and not (format_ in _PROSE and magic.startswith(b"<")):
+        may_be_prose = format_ in _PROSE and magic.startswith(b"<")  # A text file may well hold HTML.
+        if head.startswith(magic) and not may_be_prose:
             raise DataError(f"{file.name} {reason}.")
     if format_ and (format_ != "text" or file.format):
         return format_
+    # The file is named `.txt`, or has no known suffix, and people save all kinds of rows under such names.
     if options.delimiter:
         return "table"
     if options.sample_by:

@@ -1,4 +1,4 @@
-"""`hf_name`: a data set as `datasets` names it.
+"""Reads the data set that `hf_name` names, as `datasets.load_dataset` would find it.
 
 `datasets` guesses a type for each column, which turns `007` into 7, and it cannot name a bad row's line. So where
 `hf_name` stands for plain local files, `datasets` only says which files make up the split, and llmft reads them.
@@ -38,7 +38,9 @@ _READING_DEFAULTS = {"field": None, "sep": ",", "column_names": None, "sample_by
 
 
 def hf_source(dataset: DatasetKeys, default_split: str, key: str, token: bool | str | None, downloads: Path) -> Source:
-    name, split = storage.normalize(dataset.hf_name or ""), dataset.split or default_split
+    """Returns the source of a data set's rows. `key` is its section in the recipe, which errors name."""
+    name = storage.normalize(dataset.hf_name or "")
+    split = dataset.split or default_split
     if storage.is_remote(name) or os.path.isfile(name):
         return _files_by_name(name, split, dataset, key, downloads)
     if "split" in dataset.hf_kwargs:
@@ -52,37 +54,60 @@ def hf_source(dataset: DatasetKeys, default_split: str, key: str, token: bool | 
         builder, arguments = _find_builder(name, arguments)
         if builder.name == "cache":
             builder = _cached_revision(builder, name, arguments.get("revision"), key)
-        if os.path.isdir(name):  # `datasets` passes over a broken link
+        if os.path.isdir(name):  # `datasets` passes over a broken link.
             links = broken_links_in(name)
             refuse_broken_links([link for link in links if _is_data_of(builder.name, link)], f"{key}.hf_name")
-        splits = {str(found): files for found, files in (builder.config.data_files or {}).items()}
-        wanted = list(splits) if split == "all" else [part.partition("[")[0].strip() for part in split.split("+")]
-        for part in wanted:
-            if splits and part not in splits:
-                raise _no_split(key, name, part, list(splits))
-            if splits and not splits[part]:
-                raise DataError(
-                    f"{key}.hf_kwargs.data_files: no file was found for the split '{part}'. Check the pattern and, "
-                    "for an address, the connection."
-                )
-        if splits and all(_can_read_directly(builder, dataset, splits[part]) for part in wanted):
-            files = {part: Files([_data_file(path, builder.name) for path in splits[part]]) for part in wanted}
-            if "[" in split:
-                return _Slices(files, datasets.ReadInstruction.from_spec(split))
-            return Files([file for part in wanted for file in files[part].files])
+        files_by_split = _files_by_split(builder, name, split, key)
+        if files_by_split and all(_can_read_directly(builder, dataset, paths) for _, paths in files_by_split):
+            return _direct_source(files_by_split, split, builder.name)
         if builder.name == "csv" and "features" not in arguments:
             arguments = _CELLS_AS_TEXT | arguments
         is_cached = builder.name == "cache"
         table = builder.as_dataset(split) if is_cached else datasets.load_dataset(name, split=split, **arguments)
     _refuse_reading_keys(dataset, name, key)
-    guesses_types = builder.info.builder_name == "csv" and not arguments.keys() & {"converters", "features"}
-    retyped = {"json": ("float", "timestamp"), "csv": ("float", "int", "bool") if guesses_types else ()}
     commit = builder.hash if not os.path.isdir(name) and _COMMIT.fullmatch(builder.hash or "") else None
-    return _Table(f"{name} ({split})", table, retyped.get(builder.info.builder_name, ()), commit)
+    return _Table(f"{name} ({split})", table, _guessed_types(builder.info.builder_name, arguments), commit)
+
+
+def _files_by_split(builder: Any, name: str, split: str, key: str) -> list[tuple[str, list[str]]]:
+    """Returns each part of a split such as `train[:10%]+test` with its files, or nothing if the builder lists none."""
+    splits = {str(found): paths for found, paths in (builder.config.data_files or {}).items()}
+    if not splits:
+        return []
+    wanted = list(splits) if split == "all" else [part.partition("[")[0].strip() for part in split.split("+")]
+    for part in wanted:
+        if part not in splits:
+            raise _no_split(key, name, part, list(splits))
+        if not splits[part]:
+            raise DataError(
+                f"{key}.hf_kwargs.data_files: no file was found for the split '{part}'. Check the pattern and, "
+                "for an address, the connection."
+            )
+    return [(part, splits[part]) for part in wanted]
+
+
+def _direct_source(files_by_split: list[tuple[str, list[str]]], split: str, builder_name: str) -> Source:
+    """Returns a source that reads a split's files with llmft's own readers."""
+    files = {part: Files([_data_file(path, builder_name) for path in paths]) for part, paths in files_by_split}
+    if "[" in split:
+        return _Slices(files, datasets.ReadInstruction.from_spec(split))
+    return Files([file for part, _ in files_by_split for file in files[part].files])
+
+
+def _guessed_types(builder_name: str, arguments: dict[str, Any]) -> tuple[str, ...]:
+    """Returns the types that this builder of `datasets` may give to a column that was written as text."""
+    if builder_name == "json":
+        return ("float", "timestamp")
+    if builder_name == "csv" and not arguments.keys() & {"converters", "features"}:
+        return ("float", "int", "bool")
+    return ()
 
 
 def _cached_revision(newest: Any, name: str, revision: str | None, key: str) -> Any:
-    """Without the Hub, `datasets` takes its newest copy, whatever revision is asked for. It files copies by commit."""
+    """Returns the builder of the cached copy of `revision`, which lies in a folder named after its commit.
+
+    Without the Hub, `datasets` takes its newest copy, whatever revision is asked for.
+    """
     if revision is None:
         return newest
     copies = Path(newest.cache_dir).parent
@@ -103,7 +128,7 @@ def _cached_revision(newest: Any, name: str, revision: str | None, key: str) -> 
 
 
 def _find_builder(name: str, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The builder, and the arguments with which to load it.
+    """Returns the builder, and the arguments with which to load it.
 
     Without the Hub, `datasets` finds a cached copy only by the arguments that made it. For CSV, llmft added its own.
     """
@@ -113,15 +138,16 @@ def _find_builder(name: str, arguments: dict[str, Any]) -> tuple[Any, dict[str, 
         return datasets.load_dataset_builder(name, **for_builder), arguments
 
     try:
-        found = find(arguments)
+        builder, _ = find(arguments)
     except ValueError:
         with suppress(ValueError):
             return find(_CELLS_AS_TEXT | arguments)
         raise
-    if found[0].name == "cache" and found[0].info.builder_name == "csv":  # another program's copy, with guessed types
+    if builder.name == "cache" and builder.info.builder_name == "csv":
+        # This is another program's copy, with guessed types, so llmft's own is better if there is one.
         with suppress(ValueError):
             return find(_CELLS_AS_TEXT | arguments)
-    return found
+    return builder, arguments
 
 
 def _is_data_of(builder_name: str, path: str) -> bool:
@@ -129,15 +155,17 @@ def _is_data_of(builder_name: str, path: str) -> bool:
 
 
 def _refuse_reading_keys(dataset: DatasetKeys, name: str, key: str) -> None:
-    for own in ("encoding", "delimiter", "sample_by"):
-        if getattr(dataset, own):
-            raise DataError(f"{key}.{own}: `datasets` reads '{name}' itself. Write it as {key}.hf_kwargs.{own}.")
+    """Refuses the keys of llmft's own readers, which would have no effect on a data set that `datasets` reads."""
+    for option in ("encoding", "delimiter", "sample_by"):
+        if getattr(dataset, option):
+            raise DataError(f"{key}.{option}: `datasets` reads '{name}' itself. Write it as {key}.hf_kwargs.{option}.")
 
 
 def _can_read_directly(builder: Any, dataset: DatasetKeys, paths: list[str]) -> bool:
-    """Whether these are local files, in a format and with options that llmft's own readers handle."""
+    """Tells whether these are local files, in a format and with options that llmft's own readers handle."""
     options = {option: getattr(builder.config, option, default) for option, default in _READING_DEFAULTS.items()}
-    options["sep"] = "," if options["sep"] == "\t" else options["sep"]  # which is what a .tsv gets
+    if options["sep"] == "\t":  # `datasets` sets this by itself for a .tsv file.
+        options["sep"] = ","
     is_default = options == _READING_DEFAULTS and dataset.hf_kwargs.keys() <= _CHOOSE_FILES
     are_local = all(os.path.isfile(path) and not path.endswith((".zip", ".lz4")) for path in paths)
     return builder.name in _FORMAT_OF_BUILDER and is_default and are_local
@@ -149,7 +177,7 @@ def _data_file(path: str, builder_name: str) -> DataFile:
 
 
 def _files_by_name(name: str, split: str, dataset: DatasetKeys, key: str, downloads: Path) -> Files:
-    """One file; or, as in llm-foundry, the files of a remote folder that are named after the split."""
+    """Returns the one file `name` or, as in llm-foundry, the files of a remote folder that are named for the split."""
     is_folder = storage.is_folder(name)
     if dataset.hf_kwargs or (not is_folder and dataset.split not in (None, "train")):
         raise DataError(f"{key}: hf_kwargs and split have no meaning for '{name}'. Give its files as {key}.path.")
@@ -165,7 +193,7 @@ def _files_by_name(name: str, split: str, dataset: DatasetKeys, key: str, downlo
 
 
 def _load_from_disk(name: str, split: str, dataset: DatasetKeys, key: str) -> Source:
-    """A folder that `save_to_disk` wrote."""
+    """Loads a split from a folder that `save_to_disk` wrote."""
     table = datasets.load_from_disk(name, **dataset.hf_kwargs)
     splits = table if isinstance(table, datasets.DatasetDict) else {"train": table}
     if split not in splits:
@@ -189,7 +217,7 @@ def _explained(name: str, key: str) -> Iterator[None]:
         yield
     except LlmftError:
         raise
-    except Exception as error:  # `datasets` passes on whatever its readers and the Hub's client raise
+    except Exception as error:  # `datasets` passes on whatever its readers and the Hub's client raise.
         if outage := hub_errors.find_outage(error):
             raise DataError(
                 f"{key}.hf_name: '{name}' is not in the cache, and the Hub cannot be reached: "
@@ -209,7 +237,7 @@ def _explained(name: str, key: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class _Slices:
-    """A split such as `train[:10%]`."""
+    """The rows of a split such as `train[:10%]`, taken from files that llmft reads itself."""
 
     splits: dict[str, Files]
     instruction: Any
@@ -240,7 +268,7 @@ class _Table:
     guessed_types: tuple[str, ...] = ()
     """The types that `datasets` may have guessed for a column of text, which may change how a value is spelled."""
     commit: str | None = None
-    """For a data set on the Hub."""
+    """The commit that was loaded, if the data set is on the Hub."""
 
     def digest(self, options: ReadOptions) -> str:
         digest = hashlib.sha256(json.dumps([self.name, str(self.table.features), self.guessed_types]).encode())

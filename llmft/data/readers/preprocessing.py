@@ -1,4 +1,4 @@
-"""`preprocessing_fn`: the user's function, applied to each row of any source."""
+"""Applies the user's `preprocessing_fn` to each row of any source."""
 
 import hashlib
 import random
@@ -17,6 +17,8 @@ from llmft.user_code import calling, import_named
 
 @dataclass(frozen=True)
 class Preprocessed:
+    """A source whose rows are what `function` makes of another source's rows."""
+
     source: Source
     function: Callable[[dict[str, Any]], Any]
     seed: int
@@ -34,18 +36,23 @@ class Preprocessed:
 
     def rows(self, options: ReadOptions, tally: Tally) -> Iterator[Row]:
         # A function that draws a prompt at random must draw the same on every node and at every start.
-        states = random.getstate(), np.random.get_state()
+        python_state = random.getstate()
+        numpy_state = np.random.get_state()
         random.seed(self.seed)
         np.random.seed(self.seed % 2**32)
         try:
             # `columns` names the function's results, and so says nothing about the files.
             for row in self.source.rows(replace(options, is_header=None, names_columns=False), tally):
-                yield from [row] if isinstance(row.content, BadRow) else self._apply(row.content, row.place, tally)
+                if isinstance(row.content, BadRow):
+                    yield row
+                else:
+                    yield from self._apply(row.content, row.place, tally)
         finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
     def _apply(self, row: dict[str, Any], place: str, tally: Tally) -> list[Row]:
+        """Returns the rows that the function makes of one row, which may be none or several."""
         columns = ", ".join(map(str, row))[:200]
 
         def failure(error: BaseException) -> BadRow:
@@ -80,6 +87,7 @@ def _checked(result: Any) -> dict[str, Any] | BadRow:
 
 
 def import_function(name: str, key: str) -> Callable[[dict[str, Any]], Any]:
+    """Imports the function that the recipe's `key` names as `module:function`."""
     module_name, _, function_name = name.partition(":")
     if not module_name or not function_name:
         raise RecipeError(

@@ -1,4 +1,4 @@
-"""A row as a file holds it, the ways in which one can fail, and the limits on its size."""
+"""Defines a row as a file holds it, the ways in which one can fail, and the limits on its size."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -8,13 +8,13 @@ from typing import Any
 MAX_ROW_CHARACTERS = 8_000_000
 MAX_DEPTH = 64
 MAX_MESSAGES = 5_000
-MAX_COLUMNS = 16_384  # as in Excel
+MAX_COLUMNS = 16_384  # This is Excel's limit too.
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it into several rows."
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
 TOO_WIDE = f"the row has more than the limit of {MAX_COLUMNS:,} columns. Keep only those that you need."
 
 HeaderTest = Callable[[Iterable[str]], bool]
-"""Whether a set of column names is one that llmft can train on."""
+"""Tells whether a set of column names is one that llmft can train on."""
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,14 @@ class ReadOptions:
     """What the recipe says about how to read its files."""
 
     is_header: HeaderTest | None = None
-    """None when a `preprocessing_fn` reads the rows, since that may take any columns."""
+    """This is None when a `preprocessing_fn` reads the rows, since that may take any columns."""
     encoding: str | None = None
     delimiter: str | None = None
     sample_by: str | None = None
     names_columns: bool = False
-    """`columns` names some that the lines of a text file would not have."""
+    """Whether the recipe's `columns` names any that a plain text file would not have, which makes `.txt` a table."""
     splits_documents: bool = False
+    """Whether long texts are cut into pieces, so that a document may be longer than the limit for a row."""
 
 
 class BadRow(Exception):
@@ -45,8 +46,10 @@ class UnreadableCell(str):
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One record of a data file, with its cells by column name."""
+
     place: str
-    """As in `train.jsonl, line 7`."""
+    """Where the row is, for messages, as in `train.jsonl, line 7`."""
     content: dict[str, Any] | BadRow
     """A reader hands a fault on instead of raising it, so that it can go on to the next row."""
 
@@ -79,6 +82,7 @@ class ClassNumber(int):
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Builds a JSON object, and refuses one that gives a key two values, of which `json` would keep the last."""
     found = dict(pairs)
     if len(found) < len(pairs):
         repeated = next((key for key, value in pairs if found[key] != value), None)
@@ -87,26 +91,36 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
+def _parse_integer(text: str) -> int | WrittenNumber:
+    if text == "-0" or len(text) > 4000:  # `int` would drop the sign of the one, and refuse the digits of the other.
+        return WrittenNumber(text)
+    return int(text)
+
+
 JSON_DECODER = json.JSONDecoder(
     parse_float=WrittenNumber,
-    parse_int=lambda text: WrittenNumber(text) if text == "-0" or len(text) > 4000 else int(text),
-    parse_constant=lambda text: None if text == "NaN" else WrittenNumber(text),  # pandas writes NaN for a gap
+    parse_int=_parse_integer,
+    parse_constant=lambda text: None if text == "NaN" else WrittenNumber(text),  # pandas writes NaN for a gap.
     object_pairs_hook=_without_repeats,
 )
 
 
 def parse_json(text: str) -> Any:
-    """Raises `json.JSONDecodeError`, or `BadRow`."""
+    """Parses JSON and keeps the spelling of its numbers.
+
+    It raises `json.JSONDecodeError` for invalid JSON, and `BadRow` for a repeated key or nesting past the limit.
+    """
     try:
         value = JSON_DECODER.decode(text)
     except RecursionError:
         raise BadRow(TOO_DEEP) from None
-    if text.count("[") + text.count("{") > MAX_DEPTH:
+    if text.count("[") + text.count("{") > MAX_DEPTH:  # Fewer brackets cannot nest too deeply.
         check_depth(value)
     return value
 
 
 def check_depth(value: Any) -> None:
+    """Raises `BadRow` if lists and dicts are nested past the limit."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         nested = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
@@ -117,12 +131,23 @@ def check_depth(value: Any) -> None:
 
 
 def kind_of(value: Any) -> str:
-    """What a value is, in JSON's words."""
-    kinds = ((str, "text"), (bool, "true or false"), (int | float, "a number"), (list, "a list"), (dict, "an object"))
-    fallback = "null" if value is None else f"of type {type(value).__name__}"
-    return next((name for kind, name in kinds if isinstance(value, kind)), fallback)
+    """Says what kind of value this is, in JSON's words."""
+    if value is None:
+        return "null"
+    if isinstance(value, str):
+        return "text"
+    if isinstance(value, bool):
+        return "true or false"
+    if isinstance(value, int | float):
+        return "a number"
+    if isinstance(value, list):
+        return "a list"
+    if isinstance(value, dict):
+        return "an object"
+    return f"of type {type(value).__name__}"
 
 
 def excerpt(value: Any, length: int = 60) -> str:
+    """Quotes the start of a value for a message."""
     text = str(value)
     return repr(text if len(text) <= length else text[:length] + "...")

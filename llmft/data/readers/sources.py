@@ -1,4 +1,4 @@
-"""Where a data set's rows come from, and the plainest such source: some files."""
+"""Defines what a source of rows is, and the plainest one, which is a list of files."""
 
 import hashlib
 import io
@@ -15,17 +15,21 @@ from llmft.data.tally import Tally
 
 
 class Source(Protocol):
+    """Where a data set's rows come from. It can be read any number of times."""
+
     @property
     def name(self) -> str: ...
 
     def digest(self, options: ReadOptions) -> str:
-        """Changes whenever the rows, or the places named in messages, would."""
+        """Returns a hash for the token cache, which changes whenever the rows or their places would."""
 
     def rows(self, options: ReadOptions, tally: Tally) -> Iterator[Row]: ...
 
 
 @dataclass(frozen=True)
 class Files:
+    """A source that reads some files, one after another."""
+
     files: list[DataFile]
     about: Tally = field(default_factory=Tally)
     """What the user must be told about the choice of files."""

@@ -1,4 +1,4 @@
-"""Rows from plain text and Markdown: one for each line, each paragraph or each file."""
+"""Reads rows from plain text and Markdown: one for each line, each paragraph or each file."""
 
 from collections.abc import Iterator
 from itertools import groupby, islice
@@ -16,6 +16,7 @@ _TOO_LARGE = (
 
 
 def read_text(file: DataFile, sample_by: str, options: ReadOptions, tally: Tally) -> Iterator[Row]:
+    """Yields a row for each `line`, `paragraph` or `document`, as `sample_by` says."""
     if sample_by == "document":
         return _document(file, options.splits_documents)
     if not options.sample_by:
@@ -37,7 +38,7 @@ def _lines(file: DataFile) -> Iterator[Row]:
 
 
 def _paragraphs(file: DataFile) -> Iterator[Row]:
-    """A paragraph is the lines between two blank ones."""
+    """Yields a row for each run of lines that are not blank."""
 
     def is_blank(numbered: tuple[int, str | BadRow]) -> bool:
         return isinstance(numbered[1], str) and not numbered[1].strip()
@@ -45,7 +46,9 @@ def _paragraphs(file: DataFile) -> Iterator[Row]:
     for is_gap, group in groupby(enumerate(file.lines(), 1), key=is_blank):
         if is_gap:
             continue
-        place, lines, size = "", [], 0
+        place = ""
+        lines = []
+        size = 0
         for number, line in group:
             place = place or f"{file.name}, line {number}"
             if isinstance(line, BadRow) or (size := size + len(line)) > MAX_ROW_CHARACTERS:
@@ -57,6 +60,7 @@ def _paragraphs(file: DataFile) -> Iterator[Row]:
 
 
 def _document(file: DataFile, is_split: bool) -> Iterator[Row]:
+    """Yields the whole file as one row. It may have any length if it will be split into pieces."""
     with file.text() as stream:
         text = stream.read(-1 if is_split else MAX_ROW_CHARACTERS + 1)
     if len(text) > MAX_ROW_CHARACTERS and not is_split:
@@ -66,9 +70,11 @@ def _document(file: DataFile, is_split: bool) -> Iterator[Row]:
 
 
 def _refuse_table(file: DataFile, options: ReadOptions) -> None:
-    """Excel saves a sheet as `.txt`, with tabs between the cells."""
+    """Refuses a text file that looks like a table, since Excel saves a sheet with tabs between its cells as `.txt`."""
     first = list(islice((line for line in file.lines() if isinstance(line, str) and line.strip()), 3))
-    for delimiter in DELIMITERS if first else "":
+    if not first:
+        return
+    for delimiter in DELIMITERS:
         names = [name.strip(' "\n') for name in first[0].split(delimiter)]
         is_header = len(names) > 1 and options.is_header and options.is_header(names)
         if is_header or (delimiter == "\t" and all("\t" in line.strip() for line in first)):
