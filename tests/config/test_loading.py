@@ -179,13 +179,22 @@ def test_multiplying_interpolations_and_anchors_are_refused(form):
 
 @pytest.mark.parametrize(
     "reference",
-    ["${.aN}", "${variables[aN]}", "${oc.select:variables.aN}", "${variables.${variables.nameN}}", "${.aliasN.a}"],
+    [
+        "${.aN}",
+        "${variables[aN]}",
+        "${oc.select:variables.aN}",
+        "${variables.${variables.nameN}}",
+        "${.${.nameN}}",
+        "${${.keyN}}",
+        "${.aliasN.a}",
+    ],
 )
 def test_every_spelling_of_a_reference_counts_towards_the_limit(reference):
     def recipe(levels):
         variables = {"a0": "x" * 10}
         for level in range(levels):
             variables[f"name{level}"] = f"a{level}"
+            variables[f"key{level}"] = f"variables.a{level}"
             variables[f"section{level}"] = {"a": f"${{variables.a{level}}}"}
             variables[f"alias{level}"] = f"${{variables.section{level}}}"
             variables[f"a{level + 1}"] = reference.replace("N", str(level)) * 10
@@ -195,9 +204,29 @@ def test_every_spelling_of_a_reference_counts_towards_the_limit(reference):
     assert re.match(r"variables\.\S+ expands too far", message(text=recipe(7)))
 
 
+def test_a_computed_key_counts_a_text_that_comes_later_in_the_file():
+    variables = {"copies": "${variables.${variables.name}}" * 200, "name": "text", "text": "x" * 100_000}
+    assert "variables.copies expands too far" in message(text=MINIMAL + f"variables: {json.dumps(variables)}\n")
+
+
 def test_many_references_that_do_not_multiply_are_fine():
     chain = {f"a{link + 1}": f"${{variables.a{link}}}" for link in range(400)}
     assert load("seed=${variables.a20}", text=MINIMAL + f"variables: {json.dumps({'a0': 7} | chain)}").seed == 7
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "${variables.root}/${variables.size}",
+        "${variables.root}/${variables.names.${variables.size}}",
+        "${oc.select:unset,data}/${oc.env:UNSET,small}",
+    ],
+)
+def test_many_values_with_several_references_each_are_fine(text):
+    variables = {"root": "data", "size": "small", "names": {"small": "small"}}
+    arguments = {f"group{group}": dict.fromkeys("abcde", text) for group in range(12)}
+    keys = f"variables: {json.dumps(variables)}\ntokenizer: {json.dumps({'kwargs': arguments})}\n"
+    assert load(text=MINIMAL + keys).tokenizer.kwargs["group11"]["e"] == "data/small"
 
 
 def test_a_cycle_or_endless_nesting_is_a_recipe_error():
