@@ -1,10 +1,11 @@
-"""Files on local disks and on S3, named by plain strings.
+"""Reads and writes files on local disks and on S3. A path is a plain string.
 
 Every failure is a `StorageError` that names the path. A file counts as missing only when the store says so. A refused
 or broken connection is an error, so that nobody mistakes an outage for an empty folder.
 
-fsspec serves both stores. A local path is treated apart only where fsspec's local file system falls short, as in
-writing: it never syncs to disk, and it stages a file in the temporary folder, from where a move is not atomic.
+fsspec serves both kinds of path, and `_locate` is the only function that picks a file system. A local path is treated
+apart only where fsspec's local file system falls short, as in writing: it never syncs to disk, and it stages a file in
+the temporary folder, from where a move is not atomic.
 """
 
 import errno
@@ -19,7 +20,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, TypeVar, cast
 
 import filelock
 import fsspec
@@ -29,8 +30,11 @@ from llmft.errors import StorageError
 _S3 = "s3://"
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")
 # botocore backs off exponentially. A wrong endpoint should show in seconds; a save should outlast a minute's outage.
-_READ_ATTEMPTS, _WRITE_ATTEMPTS = 5, 11
+_READ_ATTEMPTS = 5
+_WRITE_ATTEMPTS = 11
 _pinned_folders: list[str] = []
+
+_Data = TypeVar("_Data")
 
 
 class MissingFile(StorageError):
@@ -45,6 +49,7 @@ class Entry:
 
 
 def is_remote(path: str) -> bool:
+    """Returns whether a path is on S3. Any other kind of address is refused."""
     if "://" in path and not path.startswith(_S3):
         raise StorageError(f"{path}: {path.partition('://')[0]}:// is not supported. Use a local path or s3://.")
     return path.startswith(_S3)
@@ -61,7 +66,10 @@ def normalize(path: str | os.PathLike[str]) -> str:
 
 @contextmanager
 def pinned_working_directory() -> Iterator[None]:
-    """In the block, relative paths start where they do now. A reward may call `os.chdir` while a thread is saving."""
+    """Makes relative paths start at the present working directory for as long as the block runs.
+
+    The user's code, such as a reward, may call `os.chdir` while another thread is saving.
+    """
     _pinned_folders.append(absolute(""))
     try:
         yield
@@ -78,10 +86,11 @@ def is_link(path: str) -> bool:
 
 
 def is_same(path: str, other: str) -> bool:
-    """Whether two names lead to one file or folder, which need not exist."""
+    """Returns whether two names lead to one file or folder, which need not exist."""
     if "://" in path or "://" in other:
         return path.rstrip("/") == other.rstrip("/")
-    path, other = (os.path.realpath(absolute(normalize(name))) for name in (path, other))
+    path = os.path.realpath(absolute(normalize(path)))
+    other = os.path.realpath(absolute(normalize(other)))
     return path == other or (os.path.exists(path) and os.path.exists(other) and os.path.samefile(path, other))
 
 
@@ -90,7 +99,7 @@ def join(folder: str, *names: str) -> str:
 
 
 def stat(path: str) -> Entry | None:
-    """What is at a path, following links."""
+    """Describes the file or folder at a path, following links. Returns None if nothing is there."""
     with suppress(MissingFile), _explained("read", path):
         filesystem, location = _locate(path)
         return _entry(path, filesystem.info(location))
@@ -107,7 +116,7 @@ def is_folder(path: str) -> bool:
 
 
 def list_folder(path: str) -> list[Entry]:
-    """What lies directly in a folder, by name. A folder that is not there is empty, as it is on S3."""
+    """Returns what lies directly in a folder, sorted by name. A folder that is not there is empty, as it is on S3."""
     entries = []
     with suppress(MissingFile), _explained("list", path):
         filesystem, location = _locate(path)
@@ -123,7 +132,7 @@ def list_folder(path: str) -> list[Entry]:
 
 
 def list_files(folder: str) -> list[str]:
-    """The paths of all files below a folder, sorted."""
+    """Returns the sorted paths of all files below a folder."""
     paths = []
     for entry in list_folder(folder):
         paths += list_files(join(folder, entry.name)) if entry.is_folder else [join(folder, entry.name)]
@@ -131,19 +140,21 @@ def list_files(folder: str) -> list[str]:
 
 
 def glob(pattern: str) -> list[str]:
-    """The paths of the files that match, sorted. `**` spans folders."""
+    """Returns the sorted paths of the files that match. `**` spans folders."""
     if not is_remote(pattern):  # unlike fsspec's glob, this follows links and leaves hidden files out, as a shell does
         return sorted(path for path in local_glob.glob(pattern, recursive=True) if os.path.isfile(path))
     # fsspec's glob finds nothing where it should report a missing bucket or a refusal.
     stat(posixpath.dirname(re.split(r"[*?\[]", pattern)[0]))
     with _explained("list", pattern):
-        found = _s3().glob(pattern, detail=True)
-    return sorted(_S3 + name for name, info in found.items() if info["type"] == "file" and not name.endswith("/"))
+        filesystem, location = _locate(pattern)
+        found = filesystem.glob(location, detail=True)
+    names = [name for name, info in found.items() if info["type"] == "file" and not name.endswith("/")]
+    return sorted(map(filesystem.unstrip_protocol, names))
 
 
 @contextmanager
 def open_file(path: str) -> Iterator[BinaryIO]:
-    """A seekable file for reading. Any `OSError` in the block is reported as this file's."""
+    """Opens a seekable file for reading. Any `OSError` in the block is reported as an error of this file."""
     with _explained("read", path):
         filesystem, location = _locate(path)
         with filesystem.open(location, "rb") as file:
@@ -153,17 +164,20 @@ def open_file(path: str) -> Iterator[BinaryIO]:
 def read_bytes(path: str) -> bytes:
     with _explained("read", path):
         filesystem, location = _locate(path)
-        read = partial(filesystem.cat_file, location, max_concurrency=1)  # one request, so one version of an object
-        return cast(bytes, _again_if_cut_off(read) if is_remote(path) else read())
+        # With several requests, the parts could come from different versions of an object.
+        return _again_if_cut_off(path, partial(filesystem.cat_file, location, max_concurrency=1))
 
 
 def read_ranges(path: str, ranges: list[tuple[int, int]]) -> list[bytes]:
-    """The bytes from each start to its stop."""
+    """Returns the bytes of each range, which is a start and a stop."""
     if is_remote(path):
-        starts, stops = [start for start, _ in ranges], [stop for _, stop in ranges]
+        starts = [start for start, _ in ranges]
+        stops = [stop for _, stop in ranges]
         with _explained("read", path):
-            read = partial(_s3().cat_ranges, [path] * len(ranges), starts, stops, batch_size=16, on_error="raise")
-            return list(_again_if_cut_off(read))
+            filesystem, location = _locate(path)
+            locations = [location] * len(ranges)
+            read = partial(filesystem.cat_ranges, locations, starts, stops, batch_size=16, on_error="raise")
+            return list(_again_if_cut_off(path, read))
     # `cat_ranges` would open a local file anew for each range, and resharding reads a range for each row of a matrix.
     parts = []
     with open_file(path) as file:
@@ -176,15 +190,14 @@ def read_ranges(path: str, ranges: list[tuple[int, int]]) -> list[bytes]:
 def sha256(path: str) -> str:
     digest = hashlib.sha256()
     with open_file(path) as file:
-        read = partial(file.read, 2**22)
-        while block := _again_if_cut_off(read) if is_remote(path) else read():
+        while block := _again_if_cut_off(path, partial(file.read, 2**22)):
             digest.update(block)
     return digest.hexdigest()
 
 
 def make_folder(path: str) -> None:
-    """Make a folder and its parents. S3 has no folders, so there this only checks that the bucket exists."""
-    if is_remote(path):
+    """Makes a folder and its parents. S3 has no folders, so there this only checks that the bucket exists."""
+    if is_remote(path):  # fsspec's `makedirs` would create a bucket whose name was mistyped
         stat(path)
         return
     with _explained("create", path):
@@ -198,10 +211,11 @@ def make_folder(path: str) -> None:
 
 
 def write_bytes(path: str, data: bytes) -> None:
-    """Replace a file in one step. Once this returns, the file survives a power cut."""
+    """Replaces a file in one step. Once this returns, the file survives a power cut."""
     if is_remote(path):
         with _explained("write", path):
-            _s3(_WRITE_ATTEMPTS).pipe_file(path, data)
+            filesystem, location = _locate(path, _WRITE_ATTEMPTS)
+            filesystem.pipe_file(location, data)
         return
     folder, name = os.path.split(absolute(path))
     make_folder(folder)
@@ -220,27 +234,49 @@ def write_bytes(path: str, data: bytes) -> None:
         sync(folder)
 
 
+def write_if_absent(path: str, data: bytes) -> None:
+    """Creates a file, unless there is one. Of several writers at once, the store lets only one through.
+
+    Read the file to learn who that was. A writer cannot tell otherwise, since a request that is sent again after its
+    answer was lost is refused for the very file that it created.
+    """
+    if not is_remote(path):  # for a local file, fsspec looks first and then writes, which lets two writers through
+        with _explained("write", path), suppress(FileExistsError), open(absolute(path), "xb") as file:
+            file.write(data)
+        return
+    try:
+        with _explained("write", path):
+            filesystem, location = _locate(path, _WRITE_ATTEMPTS)
+            filesystem.pipe_file(location, data, mode="create")
+    except StorageError:
+        if not exists(path):  # stores word this refusal in several ways, and s3fs knows only that of AWS
+            raise
+
+
 def intended_name(name: str) -> str | None:
-    """If a file is what a killed `write_bytes` left behind, the name that it was to get."""
+    """For a file that a killed `write_bytes` left behind, returns the name that it was to get."""
     match = _PARTIAL.fullmatch(name)
     return match[1] if match else None
 
 
 def upload(local: str, path: str) -> None:
     with _explained("write", path):
-        _s3(_WRITE_ATTEMPTS).put_file(local, path)
+        filesystem, location = _locate(path, _WRITE_ATTEMPTS)
+        filesystem.put_file(local, location)
 
 
 def copy_remote(path: str, target: str) -> None:
-    """Within S3, which copies without sending the bytes here."""
+    """Copies a file within a remote store, without sending its bytes through this machine."""
     with _explained("write", target):
-        _s3(_WRITE_ATTEMPTS).cp_file(path, target)
+        filesystem, location = _locate(path, _WRITE_ATTEMPTS)
+        filesystem.cp_file(location, target)
 
 
 def download(path: str, local: str) -> None:
     make_folder(os.path.dirname(local))
     with _explained("read", path):
-        _s3().get_file(path, local)
+        filesystem, location = _locate(path)
+        filesystem.get_file(location, local)
 
 
 def remove_file(path: str) -> None:
@@ -252,7 +288,10 @@ def remove_file(path: str) -> None:
 
 
 def move_folder(path: str, target: str) -> None:
-    """S3 cannot rename, so there every file is copied before any is removed."""
+    """Renames a folder. S3 cannot rename, so there every file is copied before any is removed.
+
+    fsspec's `mv` is of no use here, since it takes a name such as `run[1]` for a pattern.
+    """
     with _explained("move", path):
         if not is_remote(path):
             os.rename(absolute(path), absolute(target))
@@ -271,7 +310,7 @@ def remove_folder_if_empty(path: str) -> None:
 
 
 def sync(local: str | os.PathLike[str]) -> None:
-    """Force a file, or a folder's list of names, onto the disk."""
+    """Forces a file, or a folder's list of names, onto the disk."""
     descriptor = os.open(absolute(local), os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -284,7 +323,7 @@ def sync(local: str | os.PathLike[str]) -> None:
 
 @contextmanager
 def lock(local: str | os.PathLike[str]) -> Iterator[None]:
-    """Hold the kernel's lock on a file or a folder, which ends with the process however that ends.
+    """Holds the kernel's lock on a file or a folder. The lock ends with the process, however that ends.
 
     Raises `BlockingIOError` if another process has it, and another `OSError` on a file system without locks. The lock
     is on the thing itself, so no file is left behind, and a copy is not locked.
@@ -301,34 +340,39 @@ def lock(local: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def _locate(path: str, attempts: int = _READ_ATTEMPTS) -> tuple[fsspec.AbstractFileSystem, str]:
-    """The file system that holds a path, and the path as that file system's listings spell it."""
-    if is_remote(path):
-        return _s3(attempts), path.removeprefix(_S3)
-    # Absolute, or fsspec would take a name such as `local:run` for an address.
-    return fsspec.filesystem("file"), absolute(path)
+    """Returns the file system that holds a path, and the path as that file system's listings spell it."""
+    if not is_remote(path):
+        # The path is made absolute, or fsspec would take a name such as `local:run` for an address.
+        return fsspec.filesystem("file"), absolute(path)
+    retries = {"mode": "standard", "total_max_attempts": int(os.environ.get("AWS_MAX_ATTEMPTS") or attempts)}
+    try:
+        filesystem = fsspec.filesystem(
+            "s3",
+            # botocore reads these variables too, but fsspec would go on using a client that it made for another value.
+            endpoint_url=os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"),
+            config_kwargs={"retries": retries},
+            use_listings_cache=False,  # other ranks and other runs write here too
+        )
+    except ImportError:
+        raise StorageError("s3:// paths need s3fs. Install it with: pip install 'llmft[s3]'") from None
+    # s3fs retries neither a refused connection nor a 503, so botocore must. s3fs's attempts would multiply botocore's,
+    # by 25 for a read, and an endpoint that hangs up or stays silent would show only after many minutes.
+    filesystem.retries = 1
+    return filesystem, path.removeprefix(_S3)
 
 
 def _entry(path: str, info: dict[str, Any]) -> Entry:
     return Entry(posixpath.basename(path.rstrip("/")), info["type"] == "directory", info["size"])
 
 
-def _s3(attempts: int = _READ_ATTEMPTS) -> Any:
-    try:
-        import s3fs
-    except ImportError:
-        raise StorageError("s3:// paths need s3fs. Install it with: pip install 'llmft[s3]'") from None
-    retries = {"mode": "standard", "total_max_attempts": int(os.environ.get("AWS_MAX_ATTEMPTS") or attempts)}
-    filesystem = s3fs.S3FileSystem(
-        endpoint_url=os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"),
-        config_kwargs={"retries": retries},
-        use_listings_cache=False,  # other ranks and other runs write here too
-    )
-    filesystem.retries = 1  # its own attempts would multiply botocore's
-    return filesystem
+def _again_if_cut_off(path: str, read: Callable[[], _Data]) -> _Data:
+    """Repeats a remote read whose connection breaks in mid-answer, which botocore's attempts do not cover.
 
-
-def _again_if_cut_off(read: Callable[[], Any]) -> Any:
-    """botocore's attempts end once an answer has begun, and do not cover a connection that breaks after that."""
+    s3fs can do this too, but only with the attempts that `_locate` has to turn off.
+    """
+    if not is_remote(path):
+        return read()
+    # These two packages come with the `s3` extra.
     from aiohttp import ClientPayloadError
     from botocore.exceptions import IncompleteReadError, ResponseStreamingError
 

@@ -1,5 +1,6 @@
 import hashlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -127,10 +128,11 @@ def test_missing_credentials_get_the_fix(bucket, tmp_path):
     assert "Set AWS_ACCESS_KEY_ID" in done.stderr.splitlines()[-1]
 
 
-def test_missing_s3fs_and_other_schemes_get_the_fix(monkeypatch):
-    monkeypatch.setitem(sys.modules, "s3fs", None)
-    with pytest.raises(StorageError, match=r"pip install 'llmft\[s3\]'"):
-        storage.exists("s3://bucket/file")
+def test_missing_s3fs_and_other_schemes_get_the_fix(bucket):
+    # fsspec imports s3fs only once, so this needs a new process.
+    script = f"import sys; sys.modules['s3fs'] = None; from llmft import storage; storage.exists('{bucket}/file')"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert re.search(r"StorageError: .*pip install 'llmft\[s3\]'", done.stderr.splitlines()[-1])
     with pytest.raises(StorageError, match="gs:// is not supported"):
         storage.write_bytes("gs://bucket/file", b"")
     assert not os.listdir()
@@ -145,11 +147,29 @@ def test_s3_is_tried_as_often_as_the_docs_say(bucket, s3_server, monkeypatch):
     assert len(s3_server.requests) == 2
 
 
-def test_a_folder_moves_on_s3(bucket):
-    for name in ("ep0-ba1/a", "ep0-ba1/b", "ep0-ba10/a"):
-        storage.write_bytes(f"{bucket}/{name}", b"x")
-    storage.move_folder(f"{bucket}/ep0-ba1", f"{bucket}/ep0-ba1.loaded")
-    assert storage.list_files(bucket) == [f"{bucket}/ep0-ba1{name}" for name in (".loaded/a", ".loaded/b", "0/a")]
+def test_the_attempts_of_a_read_do_not_multiply(bucket, s3_server, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    monkeypatch.setattr("tests.support.s3._BUSY", b"<Error><Code>SlowDown</Code><Message>Slow</Message></Error>")
+    s3_server.outages = 100
+    with pytest.raises(StorageError):
+        storage.read_bytes(f"{bucket}/file")
+    assert len(s3_server.requests) == 2
+
+
+def test_only_the_first_create_only_write_counts(root):
+    storage.make_folder(root)
+    storage.write_if_absent(f"{root}/file", b"first")
+    storage.write_if_absent(f"{root}/file", b"second")
+    assert storage.read_bytes(f"{root}/file") == b"first"
+
+
+@pytest.mark.parametrize("run", ["run", "run[1]"])
+def test_a_folder_moves_on_s3(bucket, run):
+    start = f"{bucket}/{run}/ep0-ba1"
+    for name in ("/a", "/b", "0/a"):
+        storage.write_bytes(start + name, b"x")
+    storage.move_folder(start, f"{start}.loaded")
+    assert storage.list_files(bucket) == [start + name for name in (".loaded/a", ".loaded/b", "0/a")]
 
 
 def test_a_download_that_breaks_off_is_fetched_again(bucket, s3_server):
