@@ -3,6 +3,8 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -64,18 +66,81 @@ def test_a_live_run_keeps_others_out_and_a_killed_one_does_not(path, claim):
     assert storage.list_folder(path) == []
 
 
-def test_a_suspended_run_keeps_its_folder(claim, monkeypatch):
+def test_a_suspended_run_keeps_its_folder(path, claim, monkeypatch):
     monkeypatch.setattr(lock, "BEAT_SECONDS", 0.02)  # so that a wait for a heartbeat would run out
-    job = Job(hold, "run")
+    job = Job(hold, path)
     try:
         while not os.path.exists("held"):
             assert job.processes[0].is_alive()
             time.sleep(0.05)
         os.kill(job.processes[0].pid, signal.SIGSTOP)
         with pytest.raises(CheckpointError, match="in use by another run"):
-            claim("run")
+            claim(path)
     finally:
         job.kill()
+
+
+def test_a_killed_run_that_nobody_has_waited_for_costs_no_wait(path, claim, capsys):
+    storage.make_folder(path)
+    script = f"from llmft.checkpoint.lock import FolderLock; FolderLock('{path}').acquire(); print(); input()"
+    with subprocess.Popen([sys.executable, "-uc", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
+        run.stdout.readline()
+        assert lock.read_holder(path).pid == run.pid
+        run.kill()
+        os.waitid(os.P_PID, run.pid, os.WEXITED | os.WNOWAIT)  # this leaves it a zombie
+        claim(path)
+    assert lock.read_holder(path).pid == os.getpid()
+    assert "waiting" not in capsys.readouterr().err
+
+
+@pytest.fixture
+def without_kernel_locks(monkeypatch):
+    def unsupported(*arguments):
+        raise OSError(38, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+
+
+@pytest.mark.parametrize("is_abandoned", [False, True])
+def test_of_two_runs_that_start_together_the_slower_is_refused(
+    path, claim, monkeypatch, without_kernel_locks, is_abandoned
+):
+    if is_abandoned:
+        beat_from_another_machine(path, age=3600)
+    write_if_absent = storage.write_if_absent
+    quicker = []
+
+    def after_another_run_has_started(*arguments):
+        monkeypatch.setattr(storage, "write_if_absent", write_if_absent)
+        quicker.append(claim(path))
+        write_if_absent(*arguments)
+
+    monkeypatch.setattr(storage, "write_if_absent", after_another_run_has_started)
+    with pytest.raises(CheckpointError, match="in use by another run"):
+        claim(path)
+    quicker[0].require_claim(look=True)
+    assert [entry.name for entry in storage.list_folder(path)] == [lock.LOCK]
+
+
+def test_a_run_that_is_killed_while_it_takes_a_folder_over_costs_no_wait(path, claim, capsys):
+    beat_from_another_machine(path, age=3600)
+    script = (
+        "import os; from llmft import storage; from llmft.checkpoint.lock import FolderLock; "
+        f"storage.write_bytes = lambda *_: os._exit(9); FolderLock('{path}').acquire()"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 9
+    assert len(storage.list_folder(path)) == 2
+    claim(path)
+    assert lock.read_holder(path).pid == os.getpid()
+    assert [entry.name for entry in storage.list_folder(path)] == [lock.LOCK]
+    assert "waiting" not in capsys.readouterr().err
+
+
+def test_a_run_whose_claim_is_sent_twice_gets_the_folder(bucket, s3_server, claim):
+    s3_server.lost_upload_answers = 1
+    claim(f"{bucket}/run").require_claim(look=True)
+    assert [method for method, *_ in s3_server.requests].count("PUT") >= 2
+    assert lock.read_holder(f"{bucket}/run").pid == os.getpid()
 
 
 def test_a_copy_of_a_live_runs_folder_is_free(claim):
@@ -133,11 +198,7 @@ def test_an_old_or_unreadable_lock_costs_no_wait(claim, capsys):
     assert "waiting" not in capsys.readouterr().err
 
 
-def test_a_file_system_without_locks_still_keeps_two_runs_apart(claim, monkeypatch):
-    def unsupported(*arguments):
-        raise OSError(38, "Function not implemented")
-
-    monkeypatch.setattr(fcntl, "flock", unsupported)
+def test_a_file_system_without_locks_still_keeps_two_runs_apart(claim, without_kernel_locks):
     claim("run")
     with pytest.raises(CheckpointError, match="in use"):
         claim("run")

@@ -20,6 +20,8 @@ class S3Server:
     """How many of the next requests get a 503."""
     cut_answers: int = 0
     """How many of the next downloads break off after their first byte."""
+    lost_upload_answers: int = 0
+    """How many of the next uploads are stored, and get a 503 all the same."""
     denied_methods: tuple[str, ...] = ()
     denied_uploads: str | None = None
     """The ending of the keys that may not be written."""
@@ -38,6 +40,11 @@ class S3Server:
             if self.cut_answers and method == "GET":
                 self.cut_answers -= 1
                 return [b"".join(moto(environ, start_response))[:1]]
+            if self.lost_upload_answers and method == "PUT":
+                self.lost_upload_answers -= 1
+                list(moto(environ, lambda *_: None))
+                start_response("503 Service Unavailable", [("Content-Length", str(len(_BUSY)))])
+                return [_BUSY]
             is_denied = method == "PUT" and self.denied_uploads and environ["PATH_INFO"].endswith(self.denied_uploads)
             if not self.outages and method not in self.denied_methods and not is_denied:
                 return moto(environ, start_response)
