@@ -1,1 +1,1 @@
-"""OmegaConf in, a frozen `Recipe` out. Nothing here imports torch."""
+"""Reads a recipe's YAML and overrides into a validated, frozen `Recipe`. Nothing here imports torch."""

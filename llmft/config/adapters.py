@@ -1,4 +1,4 @@
-"""A recipe with `adapters` or `sweep` stands for several: one for each adapter, which is that of its solo run."""
+"""Expands a recipe with `adapters` or `sweep` into one recipe for each adapter: the one that would train it alone."""
 
 import math
 import os
@@ -49,7 +49,7 @@ Load = Callable[[dict[str, Any], Sequence[str]], Recipe]
 
 
 def expand(written: dict[str, Any], keys: Sequence[str], command_line: Sequence[str], load: Load) -> Recipe:
-    """The job's recipe. `keys` are those of `KEYS` that it uses."""
+    """Returns the job's recipe, which holds each adapter's. `keys` are those of `KEYS` that the recipe uses."""
     if len(keys) > 1:
         raise RecipeError("adapters and sweep both say which adapters to train; remove one of the two.")
     sweep = _read_sweep(written) if "sweep" in keys else None
@@ -76,7 +76,8 @@ def expand(written: dict[str, Any], keys: Sequence[str], command_line: Sequence[
     first = next(iter(recipes.values()))
     public = {name: without_secrets(overrides, withheld="(withheld)") for name, overrides in by_name.items()}
     job = first.model_copy(update={"save_folder": _job_folder(first), "adapters": public, "sweep": sweep})
-    job._adapter_recipes, job._written = recipes, without_secrets(common)
+    job._adapter_recipes = recipes
+    job._written = without_secrets(common)
     job._as_given = written
     job._notices = (*_notices_of(recipes), *_overruled(command_line, by_name))
     return job
@@ -121,17 +122,20 @@ def _read_sweep(written: dict[str, Any]) -> Sweep:
 
 
 def _resolved_list(written: dict[str, Any], values: Any) -> Any:
-    """For `${variables.rates}` in place of a list. It is looked up under another key, since the grid's have dots."""
+    """Resolves an expression such as `${variables.rates}` that stands in the grid in place of a list.
+
+    The grid's keys have dots, so OmegaConf cannot select them. The expression is put under a plain key instead.
+    """
     return _as_written(written | {"sweep": values}, "sweep", values) or values
 
 
 def _as_written(written: dict[str, Any], key: str, value: Any) -> Any:
-    """A `${...}` in an override is left for the adapter's own recipe. One that stands for a whole section is not."""
+    """Resolves a section that is given as one `${...}`. A `${...}` in an override is left for the adapter's recipe."""
     return yaml_parsing.literal(yaml_parsing.select(written, key)) if isinstance(value, str) else value
 
 
 def _dotted(section: dict[Any, Any], prefix: str = "") -> Overrides:
-    """`{a: {b: 1}}` is `{a.b: 1}`, as on the command line. Of two spellings of one key, the later wins."""
+    """Flattens `{a: {b: 1}}` to `{a.b: 1}`, as on the command line. Of two spellings of one key, the later wins."""
     flat: Overrides = {}
     for key, value in section.items():
         # A map whose own keys are patterns, such as `rank_pattern`, stays one value.
@@ -163,7 +167,7 @@ def _require_a_frozen_base(model: Model) -> None:
 
 
 def _require_agreement(recipes: dict[str, Recipe]) -> None:
-    """An override may also reach a shared key through a variable, or by another spelling."""
+    """Compares the adapters' shared keys, which an override can also reach through a variable or another spelling."""
     (first_name, first), *others = recipes.items()
     for reason, shared_keys in _SHARED_KEYS.items():
         for key in shared_keys:
@@ -176,19 +180,21 @@ def _require_agreement(recipes: dict[str, Recipe]) -> None:
 
 
 def _keep_exports_apart(recipes: dict[str, Recipe]) -> None:
-    """Each adapter exports into a subfolder of its name, unless its folder has that name and is no other's."""
-    settings = {name: own for name, recipe in recipes.items() if (own := recipe.callbacks.hf_checkpointer)}
-    given = [os.path.normpath(own.save_folder) for own in settings.values()]
+    """Makes each adapter export into a subfolder of its name, unless its folder has that name and is no other's."""
+    exports = {name: export for name, recipe in recipes.items() if (export := recipe.callbacks.hf_checkpointer)}
+    given = [os.path.normpath(export.save_folder) for export in exports.values()]
     owners: dict[str, str] = {}
-    for name, own in settings.items():
-        is_its_own = name in own.save_folder.split("/") and given.count(os.path.normpath(own.save_folder)) == 1
-        folder = own.save_folder if is_its_own else f"{own.save_folder.rstrip('/')}/{name}"
+    for name, export in exports.items():
+        folder = export.save_folder
+        is_apart = name in folder.split("/") and given.count(os.path.normpath(folder)) == 1
+        if not is_apart:
+            folder = f"{folder.rstrip('/')}/{name}"
         if (other := owners.setdefault(os.path.normpath(folder), name)) != name:
             raise RecipeError(
                 f"callbacks.hf_checkpointer.save_folder: {other} and {name} would both export to {folder}. Give one of "
                 "them another folder."
             )
-        exporting = own.model_copy(update={"save_folder": folder})
+        exporting = export.model_copy(update={"save_folder": folder})
         callbacks = recipes[name].callbacks.model_copy(update={"hf_checkpointer": exporting})
         recipes[name] = recipes[name].model_copy(update={"callbacks": callbacks})
 
@@ -205,6 +211,7 @@ def _job_folder(recipe: Recipe) -> str:
 
 
 def _notices_of(recipes: dict[str, Recipe]) -> list[str]:
+    """Returns each of the adapters' notices once. One that is not true of them all names its adapters."""
     notices = []
     for notice in dict.fromkeys(notice for recipe in recipes.values() for notice in recipe.notices):
         names = [name for name, recipe in recipes.items() if notice in recipe.notices]
@@ -213,6 +220,7 @@ def _notices_of(recipes: dict[str, Recipe]) -> list[str]:
 
 
 def _overruled(command_line: Sequence[str], by_name: dict[str, Overrides]) -> list[str]:
+    """Returns a notice for each override on the command line that loses to an adapter's value for the same key."""
     notices = []
     for key in (override.partition("=")[0] for override in command_line):
         if names := [name for name, overrides in by_name.items() if key in overrides]:

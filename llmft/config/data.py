@@ -130,7 +130,7 @@ class DatasetKeys(Section):
         return kwargs
 
     def order_seed(self, default: int) -> int | None:
-        """None keeps the file's order. `default` is the top-level `seed`."""
+        """Returns the seed of the data order, or None for the file's order. `default` is the top-level `seed`."""
         if not self.shuffle:
             return None
         return default if self.shuffle_seed is None else self.shuffle_seed
@@ -165,7 +165,11 @@ class Dataset(DatasetKeys):
         taken = {source.label for source in self.mix}
         for source in self.mix:
             # A source that says where its rows are does not also inherit the other way of saying so.
-            replaced = WHERE_KEYS if source.path else {"path"} if source.hf_name else set()
+            replaced: set[str] = set()
+            if source.path:
+                replaced = WHERE_KEYS
+            elif source.hf_name:
+                replaced = {"path"}
             inherited = beside.keys() - source.model_fields_set - replaced
             source = source.model_copy(update={name: beside[name] for name in inherited})
             label = source.label or _default_label(source, taken)
@@ -174,7 +178,7 @@ class Dataset(DatasetKeys):
         return sources
 
     def shared(self, name: str) -> Any:
-        """The value of a key on which the sources agree, or else the one beside `mix`."""
+        """Returns the value of a key if all sources agree on it, or else the value beside `mix`."""
         value, *others = (getattr(source, name) for source in self.sources)
         return value if all(other == value for other in others) else getattr(self, name)
 
@@ -207,7 +211,7 @@ class Dataset(DatasetKeys):
 
 
 def _default_label(source: MixSource, taken: set[str | None]) -> str:
-    """`data/train.jsonl.gz` gives `train`, or `train-2` if that is taken."""
+    """Names a source after its file. `data/train.jsonl.gz` gives `train`, or `train-2` if that is taken."""
     where = source.path[0] if source.path else source.hf_name or ""
     name = PurePosixPath(re.split(r"[*?\[]", where)[0]).name.partition(".")[0].strip("-_") or "source"
     labels = (f"{name}-{number}" if number > 1 else name for number in range(1, len(taken) + 2))
@@ -225,7 +229,7 @@ class Loader(Section):
 
 
 def written_sections(recipe_keys: dict[str, Any]) -> list[dict[str, Any]]:
-    """The keys of `train_loader.dataset` in a recipe as written, and then those of each source of its `mix`.
+    """Returns the keys of `train_loader.dataset` in a recipe as written, and then those of each source of its `mix`.
 
     A section that is absent, or is only an expression, is empty.
     """

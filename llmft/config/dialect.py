@@ -1,4 +1,8 @@
-"""The keys of llm-foundry and PEFT that are not in llmft's schema: synonyms, engine tuning, and what llmft lacks."""
+"""Handles the keys of llm-foundry and PEFT that are not in llmft's schema, so that their recipes load.
+
+A synonym is renamed, a key that only tunes another engine is dropped with a notice, and a key for something that llmft
+lacks is refused with the way out.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -93,7 +97,7 @@ ALWAYS_TRUE = {
 
 
 def to_schema_keys(keys: dict[str, Any]) -> list[str]:
-    """Rewrite `keys` in place into the schema's spelling, and return the notices for the user."""
+    """Rewrites `keys` in place into the schema's spelling, and returns the notices for the user."""
     _refuse_other_kinds(keys)
     _merge_lora_synonym(keys)
     for section, reasons in REFUSED_KEYS.items():
@@ -125,7 +129,7 @@ def to_schema_keys(keys: dict[str, Any]) -> list[str]:
 
 
 def _refuse_other_kinds(keys: dict[str, Any]) -> None:
-    """First of all, since another kind of model or loader comes with many keys that would each be unknown."""
+    """Refuses another kind of model or loader. This comes first, or each of its many keys would be reported."""
     for _, model in _sections(keys, "model"):
         if (name := model.get("name", "hf_causal_lm")) != "hf_causal_lm":
             raise RecipeError(
@@ -151,6 +155,7 @@ def _merge_lora_synonym(keys: dict[str, Any]) -> None:
 
 
 def _pop(keys: dict[str, Any], section: str, names: list[str]) -> Iterator[tuple[str, Any]]:
+    """Removes these names from each section that matches, and yields the dotted key and the value of each."""
     for path, found in _sections(keys, section):
         for name in names:
             if name in found:
@@ -158,7 +163,7 @@ def _pop(keys: dict[str, Any], section: str, names: list[str]) -> Iterator[tuple
 
 
 def _sections(node: Any, pattern: str, path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-    """The maps at a dotted pattern, in which `a|b` is either name and a list stands for each of its items."""
+    """Yields the maps at a dotted pattern, in which `a|b` is either name and a list stands for each of its items."""
     if isinstance(node, list):
         for index, item in enumerate(node):
             yield from _sections(item, pattern, f"{path}.{index}")

@@ -1,4 +1,4 @@
-"""How a recipe differs from the one that a checkpoint recorded."""
+"""Compares a recipe with the one that a checkpoint recorded, so that a resume can list what has changed."""
 
 import hashlib
 import json
@@ -23,7 +23,7 @@ class Difference:
 
 
 def environment_digests(written: dict[str, Any], salt: str) -> dict[str, str]:
-    """For each key that depends on the environment, enough to tell later whether its value is the same."""
+    """Returns a digest for each key that depends on the environment, to tell later whether its value is the same."""
     values = _from_environment(written)
     return {
         key: hashlib.sha256(f"{salt}{value}".encode(errors="backslashreplace")).hexdigest()[:16]
@@ -33,17 +33,20 @@ def environment_digests(written: dict[str, Any], salt: str) -> dict[str, str]:
 
 
 def differences(before: dict[str, Any], now: dict[str, Any], settings: Settings) -> list[Difference]:
-    """Between two recipes as written, both of which take what they leave unset from the earlier run's `settings`.
+    """Compares two recipes as written. Both take what they leave unset from the earlier run's `settings`.
 
     Writing out such a value, or spelling one in another way, is no difference.
     """
     try:
-        recipes = [with_settings(recipe_from_keys(written), settings, before) for written in (before, now)]
-        old, new = (_values(recipe, with_defaults=True) for recipe in recipes)
-        chosen = [_values(recipe, with_defaults=False) for recipe in reversed(recipes)]
+        old_recipe = with_settings(recipe_from_keys(before), settings, before)
+        new_recipe = with_settings(recipe_from_keys(now), settings, before)
+        old = _values(old_recipe, with_defaults=True)
+        new = _values(new_recipe, with_defaults=True)
+        chosen = _values(old_recipe, with_defaults=False) | _values(new_recipe, with_defaults=False)
     except RecipeError:  # a variable that the earlier recipe used is not set now
-        old, new = (dict(leaves(resolve_the_rest(written))) for written in (before, now))
-        chosen = [new, old]
+        old = dict(leaves(resolve_the_rest(before)))
+        new = dict(leaves(resolve_the_rest(now)))
+        chosen = old | new
     private = [value for written in (before, now) for value in _from_environment(written).values()]
 
     def shown(key: str, value: Any) -> str:
@@ -56,8 +59,9 @@ def differences(before: dict[str, Any], now: dict[str, Any], settings: Settings)
         return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
 
     found = []
-    for key, written_value in (chosen[1] | chosen[0]).items():
-        old_value, new_value = old.get(key), new.get(key)
+    for key, written_value in chosen.items():
+        old_value = old.get(key)
+        new_value = new.get(key)
         if written_value == {}:  # a section with its defaults, such as `fsdp_config: {}`; None turns it off
             if (is_off := _is_off(new, key)) != _is_off(old, key):
                 found.append(Difference(key, "turned off" if is_off else "turned on"))

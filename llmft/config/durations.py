@@ -1,4 +1,4 @@
-"""Time strings such as `100ba`, `2ep` and `0.1dur`."""
+"""Parses the times of a recipe, such as `100ba`, `2ep` and `0.1dur`."""
 
 import math
 import re

@@ -1,4 +1,8 @@
-"""From a recipe file and overrides to a validated, frozen `Recipe`."""
+"""Turns a recipe file and overrides into a validated, frozen `Recipe`.
+
+The overrides are applied first, and then `${...}` is resolved, other programs' keys are rewritten, and pydantic
+validates the rest. A "helper" is a key outside the schema, which is allowed because a `${...}` refers to it.
+"""
 
 import copy
 import os
@@ -28,7 +32,7 @@ _Place = tuple[str | int, ...]
 
 
 def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
-    """Read a YAML recipe and apply `key=value` overrides. Raises `RecipeError`."""
+    """Reads a YAML recipe and applies `key=value` overrides. Raises `RecipeError`."""
     recipe = recipe_from_keys(yaml_parsing.read_yaml(Path(path)), overrides, default_name=Path(path).stem)
     recipe.vouch_for_its_code()
     return recipe
@@ -41,10 +45,12 @@ def recipe_from_keys(keys: dict[str, Any], overrides: Sequence[str] = (), defaul
     fallback_name = os.environ.get("RUN_NAME") or default_name
     if not written.get("run_name"):
         written["run_name"] = yaml_parsing.literal(fallback_name)
+
+    def load_adapter(adapter_keys: dict[str, Any], adapter_overrides: Sequence[str]) -> Recipe:
+        return _load(_overridden(adapter_keys, adapter_overrides), helpers, fallback_name)
+
     if job_keys := [key for key in adapters.KEYS if written.get(key) is not None]:
-        return adapters.expand(
-            written, job_keys, overrides, lambda own, changes: _load(_overridden(own, changes), helpers, fallback_name)
-        )
+        return adapters.expand(written, job_keys, overrides, load_adapter)
     return _load(written, helpers, fallback_name)
 
 
@@ -65,7 +71,8 @@ def _overridden(keys: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any
 def _load(written: dict[str, Any], helpers: set[KeyPath], fallback_name: str) -> Recipe:
     resolved = yaml_parsing.resolve(written)
     resolved["run_name"] = resolved["run_name"] or fallback_name
-    console.keep_secret(secrets := secret_values(resolved))
+    secrets = secret_values(resolved)
+    console.keep_secret(secrets)
     for name in ("variables", *adapters.KEYS):
         resolved.pop(name, None)
 
@@ -80,8 +87,13 @@ def _load(written: dict[str, Any], helpers: set[KeyPath], fallback_name: str) ->
     try:
         recipe, helper_keys = _validate(resolved, helpers)
     except RecipeError as error:
-        message = str(error).replace("model.lora.args", "model.peft_config") if uses_synonym else str(error)
-        raise RecipeError(message.replace("eval_loader.0", "eval_loader") if has_one_eval_loader else message) from None
+        # The message should name each key as the user spelt it.
+        message = str(error)
+        if uses_synonym:
+            message = message.replace("model.lora.args", "model.peft_config")
+        if has_one_eval_loader:
+            message = message.replace("eval_loader.0", "eval_loader")
+        raise RecipeError(message) from None
 
     recipe = recipe.with_default_rate()
     if recipe.load_weights_only and not recipe.load_path:
@@ -91,14 +103,16 @@ def _load(written: dict[str, Any], helpers: set[KeyPath], fallback_name: str) ->
     if recipe.model.lora and recipe.model.pretrained_lora_id_or_path:
         notices.append("model.lora has no effect: the adapter at model.pretrained_lora_id_or_path has its own settings")
     recipe._written = _without_unused(without_secrets(written), helper_keys)
-    recipe._as_given, recipe._secrets = _without_unused(written, helper_keys), secrets
-    recipe._notices, recipe._plugin_callbacks = tuple(notices), plugin_callbacks
+    recipe._as_given = _without_unused(written, helper_keys)
+    recipe._secrets = secrets
+    recipe._notices = tuple(notices)
+    recipe._plugin_callbacks = plugin_callbacks
     recipe._stated = stated
     return recipe
 
 
 def model_from_keys(keys: dict[str, Any]) -> Model:
-    """The `model` section alone, as written, with the spellings and the messages of a recipe."""
+    """Loads a `model` section alone, with the same spellings and error messages as in a whole recipe."""
     whole = yaml_parsing.resolve({"model": keys})
     dialect.to_schema_keys(whole)
     try:
@@ -109,7 +123,7 @@ def model_from_keys(keys: dict[str, Any]) -> Model:
 
 
 def dataset_from_keys(keys: dict[str, Any], overrides: Sequence[str]) -> Dataset:
-    """The section `dataset`, whose values may refer to the other keys."""
+    """Loads the section `dataset` of `keys`. Its values may refer to the other keys."""
     section = yaml_parsing.select(yaml_parsing.apply_overrides(keys, overrides), "dataset")
     try:
         return Dataset.model_validate(section)
@@ -121,8 +135,11 @@ def dataset_from_keys(keys: dict[str, Any], overrides: Sequence[str]) -> Dataset
 
 def _with_bare_names_on(keys: dict[str, Any]) -> dict[str, Any]:
     """In a file, `wandb:` with nothing after it asks for wandb. As an override, `loggers.wandb=null` removes it."""
-    sections = {name: keys[name] for name in _SECTIONS_OF_NAMES if isinstance(keys.get(name), dict)}
-    return keys | {name: {k: {} if v is None else v for k, v in own.items()} for name, own in sections.items()}
+    keys = dict(keys)
+    for section in _SECTIONS_OF_NAMES:
+        if isinstance(keys.get(section), dict):
+            keys[section] = {name: {} if value is None else value for name, value in keys[section].items()}
+    return keys
 
 
 def _uses_peft_config(keys: dict[str, Any]) -> bool:
@@ -130,7 +147,7 @@ def _uses_peft_config(keys: dict[str, Any]) -> bool:
 
 
 def _in_spelling_of(keys: dict[str, Any], override: str) -> str:
-    """Either name of the LoRA section reaches the one that the recipe has."""
+    """Rewrites an override of the LoRA section, which has two names, to use the name that the recipe uses."""
     if _uses_peft_config(keys):
         return re.sub(r"^model\.lora(\.args(?=[.=])|(?==null$))", "model.peft_config", override)
     if isinstance(keys.get("model"), dict) and keys["model"].get("lora"):
@@ -163,7 +180,7 @@ def _fill_in(keys: dict[str, Any]) -> None:
 
 
 def _validate(keys: dict[str, Any], helpers: set[KeyPath]) -> tuple[Recipe, list[_Place]]:
-    """Also returns the keys that turned out to be nothing but helpers."""
+    """Returns the recipe, and the unknown keys that were removed from `keys` because they are helpers."""
     try:
         return Recipe.model_validate(keys), []
     except ValidationError as failure:
@@ -179,7 +196,7 @@ def _validate(keys: dict[str, Any], helpers: set[KeyPath]) -> tuple[Recipe, list
 
 
 def _without_unused(written: dict[str, Any], helper_keys: list[_Place]) -> dict[str, Any]:
-    """A helper whose every use was overridden would be an unknown key to whoever reads the saved recipe."""
+    """Drops each helper whose every use was overridden. It would be an unknown key when the saved recipe is read."""
     references = set(expansion.interpolated_paths(written))
     unused = [place for place in helper_keys if not _is_referred_to(place, references)]
     if not unused:

@@ -18,7 +18,7 @@ _MOST_PROBLEMS = 5
 
 
 def section_type(annotation: Any) -> type[BaseModel] | None:
-    """The section inside an annotation such as `tuple[Loader, ...]` or `Fsdp | None`."""
+    """Returns the section's class inside an annotation such as `tuple[Loader, ...]` or `Fsdp | None`."""
     if annotation is Objective:
         return ALL_KEYS
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
@@ -34,7 +34,7 @@ def key_paths(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[s
 
 
 def path_of(error: ErrorDetails, keys: dict[str, Any]) -> tuple[str | int, ...]:
-    """The error's location without the names that pydantic adds for the members of a union."""
+    """Returns the error's location, without the names that pydantic adds for the members of a union."""
     path: list[str | int] = []
     node: Any = keys
     for part in error["loc"]:
@@ -46,6 +46,7 @@ def path_of(error: ErrorDetails, keys: dict[str, Any]) -> tuple[str | int, ...]:
 
 
 def explain(errors: list[ErrorDetails], keys: dict[str, Any]) -> str:
+    """Returns a message with one line for each faulty key. `keys` are those that failed to validate."""
     by_path: dict[str, list[ErrorDetails]] = {}
     for error in sorted(errors, key=lambda error: error["type"] != "extra_forbidden"):
         by_path.setdefault(".".join(map(str, path_of(error, keys))), []).append(error)

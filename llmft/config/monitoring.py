@@ -11,8 +11,10 @@ TimeUnit = Literal["seconds", "minutes", "hours", "days"]
 
 
 def _on_or_off(value: Any) -> Any:
-    """`true` is a section with its defaults, and `false` none."""
-    return ({} if value else None) if isinstance(value, bool) else value
+    """Reads `true` as a section with its defaults, and `false` as no section."""
+    if isinstance(value, bool):
+        return {} if value else None
+    return value
 
 
 class SpeedMonitor(Section):

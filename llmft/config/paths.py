@@ -11,9 +11,9 @@ from llmft.errors import RecipeError, did_you_mean
 
 
 def check_paths(recipe: Recipe) -> None:
-    for name, own in recipe.adapter_recipes.items():
+    for name, adapter_recipe in recipe.adapter_recipes.items():
         try:
-            check_paths(own)
+            check_paths(adapter_recipe)
         except RecipeError as error:
             raise RecipeError(f"adapter {name}: {error}") from None
     check_input_paths(recipe)
@@ -22,7 +22,7 @@ def check_paths(recipe: Recipe) -> None:
 
 
 def check_input_paths(recipe: Recipe) -> None:
-    """Of the model, the tokenizer and the data."""
+    """Checks the paths of the model, the tokenizer, the teacher and the data."""
     check_model_paths(recipe.model)
     check_tokenizer_paths(recipe.tokenizer)
     if teaching := recipe.objective.teaching:
@@ -30,9 +30,9 @@ def check_input_paths(recipe: Recipe) -> None:
     loaders = [("train_loader", recipe.train_loader), *(("eval_loader", loader) for loader in recipe.eval_loader)]
     for key, loader in loaders:
         for index, source in enumerate(loader.dataset.sources):
-            own_key = f"{key}.dataset.mix.{index}" if loader.dataset.mix else f"{key}.dataset"
+            source_key = f"{key}.dataset.mix.{index}" if loader.dataset.mix else f"{key}.dataset"
             for path in source.path or ():
-                _require(f"{own_key}.path", path)
+                _require(f"{source_key}.path", path)
 
 
 def check_model_paths(model: Model) -> None:

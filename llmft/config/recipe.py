@@ -1,4 +1,4 @@
-"""The whole recipe: one schema, with defaults."""
+"""Defines the schema of a whole recipe. Each field is a key, and its docstring is its entry in docs/recipe.md."""
 
 import json
 import re
@@ -19,7 +19,7 @@ from llmft.config.sweep import Overrides, Sweep
 from llmft.user_code import trust_names_in
 
 USUAL_SEQ_LEN = 2048
-"""Stands in where a length is needed, and the recipe has no `max_seq_len`."""
+"""The length that is assumed where one is needed and the recipe has no `max_seq_len`."""
 
 
 class Recipe(Section):
@@ -131,16 +131,16 @@ class Recipe(Section):
 
     @property
     def adapter_recipes(self) -> dict[str, "Recipe"]:
-        """With `adapters` or `sweep`, each adapter's by name. Only the keys that they share then count in this one."""
+        """Each adapter's recipe by name, with `adapters` or `sweep`. Only the shared keys then count in this one."""
         return self._adapter_recipes
 
     @property
     def runs(self) -> list["Recipe"]:
-        """One for each run folder that this recipe trains."""
+        """The recipe of each run folder that this one trains: those of its adapters, or else itself."""
         return list(self._adapter_recipes.values()) or [self]
 
     def to_message(self) -> dict[str, Any]:
-        """As JSON for another process, secrets included."""
+        """Returns the recipe as JSON for another process. The secrets are included, so it must never be stored."""
         adapters = {name: recipe.to_message() for name, recipe in self._adapter_recipes.items()}
         return {
             "keys": self.model_dump(mode="json", exclude_unset=True),
@@ -155,10 +155,13 @@ class Recipe(Section):
     @classmethod
     def from_message(cls, message: dict[str, Any]) -> Self:
         recipe = cls.model_validate(message["keys"])
-        recipe._written, recipe._plugin_callbacks = message["written"], message["plugins"]
-        recipe._stated, recipe._as_given, recipe._secrets = message["stated"], message["as_given"], message["secrets"]
+        recipe._written = message["written"]
+        recipe._as_given = message["as_given"]
+        recipe._secrets = message["secrets"]
+        recipe._stated = message["stated"]
+        recipe._plugin_callbacks = message["plugins"]
         console.keep_secret(recipe._secrets)
-        recipe._adapter_recipes = {name: cls.from_message(own) for name, own in message["adapters"].items()}
+        recipe._adapter_recipes = {name: cls.from_message(adapter) for name, adapter in message["adapters"].items()}
         return recipe
 
     @property
@@ -172,12 +175,15 @@ class Recipe(Section):
         return self._as_given
 
     def vouch_for_its_code(self) -> None:
-        """For a recipe from the user's own file or command line, and never for one that a checkpoint holds."""
+        """Allows the code that this recipe names to be imported.
+
+        Call it for a recipe from the user's own file or command line, and never for one that a checkpoint holds.
+        """
         trust_names_in([json.dumps(self.to_message(), ensure_ascii=False)])
 
     @property
     def trusts_remote_code(self) -> bool:
-        """Whether it lets the model or the tokenizer run code of its own."""
+        """Whether the recipe lets the model or the tokenizer run code that comes with it."""
         return self.model.trust_remote_code or bool(self.tokenizer.kwargs.get("trust_remote_code"))
 
     @property
@@ -186,12 +192,14 @@ class Recipe(Section):
         return self._stated
 
     def with_default_rate(self) -> Self:
-        """Adapters need a higher rate than all weights do. Lion moves each weight by the whole rate, and needs less."""
+        """Returns the recipe with the objective's usual learning rate, unless it gives a rate itself."""
         if "lr" in self.optimizer.model_fields_set:
             return self
         rate = self.objective.learning_rate
-        rate *= 10 if self.model.uses_lora else 1
-        rate /= 10 if self.optimizer.name == "decoupled_lionw" else 1
+        if self.model.uses_lora:  # adapters need a higher rate than a full fine-tune does
+            rate *= 10
+        if self.optimizer.name == "decoupled_lionw":  # Lion moves each weight by the whole rate, so it needs less
+            rate /= 10
         return self.model_copy(update={"optimizer": self.optimizer.model_copy(update={"lr": float(f"{rate:g}")})})
 
     @property
@@ -214,7 +222,7 @@ class Recipe(Section):
         return batches * self.global_train_batch_size if batches > 0 else None
 
     def recomputation(self, is_gpu: bool) -> bool | Literal["auto"]:
-        """`activation_checkpointing`, which has two places in a recipe. The one that recomputes more wins."""
+        """Resolves `activation_checkpointing`, which has two places in a recipe. The one that recomputes more wins."""
         written = (self.activation_checkpointing, self.fsdp_config and self.fsdp_config.activation_checkpointing)
         if True in written:
             return True
@@ -224,7 +232,7 @@ class Recipe(Section):
         return False
 
     def length_limit(self, source: DatasetKeys) -> int | None:
-        """The most tokens of one of its examples, or None if they may have any number."""
+        """Returns the most tokens that an example of this source may have, or None if there is no limit."""
         return source.max_seq_len or self.max_seq_len or (None if source.overlong == "auto" else USUAL_SEQ_LEN)
 
     def length_limit_of(self, *loaders: Loader) -> int | None:
@@ -232,7 +240,7 @@ class Recipe(Section):
         return max(filter(None, limits)) if all(limits) else None
 
     def seq_len_of(self, loader: Loader) -> int:
-        """The length in which microbatches are counted, and which a plan assumes if it cannot read the data."""
+        """Returns the length in which microbatches are counted, and which a plan assumes if it cannot read the data."""
         return max(self.length_limit(source) or USUAL_SEQ_LEN for source in loader.dataset.sources)
 
     @field_validator("precision", mode="before")
@@ -288,6 +296,6 @@ class Recipe(Section):
         return self
 
     def _time_in_tokens(self) -> str | None:
-        """The key of one that must be turned into steps before training."""
+        """Returns the key of a time that is given in tokens, and that must be turned into steps before training."""
         needed = ("max_duration", "scheduler.")
         return next((key for key, time in self.times.items() if key.startswith(needed) and time.unit == "tok"), None)

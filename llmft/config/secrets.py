@@ -1,4 +1,4 @@
-"""Which of a recipe's values may be stored and logged. A secret can have any name, so nothing is guessed from names.
+"""Decides which of a recipe's values may be stored and logged. A secret can have any name, so none is guessed.
 
 A key of llmft's own has a known meaning, and only `model.use_auth_token` is a secret. Other keys are the user's: the
 arguments of a plug-in or a library, `variables`, and keys that only another program uses. Their text is withheld,
@@ -29,7 +29,8 @@ _KNOWN_ARGUMENTS = {
 }
 """For each field that takes any keys, those that are known to be safe."""
 _PROMPT_FIELDS = {"system", "chat_template_kwargs", "prompts"}
-_SMALLEST_SECRET_NUMBER, _SHORTEST_HIDDEN = 100_000, 6
+_SMALLEST_SECRET_NUMBER = 100_000
+_SHORTEST_HIDDEN = 6  # a shorter text would also match ordinary words of a message
 _REFERENCE = re.compile(r"\$\{\s*(oc\.env:\s*)?[\w.\[\]-]+\s*\}")
 _WITH_DEFAULT = re.compile(r"\$\{\s*(oc\.env:\s*\w+)\s*,[^{}]*\}")
 _LOGIN_FROM_ENVIRONMENT = re.compile(r"(?<=://)([\w.-]+:|\$\{oc\.env:\w+\}:)?\$\{oc\.env:\w+\}@")
@@ -37,7 +38,7 @@ _HUB_TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")
 
 
 def is_public(path: KeyPath) -> bool:
-    """Whether the value at this place of a recipe is known to be no secret.
+    """Returns whether the value at this place of a recipe is known to be no secret.
 
     >>> [is_public(tuple(key.split("."))) for key in ("optimizer.lr", "variables.lr", "tokenizer.kwargs.token")]
     [True, False, False]
@@ -59,7 +60,7 @@ def is_public(path: KeyPath) -> bool:
 
 
 def without_secrets(written: dict[str, Any], withheld: Any = None) -> dict[str, Any]:
-    """A recipe's keys, or overrides by dotted key, with `withheld` in place of each value that may be a secret."""
+    """Copies a recipe's keys, or dotted overrides, with `withheld` in place of each value that may be a secret."""
     public = _public_places(written)
 
     def cleaned(node: Any, path: KeyPath) -> Any:
@@ -77,7 +78,7 @@ def without_secrets(written: dict[str, Any], withheld: Any = None) -> dict[str, 
 
 
 def secret_values(resolved: dict[str, Any]) -> dict[str, str]:
-    """For `console.keep_secret`: each value that a message must not quote, with its key."""
+    """Returns each value that a message must not quote, with its key, as `console.keep_secret` takes them."""
     values = {path: value for path, value in walk(resolved) if _may_be_secret(value)}
     shown = "\n".join(_cleaned_text(str(value), path) for path, value in values.items() if is_public(path))
     hidden = {str(value): ".".join(path) for path, value in values.items() if not is_public(path)}
@@ -85,12 +86,12 @@ def secret_values(resolved: dict[str, Any]) -> dict[str, str]:
 
 
 def _may_be_secret(value: Any) -> bool:
-    """Switches and hyperparameters are not."""
+    """Any text or large whole number may be a secret. A switch, a fraction or a small number is taken for none."""
     return isinstance(value, str | bytes) or (isinstance(value, int) and abs(value) >= _SMALLEST_SECRET_NUMBER)
 
 
 def _public_places(written: dict[str, Any]) -> dict[KeyPath, KeyPath]:
-    """Where each public value is written, and the key that it ends up under, through any `${...}`."""
+    """Maps the place where each public value is written to the key that it ends up under, through any `${...}`."""
     nodes = dict(walk(written))
 
     def follow(place: KeyPath, key: KeyPath, passed: frozenset[KeyPath]) -> Iterator[tuple[KeyPath, KeyPath]]:
@@ -109,6 +110,7 @@ def _public_places(written: dict[str, Any]) -> dict[KeyPath, KeyPath]:
 
 
 def _cleaned_text(text: str, key: KeyPath) -> str:
+    """Removes from a public value what is secret all the same: a Hub token, and the credentials of a URL."""
     text = _HUB_TOKEN.sub("", text)
     is_prompt = any(name in _PROMPT_FIELDS for part in key for name in part.split("."))
     is_unresolved = _LOGIN_FROM_ENVIRONMENT.search(text) and "?" not in text

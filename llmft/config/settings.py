@@ -43,7 +43,7 @@ _ABSENT = object()
 
 
 def settings_in(keys: dict[str, Any]) -> Settings:
-    """Those that a recipe's keys hold, in the schema's spelling, apart from any that depend on the environment."""
+    """Picks the settings from a recipe's keys in the schema's spelling, but none that depends on the environment."""
     names = [*_OF_THE_RUN, "train_loader.dataset.packing_ratio"]
     names += [f"{section}.{name}" for section in data_sections(keys) for name in _OF_A_DATA_SET]
     if names_a_plugin(_find(keys, "objective.name")):  # its name is code, and its keys are its own
@@ -53,7 +53,7 @@ def settings_in(keys: dict[str, Any]) -> Settings:
 
 
 def data_sections(keys: dict[str, Any]) -> Iterator[str]:
-    """The dotted key of each data set, and of each source of a mixture."""
+    """Yields the dotted key of each data set, and of each source of a mixture."""
     eval_loaders = keys.get("eval_loader")
     indices = range(len(eval_loaders)) if isinstance(eval_loaders, list) else ()
     for loader in ("train_loader", *(f"eval_loader.{index}" for index in indices)):
@@ -63,7 +63,7 @@ def data_sections(keys: dict[str, Any]) -> Iterator[str]:
 
 
 def resolved_settings(recipe: Recipe, commits: dict[str, str]) -> Settings:
-    """`commits` are those that the run's revisions stood for, by the revision's key."""
+    """Returns the settings that a checkpoint records. `commits` has the commit that each revision key stood for."""
     keys = recipe.model_dump(mode="json")
     # A source or an eval set has only its own keys, since it takes the others from those around it.
     given = recipe.model_dump(mode="json", exclude_unset=True)
@@ -77,10 +77,11 @@ def resolved_settings(recipe: Recipe, commits: dict[str, str]) -> Settings:
 
 
 def with_settings(recipe: Recipe, settings: Settings, written_then: dict[str, Any]) -> Recipe:
-    """The recipe, with an earlier run's settings wherever it has no value. `written_then` is that run's recipe."""
+    """Fills in an earlier run's settings wherever the recipe has no value. `written_then` is that run's recipe."""
     keys = recipe.model_dump(mode="json", exclude_unset=True)
     known = {*_OF_THE_RUN, "train_loader.dataset.packing_ratio"}
-    before, after = _by_key(written_then), _by_key(recipe.written)
+    before = _by_key(written_then)
+    after = _by_key(recipe.written)
     sections = [section for section in data_sections(keys) if _is_the_same_set(section, before, after)]
     known |= {f"{section}.{name}" for section in sections for name in _OF_A_DATA_SET}
     # A null asks for the default. One that was there before still means the default of that time.
@@ -106,7 +107,7 @@ def _validated(keys: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_open(recipe: Recipe, stated: dict[str, Any], name: str, settings: Settings) -> bool:
-    """Whether the recipe leaves this setting to the checkpoint."""
+    """Returns whether the recipe leaves this setting to the checkpoint."""
     section, _, last = name.rpartition(".")
     if section in _NAMED_SECTIONS:  # the other keys of such a section go with its name
         named = f"{section}.name"
@@ -121,15 +122,20 @@ def _is_open(recipe: Recipe, stated: dict[str, Any], name: str, settings: Settin
 
 
 def _under_the_stated(stated: dict[str, Any], name: str, saved: Any, now: Any) -> Any:
-    """A map or a list that the recipe gives replaces the checkpoint's. The keys of clipping are each their own."""
+    """Returns the saved value of a setting, unless the recipe gives keys inside it.
+
+    A map or a list in the recipe replaces the checkpoint's. Only the keys of gradient clipping are merged one by one.
+    """
     if not any(key.startswith(f"{name}.") for key in stated) and stated.get(name) != {}:
         return copy.deepcopy(saved)
     return (saved or {}) | now if name == "algorithms.gradient_clipping" else now
 
 
 def _unmoved_revisions(keys: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> set[str]:
-    """The keys of the revisions for which the recipe names the same repository, and no other branch, than then."""
-    repositories = _REPOSITORY_OF | {f"{own}.hf_kwargs.revision": f"{own}.hf_name" for own in data_sections(keys)}
+    """Returns the revision keys for which the recipe still names the same repository, and no other branch."""
+    repositories = dict(_REPOSITORY_OF)
+    for section in data_sections(keys):
+        repositories[f"{section}.hf_kwargs.revision"] = f"{section}.hf_name"
     return {
         revision
         for revision, repository in repositories.items()
@@ -140,7 +146,7 @@ def _unmoved_revisions(keys: dict[str, Any], before: dict[str, Any], after: dict
 
 
 def _is_the_same_set(section: str, before: dict[str, Any], after: dict[str, Any]) -> bool:
-    """Settings are recorded by place in a list, and another eval set or source may stand there now."""
+    """Compares a data set's labels, since settings are recorded by place in a list and another may stand there now."""
     labels = (f"{section.partition('.dataset')[0]}.label", f"{section}.label")
     return all(before.get(key) == after.get(key) for key in labels)
 

@@ -38,7 +38,9 @@ class Sweep(Section):
     @field_validator("halve_at", mode="before")
     @classmethod
     def _one_or_a_list(cls, times: Any) -> Any:
-        return times if isinstance(times, list | tuple) else [] if times is None else [times]
+        if times is None:
+            return []
+        return times if isinstance(times, list | tuple) else [times]
 
     @field_validator("halve_at")
     @classmethod
@@ -49,7 +51,7 @@ class Sweep(Section):
         return times
 
     def combinations(self) -> dict[str, Overrides]:
-        """By a name such as `lr-0.0003_r-8`, which stays the same when the grid gains values."""
+        """Returns each combination's overrides by a name such as `lr-0.0003_r-8`, which more values do not change."""
         labels = [_shortest_ending(key, list(self.grid)) for key in self.grid]
         combinations = {}
         for values in itertools.product(*self.grid.values()):
@@ -58,7 +60,7 @@ class Sweep(Section):
         return combinations
 
     def edges(self, best: Overrides) -> dict[str, str]:
-        """The keys for which `best` has the `lowest` or the `highest` of several numbers."""
+        """Returns the keys for which `best` lies at an edge of the grid, each with `lowest` or `highest`."""
         edges = {}
         for key, values in self.grid.items():
             if len(values) > 1 and all(type(value) in (int, float) for value in values):
@@ -70,7 +72,7 @@ class Sweep(Section):
 
 
 def _shortest_ending(key: str, keys: list[str]) -> str:
-    """That tells the key from the others, and is not a bare `name` or list index."""
+    """Returns the shortest ending that tells a dotted key from the others, and is no bare `name` or list index."""
     parts = key.split(".")
     endings = (".".join(parts[start:]) for start in reversed(range(len(parts))))
     for ending in endings:
@@ -81,7 +83,7 @@ def _shortest_ending(key: str, keys: list[str]) -> str:
 
 
 def _as_a_word(value: Any) -> str:
-    """For a folder's name. A value that had to be changed to fit gets a digest, so that no two share a folder."""
+    """Spells a value for a folder's name. One that must be changed to fit gets a digest, to keep the names apart."""
     text = value if isinstance(value, str) else json.dumps(value)
     if re.fullmatch(rf"[a-z0-9_.+-]{{1,{_LONGEST_IN_A_NAME}}}", text):
         return text

@@ -1,4 +1,4 @@
-"""YAML and `key=value` overrides in, plain dictionaries out. This is the only file that knows OmegaConf."""
+"""Reads YAML and `key=value` overrides into plain dictionaries. This is the only file that imports OmegaConf."""
 
 import json
 import re
@@ -54,7 +54,7 @@ def apply_overrides(keys: dict[str, Any], overrides: Sequence[str]) -> dict[str,
 
 
 def as_yaml(value: Any) -> str:
-    """The text of an override that gives this very value."""
+    """Returns the text with which an override gives this very value."""
     return _NOT_TEXT_IN_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False))
 
 
@@ -65,7 +65,7 @@ def resolve(keys: dict[str, Any]) -> dict[str, Any]:
 
 
 def resolve_each(keys: dict[str, Any], otherwise: Callable[[str], Any]) -> dict[str, Any]:
-    """Like `resolve`, but an expression that cannot be resolved becomes what `otherwise` makes of it."""
+    """Works like `resolve`, but an expression that cannot be resolved becomes what `otherwise` makes of it."""
 
     def resolved(section: Any, key: Any, written: Any) -> Any:
         if isinstance(written, dict):
@@ -83,7 +83,7 @@ def resolve_each(keys: dict[str, Any], otherwise: Callable[[str], Any]) -> dict[
 
 
 def select(keys: dict[str, Any], dotted_key: str) -> Any:
-    """One key's value, or None if it is absent or cannot be resolved, as when its variable is not set."""
+    """Returns one key's value, or None if it is absent or cannot be resolved, as when its variable is not set."""
     with suppress(OmegaConfBaseException):
         expansion.require_bounded(keys)
         return _as_plain_value(OmegaConf.select(OmegaConf.create(keys), dotted_key))
@@ -108,7 +108,7 @@ def _as_plain_value(value: Any) -> Any:
 
 
 def _decoded(content: bytes, path: Path) -> str:
-    """The text, in the encoding that PyYAML finds: UTF-8, or UTF-16 as Windows writes it."""
+    """Decodes a file in the encoding that PyYAML finds: UTF-8, or UTF-16 as Windows writes it."""
     try:
         stream_start = next(yaml.parse(content, yaml.SafeLoader))
     except yaml.reader.ReaderError as error:
@@ -131,6 +131,7 @@ def _refuse_no_break_spaces(source: str, path: Path) -> None:
 
 
 def _refuse_misread_numbers(source: str, where: str) -> None:
+    """YAML reads `010` in base 8 and `1:30` in base 60, which a recipe's author never means."""
     for token in yaml.scan(source, yaml.SafeLoader):
         if (
             isinstance(token, yaml.ScalarToken)
@@ -145,7 +146,7 @@ def _refuse_misread_numbers(source: str, where: str) -> None:
 
 @contextmanager
 def _explained(where: str) -> Iterator[None]:
-    """Turn what the parsers raise into one message."""
+    """Turns what the parsers raise into one `RecipeError`."""
     try:
         yield
     except RecursionError:
