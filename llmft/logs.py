@@ -1,4 +1,4 @@
-"""A file of JSON lines that a later command continues: a run's metrics and samples, and predictions.
+"""Writes files of JSON lines that a later command can continue, such as a run's metrics and samples, or predictions.
 
 People open such files, and save them again with CRLF, blank lines or more columns. A log takes all of that. By itself
 it cuts only what a crash has left: a torn last line, and the zeros of a power cut.
@@ -25,7 +25,7 @@ _ZEROED = b"\0" * 8  # no encoding of text has so many in a row
 class Line(NamedTuple):
     number: int
     values: Values | None
-    """None if it is no JSON object."""
+    """The line's keys and values, or None if the line is no JSON object."""
     text: bytes
 
     @property
@@ -36,12 +36,17 @@ class Line(NamedTuple):
 
 
 class Log:
-    """Nothing changes until `open`. S3 cannot append, so there the lines go to a local file, which `sync` uploads."""
+    """One file of JSON lines. It can be read and checked at once, but its content changes only after `open`.
+
+    S3 cannot append to a file, so there the lines go to a local copy, which `sync` uploads.
+    """
 
     def __init__(self, record: Record, name: str, settings: Values) -> None:
         """`settings` are what its lines depend on, such as the model. The record keeps them, so they hold no secret."""
-        self.path, self._record, self._name = record.path_of(name), record, name
-        self._settings = json.loads(json.dumps(settings))
+        self.path = record.path_of(name)
+        self._record = record
+        self._name = name
+        self._settings = json.loads(json.dumps(settings))  # so that they compare equal to the stored ones
         self._held = ExitStack()
         self._local = "" if storage.is_remote(self.path) else storage.absolute(self.path)
         self._unwritten = b""
@@ -56,13 +61,13 @@ class Log:
             try:
                 self._held.enter_context(storage.lock(self._local))
             except BlockingIOError:
-                self._held.pop_all()
+                self._held.pop_all()  # the file is the other command's now, so it must stay even if it is empty
                 raise StorageError(f"another command is writing {self.path}. Wait for it, or stop it.") from None
             except OSError:  # the file system has no locks
                 pass
 
     def lines(self) -> Iterator[Line]:
-        """Without blank ones, and without what a crash has left."""
+        """Yields the file's lines, apart from blank ones and those that a crash has left."""
         return (line for line in self._all_lines() if line.text.strip() and not line.is_left_by_a_crash)
 
     def require_continuable(self) -> None:
@@ -79,13 +84,14 @@ class Log:
                 raise ForeignFile(f"{self.path} was begun with {key} {before}, and now that is {now}.")
 
     def require_replaceable(self) -> None:
+        """Raises `ForeignFile`, unless the file is empty, or is still the log that llmft began."""
         if (entry := storage.stat(self.path)) and (entry.size or entry.is_folder):
             self._record.require_listed([self._name])
             if any(self.lines()):
                 self._record.require_replaceable(self._name)
 
     def open(self, keeps: Callable[[Values], bool] | None) -> None:
-        """Goes on after the lines that `keeps` accepts, or with None starts anew."""
+        """Prepares for `append`. The lines that `keeps` accepts stay in the file, and with None the log starts anew."""
         if keeps:
             self.require_continuable()
         else:
@@ -93,23 +99,27 @@ class Log:
         details = self._record.details(self._name)
         self._record.add([self._name], Details(versions=details.versions, grows=True, settings=self._settings))
         # Lines to drop are at the end, as a rule. Any that stay behind the first of them are written again.
-        kept_bytes, is_cutting, last, moved = 0, False, b"\n", []
+        kept_bytes = 0
+        last_kept = b"\n"
+        is_cutting = False
+        moved = []
         for line in self._all_lines() if keeps else ():
             if line.is_left_by_a_crash or (keeps and line.values is not None and not keeps(line.values)):
                 is_cutting = True
             elif not is_cutting:
-                kept_bytes, last = kept_bytes + len(line.text), line.text
+                kept_bytes += len(line.text)
+                last_kept = line.text
             elif line.text.strip():
                 moved.append(line.text.rstrip(b"\n") + b"\n")
         with self._explained(), open(self._local_file(), "ab") as file:
             file.truncate(kept_bytes)
-            file.write(b"".join(moved) if last.endswith(b"\n") else b"\n")
+            file.write(b"".join(moved) if last_kept.endswith(b"\n") else b"\n")
         if not keeps and storage.is_remote(self.path):
             storage.upload(self._local, self.path)
         self.is_open = True
 
     def append(self, lines: Iterable[Values]) -> None:
-        """Lines that cannot be written now, as on a full disk, are tried again with the next."""
+        """Adds lines. Those that cannot be written now, as on a full disk, are tried again with the next call."""
         assert self.is_open
         self._unwritten += b"".join(map(json_line, lines))
         if not self._unwritten:
@@ -160,6 +170,7 @@ class Log:
                 yield Line(number, values if isinstance(values, dict) else None, text)
 
     def _local_file(self) -> str:
+        """Returns the file that lines are appended to. A log on S3 is downloaded on the first call."""
         if not self._local:
             local = os.path.join(self._held.enter_context(tempfile.TemporaryDirectory(prefix="llmft-log-")), self._name)
             with suppress(storage.MissingFile):
@@ -182,7 +193,10 @@ class Log:
 
 
 def json_line(values: Values) -> bytes:
-    """Readable in any language. What is no UTF-8, or would look like a line break to some reader, is escaped."""
+    """Encodes one line, with the text of every language left readable.
+
+    Only characters that UTF-8 cannot hold, or that some reader would take for a line break, are escaped.
+    """
     text = json.dumps(without_nan(values), ensure_ascii=False, default=str)
     return (re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda found: f"\\u{ord(found[0]):04x}", text) + "\n").encode()
 

@@ -30,7 +30,8 @@ from llmft.errors import StorageError
 NAME = "llmft-files.json"
 _NO_NAMES = {"", ".", ".."}
 _SCRATCH = ".llmft-scratch-"
-_IDLE_SECONDS, _REMOTE_IDLE_SECONDS = 1800, 24 * 3600
+_IDLE_SECONDS = 1800
+_REMOTE_IDLE_SECONDS = 24 * 3600
 _CHANGING = threading.Lock()  # a run's main thread and its saving thread share a record
 
 
@@ -39,6 +40,8 @@ class ForeignFile(StorageError):
 
 
 class Details(BaseModel):
+    """What a record knows about one file, besides its name."""
+
     versions: list[tuple[int, str]] = []
     """The size and SHA-256 of each content that the file may have. There are two while it is being replaced."""
     grows: bool = False
@@ -48,24 +51,31 @@ class Details(BaseModel):
 
 
 class Listing(BaseModel):
+    """The content of a record's JSON file."""
+
     model_config = ConfigDict(extra="allow")  # an export's `llmft.json` says more
 
     files: list[str]
     details: dict[str, Details] = {}
     scratch_since: float | None = None
-    """Set in a temporary folder, all of whose content is llmft's."""
+    """When a scratch folder was made. Only a scratch folder has this, and all of its content is llmft's."""
 
 
 class Record:
-    """One process at a time may change it. It keeps nothing in memory."""
+    """Reads and changes the record of one folder.
+
+    It keeps nothing in memory, so every call sees the file as it is. Only one process at a time may change a record.
+    """
 
     def __init__(self, folder: str, name: str = NAME, if_missing: Callable[[], Iterable[str]] = tuple) -> None:
         """`if_missing` names the files that are known to be llmft's while there is no record."""
-        self.folder, self.name, self._if_missing = folder, name, if_missing
+        self.folder = folder
+        self.name = name
+        self._if_missing = if_missing
 
     @classmethod
     def beside(cls, path: str) -> tuple["Record", str]:
-        """For a single file in a folder of the user's: a hidden record of its own, and the file's name."""
+        """Returns a hidden record for a single file in a folder of the user's, together with that file's name."""
         folder, name = posixpath.split(storage.normalize(path))
         return cls(folder, f".{name}.{NAME}"), name
 
@@ -73,7 +83,7 @@ class Record:
         return storage.join(self.folder, name)
 
     def read(self) -> Listing | None:
-        """None if the record's own file is not one."""
+        """Returns the listing, or None if a file that is no record has the record's name."""
         try:
             return Listing.model_validate_json(storage.read_bytes(self.path_of(self.name)))
         except storage.MissingFile:
@@ -82,39 +92,49 @@ class Record:
             return None
 
     def names(self) -> list[str]:
-        """A record may come from anyone, so a name that leads out of the folder is passed over."""
-        listing, is_inside = self.read(), cache(self._is_inside)
-        parted = ((name, *name.rpartition("/")) for name in (listing.files if listing else ()))
-        return [
-            name for name, folder, slash, last in parted if last not in _NO_NAMES and (not slash or is_inside(folder))
-        ]
+        """Returns the listed names. A record may come from anyone, so one that leads out of the folder is left out."""
+        listing = self.read()
+        if listing is None:
+            return []
+        is_inside = cache(self._is_inside)  # a checkpoint has many files in one subfolder
+        names = []
+        for name in listing.files:
+            subfolder, slash, last = name.rpartition("/")
+            if last not in _NO_NAMES and (not slash or is_inside(subfolder)):
+                names.append(name)
+        return names
 
     def details(self, name: str) -> Details:
         listing = self.read()
         return listing.details.get(name, Details()) if listing else Details()
 
     def foreign_among(self, names: Iterable[str]) -> list[str]:
-        """Those that are in the folder, and are not listed."""
-        ours = {*self.names(), *([self.name] if self.read() else [])}
+        """Returns those of the names that exist in the folder, and that the record does not list."""
+        ours = set(self.names())
+        if self.read():
+            ours.add(self.name)
         return sorted(name for name in set(names) - ours if self._is_there(name))
 
     def require_listed(self, names: Iterable[str]) -> None:
-        for name in self.foreign_among([self.name, *names]):
-            raise ForeignFile(f"{self.path_of(name)} was not written by llmft, as far as its record shows.")
+        """Raises `ForeignFile` if a file of one of these names exists, and the record does not list it."""
+        if foreign := self.foreign_among([self.name, *names]):
+            raise ForeignFile(f"{self.path_of(foreign[0])} was not written by llmft, as far as its record shows.")
 
     def require_replaceable(self, name: str) -> None:
         """Raises `ForeignFile`, unless there is no such file or it is still as llmft wrote it."""
         self.require_listed([name])
-        details, entry = self.details(name), storage.stat(self.path_of(name))
+        details = self.details(name)
+        entry = storage.stat(self.path_of(name))
         if entry and entry.size and details.versions and not self._present_versions(name, details):
             raise ForeignFile(f"{self.path_of(name)} has been changed since llmft wrote it.")
 
     def add(self, names: Iterable[str], details: Details | None = None) -> None:
-        """Call this before the files are written, and only for names that are free or ours."""
+        """Lists files. Call this before they are written, and only for names that are free or already llmft's."""
         names = list(names)
         with self._changing() as listing:
             listing.files = sorted({*listing.files, *names})
-            listing.details |= dict.fromkeys(names, details) if details else {}
+            if details:
+                listing.details |= dict.fromkeys(names, details)
 
     def forget(self, names: Iterable[str]) -> None:
         names = set(names)
@@ -140,11 +160,13 @@ class Record:
         return storage.exists(self.path_of(name)) or storage.is_link(self.path_of(name))
 
     def _is_inside(self, subfolder: str) -> bool:
+        """Returns whether a subfolder is reached without a `..` or a link, either of which could lead anywhere."""
         parts = subfolder.split("/")
         on_the_way = (self.path_of("/".join(parts[: depth + 1])) for depth in range(len(parts)))
         return _NO_NAMES.isdisjoint(parts) and not any(map(storage.is_link, on_the_way))
 
     def _present_versions(self, name: str, details: Details) -> list[tuple[int, str]]:
+        """Returns the recorded versions that the file matches now. If none is recorded, any content matches."""
         path = self.path_of(name)
         if (entry := storage.stat(path)) is None or entry.is_folder:
             return []
@@ -170,7 +192,10 @@ def version_of(data: bytes) -> tuple[int, str]:
 
 @contextmanager
 def scratch_folder(parent: str) -> Iterator[str]:
-    """An empty folder that goes when the block ends. If the process is killed, a later one in `parent` removes it."""
+    """Makes an empty folder in `parent`, and removes it when the block ends.
+
+    If the process is killed, a later call for the same `parent` removes the folder.
+    """
     _remove_abandoned_scratch(parent)
     home = storage.join(parent, f"{_SCRATCH}{secrets.token_hex(4)}")
     with ExitStack() as cleanup:
@@ -184,14 +209,17 @@ def scratch_folder(parent: str) -> Iterator[str]:
 
 
 def scratch_since(path: str) -> float | None:
-    """When `scratch_folder` made this folder, or None if it is anything else."""
+    """Returns the time at which `scratch_folder` made this folder, or None if it is any other folder."""
     is_candidate = posixpath.basename(path).startswith(_SCRATCH) and not storage.is_link(path)
     listing = Record(path).read() if is_candidate else None
     return listing.scratch_since if listing else None
 
 
 def _remove_abandoned_scratch(parent: str) -> None:
-    """A live process holds its folder's lock. Another machine may not see that lock, so recent writes count too."""
+    """Removes the scratch folders that killed processes left in `parent`.
+
+    A live process holds its folder's lock. Another machine may not see that lock, so a folder must also have been idle.
+    """
     with suppress(StorageError):  # such as a folder that may be written, but not listed
         for path in [storage.join(parent, entry.name) for entry in storage.list_folder(parent) if entry.is_folder]:
             with suppress(OSError, StorageError):
@@ -206,7 +234,7 @@ def _remove_abandoned_scratch(parent: str) -> None:
 
 
 def _remove_scratch(home: str) -> None:
-    """Its record goes last, so that a removal that is cut short can be finished."""
+    """Removes a scratch folder. Its record goes last, so that a removal that is cut short can be finished later."""
     files = storage.join(home, "files")
     with suppress(StorageError):
         if storage.is_remote(home):

@@ -9,7 +9,7 @@ from llmft.topology import Channel, Topology
 
 
 def on_every_rank(channel: Channel, compute: Callable[[], Any], catching: type[Exception] = Exception) -> list[Any]:
-    """Every rank's result, which must be JSON. If any rank fails, all raise the first such rank's error.
+    """Returns every rank's result, which must be JSON. If any rank fails, all raise the first such rank's error.
 
     If `compute` has collectives of its own, `catching` must name only the errors that come after the last of them.
     """
@@ -30,11 +30,11 @@ def on_every_rank(channel: Channel, compute: Callable[[], Any], catching: type[E
 
 
 def on_first_rank(channel: Channel, compute: Callable[[], Any]) -> Any:
-    """Rank 0's result, or its error, on every rank."""
+    """Runs `compute` on rank 0 only. Every rank gets its result, or raises its error."""
     return on_every_rank(channel, compute if channel.rank == 0 else lambda: None)[0]
 
 
 def on_first_of_node(topology: Topology, compute: Callable[[], Any]) -> Any:
-    """The result of this node's first rank. If that of any node fails, every rank raises its error."""
+    """Runs `compute` on each node's first rank, whose result the node's ranks get. If one fails, all ranks raise."""
     results = on_every_rank(topology.channel, compute if topology.local_rank == 0 else lambda: None)
     return results[topology.rank - topology.local_rank]

@@ -14,14 +14,20 @@ from llmft.errors import CheckpointError, StorageError
 
 @dataclass(frozen=True)
 class Evaluated:
+    """A checkpoint whose weights have an eval loss."""
+
     loss: float
     step: int
     path: str
 
 
 def newest_or_best(newest: Checkpoint, wants_best: bool) -> Checkpoint:
-    """A run with early stopping means its best. The user is told if another step is better than the one taken."""
-    folder, progress = posixpath.dirname(newest.path), newest.progress
+    """Chooses the checkpoint to use: the best if it is asked for or the run has early stopping, or else the newest.
+
+    The user is told if another step is better than the one that is chosen.
+    """
+    folder = posixpath.dirname(newest.path)
+    progress = newest.progress
     best = best_saved(folder, newest.identity, progress)
     if wants_best and best is None:
         raise CheckpointError(
@@ -44,7 +50,9 @@ def newest_or_best(newest: Checkpoint, wants_best: bool) -> Checkpoint:
 
 
 def remark_on_unsaved_best(progress: Progress, best: Evaluated | None) -> str | None:
-    lowest, kept = progress.best_eval_loss, best.loss if best else progress.current_eval_loss
+    """Returns a notice for the user if the eval loss was lowest at a step that has no checkpoint."""
+    lowest = progress.best_eval_loss
+    kept = best.loss if best else progress.current_eval_loss
     if lowest is None or kept is None or kept <= lowest:
         return None
     return (
@@ -54,7 +62,10 @@ def remark_on_unsaved_best(progress: Progress, best: Evaluated | None) -> str | 
 
 
 def best_saved(folder: str, identity: RunIdentity, progress: Progress) -> Evaluated | None:
-    """`identity` and `progress` are the newest checkpoint's. Of equal losses, the later one wins."""
+    """Finds the folder's checkpoint of lowest eval loss. Of two with equal losses, the later one wins.
+
+    `identity` and `progress` are those of the newest checkpoint.
+    """
     if (lowest := progress.best_eval_loss) is None:
         return None
     evaluated = []
@@ -66,10 +77,10 @@ def best_saved(folder: str, identity: RunIdentity, progress: Progress) -> Evalua
             is_alike = state.identity.eval_fingerprint in (None, identity.eval_fingerprint)
             if loss is not None and is_alike and slot.step <= progress.step and lowest <= loss < math.inf:
                 evaluated.append(Evaluated(loss, slot.step, slot.path))
-    return min(evaluated, key=lambda own: own.loss, default=None)
+    return min(evaluated, key=lambda checkpoint: checkpoint.loss, default=None)
 
 
 def meant_by(folder: str, newest: str, identity: RunIdentity, progress: Progress) -> str:
-    """The path of the checkpoint that a run stands for. The other arguments are those of its newest."""
+    """Returns the path of the checkpoint that a run folder stands for. The other arguments describe its newest."""
     best = best_saved(folder, identity, progress) if identity.means_best else None
     return best.path if best else newest

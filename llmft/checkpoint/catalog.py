@@ -1,4 +1,4 @@
-"""Which checkpoints a run folder holds, and their removal. Nothing here is collective.
+"""Lists the checkpoints of a run folder, and removes those that it no longer needs. Nothing here is collective.
 
 When a run restarts from an earlier step, the later checkpoints are at first only marked as discarded. They are removed
 once that run has saved a whole checkpoint, so that a mistaken or short-lived run destroys nothing.
@@ -25,7 +25,7 @@ _NAME = re.compile(r"ep(\d+)-ba(\d+)")
 
 
 class Slot(NamedTuple):
-    """A folder with a checkpoint's name, whole or not."""
+    """A folder that has a checkpoint's name, whether or not it holds a whole checkpoint."""
 
     step: int
     epoch: int
@@ -42,7 +42,7 @@ def is_checkpoint_name(name: str) -> bool:
 
 
 def slots(folder: str) -> list[Slot]:
-    """Newest first."""
+    """Returns the slots of a run folder, newest first."""
     found = [
         Slot(int(match[2]), int(match[1]), entry.name, storage.join(folder, entry.name))
         for entry in storage.list_folder(folder)
@@ -72,14 +72,14 @@ def stored_bytes(checkpoints: list[Slot]) -> int:
 
 
 def listed_files(slot: Slot) -> list[str]:
-    """Those of its manifest, as the run folder's record names them. Empty if it has none that can be read."""
+    """Returns the files in a slot's manifest, as the run's record names them. An unreadable manifest lists none."""
     with suppress(Damage):
         return [f"{slot.name}/{name}" for name in read_manifest(slot.path).files]
     return []
 
 
 def require_own_manifests(record: Record) -> None:
-    """One that cannot be read may be another program's, unless the record lists it."""
+    """Raises `ForeignFile` for a manifest that is neither readable nor recorded, since it may be another program's."""
     unlisted = set(record.foreign_among(f"{slot.name}/{MANIFEST}" for slot in slots(record.folder)))
     for slot in slots(record.folder):
         if f"{slot.name}/{MANIFEST}" in unlisted and not storage.is_link(slot.path):
@@ -109,7 +109,11 @@ def discard_after(record: Record, step: int) -> list[str]:
 
 
 def tidy(record: Record, newest: str, keep: int, spared_step: int | None, spared_name: str | None) -> None:
-    """Once the checkpoint `newest` is whole: remove the discarded ones, the last autosave, and those beyond `keep`."""
+    """Removes the discarded checkpoints, the last autosave, and the checkpoints beyond `keep`.
+
+    Call it once the checkpoint named `newest` is whole. `spared_step` is the best step, and `spared_name` is the
+    checkpoint that `load_path` names.
+    """
     folder = record.folder
     for slot in discarded_slots(folder):
         if slot.name not in (newest, spared_name):
@@ -119,7 +123,8 @@ def tidy(record: Record, newest: str, keep: int, spared_step: int | None, spared
     current = current_slots(folder)
     older = current[[slot.name for slot in current].index(newest) + 1 :]
     autosaves = list(itertools.takewhile(_is_autosave, older))
-    surplus, kept = list(autosaves), 1
+    surplus = list(autosaves)
+    kept = 1  # the newest
     for slot in older[len(autosaves) :] if keep >= 0 else ():
         with suppress(CheckpointError):  # a checkpoint in a newer format is left alone
             is_complete = _is_complete(slot.path)
@@ -153,12 +158,14 @@ def _recorded_by_slot(record: Record) -> dict[str, set[str]]:
 
 
 def _sweep(record: Record, slot: Slot, listed: set[str]) -> None:
-    manifest, is_whole = f"{slot.name}/{MANIFEST}", has_manifest(slot)
+    manifest = f"{slot.name}/{MANIFEST}"
+    is_whole = has_manifest(slot)
     kept = {manifest, *listed_files(slot)} if is_whole else set()
     if not listed or kept == {manifest}:  # a manifest that cannot be read may yet be mended
         return
     for entry in storage.list_folder(slot.path):
-        name, intended = f"{slot.name}/{entry.name}", f"{slot.name}/{storage.intended_name(entry.name)}"
+        name = f"{slot.name}/{entry.name}"
+        intended = f"{slot.name}/{storage.intended_name(entry.name)}"
         if not entry.is_folder and (name in listed - kept or intended in listed):
             storage.remove_file(record.path_of(name))
     if not is_whole:
@@ -168,8 +175,9 @@ def _sweep(record: Record, slot: Slot, listed: set[str]) -> None:
 
 
 def _remove(record: Record, slot: Slot) -> None:
-    """The manifest goes first, so that a kill leaves an unfinished save and not a damaged checkpoint."""
-    manifest, files = f"{slot.name}/{MANIFEST}", listed_files(slot)
+    """Removes a checkpoint. Its manifest goes first, so that a kill leaves an unfinished save and no damaged one."""
+    manifest = f"{slot.name}/{MANIFEST}"
+    files = listed_files(slot)
     if storage.is_link(slot.path) or not (files or _recorded_by_slot(record)[slot.name]):
         return
     record.add([manifest, *files])
@@ -184,7 +192,7 @@ def _is_autosave(slot: Slot) -> bool:
 
 
 def _is_complete(checkpoint: str) -> bool:
-    """Whether every file is there with the right size. Checksums would read each old checkpoint at every save."""
+    """Checks that every file is there with the right size. Checksums would read each old checkpoint at every save."""
     try:
         files = read_manifest(checkpoint).files
     except Damage:

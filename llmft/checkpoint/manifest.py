@@ -1,4 +1,4 @@
-"""The names and JSON files of a checkpoint. docs/checkpoints.md describes the format."""
+"""Defines the file names and the JSON files of a checkpoint. docs/checkpoints.md describes the format."""
 
 import base64
 import hashlib
@@ -14,7 +14,8 @@ from llmft.errors import CheckpointError, Damage
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
-_STATE, _TOKENIZER = "run_state", "tokenizer_files"
+_STATE = "run_state"
+_TOKENIZER = "tokenizer_files"
 _OWN_FILE = re.compile(
     rf"(?:(?:{_STATE}|{_TOKENIZER})(?:\.take(\d+))?\.json|[a-z]+-rank\d{{5,}}-\d{{3,}}(?:\.take(\d+))?\.safetensors)"
 )
@@ -30,11 +31,13 @@ class FileRecord(BaseModel):
 
 
 class Manifest(BaseModel):
+    """Lists a checkpoint's files. It is written last, so a folder without one is a save that did not finish."""
+
     format: Literal["llmft-checkpoint"]
     format_version: Literal[1, 2]
     files: dict[str, FileRecord]
     is_autosave: bool = False
-    """Whether it was saved only because time had passed. It goes once a later checkpoint is whole."""
+    """Whether the checkpoint was saved only because time had passed. Such a one goes once a later one is whole."""
 
     @classmethod
     def of(cls, files: dict[str, Any], is_autosave: bool = False) -> "Manifest":
@@ -50,6 +53,8 @@ class Manifest(BaseModel):
 
 
 class RunState(BaseModel):
+    """The content of `run_state.json`."""
+
     identity: RunIdentity
     progress: Progress
     recipe: dict[str, Any]
@@ -72,7 +77,7 @@ def _file_name(stem: str, take: int, suffix: str) -> str:
 
 
 def next_take(names: list[str]) -> int:
-    """The number that the next save puts in its file names, given the names that are in the folder now.
+    """Returns the number that the next save puts in its file names, given the names that are in the folder now.
 
     A second save into one folder uses new names, so that the old checkpoint stays whole until the manifest is replaced.
 
@@ -84,7 +89,7 @@ def next_take(names: list[str]) -> int:
 
 
 def is_own_file(name: str) -> bool:
-    """Whether a manifest could list this name. That is no proof that llmft wrote the file."""
+    """Returns whether a manifest could list this name. That is no proof that llmft wrote the file."""
     return bool(_OWN_FILE.fullmatch(name))
 
 
@@ -123,7 +128,7 @@ _Packed = TypeAdapter(dict[str, Annotated[dict[Literal["text", "base64"], str], 
 
 
 def pack_files(files: dict[str, bytes]) -> bytes:
-    """Several files as one JSON object, with each file as text if it is UTF-8, and as base64 if not."""
+    """Packs several files into one JSON object, with each file as text if it is UTF-8, and as base64 if not."""
     packed = {}
     for name, data in files.items():
         try:

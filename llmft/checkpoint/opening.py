@@ -36,12 +36,14 @@ from llmft.shards import Box, Shard, overlap, shape_of, whole, within
 from llmft.topology import Channel
 
 WEIGHTS = "model/"
-"""What the names of a checkpoint's weights start with."""
+"""The names of a checkpoint's weights start with this."""
 _ALONE = Channel()
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint whose files have passed their checksums. Its tensors are read only when they are asked for."""
+
     path: str
     identity: RunIdentity
     progress: Progress
@@ -55,14 +57,14 @@ class Checkpoint:
 
     @cached_property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The saved weights, by their names in the PEFT or transformers model."""
+        """The shapes of the saved weights, by their names in the PEFT or transformers model."""
         return {name.removeprefix(WEIGHTS): shape for name, shape in self.shapes.items() if name.startswith(WEIGHTS)}
 
     def read_weight(self, name: str) -> Tensor:
         return self.read(WEIGHTS + name)
 
     def read(self, name: str, box: Box | None = None) -> Tensor:
-        """A tensor, or one box of it, in the type that it was saved in."""
+        """Reads a tensor, or one box of it, in the type that it was saved in."""
         shape = self._shape(name)
         box = whole(shape) if box is None else box
         values = torch.empty(shape_of(box), dtype=self._pieces[name][0].dtype, device="cpu")
@@ -94,7 +96,7 @@ class Checkpoint:
 
 
 def open_checkpoint(source: str | os.PathLike[str], channel: Channel = _ALONE) -> Checkpoint:
-    """One checkpoint, or the newest whole one of a run folder. Collective."""
+    """Opens one checkpoint, or the newest whole one of a run folder. Every rank must call this."""
     path = storage.normalize(source)
     if on_first_rank(channel, lambda: _is_one_checkpoint(path)):
         try:
@@ -113,10 +115,9 @@ def open_checkpoint(source: str | os.PathLike[str], channel: Channel = _ALONE) -
 
 
 def newest_checkpoint(folder: str | os.PathLike[str], channel: Channel = _ALONE) -> Checkpoint | None:
-    """Damaged checkpoints are skipped with a warning. Collective."""
-    for path in on_first_rank(
-        channel, lambda: [slot.path for slot in catalog.current_slots(storage.normalize(folder))]
-    ):
+    """Opens a run folder's newest whole checkpoint, and warns of each damaged one. Every rank must call this."""
+    paths = on_first_rank(channel, lambda: [slot.path for slot in catalog.current_slots(storage.normalize(folder))])
+    for path in paths:
         try:
             return _open(path, channel)
         except Damage as damage:
@@ -125,7 +126,7 @@ def newest_checkpoint(folder: str | os.PathLike[str], channel: Channel = _ALONE)
 
 
 def read_state(path: str) -> RunState:
-    """Without the checksums of its tensors, which take long."""
+    """Reads a checkpoint's state without checking the checksums of its files, which takes long."""
     return _read_state(path, read_manifest(path))
 
 
@@ -161,6 +162,7 @@ def _open(path: str, channel: Channel) -> Checkpoint:
 
     shares = on_every_rank(channel, check_my_share)
     pieces = sorted((StoredPiece(*piece) for share in shares for piece in share), key=lambda piece: piece.file)
+    # Every rank reads these two files itself. Only a failure is shared, since what the ranks exchange must be JSON.
     described: list[Any] = []
     on_every_rank(
         channel, lambda: described.extend([_read_state(path, manifest), _read_tokenizer_files(path, manifest)])
@@ -170,6 +172,7 @@ def _open(path: str, channel: Channel) -> Checkpoint:
 
 
 def _check(checkpoint: str, name: str, record: FileRecord) -> list[StoredPiece]:
+    """Compares one file with the manifest, and returns the pieces of tensors that it holds."""
     path = storage.join(checkpoint, name)
     entry = storage.stat(path)
     if entry is None or entry.is_folder:
@@ -193,7 +196,7 @@ def _read_tokenizer_files(checkpoint: str, manifest: Manifest) -> dict[str, byte
 
 @contextmanager
 def _content_of(path: str) -> Iterator[bytes]:
-    """A failure to make sense of it is reported as damage."""
+    """Yields a file's bytes. If the block fails to make sense of them, that is reported as damage."""
     try:
         yield storage.read_bytes(path)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""A run's `save_folder`: claimed by one live run, and checked before the first step."""
+"""Claims a run's `save_folder` for one live run, and checks before the first step that saving there will work."""
 
 import os
 import shutil
@@ -22,28 +22,32 @@ VISIBLE_WITHIN_SECONDS = 5.0  # a network file system may take a moment to show 
 
 @dataclass(frozen=True)
 class SpaceNeeds:
+    """What a run will save, from which `check_space` works out the disk space that it needs."""
+
     checkpoint_bytes: int
     start_step: int
     saves: int
-    """Those at `save_interval` and at the end, after `start_step`."""
+    """The number of saves after `start_step`, at `save_interval` and at the end."""
     keep: int
-    """How many are kept, or -1 for all."""
+    """How many checkpoints are kept, or -1 for all."""
     keeps_best: bool = False
     autosaves: bool = False
 
 
 class RunFolder:
+    """A run's `save_folder`. Every rank has one of these, and the first rank holds the folder's lock."""
+
     def __init__(self, path: str | os.PathLike[str], topology: Topology) -> None:
         self.path = storage.normalize(path)
         self.is_local = not storage.is_remote(self.path)
         self.record = Record(self.path, if_missing=lambda: files_without_a_record(self.path))
-        """Only the first rank changes it."""
+        """The record of what llmft wrote here. Only the first rank changes it."""
         self._channel = topology.channel
         self._lock: FolderLock | None = None
         self._is_new = False
 
     def claim(self) -> None:
-        """Create and lock the folder, and prove that every rank can write to this very one. Collective."""
+        """Creates and locks the folder, and proves that all ranks can write to it. Every rank must call this."""
         try:
             token = on_first_rank(self._channel, self._create_and_lock)
             if self._channel.group is not None:
@@ -54,7 +58,7 @@ class RunFolder:
             raise
 
     def release(self) -> None:
-        """Not collective, and harmless when nothing is claimed."""
+        """Gives the folder up. This waits for no other rank, and is harmless when nothing is claimed."""
         if self._lock:
             self._lock.release()
             self._lock = None
@@ -62,7 +66,7 @@ class RunFolder:
                 storage.remove_folder_if_empty(self.path)
 
     def require_claim(self, look: bool = False) -> None:
-        """Raise on rank 0 if another run has taken the folder over.
+        """Raises on rank 0 if another run has taken the folder over.
 
         With `look` the lock file is read now. Without it, the answer is what the last heartbeat saw.
         """
@@ -73,20 +77,20 @@ class RunFolder:
             lock.require_held()
 
     def has_checkpoints(self) -> bool:
-        """Whether a save ever finished here, damaged since or not. Not collective."""
+        """Returns whether the folder holds a finished save, even a damaged one. This waits for no other rank."""
         return any(catalog.has_manifest(slot) for slot in catalog.current_slots(self.path))
 
     def check_space(self, needs: SpaceNeeds, taken: int = 0) -> int:
-        """Refuses a disk that the run is known to fill, and returns the bytes that it will take. Collective.
+        """Refuses a disk that the run is known to fill, and returns the bytes that it will take.
 
-        `taken` is what the job's other adapters will take of the same disk.
+        `taken` is what the job's other adapters will take of the same disk. Every rank must call this.
         """
         if not (self.is_local and needs.saves):
             return 0
         return int(on_first_rank(self._channel, lambda: self._check_space(needs, taken)))
 
     def discard_after(self, step: int, spared: str | None = None) -> None:
-        """Make `step` the folder's newest, or with 0 start it anew. Collective.
+        """Makes `step` the folder's newest step, or with 0 starts the folder anew. Every rank must call this.
 
         Later checkpoints stay on disk, and open by their own path, until this run has saved a whole one. The one
         named `spared` stays for good.
@@ -126,7 +130,7 @@ class RunFolder:
             self.record.write(name, data)
 
     def _discard_after(self, step: int) -> list[str]:
-        """Also removes what killed writes left behind."""
+        """Removes what killed writes left behind, discards the later checkpoints, and returns their names."""
         ours = {self.record.name, *self.record.names()}
         for entry in storage.list_folder(self.path):
             if storage.intended_name(entry.name) in ours or entry.name.startswith((f".{LOCK}.", f"{LOCK}.")):
@@ -159,7 +163,7 @@ class RunFolder:
             )
 
     def _sees(self, token: str) -> bool:
-        """Whether the lock file that rank 0 wrote shows up on this rank, which proves that they share the folder."""
+        """Returns whether rank 0's lock file shows up on this rank, which proves that the two share the folder."""
         deadline = time.monotonic() + VISIBLE_WITHIN_SECONDS
         while not ((holder := read_holder(self.path)) and holder.token == token):
             if time.monotonic() > deadline:
@@ -181,7 +185,9 @@ class RunFolder:
             storage.remove_file(probe)
 
     def _check_space(self, needs: SpaceNeeds, taken: int) -> int:
-        disk, slots, size = shutil.disk_usage(self.path), catalog.slots(self.path), needs.checkpoint_bytes
+        disk = shutil.disk_usage(self.path)
+        slots = catalog.slots(self.path)
+        size = needs.checkpoint_bytes
         copies = sum(slot.step <= needs.start_step for slot in slots) + needs.saves + needs.autosaves
         if needs.keep >= 0:  # an old one goes only once a newer one is whole
             copies = min(copies, needs.keep + 1)
@@ -190,7 +196,8 @@ class RunFolder:
         needed = max(size, size * copies - stored)
         if not disk.total or disk.free >= taken + needed:  # some mounts of object stores report no size at all
             return needed
-        fitting, fewer = (disk.free - taken + stored) // size - needs.keeps_best, ""
+        fitting = (disk.free - taken + stored) // size - needs.keeps_best
+        fewer = ""
         if fitting > 1 and disk.free - taken >= size:
             fewer = f", set save_num_checkpoints_to_keep to {fitting - 1:,} or less"
         elif fitting == 1 and not slots:

@@ -21,9 +21,11 @@ from llmft.topology import Topology
 
 @dataclass(frozen=True)
 class _Save:
+    """All that the background thread needs for one save. It holds copies, so that training can go on meanwhile."""
+
     slot: catalog.Slot
     tensor_files: dict[tuple[str, int], list[HostPiece]]
-    """This rank's."""
+    """The pieces in each of this rank's files, by the file's group and number."""
     run_state: RunState
     tokenizer_files: dict[str, bytes]
     reused: dict[str, FileRecord]
@@ -33,16 +35,19 @@ class _Save:
 
 
 class Saver:
+    """Writes a run's checkpoints, one at a time. Each rank writes its own shards, and rank 0 then the manifest."""
+
     def __init__(self, run_folder: RunFolder, topology: Topology, keep: int, loaded: str | None = None) -> None:
-        """Collective.
+        """Every rank must make its saver at the same point, since the savers get a channel of their own.
 
         `keep` is how many checkpoints to keep, or -1 for all. `loaded` is the name of one in this folder that the
         recipe's `load_path` names, which is neither removed nor overwritten.
         """
         self._folder = run_folder
-        self._keep, self.loaded = keep, loaded
+        self._keep = keep
+        self.loaded = loaded
         self.channel = topology.new_channel()
-        """Free for other use between `wait` and the next `save`."""
+        """The channel of the background threads. Others may use it between `wait` and the next `save`."""
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._last: tuple[str, Manifest] | None = None
@@ -56,17 +61,20 @@ class Saver:
         is_autosave: bool = False,
         has_same_weights: bool = False,
     ) -> str:
-        """Start a save, and return the path that the checkpoint will have. Collective.
+        """Starts a save, and returns the path that the checkpoint will have. Every rank must call this.
 
         Rank 0 calls `before_manifest` in the background, when all shards are written. With `has_same_weights`, as after
         the evaluation of a step that was just saved, only the counters and the hooks' state are written again.
         """
         self.wait()
-        progress, tensors, reused = state.progress, state.tensors, {}
+        progress = state.progress
+        tensors = state.tensors
+        reused = {}
         name = catalog.checkpoint_name(progress.epoch, progress.step)
         if has_same_weights and self._last and self._last[0] == name:
-            changing = (self._last[1].state_file, f"{OTHER}-")
-            reused = {file: record for file, record in self._last[1].files.items() if not file.startswith(changing)}
+            _, earlier = self._last
+            changing = (earlier.state_file, f"{OTHER}-")
+            reused = {file: record for file, record in earlier.files.items() if not file.startswith(changing)}
             tensors = {key: shard for key, shard in tensors.items() if tensor_files.group_of(key) == OTHER}
         with stalls.watched(f"copying its part of {name} to host memory"):
             pieces = tensor_files.copy_to_host(tensors)
@@ -86,17 +94,18 @@ class Saver:
         return save.slot.path
 
     def check(self) -> None:
-        """Raise if a save has failed on any rank, or the folder is lost. Not collective, and never waits."""
+        """Raises if a save has failed on any rank, or if the folder is lost. This never waits."""
         if self._failure:
             raise self._failure
         self._folder.require_claim()
 
     def wait(self) -> None:
-        """Return when the last save is whole, or raise its error. After that, another save may be tried."""
+        """Returns when the last save is whole, or raises its error. After that, another save may be tried."""
         if self._thread:
             self._thread.join()
             self._thread = None
-        failure, self._failure = self._failure, None
+        failure = self._failure
+        self._failure = None
         if failure:
             raise failure
 
@@ -111,7 +120,8 @@ class Saver:
             self._failure = error
 
     def _write(self, save: _Save) -> None:
-        path, rank = save.slot.path, self.channel.rank
+        path = save.slot.path
+        rank = self.channel.rank
         planned = self.channel.gather(list(save.tensor_files))
         take, state_file = on_first_rank(self.channel, lambda: self._prepare(save, planned))
 
@@ -126,7 +136,9 @@ class Saver:
                 files |= _write_file(path, manifest.tokenizer_file(take), manifest.pack_files(save.tokenizer_files))
             return files
 
-        written = {name: own for files in on_every_rank(self.channel, write_my_files) for name, own in files.items()}
+        written: dict[str, Any] = {}
+        for files_of_rank in on_every_rank(self.channel, write_my_files):
+            written |= files_of_rank
         listing = Manifest.of(save.reused | written, save.is_autosave)
         on_first_rank(self.channel, lambda: self._complete(save, listing))
         self._last = save.slot.name, listing
@@ -136,7 +148,8 @@ class Saver:
 
         Returns the take number for their names, and the name of the state's file.
         """
-        slot, record = save.slot, self._folder.record
+        slot = save.slot
+        record = self._folder.record
         with stalls.watched(f"creating {slot.path}"):
             self._folder.require_claim(look=True)
             if storage.is_link(slot.path):  # writing through it would replace a checkpoint somewhere else
@@ -159,7 +172,9 @@ class Saver:
             return take, state_file
 
     def _complete(self, save: _Save, listing: Manifest) -> None:
-        slot, record = save.slot, self._folder.record
+        """Writes the manifest, which makes the folder a checkpoint, and then removes what is no longer needed."""
+        slot = save.slot
+        record = self._folder.record
         with stalls.watched(f"completing {slot.path}"):
             _require_whole_tensors(slot.path, listing)
             self._folder.require_claim(look=True)
@@ -181,7 +196,7 @@ def _write_file(checkpoint: str, name: str, data: bytes) -> dict[str, Any]:
 
 
 def _require_whole_tensors(checkpoint: str, listing: Manifest) -> None:
-    """Find out now, and not at the resume, if the ranks' pieces leave a gap."""
+    """Raises if the ranks' pieces leave a gap in a tensor, which would otherwise show only at the resume."""
     names = [name for name in listing.files if name.endswith(".safetensors")]
     try:
         with ThreadPoolExecutor(8) as pool:

@@ -1,4 +1,4 @@
-"""Exactly what a checkpoint holds."""
+"""Defines all that a checkpoint holds: what the run is, how far it has come, and its tensors."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ class _Record(BaseModel):
 
 
 class BaseIdentity(_Record):
-    """Enough to find the base model again, and to tell whether it is still the same."""
+    """Holds enough to find the base model again, and to tell whether it is still the same."""
 
     name: str
     """A Hub id, or a folder's absolute path."""
@@ -35,14 +35,14 @@ class RunIdentity(_Record):
     """What a run is, apart from how far it has come."""
 
     run_id: str
-    """Random; also the wandb run's id."""
+    """A random id, which is also that of the wandb run."""
     run_name: str
-    """Left unresolved if it comes from the environment."""
+    """The run's name. It is left unresolved if it comes from the environment."""
     base: BaseIdentity
     lora: dict[str, Any] | None
-    """The adapter's `adapter_config.json`; None for a full fine-tune."""
+    """The adapter's `adapter_config.json`, or None for a full fine-tune."""
     vocab_size: int
-    """The rows of the embedding in training. More than the base's when it was grown for new tokens."""
+    """The number of embedding rows in training. It exceeds the base's if the embedding was grown for new tokens."""
     new_token_ids: list[int]
     """The embedding rows that were initialised for new tokens."""
     stop_token_ids: list[int]
@@ -57,22 +57,22 @@ class RunIdentity(_Record):
     objective: str
     optimizer: str
     llmft_version: str
-    """Of the release that wrote this."""
+    """The version of the release that wrote the checkpoint."""
     settings: dict[str, Any]
     """Every value that affects the result, as it was resolved, by dotted key. A resume takes its defaults from here."""
     means_best: bool = False
     """Whether the run's folder stands for its best checkpoint, as under early stopping, and not for its newest."""
     eval_fingerprint: str | None = None
-    """Of the examples that decide the best eval loss. None if it is not known."""
+    """A digest of the examples that decide the best eval loss, or None if they are not known."""
     environment_digests: dict[str, str] = {}
-    """Of the values that recipe keys took from the environment, salted with `run_id`."""
+    """A digest of each value that a recipe key took from the environment, salted with `run_id`."""
     input_folders: dict[str, str] = {}
     """The absolute paths of the adapter, the tokenizer and the checkpoint that the recipe named, by key."""
     teacher_fingerprint: str | None = None
 
 
 class Progress(_Record):
-    """Counters, the data position and the random state."""
+    """How far a run has come: its counters, its position in the data and its random state."""
 
     step: int = 0
     epoch: int = 0
@@ -81,7 +81,7 @@ class Progress(_Record):
     examples: int = 0
     tokens: int = 0
     order_seed: int | None = None
-    """Orders each epoch; None is the file's order."""
+    """The seed that orders the examples of each epoch. None keeps the file's order."""
     rng_seed: int = 0
     """The whole random state: every microbatch's generator is seeded from this, the step and its place in the step."""
     loss_scale: float = 1.0
@@ -90,11 +90,11 @@ class Progress(_Record):
     """The steps that made no update, under `skip_non_finite_steps`."""
     loss: float | None = None
     eval_loss: float | None = None
-    """Of the last evaluation: the weighted mean over the eval sets that decide what is best."""
+    """The loss of the last evaluation, as the weighted mean over the eval sets that decide what is best."""
     eval_step: int | None = None
-    """When that was."""
+    """The step of the last evaluation."""
     eval_losses: dict[str, float | None] = {}
-    """Each eval set's loss at that time, by label."""
+    """Each eval set's loss in the last evaluation, by label."""
     eval_is_due: bool = False
     """Whether this step's evaluation is still to come. A resume then starts with it."""
     best_eval_loss: float | None = None
@@ -112,12 +112,14 @@ class Progress(_Record):
 
 @dataclass(frozen=True)
 class TrainState:
+    """All that one rank hands to a save."""
+
     identity: RunIdentity
     progress: Progress
     recipe: dict[str, Any]
-    """As written, with secrets left unresolved."""
+    """The recipe as the user wrote it, with secrets left unresolved."""
     tokenizer_files: dict[str, bytes]
-    """What `save_pretrained` writes, by relative path."""
+    """The files that the tokenizer's `save_pretrained` writes, by relative path."""
     tensors: dict[str, Shard]
     """This rank's parts of `model/<parameter>`, `optimizer/<moment>/<parameter>`, `objective/<name>` and
     `hooks/<hook>/<name>`.

@@ -1,5 +1,6 @@
-"""Pieces of tensors in safetensors files: the key is `<name>@<offset>`, and the metadata has the whole shapes.
+"""Writes pieces of tensors to safetensors files, and reads any part of them back.
 
+A piece's key is `<name>@<offset>`, and the file's metadata has the shapes of the whole tensors.
 safetensors writes the files. They are read by byte range, which its own reader cannot do on S3.
 """
 
@@ -20,7 +21,9 @@ from llmft.shards import SAFETENSORS_DTYPES, Box, Shard, box_at, shape_of, withi
 FILE_BYTES = 256 * 2**20  # a file is built in memory, so this bounds what a save needs beyond its copy of the state
 OTHER = "other"
 """The group of the hooks' tensors."""
-_LOCAL_GAP, _REMOTE_GAP = 4096, 2**20  # fewer bytes than this are cheaper to read than to skip
+# A gap of fewer bytes than these is cheaper to read than to skip.
+_LOCAL_GAP = 4096
+_REMOTE_GAP = 2**20
 
 
 class HostPiece(NamedTuple):
@@ -53,7 +56,7 @@ class StoredPiece(NamedTuple):
 
 
 def copy_to_host(tensors: dict[str, Shard]) -> list[HostPiece]:
-    """Copies of the pieces that this rank owns. A piece larger than a file is cut along its first dimension."""
+    """Copies the pieces that this rank owns. A piece larger than a file is cut along its first dimension."""
     copies = []
     for name, shard in tensors.items():
         if not shard.is_owner:
@@ -62,7 +65,8 @@ def copy_to_host(tensors: dict[str, Shard]) -> list[HostPiece]:
             dtype = shard.pieces[0].data.dtype if shard.pieces else torch.float32
             copies.append(HostPiece(name, shard.shape, (0,) * len(shard.shape), torch.empty(shard.shape, dtype=dtype)))
         for piece in shard.pieces:
-            data, offset = piece.data.detach(), tuple(side.start for side in piece.box)
+            data = piece.data.detach()
+            offset = tuple(side.start for side in piece.box)
             if data.shape != shape_of(piece.box):
                 raise ValueError(f"{name}: a piece of shape {tuple(data.shape)} does not fill its box {piece.box}")
             if not data.numel():
@@ -81,7 +85,7 @@ def group_of(name: str) -> str:
 
 
 def into_files(pieces: list[HostPiece]) -> dict[tuple[str, int], list[HostPiece]]:
-    """Each file's pieces, by its group (`model`, `optimizer`, ...) and its number in the group."""
+    """Sorts pieces into files. A file's key is its group, such as `model`, and its number within that group."""
     groups: dict[str, list[list[HostPiece]]] = {}
     filled: dict[str, int] = {}
     for piece in pieces:
@@ -126,7 +130,7 @@ def read_header(checkpoint: str, file: str, size: int) -> list[StoredPiece]:
 
 
 def pieces_by_name(checkpoint: str, pieces: Iterable[StoredPiece]) -> dict[str, list[StoredPiece]]:
-    """Each tensor's pieces, which must add up to it. Of copies of one piece, the first is used."""
+    """Groups pieces by tensor, and checks that they add up to it. Of copies of one piece, the first is used."""
     by_box: dict[str, dict[tuple[int, ...], StoredPiece]] = {}
     for piece in pieces:
         by_box.setdefault(piece.name, {}).setdefault((*piece.offset, *piece.shape), piece)
@@ -134,7 +138,8 @@ def pieces_by_name(checkpoint: str, pieces: Iterable[StoredPiece]) -> dict[str, 
     for name, parts in by_name.items():
         if any(part.whole_shape != parts[0].whole_shape for part in parts):
             raise Damage(f"the files of {checkpoint} disagree on the shape of {name}")
-        stored, needed = sum(math.prod(part.shape) for part in parts), math.prod(parts[0].whole_shape)
+        stored = sum(math.prod(part.shape) for part in parts)
+        needed = math.prod(parts[0].whole_shape)
         if stored != needed:
             raise Damage(f"the files of {checkpoint} hold {stored} values of {name}, which has {needed}")
     return by_name
@@ -147,7 +152,9 @@ def read_box(checkpoint: str, piece: StoredPiece, box: Box) -> Tensor:
     large, each row is a range of its own. If it is small, all rows are one range, and the columns are cut in memory.
     """
     path = storage.join(checkpoint, piece.file)
-    inner, shape = (within(piece.box, box), piece.shape) if box else ((slice(0, 1),), [1])
+    # A scalar has no axes, so it is read as a vector of one value.
+    inner = within(piece.box, box) if box else (slice(0, 1),)
+    shape = piece.shape if box else [1]
     strides = [math.prod(shape[axis + 1 :]) * piece.dtype.itemsize for axis in range(len(shape))]
     gaps = [(size - length) * stride for size, length, stride in zip(shape, shape_of(inner), strides, strict=True)]
     min_gap = _REMOTE_GAP if storage.is_remote(path) else _LOCAL_GAP
@@ -156,7 +163,8 @@ def read_box(checkpoint: str, piece: StoredPiece, box: Box) -> Tensor:
     ranges = []
     for index in itertools.product(*(range(side.start, side.stop) for side in inner[:range_axis])):
         row = piece.first_byte + sum(place * stride for place, stride in zip(index, strides, strict=False))
-        side, stride = inner[range_axis], strides[range_axis]
+        side = inner[range_axis]
+        stride = strides[range_axis]
         ranges.append((row + side.start * stride, row + side.stop * stride))
     data = bytearray().join(storage.read_ranges(path, ranges))
     if len(data) != sum(stop - start for start, stop in ranges):

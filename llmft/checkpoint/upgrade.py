@@ -52,12 +52,12 @@ _NAMED_OPTIMIZER_DEFAULTS = {
 
 
 def upgraded(state: State, format_version: int, checkpoint: str) -> State:
-    """`checkpoint` is the path of the one that holds this state."""
+    """Returns a state in today's format. `checkpoint` is the path of the checkpoint that holds it."""
     return _from_format_1(state, posixpath.dirname(checkpoint)) if format_version == 1 else state
 
 
 def files_without_a_record(folder: str) -> list[str]:
-    """The files that llmft wrote in a run's or a job's folder that has no record. Its checkpoints show which."""
+    """Works out from its checkpoints which files llmft wrote in a run's or a job's folder that has no record."""
     slots = [slot for slot in catalog.slots(folder) if catalog.has_manifest(slot)]
     states = [state for slot in slots if (state := _state_in(slot.path))]
     if not states:
@@ -73,7 +73,7 @@ def files_without_a_record(folder: str) -> list[str]:
 
 
 def _files_of_a_job(folder: str) -> list[str]:
-    """Its two tables name the adapters, whose checkpoints are in folders of those names."""
+    """Returns llmft's files in a job's folder. A table is llmft's if an adapter that it names has checkpoints here."""
 
     def names_an_adapter(file: str, rows_in: Callable[[Any], list[Any]]) -> bool:
         with suppress(storage.MissingFile, ValueError, LookupError, TypeError, AttributeError):
@@ -82,7 +82,9 @@ def _files_of_a_job(folder: str) -> list[str]:
         return False
 
     names = ["summary.json", "loss.png"] if names_an_adapter("summary.json", list) else []
-    return names + ["sweep.json"] * names_an_adapter("sweep.json", lambda sweep: [*sweep["halvings"][0].values()])
+    if names_an_adapter("sweep.json", lambda sweep: [*sweep["halvings"][0].values()]):
+        names.append("sweep.json")
+    return names
 
 
 def _state_in(checkpoint: str) -> State | None:
@@ -93,7 +95,7 @@ def _state_in(checkpoint: str) -> State | None:
 
 
 def _lines_of(path: str) -> Iterator[dict[str, Any]]:
-    """The lines of a run's log, with their plain values only."""
+    """Yields the lines of a run's log, without the values that are lists or maps."""
     with suppress(storage.MissingFile):
         for text in storage.read_bytes(path).splitlines():
             with suppress(ValueError):  # a line that a kill cut short
@@ -102,7 +104,7 @@ def _lines_of(path: str) -> Iterator[dict[str, Any]]:
 
 
 def _from_format_1(state: State, folder: str) -> State:
-    recipe = without_secrets(_with_helpers_as_variables(state["recipe"]))  # it left out only some secrets
+    recipe = without_secrets(_with_helpers_as_variables(state["recipe"]))  # format 1 left out only some secrets
     keys = resolve_the_rest(recipe)
     identity = state["identity"] | {
         "base": {"quantizes_experts": False, "spares_layers": False} | state["identity"]["base"],
@@ -115,7 +117,10 @@ def _from_format_1(state: State, folder: str) -> State:
 
 
 def _with_helpers_as_variables(recipe: dict[str, Any]) -> dict[str, Any]:
-    """No run's own recipe has `adapters` or `sweep` as job keys, so there they are only names for `${...}`."""
+    """Moves keys named `adapters` or `sweep` under `variables`.
+
+    A checkpoint holds the recipe of a single run, so such a key can only be a helper value that a `${...}` refers to.
+    """
     for name in {"adapters", "sweep"} & {key for key, value in recipe.items() if value is not None}:
         recipe = json.loads(re.sub(rf"\$\{{\s*{name}\b", f"${{variables._{name}", json.dumps(recipe)))
         recipe["variables"] = (recipe.get("variables") or {}) | {f"_{name}": recipe.pop(name)}
@@ -123,7 +128,7 @@ def _with_helpers_as_variables(recipe: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_private_system(prompt_format: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
-    """Some checkpoints hold the text of a system message that came from the environment."""
+    """Replaces a system message that came from the environment by its expression. Format 1 may hold its text."""
     system = dict(leaves(keys)).get("train_loader.dataset.system")
     if prompt_format.get("system") and isinstance(system, Unresolved):
         return prompt_format | {"system": None, "system_expression": system}
@@ -131,6 +136,7 @@ def _without_private_system(prompt_format: dict[str, Any], keys: dict[str, Any])
 
 
 def _settings(written: dict[str, Any], identity: dict[str, Any]) -> Settings:
+    """Works out a run's settings from its recipe as written, and from the defaults of format 1."""
     keys = {key: copy.deepcopy(value) for key, value in written.items() if value is not None}
     with suppress(RecipeError):  # an expression in place of a value may look like a refused one
         dialect.to_schema_keys(keys)
@@ -139,7 +145,7 @@ def _settings(written: dict[str, Any], identity: dict[str, Any]) -> Settings:
     stated = settings_in(keys)
     defaults: Settings = dict(_RUN_DEFAULTS)
 
-    # An eval set took nothing from the training data.
+    # In format 1, an eval set takes no keys from the training data, so each one gets the defaults itself.
     eval_loaders = keys["eval_loader"] if isinstance(keys.get("eval_loader"), list) else []
     for loader in ("train_loader", *(f"eval_loader.{index}" for index in range(len(eval_loaders)))):
         defaults |= {f"{loader}.dataset.{name}": value for name, value in _DATA_DEFAULTS.items()}
@@ -167,7 +173,7 @@ def _settings(written: dict[str, Any], identity: dict[str, Any]) -> Settings:
 
 
 def _last_evaluation(progress: dict[str, Any], recipe: dict[str, Any], folder: str) -> dict[str, Any]:
-    """Format 1 has the last eval loss without its step, which the run's `metrics.jsonl` still knows."""
+    """Finds the step of the last evaluation in the run's `metrics.jsonl`, since format 1 has only its loss."""
     by_step: dict[int, dict[str, float | None]] = {}
     if progress.get("eval_loss") is not None:
         for line in _lines_of(storage.join(folder or ".", "metrics.jsonl")):
