@@ -4,13 +4,14 @@ People open such files, and save them again with CRLF, blank lines or more colum
 it cuts only what a crash has left: a torn last line, and the zeros of a power cut.
 """
 
+import hashlib
 import json
 import math
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -32,7 +33,29 @@ class Line(NamedTuple):
     def is_left_by_a_crash(self) -> bool:
         start = self.text.rstrip(b"\0")
         is_torn = start[:1] in (b"", b"{") and not re.search(rb"[\0\r\n]", start)
+        if self.values is None and is_torn:
+            with suppress(ValueError, RecursionError):
+                json.loads(start.decode(errors="replace"))
+                return False  # a whole line, which was saved in another encoding
         return self.values is None and (is_torn or _ZEROED in self.text)
+
+
+class _Starts:
+    """Digests a log's first 1, 2, 4, 8, ... lines, so that a long log seldom has to rewrite its record."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._keys = keys
+        self._count = 0
+        self._so_far = hashlib.sha256()
+        self.digests: dict[int, str] = {}
+
+    def add(self, values: Values | None) -> None:
+        if values is None or self._keys[0] not in values:  # such as a note
+            return
+        self._count += 1
+        self._so_far.update(json_line({key: values.get(key) for key in self._keys}))
+        if self._count.bit_count() == 1:
+            self.digests[self._count] = self._so_far.hexdigest()[:16]
 
 
 class Log:
@@ -41,12 +64,18 @@ class Log:
     S3 cannot append to a file, so there the lines go to a local copy, which `sync` uploads.
     """
 
-    def __init__(self, record: Record, name: str, settings: Values) -> None:
-        """`settings` are what its lines depend on, such as the model. The record keeps them, so they hold no secret."""
+    def __init__(self, record: Record, name: str, settings: Values, telling_keys: Sequence[str]) -> None:
+        """`settings` are what its lines depend on, such as the model. The record keeps them, so they hold no secret.
+
+        The values of `telling_keys` tell this log from another that is put in its place. Every line has the first one.
+        """
         self.path = record.path_of(name)
         self._record = record
         self._name = name
         self._settings = json.loads(json.dumps(settings))  # so that they compare equal to the stored ones
+        self._telling_keys = telling_keys
+        self._starts = _Starts(telling_keys)
+        self._details = Details()
         self._held = ExitStack()
         self._local = "" if storage.is_remote(self.path) else storage.absolute(self.path)
         self._unwritten = b""
@@ -79,9 +108,16 @@ class Log:
             return
         if all(line.values is None for line in self.lines()):
             raise ForeignFile(f"{self.path} is no longer JSON Lines in UTF-8.")
-        for key, before in self._record.details(self._name).settings.items():
+        details = self._record.details(self._name)
+        for key, before in details.settings.items():
             if before != (now := self._settings.get(key)):
                 raise ForeignFile(f"{self.path} was begun with {key} {before}, and now that is {now}.")
+        found = _Starts(self._telling_keys)
+        for line in self.lines():
+            found.add(line.values)
+        differs = any(details.starts.get(count, digest) != digest for count, digest in found.digests.items())
+        if differs or (details.starts and not found.digests):
+            raise ForeignFile(f"{self.path} has other lines than llmft wrote there.")
 
     def require_replaceable(self) -> None:
         """Raises `ForeignFile`, unless the file is empty, or is still the log that llmft began."""
@@ -96,8 +132,6 @@ class Log:
             self.require_continuable()
         else:
             self.require_replaceable()
-        details = self._record.details(self._name)
-        self._record.add([self._name], Details(versions=details.versions, grows=True, settings=self._settings))
         # Lines to drop are at the end, as a rule. Any that stay behind the first of them are written again.
         kept_bytes = 0
         last_kept = b"\n"
@@ -106,11 +140,14 @@ class Log:
         for line in self._all_lines() if keeps else ():
             if line.is_left_by_a_crash or (keeps and line.values is not None and not keeps(line.values)):
                 is_cutting = True
-            elif not is_cutting:
+                continue
+            self._starts.add(line.values)
+            if not is_cutting:
                 kept_bytes += len(line.text)
                 last_kept = line.text
             elif line.text.strip():
                 moved.append(line.text.rstrip(b"\n") + b"\n")
+        self._note(self._record.details(self._name).versions)
         with self._explained(), open(self._local_file(), "ab") as file:
             file.truncate(kept_bytes)
             file.write(b"".join(moved) if last_kept.endswith(b"\n") else b"\n")
@@ -121,16 +158,19 @@ class Log:
     def append(self, lines: Iterable[Values]) -> None:
         """Adds lines. Those that cannot be written now, as on a full disk, are tried again with the next call."""
         assert self.is_open
-        self._unwritten += b"".join(map(json_line, lines))
+        encoded = []
+        for values in lines:
+            encoded.append(json_line(values))
+            self._starts.add(values)
+        self._unwritten += b"".join(encoded)
         if not self._unwritten:
             return
         with self._explained():
             size = os.path.getsize(self._local) if os.path.exists(self._local) else 0
             if not size:  # its first line is how the record knows the file again
-                first = self._unwritten.partition(b"\n")[0]
-                self._record.add(
-                    [self._name], Details(versions=[version_of(first)], grows=True, settings=self._settings)
-                )
+                self._note([version_of(self._unwritten.partition(b"\n")[0])])
+            elif self._details.starts != self._starts.digests:
+                self._note(self._details.versions)
             try:
                 with open(self._local, "ab") as file:
                     file.write(self._unwritten)
@@ -160,6 +200,12 @@ class Log:
 
     def close(self) -> None:
         self._held.close()
+
+    def _note(self, versions: list[tuple[int, str]]) -> None:
+        """Tells the record how the file will start, before it is written."""
+        details = Details(versions=versions, grows=True, settings=self._settings, starts=dict(self._starts.digests))
+        self._record.add([self._name], details)
+        self._details = details
 
     def _all_lines(self) -> Iterator[Line]:
         with suppress(storage.MissingFile), storage.open_file(self._local_file()) as file:

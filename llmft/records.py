@@ -48,6 +48,8 @@ class Details(BaseModel):
     """Whether `versions` describe only the file's start, as for a log."""
     settings: dict[str, Any] = {}
     """What the content depends on, such as the model."""
+    starts: dict[int, str] = {}
+    """For a log, a digest of the values in its first 1, 2, 4, 8, ... lines. Saving the file anew does not change it."""
 
 
 class Listing(BaseModel):

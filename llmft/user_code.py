@@ -36,8 +36,12 @@ def trust_every_name() -> None:
     _trusted.add(_ANY_NAME)
 
 
+def is_built_in(name: str) -> bool:
+    return name.startswith("llmft.rewards:")
+
+
 def is_trusted(name: str) -> bool:
-    return name.startswith("llmft.rewards:") or not _trusted.isdisjoint([name, _ANY_NAME])
+    return is_built_in(name) or not _trusted.isdisjoint([name, _ANY_NAME])
 
 
 def import_named(name: str, key: str, kind: str = "function") -> Any:

@@ -151,6 +151,16 @@ def test_without_a_record_only_a_checkpoint_that_was_saved_there_vouches_for_a_f
     assert_whole(planted)
 
 
+def test_without_a_record_a_jobs_summary_vouches_for_an_adapter_that_failed_before_its_first_save(recipe):
+    job = ["save_folder=job", "adapters={sound: {}, failed: {seed: 1}}", "autoresume=true"]
+    llmft("train", recipe, *job, "max_duration=1ba").ok()
+    shutil.rmtree("job/failed/ep0-ba1")
+    for record in Path("job").rglob("llmft-files.json"):
+        record.unlink()
+    llmft("train", recipe, *job).ok()
+    assert [line["step"] for line in read_metrics("job/failed")] == [1, 2, 3]
+
+
 def test_a_push_spares_another_programs_model_and_never_sends_half_an_export(recipe, hub):
     llmft("train", recipe, "max_duration=1ba").ok()
     for name in ("README.md", "pytorch_model.bin"):

@@ -67,11 +67,16 @@ def test_a_file(tiny, name):
     [
         (["max_duration=1e15tok"], "max_duration: 1000000000000000tok is over 1,000,000,000 steps"),
         (["max_duration=1e300ep"], "is over 1,000,000,000 steps"),
-        (["save_interval=1e15tok", "train_loader.drop_last=true"], "save_interval: 1,000,000,000,000,000 tokens"),
+        (["max_duration=1e15tok", "train_loader.drop_last=true"], "max_duration: 1,000,000,000,000,000 tokens"),
     ],
 )
 def test_a_duration(tiny, overrides, message):
     on_ranks(with_little_to_spare, "train", write_recipe(tiny()), *overrides).refused(message)
+
+
+def test_an_interval_of_any_length_is_taken(tiny):
+    overrides = ["save_interval=1e15tok", "train_loader.drop_last=true", "max_duration=1ba"]
+    assert "Finished at step 1" in on_ranks(with_little_to_spare, "train", write_recipe(tiny()), *overrides).ok().stdout
 
 
 def test_tokens_are_counted_as_the_steps_would_count_them():

@@ -21,7 +21,7 @@ AS_SAVED = {
 
 
 def log(model="a"):
-    return Log(*Record.beside("log.jsonl"), {"model": model})
+    return Log(*Record.beside("log.jsonl"), {"model": model}, ["step", "text"])
 
 
 def written(lines):
@@ -100,3 +100,19 @@ def test_a_run_resumes_logs_that_an_editor_has_saved(tiny):
     Path("run/ep1-ba3/manifest.json").unlink()
     llmft("train", recipe).ok()
     assert steps() == before
+
+
+@pytest.mark.parametrize("other", [[{"step": 1, "mine": 0.5}], [{"epoch": 1}], [*LINES[:3], {"step": 4, "text": "b"}]])
+def test_another_file_in_its_place_is_not_continued(other):
+    written(LINES)
+    Path("log.jsonl").write_bytes(data := b"".join(map(json_line, other)))
+    with pytest.raises(ForeignFile, match="other lines than llmft wrote"):
+        log().open(lambda line: False)
+    assert Path("log.jsonl").read_bytes() == data
+
+
+def test_a_whole_last_line_in_another_encoding_is_not_taken_for_a_torn_one():
+    data = written(LINES[:2]) + '{"step": 3, "grade": "très bien"}'.encode("cp1252")
+    Path("log.jsonl").write_bytes(data)
+    log().open(lambda line: True)
+    assert Path("log.jsonl").read_bytes() == data + b"\n"

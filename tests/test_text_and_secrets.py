@@ -165,3 +165,34 @@ def test_a_source_that_the_environment_names_is_not_named_in_a_checkpoint_or_a_c
     card = (export_hf("run", "out") / "README.md").read_text()
     assert "Eval loss on set 1" in card and "Eval loss on open" in card
     assert "hunter2" not in card + next(Path("run").glob("*/run_state.json")).read_text()
+
+
+@pytest.mark.parametrize(
+    ("path", "variables", "kept"),
+    [
+        (f"${{oc.env:HOME}}/a.csv?sig={SECRET}", {}, "/a.csv"),
+        (f"${{variables.host}}/a.csv?sig={SECRET}", {"host": "https://host"}, "https://host"),
+        ("https://host/a.csv?${variables.query}", {"query": f"sv=1&sig={SECRET}"}, "https://host/a.csv"),
+        ("https://host/${variables.file}", {"file": f"a.csv?sig={SECRET}"}, "a.csv"),
+        ("${variables.${variables.which}}", {"which": "small", "small": "small.csv", "token": SECRET}, "small.csv"),
+        ("${variables.${oc.env:UNSET,small}}", {"small": "small.csv", "token": SECRET}, "UNSET"),
+    ],
+)
+def test_a_path_that_is_put_together_from_pieces_is_stored_without_a_secret(path, variables, kept):
+    recipe = write_recipe("base", variables=variables, train_loader={"dataset": {"path": path}})
+    stored = json.dumps(load_recipe(recipe).written)
+    assert SECRET not in stored
+    assert kept in stored
+
+
+def test_a_sweep_names_no_adapter_after_a_secret_and_takes_over_a_folder_that_was(tiny):
+    Path("notify.py").write_text(PLUG_IN)
+    grid = {"callbacks.notify:Notify.key": [f"{SECRET}-a", "none"], "scheduler.name": ["constant_with_warmup"]}
+    recipe = write_recipe(tiny(), sweep={"grid": grid}, callbacks={"notify:Notify": {}}, autoresume=True)
+    first = llmft("train", recipe, HELD_OUT, "max_duration=1ba").ok()
+    hidden, shown = load_recipe(recipe).adapter_recipes
+    assert shown == "key-none_scheduler.name-constant_with_warmup"
+    Path("run", hidden).rename(f"run/key-{SECRET}-a_scheduler.name-constant_with_warmup")
+    second = llmft("train", recipe, HELD_OUT, "max_duration=2ba").ok()
+    assert second.stdout.count("Resuming") == 2
+    assert SECRET not in f"{first}{second}{list(Path('run').iterdir())}{Path('run/summary.json').read_text()}"

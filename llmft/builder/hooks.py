@@ -23,6 +23,7 @@ from llmft.training.hooks.saving import Saving
 from llmft.training.hooks.taking_over import TakingOver
 from llmft.training.loggers import make_loggers
 from llmft.training.task import Hook, Task
+from llmft.user_code import is_built_in
 
 
 def make_hooks(run: Settled, task: Task, bars: Bars) -> list[Hook]:
@@ -32,7 +33,7 @@ def make_hooks(run: Settled, task: Task, bars: Bars) -> list[Hook]:
     title = " ".join(filter(None, [recipe.run_name if run.identity.run_name == recipe.run_name else "", task.name]))
     resumed = task.progress if run.start.is_in_folder else None
     metrics_file = MetricsFile(folder, run.identity.run_id, resumed, title) if is_first else None
-    hooks: list[Hook] = [Releasing() if task.name else ClosingWords(folder.path, recipe.run_name, task.progress.step)]
+    hooks: list[Hook] = [Releasing() if task.name else _closing_words(run)]
 
     # Hooks that add to a step's metrics, or that stop a run by them, go here: before the loggers and the evaluation.
     peak_flops = devices.peak_flops(task.engine.topology.device, task.engine.placement.dtype)
@@ -60,3 +61,12 @@ def make_hooks(run: Settled, task: Task, bars: Bars) -> list[Hook]:
         export = partial(export_hf, trust_remote_code=recipe.trusts_remote_code)
         hooks.append(Exporting(callbacks.hf_checkpointer, export, metrics_file, recipe.run_name))
     return hooks
+
+
+def _closing_words(run: Settled) -> ClosingWords:
+    recipe = run.recipe
+    sources = [source for loader in recipe.eval_loader or [recipe.train_loader] for source in loader.dataset.sources]
+    names = [source.preprocessing_fn for source in sources if isinstance(source.preprocessing_fn, str)]
+    names += run.objective.sampling.rewards if run.objective.sampling else ()
+    has_code = isinstance(run.objective, Plugged) or not all(map(is_built_in, names))
+    return ClosingWords(run.folder.path, recipe.run_name, run.progress.step, recipe.trusts_remote_code, has_code)

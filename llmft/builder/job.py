@@ -19,6 +19,7 @@ from llmft.builder.tasks import Allocations, check_space, make_task, open_hooks,
 from llmft.checkpoint.agreement import on_first_rank
 from llmft.checkpoint.best import meant_by
 from llmft.checkpoint.run_folder import RunFolder
+from llmft.checkpoint.upgrade import rename_adapters_of_a_sweep
 from llmft.config.adapters import OWN_MODEL_KEYS
 from llmft.config.recipe import Recipe
 from llmft.config.settings import with_settings
@@ -119,6 +120,9 @@ def _claimed_root(recipe: Recipe, topology: Topology) -> Iterator[RunFolder]:
     with claimed(recipe.save_folder, topology, *names, *[VERDICTS] if recipe.sweep else []) as folder:
         if recipe.adapter_recipes:
             on_first_rank(topology.channel, lambda: _require_a_job_folder(folder))
+        if recipe.sweep:
+            renamed = dict(zip(recipe.sweep.combinations(), recipe.adapter_recipes, strict=True))
+            on_first_rank(topology.channel, lambda: rename_adapters_of_a_sweep(folder.path, renamed))
         yield folder
 
 

@@ -22,6 +22,7 @@ from llmft.data.preparing import Data
 from llmft.errors import CheckpointError, StorageError
 from llmft.model.loading.structure import is_within
 from llmft.topology import Channel
+from llmft.training.hooks.run_logs import logged_run
 
 _ADAPTER_KEYS = (
     "r",
@@ -114,7 +115,7 @@ def find_start(recipe: Recipe, folder: RunFolder, channel: Channel) -> Start:
         start = Start(with_settings(recipe, needed, loaded.recipe), initial_weights=loaded)
     elif recipe.load_path:
         loaded = open_checkpoint(recipe.load_path, channel)
-        start = _resume(recipe, loaded, is_in_folder=name_in_folder(loaded.path, folder) is not None)
+        start = _resume(recipe, loaded, channel.from_first(lambda: _has_its_past_in(folder, loaded)))
     if has_checkpoints and not recipe.save_overwrite:
         newest = newest_checkpoint(folder.path, channel) if start.resumed else None
         if not (newest and start.resumed and _is_same(newest.path, start.resumed.path)):
@@ -123,6 +124,13 @@ def find_start(recipe: Recipe, folder: RunFolder, channel: Channel) -> Start:
                 "or save_overwrite: true to replace it, or choose another save_folder."
             )
     return start
+
+
+def _has_its_past_in(folder: RunFolder, checkpoint: Checkpoint) -> bool:
+    """A run that was replaced keeps its checkpoints until the new one has saved, but its logs are gone by then."""
+    name = name_in_folder(checkpoint.path, folder)
+    is_discarded = name in [slot.name for slot in catalog.discarded_slots(folder.path)]
+    return name is not None and not (is_discarded and logged_run(folder) not in (None, checkpoint.identity.run_id))
 
 
 def name_in_folder(checkpoint: str | None, folder: RunFolder) -> str | None:

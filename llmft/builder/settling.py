@@ -83,7 +83,7 @@ class Settled:
 
     @property
     def saves_left(self) -> int:
-        interval = self.order.steps_in(self.recipe.save_interval, self.total_steps) or self.total_steps
+        interval = self.order.about_steps_in(self.recipe.save_interval, self.total_steps) or self.total_steps
         steps_done = min(self.progress.step, self.total_steps)
         return 0 if steps_done == self.total_steps else math.ceil(self.total_steps / interval) - steps_done // interval
 

@@ -103,7 +103,7 @@ def _when(run: Settled) -> dict[str, str]:
     recipe = run.recipe
 
     def every(interval: Duration) -> str:
-        steps = run.order.steps_in(interval, run.total_steps)
+        steps = run.order.about_steps_in(interval, run.total_steps)
         return f"every {interval}, and at the end" if interval.amount and steps < run.total_steps else "at the end"
 
     saves = every(recipe.save_interval) + ("; also at each best eval loss" if recipe.keeps_best else "")

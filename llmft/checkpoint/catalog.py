@@ -1,7 +1,7 @@
 """Lists the checkpoints of a run folder, and removes those that it no longer needs. Nothing here is collective.
 
 When a run restarts from an earlier step, the later checkpoints are at first only marked as discarded. They are removed
-once that run has saved a whole checkpoint, so that a mistaken or short-lived run destroys nothing.
+once that run has saved a whole checkpoint as planned, so that a mistaken or short-lived run destroys nothing.
 
 The run folder's record lists each file before a save writes it, so it also covers a save that never got its manifest.
 A checkpoint that was copied in has only its manifest to say which files are llmft's.
@@ -12,6 +12,7 @@ import itertools
 import json
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -108,17 +109,20 @@ def discard_after(record: Record, step: int) -> list[str]:
     return list(marks)
 
 
+def remove_discarded(record: Record, spared_names: Collection[str | None]) -> None:
+    for slot in discarded_slots(record.folder):
+        if slot.name not in spared_names:
+            _remove(record, slot)
+
+
 def tidy(record: Record, newest: str, keep: int, spared_step: int | None, spared_name: str | None) -> None:
-    """Removes the discarded checkpoints, the last autosave, and the checkpoints beyond `keep`.
+    """Removes the last autosave, and the checkpoints beyond `keep`.
 
     Call it once the checkpoint named `newest` is whole. `spared_step` is the best step, and `spared_name` is the
     checkpoint that `load_path` names.
     """
     folder = record.folder
-    for slot in discarded_slots(folder):
-        if slot.name not in (newest, spared_name):
-            _remove(record, slot)
-    # The marks of those that are still there have to stay: the spared one, and any link.
+    # The marks of the discarded checkpoints that are still there have to stay.
     _write_marks(record, {slot.name: _manifest_digest(slot) for slot in discarded_slots(folder) if slot.name != newest})
     current = current_slots(folder)
     older = current[[slot.name for slot in current].index(newest) + 1 :]

@@ -100,7 +100,7 @@ class RunFolder:
             listed = ", ".join(names[:3])
             if len(names) > 3:
                 listed += f" and {len(names) - 3} more"
-            console.notice(f"{listed} in {self.path} will be removed once this run has saved a checkpoint")
+            console.notice(f"{listed} in {self.path} will be removed at this run's first planned save")
 
     def read_file(self, name: str) -> bytes | None:
         with suppress(storage.MissingFile):

@@ -32,6 +32,7 @@ class _Save:
     """The files of the same step's earlier save that still hold."""
     before_manifest: Callable[[], None] | None
     is_autosave: bool
+    is_breaking_off: bool
 
 
 class Saver:
@@ -59,12 +60,14 @@ class Saver:
         before_manifest: Callable[[], None] | None = None,
         *,
         is_autosave: bool = False,
+        is_breaking_off: bool = False,
         has_same_weights: bool = False,
     ) -> str:
         """Starts a save, and returns the path that the checkpoint will have. Every rank must call this.
 
         Rank 0 calls `before_manifest` in the background, when all shards are written. With `has_same_weights`, as after
         the evaluation of a step that was just saved, only the counters and the hooks' state are written again.
+        A run that `is_breaking_off` may have been a mistake, so it spares the checkpoints of the run it replaces.
         """
         self.wait()
         progress = state.progress
@@ -86,6 +89,7 @@ class Saver:
             reused=reused,
             before_manifest=before_manifest,
             is_autosave=is_autosave,
+            is_breaking_off=is_breaking_off,
         )
         self._last = None
         # The thread is a daemon so that a run can stop at once. That is safe: a save without its manifest is ignored.
@@ -161,8 +165,8 @@ class Saver:
                 record.require_listed([f"{slot.name}/{MANIFEST}"])
             present = [entry.name for entry in storage.list_folder(slot.path)]
             take = manifest.next_take(present)
-            # A state that the coming evaluation will replace leaves the plain name free for the one that stays.
-            state_files = map(manifest.state_file, itertools.count(2 if save.run_state.progress.eval_is_due else 1))
+            # A state that an evaluation or an export will replace leaves the plain name free for the one that stays.
+            state_files = map(manifest.state_file, itertools.count(2 if save.run_state.progress.has_work_due else 1))
             state_file = next(name for name in state_files if name not in present)
             names = [MANIFEST, state_file, manifest.tokenizer_file(take)]
             for rank, files in enumerate(planned):
@@ -183,6 +187,8 @@ class Saver:
             storage.write_bytes(storage.join(slot.path, MANIFEST), listing.model_dump_json(indent=1).encode())
             try:
                 catalog.sweep(record, slot)
+                if not save.is_breaking_off:
+                    catalog.remove_discarded(record, (slot.name, self.loaded))
                 catalog.tidy(record, slot.name, self._keep, save.run_state.progress.best_step, self.loaded)
             except LlmftError as error:
                 console.warn(f"{slot.name} is saved, but older checkpoints were not removed: {error}")

@@ -97,12 +97,18 @@ class Progress(_Record):
     """Each eval set's loss in the last evaluation, by label."""
     eval_is_due: bool = False
     """Whether this step's evaluation is still to come. A resume then starts with it."""
+    export_is_due: bool = False
+    """The same for the export of `hf_checkpointer`."""
     best_eval_loss: float | None = None
     best_step: int | None = None
     best_epoch: int | None = None
     eval_loss_to_beat: float | None = None
     """The last eval loss that counted as a gain for early stopping."""
     evals_since_best: int = 0
+
+    @property
+    def has_work_due(self) -> bool:
+        return self.eval_is_due or self.export_is_due
 
     @property
     def current_eval_loss(self) -> float | None:

@@ -1,6 +1,6 @@
 """All that llmft knows about older formats. A checkpoint's state is brought up to date here, once, as it is opened.
 
-Nothing on disk changes. docs/checkpoints.md lists the formats.
+No checkpoint changes on disk. docs/checkpoints.md lists the formats.
 """
 
 import copy
@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from llmft import storage
+from llmft import records, storage
 from llmft.checkpoint import catalog
 from llmft.checkpoint.manifest import MANIFEST, read_manifest
 from llmft.config import dialect
@@ -19,7 +19,7 @@ from llmft.config.environment import Unresolved, leaves, public_labels, resolve_
 from llmft.config.objective import names_a_plugin
 from llmft.config.secrets import without_secrets
 from llmft.config.settings import Settings, settings_in
-from llmft.errors import CheckpointError, RecipeError
+from llmft.errors import CheckpointError, RecipeError, StorageError
 
 State = dict[str, Any]
 """The contents of `run_state.json`."""
@@ -61,7 +61,7 @@ def files_without_a_record(folder: str) -> list[str]:
     slots = [slot for slot in catalog.slots(folder) if catalog.has_manifest(slot)]
     states = [state for slot in slots if (state := _state_in(slot.path))]
     if not states:
-        return _files_of_a_job(folder)
+        return _files_of_a_job(folder) or _files_of_a_failed_adapter(folder)
     names = [catalog.DISCARDED, *(f"{slot.name}/{MANIFEST}" for slot in slots)]
     # A checkpoint may have been copied into any folder. It was saved in this one if the log has its very loss.
     losses = {line.get("loss") for line in _lines_of(storage.join(folder, "metrics.jsonl"))}
@@ -76,7 +76,7 @@ def _files_of_a_job(folder: str) -> list[str]:
     """Returns llmft's files in a job's folder. A table is llmft's if an adapter that it names has checkpoints here."""
 
     def names_an_adapter(file: str, rows_in: Callable[[Any], list[Any]]) -> bool:
-        with suppress(storage.MissingFile, ValueError, LookupError, TypeError, AttributeError):
+        with suppress(StorageError, ValueError, LookupError, TypeError, AttributeError):
             rows = rows_in(json.loads(storage.read_bytes(storage.join(folder, file))))
             return any(catalog.slots(storage.join(folder, row["name"])) for row in rows if "eval_loss" in row)
         return False
@@ -85,6 +85,26 @@ def _files_of_a_job(folder: str) -> list[str]:
     if names_an_adapter("sweep.json", lambda sweep: [*sweep["halvings"][0].values()]):
         names.append("sweep.json")
     return names
+
+
+def _files_of_a_failed_adapter(folder: str) -> list[str]:
+    """An adapter that failed before its first save has no checkpoint, but its job's summary names it."""
+    job, name = posixpath.split(folder)
+    if storage.exists(storage.join(job, records.NAME)) or "summary.json" not in _files_of_a_job(job):
+        return []
+    if name not in [row.get("name") for row in json.loads(storage.read_bytes(storage.join(job, "summary.json")))]:
+        return []
+    return [
+        file for file in ("metrics.jsonl", "loss.png", "samples.jsonl") if storage.exists(storage.join(folder, file))
+    ]
+
+
+def rename_adapters_of_a_sweep(folder: str, names: dict[str, str]) -> None:
+    """Moves each adapter's folder to its name of today. In format 1 a name spelled out every value, even a secret."""
+    for before, now in names.items():
+        source = storage.join(folder, before)
+        if before != now and catalog.slots(source) and not storage.exists(storage.join(folder, now)):
+            storage.move_folder(source, storage.join(folder, now))
 
 
 def _state_in(checkpoint: str) -> State | None:

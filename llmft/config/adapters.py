@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from llmft.config import messages, yaml_parsing
 from llmft.config.model import Model
 from llmft.config.recipe import Recipe
-from llmft.config.secrets import without_secrets
+from llmft.config.secrets import is_withheld, without_secrets
 from llmft.config.sweep import Overrides, Sweep
 from llmft.errors import RecipeError
 
@@ -53,8 +53,12 @@ def expand(written: dict[str, Any], keys: Sequence[str], command_line: Sequence[
     if len(keys) > 1:
         raise RecipeError("adapters and sweep both say which adapters to train; remove one of the two.")
     sweep = _read_sweep(written) if "sweep" in keys else None
-    by_name = sweep.combinations() if sweep else _read_adapters(written)
     common = {key: value for key, value in written.items() if key not in keys}
+
+    def is_secret(key: str, value: Any) -> bool:
+        return is_withheld(value, yaml_parsing.apply_overrides(common, [f"{key}={yaml_parsing.as_yaml(value)}"]))
+
+    by_name = sweep.combinations(is_secret) if sweep else _read_adapters(written)
     folder = str(common.get("save_folder") or Recipe.model_fields["save_folder"].default).rstrip("/")
 
     recipes = {}

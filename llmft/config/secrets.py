@@ -34,6 +34,9 @@ _SHORTEST_HIDDEN = 6  # a shorter text would also match ordinary words of a mess
 _REFERENCE = re.compile(r"\$\{\s*(oc\.env:\s*)?[\w.\[\]-]+\s*\}")
 _WITH_DEFAULT = re.compile(r"\$\{\s*(oc\.env:\s*\w+)\s*,[^{}]*\}")
 _LOGIN_FROM_ENVIRONMENT = re.compile(r"(?<=://)([\w.-]+:|\$\{oc\.env:\w+\}:)?\$\{oc\.env:\w+\}@")
+_QUERY_IN_PIECES = re.compile(r"(?<!\()\?(?:[\w.%-]+=|\$\{(?!\s*oc\.env:))[^\s'\"]*")
+_INNER_REFERENCE = re.compile(r"(\$\{\s*(?:oc\.select:\s*)?[\w.\[\]-]*)(\$\{\s*[\w.\[\]-]+\s*\})")
+_START_OF_COMPUTED_KEY = re.compile(r"\$\{\s*(?:oc\.select:\s*)?[\w.\[\]-]*(?=\$\{)")
 _HUB_TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")
 
 
@@ -69,12 +72,19 @@ def without_secrets(written: dict[str, Any], withheld: Any = None) -> dict[str, 
         if isinstance(node, list):
             return [cleaned(item, (*path, str(index))) for index, item in enumerate(node)]
         if path in public:
-            return _cleaned_text(node, public[path]) if isinstance(node, str) else node
+            return _cleaned_text(node, public[path], is_a_piece=public[path] != path) if isinstance(node, str) else node
         if isinstance(node, str) and (variable := _WITH_DEFAULT.fullmatch(node)):
             return f"${{{variable[1]},null}}"
         return withheld if _may_be_secret(node) and not _REFERENCE.fullmatch(str(node)) else node
 
     return dict(cleaned(written, ()))
+
+
+def is_withheld(value: Any, written: dict[str, Any]) -> bool:
+    """Returns whether a value that stands in this recipe has a part that a message would not quote."""
+    stored = [node for _, node in walk(without_secrets(written))]
+    parts = [node for _, node in walk(value) if _may_be_secret(node) and len(str(node)) >= _SHORTEST_HIDDEN]
+    return any(part not in stored for part in parts)
 
 
 def secret_values(resolved: dict[str, Any]) -> dict[str, str]:
@@ -103,19 +113,37 @@ def _public_places(written: dict[str, Any]) -> dict[KeyPath, KeyPath]:
                 yield from follow((*place, name), (*key, name), passed)
         elif is_public(key):
             yield place, key
-            for target in interpolated_paths(_cleaned_text(str(node), key), place):
+            for target in _references(_cleaned_text(str(node), key, is_a_piece=key != place), place, nodes):
                 yield from follow(where_written(target, nodes), key, passed | {place})
 
     return dict(follow((), (), frozenset()))
 
 
-def _cleaned_text(text: str, key: KeyPath) -> str:
-    """Removes from a public value what is secret all the same: a Hub token, and the credentials of a URL."""
+def _references(text: str, place: KeyPath, nodes: dict[KeyPath, Any]) -> Iterator[KeyPath]:
+    """Yields the keys whose values a text takes. `${files.${size}}` takes one of `files`, and not that whole section.
+
+    Where only the environment could say which one that is, it takes none.
+    """
+    while inner := _INNER_REFERENCE.search(text):
+        target = next(interpolated_paths(inner[2], place))
+        yield target
+        name = str(nodes.get(where_written(target, nodes)))
+        text = text[: inner.start(2)] + (name if "${" not in name else "${}") + text[inner.end(2) :]
+    yield from interpolated_paths(_START_OF_COMPUTED_KEY.sub("", text), place)
+
+
+def _cleaned_text(text: str, key: KeyPath, is_a_piece: bool = False) -> str:
+    """Removes from a public value what is secret all the same: a Hub token, and the credentials of a URL.
+
+    `is_a_piece` says that the text reaches its key through a `${...}`.
+    """
     text = _HUB_TOKEN.sub("", text)
     is_prompt = any(name in _PROMPT_FIELDS for part in key for name in part.split("."))
     is_unresolved = _LOGIN_FROM_ENVIRONMENT.search(text) and "?" not in text
     if is_prompt or is_unresolved:  # a prompt must stay as the model has learned it
         return text
-    # An expression that had the query inside it must still be closed.
     shorter = console.without_credentials(text)
+    if (is_a_piece or "${" in text) and not text.startswith("s3://"):  # a URL's scheme may be in another piece
+        shorter = _QUERY_IN_PIECES.sub("", shorter)
+    # An expression that had the query inside it must still be closed.
     return shorter + "}" * (shorter.count("${") - shorter.count("}")) if shorter != text else text

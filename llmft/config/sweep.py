@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import field_validator
@@ -50,12 +51,19 @@ class Sweep(Section):
                 raise ValueError(f"'{time}' is not during the run; write a time such as 0.25dur or 100ba")
         return times
 
-    def combinations(self) -> dict[str, Overrides]:
-        """Returns each combination's overrides by a name such as `lr-0.0003_r-8`, which more values do not change."""
-        labels = [_shortest_ending(key, list(self.grid)) for key in self.grid]
+    def combinations(self, is_secret: Callable[[str, Any], bool] = lambda key, value: False) -> dict[str, Overrides]:
+        """Returns each combination's overrides by a name such as `lr-0.0003_r-8`, which more values do not change.
+
+        A name is printed and logged, so a value that `is_secret` for its key appears there only as a digest.
+        """
+
+        def word(key: str, value: Any) -> str:
+            spelled = _digest(json.dumps(value)) if is_secret(key, value) else _as_a_word(value)
+            return f"{_shortest_ending(key, list(self.grid))}-{spelled}"
+
         combinations = {}
         for values in itertools.product(*self.grid.values()):
-            name = "_".join(f"{label}-{_as_a_word(value)}" for label, value in zip(labels, values, strict=True))
+            name = "_".join(map(word, self.grid, values))
             combinations[name] = dict(zip(self.grid, values, strict=True))
         return combinations
 
@@ -88,4 +96,8 @@ def _as_a_word(value: Any) -> str:
     if re.fullmatch(rf"[a-z0-9_.+-]{{1,{_LONGEST_IN_A_NAME}}}", text):
         return text
     readable = re.sub(r"[^A-Za-z0-9_.]+", "-", text)[-_LONGEST_IN_A_NAME:].strip("-")
-    return f"{readable}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+    return f"{readable}-{_digest(text)}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:6]

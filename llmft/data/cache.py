@@ -19,7 +19,7 @@ from llmft.data.store import DESCRIPTION, read_description
 from llmft.errors import StorageError
 from llmft.records import Record, scratch_folder
 
-_LIBRARIES = ("transformers", "tokenizers", "chardet", "openpyxl", "xlfmt")
+_LIBRARIES = ("transformers", "tokenizers", "chardet", "openpyxl")
 _UNUSED_DAYS = 30
 _FIX = "Free some space, or set LLMFT_CACHE to another folder."
 

@@ -68,7 +68,7 @@ class StepOrder:
         order = cls(lengths, step_size, epoch_size, dataset.order_seed(recipe.seed), mixture=mixture, runs=runs)
         for key, duration in recipe.times.items():
             try:
-                if order.steps_in(duration) > MOST_STEPS and key == "max_duration":
+                if not key.endswith("interval") and order.steps_in(duration) > MOST_STEPS and key == "max_duration":
                     raise RecipeError(f"{duration} is over {MOST_STEPS:,} steps, which is the limit. Lower it.")
             except RecipeError as error:
                 raise RecipeError(f"{key}: {error}") from None
@@ -116,6 +116,13 @@ class StepOrder:
         end_of_start_epoch = self.first_step + self._steps_left_in_start_epoch
         steps_in_whole_epochs = (epoch - self.start.epoch - 1) * self.steps_per_epoch
         return end_of_start_epoch + steps_in_whole_epochs + math.ceil(offset / self.step_size)
+
+    def about_steps_in(self, interval: Duration, total_steps: int) -> int:
+        """Estimates an interval's steps. Training counts its tokens as it goes, so they need not be counted ahead."""
+        if interval.unit != "tok":
+            return self.steps_in(interval, total_steps)
+        tokens_in_a_step = mean_length(self.lengths, self.mixture) * self.epoch_size / self.steps_per_epoch
+        return math.ceil(interval.amount / tokens_in_a_step)
 
     def examples_in(self, epochs: float) -> int:
         return math.ceil(Fraction(str(epochs)) * self.epoch_size)  # through text, so that 0.1 is exactly a tenth

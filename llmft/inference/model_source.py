@@ -12,6 +12,7 @@ import torch
 from transformers import AutoTokenizer
 from transformers.utils import logging
 
+from llmft import storage
 from llmft.builder.model import Blueprint
 from llmft.builder.spec import ModelSpec, specify_model
 from llmft.checkpoint.manifest import read_manifest
@@ -130,15 +131,16 @@ class ModelSource:
 
     @property
     def description(self) -> str:
-        """It differs between any two sets of weights that a user is likely to mix up."""
+        """It differs between any two sets of weights, and is the same for a copy."""
         if checkpoint := self.checkpoint:  # a run that was rolled back has other weights at the same step
             name = f"step {checkpoint.progress.step} of the run {checkpoint.identity.run_id}"
             files = read_manifest(checkpoint.path).files
             marks = sorted(record.sha256 for file, record in files.items() if file.startswith("model-"))
         else:
             assert self.folder is not None
-            name, paths = self.folder.resolve().name, [*self.folder.glob("*.safetensors"), *self.folder.glob("*.bin")]
-            marks = sorted(f"{path.name} {path.stat().st_size} {path.stat().st_mtime_ns}" for path in paths)
+            name = "an export"
+            paths = [*self.folder.glob("*.safetensors"), *self.folder.glob("*.bin")]
+            marks = sorted(storage.sha256(str(path)) for path in paths)
         return f"{name} (weights {hashlib.sha256(str(marks).encode()).hexdigest()[:8]})"
 
     @property

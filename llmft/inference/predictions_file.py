@@ -26,7 +26,7 @@ class PredictionsFile:
         """No other command can write it until the block ends."""
         if "://" in path:
             raise StorageError(f"--output: {path} is not a local file. Write one, and upload it afterwards.")
-        with closing(Log(*Record.beside(path), settings)) as log:
+        with closing(Log(*Record.beside(path), settings, [COLUMN])) as log:
             try:
                 log.claim()
                 log.require_continuable()

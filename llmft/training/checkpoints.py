@@ -56,7 +56,13 @@ class Checkpoints:
         return self.latest is not None and self.latest.progress == progress
 
     def save(
-        self, progress: Progress, others: dict[str, Tensor], before_manifest: Callable[[], None], is_autosave: bool
+        self,
+        progress: Progress,
+        others: dict[str, Tensor],
+        before_manifest: Callable[[], None],
+        *,
+        is_autosave: bool,
+        is_breaking_off: bool,
     ) -> None:
         """`others` are whole tensors that are the same on every rank. Collective."""
         self.wait()
@@ -71,7 +77,9 @@ class Checkpoints:
             raise TaskFailure(f"the weights are not finite after step {progress.step}. Lower optimizer.lr.")
         state = TrainState(self.identity, progress, self.recipe_keys, self.tokenizer_files, tensors)
         is_again = self.latest is not None and self.latest.progress.step == progress.step
-        path = self.saver.save(state, before_manifest, is_autosave=is_autosave, has_same_weights=is_again)
+        path = self.saver.save(
+            state, before_manifest, is_autosave=is_autosave, is_breaking_off=is_breaking_off, has_same_weights=is_again
+        )
         self._before_latest, self.latest, self._saved_at = self.latest, Saved(path, progress), time.monotonic()
 
     def wait(self) -> None:

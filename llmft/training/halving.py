@@ -113,6 +113,11 @@ class Halving:
             verdict = verdicts.get(_run_id(task))
             if verdict and verdict.eval_fingerprint in {_fingerprint(other) for other in new}:
                 losses[task] = verdict.eval_loss
+        if outdated := [task.name for task in due_at if _run_id(task) in verdicts and task not in losses]:
+            console.notice(
+                f"the eval data has changed since halving {index + 1} judged {', '.join(outdated)}, so new settings "
+                "are compared only with each other there. The final ranking has all of them on today's data"
+            )
         # One that has failed counts as the worst, so that it pushes no other out.
         field, stopped = [task for task in due_at if task in losses], []
         kept = math.ceil(len(field) / 2)

@@ -69,7 +69,7 @@ def _start(tasks: Sequence[Task]) -> None:
         if task.failure and task.failure.kind != "TaskFailure":  # a setting or a file is wrong: refuse the whole start
             raise task.failure.as_error()
     for task in tasks:
-        if task.progress.eval_is_due:
+        if task.progress.has_work_due:
             _do_what_is_due(task)
 
 

@@ -147,6 +147,7 @@ class Task:
         self._local_failure: Failure | None = None
         self._why_not_saved = ""
         self._has_diverged = False
+        self._is_ending = False
 
     @property
     def source(self) -> ExampleSource:
@@ -245,6 +246,7 @@ class Task:
             loss=update.metrics["loss"] if update.is_applied else before.loss,
             loss_scale=update.loss_scale,
             steps_at_loss_scale=update.steps_at_loss_scale,
+            export_is_due=False,
         )
         self.unlogged = {
             "step": self.progress.step,
@@ -307,6 +309,7 @@ class Task:
 
     def save_for_good(self) -> None:
         """On the way out, whatever the reason is. Returns once the checkpoint is whole, or has failed. Collective."""
+        self._is_ending = True
         with self.on_its_own():
             self.checkpoints.wait()  # if that save has failed, the next is a second try
         with self.on_its_own():
@@ -351,7 +354,10 @@ class Task:
             for name, tensor in hook.state().items():
                 assert HOOKS + name not in tensors, f"two hooks both call their state '{name}'"
                 tensors[HOOKS + name] = tensor
-        self.checkpoints.save(self.progress, tensors, before_manifest, is_autosave)
+        is_breaking_off = bool(self.stop_signal or self._is_ending) and not self.is_finished
+        self.checkpoints.save(
+            self.progress, tensors, before_manifest, is_autosave=is_autosave, is_breaking_off=is_breaking_off
+        )
 
     def reference_scores(self) -> dict[str, Tensor]:
         """By their names in a checkpoint."""

@@ -1,6 +1,7 @@
 """`llmft generate --input FILE --output FILE`."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -93,3 +94,11 @@ def test_a_mistake_is_refused_and_no_file_changes(arguments, message):
     before = Path("train.jsonl").read_bytes()
     llmft("generate", "run", *arguments).refused(message)
     assert Path("train.jsonl").read_bytes() == before and not Path("out.jsonl").exists()
+
+
+def test_a_copy_of_an_export_is_the_same_model():
+    command = ["--input", write_jsonl("in.jsonl", QUESTIONS[:2]), "--output", "out.jsonl"]
+    llmft("generate", "merged", *command).ok()
+    shutil.copytree("merged", "copy", copy_function=shutil.copy)
+    assert "has all 2 predictions already" in llmft("generate", "copy", *command).ok().stderr
+    llmft("generate", "adapter", *command).refused("was begun with model an export")

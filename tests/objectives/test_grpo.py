@@ -214,7 +214,7 @@ def test_a_length_in_tokens_is_refused(tiny):
     llmft("train", write_recipe(tiny(), LORA, objective=KEYS, sweep=sweep)).refused("halve_at cannot be in tokens")
 
 
-def test_it_shares_a_job_with_sft_and_refuses_a_split_model(tiny):
+def test_it_shares_a_job_with_sft_and_samples_alike_from_split_weights(tiny):
     adapters = {"sampling": {"objective": KEYS | {"rewards": "mine:length", "temperature": 1}}, "plain": {}}
     recipe = write_recipe(tiny(), adapters=adapters)
     llmft("train", recipe, "device_train_microbatch_size=5").ok()
@@ -228,7 +228,11 @@ def test_it_shares_a_job_with_sft_and_refuses_a_split_model(tiny):
     ).ok()
     assert read_samples("run/sampling") == read_samples("alone")
     assert_same_grpo(Trajectory.of_run("run/sampling"), Trajectory.of_run("alone"))
-    llmft("train", recipe, TP, "save_folder=split", ranks=2).refused("tensor_parallel_degree: only 1 works", "samples")
+    llmft("train", recipe, TP, "save_folder=split", ranks=2).ok()
+    assert read_samples("split/sampling") == read_samples("alone")
+    assert_same_grpo(Trajectory.of_run("split/sampling"), Trajectory.of_run("alone"))
+    stages = "pp_config.pipeline_parallel_degree=2"
+    llmft("train", recipe, stages, "save_folder=stages", ranks=2).refused("pipeline_parallel_degree", "samples")
 
 
 def test_a_chat_is_asked_with_the_generation_prompt_and_its_answer_goes_to_the_reward(tiny):

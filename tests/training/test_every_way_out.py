@@ -100,6 +100,36 @@ def test_a_run_of_its_own(tiny, unbroken, name):
     disarm()
     llmft(*command).ok()
     assert_as_if_unbroken("run", expected)
+    if name == "export":
+        assert sorted(path.name for path in Path("taken/huggingface").iterdir()) == ["ba3", "ba4"]
+
+
+def test_a_resume_makes_the_last_export_if_a_failure_has_prevented_it(tiny):
+    recipe = write(tiny, **faulty("after_evaluation", 4), callbacks={"hf_checkpointer": {"save_folder": "out"}})
+    arm()
+    assert llmft("train", recipe).status == 1
+    disarm()
+    llmft("train", recipe).ok()
+    Path("out/huggingface/ba4").rename("moved")
+    llmft("train", recipe).ok()
+    assert not Path("out/huggingface/ba4").exists()
+
+
+def test_a_run_that_breaks_off_removes_no_checkpoint_of_the_one_that_it_replaces(tiny, unbroken):
+    recipe = write_recipe(tiny(), max_duration="4ba")
+    llmft("train", recipe).ok()
+    arm()
+    failing = f"objective={json.dumps(faulty('sums', 1)['objective'])}"
+    assert "Step 1 is saved" in llmft("train", recipe, "save_overwrite=true", failing).stderr
+    assert_saved("run/ep1-ba4", 4, unbroken / "sft")
+    llmft("train", recipe, "save_overwrite=true", "load_path=run/ep1-ba4", "max_duration=5ba").ok()
+    assert [line["step"] for line in read_metrics("run")] == [5]
+    assert not Path("run/ep0-ba1").exists()
+
+
+def test_the_closing_words_show_a_command_that_works(tiny):
+    said = llmft("train", write(tiny, objective=GRPO | {"rewards": f"{CODE}:reward"}), "max_duration=1ba").ok().stdout
+    assert "reward" in llmft(*said.partition("Compare it  llmft")[2].splitlines()[0].split()).ok().stdout
 
 
 @pytest.mark.parametrize(
@@ -251,7 +281,7 @@ def test_after_the_eval_file_is_edited_all_are_ranked_on_the_new_one(tiny):
     command = ["train", recipe, f"eval_loader.dataset.path={shutil.copy('train.jsonl', 'held.jsonl')}"]
     llmft(*command).ok()
     Path("held.jsonl").write_text("".join(Path("train.jsonl").read_text().splitlines(keepends=True)[:6]))
-    llmft(*command, "sweep.grid.optimizer.lr=[0.001, 0.02, 0]").ok()
+    assert "compared only with each other" in llmft(*command, "sweep.grid.optimizer.lr=[0.001, 0.02, 0]").ok().stderr
     summary = json.loads(Path("run/summary.json").read_text())
     assert summary[0]["name"] == "lr-0.02"
     for row in summary:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from llmft import console
 from llmft.checkpoint.best import best_saved, remark_on_unsaved_best
 from llmft.training.task import Hook, Task
+from llmft.user_code import TRUST_FLAG
 
 
 @dataclass
@@ -15,6 +16,9 @@ class ClosingWords(Hook):
     folder: str
     run_name: str
     start_step: int
+    model_has_code: bool
+    evaluation_has_code: bool
+    """A run's folder cannot vouch for the user's code, so the commands that need such code are shown with the flag."""
 
     def after_training(self, task: Task) -> None:
         progress, checkpoint = task.progress, task.checkpoints.latest_path
@@ -39,7 +43,9 @@ class ClosingWords(Hook):
         if remark := remark_on_unsaved_best(progress, best):
             console.notice(remark)
         console.say(f"Metrics     metrics.jsonl and loss.png in {self.folder}")
-        console.say(f"Try it      llmft generate {shlex.quote(source)}")
+        trust = f" {TRUST_FLAG}"
+        model = shlex.quote(source) + (trust if self.model_has_code else "")
+        console.say(f"Try it      llmft generate {model}")
         if progress.eval_loss is not None:
-            console.say(f"Compare it  llmft eval {shlex.quote(source)}")
-        console.say(f"Export it   llmft export-hf {shlex.quote(source)} {shlex.quote(self.run_name + '-hf')}")
+            console.say(f"Compare it  llmft eval {shlex.quote(source) + trust if self.evaluation_has_code else model}")
+        console.say(f"Export it   llmft export-hf {model} {shlex.quote(self.run_name + '-hf')}")

@@ -9,7 +9,7 @@ from llmft.checkpoint.agreement import on_first_rank
 from llmft.config.monitoring import HfCheckpointer
 from llmft.errors import ExportError, LlmftError
 from llmft.training.hooks.run_logs import MetricsFile
-from llmft.training.task import Hook, Task
+from llmft.training.task import EvalResults, Hook, Metrics, Task
 from llmft.user_code import calling, describe
 
 
@@ -21,11 +21,24 @@ class Exporting(Hook):
     """On the first rank. It draws the plot that the model card shows."""
     run_name: str
 
-    def between_steps(self, task: Task) -> None:
+    def after_step(self, task: Task, metrics: Metrics) -> None:
+        self._note_if_due(task)
+
+    def after_evaluation(self, task: Task, results: EvalResults) -> None:
+        self._note_if_due(task)  # the evaluation may have ended the run
+
+    def _note_if_due(self, task: Task) -> None:
+        """Checkpoints hold this, so an export that a failure has prevented is made when the run resumes."""
         if task.is_due(self.settings.save_interval):
+            task.record(export_is_due=True)
+
+    def between_steps(self, task: Task) -> None:
+        if task.progress.export_is_due:
             task.save()
             task.checkpoints.wait()
             on_first_rank(task.engine.topology.channel, lambda: self._export(task))
+            task.record(export_is_due=False)
+            task.save()
 
     def _export(self, task: Task) -> None:
         settings, identity, progress = self.settings, task.checkpoints.identity, task.progress

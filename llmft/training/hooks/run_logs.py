@@ -11,6 +11,13 @@ from llmft.records import ForeignFile
 from llmft.training.hooks import loss_plot
 from llmft.training.task import EvalResults, Hook, Metrics, Task
 
+_RUN = "the run"
+
+
+def logged_run(folder: RunFolder) -> str | None:
+    """Returns the id of the run whose metrics the folder holds, if the record knows it."""
+    return folder.record.details(MetricsFile.name).settings.get(_RUN)
+
 
 def evaluation_lines(step: int, results: EvalResults) -> list[Metrics]:
     """One for each eval set. The set without a label of its own has no `eval_label`."""
@@ -27,11 +34,12 @@ class RunLog(Hook):
 
     is_local = True
     name: ClassVar[str]
+    telling_keys: ClassVar[tuple[str, ...]]
 
     def __init__(self, folder: RunFolder, run_id: str, resumed: Progress | None) -> None:
         """`resumed` is where the run goes on from, if the folder's past is this run's."""
         self._folder, self._resumed = folder, resumed
-        self._log = Log(folder.record, self.name, {"the run": run_id})
+        self._log = Log(folder.record, self.name, {_RUN: run_id}, self.telling_keys)
         self._waiting: list[Values] = []
 
     def require_own(self) -> None:
@@ -74,6 +82,7 @@ class MetricsFile(RunLog):
     """One line for each step and each evaluation. It also draws `loss.png`."""
 
     name = "metrics.jsonl"
+    telling_keys = ("step", "loss")
 
     def __init__(self, folder: RunFolder, run_id: str, resumed: Progress | None, plot_title: str = "") -> None:
         super().__init__(folder, run_id, resumed)
@@ -117,6 +126,7 @@ class SamplesFile(RunLog):
     """One line for each sample that was trained on. It can grow large, so it is never held in memory."""
 
     name = "samples.jsonl"
+    telling_keys = ("step", "completion_ids")
 
     def after_step(self, task: Task, metrics: Metrics) -> None:
         self._write(task.last_samples)

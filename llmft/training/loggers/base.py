@@ -62,7 +62,9 @@ class Logger(Hook):
         except (Exception, SystemExit) as error:
             if not self._has_warned:
                 reason = console.without_secrets(str(error))
-                console.warn(f"{self.title} failed ({reason:.200}); training goes on, and metrics.jsonl has every step")
+                console.warn(
+                    f"{self.title} failed ({reason:.200}); the run is not harmed, and metrics.jsonl has every step"
+                )
             self._has_warned = True
 
 
