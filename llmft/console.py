@@ -1,9 +1,10 @@
 """What llmft says to the user. Only the first rank speaks, so that nothing is printed once per rank."""
 
+import io
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 
@@ -48,6 +49,34 @@ def without_credentials(text: str) -> str:
 def say(text: str) -> None:
     if is_first_rank():
         print(printable(text), flush=True)
+
+
+def table(rows: Sequence[Sequence[str]], alignments: str) -> str:
+    """Lines up cells in columns. `alignments` has `l` or `r` for each column. No cell is wrapped or cut.
+
+    >>> print(table([["adapter", "steps"], ["[b]", "1,000"], ["日本", "7"]], "lr"))
+    adapter  steps
+    [b]      1,000
+    日本         7
+    """
+    # rich is imported late, since every command imports this module, and `--help` should be quick.
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table.grid(padding=(0, 2))
+    for alignment in alignments:
+        grid.add_column(justify="left" if alignment == "l" else "right", no_wrap=True)
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    output = io.StringIO()
+    Console(file=output, width=1_000_000, color_system=None, force_jupyter=False).print(grid, crop=False)
+    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+
+
+def labelled(label: str, *lines: str) -> str:
+    """Formats a part of a command's summary. The parts are printed one by one, so all labels have one width."""
+    return "\n".join(f"{'' if index else label:<11} {line}" for index, line in enumerate(lines))
 
 
 def notice(text: str) -> None:

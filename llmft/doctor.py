@@ -85,8 +85,8 @@ def _report_kernels(topology: Topology, dtype: torch.dtype) -> None:
             outcome = "installed; it is checked on a model's own layers, in the first step"
         else:
             outcome = f"not used: {'a faster one passed' if kernel in offered else _why_not(kernel, topology.device)}"
-        lines.append(f"{kernel:<33}{outcome}")
-    _show("Kernels", lines)
+        lines.append([kernel, outcome])
+    _show("Kernels", console.table(lines, "ll").splitlines())
 
 
 def _why_not(kernel: Kernel, device: torch.device) -> str:
@@ -117,5 +117,4 @@ def _training_tracks_fp32(recipe: Recipe, topology: Topology, precision: str) ->
 
 
 def _show(title: str, lines: list[str]) -> None:
-    for index, line in enumerate(lines):
-        console.say(f"{'' if index else title:<11} {line}")
+    console.say(console.labelled(title, *lines))

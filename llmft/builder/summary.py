@@ -74,16 +74,17 @@ def print_job_summary(recipe: Recipe, runs: dict[str, Settled], joint: JointMode
             "Run folders": f"in {recipe.save_folder}",
         }
     )
-    width = max(map(len, runs))
+    rows = []
     for (name, run), adapter in zip(runs.items(), joint.adapters, strict=True):
         assert run.spec.lora is not None
-        console.say(
-            f"  {name:<{width}}  {run.recipe.objective.title}, r={run.spec.lora.r} on "
+        what = (
+            f"{run.recipe.objective.title}, r={run.spec.lora.r} on "
             f"{' '.join(adapter.coverage.adapted)} ({adapter.trainable_parameters:,} parameters); "
             f"{run.total_steps:,} steps of {run.order.step_size} from {len(run.data.train):,} examples"
         )
-        details = [_optimization(run), *(f"{what.lower()} {when}" for what, when in _when(run).items())]
-        console.say(f"  {'':<{width}}  {'; '.join(filter(None, [*details, describe_labels(run.data)]))}")
+        details = [_optimization(run), *(f"{action.lower()} {when}" for action, when in _when(run).items())]
+        rows += [[f"  {name}", what], ["", "; ".join(filter(None, [*details, describe_labels(run.data)]))]]
+    console.say(console.table(rows, "ll"))
 
 
 def _optimization(run: Settled) -> str:
@@ -115,7 +116,7 @@ def _when(run: Settled) -> dict[str, str]:
 
 def _print_rows(rows: dict[str, str]) -> None:
     for name, text in rows.items():
-        console.say(f"{name:<11} {text}")
+        console.say(console.labelled(name, text))
 
 
 def _step_unit(run: Settled) -> str:

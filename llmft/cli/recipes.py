@@ -16,12 +16,12 @@ def shipped_recipes() -> dict[str, Path]:
 
 
 def list_recipes() -> None:
-    recipes = shipped_recipes()
-    width = max(map(len, recipes), default=0)
-    for name, path in recipes.items():
+    rows = []
+    for name, path in shipped_recipes().items():
         first_line = path.read_text(encoding="utf-8").partition("\n")[0]
         title = first_line.removeprefix("#").strip() if first_line.startswith("#") else ""
-        console.say(f"{name:<{width}}  {title}")
+        rows.append([name, title])
+    console.say(console.table(rows, "ll"))
     console.say("\nCopy one out with: llmft recipes NAME [OUT]")
 
 

@@ -1,4 +1,4 @@
-"""How training turned a prompt into tokens, so that inference does the same.
+"""How training turned a prompt into tokens, so that inference does the same, and how to read an answer.
 
 Checkpoints and exports store it as JSON:
 
@@ -17,6 +17,7 @@ from llmft.config import yaml_parsing
 from llmft.config.data import Dataset, written_sections
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.config.recipe import Recipe
+from llmft.data.chat.answers import AnswerParser, ParsedAnswer
 from llmft.data.chat.messages import Message
 from llmft.data.chat.templates import Template
 from llmft.data.readers.rows import BadRow
@@ -51,6 +52,7 @@ class PromptFormat:
     stop_token_ids: tuple[int, ...] = ()
     """The tokens that end an answer in the training data. Files keep them apart from the rest."""
     _templates: dict[Any, Template] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _parsers: dict[Any, AnswerParser] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], stop_token_ids: Iterable[int] = ()) -> Self:
@@ -91,6 +93,23 @@ class PromptFormat:
             raise BadRow("this model was trained on single prompts without a chat template; give it one user message.")
         prompt = messages[0]["content"]
         return encode_plain(tokenizer, [alpaca_prompt(prompt) if self.kind == "alpaca" else prompt])[0]
+
+    def parse(
+        self,
+        tokenizer: HfTokenizer,
+        prompt_ids: list[int],
+        answer_ids: list[int],
+        tools: list[dict[str, Any]] | None = None,
+    ) -> ParsedAnswer:
+        """Reads an answer, without its stop token. Only a chat model's has reasoning and tool calls."""
+        if self.kind != "chat":
+            return ParsedAnswer(tokenizer.decode(answer_ids, skip_special_tokens=True))
+        return self.parser(tokenizer).parse(tokenizer.decode(prompt_ids), tokenizer.decode(answer_ids), tools)
+
+    def parser(self, tokenizer: HfTokenizer) -> AnswerParser:
+        if tokenizer not in self._parsers:
+            self._parsers[tokenizer] = AnswerParser(tokenizer, self._template(tokenizer, self.chat_template_kwargs))
+        return self._parsers[tokenizer]
 
     def _template(self, tokenizer: HfTokenizer, kwargs: dict[str, Any]) -> Template:
         """Making one takes longer than rendering a prompt, so each is kept."""

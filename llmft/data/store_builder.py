@@ -1,20 +1,15 @@
 """Builds a store in one pass over a source: each row is tokenised and written, or counted as left out."""
 
 import json
-import sys
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Generator
+from contextlib import closing
 from dataclasses import asdict
 from datetime import date
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
-from llmft.console import printable
 from llmft.data.chat.messages import Conversation
 from llmft.data.chat.templates import Template
 from llmft.data.column_advice import plain
@@ -32,6 +27,7 @@ from llmft.data.wanted import Wanted
 from llmft.data.workers import map_in_order
 from llmft.errors import DataError, RecipeError
 from llmft.objectives.base import Objective
+from llmft.progress import showing_progress
 
 _BATCH_CHARACTERS = 200_000
 _BATCH_ROWS = 1000
@@ -80,7 +76,7 @@ class StoreBuilder:
         formats = Formats()
         with (
             ExampleWriter(folder) as writer,
-            _progress(self._source.name) as advance,
+            showing_progress(f"Tokenising {self._source.name}", total=None) as advance,
             closing(self._batches()) as batches,
             closing(map_in_order(self._encoder.encode, batches)) as encoded,
         ):
@@ -230,20 +226,3 @@ def _characters(sample: Sample) -> int:
         others = [sample.tools, [message for message in sample.messages if len(message) > 2]]
         return sum(len(message["content"]) for message in sample.messages) + len(str(others))
     return len(sample.prompt) + len(sample.response) if isinstance(sample, Completion) else len(sample.text)
-
-
-@contextmanager
-def _progress(name: str) -> Iterator[Callable[[int], None]]:
-    # Only the rank that holds the cache's lock gets here, so there is never more than one bar.
-    columns = (TextColumn("Tokenising {task.description}", markup=False), BarColumn())
-    with Progress(
-        *columns,
-        TextColumn("{task.completed:,} rows"),
-        TimeElapsedColumn(),
-        console=Console(stderr=True),
-        disable=not sys.stderr.isatty(),
-        transient=True,
-        redirect_stdout=False,
-    ) as progress:
-        task = progress.add_task(printable(name), total=None)
-        yield lambda rows: progress.advance(task, rows)

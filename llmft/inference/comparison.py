@@ -24,12 +24,12 @@ from llmft.inference.loaded_model import LoadedModel, ModelLoader
 from llmft.inference.metrics import Measured
 from llmft.inference.model_source import ModelSource
 from llmft.inference.options import EvalOptions
-from llmft.inference.progress import showing_progress
 from llmft.inference.report import Report, SetResults, write_examples
 from llmft.model.forward.heads import Head
 from llmft.objectives.base import Objective, RowKind
 from llmft.objectives.plugged import Plugged
 from llmft.objectives.sft import Sft
+from llmft.progress import showing_progress
 from llmft.scores import Scores
 from llmft.topology import Degrees, Topology
 from llmft.training.evaluation import Evaluator, ExampleResult

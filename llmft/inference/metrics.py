@@ -12,7 +12,7 @@ from llmft.data.tokenizer import HfTokenizer
 from llmft.engine.sampler import Request
 from llmft.examples import Tokens
 from llmft.inference.loaded_model import LoadedModel
-from llmft.inference.progress import showing_progress
+from llmft.progress import showing_progress
 from llmft.training.evaluation import ExampleResult
 
 _ANSWERS_AT_ONCE = 64  # between updates of the progress bar

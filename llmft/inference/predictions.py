@@ -25,8 +25,8 @@ from llmft.inference.loaded_model import ModelLoader
 from llmft.inference.model_source import ModelSource
 from llmft.inference.options import GenerateOptions
 from llmft.inference.predictions_file import COLUMN, PredictionsFile
-from llmft.inference.progress import showing_progress
 from llmft.model.loading.initial_values import seed_of
+from llmft.progress import showing_progress
 from llmft.topology import Topology
 from llmft.user_code import TRUST_FLAG
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from llmft import console
 from llmft.inference.metrics import Measured
 from llmft.inference.predictions_file import EVAL_SETTINGS, require_replaceable
 from llmft.logs import json_line, without_nan
@@ -32,14 +33,13 @@ class Report:
     sets: dict[str, SetResults]
 
     def as_text(self) -> str:
-        lines = []
+        rows = []
         for label, results in self.sets.items():
-            title = f"{label}: {len(results.examples):,} examples"
-            lines.append(f"{title:<26}" + "".join(f"{name:>12}" for name in results.by_model))
+            rows.append([f"{label}: {len(results.examples):,} examples", *results.by_model])
             for metric in results.by_model["trained"].metrics:
-                values = (f"{own.metrics[metric]:>12{_style_of(metric)}}" for own in results.by_model.values())
-                lines.append(f"{metric.replace('_', ' '):<26}" + "".join(values))
-        return "\n".join(lines)
+                values = [format(model.metrics[metric], _style_of(metric)) for model in results.by_model.values()]
+                rows.append([metric.replace("_", " "), *values])
+        return console.table(rows, "lrr")
 
     def as_json(self) -> dict[str, Any]:
         sets = {

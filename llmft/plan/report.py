@@ -8,7 +8,7 @@ from llmft.builder.compatibility import warn_of_too_few_positions
 from llmft.builder.sizing import USABLE_SHARE
 from llmft.builder.summary import describe_layout, describe_reduction
 from llmft.config.recipe import Recipe
-from llmft.console import format_bytes
+from llmft.console import format_bytes, labelled, table
 from llmft.plan.changes import Change, Search
 from llmft.plan.estimate import Estimate, open_planner
 from llmft.plan.hardware import Hardware
@@ -89,7 +89,7 @@ class Plan:
     def as_text(self) -> str:
         estimate, model, work = self.estimate, self.estimate.model, self.estimate.workload
         trainable, total = model.trainable_parameters, model.total_parameters
-        kinds = [f"  {kind:<12}{format_bytes(size):>10}" for kind, size in estimate.memory.items()]
+        kinds = table([[f"  {kind}", format_bytes(size)] for kind, size in estimate.memory.items()], "lr").splitlines()
         sent = [f"  {_SENT[kind]}: {format_bytes(size)}" for kind, size in estimate.sent.items()]
         microbatches = f"{estimate.microbatches} microbatches" if estimate.microbatches > 1 else "1 microbatch"
         peak = f"{format_bytes(estimate.peak)} a rank at its peak"
@@ -114,9 +114,7 @@ class Plan:
             "Assumed": self._assumptions,
             "Fits": self._verdict,
         }
-        return "\n".join(
-            f"{'' if i else name:<11} {line}" for name, lines in rows.items() for i, line in enumerate(lines)
-        )
+        return "\n".join(labelled(name, *lines) for name, lines in rows.items() if lines)
 
     @property
     def _dtype(self) -> str:

@@ -60,12 +60,12 @@ def write_files(standings: list[Standing], folder: RunFolder, title: str) -> Non
 
 
 def print_table(standings: list[Standing], sweep: Sweep | None, folder: RunFolder, run_name: str) -> None:
-    width = max(len(name) for name in ("adapter", *(own.task.name for own in standings)))
-    console.say(f"\n{'':>2}  {'adapter':<{width}}  {'steps':>7}  {'eval loss':>9}")
-    for place, own in enumerate(standings, 1):
-        task, loss = own.task, "-" if own.eval_loss is None else f"{own.eval_loss:.4f}"
-        row = f"{place:>2}  {task.name:<{width}}  {task.progress.step:>7,}  {loss:>9}  {_ending_of(task)}"
-        console.say(row.rstrip())
+    rows = [["", "adapter", "steps", "eval loss", ""]]
+    for place, standing in enumerate(standings, 1):
+        task = standing.task
+        loss = "-" if standing.eval_loss is None else f"{standing.eval_loss:.4f}"
+        rows.append([str(place), task.name, f"{task.progress.step:,}", loss, _ending_of(task)])
+    console.say("\n" + console.table(rows, "rlrrl"))
     console.say(f"\nResults     {NAME}, {loss_plot.NAME} and each adapter's run folder are in {folder.path}")
     best = standings[0]
     if best.task.failure or (sweep and best.eval_loss is None):
@@ -74,7 +74,7 @@ def print_table(standings: list[Standing], sweep: Sweep | None, folder: RunFolde
         settings = " ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in best.overrides.items())
         console.say(f"Winner      {settings}")
     source, out = shlex.quote(best.source), shlex.quote(f"{run_name}-hf" if sweep else f"{best.task.name}-hf")
-    console.say(f"{'Try it' if sweep else 'Try one':<11} llmft generate {source}")
+    console.say(console.labelled("Try it" if sweep else "Try one", f"llmft generate {source}"))
     console.say(f"Export it   llmft export-hf {source} {out}")
     lowest = standings[best_first([own.eval_loss for own in standings])[0]]
     if _has_lost(lowest.task) and lowest is not best:

@@ -186,15 +186,19 @@ def _judge(adapter: str, found: Trajectory, plain: Callable[[bool], Trajectory],
     expected = plain(False)
     if adapter:
         console.say(f"\nAdapter {adapter}")
-    console.say(f"\n{'step':<6}{'loss':>12}{'plain loop':>12}{'grad norm':>14}{'plain loop':>12}")
-    for step, row in enumerate(zip(found.losses, expected.losses, found.norms, expected.norms, strict=True), 1):
-        console.say(f"{step:<6}{row[0]:>12.6f}{row[1]:>12.6f}{row[2]:>14.6f}{row[3]:>12.6f}")
+    rows = [["step", "loss", "plain loop", "grad norm", "plain loop"]]
+    for step, values in enumerate(zip(found.losses, expected.losses, found.norms, expected.norms, strict=True), 1):
+        rows.append([str(step), *(f"{value:.6f}" for value in values)])
+    console.say("\n" + console.table(rows, "lrrrr"))
 
     gaps = differences(found, expected, smallest_loss)
     failed = [name for name, difference in gaps.items() if not difference <= _TOLERANCES[name]]
     console.say("\nLargest difference (relative; absolute for weights)")
-    for name, difference in gaps.items():
-        console.say(f"{name:<15}{difference:>9.1e}  {'OVER' if name in failed else 'within'} {_TOLERANCES[name]:.0e}")
+    rows = [
+        [name, f"{difference:.1e}", f"{'OVER' if name in failed else 'within'} {_TOLERANCES[name]:.0e}"]
+        for name, difference in gaps.items()
+    ]
+    console.say(console.table(rows, "lrl"))
     if not failed:
         return Verdict.PASS
     rounding = differences(plain(True), expected, smallest_loss)

@@ -21,7 +21,8 @@ _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _QUESTION, _ANSWER, _NEXT, _VALUE = "probeQuestion", "probeAnswer", "probeNext", "probeValue"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 _TOOLS = [{"type": "function", "function": {"name": "probe", "description": "A tool.", "parameters": _PARAMETERS}}]
-_CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"key": _VALUE}}}
+PROBE_CALL = {"type": "function", "function": {"name": "probe", "arguments": {"key": _VALUE}}}
+_CALL = {"id": "call00001", **PROBE_CALL}
 _USER_TURN = {"role": "user", "content": _QUESTION}
 _ANSWER_TURN = {"role": "assistant", "content": _ANSWER}
 _CALL_TURN = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
@@ -142,6 +143,20 @@ class Template:
         if any(end in last for end in ends):
             return EndTokens(ends, None)
         return EndTokens([*self._tag.findall(last)[-1:], *ends], None)
+
+    def written_call(self) -> tuple[str, str]:
+        """Returns a prompt, and the answer in which the template writes `PROBE_CALL`, without the answer's end.
+
+        Both are empty if the template takes no tool calls.
+        """
+        with suppress(BadRow, DataError):
+            whole = self.render([_USER_TURN, _CALL_TURN], _TOOLS)
+            prompt = self.shared_start(self.render([_USER_TURN], _TOOLS, prompt=True), whole)
+            answer = whole.removeprefix(prompt)
+            for end in self.call_ends.texts:
+                answer = answer.partition(end)[0]
+            return prompt, answer
+        return "", ""
 
     @cached_property
     def answer_opening(self) -> str:

@@ -4,11 +4,11 @@ import sys
 from collections import deque
 from datetime import timedelta
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+from rich.progress import Progress, TaskID
 
 from llmft import console
 from llmft.config.durations import Duration
+from llmft.progress import make_bars
 from llmft.training.task import Answer, EvalResults, Hook, Metrics, Task
 
 _PROMPT_CHARACTERS_SHOWN = 120
@@ -25,9 +25,7 @@ class Bars:
 
     def add(self, task: Task) -> None:
         if self._progress is None:
-            title, state = (TextColumn(text, markup=False) for text in ("{task.fields[title]}", "{task.description}"))
-            columns = (title, MofNCompleteColumn(), BarColumn(20), state)
-            self._progress = Progress(*columns, console=Console(), refresh_per_second=2)
+            self._progress = make_bars(is_result=True)
             self._progress.start()
         step, title_text = task.progress.step, task.name or "step"
         self._rows[task] = self._progress.add_task("", total=task.total_steps, completed=step, title=title_text)
