@@ -6,7 +6,7 @@
 import os
 from pathlib import Path
 
-from llmft.config.loading import load_recipe
+from llmft.config.loader import load_recipe
 from llmft.config.recipe import Recipe as _Recipe
 from llmft.errors import (
     CheckpointError,
@@ -61,9 +61,9 @@ def export_hf(
     trust_remote_code: bool = False,
 ) -> Path | str:
     """Do what `llmft export-hf` does. Returns the folder: a `Path`, or a string for `s3://`."""
-    from llmft.export import exporting
+    from llmft.export import exporter
 
-    return exporting.export_hf(
+    return exporter.export_hf(
         source,
         out,
         adapter=adapter,

@@ -25,7 +25,7 @@ from pathlib import Path
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from llmft.checkpoint.opening import open_checkpoint
+from llmft.checkpoint.reader import open_checkpoint
 from tests.support.models import save_tiny_model
 from tests.support.reference import saved_weights, text_rows
 from tests.support.running import Job, command_line, llmft, read_metrics, read_samples, write_jsonl, write_yaml

@@ -21,8 +21,8 @@ from typing import Any, NamedTuple
 
 from transformers import AutoTokenizer
 
-from llmft.config.loading import recipe_from_keys
-from llmft.data.preparing import prepare_data
+from llmft.config.loader import recipe_from_keys
+from llmft.data.preparation import prepare_data
 
 SENTENCE = (
     "the farmer sells 16 eggs at market every morning and keeps three for breakfast while her neighbour bakes bread "

@@ -19,11 +19,11 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs would fetch a tower's
 from transformers import AutoConfig
 from transformers.models.auto import modeling_auto
 
-from llmft.config.loading import recipe_from_keys
+from llmft.config.loader import recipe_from_keys
+from llmft.distributed.topology import Topology
 from llmft.errors import LlmftError
 from llmft.model.probing.tiny_model import quietly
-from llmft.topology import Topology
-from llmft.verify.comparison import verify
+from llmft.verify.verdict import verify
 
 _FAULTS = ("WRONG", "CRASHED")
 

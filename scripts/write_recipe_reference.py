@@ -14,9 +14,9 @@ from pydantic import BaseModel
 from llmft.config.data import DatasetKeys, MixSource
 from llmft.config.dialect import ALWAYS_TRUE, ENGINE_KEYS, REFUSED_KEYS
 from llmft.config.durations import Duration
-from llmft.config.messages import section_type
 from llmft.config.parallel import DTYPE_SYNONYMS
 from llmft.config.recipe import Recipe
+from llmft.config.validation_errors import section_type
 
 ROOT = Path(__file__).resolve().parents[1]
 MARK = "<!-- scripts/write_recipe_reference.py writes all that follows. -->"

@@ -4,7 +4,7 @@ from dataclasses import asdict
 import pytest
 
 from llmft.errors import Damage, Failure, Interrupted, ModelError, StorageError, TrainingError
-from llmft.storage import MissingFile
+from llmft.io.storage import MissingFile
 
 
 @pytest.mark.parametrize(

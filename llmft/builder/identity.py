@@ -6,17 +6,17 @@ import secrets
 
 import numpy as np
 
-from llmft.builder.spec import ModelSpec
-from llmft.builder.teacher import about_the_teacher
 from llmft.checkpoint.state import BaseIdentity, RunIdentity
 from llmft.config.differences import environment_digests
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.config.recipe import Recipe
 from llmft.config.settings import resolved_settings
-from llmft.data.preparing import Data
+from llmft.data.preparation import Data
+from llmft.distributed.topology import Channel
+from llmft.layout.model_spec import ModelSpec
+from llmft.layout.teacher import about_the_teacher
 from llmft.model.adapters.lora import adapter_commit, adapter_config
 from llmft.model.loading.meta_model import MetaModel
-from llmft.topology import Channel
 from llmft.version import VERSION
 
 

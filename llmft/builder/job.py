@@ -6,29 +6,29 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
-from llmft import console, storage
-from llmft import device as devices
-from llmft.builder.loading import load_engine, load_teacher
-from llmft.builder.model import Blueprint, JoinedAdapter, Machine, PreparedModel
-from llmft.builder.resuming import Start, find_start
-from llmft.builder.settling import Settled, check_logins, claimed, settle
-from llmft.builder.sharing import join_adapters
-from llmft.builder.sizing import checkpoint_bytes
+from llmft.builder.resume import Start, find_start
+from llmft.builder.run_spec import Settled, check_logins, claimed, settle
 from llmft.builder.summary import print_job_summary, print_summary, remark_on_settings
 from llmft.builder.tasks import Allocations, check_space, make_task, open_hooks, restore, size_engine
-from llmft.checkpoint.agreement import on_first_rank
 from llmft.checkpoint.best import meant_by
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.upgrade import rename_adapters_of_a_sweep
 from llmft.config.adapters import OWN_MODEL_KEYS
 from llmft.config.recipe import Recipe
 from llmft.config.settings import with_settings
+from llmft.distributed import device as devices
+from llmft.distributed.agreement import on_first_rank
+from llmft.distributed.placement import Placement
+from llmft.distributed.topology import Topology
 from llmft.engine import Engine
 from llmft.engine.runner import Runner
 from llmft.errors import CheckpointError, Interrupted, LlmftError, RecipeError, TrainingError
+from llmft.io import console, storage
+from llmft.layout.blueprint import Blueprint, JoinedAdapter, Machine, PreparedModel
+from llmft.layout.engine_loader import load_engine, load_teacher
+from llmft.layout.joint_model import join_adapters
+from llmft.layout.memory import checkpoint_bytes
 from llmft.model.loading.base import Base
-from llmft.placement import Placement
-from llmft.topology import Topology
 from llmft.training import loop, ranking
 from llmft.training.halving import NAME as VERDICTS
 from llmft.training.halving import Halving

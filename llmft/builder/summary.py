@@ -1,17 +1,17 @@
 """What a run says about itself before its first step."""
 
-from llmft import console
-from llmft.builder.compatibility import most_tokens
-from llmft.builder.model import JointModel, Machine, PreparedModel
-from llmft.builder.settling import Settled
+from llmft.builder.run_spec import Settled
 from llmft.config.durations import Duration
 from llmft.config.parallel import Fsdp
 from llmft.config.recipe import Recipe
 from llmft.data.shares import describe_labels, describe_shares
+from llmft.distributed.placement import Placement
 from llmft.engine import Engine
-from llmft.model.adapters.two_classes import OtherClass
+from llmft.io import console
+from llmft.layout.blueprint import JointModel, Machine, PreparedModel
+from llmft.layout.data_fit import most_tokens
+from llmft.model.adapters.wrapper_names import OtherClass
 from llmft.model.loading.architectures import has_two_classes
-from llmft.placement import Placement
 
 
 def describe_layout(placement: Placement, fsdp: Fsdp | None) -> str:

@@ -1,41 +1,58 @@
-"""Makes the task of a settled run, on an engine that has its weights."""
+"""Makes the task of a settled run, on an engine that has its weights.
+
+The hooks that a recipe asks for, in the order in which they run after a step.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from llmft.builder import compatibility, resuming
-from llmft.builder.hooks import make_hooks
-from llmft.builder.loading import head_for, sampler_for_training
-from llmft.builder.model import Machine
-from llmft.builder.settling import Settled
-from llmft.builder.sizing import LargestStep, fit_to_memory, longest_example, measured_headroom
+from llmft.builder import resume
+from llmft.builder.run_spec import Settled
 from llmft.checkpoint.run_folder import SpaceNeeds
-from llmft.checkpoint.saving import Saver
+from llmft.checkpoint.saver import Saver
+from llmft.data.store.example_source import make_sources
+from llmft.distributed import device as devices
 from llmft.engine import Engine
 from llmft.engine.runner import Runner
 from llmft.engine.sampler import Decoding, Sampler
 from llmft.errors import Interrupted
-from llmft.microbatch import PackingRules
+from llmft.export.exporter import export_hf
+from llmft.io.user_code import is_built_in
+from llmft.layout import data_fit
+from llmft.layout.blueprint import Machine
+from llmft.layout.data_fit import most_tokens
+from llmft.layout.engine_loader import head_for, sampler_for_training
+from llmft.layout.memory import LargestStep, fit_to_memory, longest_example, measured_headroom
+from llmft.model.flops import FlopCount
 from llmft.model.forward.heads import Head, TokenHead
+from llmft.objectives.plugged import Plugged
 from llmft.optim.optimizer import Optimizer
 from llmft.optim.schedule import make_schedule
 from llmft.parallel.parameters import LocalParameters
-from llmft.training import reference_scores
+from llmft.rollouts.collector import Rollouts
+from llmft.rollouts.rewarder import Rewarder, column_names
 from llmft.training.checkpoints import Checkpoints
-from llmft.training.evaluation import Evaluator
-from llmft.training.example_source import make_sources
+from llmft.training.evaluator import Evaluator
 from llmft.training.feeds import DatasetFeed, RolloutFeed
-from llmft.training.hooks.display import Bars
-from llmft.training.policy import Policy
-from llmft.training.rewarding import Rewarder, column_names
-from llmft.training.rollouts import Rollouts
-from llmft.training.task import Task
+from llmft.training.hooks.display import Bars, Display
+from llmft.training.hooks.evaluation import BestCheckpoint, EarlyStopping, Evaluation
+from llmft.training.hooks.finish import ClosingWords, Releasing
+from llmft.training.hooks.generate_callback import Samples
+from llmft.training.hooks.monitors import Monitors
+from llmft.training.hooks.plugin import Plugin
+from llmft.training.hooks.run_logs import MetricsFile, SamplesFile
+from llmft.training.hooks.saves import Exporting, Saving, TakingOver
+from llmft.training.loggers import make_loggers
+from llmft.training.policy import Policy, fill_in, find_unscored
+from llmft.training.task import Hook, Task
 from llmft.training.updater import Updater
+from llmft.types.microbatch import PackingRules
 
 
 @dataclass(frozen=True)
@@ -73,7 +90,7 @@ def size_engine(runs: Sequence[Settled], held: Sequence[Allocations], engine: En
 
 
 def _longest_example(run: Settled, rules: PackingRules) -> tuple[int, ...]:
-    return tuple(compatibility.with_sample(run.recipe, run.spec, own) for own in longest_example(run.data.train, rules))
+    return tuple(data_fit.with_sample(run.recipe, run.spec, own) for own in longest_example(run.data.train, rules))
 
 
 def make_task(
@@ -84,7 +101,7 @@ def make_task(
     optimizer = held.optimizer
     schedule = make_schedule(recipe.scheduler, lambda duration: order.steps_in(duration, total_steps))
     updater = Updater(engine, objective, optimizer, schedule, recipe.algorithms.gradient_clipping, held.head)
-    loaded_name = resuming.name_in_folder(recipe.load_path, run.folder)
+    loaded_name = resume.name_in_folder(recipe.load_path, run.folder)
     checkpoints = Checkpoints(
         saver=Saver(run.folder, engine.topology, recipe.save_num_checkpoints_to_keep, loaded_name),
         engine=engine,
@@ -98,7 +115,7 @@ def make_task(
         autosave_seconds=60 * recipe.autosave_minutes or math.inf,
     )
     source, eval_sources = make_sources(run.data.train, run.data.evals, objective.uses_reference)
-    policy = Policy(engine, compatibility.most_tokens(recipe, run.spec), held.start_weights, held.head)
+    policy = Policy(engine, data_fit.most_tokens(recipe, run.spec), held.start_weights, held.head)
     sampler = sampler_for_training(engine, run.spec, run.cache_use)
     rollouts = _rollouts(run, sampler)
     task = Task(
@@ -127,7 +144,7 @@ def _rollouts(run: Settled, sampler: Sampler) -> Rollouts | None:
     decoding = Decoding(
         stop_token_ids=run.data.prompt_format.stops(run.tokenizer),
         max_new_tokens=sampling.max_new_tokens,
-        max_total_tokens=compatibility.most_tokens(run.recipe, run.spec),
+        max_total_tokens=data_fit.most_tokens(run.recipe, run.spec),
         temperature=sampling.temperature,
         # A teacher's embedding may be padded less than the student's, and it cannot read an id that it has no row for.
         vocab_size=run.teacher.vocab_size if run.teacher else None,
@@ -157,14 +174,14 @@ def restore(run: Settled, task: Task) -> None:
     if resumed:
         task.restore_tensors(resumed)
     remaining_steps = map(task.order.indices, range(task.progress.step, task.total_steps))
-    unscored = reference_scores.find_unscored(task.source, task.eval_sources.values(), remaining_steps)
+    unscored = find_unscored(task.source, task.eval_sources.values(), remaining_steps)
     if unscored and resumed and recipe.load_path and recipe.load_weights_only:  # it goes further than was planned
-        initial = resuming.open_initial_weights(recipe.load_path, task.engine.topology.channel)
+        initial = resume.open_initial_weights(recipe.load_path, task.engine.topology.channel)
     if initial:
         checkpoints.restore_weights(initial)
     task.policy.keep_as_start()
     if unscored:
-        reference_scores.fill_in(task.engine, task.source, unscored)
+        fill_in(task.engine, task.source, unscored)
     if resumed:
         checkpoints.restore(resumed, task.progress)
 
@@ -183,3 +200,49 @@ def open_hooks(tasks: Sequence[Task]) -> Iterator[None]:
         for task in tasks:
             for hook in reversed(task.hooks):
                 hook.close(has_failed or task.failure is not None)
+
+
+def make_hooks(run: Settled, task: Task, bars: Bars) -> list[Hook]:
+    recipe, folder, kept_until_step = run.recipe, run.folder, run.kept_until_step
+    callbacks, is_first = recipe.callbacks, task.engine.topology.is_first
+    # The plot goes into the model card, so a name from the environment stays out of it.
+    title = " ".join(filter(None, [recipe.run_name if run.identity.run_name == recipe.run_name else "", task.name]))
+    resumed = task.progress if run.start.is_in_folder else None
+    metrics_file = MetricsFile(folder, run.identity.run_id, resumed, title) if is_first else None
+    hooks: list[Hook] = [Releasing() if task.name else _closing_words(run)]
+
+    # Hooks that add to a step's metrics, or that stop a run by them, go here: before the loggers and the evaluation.
+    peak_flops = devices.peak_flops(task.engine.topology.device, task.engine.placement.dtype)
+    hooks.append(Monitors(callbacks, FlopCount.of(run.meta.transformer), peak_flops))
+    if isinstance(objective := run.objective, Plugged):
+        hooks.append(Plugin(objective.name, objective.plugin, objective.model_extra or {}, folder.path))
+    hooks += [Plugin(name, own, recipe.plugin_callbacks[name], folder.path) for name, own in run.callbacks.items()]
+
+    hooks.append(TakingOver(folder, kept_until_step))
+    if metrics_file:
+        hooks.append(metrics_file)
+        if run.objective.sampling:
+            hooks.append(SamplesFile(folder, run.identity.run_id, resumed))
+        hooks += make_loggers(recipe, kept_until_step, metrics_file.lines)
+        hooks.append(Display(bars, recipe.log_to_console, recipe.console_log_interval))
+
+    # Whether the run ends with this step depends on its evaluation, so that comes before all else that may be due.
+    hooks.append(Evaluation(recipe.eval_interval, recipe.eval_first))
+    hooks.append(EarlyStopping(callbacks.early_stopper))
+    if sampling := callbacks.generate_callback:
+        interval, longest = sampling.interval or recipe.eval_interval, most_tokens(recipe, run.spec)
+        hooks.append(Samples(sampling, interval, longest, run.tokenizer, run.data.prompt_format, task))
+    hooks += [BestCheckpoint(recipe.keeps_best), Saving(recipe.save_interval)]
+    if callbacks.hf_checkpointer:
+        export = partial(export_hf, trust_remote_code=recipe.trusts_remote_code)
+        hooks.append(Exporting(callbacks.hf_checkpointer, export, metrics_file, recipe.run_name))
+    return hooks
+
+
+def _closing_words(run: Settled) -> ClosingWords:
+    recipe = run.recipe
+    sources = [source for loader in recipe.eval_loader or [recipe.train_loader] for source in loader.dataset.sources]
+    names = [source.preprocessing_fn for source in sources if isinstance(source.preprocessing_fn, str)]
+    names += run.objective.sampling.rewards if run.objective.sampling else ()
+    has_code = isinstance(run.objective, Plugged) or not all(map(is_built_in, names))
+    return ClosingWords(run.folder.path, recipe.run_name, run.progress.step, recipe.trusts_remote_code, has_code)

@@ -9,17 +9,17 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from llmft import console
-from llmft.builder.spec import ModelSpec
-from llmft.checkpoint.agreement import on_first_rank
-from llmft.checkpoint.opening import Checkpoint
-from llmft.data.preparing import Data
-from llmft.data.tokenizer import HfTokenizer
+from llmft.checkpoint.reader import Checkpoint
+from llmft.data.encode.tokenizer import HfTokenizer
+from llmft.data.preparation import Data
+from llmft.distributed.agreement import on_first_rank
+from llmft.distributed.topology import Channel
 from llmft.errors import RecipeError
+from llmft.io import console
+from llmft.layout.model_spec import ModelSpec
 from llmft.model.adapters.lora import train_new_tokens
 from llmft.model.loading.meta_model import MetaModel, empty_base
 from llmft.model.loading.weights import BaseWeights
-from llmft.topology import Channel
 
 
 def added_tokens_in(data: Data, tokenizer: HfTokenizer) -> list[int]:

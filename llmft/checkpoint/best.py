@@ -5,11 +5,11 @@ import posixpath
 from contextlib import suppress
 from dataclasses import dataclass
 
-from llmft import console
 from llmft.checkpoint import catalog
-from llmft.checkpoint.opening import Checkpoint, open_checkpoint, read_state
+from llmft.checkpoint.reader import Checkpoint, open_checkpoint, read_state
 from llmft.checkpoint.state import Progress, RunIdentity
 from llmft.errors import CheckpointError, StorageError
+from llmft.io import console
 
 
 @dataclass(frozen=True)

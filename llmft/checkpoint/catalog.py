@@ -16,10 +16,10 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
-from llmft import console, storage
 from llmft.checkpoint.manifest import MANIFEST, is_own_file, read_manifest
 from llmft.errors import CheckpointError, Damage
-from llmft.records import Record
+from llmft.io import console, storage
+from llmft.io.records import Record
 
 DISCARDED = "discarded_checkpoints.json"
 _NAME = re.compile(r"ep(\d+)-ba(\d+)")

@@ -23,8 +23,8 @@ from pathlib import Path
 import psutil
 from pydantic import BaseModel, ValidationError
 
-from llmft import console, storage
 from llmft.errors import CheckpointError, StorageError
+from llmft.io import console, storage
 
 LOCK = ".llmft-lock.json"
 BEAT_SECONDS = 4.0

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from llmft import storage
 from llmft.checkpoint.state import Progress, RunIdentity
 from llmft.errors import CheckpointError, Damage
+from llmft.io import storage
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from llmft import console, stalls, storage
 from llmft.checkpoint import catalog
-from llmft.checkpoint.agreement import on_every_rank, on_first_rank
 from llmft.checkpoint.lock import LOCK, FolderLock, read_holder
 from llmft.checkpoint.upgrade import files_without_a_record
+from llmft.distributed.agreement import on_every_rank, on_first_rank
+from llmft.distributed.topology import Topology
 from llmft.errors import CheckpointError, StorageError
-from llmft.records import ForeignFile, Record
-from llmft.topology import Topology
+from llmft.io import console, stalls, storage
+from llmft.io.records import ForeignFile, Record
 
 VISIBLE_WITHIN_SECONDS = 5.0  # a network file system may take a moment to show another node's file
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from llmft.shards import Shard
+from llmft.types.shards import Shard
 
 
 class _Record(BaseModel):

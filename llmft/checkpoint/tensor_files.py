@@ -14,9 +14,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from llmft import storage
 from llmft.errors import Damage
-from llmft.shards import SAFETENSORS_DTYPES, Box, Shard, box_at, shape_of, within
+from llmft.io import storage
+from llmft.types.shards import SAFETENSORS_DTYPES, Box, Shard, box_at, shape_of, within
 
 FILE_BYTES = 256 * 2**20  # a file is built in memory, so this bounds what a save needs beyond its copy of the state
 OTHER = "other"

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from llmft import records, storage
 from llmft.checkpoint import catalog
 from llmft.checkpoint.manifest import MANIFEST, read_manifest
 from llmft.config import dialect
@@ -20,6 +19,7 @@ from llmft.config.objective import names_a_plugin
 from llmft.config.secrets import without_secrets
 from llmft.config.settings import Settings, settings_in
 from llmft.errors import CheckpointError, RecipeError, StorageError
+from llmft.io import records, storage
 
 State = dict[str, Any]
 """The contents of `run_state.json`."""

@@ -10,15 +10,15 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from llmft import console
-from llmft.builder.resuming import preview_start
+from llmft.builder.resume import preview_start
 from llmft.config.recipe import Recipe
+from llmft.data.encode.tokenizer import HfTokenizer, load_tokenizer
 from llmft.data.order import StepOrder
-from llmft.data.preparing import Data, prepare_data
+from llmft.data.preparation import Data, prepare_data
 from llmft.data.shares import describe_labels, describe_shares
-from llmft.data.store import ExampleSet
-from llmft.data.tokenizer import HfTokenizer, load_tokenizer
-from llmft.examples import Sequences, Tokens
+from llmft.data.store.example_set import ExampleSet
+from llmft.io import console
+from llmft.types.examples import Sequences, Tokens
 
 _SIDES = ("chosen", "rejected")
 _NO_TARGET = -100

@@ -1,12 +1,12 @@
-"""`llmft doctor`: what is installed, and then the trials of `llmft/doctor.py` on real ranks."""
+"""`llmft doctor`: what is installed, and then the trials of `llmft/verify/doctor.py` on real ranks."""
 
 import os
 import platform
 import tempfile
 from importlib import metadata
 
-from llmft import console
 from llmft.errors import LlmftError, RecipeError
+from llmft.io import console
 from llmft.launch.commands import run_job
 from llmft.version import VERSION
 
@@ -18,15 +18,15 @@ def examine_machine(nproc: int | None) -> bool:
     console.say(f"Packages    {', '.join(f'{name} {_version_of(name)}' for name in _PACKAGES)}")
     os.environ["HF_HUB_OFFLINE"] = "1"  # libraries look for optional kernels on the Hub as they are imported
     try:
-        from llmft.device import visible_gpus
-        from llmft.doctor import trial_recipe
+        from llmft.distributed.device import visible_gpus
+        from llmft.verify.doctor import trial_recipe
 
         if os.environ.get("LOCAL_WORLD_SIZE") != os.environ.get("WORLD_SIZE"):
             raise RecipeError("doctor examines one machine. Run it on each node, without torchrun.")
         if nproc is None and "WORLD_SIZE" not in os.environ:
             nproc = visible_gpus() or 2
         with tempfile.TemporaryDirectory(prefix="llmft-doctor-") as folder:
-            is_fit = run_job("llmft.doctor:examine", trial_recipe(folder), nproc)
+            is_fit = run_job("llmft.verify.doctor:examine", trial_recipe(folder), nproc)
     except Exception as error:  # a broken installation raises anything, and the report should still end properly
         if getattr(error, "exit_status", 1) > 128:  # Ctrl-C
             raise

@@ -6,9 +6,9 @@ import secrets
 import signal
 import sys
 
-from llmft import console
 from llmft.errors import DataError, Interrupted, RecipeError
 from llmft.inference.options import EvalOptions, GenerateOptions, Options
+from llmft.io import console
 from llmft.launch.commands import function_named, run_job
 
 
@@ -49,11 +49,11 @@ def show_answers(
     options = GenerateOptions(**dict(common), input=input_path, temperature=temperature, top_p=top_p or 1.0, seed=seed)
     if input_path is None:
         options.prompt = _prompt(arguments)
-        _run("llmft.inference.chat:answer_or_chat", options, nproc)
+        _run("llmft.inference.generate:answer_or_chat", options, nproc)
         return
     options.overrides = arguments
     try:
-        _run("llmft.inference.predictions:answer_file", options, nproc)
+        _run("llmft.inference.generate:answer_file", options, nproc)
     except (KeyboardInterrupt, Interrupted):
         raise Interrupted(f"run the same command again to continue {options.output}.", signal.SIGINT) from None
 
@@ -69,9 +69,9 @@ def _prompt(arguments: list[str]) -> str | None:
 
 
 def _run(function: str, options: Options, nproc: int | None) -> None:
+    from llmft.distributed.topology import Topology
     from llmft.inference.loaded_model import ranks_needed
     from llmft.launch.rank import advice_on_memory
-    from llmft.topology import Topology
 
     options.vouch_for_its_code()
     if "WORLD_SIZE" not in os.environ:

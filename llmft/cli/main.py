@@ -10,12 +10,11 @@ from typing import Annotated
 
 import typer
 
-from llmft import console
 from llmft.cli.inference import show_answers, show_evaluation
-from llmft.config.loading import load_recipe
-from llmft.config.paths import check_paths
+from llmft.config.loader import check_paths, load_recipe
 from llmft.errors import LlmftError
 from llmft.inference.options import EvalOptions, Options
+from llmft.io import console
 from llmft.launch import output
 from llmft.launch.commands import run_training, run_verification
 from llmft.version import VERSION
@@ -103,7 +102,7 @@ def export_hf(
     trust_remote_code: Trust = False,
 ) -> None:
     """Turn a checkpoint into a folder that transformers or PEFT loads. With --push, SOURCE may be an export."""
-    from llmft.export.exporting import export_hf
+    from llmft.export.exporter import export_hf
 
     with output.detached():
         export_hf(

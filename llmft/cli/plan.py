@@ -5,10 +5,10 @@ import math
 import sys
 from contextlib import redirect_stdout
 
-from llmft import console
-from llmft.config.paths import check_model_paths
+from llmft.config.loader import check_model_paths
 from llmft.config.recipe import Recipe
 from llmft.errors import LayoutError, RecipeError
+from llmft.io import console
 
 
 def show_plan(recipe: Recipe, world_size: int, memory_gib: float | None, host_gib: float | None, as_json: bool) -> None:

@@ -3,8 +3,8 @@
 import shlex
 from pathlib import Path
 
-from llmft import console
 from llmft.errors import RecipeError, StorageError, did_you_mean
+from llmft.io import console
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from llmft.config import messages, yaml_parsing
+from llmft.config import validation_errors, yaml_parsing
 from llmft.config.model import Model
 from llmft.config.recipe import Recipe
 from llmft.config.secrets import is_withheld, without_secrets
@@ -120,7 +120,7 @@ def _read_sweep(written: dict[str, Any]) -> Sweep:
         sweep = Sweep.model_validate(section)
     except ValidationError as failure:
         errors: Any = [error | {"loc": ("sweep", *error["loc"])} for error in failure.errors()]
-        raise RecipeError(messages.explain(errors, {"sweep": section})) from None
+        raise RecipeError(validation_errors.explain(errors, {"sweep": section})) from None
     _require_few_enough("sweep.grid", math.prod(map(len, sweep.grid.values())))
     return sweep
 

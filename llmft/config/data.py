@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from llmft.config.section import Count, Fraction, Integer, Positive, Section, Seed, Text, Texts
+from llmft.types.section import Count, Fraction, Integer, Positive, Section, Seed, Text, Texts
 
 ColumnField = Literal[
     "prompt",

@@ -7,7 +7,7 @@ from typing import Any
 
 from llmft.config import yaml_parsing
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
-from llmft.config.loading import recipe_from_keys
+from llmft.config.loader import recipe_from_keys
 from llmft.config.recipe import Recipe
 from llmft.config.secrets import is_public
 from llmft.config.settings import Settings, with_settings

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from llmft.config.section import Count, Fraction, Integer, NonNegative, Positive, Section, Text, Texts
+from llmft.types.section import Count, Fraction, Integer, NonNegative, Positive, Section, Text, Texts
 
 _INITS_FROM_BASE = ("eva", "olora", "pissa", "corda", "astra", "loftq", "lora_ga", "mica", "nora")
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import field_validator
 
 from llmft.config.durations import Duration, Time
-from llmft.config.section import Count, Integer, NonNegative, Positive, Section, Text, Texts
+from llmft.types.section import Count, Integer, NonNegative, Positive, Section, Text, Texts
 
 TimeUnit = Literal["seconds", "minutes", "hours", "days"]
 

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, SerializeAsAny, create_model
 from pydantic.fields import FieldInfo
 
-from llmft.config.section import Section
 from llmft.objectives import OBJECTIVES
 from llmft.objectives.base import Objective, RowKind
 from llmft.objectives.plugged import Plugged
+from llmft.types.section import Section
 
 BY_NAME: dict[str, type[Objective]] = {kind.model_fields["name"].default: kind for kind in OBJECTIVES}
 DEFAULT = next(iter(BY_NAME))

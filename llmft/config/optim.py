@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import field_validator, model_validator
 
 from llmft.config.durations import Duration, Time
-from llmft.config.section import Fraction, NonNegative, Positive, Section, Text, Texts
+from llmft.types.section import Fraction, NonNegative, Positive, Section, Text, Texts
 
 _BETAS = {"decoupled_adamw": (0.9, 0.95), "decoupled_lionw": (0.9, 0.99)}
 _SCHEDULER_KEYS = {

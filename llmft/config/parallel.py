@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from llmft.config.section import Count, Section
+from llmft.types.section import Count, Section
 
 DtypeName = Literal["fp32", "bf16", "fp16"]
 DTYPE_SYNONYMS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "amp_bf16": "bf16", "amp_fp16": "fp16"}

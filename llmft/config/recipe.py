@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from llmft import console
 from llmft.config.data import DatasetKeys, Loader
 from llmft.config.durations import Duration, Time
 from llmft.config.model import Model, Tokenizer
@@ -14,9 +13,10 @@ from llmft.config.monitoring import Callbacks, Loggers
 from llmft.config.objective import BY_NAME, DEFAULT, NamedObjective
 from llmft.config.optim import Algorithms, Optimizer, Scheduler
 from llmft.config.parallel import ContextParallel, Fsdp, Layout, PipelineParallel, TensorParallel
-from llmft.config.section import Count, Integer, NonNegative, Positive, Section, Seed, Text
 from llmft.config.sweep import Overrides, Sweep
-from llmft.user_code import trust_names_in
+from llmft.io import console
+from llmft.io.user_code import trust_names_in
+from llmft.types.section import Count, Integer, NonNegative, Positive, Section, Seed, Text
 
 USUAL_SEQ_LEN = 2048
 """The length that is assumed where one is needed and the recipe has no `max_seq_len`."""

@@ -11,10 +11,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from llmft import console
 from llmft.config.expansion import KeyPath, children, interpolated_paths, walk, where_written
-from llmft.config.messages import section_type
 from llmft.config.recipe import Recipe
+from llmft.config.validation_errors import section_type
+from llmft.io import console
 
 _SECRET_FIELDS = ("use_auth_token",)
 _KNOWN_ARGUMENTS = {

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from llmft.config import messages
+from llmft.config import validation_errors
 from llmft.config.data import FORMAT_KEYS
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.config.model import LoraArgs
@@ -96,8 +96,8 @@ def with_settings(recipe: Recipe, settings: Settings, written_then: dict[str, An
         return recipe.model_copy(update=_validated(keys))
     except ValidationError as failure:
         raise RecipeError(
-            f"{messages.explain(failure.errors(), keys)} What the recipe leaves unset comes from the checkpoint; write "
-            "such a key, or set it to null, to change it."
+            f"{validation_errors.explain(failure.errors(), keys)} What the recipe leaves unset comes from the "
+            "checkpoint; write such a key, or set it to null, to change it."
         ) from None
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import field_validator
 
 from llmft.config.durations import Duration, Time
-from llmft.config.section import Section
+from llmft.types.section import Section
 
 Overrides = dict[str, Any]
 """Values by dotted key."""

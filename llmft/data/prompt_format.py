@@ -20,9 +20,9 @@ from llmft.config.recipe import Recipe
 from llmft.data.chat.answers import AnswerParser, ParsedAnswer
 from llmft.data.chat.messages import Message
 from llmft.data.chat.templates import Template
+from llmft.data.encode.tokenizer import HfTokenizer
 from llmft.data.readers.rows import BadRow
-from llmft.data.samples import alpaca_prompt, with_system
-from llmft.data.tokenizer import HfTokenizer
+from llmft.data.rows.samples import alpaca_prompt, with_system
 from llmft.errors import RecipeError
 from llmft.objectives.base import RowKind
 

@@ -1,8 +1,8 @@
 """What each source of a mixture, and each label, contributes to a run, for `llmft data` and the run's summary."""
 
 from llmft.data.order import StepOrder
-from llmft.data.preparing import Data
-from llmft.data.store import ExampleSet
+from llmft.data.preparation import Data
+from llmft.data.store.example_set import ExampleSet
 
 
 def describe_shares(train: ExampleSet, order: StepOrder, total_steps: int) -> dict[str, str]:

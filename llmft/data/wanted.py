@@ -5,7 +5,7 @@ from typing import Any
 
 from llmft.config.data import FORMAT_KEYS, Loader, MixSource
 from llmft.config.recipe import Recipe
-from llmft.data.lengths import LengthRule
+from llmft.data.encode.lengths import LengthRule
 from llmft.errors import RecipeError
 from llmft.objectives.base import RowKind
 

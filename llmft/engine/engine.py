@@ -14,22 +14,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llmft import device as devices
+from llmft.distributed import device as devices
+from llmft.distributed.placement import Placement
+from llmft.distributed.topology import Topology
 from llmft.engine.batches import Batcher
 from llmft.engine.packing import pack
 from llmft.engine.runner import Runner
 from llmft.errors import TaskFailure
-from llmft.examples import Example, Tokens
-from llmft.microbatch import Microbatch, Outputs, PackingRules
 from llmft.model.forward.heads import TOKEN_HEAD, Head
 from llmft.model.forward.scorer import Scorer
 from llmft.model.loading.initial_values import seed_of
 from llmft.objectives.base import Objective
 from llmft.parallel.blocks import Recomputation
 from llmft.parallel.parameters import LocalParameters
-from llmft.placement import Placement
-from llmft.scores import Scores
-from llmft.topology import Topology
+from llmft.types.examples import Example, Tokens
+from llmft.types.microbatch import Microbatch, Outputs, PackingRules
+from llmft.types.scores import Scores
 
 SCORED_PER_RANK = 128  # examples that are dealt at a time: enough to fill microbatches, and quick to deal
 

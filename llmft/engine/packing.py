@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from llmft.examples import Sequences, Tokens
-from llmft.microbatch import AdapterSpan, Microbatch, PackingRules, Segment
+from llmft.types.examples import Sequences, Tokens
+from llmft.types.microbatch import AdapterSpan, Microbatch, PackingRules, Segment
 
 SHORTEST_SHARED = 8  # a shorter run saves less than its own attention call costs
 

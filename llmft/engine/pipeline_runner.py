@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
+from llmft.distributed.placement import Placement
+from llmft.distributed.topology import Topology
 from llmft.engine.runner import Consume, LossOf, Runner
-from llmft.microbatch import Microbatch
 from llmft.model.forward.heads import Head
 from llmft.model.forward.scorer import Scorer
 from llmft.parallel.fsdp import FsdpUnits
 from llmft.parallel.pipeline import StageInput
-from llmft.placement import Placement
-from llmft.topology import Topology
+from llmft.types.microbatch import Microbatch
 
 
 class PipelineRunner(Runner):

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmft import device as devices
-from llmft.microbatch import Continuation, Microbatch, Outputs
+from llmft.distributed import device as devices
+from llmft.distributed.topology import Topology
 from llmft.model.forward.heads import Head, HiddenStates
 from llmft.model.forward.scorer import Scorer
 from llmft.model.loading.architectures import for_the_language_model
 from llmft.parallel.fsdp import FsdpUnits
 from llmft.parallel.tensor import whole_sequences
-from llmft.topology import Topology
+from llmft.types.microbatch import Continuation, Microbatch, Outputs
 
 LossOf = Callable[[Microbatch, Outputs], Tensor]
 Consume = Callable[[Microbatch, Outputs], object]

@@ -19,9 +19,9 @@ from torch import Tensor
 from transformers import TopPLogitsWarper
 
 from llmft.engine.engine import Engine
-from llmft.examples import Example, Tokens
-from llmft.microbatch import Continuation
 from llmft.model.forward.heads import LogitsHead
+from llmft.types.examples import Example, Tokens
+from llmft.types.microbatch import Continuation
 
 _MOST_ROWS_WITHOUT_CACHE = 64  # every rank holds a row of logits for each
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from llmft.errors import ExportError
 from llmft.export.trained import TrainedModel, copy_finite
 from llmft.model.adapters.lora import ADAPTER, config_as_json
-from llmft.model.adapters.two_classes import OtherClass
+from llmft.model.adapters.wrapper_names import OtherClass
 from llmft.model.loading.architectures import has_two_classes
 
 ADAPTER_CONFIG = "adapter_config.json"

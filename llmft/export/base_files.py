@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from llmft import console
 from llmft.errors import ModelError
-from llmft.repository import HubUnreachable, Repository
+from llmft.io import console
+from llmft.io.repository import HubUnreachable, Repository
 
 GENERATION_CONFIG = "generation_config.json"
 LICENCE_FILES = (

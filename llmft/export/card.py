@@ -1,4 +1,7 @@
-"""The model card. It quotes a fixed list of settings, and of any path only the last name, so it can be published."""
+"""The model card. It quotes a fixed list of settings, and of any path only the last name, so it can be published.
+
+Puts a user's text into Markdown so that it stays text.
+"""
 
 import json
 import os
@@ -11,23 +14,22 @@ from typing import Any
 import torch
 from huggingface_hub import ModelCardData
 
-from llmft import storage
 from llmft.checkpoint import catalog
-from llmft.checkpoint.opening import Checkpoint
+from llmft.checkpoint.reader import Checkpoint
 from llmft.checkpoint.state import Progress
 from llmft.checkpoint.upgrade import files_without_a_record
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
-from llmft.console import printable
 from llmft.data.prompt_format import PromptFormat
-from llmft.data.samples import alpaca_prompt
+from llmft.data.rows.samples import alpaca_prompt
 from llmft.errors import LlmftError
-from llmft.export import markdown
 from llmft.export.config_files import BASE_CONFIG_FOLDER
-from llmft.export.ownership import CARD
+from llmft.export.destination import CARD
 from llmft.export.trained import TrainedModel
+from llmft.io import storage
+from llmft.io.console import printable
+from llmft.io.records import Record
 from llmft.model.loading.architectures import auto_class, has_two_classes
 from llmft.model.loading.quantized_files import FP8, MXFP4
-from llmft.records import Record
 
 THIS_FOLDER, _WITHHELD_SYSTEM = "path/to/this/folder", "The system message of training"
 _PLOT = "loss.png"
@@ -85,7 +87,7 @@ def write_card(
     title = repo_id.partition("/")[2] if repo_id else _last_name(str(settings.get("run_name") or "Fine-tuned model"))
     parts = [
         f"---\n{metadata.to_yaml()}\n---",
-        f"# {markdown.plain(title)}",
+        f"# {plain(title)}",
         summary,
         "## Use",
         f"```python\n{_usage_snippet(trained, is_adapter, repo_id)}\n```",
@@ -115,7 +117,7 @@ def _facts(checkpoint: Checkpoint, settings: dict[str, Any]) -> list[tuple[str, 
             targets = sorted({re.sub(r"(?<=\.)\d+(?=\.)", "*", target) for target in targets})
         arguments = {"r": lora["r"], "lora_alpha": lora["lora_alpha"], "target_modules": targets}
         arguments |= {key: lora.get(key) for key in _LORA_SWITCHES}
-        quoted = [markdown.code(f"{key}: {json.dumps(value)}") for key, value in arguments.items() if value]
+        quoted = [code(f"{key}: {json.dumps(value)}") for key, value in arguments.items() if value]
         facts.append(("LoRA", ", ".join(quoted)))
     started_from = settings.get("model.pretrained_lora_id_or_path") or settings.get("load_path")
     lr, max_seq_len = (
@@ -144,7 +146,7 @@ def _facts(checkpoint: Checkpoint, settings: dict[str, Any]) -> list[tuple[str, 
 def _eval_facts(progress: Progress) -> list[tuple[str, str]]:
     """Each loss with its label and its step, which may be an earlier one than the checkpoint's."""
     when = "last evaluation" if progress.eval_step is None else f"step {progress.eval_step:,}"
-    losses = {f" on {markdown.plain(label)}": loss for label, loss in progress.eval_losses.items() if label != "eval"}
+    losses = {f" on {plain(label)}": loss for label, loss in progress.eval_losses.items() if label != "eval"}
     losses = losses or {"": progress.eval_loss}
     return [(f"Eval loss{label}, {when}", f"{loss:.4f}") for label, loss in losses.items() if loss is not None]
 
@@ -170,7 +172,7 @@ def _data_facts(settings: dict[str, Any]) -> list[tuple[str, str | None]]:
             )
         if limit := source.get("max_examples"):
             details.append(f"its first {int(limit):,} examples")
-        facts.append((f"Data: {markdown.plain(str(source.get('label', f'source {number + 1}')))}", "; ".join(details)))
+        facts.append((f"Data: {plain(str(source.get('label', f'source {number + 1}')))}", "; ".join(details)))
     return facts
 
 
@@ -194,7 +196,7 @@ def _data(dataset: dict[str, Any]) -> str:
 
 
 def _name(path: str) -> str:
-    return markdown.code(_last_name(path))
+    return code(_last_name(path))
 
 
 def _last_name(path: str) -> str:
@@ -279,3 +281,23 @@ def _plot(checkpoint: Checkpoint) -> bytes | None:
             record.require_replaceable(_PLOT)  # a picture of the user's own is not for publishing
             return storage.read_bytes(storage.join(folder, _PLOT))
     return None
+
+
+def plain(text: str) -> str:
+    """
+    >>> print(plain("<b>my_run</b> *1*"))
+    &lt;b&gt;my_run&lt;/b&gt; \\*1\\*
+    """
+    escaped = re.sub(r"[\\`*\[\]#!~$|]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", r"\\\g<0>", _one_line(text))
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def code(text: str) -> str:
+    """Inline code, which may stand in a table's cell."""
+    text = _one_line(text).replace("|", "\\|")
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").encode(errors="backslashreplace").decode()

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
-from llmft.data.tokenizer import tokenizer_from_files
+from llmft.data.encode.tokenizer import tokenizer_from_files
 from llmft.errors import ExportError
 from llmft.export.base_files import GENERATION_CONFIG, LICENCE_FILES, PROCESSOR_FILES, read_those_present
 from llmft.export.tokenizer_files import portable_tokenizer
 from llmft.export.trained import TrainedModel
+from llmft.io.repository import Repository
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import empty_base
-from llmft.repository import Repository
 
 BASE_CONFIG_FOLDER = "base_config"
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.([\w.]*)\s+import\s+([\w, ]*)", re.MULTILINE)

@@ -1,18 +1,76 @@
-"""Where an export goes. It is staged in a temporary folder, so that a half-written export can never be loaded."""
+"""Which of a folder's files an earlier export wrote. An export replaces those, and never anyone else's.
+
+Where an export goes. It is staged in a temporary folder, so that a half-written export can never be loaded.
+"""
 
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 
-from llmft import console, records, storage
 from llmft.errors import ExportError, StorageError
-from llmft.export import ownership, usage
+from llmft.export import usage
+from llmft.io import console, records, storage
+from llmft.io.records import Record
+
+CARD = "README.md"
+_MODEL_FILE = re.compile(
+    r"(model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|(adapter_|generation_|tokenizer_|base_config/)?config\.json"
+    r"|(tokenizer|special_tokens_map|added_tokens|vocab|chat_template)\.json|tokenizer\.model|merges\.txt"
+    r"|(chat_template|additional_chat_templates/[^/]+)\.jinja"
+)
+_SUBFOLDERS = ("base_config", "additional_chat_templates")
+
+
+def is_model_file(name: str) -> bool:
+    """Whether a file would be loaded together with, or instead of, a new export's."""
+    return bool(_MODEL_FILE.fullmatch(name))
+
+
+def model_files(folder: str) -> list[str]:
+    return list(filter(is_model_file, _shallow_listing(folder)))
+
+
+def read_record(folder: str) -> dict[str, Any]:
+    """The folder's `llmft.json`. Empty for a folder that holds no export."""
+    with suppress(storage.MissingFile):
+        return usage.parse_usage(storage.read_bytes(storage.join(folder, usage.NAME)))
+    return {}
+
+
+def record_of(folder: str) -> Record:
+    """An export's record is its `llmft.json`, which goes wherever the export does."""
+    return Record(folder, usage.NAME)
+
+
+def exported_files(folder: str) -> list[str]:
+    """Those that the export lists, and that are still there."""
+    names = record_of(folder).names() if read_record(folder) else []
+    return [name for name in names if storage.exists(storage.join(folder, name))]
+
+
+def listed(names: Collection[str]) -> str:
+    """For a message."""
+    return ", ".join(sorted(names)[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _shallow_listing(folder: str) -> list[str]:
+    """The folder may be a home directory, so only the subfolders that an export makes are entered."""
+    names = []
+    for entry in storage.list_folder(folder):
+        if not entry.is_folder:
+            names.append(entry.name)
+        elif entry.name in _SUBFOLDERS:
+            names += [f"{entry.name}/{file.name}" for file in storage.list_folder(storage.join(folder, entry.name))]
+    return names
+
 
 _CONFIGS = ("config.json", "adapter_config.json")
 
@@ -77,7 +135,7 @@ class Destination:
         In between, the record is replaced, so that after a kill at any moment it covers all that is ours.
         """
         self.require_free(names)  # once more, since a merge or an upload can take an hour
-        for name in sorted(ownership.exported_files(self.path), key=lambda name: name not in _CONFIGS):
+        for name in sorted(exported_files(self.path), key=lambda name: name not in _CONFIGS):
             if name in _CONFIGS or name not in names:
                 storage.remove_file(storage.join(self.path, name))
         for name in sorted(names, key=lambda name: (name in _CONFIGS, name != usage.NAME)):
@@ -88,20 +146,20 @@ class Destination:
 
     def foreign_among(self, names: Iterable[str]) -> set[str]:
         """Those that are in the folder, and were not written by an export."""
-        return set(ownership.record_of(self.path).foreign_among(names))
+        return set(record_of(self.path).foreign_among(names))
 
-    def require_free(self, names: Sequence[str] = (ownership.CARD, usage.NAME)) -> None:
+    def require_free(self, names: Sequence[str] = (CARD, usage.NAME)) -> None:
         """Refuses a folder in which the files of these names, or another model's, are not an earlier export's."""
         entry = storage.stat(self.path)
         if entry and not entry.is_folder:
             raise ExportError(f"{self.path} is a file. Name a folder.")
         if all(records.scratch_since(storage.join(self.path, entry.name)) for entry in storage.list_folder(self.path)):
             return
-        if foreign := self.foreign_among([*names, *ownership.model_files(self.path)]):
+        if foreign := self.foreign_among([*names, *model_files(self.path)]):
             raise ExportError(
                 f"{self.path} is not empty, and holds files that no export lists as its own, and that a new one would "
-                f"replace or be mixed up with: {ownership.listed(foreign)}. Name another folder."
+                f"replace or be mixed up with: {listed(foreign)}. Name another folder."
             )
         if not self._overwrite:
-            effect = "replace the export in it" if ownership.exported_files(self.path) else "write beside its files"
+            effect = "replace the export in it" if exported_files(self.path) else "write beside its files"
             raise ExportError(f"{self.path} is not empty. Name another folder, or {effect} with --overwrite.")

@@ -6,17 +6,17 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from llmft import console, storage
 from llmft.checkpoint import catalog
 from llmft.checkpoint.best import newest_or_best
-from llmft.checkpoint.opening import Checkpoint, newest_checkpoint, open_checkpoint
-from llmft.config.loading import load_recipe
+from llmft.checkpoint.reader import Checkpoint, newest_checkpoint, open_checkpoint
+from llmft.config.loader import load_recipe
 from llmft.config.model import Model
 from llmft.config.recipe import Recipe
 from llmft.config.yaml_parsing import select
 from llmft.errors import CheckpointError, ModelError
+from llmft.io import console, storage
+from llmft.io.user_code import HOW_TO_TRUST
 from llmft.model.loading.base import Base
-from llmft.user_code import HOW_TO_TRUST
 
 
 def recipe_at(source: str | os.PathLike[str]) -> Recipe | None:

@@ -9,13 +9,13 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from llmft.checkpoint.opening import Checkpoint
+from llmft.checkpoint.reader import Checkpoint
 from llmft.config import yaml_parsing
-from llmft.data.tokenizer import HfTokenizer, tokenizer_files, tokenizer_from_files
+from llmft.data.encode.tokenizer import HfTokenizer, tokenizer_files, tokenizer_from_files
 from llmft.errors import ModelError
 from llmft.export.base_files import TOKENIZER_FILES, read_those_present
+from llmft.io.repository import Repository
 from llmft.model.loading.base import Base
-from llmft.repository import Repository
 
 Files = dict[str, bytes]
 

@@ -14,16 +14,16 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 
-from llmft.checkpoint.opening import Checkpoint
+from llmft.checkpoint.reader import Checkpoint
 from llmft.errors import ExportError
 from llmft.export.rounding import round_into
 from llmft.model.adapters.lora import ADAPTER, require_no_code
-from llmft.model.adapters.two_classes import class_that_fits
+from llmft.model.adapters.wrapper_names import class_that_fits
 from llmft.model.loading.base import Base
 from llmft.model.loading.initial_values import InitialValues
 from llmft.model.loading.meta_model import build_meta_model, empty_base
 from llmft.model.loading.structure import beside_the_language_model, is_within, token_tables
-from llmft.shards import Shard
+from llmft.types.shards import Shard
 
 
 @dataclass(frozen=True)

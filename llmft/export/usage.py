@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from llmft import console
-from llmft.checkpoint.opening import Checkpoint
+from llmft.checkpoint.reader import Checkpoint
 from llmft.config.data import written_sections
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.data.prompt_format import PromptFormat
+from llmft.io import console
 
 NAME = "llmft.json"
 _FORMAT_KEYS = ("columns", "chat", "sample_by", "max_seq_len", "overlong", "target_responses", "target_prompts")

@@ -7,36 +7,36 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass, field, replace
 
-from llmft import console, plugins
-from llmft.builder.compatibility import most_tokens
-from llmft.builder.loading import head_for
-from llmft.builder.model import Blueprint
-from llmft.builder.spec import ModelSpec
-from llmft.builder.teacher import specify_teacher
-from llmft.checkpoint.agreement import on_first_rank
+from llmft import plugins
 from llmft.config.recipe import Recipe
-from llmft.data.store import ExampleSet
-from llmft.device import release_memory
+from llmft.data.store.example_set import ExampleSet
+from llmft.data.store.example_source import ExampleSource
+from llmft.distributed.agreement import on_first_rank
+from llmft.distributed.device import release_memory
+from llmft.distributed.topology import Degrees, Topology
 from llmft.errors import DataError, LlmftError, ModelError, RecipeError
-from llmft.examples import Example
-from llmft.inference import eval_sets, metrics
+from llmft.inference import eval_sets, report
 from llmft.inference.loaded_model import LoadedModel, ModelLoader
-from llmft.inference.metrics import Measured
 from llmft.inference.model_source import ModelSource
 from llmft.inference.options import EvalOptions
-from llmft.inference.report import Report, SetResults, write_examples
+from llmft.inference.report import Measured, Report, SetResults, write_examples
+from llmft.io import console
+from llmft.io.progress import showing_progress
+from llmft.layout.blueprint import Blueprint
+from llmft.layout.data_fit import most_tokens
+from llmft.layout.engine_loader import head_for
+from llmft.layout.model_spec import ModelSpec
+from llmft.layout.teacher import specify_teacher
 from llmft.model.forward.heads import Head
 from llmft.objectives.base import Objective, RowKind
 from llmft.objectives.plugged import Plugged
 from llmft.objectives.sft import Sft
-from llmft.progress import showing_progress
-from llmft.scores import Scores
-from llmft.topology import Degrees, Topology
-from llmft.training.evaluation import Evaluator, ExampleResult
-from llmft.training.example_source import ExampleSource
-from llmft.training.reward_functions import RewardFunction
-from llmft.training.rewarding import Rewarder, column_names
-from llmft.training.rollouts import Rollouts
+from llmft.rollouts.collector import Rollouts
+from llmft.rollouts.reward_functions import RewardFunction
+from llmft.rollouts.rewarder import Rewarder, column_names
+from llmft.training.evaluator import Evaluator, ExampleResult
+from llmft.types.examples import Example
+from llmft.types.scores import Scores
 
 START_WEIGHTS = "objective/start/"
 
@@ -249,21 +249,19 @@ class _Comparison:
 
             totals = evaluator.evaluate(held, step, keep)
         if objective.sampling and objective.sampling.rewards:
-            return Measured({"reward": totals["reward"]}, metrics.describe_samples(results, tokenizer))
+            return Measured({"reward": totals["reward"]}, report.describe_samples(results, tokenizer))
         own_metrics = {} if isinstance(objective, Sft) else _renamed(totals, objective)
         if rollouts:
-            return Measured(own_metrics, metrics.describe_samples(results, tokenizer))
+            return Measured(own_metrics, report.describe_samples(results, tokenizer))
 
         # An answer that is labelled false should not be likely, so it is left out of the loss and the accuracy.
         if not (results := [result for result in results if result.example.values.get("label", True)]):
             raise RecipeError(f"the eval set has no answer that is labelled true. {eval_sets.NAME_ONE}")
-        measured = metrics.measure_answers(results)
+        measured = report.measure_answers(results)
         if self._recipe.eval_exact_match and name != "start":
-            measured.metrics["exact_match"] = metrics.exact_match(model, tokenizer, results, f"{name}, matching")
+            measured.metrics["exact_match"] = report.exact_match(model, tokenizer, results, f"{name}, matching")
         if self._options.output and name == "trained":
-            answers = metrics.last_answers(
-                model, tokenizer, results, self._options.max_new_tokens, f"{name}, answering"
-            )
+            answers = report.last_answers(model, tokenizer, results, self._options.max_new_tokens, f"{name}, answering")
             for described, answer in zip(measured.examples.values(), answers, strict=True):
                 described.update(answer)
         return Measured(

@@ -8,27 +8,27 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from llmft import console
-from llmft.builder.changes import remark_on_release
-from llmft.checkpoint.agreement import on_first_of_node
-from llmft.checkpoint.opening import Checkpoint
+from llmft.builder.resume import remark_on_release
+from llmft.checkpoint.reader import Checkpoint
 from llmft.config.data import FORMAT_KEYS, WHERE_KEYS, written_sections
-from llmft.config.loading import recipe_from_keys
+from llmft.config.loader import recipe_from_keys
 from llmft.config.objective import BY_NAME, first_name_for
 from llmft.config.recipe import Recipe
 from llmft.config.settings import with_settings
 from llmft.config.yaml_parsing import literal
-from llmft.data.preparing import Data, prepare_data, prepare_eval_sets
-from llmft.data.readers.finding import require_no_input
-from llmft.data.store import ExampleSet
+from llmft.data.preparation import Data, prepare_data, prepare_eval_sets
+from llmft.data.readers.file_search import require_no_input
+from llmft.data.store.example_set import ExampleSet
+from llmft.distributed.agreement import on_first_of_node
+from llmft.distributed.topology import Topology
 from llmft.errors import DataError, RecipeError
 from llmft.export.usage import prompt_keys
 from llmft.inference.model_source import ModelSource
 from llmft.inference.options import EvalOptions
+from llmft.io import console
+from llmft.io.user_code import TRUST_FLAG
 from llmft.objectives.base import RowKind
 from llmft.objectives.plugged import Plugged
-from llmft.topology import Topology
-from llmft.user_code import TRUST_FLAG
 
 NAME_ONE = "Name one, as in: llmft eval SOURCE eval_loader.dataset.path=test.jsonl"
 _FIX = "or name an eval set, as in: eval_loader.dataset.path=test.jsonl"

@@ -6,21 +6,21 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from llmft import console
-from llmft import device as devices
-from llmft.builder.compatibility import packing_rules, positions_of
-from llmft.builder.loading import find_cache_use, load_engine, load_teacher
-from llmft.builder.model import Blueprint, Machine
-from llmft.builder.spec import ModelSpec
 from llmft.config.parallel import Layout, TensorParallel
+from llmft.distributed import device as devices
+from llmft.distributed.topology import Degrees, Topology
 from llmft.engine import Engine
 from llmft.engine.runner import Runner
 from llmft.engine.sampler import Decoding, Generation, Request, Sampler
 from llmft.errors import LayoutError
 from llmft.inference.model_source import ModelSource
 from llmft.inference.options import Options
+from llmft.io import console
+from llmft.layout.blueprint import Blueprint, Machine
+from llmft.layout.data_fit import packing_rules, positions_of
+from llmft.layout.engine_loader import find_cache_use, load_engine, load_teacher
+from llmft.layout.model_spec import ModelSpec
 from llmft.model.loading.meta_model import empty_base
-from llmft.topology import Degrees, Topology
 
 _CACHE_TOKENS = 32768  # in a batch's cache, if every answer runs to its limit
 _WEIGHTS_SHARE = 0.7  # of a GPU; the rest is for the cache and the activations

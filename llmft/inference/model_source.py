@@ -12,29 +12,29 @@ import torch
 from transformers import AutoTokenizer
 from transformers.utils import logging
 
-from llmft import storage
-from llmft.builder.model import Blueprint
-from llmft.builder.spec import ModelSpec, specify_model
 from llmft.checkpoint.manifest import read_manifest
-from llmft.checkpoint.opening import WEIGHTS, Checkpoint
+from llmft.checkpoint.reader import WEIGHTS, Checkpoint
 from llmft.config import yaml_parsing
-from llmft.config.loading import model_from_keys, recipe_from_keys
+from llmft.config.loader import model_from_keys, recipe_from_keys
 from llmft.config.model import Model
+from llmft.data.encode.tokenizer import tokenizer_from_files
 from llmft.data.prompt_format import PromptFormat
-from llmft.data.tokenizer import tokenizer_from_files
+from llmft.distributed.topology import Degrees
 from llmft.errors import ModelError
 from llmft.export.rounding import round_into
 from llmft.export.source import base_of, checkpoint_of, recipe_at
 from llmft.export.usage import read_usage
 from llmft.inference.options import EvalOptions, Options
+from llmft.io import storage
+from llmft.io.repository import Repository
+from llmft.io.user_code import HOW_TO_TRUST, trust_every_name, trust_names_in
+from llmft.layout.blueprint import Blueprint
+from llmft.layout.model_spec import ModelSpec, specify_model
 from llmft.model.adapters.lora import require_no_code
 from llmft.model.adapters.saved_adapter import saved_tensor_names
-from llmft.model.adapters.two_classes import class_that_fits
+from llmft.model.adapters.wrapper_names import class_that_fits
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import MetaModel, empty_base
-from llmft.repository import Repository
-from llmft.topology import Degrees
-from llmft.user_code import HOW_TO_TRUST, trust_every_name, trust_names_in
 
 
 @dataclass(frozen=True)

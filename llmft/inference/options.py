@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from llmft.config.parallel import Fsdp, Layout
-from llmft.user_code import trust_names_in
+from llmft.io.user_code import trust_names_in
 
 
 class Options(BaseModel):

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from llmft import storage
-from llmft.data.prompt_file import PromptRow
+from llmft.data.rows.prompt_file import PromptRow
 from llmft.errors import StorageError
-from llmft.logs import Log, json_line
-from llmft.records import ForeignFile, Record
+from llmft.io import storage
+from llmft.io.logs import Log, json_line
+from llmft.io.records import ForeignFile, Record
 
 COLUMN = "prediction"
 EVAL_SETTINGS = {"the command": "eval"}

@@ -1,15 +1,148 @@
-"""What `llmft eval` has found: as a table, as JSON, and example by example."""
+"""What `llmft eval` makes of the evaluator's results for one model: loss, accuracy, exact matches and answers.
+
+What `llmft eval` has found: as a table, as JSON, and example by example.
+"""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from llmft import console
-from llmft.inference.metrics import Measured
+import numpy as np
+import torch
+from torch import Tensor
+
+from llmft.data.encode.tokenizer import HfTokenizer
+from llmft.engine.sampler import Request
+from llmft.inference.loaded_model import LoadedModel
 from llmft.inference.predictions_file import EVAL_SETTINGS, require_replaceable
-from llmft.logs import json_line, without_nan
-from llmft.records import Record
+from llmft.io import console
+from llmft.io.logs import json_line, without_nan
+from llmft.io.progress import showing_progress
+from llmft.io.records import Record
+from llmft.training.evaluator import ExampleResult
+from llmft.types.examples import Tokens
+
+_ANSWERS_AT_ONCE = 64  # between updates of the progress bar
+
+
+class Measured(NamedTuple):
+    metrics: dict[str, float]
+    examples: dict[int, dict[str, Any]]
+    """What is known of each example, by its index: at least its `loss`, or its `reward`."""
+
+
+class _Answer(NamedTuple):
+    """The first sequence of an example, which of a preference pair is the chosen one, with its targets' scores."""
+
+    tokens: Tokens
+    log_probs: Tensor
+    likeliest: Tensor
+
+    @classmethod
+    def of(cls, result: ExampleResult) -> "_Answer":
+        scores = result.scores
+        assert scores is not None and scores.likeliest is not None
+        tokens = result.example.sequences[0]
+        return cls(tokens, scores.log_probs[: tokens.target_count].double(), scores.likeliest[: tokens.target_count])
+
+
+def measure_answers(results: Sequence[ExampleResult]) -> Measured:
+    """For preference pairs: of the chosen answers, and how often they are the likelier per token."""
+    answers = [_Answer.of(result) for result in results]
+    loss = -torch.cat([answer.log_probs for answer in answers]).mean().item()
+    is_right = [answer.likeliest.numpy() == answer.tokens.ids[answer.tokens.is_target] for answer in answers]
+    metrics = {
+        "loss": loss,
+        "perplexity": math.exp(min(loss, 700)),
+        "token_accuracy": float(np.concatenate(is_right).mean()),
+    }
+    if len(results[0].example.sequences) == 2:
+        means = torch.cat([r.scores.sequence_log_probs / r.scores.target_counts for r in results if r.scores])
+        metrics["prefers_chosen"] = (means[:, 0] > means[:, 1]).double().mean().item()
+    losses = (-answer.log_probs.mean().item() for answer in answers)
+    return Measured(metrics, {result.index: {"loss": loss} for result, loss in zip(results, losses, strict=True)})
+
+
+def describe_samples(results: Sequence[ExampleResult], tokenizer: HfTokenizer) -> dict[int, dict[str, Any]]:
+    """For rows that are only prompts: each greedy answer, with its reward or its divergence from the teacher."""
+    described = {}
+    for result in results:
+        tokens = result.example.sequences[0]
+        values = result.example.values
+        if result.scores:
+            quality = {"loss": result.scores.outputs["divergences"].mean().item()}
+        else:
+            quality = {"reward": values["reward"]}
+        prompt = tokenizer.decode(tokens.ids[~tokens.is_target].tolist())
+        described[result.index] = quality | {"prediction": values["completion"], "prompt": prompt}
+    return described
+
+
+def last_answers(
+    model: LoadedModel, tokenizer: HfTokenizer, results: Sequence[ExampleResult], max_new_tokens: int, doing: str
+) -> Iterator[dict[str, Any]]:
+    """Each example's prompt and last answer as text, and what the model answers greedily."""
+    cases = [_last_answer(result.example.sequences[0]) for result in results]
+    predictions = _greedy(model, [prompt for prompt, _ in cases], max_new_tokens, doing)
+    for (prompt, wanted), predicted in zip(cases, predictions, strict=True):
+        expected = tokenizer.decode(wanted[:-1] if wanted[-1] in model.stop_token_ids else wanted)
+        prediction = tokenizer.decode(predicted)
+        yield {
+            "exact_match": prediction.strip() == expected.strip(),
+            "expected": expected,
+            "prediction": prediction,
+            "prompt": tokenizer.decode(prompt),
+        }
+
+
+def exact_match(model: LoadedModel, tokenizer: HfTokenizer, results: Sequence[ExampleResult], doing: str) -> float:
+    """The share of last answers that greedy decoding reproduces, apart from white space at the ends.
+
+    Scoring has shown where greedy decoding first leaves each answer. That settles most; only the rest are generated.
+    """
+
+    def text(ids: list[int]) -> str:
+        return str(tokenizer.decode(ids).strip())
+
+    matches = 0
+    unsettled = []
+    for scored in map(_Answer.of, results):
+        prompt, answer = _last_answer(scored.tokens)
+        chosen = scored.likeliest[-len(answer) :].tolist()
+        wanted = answer[:-1] if answer[-1] in model.stop_token_ids else answer
+        fork = next((at for at, token in enumerate(answer) if chosen[at] != token), len(answer) - 1)
+        if chosen[fork] in model.stop_token_ids:
+            matches += text(chosen[:fork]) == text(wanted)
+        elif text(wanted).startswith(text(chosen[: fork + 1]).rstrip("\ufffd")):
+            # This may yet become the same text in other tokens.
+            unsettled.append((prompt, chosen[: fork + 1], wanted))
+    if unsettled:
+        longest = max(len(wanted) for _, _, wanted in unsettled) + 8  # an answer that runs on further is wrong already
+        rests = _greedy(model, [prompt + begun for prompt, begun, _ in unsettled], longest, doing)
+        matches += sum(
+            text(begun + rest) == text(wanted) for (_, begun, wanted), rest in zip(unsettled, rests, strict=True)
+        )
+    return matches / len(results)
+
+
+def _greedy(model: LoadedModel, prompts: list[list[int]], max_new_tokens: int, doing: str) -> list[list[int]]:
+    decoding = model.decoding(max_new_tokens)
+    answers = []
+    with showing_progress(doing, len(prompts)) as advance:
+        for start in range(0, len(prompts), _ANSWERS_AT_ONCE):
+            requests = [Request(prompt, decoding) for prompt in prompts[start : start + _ANSWERS_AT_ONCE]]
+            answers += [generation.answer_ids for generation in model.answer(requests)]
+            advance(len(requests))
+    return answers
+
+
+def _last_answer(sequence: Tokens) -> tuple[list[int], list[int]]:
+    """The tokens before the last stretch of targets, and that stretch."""
+    stop = int(np.flatnonzero(sequence.is_target)[-1]) + 1
+    start = int(np.flatnonzero(~sequence.is_target[:stop])[-1]) + 1
+    return sequence.ids[:start].tolist(), sequence.ids[start:stop].tolist()
+
 
 _SHARES = ("accuracy", "prefers_chosen", "exact_match")
 

@@ -4,11 +4,11 @@ import importlib
 import os
 from typing import Any
 
-from llmft import console
-from llmft.config.paths import check_model_paths, check_paths, check_tokenizer_paths
+from llmft.config.loader import check_model_paths, check_paths, check_tokenizer_paths
 from llmft.config.recipe import Recipe
 from llmft.errors import RecipeError
 from llmft.inference.options import Options
+from llmft.io import console
 
 Work = Recipe | Options
 """What the ranks are asked to do. Either gives their layout, and can be sent to them as JSON."""
@@ -36,7 +36,7 @@ def run_verification(recipe: Recipe, nproc: int | None) -> bool:
             shards = 2 if fsdp.data_parallel_shard_degree < 0 else fsdp.data_parallel_shard_degree
             replicas = max(fsdp.data_parallel_replicate_degree or 1, 1)
             nproc *= shards * replicas
-    return run_job("llmft.verify.comparison:verify", recipe, nproc, may_use_cpus=True)
+    return run_job("llmft.verify.verdict:verify", recipe, nproc, may_use_cpus=True)
 
 
 def run_job(function: str, work: Work, nproc: int | None, may_use_cpus: bool = False) -> Any:
@@ -44,9 +44,9 @@ def run_job(function: str, work: Work, nproc: int | None, may_use_cpus: bool = F
     if nproc is not None and nproc < 1:
         raise RecipeError(f"--nproc must be 1 or more, not {nproc}.")
     work.vouch_for_its_code()  # it may have been loaded in another process
-    from llmft.device import hide_gpus, visible_gpus
+    from llmft.distributed.device import hide_gpus, visible_gpus
+    from llmft.distributed.topology import Degrees
     from llmft.launch import launcher, rank
-    from llmft.topology import Degrees
 
     if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
         if nproc and nproc != int(os.environ.get("LOCAL_WORLD_SIZE", nproc)):

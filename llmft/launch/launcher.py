@@ -16,12 +16,11 @@ from typing import Any
 from torch.distributed import TCPStore
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, RunProcsResult, start_processes
 
+from llmft.distributed import signals
 from llmft.errors import Interrupted, TrainingError
 from llmft.launch.commands import Work
-from llmft.launch.outcome import key, posted_failure
 from llmft.launch.rank import LAUNCHER_REPORTS
-from llmft.launch.watchdog import RESUME
-from llmft.training import signals
+from llmft.launch.watchdog import RESUME, key, posted_failure
 
 _LOOPBACK = "127.0.0.1"
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
-from llmft import console
+from llmft.io import console
 
 _MOST_WAITING = 100_000  # writes that are kept for a reader that has stalled, such as a pager or a lost ssh session
 _writes: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()  # which a signal handler may use

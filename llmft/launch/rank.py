@@ -12,16 +12,15 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from llmft import console
 from llmft.config.recipe import Recipe
-from llmft.device import is_out_of_memory
+from llmft.distributed import signals
+from llmft.distributed.device import is_out_of_memory
+from llmft.distributed.topology import Topology
 from llmft.errors import Failure, Interrupted, LayoutError, LlmftError
+from llmft.io import console
 from llmft.launch import output
 from llmft.launch.commands import Work
-from llmft.launch.outcome import key, post_failure
-from llmft.launch.watchdog import Watchdog, silence_of
-from llmft.topology import Topology
-from llmft.training import signals
+from llmft.launch.watchdog import Watchdog, key, post_failure, silence_of
 
 LAUNCHER_REPORTS = "LLMFT_LAUNCHER_REPORTS"
 _GRACE_SECONDS = 3.0

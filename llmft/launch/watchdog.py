@@ -2,18 +2,21 @@
 
 Every rank counts up a heartbeat in the job's store. One thread talks to the store, and another keeps the time, since
 the store may itself live in the process that has frozen.
+
+How a job ended, as the ranks and the launcher tell each other through the job's store.
 """
 
+import json
 import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 
 from torch.distributed import Store
 
-from llmft import stalls
 from llmft.errors import Failure
-from llmft.launch.outcome import key, posted_failure
+from llmft.io import stalls
 
 RESUME = "autoresume=true continues from the last checkpoint."
 _TICK_SECONDS = 0.25
@@ -82,3 +85,17 @@ class Watchdog:
             return []
         # Ranks that froze together are noticed a moment apart.
         return [rank for rank, seconds in enumerate(silences) if seconds - own > self._patience - 1]
+
+
+def key(name: str) -> str:
+    """torchrun keeps its store when it restarts the ranks, so each attempt has its own keys."""
+    return f"llmft/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+
+
+def posted_failure(store: Store) -> Failure | None:
+    return Failure(**json.loads(store.get(key("failure")))) if store.check([key("failure")]) else None
+
+
+def post_failure(store: Store, failure: Failure) -> Failure:
+    """Returns the first failure to be posted, which is the job's: the later ones are its consequences."""
+    return Failure(**json.loads(store.compare_set(key("failure"), "", json.dumps(asdict(failure)))))

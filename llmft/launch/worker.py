@@ -8,8 +8,8 @@ import threading
 import time
 from pathlib import Path
 
-from llmft import console
 from llmft.errors import LlmftError
+from llmft.io import console
 from llmft.launch import output
 from llmft.launch.commands import function_named
 

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, final
 
-from llmft.config.section import Section
+from llmft.types.section import Section
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from llmft.examples import Example
-    from llmft.scores import Scores
+    from llmft.types.examples import Example
+    from llmft.types.scores import Scores
 
 
 class RowKind(Enum):

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import model_validator
 
-from llmft.config.section import Count, Text
 from llmft.objectives.base import Objective, RowKind, Sampling, Teaching
+from llmft.types.section import Count, Text
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from llmft.examples import Example
-    from llmft.scores import Scores
+    from llmft.types.examples import Example
+    from llmft.types.scores import Scores
 
 _NEW_TOKENS = 256
 

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import model_validator
 
-from llmft.config.section import Fraction, NonNegative, Positive
 from llmft.objectives.base import Objective, RowKind, count_right, log_sigmoid
+from llmft.types.section import Fraction, NonNegative, Positive
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from llmft.scores import Scores
+    from llmft.types.scores import Scores
 
 
 class Dpo(Objective):

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from llmft.config.section import Count, Integer, NonNegative, Number, Positive, Text
 from llmft.objectives.base import Objective, RowKind, Sampling, Scoring
+from llmft.types.section import Count, Integer, NonNegative, Number, Positive, Text
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from llmft.examples import Example
-    from llmft.scores import Scores
+    from llmft.types.examples import Example
+    from llmft.types.scores import Scores
 
 _SMALLEST_SPREAD = 1e-4
 

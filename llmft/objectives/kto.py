@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from llmft.config.section import Positive
 from llmft.errors import DataError
 from llmft.objectives.base import Objective, RowKind, Scoring, count_right
+from llmft.types.section import Positive
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from llmft.examples import Example
-    from llmft.scores import Scores
+    from llmft.types.examples import Example
+    from llmft.types.scores import Scores
 
 
 class Kto(Objective):

@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from llmft.config.section import Positive
 from llmft.objectives.base import Objective, RowKind, log_sigmoid
+from llmft.types.section import Positive
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from llmft.scores import Scores
+    from llmft.types.scores import Scores
 
 _SUREST = -1e-8  # a mean log-probability of exactly 0 would have infinite odds
 

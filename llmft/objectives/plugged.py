@@ -9,14 +9,14 @@ from pydantic import ConfigDict
 
 from llmft import plugins
 from llmft.errors import LlmftError, RecipeError, TaskFailure
+from llmft.io.user_code import calling, describe, import_named
 from llmft.objectives.base import Objective, RowKind
-from llmft.user_code import calling, describe, import_named
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from llmft.examples import Example
-    from llmft.scores import Scores
+    from llmft.types.examples import Example
+    from llmft.types.scores import Scores
 
 
 def plugin_class(name: str, key: str, base: type[plugins.Callback]) -> Any:

@@ -8,8 +8,8 @@ from llmft.objectives.base import Objective
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from llmft.examples import Example
-    from llmft.scores import Scores
+    from llmft.types.examples import Example
+    from llmft.types.scores import Scores
 
 
 class Sft(Objective):

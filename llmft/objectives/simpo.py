@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from llmft.config.section import NonNegative, Positive
 from llmft.objectives.base import Objective, RowKind, log_sigmoid
+from llmft.types.section import NonNegative, Positive
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from llmft.scores import Scores
+    from llmft.types.scores import Scores
 
 
 class Simpo(Objective):

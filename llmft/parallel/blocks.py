@@ -1,14 +1,15 @@
-"""What can be done to each decoder block under any layout: recompute it in backward, or compile it."""
+"""What can be done to each decoder block under any layout: recompute it in backward, or compile it.
+
+Puts code around one module's forward. No wrapper module is added, so names and types stay as they are.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-
-from llmft.parallel.wrapping import hidden_input, wrap_forward
 
 
 class Recomputation:
@@ -43,3 +44,33 @@ def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def compile_block(block: nn.Module) -> None:
     """With dynamic shapes, all blocks and all lengths share the same few graphs."""
     block.forward = torch.compile(block.forward, dynamic=True)
+
+
+def wrap_forward(module: nn.Module, around: Callable[..., Any]) -> None:
+    """`around(forward, *args, **kwargs)` runs in place of the forward. A later call goes outside an earlier one."""
+    module.forward = partial(around, module.forward)
+
+
+def hidden_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    return args[0] if args else kwargs["hidden_states"]
+
+
+def map_hidden(
+    module: nn.Module, before: Callable[[Tensor], Tensor] | None, after: Callable[[Tensor], Tensor] | None
+) -> None:
+    """Applies `before` to a module's input hidden states, and `after` to its output hidden states.
+
+    The input may be positional or a keyword, and the output a tensor or the first item of a tuple.
+    """
+
+    def around(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if before and args:
+            args = (before(args[0]), *args[1:])
+        elif before:
+            kwargs["hidden_states"] = before(kwargs["hidden_states"])
+        output = forward(*args, **kwargs)
+        if after is None:
+            return output
+        return (after(output[0]), *output[1:]) if isinstance(output, tuple) else after(output)
+
+    wrap_forward(module, around)

@@ -12,12 +12,12 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
-from llmft import compat
-from llmft import device as devices
+from llmft.distributed import compat
+from llmft.distributed import device as devices
+from llmft.distributed.placement import FsdpPolicy, FsdpUnit
+from llmft.distributed.topology import Topology
+from llmft.parallel.blocks import wrap_forward
 from llmft.parallel.parameters import local
-from llmft.parallel.wrapping import wrap_forward
-from llmft.placement import FsdpPolicy, FsdpUnit
-from llmft.topology import Topology
 
 
 class AdapterUnit(nn.Module):

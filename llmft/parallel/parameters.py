@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from llmft.distributed.topology import Topology
 from llmft.parallel.tensor import Split
-from llmft.shards import Piece, Shard, box_at, overlap, whole, within
-from llmft.topology import Topology
+from llmft.types.shards import Piece, Shard, box_at, overlap, whole, within
 
 _BUCKET_ELEMENTS = 1 << 24
 

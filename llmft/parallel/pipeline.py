@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from llmft.distributed.placement import Stage
 from llmft.errors import LayoutError
-from llmft.parallel.wrapping import hidden_input, wrap_forward
-from llmft.placement import Stage
+from llmft.parallel.blocks import hidden_input, wrap_forward
 
 KEY = "pp_config.pipeline_parallel_degree"
 

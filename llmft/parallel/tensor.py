@@ -22,7 +22,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from llmft.errors import LayoutError
-from llmft.parallel.wrapping import map_hidden, wrap_forward
+from llmft.parallel.blocks import map_hidden, wrap_forward
 
 KEY = "tp_config.tensor_parallel_degree"
 _BY_COLUMN = ("colwise", "colwise_gather_output")

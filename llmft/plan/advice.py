@@ -7,15 +7,14 @@ from contextlib import suppress
 import psutil
 import torch
 
-from llmft import device as devices
 from llmft.config.recipe import Recipe
-from llmft.console import format_bytes
-from llmft.plan.changes import Search
+from llmft.distributed import device as devices
+from llmft.distributed.topology import Topology
+from llmft.io.console import format_bytes
+from llmft.plan.alternatives import Search, compromises, memory_switches
 from llmft.plan.estimate import open_planner
 from llmft.plan.hardware import Hardware
-from llmft.plan.options import compromises, memory_switches
 from llmft.plan.workload import Inputs
-from llmft.topology import Topology
 
 _SECONDS = 10  # for the search, since the other ranks are waiting
 _LAST_RESORT = "Use more ranks, or a smaller model. `llmft plan` shows where the memory goes."

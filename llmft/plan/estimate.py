@@ -8,28 +8,26 @@ from functools import cache, cached_property
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
-from llmft.builder.compatibility import check_data_fits, packing_rules_for
-from llmft.builder.loading import require_a_layout_that_samples
-from llmft.builder.model import Blueprint, Machine, PreparedModel, prepare_model
-from llmft.builder.placing import place
-from llmft.builder.sharing import join_adapters
-from llmft.builder.sizing import Headroom, LargestStep, checkpoint_bytes, fit_to_memory
-from llmft.builder.spec import ModelSpec, assumed_token_ids, check_degrees, check_splits_by_heads, specify_model
-from llmft.builder.stages import head_cost
-from llmft.builder.teacher import require_no_pipeline_for_teacher, specify_teacher, teacher_settings
 from llmft.config.recipe import Recipe
-from llmft.microbatch import PackingRules
+from llmft.distributed.placement import Placement
+from llmft.distributed.topology import Degrees
+from llmft.layout.blueprint import Blueprint, Machine, PreparedModel, prepare_model
+from llmft.layout.data_fit import check_data_fits, packing_rules_for
+from llmft.layout.engine_loader import require_a_layout_that_samples
+from llmft.layout.joint_model import join_adapters
+from llmft.layout.memory import Headroom, LargestStep, checkpoint_bytes, fit_to_memory
+from llmft.layout.model_spec import ModelSpec, assumed_token_ids, check_degrees, check_splits_by_heads, specify_model
+from llmft.layout.placer import place
+from llmft.layout.stages import head_cost
+from llmft.layout.teacher import require_no_pipeline_for_teacher, specify_teacher, teacher_settings
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import empty_base
-from llmft.placement import Placement
-from llmft.plan.fakes import pretend_mesh
 from llmft.plan.hardware import Hardware
-from llmft.plan.ledger import Ledger
 from llmft.plan.replay import replay_step
-from llmft.plan.teacher_memory import replay_teacher
-from llmft.plan.tracing import Tracer
+from llmft.plan.trace import Tracer, pretend_mesh
+from llmft.plan.weight_memory import Ledger, replay_teacher
 from llmft.plan.workload import Inputs, Workload
-from llmft.topology import Degrees
+from llmft.types.microbatch import PackingRules
 
 
 @dataclass(frozen=True)

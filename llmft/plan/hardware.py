@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from llmft import device as devices
-from llmft.builder.model import Machine
-from llmft.builder.sizing import USABLE_SHARE
 from llmft.config.recipe import Recipe
-from llmft.topology import Degrees
+from llmft.distributed import device as devices
+from llmft.distributed.topology import Degrees
+from llmft.layout.blueprint import Machine
+from llmft.layout.memory import USABLE_SHARE
 
 GIB = 1 << 30
 HOST_BYTES_PER_GPU = 128 * GIB

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from llmft.builder.model import PreparedModel
 from llmft.config.recipe import Recipe
+from llmft.distributed.placement import Placement, Stage
+from llmft.layout.blueprint import PreparedModel
 from llmft.optim.optimizer import moment_kinds
-from llmft.placement import Placement, Stage
-from llmft.plan.ledger import Ledger
-from llmft.plan.tracing import INPUT, Span, Trace
-from llmft.plan.weight_memory import ROOT, Replicated, Sharded, local_elements
+from llmft.plan.trace import INPUT, Span, Trace
+from llmft.plan.weight_memory import ROOT, Ledger, Replicated, Sharded, local_elements
 
 _BUCKET_BYTES = 64 << 20
 _LION_TENSORS_AT_ONCE = 64

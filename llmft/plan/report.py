@@ -4,12 +4,12 @@ import time
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from llmft.builder.compatibility import warn_of_too_few_positions
-from llmft.builder.sizing import USABLE_SHARE
 from llmft.builder.summary import describe_layout, describe_reduction
 from llmft.config.recipe import Recipe
-from llmft.console import format_bytes, labelled, table
-from llmft.plan.changes import Change, Search
+from llmft.io.console import format_bytes, labelled, table
+from llmft.layout.data_fit import warn_of_too_few_positions
+from llmft.layout.memory import USABLE_SHARE
+from llmft.plan.alternatives import Change, Search
 from llmft.plan.estimate import Estimate, open_planner
 from llmft.plan.hardware import Hardware
 from llmft.plan.workload import Inputs

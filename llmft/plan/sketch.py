@@ -6,9 +6,9 @@ H100s, and only FSDP's traffic overlaps with computing.
 
 import math
 
-from llmft.builder.placing import keeps_base_gathered
-from llmft.builder.sizing import key_value_widths
 from llmft.config.recipe import Recipe
+from llmft.layout.memory import key_value_widths
+from llmft.layout.placer import keeps_base_gathered
 from llmft.optim.optimizer import moment_kinds
 from llmft.plan.estimate import Estimate
 from llmft.plan.hardware import Hardware

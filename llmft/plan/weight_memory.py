@@ -1,16 +1,55 @@
-"""When a rank holds which weights and gradients: always all of them, or as FSDP gathers and reduces its units."""
+"""One rank's bytes through a replayed step: what it holds, the most that it ever held, and what it sends.
 
-from collections import defaultdict
-from dataclasses import dataclass
+When a rank holds which weights and gradients: always all of them, or as FSDP gathers and reduces its units.
+
+What a teacher adds to a rank's memory and traffic. It runs only forward, so it is counted, and not traced.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 
 from torch import nn
 
-from llmft.builder.model import PreparedModel
+from llmft.distributed.placement import FsdpPolicy, FsdpUnit, Placement, Stage
+from llmft.distributed.topology import Degrees
+from llmft.layout.blueprint import PreparedModel
+from llmft.layout.memory import KEPT_WIDTHS
+from llmft.model.forward.softmax_head import chunk_rows
 from llmft.parallel.fsdp import shard_dim
-from llmft.placement import FsdpPolicy, FsdpUnit, Stage
-from llmft.plan.ledger import Ledger
-from llmft.plan.tracing import INPUT
-from llmft.topology import Degrees
+from llmft.plan.trace import INPUT
+
+KINDS = ("weights", "gradients", "optimizer", "activations", "buffers")
+
+
+@dataclass
+class Ledger:
+    held: dict[str, int] = field(default_factory=lambda: dict.fromkeys(KINDS, 0))
+    at_peak: dict[str, int] = field(default_factory=lambda: dict.fromkeys(KINDS, 0))
+    host: int = 0
+    """What is offloaded from a GPU."""
+    host_peak: int = 0
+    sent: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def peak(self) -> int:
+        return sum(self.at_peak.values())
+
+    def add(self, kind: str, size: int, on_host: bool = False) -> None:
+        """A negative size frees."""
+        if on_host:
+            self.host += size
+            self.host_peak = max(self.host_peak, self.host)
+        else:
+            self.held[kind] += size
+            self.briefly()
+
+    def briefly(self, **sizes: int) -> None:
+        if sum(self.held.values()) + sum(sizes.values()) > self.peak:
+            self.at_peak = {kind: size + sizes.get(kind, 0) for kind, size in self.held.items()}
+
+    def all_reduce(self, purpose: str, size: int, ranks: int) -> None:
+        self.sent[purpose] += 2 * size * (ranks - 1) // ranks
+
 
 ROOT = INPUT
 """The group of the parameters outside the blocks. A block's group is its index."""
@@ -174,3 +213,27 @@ class Sharded:
         ledger.sent["gradients"] += size - size // shards
         if is_last or not self._sums_replicas_once:
             ledger.all_reduce("gradients", size // shards, self._degrees.replicate)
+
+
+# Of a chunk, in fp32: each model's log-probabilities, and the steps of the divergence and its gradient.
+_LOGIT_COPIES = 6
+
+
+def replay_teacher(model: PreparedModel, placement: Placement, is_gpu: bool, tokens: int, microbatches: int) -> Ledger:
+    ledger, (stage,), config = Ledger(), placement.stages, model.spec.base.config.get_text_config()
+    on_host = is_gpu and placement.fsdp is not None and placement.fsdp.offloads
+    sizes = (local_elements(p, placement.degrees.shard) * p.element_size() for p in model.scorer.parameters())
+    ledger.add("weights", sum(sizes), on_host)
+    width = tokens * config.hidden_size * placement.dtype.itemsize
+    logits = 4 * _LOGIT_COPIES * min(tokens, chunk_rows(config.vocab_size, placement.dtype)) * config.vocab_size
+    activations = max(KEPT_WIDTHS * width // placement.degrees.tensor, 2 * width + logits)
+    ledger.add("activations", activations)
+    if placement.fsdp:
+        weights = Sharded(ledger, model, stage, placement.fsdp, placement.degrees, on_host)
+        for _ in range(microbatches):
+            weights.before_forward(ROOT)
+            for block in stage.blocks:
+                weights.before_forward(block)
+                weights.after_forward(block)
+            weights.after_forward(ROOT)
+    return ledger

@@ -4,14 +4,14 @@ import math
 import sys
 from dataclasses import dataclass, field
 
-from llmft.config.paths import check_input_paths
+from llmft.config.loader import check_input_paths
 from llmft.config.recipe import Recipe
+from llmft.data.encode.tokenizer import HfTokenizer, load_tokenizer
 from llmft.data.order import StepOrder, mean_length
-from llmft.data.preparing import Data, prepare_data
-from llmft.data.tokenizer import HfTokenizer, load_tokenizer
-from llmft.engine.dealing import quickest_count
+from llmft.data.preparation import Data, prepare_data
+from llmft.engine.batches import quickest_count
 from llmft.errors import LlmftError
-from llmft.microbatch import PackingRules
+from llmft.types.microbatch import PackingRules
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from llmft import stalls
-from llmft.checkpoint.opening import WEIGHTS, Checkpoint
-from llmft.checkpoint.saving import Saver
+from llmft.checkpoint.reader import WEIGHTS, Checkpoint
+from llmft.checkpoint.saver import Saver
 from llmft.checkpoint.state import Progress, RunIdentity, TrainState
 from llmft.engine import Engine
 from llmft.errors import CheckpointError, TaskFailure
+from llmft.io import stalls
 from llmft.optim.optimizer import Optimizer
-from llmft.shards import Shard
+from llmft.types.shards import Shard
 
 HOOKS = "hooks/"
 

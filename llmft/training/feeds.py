@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from llmft.data.order import StepOrder
-from llmft.examples import Example
-from llmft.training.example_source import ExampleSource
-from llmft.training.rollouts import Rollouts
+from llmft.data.store.example_source import ExampleSource
+from llmft.rollouts.collector import Rollouts
+from llmft.types.examples import Example
 
 
 @dataclass(frozen=True)

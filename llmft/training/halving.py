@@ -10,12 +10,12 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel, ValidationError
 
-from llmft import console
-from llmft.checkpoint.agreement import on_first_rank
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.config.durations import Duration
+from llmft.distributed.agreement import on_first_rank
+from llmft.distributed.topology import Channel
 from llmft.errors import CheckpointError
-from llmft.topology import Channel
+from llmft.io import console
 from llmft.training.task import Cutoff, Task
 
 NAME = "sweep.json"

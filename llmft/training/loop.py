@@ -8,12 +8,12 @@ import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from llmft import console, storage
+from llmft.distributed import signals
 from llmft.errors import Interrupted, LlmftError, TrainingError
-from llmft.training import signals
-from llmft.training.stepping import Stepper
+from llmft.io import console, storage
+from llmft.io.user_code import describe
+from llmft.training.step import Stepper
 from llmft.training.task import Task
-from llmft.user_code import describe
 
 _SECONDS_TO_MEET = 5.0
 

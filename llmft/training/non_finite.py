@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
+from llmft.data.store.example_source import ExampleSource
 from llmft.engine import Engine
-from llmft.training.example_source import ExampleSource
 
 _MOST_TRIED_ALONE = 64
 _MOST_NAMED = 64

@@ -6,10 +6,10 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from llmft import console, storage
 from llmft.checkpoint.catalog import checkpoint_name
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.config.sweep import Overrides, Sweep
+from llmft.io import console, storage
 from llmft.training.halving import best_first
 from llmft.training.hooks import loss_plot
 from llmft.training.hooks.run_logs import MetricsFile

@@ -8,23 +8,23 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from llmft import console
-from llmft.checkpoint.opening import Checkpoint
+from llmft.checkpoint.reader import Checkpoint
 from llmft.checkpoint.state import Progress
 from llmft.config.durations import Duration
 from llmft.data.order import StepOrder
+from llmft.data.store.example_source import ExampleSource
 from llmft.engine import Engine, Gradients
 from llmft.engine.sampler import Sampler
 from llmft.errors import Failure, Interrupted, LlmftError, TaskFailure
+from llmft.io import console
 from llmft.objectives.base import Objective
-from llmft.shards import Shard
 from llmft.training.checkpoints import HOOKS, Checkpoints
-from llmft.training.evaluation import Evaluator
-from llmft.training.example_source import ExampleSource
+from llmft.training.evaluator import Evaluator
 from llmft.training.feeds import Feed, StepData
 from llmft.training.non_finite import describe_step, rows_to_blame
 from llmft.training.policy import Policy
 from llmft.training.updater import Update, Updater
+from llmft.types.shards import Shard
 
 Metrics = dict[str, Any]
 EvalResults = dict[str, dict[str, float]]

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from llmft import console
 from llmft.checkpoint.state import Progress
 from llmft.config.optim import GradientClipping
+from llmft.distributed.topology import Channel
 from llmft.engine import Engine, Gradients, Loss
 from llmft.errors import TaskFailure
-from llmft.examples import Example
+from llmft.io import console
 from llmft.model.forward.heads import Head
 from llmft.objectives.base import Objective
 from llmft.optim.optimizer import Optimizer, unscale_and_clip
 from llmft.optim.schedule import Schedule
-from llmft.topology import Channel
+from llmft.types.examples import Example
 
 _STEPS_BEFORE_GROWTH = 2000
 _SMALLEST_LOSS_SCALE = 2.0**-6

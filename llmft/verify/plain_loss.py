@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from llmft.examples import Example, Tokens
 from llmft.objectives.base import Objective
 from llmft.plugins import Callback
-from llmft.scores import Scores
 from llmft.training.hooks.plugin import RunView
-from llmft.verify.reference import Row, predictions
+from llmft.types.examples import Example, Tokens
+from llmft.types.scores import Scores
+from llmft.verify.plain_loop import Row, predictions
 
 
 class PlainLoss:

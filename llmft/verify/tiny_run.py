@@ -11,24 +11,24 @@ from peft import get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
-from llmft.builder.teacher import about_the_teacher, teacher_settings
-from llmft.config.loading import recipe_from_keys
+from llmft.config.loader import recipe_from_keys
 from llmft.config.recipe import Recipe
+from llmft.distributed.topology import Degrees
 from llmft.errors import ModelError
+from llmft.io.user_code import trust_names_in
+from llmft.layout.teacher import about_the_teacher, teacher_settings
 from llmft.model.adapters.lora import adapter_repository, check_each_name_matches, lora_config
 from llmft.model.adapters.saved_adapter import saved_tensor_names
 from llmft.model.adapters.targets import choose_targets
-from llmft.model.adapters.two_classes import class_that_fits
+from llmft.model.adapters.wrapper_names import class_that_fits
 from llmft.model.loading.architectures import auto_class
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import empty_base
-from llmft.model.probing.observing import find_towers
-from llmft.model.probing.shrinking import random_model, require_small, small_configs
+from llmft.model.probing.observer import find_towers
+from llmft.model.probing.tiny_config import random_model, require_small, small_configs
 from llmft.objectives.base import Objective, RowKind
-from llmft.topology import Degrees
-from llmft.user_code import trust_names_in
-from llmft.verify import reference
-from llmft.verify.reference import Row
+from llmft.verify import plain_loop
+from llmft.verify.plain_loop import Row
 
 STEPS = 3
 MOST_TOKENS = 40
@@ -84,7 +84,7 @@ def write_files(recipe: Recipe, degrees: Degrees, folder: Path) -> None:
         base = class_that_fits(base, saved_tensor_names(adapter) if adapter else (), lora)
         if not adapter:
             check_each_name_matches(empty_base(base), lora)  # on the real model
-        model = reference.load(auto_class(base.config, base.as_wrapper), folder / "model", base.trust_remote_code)
+        model = plain_loop.load(auto_class(base.config, base.as_wrapper), folder / "model", base.trust_remote_code)
         lora.lora_dropout, lora.init_lora_weights = 0.0, True
         lora.layers_to_transform = lora.layers_pattern = lora.layer_replication = None
         if isinstance(lora.trainable_token_indices, dict):
@@ -136,8 +136,8 @@ def tiny_recipe(recipe: Recipe, degrees: Degrees, folder: Path) -> Recipe:
             "global_train_batch_size": len(make_rows(degrees, recipe.objective.rows)[0]),
             "device_train_microbatch_size": 1,
             "precision": "fp32",
-            "optimizer": {"lr": reference.LR, "eps": reference.EPS},
-            "algorithms": {"gradient_clipping": {"clipping_threshold": reference.CLIP}},
+            "optimizer": {"lr": plain_loop.LR, "eps": plain_loop.EPS},
+            "algorithms": {"gradient_clipping": {"clipping_threshold": plain_loop.CLIP}},
             "save_folder": str(folder / "run"),
         }
     )

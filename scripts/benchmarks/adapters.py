@@ -51,9 +51,9 @@ class _Training:
         import torch
 
         from llmft.builder.job import build_job
-        from llmft.device import peak_memory
-        from llmft.plan.fakes import Meter
-        from llmft.topology import Topology
+        from llmft.distributed.device import peak_memory
+        from llmft.distributed.topology import Topology
+        from llmft.plan.trace import Meter
         from llmft.training import loop
         from llmft.training.task import Hook
 

@@ -56,7 +56,7 @@ def _measure(model: str, tokens: int, degree: int, overrides: list[str]) -> int:
 
 def _peak_of_a_step(recipe: Any, topology: Any) -> int:
     from llmft.builder.job import build_job
-    from llmft.plan.fakes import Meter
+    from llmft.plan.trace import Meter
 
     with build_job(recipe, topology) as job:
         (task,) = job.tasks

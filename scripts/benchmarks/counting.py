@@ -16,18 +16,18 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig
 
 from benchmarks.random_llama import LLAMA_3_8B, ROW_TOKENS, TINY_LLAMA, TINY_ROW_TOKENS
-from llmft import device as devices
 from llmft.cli.recipes import shipped_recipes
-from llmft.config.loading import recipe_from_keys
+from llmft.config.loader import recipe_from_keys
 from llmft.config.yaml_parsing import read_yaml
+from llmft.distributed import device as devices
 from llmft.engine.packing import pack
-from llmft.examples import Tokens
-from llmft.microbatch import PackingRules
 from llmft.parallel.blocks import Recomputation
 from llmft.plan.estimate import open_planner
-from llmft.plan.fakes import Meter, without_data
 from llmft.plan.hardware import GIB, Hardware
+from llmft.plan.trace import Meter, without_data
 from llmft.plan.workload import Inputs
+from llmft.types.examples import Tokens
+from llmft.types.microbatch import PackingRules
 
 MATMUL_FLOPS, FP32_MATMUL_FLOPS, FLASH_FLOPS, MASKED_ATTENTION_FLOPS = 700e12, 50e12, 300e12, 150e12
 MEMORY_BYTES_PER_SECOND = 3e12

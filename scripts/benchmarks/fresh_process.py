@@ -45,7 +45,7 @@ def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    from llmft.device import is_out_of_memory
+    from llmft.distributed.device import is_out_of_memory
 
     # llmft replaces torch's error with advice of its own, which leaves the original as the context.
     return is_out_of_memory(error) or (error.__context__ is not None and is_out_of_memory(error.__context__))

@@ -198,6 +198,6 @@ def _tokenized_chat(row: dict, tokenizer) -> dict:
 def _peak_bytes() -> int:
     import torch
 
-    from llmft.device import peak_memory
+    from llmft.distributed.device import peak_memory
 
     return peak_memory(torch.device("cuda" if has_gpu() else "cpu"))

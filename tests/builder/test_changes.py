@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from llmft.checkpoint.opening import open_checkpoint
-from llmft.config.loading import recipe_from_keys
+from llmft.checkpoint.reader import open_checkpoint
+from llmft.config.loader import recipe_from_keys
 from llmft.config.settings import resolved_settings, with_settings
 from tests.checkpoint.states import rewrite_as_format_1
 from tests.support.models import CHATML

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import torch
 
-from llmft import records, storage
 from llmft.checkpoint.manifest import FileRecord
 from llmft.checkpoint.run_folder import RunFolder
-from llmft.checkpoint.saving import Saver
+from llmft.checkpoint.saver import Saver
 from llmft.checkpoint.state import BaseIdentity, Progress, RunIdentity, TrainState
-from llmft.config.loading import recipe_from_keys
-from llmft.shards import Piece, Shard, whole
-from llmft.topology import Topology
+from llmft.config.loader import recipe_from_keys
+from llmft.distributed.topology import Topology
+from llmft.io import records, storage
+from llmft.types.shards import Piece, Shard, whole
 
 IDENTITY = RunIdentity(
     run_id="abc",

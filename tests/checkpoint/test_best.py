@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from llmft import load_recipe, train
-from llmft.checkpoint.opening import open_checkpoint
+from llmft.checkpoint.reader import open_checkpoint
 from tests.support.reference import write_recipe
 from tests.support.running import llmft, read_metrics, write_jsonl
 

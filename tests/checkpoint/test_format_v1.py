@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from llmft.export.exporting import export_hf
+from llmft.export.exporter import export_hf
 from tests.export.reference import load_as_the_card_says, load_merged
 from tests.support.running import Job, llmft, read_metrics
 

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import pytest
 
-from llmft import storage
 from llmft.checkpoint import lock, run_folder
-from llmft.checkpoint.opening import newest_checkpoint, open_checkpoint
+from llmft.checkpoint.reader import newest_checkpoint, open_checkpoint
 from llmft.checkpoint.run_folder import RunFolder, SpaceNeeds
+from llmft.distributed.topology import Topology
 from llmft.errors import CheckpointError, StorageError
-from llmft.topology import Topology
+from llmft.io import storage
 from tests.checkpoint.states import assert_holds, files_below, join, names_in, save_steps
 from tests.support.running import Job, on_ranks
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from llmft.checkpoint.opening import open_checkpoint
+from llmft.checkpoint.reader import open_checkpoint
 from llmft.checkpoint.upgrade import upgraded
-from llmft.config.loading import recipe_from_keys
+from llmft.config.loader import recipe_from_keys
 from llmft.config.settings import with_settings
 from tests.support.running import llmft, read_metrics
 

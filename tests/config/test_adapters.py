@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from llmft.config.loading import recipe_from_keys
+from llmft.config.loader import recipe_from_keys
 from llmft.config.recipe import Recipe
 from llmft.errors import RecipeError
 

@@ -3,7 +3,7 @@
 import pytest
 
 from llmft.config.differences import differences
-from llmft.config.loading import recipe_from_keys
+from llmft.config.loader import recipe_from_keys
 from llmft.config.settings import resolved_settings
 
 KEYS = {"model": {"pretrained_model_name_or_path": "base"}, "train_loader": {"dataset": {"path": "train.jsonl"}}}

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import trl
 
-from llmft.config.loading import recipe_from_keys
-from llmft.data.preparing import prepare_data
+from llmft.config.loader import recipe_from_keys
+from llmft.data.preparation import prepare_data
 from tests.support.models import tiny_tokenizer
 from tests.support.running import write_jsonl
 

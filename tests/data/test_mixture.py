@@ -7,8 +7,8 @@ import pytest
 
 from llmft.data.mixture import Component, Mixture
 from llmft.data.order import StepOrder
-from llmft.data.preparing import prepare_data
-from llmft.data.store_builder import StoreBuilder
+from llmft.data.preparation import prepare_data
+from llmft.data.store.builder import StoreBuilder
 from llmft.errors import RecipeError
 from tests.data.support import prepare, recipe_for, shown, told
 from tests.support.models import tiny_tokenizer

@@ -11,14 +11,14 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llmft.checkpoint.run_folder import RunFolder
-from llmft.checkpoint.saving import Saver
+from llmft.checkpoint.saver import Saver
 from llmft.checkpoint.state import BaseIdentity, Progress, RunIdentity, TrainState
 from llmft.config.model import Model
-from llmft.data.tokenizer import tokenizer_files
+from llmft.data.encode.tokenizer import tokenizer_files
+from llmft.distributed.topology import Topology
 from llmft.model.adapters.lora import adapter_config
 from llmft.model.loading.base import Base
-from llmft.shards import Shard
-from llmft.topology import Topology
+from llmft.types.shards import Shard
 from llmft.version import VERSION
 
 LORA = {"r": 4, "lora_alpha": 12, "target_modules": "all-linear"}

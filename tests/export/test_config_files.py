@@ -8,7 +8,7 @@ import sentencepiece
 import torch
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, LlamaTokenizer
 
-from llmft.export.exporting import export_hf
+from llmft.export.exporter import export_hf
 from tests.export.reference import LORA, assert_same_logits, load_as_the_card_says, load_merged, read_json, save_run
 from tests.support.models import tiny_tokenizer
 from tests.support.running import on_ranks

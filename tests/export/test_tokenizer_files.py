@@ -12,7 +12,7 @@ from tokenizers import pre_tokenizers
 from transformers import AutoTokenizer
 
 from llmft import ExportError, export_hf, load_recipe, train
-from llmft.checkpoint.opening import open_checkpoint
+from llmft.checkpoint.reader import open_checkpoint
 from tests.export.reference import assert_same_logits, load_merged, read_json
 from tests.support.models import VOCAB_SIZE, tiny_tokenizer
 from tests.support.reference import text_rows, write_recipe

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from llmft.export.exporting import export_hf
+from llmft.export.exporter import export_hf
 from tests.export.reference import load_as_the_card_says, load_merged, read_json, stored_tensors
 from tests.support.reference import LORA, sft_loss, text_rows, write_recipe
 from tests.support.running import llmft, read_metrics

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from llmft.errors import ExportError
-from llmft.export import merging
-from llmft.export.exporting import export_hf
+from llmft.export import merged_weights
+from llmft.export.exporter import export_hf
 from tests.export.reference import (
     LORA,
     assert_same_logits,
@@ -137,7 +137,7 @@ def test_shards_follow_the_bases(tiny, family, monkeypatch):
     check_both_exports(base, model)
     index = "model.safetensors.index.json"
     assert read_json("merged", index)["weight_map"] == read_json(base, index)["weight_map"]
-    monkeypatch.setattr(merging, "SHARD_BYTES", 8000)
+    monkeypatch.setattr(merged_weights, "SHARD_BYTES", 8000)
     assert_same_logits(load_merged(export_hf("run", "small")), model)
     assert len(list(Path("small").glob("model-*"))) > len(list(base.glob("model-*")))
 

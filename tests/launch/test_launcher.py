@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from llmft import load_recipe, train
-from llmft.checkpoint.opening import open_checkpoint
+from llmft.checkpoint.reader import open_checkpoint
 from llmft.training.updater import Updater
 from scripts import kill_test
 from tests.support.reference import Trajectory, write_recipe

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from llmft import storage
+from llmft.io import storage
 from llmft.training.updater import Updater
 from tests.support.reference import write_recipe
 from tests.support.running import Job, command_line

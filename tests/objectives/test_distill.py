@@ -7,6 +7,7 @@ import torch
 from torch.distributions import Categorical, kl_divergence
 from transformers import AutoTokenizer
 
+from tests.end_to_end.test_parity import FSDP, PP, TP
 from tests.parallel.test_layouts import NF4
 from tests.support.reference import (
     LORA,
@@ -19,7 +20,6 @@ from tests.support.reference import (
     write_recipe,
 )
 from tests.support.running import llmft, read_samples
-from tests.test_parity import FSDP, PP, TP
 
 
 def divergence(first, second, texts):

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from peft import PeftModel
 
+from tests.end_to_end.test_parity import LAYOUTS
 from tests.parallel.test_layouts import NF4, bitsandbytes_model
 from tests.support.reference import (
     EPS,
@@ -21,7 +22,6 @@ from tests.support.reference import (
     write_recipe,
 )
 from tests.support.running import llmft, read_metrics
-from tests.test_parity import LAYOUTS
 
 PAIRS = [
     {"prompt": row["prompt"], "chosen": row["response"], "rejected": other["response"]}

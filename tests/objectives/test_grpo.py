@@ -7,8 +7,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from llmft.examples import Example
 from llmft.objectives.grpo import Grpo
+from llmft.types.examples import Example
+from tests.end_to_end.test_parity import FSDP, TP
 from tests.support.adapters import assert_like_solo_runs
 from tests.support.reference import (
     EPS,
@@ -23,7 +24,6 @@ from tests.support.reference import (
     write_recipe,
 )
 from tests.support.running import llmft, read_metrics, read_samples
-from tests.test_parity import FSDP, TP
 
 GROUP = 4
 ROWS = [{"prompt": row["prompt"], "divisor": 2 + index % 3} for index, row in enumerate(text_rows())]

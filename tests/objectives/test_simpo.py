@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoTokenizer
 
+from tests.end_to_end.test_parity import LAYOUTS
 from tests.objectives.test_dpo import PAIRS
 from tests.support.reference import (
     LORA,
@@ -15,7 +16,6 @@ from tests.support.reference import (
     write_recipe,
 )
 from tests.support.running import llmft, read_metrics, write_jsonl
-from tests.test_parity import LAYOUTS
 
 
 def plain_margins(model, tokenizer, rows, beta):

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from llmft import load_recipe
+from llmft.distributed.topology import Topology
 from llmft.parallel import blocks
-from llmft.parallel.offloading import offload_activations, piece_sizes
-from llmft.topology import Topology
+from llmft.parallel.offload import offload_activations, piece_sizes
 from tests.support.reference import write_recipe
 from tests.support.running import build_task, first_microbatches
 

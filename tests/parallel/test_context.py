@@ -4,21 +4,21 @@ import json
 
 import pytest
 
-from llmft.builder import sizing
+from llmft.layout import memory
+from tests.end_to_end.test_adapters import HYBRID, RECOMPUTE, ROOMY
+from tests.end_to_end.test_parity import FSDP, PP, SP, TP
 from tests.objectives.test_dpo import PAIRS, SETTINGS, plain_dpo
 from tests.parallel.test_layouts import NF4
 from tests.plan.published import save_config
 from tests.support.adapters import UNLIKE, assert_like_solo_runs, write_job
 from tests.support.reference import LORA, Trajectory, assert_parity, initial_weights, plain_model, write_recipe
 from tests.support.running import command_line, llmft, on_ranks, write_yaml
-from tests.test_adapters import HYBRID, RECOMPUTE, ROOMY
-from tests.test_parity import FSDP, PP, SP, TP
 
 CP, CP4 = "cp_config.context_parallel_degree=2", "cp_config.context_parallel_degree=4"
 
 
 def command_as_for_long_examples(*arguments):
-    sizing._MOST_CPU_TOKENS = 8
+    memory._MOST_CPU_TOKENS = 8
     command_line(*arguments)
 
 

@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM
 
 from llmft import load_recipe
 from llmft.builder.job import train
+from llmft.distributed.topology import Topology
 from llmft.parallel.fsdp import AdapterUnit
-from llmft.topology import Topology
 from tests.support.models import tiny_config, tiny_tokenizer
 from tests.support.reference import LORA, assert_parity, saved_weights, write_recipe
 from tests.support.running import build_task, first_microbatches, llmft, on_ranks, read_metrics

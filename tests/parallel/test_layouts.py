@@ -7,12 +7,14 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
-from llmft import LayoutError, compat, load_recipe
-from llmft.builder.stages import head_cost, stage_blocks
+from llmft import LayoutError, load_recipe
+from llmft.distributed import compat
+from llmft.distributed.topology import Degrees, Topology
+from llmft.layout.stages import head_cost, stage_blocks
 from llmft.model.forward.heads import TOKEN_HEAD
 from llmft.model.loading.meta_model import empty_transformer
 from llmft.model.loading.structure import block_list
-from llmft.topology import Degrees, Topology
+from tests.end_to_end.test_parity import FSDP, LAYOUTS, PP, SP, TP
 from tests.support.reference import (
     LORA,
     Trajectory,
@@ -23,7 +25,6 @@ from tests.support.reference import (
     write_recipe,
 )
 from tests.support.running import build_task, command_line, first_microbatches, llmft, on_ranks, read_metrics
-from tests.test_parity import FSDP, LAYOUTS, PP, SP, TP
 
 NF4 = "model.quantization=nf4"
 EXPERTS = LORA | {"target_modules": ["q_proj", "k_proj", "o_proj", "w1", "w2", "w3"]}

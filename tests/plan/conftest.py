@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoConfig
 
-from llmft.config.loading import recipe_from_keys
+from llmft.config.loader import recipe_from_keys
 
 SIZES = {
     "hidden_size": 1024,

@@ -84,9 +84,9 @@ class _Tracker(TorchDispatchMode):
 
 def _plan_and_train(overrides):
     from llmft import load_recipe
+    from llmft.distributed.topology import Topology
     from llmft.plan.hardware import Hardware
     from llmft.plan.report import make_plan
-    from llmft.topology import Topology
     from tests.support.running import build_task
 
     recipe = load_recipe("recipe.yaml", overrides)

@@ -2,12 +2,12 @@ import time
 
 import torch
 
-from llmft import device as devices
-from llmft.config.loading import recipe_from_keys
+from llmft.config.loader import recipe_from_keys
+from llmft.distributed import device as devices
+from llmft.distributed.topology import Degrees, Topology
 from llmft.launch.rank import run_rank
 from llmft.plan.advice import out_of_memory_advice
 from llmft.plan.hardware import GIB
-from llmft.topology import Degrees, Topology
 from tests.support.running import on_ranks
 
 

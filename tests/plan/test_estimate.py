@@ -2,10 +2,10 @@
 
 import pytest
 
-from llmft.builder.sizing import USABLE_SHARE
 from llmft.errors import ModelError
-from llmft.plan import tracing
-from llmft.plan.changes import Search
+from llmft.layout.memory import USABLE_SHARE
+from llmft.plan import trace
+from llmft.plan.alternatives import Search
 from llmft.plan.estimate import open_planner
 from llmft.plan.hardware import GIB, Hardware
 from llmft.plan.report import make_plan
@@ -147,7 +147,7 @@ def test_skipping_like_blocks_changes_nothing(recipe, monkeypatch, family):
         f"model.pretrained_model_name_or_path={family}", "max_seq_len=128", "model.lora.args.target_modules=all-linear"
     )
     quick = make_plan(own, Hardware()).estimate.peak
-    monkeypatch.setattr(tracing, "_first_of_each_kind", lambda model: list(range(7)))
+    monkeypatch.setattr(trace, "_first_of_each_kind", lambda model: list(range(7)))
     assert quick == pytest.approx(make_plan(own, Hardware()).estimate.peak, rel=0.01)
 
 

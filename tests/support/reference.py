@@ -10,7 +10,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from llmft.checkpoint.opening import open_checkpoint
+from llmft.checkpoint.reader import open_checkpoint
 from tests.support.running import command_line, llmft, on_ranks, read_metrics, write_jsonl, write_yaml
 
 STEPS = 3

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import flex_attention
 
-from llmft import compat, console, device
+from llmft.distributed import compat, device
+from llmft.io import console
 from llmft.model.kernels import FUSED, Kernel, Kernels, flash, flex
 from tests.support.running import command_line
 

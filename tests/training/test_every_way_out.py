@@ -9,8 +9,8 @@ import torch
 
 from llmft import load_recipe
 from llmft.builder import tasks
-from llmft.checkpoint.opening import open_checkpoint
-from llmft.topology import Topology
+from llmft.checkpoint.reader import open_checkpoint
+from llmft.distributed.topology import Topology
 from llmft.training import loop
 from llmft.training.task import Hook
 from tests.support.reference import Trajectory, assert_same_grpo, saved_weights, write_recipe

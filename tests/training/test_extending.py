@@ -6,8 +6,8 @@ import torch
 
 from llmft import load_recipe
 from llmft.builder import tasks
+from llmft.distributed.topology import Topology
 from llmft.objectives.base import Objective
-from llmft.topology import Topology
 from llmft.training import loop
 from llmft.training.task import Hook
 from tests.support.reference import (

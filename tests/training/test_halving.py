@@ -7,8 +7,8 @@ import pytest
 
 from llmft import load_recipe
 from llmft.builder.job import build_job
+from llmft.distributed.topology import Topology
 from llmft.errors import Interrupted
-from llmft.topology import Topology
 from llmft.training.halving import best_first
 from llmft.training.task import Hook
 from tests.support.adapters import assert_like_solo_runs

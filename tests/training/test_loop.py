@@ -11,9 +11,10 @@ from torch._dynamo.utils import counters
 from transformers import AutoTokenizer
 
 from llmft import load_recipe
-from llmft.checkpoint.opening import open_checkpoint
-from llmft.topology import Topology
-from llmft.training import example_source, loop
+from llmft.checkpoint.reader import open_checkpoint
+from llmft.data.store import example_source
+from llmft.distributed.topology import Topology
+from llmft.training import loop
 from llmft.training.task import Hook
 from tests.support.reference import (
     LORA,

@@ -8,7 +8,7 @@ from wandb.proto import wandb_internal_pb2
 
 from llmft import load_recipe
 from llmft.config.monitoring import Wandb
-from llmft.topology import Topology
+from llmft.distributed.topology import Topology
 from llmft.training import loop
 from llmft.training.loggers.wandb_logger import WandbLogger, check_login
 from llmft.training.task import Hook

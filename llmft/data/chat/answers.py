@@ -12,7 +12,7 @@ from typing import Any
 
 from llmft.data.chat.messages import Message
 from llmft.data.chat.templates import PROBE_CALL, Template
-from llmft.data.tokenizer import HfTokenizer
+from llmft.data.encode.tokenizer import HfTokenizer
 
 Fields = dict[str, dict[str, Any]]
 """The `fields` of a response template."""

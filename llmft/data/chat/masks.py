@@ -19,10 +19,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from llmft.data.cells import check_characters
 from llmft.data.chat.messages import REASONING_KEYS, Conversation, Message
 from llmft.data.chat.templates import OTHER_TEMPLATE, TAG, Template
 from llmft.data.chat.tools import tool_names
+from llmft.data.readers.cells import check_characters
 from llmft.data.readers.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow
 
 # A mark has only letters and digits, because those pass unchanged through `trim`, `tojson` and escaping.

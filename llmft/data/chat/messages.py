@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from llmft.data.cells import as_text, as_truth, from_json, is_filled, nested
 from llmft.data.chat.parts import TEXT_ONLY, read_content
 from llmft.data.chat.tools import read_call
+from llmft.data.readers.cells import as_text, as_truth, from_json, is_filled, nested
 from llmft.data.readers.rows import MAX_MESSAGES, BadRow, EmptyRow, excerpt, kind_of
 from llmft.data.tally import RowNotes
 

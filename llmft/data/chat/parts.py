@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from llmft.data.cells import as_text, is_filled
 from llmft.data.chat.tools import is_only_key
+from llmft.data.readers.cells import as_text, is_filled
 from llmft.data.readers.rows import BadRow, excerpt
 from llmft.data.tally import RowNotes
 

@@ -18,8 +18,8 @@ from jinja2 import nodes
 from llmft.config.data import check_template_kwargs
 from llmft.data.chat.messages import REASONING_KEYS, Conversation
 from llmft.data.chat.templates import OTHER_TEMPLATE, Template, shared_length
+from llmft.data.encode.tokenizer import HfTokenizer, template_texts
 from llmft.data.readers.rows import BadRow, excerpt
-from llmft.data.tokenizer import HfTokenizer, template_texts
 
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # transformers' addition to Jinja
 _CONTEXT = 100

@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from llmft.data.chat.messages import Message
+from llmft.data.encode.tokenizer import HfTokenizer, template_texts
 from llmft.data.readers.rows import BadRow
-from llmft.data.tokenizer import HfTokenizer, template_texts
 from llmft.errors import DataError
 
 OTHER_TEMPLATE = "set tokenizer.chat_template to a Jinja file"

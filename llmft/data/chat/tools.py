@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llmft.data.cells import as_text, from_json, nested
+from llmft.data.readers.cells import as_text, from_json, nested
 from llmft.data.readers.rows import BadRow, excerpt, kind_of
 
 _GROUP_KEYS = ("functionDeclarations", "function_declarations")  # Gemini

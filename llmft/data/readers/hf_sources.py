@@ -18,15 +18,15 @@ from typing import Any
 
 import datasets
 
-from llmft import hub_errors, storage
 from llmft.config.data import DatasetKeys
 from llmft.data.readers.arrow_rows import class_names, from_arrow
+from llmft.data.readers.file_search import broken_links_in, find_files, refuse_broken_links
 from llmft.data.readers.files import FORMATS, DataFile, has_word, suffix_of
-from llmft.data.readers.finding import broken_links_in, find_files, refuse_broken_links
 from llmft.data.readers.rows import ReadOptions, Row
 from llmft.data.readers.sources import Files, Source
 from llmft.data.tally import Tally
 from llmft.errors import DataError, LlmftError, did_you_mean
+from llmft.io import hub_errors, storage
 
 _FORMAT_OF_BUILDER = {"json": "json", "csv": "table", "parquet": "parquet", "text": "text"}
 _CHOOSE_FILES = {"data_files", "data_dir", "name", "token", "cache_dir", "keep_in_memory", "num_proc", "streaming"}

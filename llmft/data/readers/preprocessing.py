@@ -12,7 +12,7 @@ from llmft.data.readers.rows import BadRow, ReadOptions, Row, check_depth, kind_
 from llmft.data.readers.sources import Source
 from llmft.data.tally import Tally
 from llmft.errors import RecipeError
-from llmft.user_code import calling, import_named
+from llmft.io.user_code import calling, import_named
 
 
 @dataclass(frozen=True)

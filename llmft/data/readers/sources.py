@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
 
-from llmft import storage
 from llmft.data.readers.files import DataFile
 from llmft.data.readers.formats import read_rows
 from llmft.data.readers.rows import ReadOptions, Row
 from llmft.data.tally import Tally
+from llmft.io import storage
 
 
 class Source(Protocol):

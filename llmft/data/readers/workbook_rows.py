@@ -12,11 +12,11 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from llmft.data.column_advice import plain
 from llmft.data.readers.files import EVALUATION_WORDS, DataFile, has_word
 from llmft.data.readers.number_formats import Moment, UnknownFormat, format_moment, format_number, general
 from llmft.data.readers.rows import MAX_COLUMNS, BadRow, HeaderTest, Row, UnreadableCell
 from llmft.data.readers.table_rows import HEADER_SEARCH, Record, rows_under, score_headers
+from llmft.data.rows.column_advice import plain
 from llmft.data.tally import Tally
 from llmft.errors import DataError
 

@@ -14,7 +14,7 @@ from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from llmft.device import working_dtype
+from llmft.distributed.device import working_dtype
 from llmft.model.kernels import Kernels
 
 

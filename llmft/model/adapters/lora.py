@@ -15,14 +15,14 @@ from pydantic import ValidationError
 from torch import nn
 from transformers import PreTrainedModel
 
-from llmft import console
 from llmft.config.dialect import REFUSED_KEYS
 from llmft.config.model import LoraArgs, Model
 from llmft.errors import ModelError, RecipeError, did_you_mean
+from llmft.io import console
+from llmft.io.repository import Repository
 from llmft.model.adapters.fused_lora import FusedLora
 from llmft.model.adapters.targets import ALL_LINEAR, acts_as_a_linear_layer, spelled_out
 from llmft.model.loading.structure import beside_the_language_model, is_within, token_tables
-from llmft.repository import Repository
 
 ADAPTER = "default"
 

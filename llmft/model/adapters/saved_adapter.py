@@ -8,12 +8,12 @@ from peft.utils.transformers_weight_conversion import convert_peft_adapter_state
 from transformers import PreTrainedModel
 
 from llmft.errors import ModelError
+from llmft.io.repository import Repository
 from llmft.model.adapters.lora import ADAPTER
-from llmft.model.adapters.two_classes import repeated_for_the_other_class
+from llmft.model.adapters.wrapper_names import repeated_for_the_other_class
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import MetaModel
 from llmft.model.loading.weight_files import TensorFiles
-from llmft.repository import Repository
 
 _WEIGHTS = "adapter_model.safetensors"
 

@@ -17,10 +17,10 @@ from torch.nn.attention.flex_attention import BlockMask
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
-from llmft.microbatch import Segment
 from llmft.model.forward.fp32_sums import select_rows
 from llmft.model.forward.portable_attention import Attention
 from llmft.model.kernels import Kernel, Kernels, flash, flex
+from llmft.types.microbatch import Segment
 
 PACKED = "llmft_packed"
 

@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 
-from llmft.device import working_dtype
+from llmft.distributed.device import working_dtype
 from llmft.model.forward.fp32_sums import select_rows
 from llmft.model.kernels import Kernels
 from llmft.model.kernels.gated_activation import activation_computed_by, gated_activation
 from llmft.model.kernels.grouped_matmul import ALIGNMENT, grouped_matmul
-from llmft.model.loading.quantized_experts import Nf4Experts
+from llmft.model.loading.nf4 import Nf4Experts
 
 _MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from llmft.microbatch import Microbatch
-from llmft.model.forward.head import LogitTransform, row_chunks, score_hidden, score_logits
+from llmft.model.forward.softmax_head import LogitTransform, row_chunks, score_hidden, score_logits
 from llmft.model.kernels import Kernels
+from llmft.types.microbatch import Microbatch
 
 
 class OutputLayer(NamedTuple):

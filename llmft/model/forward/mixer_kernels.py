@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from llmft.device import autocast, working_dtype
+from llmft.distributed.device import autocast, working_dtype
 from llmft.model.forward.rebinding import called_by, rebound
 from llmft.model.kernels import Kernel, Kernels
-from llmft.model.kernels.checking import Mismatch, random_like, require_match
+from llmft.model.kernels.toolkit import Mismatch, random_like, require_match
 
 _CHECKED_LENGTHS = [70, 5, 21]  # one is longer than a kernel's chunk
 

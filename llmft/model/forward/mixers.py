@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from llmft.microbatch import Segment
 from llmft.model.forward.attention import PackedMask, current_segments
-from llmft.model.forward.excerpts import Excerpt, running_on
 from llmft.model.forward.fp32_sums import select_rows
 from llmft.model.forward.mixer_kernels import MixerForwards, sequence_boundaries
+from llmft.model.forward.token_spans import Excerpt, running_on
 from llmft.model.kernels import Kernels
 from llmft.model.loading.structure import block_list
+from llmft.types.microbatch import Segment
 
 _ARGUMENT = "packed_sequences"
 _SHORTEST_IN_BATCH = 7 / 8  # of its longest sequence; this bounds the padding

@@ -1,4 +1,10 @@
-"""Runs any causal LM on a microbatch, through its own forward, and applies a head at the positions of its targets."""
+"""Runs any causal LM on a microbatch, through its own forward, and applies a head at the positions of its targets.
+
+The load-balancing loss of a mixture of experts.
+
+transformers computes it over whatever shares a forward pass, which would make it depend on the layout. Here it is the
+same formula over each sequence alone.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -10,17 +16,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
 
-from llmft.microbatch import Continuation, Microbatch, Outputs
-from llmft.model.adapters.switching import AdapterSwitch
+from llmft.model.adapters.multi_lora import AdapterSwitch
 from llmft.model.forward.attention import PACKED, ContextRanks, packed_as
 from llmft.model.forward.fp32_sums import select_rows
-from llmft.model.forward.head import LogitTransform
 from llmft.model.forward.heads import TOKEN_HEAD, Head, HiddenStates, OutputLayer
-from llmft.model.forward.router import balance_losses
+from llmft.model.forward.softmax_head import LogitTransform
 from llmft.model.forward.tiles import MlpTiles
 from llmft.model.kernels import Kernels
+from llmft.types.microbatch import Continuation, Microbatch, Outputs
 
 ScoreRows = Callable[[Tensor, Tensor], Tensor]
 
@@ -158,3 +163,24 @@ def _diverted(head: nn.Module, transform: LogitTransform | None) -> Iterator[lis
         yield hidden
     finally:
         head.forward = own_forward
+
+
+def balance_losses(
+    router_logits: tuple[Tensor, ...],
+    config: PreTrainedConfig,
+    microbatch: Microbatch,
+    total: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """For each sequence: experts x the sum over experts of (share of tokens routed there x mean probability).
+
+    `total` adds up the sums of the ranks that split the row.
+    """
+    probabilities = torch.stack([logits.float().flatten(0, -2).softmax(-1) for logits in router_logits])
+    chosen = probabilities.topk(config.num_experts_per_tok).indices
+    routed = torch.zeros_like(probabilities).scatter_(-1, chosen, 1.0)
+    sequences = torch.arange(microbatch.sequences, device=probabilities.device)
+    belongs = (microbatch.sequence_at == sequences[:, None]).float()
+    with torch.autocast(probabilities.device.type, enabled=False):
+        sums = total(belongs @ torch.stack([routed.mean(0), probabilities.mean(0)]))
+        shares, means = sums / total(belongs.sum(1, keepdim=True))
+        return probabilities.shape[-1] * (shares * means).sum(1)

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from llmft.model.adapters.fused_lora import FusedLora
 from llmft.model.forward.experts import group_experts
 from llmft.model.forward.fp32_sums import sum_embedding_gradients_in_fp32
-from llmft.model.forward.fusing import fuse_layers
+from llmft.model.forward.fused_layers import fuse_layers
 from llmft.model.forward.mixers import isolate_mixers
 from llmft.model.forward.scorer import Shortcuts
 from llmft.model.kernels import FUSED, Kernels

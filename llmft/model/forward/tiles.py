@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from llmft.model.forward.excerpts import Excerpt, running_on
+from llmft.model.forward.token_spans import Excerpt, running_on
 from llmft.model.loading.structure import block_list
 
 _MLP_CLASS = re.compile(r"MLP|Mlp|FeedForward|FFN|MoE|Moe")

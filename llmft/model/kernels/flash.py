@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import attention as torch_attention
 from torch.nn.attention.varlen import varlen_attn
 
-from llmft import compat
-from llmft.model.kernels.checking import random_like, require_match
+from llmft.distributed import compat
 from llmft.model.kernels.selection import Kernel, Kernels
+from llmft.model.kernels.toolkit import random_like, require_match
 
 _FASTEST_FIRST = {Kernel.FLASH_4: "FA4", Kernel.FLASH_3: "FA3", Kernel.FLASH: None}  # by torch's names for them
 

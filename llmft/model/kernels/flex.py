@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import flex_attention as torch_flex
 
-from llmft.microbatch import Segment
 from llmft.model.forward.portable_attention import written_out
-from llmft.model.kernels.checking import random_like, require_match
 from llmft.model.kernels.selection import Kernel, Kernels
+from llmft.model.kernels.toolkit import random_like, require_match
+from llmft.types.microbatch import Segment
 
 BLOCK = 128
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from llmft.model.kernels.checking import random_like, require_match
 from llmft.model.kernels.selection import Kernel, Kernels
+from llmft.model.kernels.toolkit import random_like, require_match
 
 ALIGNMENT = 8
 """The kernel needs both widths to be multiples of this."""

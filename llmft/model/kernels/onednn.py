@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from llmft.model.kernels.checking import random_like, require_match
+from llmft.model.kernels.toolkit import random_like, require_match
 
 _FEWEST_MULTIPLICATIONS = 1 << 22  # below this, setting the kernel up costs more than it saves
 

@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from llmft.model.kernels.checking import CHECKED_ROWS, random_like, require_match
-from llmft.model.kernels.compiling import fused
 from llmft.model.kernels.selection import Kernel, Kernels
+from llmft.model.kernels.toolkit import CHECKED_ROWS, fused, random_like, require_match
 
 
 @dataclass(frozen=True)

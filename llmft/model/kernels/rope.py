@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmft.model.kernels.checking import CHECKED_ROWS, random_like, require_match
-from llmft.model.kernels.compiling import fused
 from llmft.model.kernels.selection import Kernel, Kernels
+from llmft.model.kernels.toolkit import CHECKED_ROWS, fused, random_like, require_match
 
 ApplyRope = Callable[..., tuple[Tensor, Tensor]]
 """Rotates queries and keys of (batch, heads, tokens, width) by a cosine and a sine of (batch, tokens, width)."""

@@ -9,8 +9,8 @@ from importlib.machinery import PathFinder
 import torch
 from torch import Tensor
 
-from llmft import console
-from llmft.device import is_out_of_memory
+from llmft.distributed.device import is_out_of_memory
+from llmft.io import console
 from llmft.model.kernels import onednn
 
 

@@ -13,11 +13,11 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from llmft.config.model import Model
 from llmft.errors import ModelError, RecipeError, did_you_mean
+from llmft.io.repository import Repository
+from llmft.io.user_code import HOW_TO_TRUST
 from llmft.model.loading.quantized_files import MODELOPT_CONFIG, DecodedFiles, Scheme, refuse_modelopt, unsupported
 from llmft.model.loading.weight_files import TensorFiles
-from llmft.repository import Repository
-from llmft.shards import whole
-from llmft.user_code import HOW_TO_TRUST
+from llmft.types.shards import whole
 
 _NOT_ARCHITECTURE = {"transformers_version", "_name_or_path", "torch_dtype", "dtype", "use_cache", "eos_token_id"}
 _HASHED_WHOLE = 1 << 18  # the fingerprint reads all of a tensor with at most this many elements

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from llmft.errors import ModelError
 from llmft.model.adapters.lora import ADAPTER
-from llmft.model.loading import quantizing
+from llmft.model.loading import nf4
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import MetaModel, empty_base
-from llmft.model.loading.quantized_experts import Nf4Experts
+from llmft.model.loading.nf4 import Nf4Experts
 from llmft.model.loading.structure import block_list, token_tables
-from llmft.shards import Box, Shard, overlap, shape_of, whole, within
+from llmft.types.shards import Box, Shard, overlap, shape_of, whole, within
 
 _ROWS_AT_ONCE = 4096
 _ELEMENTS_AT_ONCE = 1 << 26
@@ -73,7 +73,7 @@ class InitialValues:
         """Read or compute this rank's pieces of every parameter, and load the buffers that the base saved."""
         for name, shard in shards.items():
             layer = self._modules[name.rpartition(".")[0]]
-            if isinstance(layer, quantizing.Nf4Linear) and not name.endswith(".bias"):
+            if isinstance(layer, nf4.Nf4Linear) and not name.endswith(".bias"):
                 if name.endswith(".codes"):
                     self._fill_quantized(layer, shard, shards[name.removesuffix("codes") + "scales"], device)
                 continue
@@ -141,11 +141,11 @@ class InitialValues:
     def _base_weight(self, layer_name: str) -> Tensor:
         """The whole weight under an adapter, as training sees it."""
         layer = self._modules[f"{layer_name}.base_layer"]
-        if not isinstance(layer, quantizing.Nf4Linear):
+        if not isinstance(layer, nf4.Nf4Linear):
             name = f"{layer_name}.base_layer.weight"
             return self._value(name, whole(self._shapes[name])).float()
         rows, half = self._shapes[f"{layer_name}.base_layer.codes"]
-        weight = quantizing.decode(*quantizing.encode(self._rows_of(layer, whole((rows, half)))), layer.dtype)
+        weight = nf4.decode(*nf4.encode(self._rows_of(layer, whole((rows, half)))), layer.dtype)
         weight = weight.view(rows * layer.rows_joined, -1).float()
         return weight.T if layer.is_transposed else weight
 
@@ -195,7 +195,7 @@ class InitialValues:
         weight = weight.T if is_embedding or layer.fan_in_fan_out else weight
         return (weight.flatten(1) + layer.scaling[ADAPTER] * up.flatten(1) @ down.flatten(1)).norm(dim=1)
 
-    def _rows_of(self, layer: quantizing.Nf4Linear, box: Box) -> Tensor:
+    def _rows_of(self, layer: nf4.Nf4Linear, box: Box) -> Tensor:
         """The unquantised weights for a box of a layer's codes. Each byte of the codes holds two weights."""
         joined = layer.rows_joined
         rows = slice(box[0].start * joined, box[0].stop * joined)
@@ -203,9 +203,9 @@ class InitialValues:
         part = self._stored.read(layer.origin[0], (columns, rows) if layer.is_transposed else (rows, columns))
         return (part.T if layer.is_transposed else part).to(layer.dtype).reshape(shape_of(box)[0], -1)
 
-    def _fill_quantized(self, layer: quantizing.Nf4Linear, codes: Shard, scales: Shard, device: torch.device) -> None:
+    def _fill_quantized(self, layer: nf4.Nf4Linear, codes: Shard, scales: Shard, device: torch.device) -> None:
         for code_piece, scale_piece in zip(codes.pieces, scales.pieces, strict=True):
-            new_codes, new_scales = quantizing.encode(self._rows_of(layer, code_piece.box).to(device))
+            new_codes, new_scales = nf4.encode(self._rows_of(layer, code_piece.box).to(device))
             code_piece.data.copy_(new_codes)
             scale_piece.data.copy_(new_scales)
 
@@ -218,7 +218,7 @@ class InitialValues:
             for first, (own_codes, own_scales) in zip(count(experts.start, at_once), parts):
                 box = (slice(first, first + len(own_codes)), rows, slice(2 * pairs.start, 2 * pairs.stop))
                 values = self._stored.read(weight.origin[0], box).to(device, weight.dtype)
-                new_codes, new_scales = quantizing.encode(values.flatten(0, 1))
+                new_codes, new_scales = nf4.encode(values.flatten(0, 1))
                 own_codes.copy_(new_codes.view(own_codes.shape))
                 own_scales.copy_(new_scales.view(own_scales.shape))
 

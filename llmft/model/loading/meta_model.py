@@ -14,8 +14,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from llmft import console
 from llmft.errors import ModelError
+from llmft.io import console
 from llmft.model.adapters.lora import add_adapters
 from llmft.model.loading.architectures import auto_class, for_the_language_model
 from llmft.model.loading.base import Base

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llmft.errors import ModelError, RecipeError
+from llmft.io.repository import Repository
 from llmft.model.loading.weight_files import StoredTensor, TensorFiles
-from llmft.repository import Repository
-from llmft.shards import Box, shape_of, whole, within
+from llmft.types.shards import Box, shape_of, whole, within
 
 MXFP4, FP8, BNB_4BIT = "MXFP4", "FP8", "bitsandbytes 4-bit"
 MODELOPT_CONFIG = "hf_quant_config.json"

@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 
 from llmft.errors import ModelError
-from llmft.shards import SAFETENSORS_DTYPES, Box
+from llmft.types.shards import SAFETENSORS_DTYPES, Box
 
 _FP8_DTYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu}
 _DTYPES = SAFETENSORS_DTYPES | _FP8_DTYPES

@@ -23,7 +23,7 @@ from transformers.core_model_loading import (
 )
 
 from llmft.model.loading.weight_files import TensorFiles
-from llmft.shards import Box, box_at, overlap, shape_of, whole, within
+from llmft.types.shards import Box, box_at, overlap, shape_of, whole, within
 
 
 @dataclass(frozen=True)

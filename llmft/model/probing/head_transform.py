@@ -3,7 +3,7 @@
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from llmft.model.forward.head import LogitTransform
+from llmft.model.forward.softmax_head import LogitTransform
 from llmft.model.loading.meta_model import empty_transformer
 from llmft.model.probing.tiny_model import TinyModel, quietly
 

@@ -16,17 +16,17 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
-from llmft.examples import Example, Tokens
 from llmft.model.forward.experts import group_experts
-from llmft.model.forward.fusing import fuse_layers
+from llmft.model.forward.fused_layers import fuse_layers
 from llmft.model.forward.mixers import isolate_mixers
 from llmft.model.forward.scorer import Scorer, Shortcuts
 from llmft.model.kernels import Kernels
 from llmft.model.loading.meta_model import unload_towers
 from llmft.model.loading.structure import language_model
-from llmft.model.probing.observing import Observations, observing
-from llmft.model.probing.shrinking import random_model, require_small, small_configs
-from llmft.scores import Scores
+from llmft.model.probing.observer import Observations, observing
+from llmft.model.probing.tiny_config import random_model, require_small, small_configs
+from llmft.types.examples import Example, Tokens
+from llmft.types.scores import Scores
 
 _TOLERANCE = 2e-4  # on log-probabilities; in a few layers, rounding gives under 1e-5 and a wrong mask over 1e-2
 _TIMES_THE_NOISE = 10  # a deep model amplifies rounding and mistakes alike

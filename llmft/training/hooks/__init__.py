@@ -1,1 +1,1 @@
-"""All that happens around a step, one hook to a file. `builder/hooks.py` puts them in order."""
+"""All that happens around a step, one hook to a file. `builder/tasks.py` puts them in order."""

@@ -6,9 +6,9 @@ from datetime import timedelta
 
 from rich.progress import Progress, TaskID
 
-from llmft import console
 from llmft.config.durations import Duration
-from llmft.progress import make_bars
+from llmft.io import console
+from llmft.io.progress import make_bars
 from llmft.training.task import Answer, EvalResults, Hook, Metrics, Task
 
 _PROMPT_CHARACTERS_SHOWN = 120

@@ -1,15 +1,21 @@
-"""Evaluates a task when that is due, and tells its other hooks."""
+"""Evaluates a task when that is due, and tells its other hooks.
+
+Notes the lowest eval loss and, with `save_best` or early stopping, saves the step that reached it.
+
+Ends a task whose eval loss no longer falls.
+"""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from llmft import console
 from llmft.config.durations import Duration
 from llmft.config.environment import public_labels
-from llmft.training.example_source import ExampleSource
+from llmft.config.monitoring import EarlyStopper
+from llmft.data.store.example_source import ExampleSource
+from llmft.io import console
 from llmft.training.non_finite import name_rows, rows_to_blame
-from llmft.training.task import Hook, Metrics, Task
+from llmft.training.task import EvalResults, Hook, Metrics, Task
 
 
 @dataclass
@@ -53,3 +59,45 @@ def _metrics_of(task: Task, source: ExampleSource) -> dict[str, float]:
         cause = f", because of {name_rows(source, culprits)}" if culprits else ""
         console.warn(f"the eval loss is not finite at step {task.progress.step}{cause}")
     return metrics | {"examples": len(indices)}
+
+
+@dataclass
+class BestCheckpoint(Hook):
+    """Its state is the `best_` fields of the task's progress. The checkpoint of `best_step` is never removed."""
+
+    saves: bool
+
+    def after_evaluation(self, task: Task, results: EvalResults) -> None:
+        loss, progress = task.progress.eval_loss, task.progress
+        if loss is not None and loss < (math.inf if progress.best_eval_loss is None else progress.best_eval_loss):
+            task.record(best_eval_loss=loss)
+            if self.saves and progress.step:
+                task.record(best_step=progress.step, best_epoch=progress.epoch)
+
+    def between_steps(self, task: Task) -> None:
+        if self.saves and task.progress.best_step == task.progress.step:
+            task.save()
+
+
+@dataclass
+class EarlyStopping(Hook):
+    """Its state is `eval_loss_to_beat` and `evals_since_best` of the task's progress."""
+
+    settings: EarlyStopper | None
+    """Without settings it only counts, so that a resumed run can turn it on."""
+
+    sees_extra_evaluations = False  # a solo run has none of them, so they must not use up any patience
+
+    def after_evaluation(self, task: Task, results: EvalResults) -> None:
+        loss, to_beat = task.progress.eval_loss, task.progress.eval_loss_to_beat
+        smallest_gain = self.settings.min_delta if self.settings else 0.0
+        if loss is not None and math.isfinite(loss) and (to_beat is None or loss < to_beat - smallest_gain):
+            task.record(eval_loss_to_beat=loss, evals_since_best=0)
+        else:
+            task.record(evals_since_best=task.progress.evals_since_best + 1)
+
+    def reason_to_stop(self, task: Task) -> str | None:
+        has_stalled = self.settings is not None and task.progress.evals_since_best >= self.settings.patience
+        if not has_stalled:
+            return None
+        return "the eval loss no longer falls. To go on anyway, raise callbacks.early_stopper.patience"

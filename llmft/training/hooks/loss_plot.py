@@ -4,7 +4,7 @@ import io
 import warnings
 from typing import Any
 
-from llmft.console import printable
+from llmft.io.console import printable
 
 NAME = "loss.png"
 _COLOURS = 10  # that matplotlib tells apart

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmft import console
-from llmft.checkpoint.agreement import on_every_rank
+from llmft.distributed.agreement import on_every_rank
 from llmft.errors import TaskFailure
+from llmft.io import console
 from llmft.objectives.plugged import blamed_on
 from llmft.plugins import Callback
 from llmft.training.task import EvalResults, Hook, Metrics, Task

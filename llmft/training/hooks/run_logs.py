@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import ClassVar
 
-from llmft import console
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.state import Progress
-from llmft.logs import Log, Values, without_nan
-from llmft.records import ForeignFile
+from llmft.io import console
+from llmft.io.logs import Log, Values, without_nan
+from llmft.io.records import ForeignFile
 from llmft.training.hooks import loss_plot
 from llmft.training.task import EvalResults, Hook, Metrics, Task
 

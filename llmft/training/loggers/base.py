@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
-from llmft import console
 from llmft.errors import RecipeError
+from llmft.io import console
 from llmft.training.hooks.run_logs import evaluation_lines
 from llmft.training.task import Answer, EvalResults, Hook, Metrics, Task
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from llmft import storage
 from llmft.config.monitoring import TensorBoard
+from llmft.io import storage
 from llmft.training.loggers.base import Logger, numbers_in
 from llmft.training.task import Metrics, Task
 

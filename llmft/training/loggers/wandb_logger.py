@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from llmft import storage
 from llmft.config.monitoring import Wandb
 from llmft.errors import RecipeError
+from llmft.io import storage
 from llmft.training.loggers.base import Logger
 from llmft.training.task import Metrics, Task
 

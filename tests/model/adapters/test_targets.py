@@ -10,9 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from llmft import RecipeError
-from llmft.model.adapters.coverage import Coverage
 from llmft.model.adapters.lora import add_adapters
-from llmft.model.adapters.targets import choose_targets
+from llmft.model.adapters.targets import Coverage, choose_targets
 from llmft.model.loading.meta_model import empty_transformer
 from llmft.model.loading.structure import beside_the_language_model
 from tests.support.published import named_class, published_config

@@ -3,7 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from llmft import load_recipe
-from llmft.topology import Topology
+from llmft.distributed.topology import Topology
 from tests.support.reference import LORA, assert_parity, write_recipe
 from tests.support.running import build_task
 

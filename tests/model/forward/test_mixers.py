@@ -11,16 +11,16 @@ from transformers.models.granitemoehybrid import modeling_granitemoehybrid as gr
 from transformers.models.lfm2 import modeling_lfm2 as lfm2
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
-from llmft.builder.trials import prove_shortcuts
 from llmft.engine.packing import pack
-from llmft.examples import Tokens
-from llmft.microbatch import PackingRules
+from llmft.layout.trials import prove_shortcuts
 from llmft.model.forward import mixer_kernels, mixers
 from llmft.model.forward.scorer import Scorer, Shortcuts
 from llmft.model.kernels import MIXERS, Kernel, Kernels
-from llmft.model.probing.shrinking import random_model
+from llmft.model.probing.tiny_config import random_model
 from llmft.model.probing.tiny_model import TinyModel
 from llmft.parallel.blocks import recompute_in_backward
+from llmft.types.examples import Tokens
+from llmft.types.microbatch import PackingRules
 from tests.support.published import published_config
 
 MIXER_OF = {"Qwen3.5": "Qwen3_5GatedDeltaNet", "Granite 4 H": "GraniteMoeHybridMambaLayer", "LFM2": "Lfm2ShortConv"}

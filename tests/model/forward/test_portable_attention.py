@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from llmft import load_recipe
+from llmft.distributed.topology import Topology
 from llmft.engine.packing import pack
-from llmft.examples import Tokens
-from llmft.microbatch import PackingRules
 from llmft.model.forward import portable_attention
 from llmft.model.forward.portable_attention import Attention, _sdpa
-from llmft.topology import Topology
+from llmft.types.examples import Tokens
+from llmft.types.microbatch import PackingRules
 from tests.support.reference import write_recipe
 from tests.support.running import build_task
 

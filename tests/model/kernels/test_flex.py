@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from llmft.engine.packing import pack
-from llmft.examples import Tokens
-from llmft.microbatch import PackingRules
 from llmft.model.forward.portable_attention import written_out
 from llmft.model.kernels import flex
+from llmft.types.examples import Tokens
+from llmft.types.microbatch import PackingRules
 
 CPU = torch.device("cpu")
 

@@ -7,9 +7,9 @@ import torch
 from torch.nn import attention as torch_attention
 
 from llmft import load_recipe
+from llmft.distributed.topology import Topology
 from llmft.model.kernels import FUSED, Kernel, Kernels, flash, gated_activation, onednn, rms_norm, rope, softmax
-from llmft.model.kernels.trying import try_every_kernel
-from llmft.topology import Topology
+from llmft.model.kernels.self_test import try_every_kernel
 from tests.support.reference import write_recipe
 from tests.support.running import build_task
 from tests.support.stand_ins import gpu_attention_on_a_cpu, portable_varlen

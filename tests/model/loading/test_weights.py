@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from llmft import ModelError
 from llmft.config.model import Model
+from llmft.io.repository import Repository
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import build_meta_model
-from llmft.repository import Repository
 
 
 def base_at(folder, **keys):
@@ -80,6 +80,6 @@ def test_a_gated_or_missing_model_says_what_to_do(monkeypatch, error, advice):
     def refuse(*args, **kwargs):
         raise error("401", response=httpx2.Response(401, request=httpx2.Request("GET", "http://127.0.0.1")))
 
-    monkeypatch.setattr("llmft.repository.hf_hub_download", refuse)
+    monkeypatch.setattr("llmft.io.repository.hf_hub_download", refuse)
     with pytest.raises(ModelError, match=f"{advice}.*hf auth login"):
         base_at("org/model")

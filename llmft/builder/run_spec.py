@@ -1,0 +1,272 @@
+"""Settles all that can be known about a run before its weights load, so that it fails as early as it can."""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import date
+from functools import partial
+from typing import Any
+
+from transformers.utils import logging as transformers_logging
+
+from llmft.builder import resume
+from llmft.builder.identity import identify
+from llmft.builder.resume import announce_resume, remark_on_release
+from llmft.builder.untrained_tokens import added_tokens_in, train_untrained_tokens
+from llmft.checkpoint.run_folder import RunFolder
+from llmft.checkpoint.state import Progress, RunIdentity
+from llmft.config.durations import parse_duration
+from llmft.config.recipe import Recipe
+from llmft.data.encode.tokenizer import HfTokenizer, load_tokenizer, tokenizer_files
+from llmft.data.order import Position, StepOrder
+from llmft.data.preparation import Data, prepare_data
+from llmft.data.prompt_format import PromptFormat
+from llmft.distributed import device as devices
+from llmft.distributed.agreement import on_first_of_node, on_first_rank
+from llmft.distributed.topology import Topology
+from llmft.engine.sampler import CacheUse
+from llmft.errors import DataError, LayoutError, RecipeError
+from llmft.export.base_files import prefetch_base_files
+from llmft.io import console
+from llmft.layout import data_fit
+from llmft.layout.blueprint import make_meta_model
+from llmft.layout.engine_loader import find_cache_use, require_a_layout_that_samples
+from llmft.layout.model_spec import ModelSpec, specify_model
+from llmft.layout.teacher import about_the_teacher, specify_teacher
+from llmft.model.loading.base import Base
+from llmft.model.loading.meta_model import MetaModel
+from llmft.objectives.base import Objective
+from llmft.objectives.plugged import blamed_on, plugin_class
+from llmft.plugins import Callback
+from llmft.rollouts.reward_functions import RewardFunction
+from llmft.training.hooks import loss_plot
+from llmft.training.hooks.run_logs import MetricsFile, SamplesFile
+from llmft.training.loggers import check_loggers
+from llmft.training.updater import first_loss_scale
+from llmft.types.microbatch import PackingRules
+
+_INTERVALS = (
+    *("save_interval", "eval_interval", "console_log_interval"),
+    *("callbacks.hf_checkpointer.save_interval", "callbacks.generate_callback.interval"),
+)
+
+
+@dataclass(frozen=True)
+class Settled:
+    recipe: Recipe
+    folder: RunFolder
+    start: resume.Start
+    tokenizer: HfTokenizer
+    tokenizer_files: dict[str, bytes]
+    data: Data
+    spec: ModelSpec
+    meta: MetaModel
+    model_key: Any
+    """All that `spec` and `meta` depend on."""
+    rules: PackingRules
+    identity: RunIdentity
+    progress: Progress
+    order: StepOrder
+    total_steps: int
+    objective: Objective
+    callbacks: dict[str, Callback]
+    """The user's own."""
+    rewards: list[RewardFunction]
+    teacher: ModelSpec | None
+    cache_use: CacheUse | None
+
+    @property
+    def kept_until_step(self) -> int:
+        """The last step of the folder's past that is this run's too."""
+        return self.progress.step if self.start.is_in_folder else 0
+
+    @property
+    def saves_left(self) -> int:
+        interval = self.order.about_steps_in(self.recipe.save_interval, self.total_steps) or self.total_steps
+        steps_done = min(self.progress.step, self.total_steps)
+        return 0 if steps_done == self.total_steps else math.ceil(self.total_steps / interval) - steps_done // interval
+
+
+def check_logins(recipe: Recipe, topology: Topology) -> None:
+    """The first thing that a start does. From here on, only the first rank shows transformers' warnings."""
+    if topology.is_first:
+        for run in recipe.runs:
+            check_loggers(run.loggers)
+    else:
+        transformers_logging.set_verbosity_error()
+
+
+@contextmanager
+def claimed(path: str, topology: Topology, *names: str) -> Iterator[RunFolder]:
+    """`names` are those of the files that will be written there, besides a run's own. Collective."""
+    folder = RunFolder(path, topology)
+    try:
+        folder.claim()
+        on_first_rank(topology.channel, lambda: folder.require_own(loss_plot.NAME, *names))
+        yield folder
+    finally:
+        folder.release()
+
+
+def settle(
+    start: resume.Start, base: Base, folder: RunFolder, topology: Topology, others: Sequence[Settled] = ()
+) -> Settled:
+    """`others` are the job's earlier adapters. One with the same model spares working that out again. Collective."""
+    recipe, checkpoint, channel = start.recipe, start.checkpoint, topology.channel
+    objective, callbacks = recipe.objective.for_a_run(), _make_callbacks(recipe)
+    rewards = (
+        [RewardFunction(name, recipe.dist_timeout) for name in objective.sampling.rewards] if objective.sampling else []
+    )
+    on_first_rank(channel, lambda: _require_own_logs(start, folder))
+    earlier = start.resumed.identity if start.resumed else None
+
+    loaded = load_tokenizer(recipe, start.tokenizer_files)
+    data = _prepare_data(start, loaded.tokenizer, base, topology)
+    if data.objective is not recipe.objective:  # its settings depend on the data
+        recipe, objective = recipe.model_copy(update={"objective": data.objective}), data.objective
+    fingerprints = str([examples.fingerprint for examples in (data.train, *data.evals.values())])
+    if len(set(channel.gather(fingerprints))) > 1:
+        raise DataError("the nodes read different data. Give every node the same files.")
+    order = StepOrder.of(recipe, data.train.lengths, data.train.mixture, data.train.runs)
+
+    vocabulary = len(loaded.tokenizer), loaded.new_token_ids
+    patterns = recipe.optimizer.disable_grad, [group.param_str_match for group in recipe.optimizer.param_groups]
+    model_key = (
+        recipe.model,
+        objective.teaching,
+        vocabulary,
+        patterns,
+        checkpoint and set(checkpoint.weight_shapes),
+        added_tokens_in(data, loaded.tokenizer),
+    )
+    alike = next((other for other in others if other.model_key == model_key), None)
+    if alike:
+        spec, teacher = alike.spec, alike.teacher
+    else:
+        spec = specify_model(recipe.model, base, topology.degrees, *vocabulary, checkpoint)
+        spec, teacher = specify_teacher(recipe, spec, topology.degrees, loaded.tokenizer)
+    rules = _packing_rules(start, spec, data, topology)
+    if teacher:
+        with about_the_teacher():
+            rules = max(rules, _packing_rules(start, teacher, data, topology), key=lambda own: own.most_examples == 1)
+    cache_use = _cache_use(recipe, spec, rules, topology)
+    dtype = devices.compute_dtype(recipe.precision, topology.device)
+    devices.advise_fp16(recipe.precision, topology.device, "precision: amp_fp16")
+    # Without weights, so that a wrong name costs no download.
+    meta = alike.meta if alike else make_meta_model(spec, recipe.optimizer, dtype, with_weights=False)
+    if not alike and not start.resumed:
+        trained = train_untrained_tokens(spec, meta, loaded.tokenizer, data, start.initial_weights, channel)
+        if trained is not spec:
+            spec, meta = trained, make_meta_model(trained, recipe.optimizer, dtype, with_weights=False)
+    run_id = earlier.run_id if earlier and start.is_in_folder else None  # a branch into another folder is a new run
+    identity = identify(recipe, spec, meta, data, teacher, run_id, channel)
+    channel.from_first(lambda: prefetch_base_files(base.repository))
+
+    progress = Progress(order_seed=order.seed, rng_seed=recipe.seed, loss_scale=first_loss_scale(dtype))
+    if checkpoint:
+        resume.check_same_model(checkpoint, identity, meta.model, spec.towers)
+    if start.resumed:
+        resume.check_same_run(start.resumed, identity, order.seed, recipe, data)
+        progress = announce_resume(start.resumed, recipe, identity)
+        order = replace(order, first_step=progress.step, start=Position(progress.epoch, progress.offset))
+    total_steps = order.steps_in(recipe.max_duration)
+    _refuse_bare_times(start, order, total_steps)
+    return Settled(
+        recipe=recipe,
+        folder=folder,
+        start=start,
+        tokenizer=loaded.tokenizer,
+        tokenizer_files=loaded.saved_files or tokenizer_files(loaded.tokenizer),
+        data=data,
+        spec=spec,
+        meta=meta,
+        model_key=model_key,
+        rules=rules,
+        identity=identity,
+        progress=progress,
+        order=order,
+        total_steps=total_steps,
+        objective=objective,
+        callbacks=callbacks,
+        rewards=rewards,
+        teacher=teacher,
+        cache_use=cache_use,
+    )
+
+
+def _require_own_logs(start: resume.Start, folder: RunFolder) -> None:
+    resumed = start.resumed if start.is_in_folder else None
+    for kind in (MetricsFile, SamplesFile) if start.recipe.objective.sampling else (MetricsFile,):
+        kind(folder, resumed.identity.run_id if resumed else "", resumed.progress if resumed else None).require_own()
+
+
+def _prepare_data(start: resume.Start, tokenizer: HfTokenizer, base: Base, topology: Topology) -> Data:
+    earlier = start.resumed.identity if start.resumed else None
+    day = (earlier and PromptFormat.from_json(earlier.prompt_format).date) or topology.channel.from_first(
+        lambda: str(date.today())
+    )
+    positions = data_fit.positions_of(base.config.get_text_config())
+    try:
+        data = prepare_data(
+            start.recipe, tokenizer, date.fromisoformat(day), partial(on_first_of_node, topology), positions
+        )
+    except DataError as error:
+        if earlier and (remark := remark_on_release(earlier)):
+            error.args = (f"{error}{remark} {resume.FROM_WEIGHTS}",)
+        raise
+    for notice in data.notices:
+        console.notice(notice)
+    if not (data.prompt_format.stop_token_ids or earlier or start.recipe.objective.sampling):
+        raise DataError(
+            "the chat template ends no answer with a single token, so the model could never stop. List the "
+            "template's control tokens in tokenizer.add_tokens, or end its answers with the EOS token."
+        )
+    return data
+
+
+def _refuse_bare_times(start: resume.Start, order: StepOrder, total_steps: int) -> None:
+    """A number without a unit counts epochs. One that is beyond the run's end was surely meant as steps."""
+    for key in _INTERVALS if start.resumed else (*_INTERVALS, "scheduler.t_warmup"):
+        number = str(start.recipe.stated.get(key))
+        if number.isdecimal() and int(number) > 1 and order.steps_in(parse_duration(number)) > total_steps:
+            raise RecipeError(
+                f"{key}: {number} means {number} epochs, which is longer than the run's {total_steps:,} steps. Write "
+                f"{number}ba for steps, or {number}ep if epochs are meant."
+            )
+
+
+def _packing_rules(start: resume.Start, spec: ModelSpec, data: Data, topology: Topology) -> PackingRules:
+    recipe = start.recipe
+    data_fit.check_data_fits(spec, data, recipe.objective.sampling is not None, start.resumed is not None)
+    longest = data_fit.with_sample(recipe, spec, data_fit.longest_sequence(data))
+    return data_fit.packing_rules_for(recipe, spec, topology.degrees, longest)
+
+
+def _cache_use(recipe: Recipe, spec: ModelSpec, rules: PackingRules, topology: Topology) -> CacheUse | None:
+    """None if the run does not sample, or if it only prints a few samples and must do without the cache."""
+    objective = recipe.objective
+    if not (objective.sampling or recipe.callbacks.generate_callback):
+        return None
+    require_a_layout_that_samples(objective, topology.degrees)
+    start = f"objective {objective.name} samples from the model"
+    if objective.sampling and rules.most_examples == 1:
+        raise LayoutError(
+            f"max_seq_len: {start}, whose positions all change once a text passes its original length. Lower "
+            "max_seq_len to the config's original_max_position_embeddings."
+        )
+    use = find_cache_use(spec, recipe.layout, topology)
+    if isinstance(use, str) and objective.sampling:
+        kind = spec.base.config.model_type
+        raise LayoutError(f"{start}, but a tiny copy of this {kind} model fails with its cache in this layout ({use}).")
+    return None if isinstance(use, str) else use
+
+
+def _make_callbacks(recipe: Recipe) -> dict[str, Callback]:
+    callbacks = {}
+    for name, arguments in recipe.plugin_callbacks.items():
+        kind = plugin_class(name, "callbacks", Callback)
+        with blamed_on(name, "its constructor, which gets the keys under its name", RecipeError):
+            callbacks[name] = kind(**copy.deepcopy(arguments))
+    return callbacks

@@ -1,0 +1,1 @@
+"""Turns conversations, completions and documents into token ids and their targets."""

@@ -1,0 +1,198 @@
+"""Turns a batch of samples into examples: token ids and a mask of their targets, within `max_seq_len`."""
+
+import hashlib
+import json
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from datetime import date
+from functools import cached_property
+
+import numpy as np
+
+from llmft.config.data import DatasetKeys
+from llmft.data.chat.masks import Rendered
+from llmft.data.chat.messages import Conversation
+from llmft.data.chat.renderer import ChatRenderer, kwargs_key
+from llmft.data.encode.lengths import LengthRule, Unfitted
+from llmft.data.encode.long_texts import encode_texts
+from llmft.data.encode.sample_tokens import RenderedSample, SampleTokenizer, Tokenized
+from llmft.data.encode.tokenizer import HfTokenizer
+from llmft.data.prompt_format import appends_eos
+from llmft.data.readers.rows import BadRow
+from llmft.data.rows.continuations import unlearned
+from llmft.data.rows.samples import Completion, Document, ReadRow, Sample
+from llmft.data.store.example_set import Block, KeptRow
+from llmft.data.tally import RowNotes, Tally
+from llmft.objectives.base import RowKind
+from llmft.types.examples import Tokens
+
+Batch = list[tuple[str, ReadRow | BadRow]]
+"""Each row's place, as in `train.jsonl, line 7`, with its samples or its fault."""
+
+
+@dataclass
+class Formats:
+    """How the kept rows were formatted, so that generation can do the same."""
+
+    kinds: Counter[str] = field(default_factory=Counter)
+    """How many samples are in each prompt format: chat, alpaca, plain or text."""
+    stop_token_ids: set[int] = field(default_factory=set)
+    """The tokens that ended an answer."""
+    template_kwargs: set[str] = field(default_factory=set)
+    """The conversations' arguments, as JSON. Only enough are kept to show whether they are all the same."""
+
+    def extend(self, later: "Formats") -> None:
+        self.kinds += later.kinds
+        self.stop_token_ids |= later.stop_token_ids
+        if len(self.template_kwargs) < 2:
+            self.template_kwargs |= later.template_kwargs
+
+
+@dataclass
+class EncodedBatch:
+    rows: int
+    block: Block | None = None
+    faults: list[tuple[str, BadRow]] = field(default_factory=list)
+    tally: Tally = field(default_factory=Tally)
+    formats: Formats = field(default_factory=Formats)
+
+
+@dataclass
+class Encoder:
+    """No batch depends on another, so any process may encode any of them."""
+
+    tokenizer: HfTokenizer
+    dataset: DatasetKeys
+    length_rule: LengthRule
+    kind: RowKind
+    day: date | None = None
+
+    def encode(self, batch: Batch) -> EncodedBatch:
+        result = EncodedBatch(len(batch))
+        rows = self._render(batch, result)
+        samples = [sample for _, _, examples in rows for sides in examples for sample in sides]
+        if any(isinstance(sample, Completion) for sample in samples) and appends_eos(self.tokenizer):
+            result.tally.tell("the tokenizer ends every text with EOS; that is left off prompts, so do the same later")
+        tokenized = self._sample_tokenizer.tokenize(samples)
+        kept = []
+        for notes, row, examples in rows:
+            encoded = [[next(tokenized) for _ in sides] for sides in examples]
+            is_text = isinstance(row.sides[0], Document)
+            try:
+                unfitted = list(map(self._example, examples, encoded))
+                pieces = self.length_rule.fit(unfitted, is_text, self.tokenizer.bos_token_id, notes)
+            except BadRow as fault:
+                result.faults.append((notes.place, fault))
+                continue
+            if pieces:
+                kept.append(KeptRow(notes.place, pieces, row.values, self._prompt_digest(row.sides[0]), not is_text))
+                for sample in (sample for sides in examples for sample in sides):
+                    self._record_format(sample, result.formats, notes)
+        result.block = Block.of(kept) if kept else None
+        return result
+
+    @cached_property
+    def _renderer(self) -> ChatRenderer:
+        return ChatRenderer(self.tokenizer, self.day, self.dataset.chat_template_kwargs)
+
+    @cached_property
+    def _sample_tokenizer(self) -> SampleTokenizer:
+        return SampleTokenizer(self.tokenizer)
+
+    def _render(self, batch: Batch, result: EncodedBatch) -> list[tuple[RowNotes, ReadRow, list[list[RenderedSample]]]]:
+        rows = []
+        for place, row in batch:
+            notes = RowNotes(result.tally, place)
+            try:
+                if isinstance(row, BadRow):
+                    raise row
+                rows.append((notes, row, self._as_texts(row.sides, notes)))
+            except BadRow as fault:
+                result.faults.append((place, fault))
+        return rows
+
+    def _as_texts(self, sides: tuple[Sample, ...], notes: RowNotes) -> list[list[RenderedSample]]:
+        """The sides of each of the row's examples. Only a conversation is not text already."""
+        conversations = [self._with_chosen_answers(side) for side in sides if isinstance(side, Conversation)]
+        if not conversations:
+            return [[side for side in sides if not isinstance(side, Conversation)]]
+        if self.kind == RowKind.PROMPT:
+            return [[self._renderer.prompt(conversations[0], notes)]]
+        if self.kind == RowKind.SINGLE:
+            return [[piece] for piece in self._renderer.in_pieces(conversations[0], notes)]
+        return [list(self._renderer.each_in_one(conversations, notes))]
+
+    def _with_chosen_answers(self, conversation: Conversation) -> Conversation:
+        messages = conversation.messages
+        learned = [at for at, own in enumerate(messages) if own["role"] == "assistant" and own.get("weight") != 0]
+        if self.dataset.target_responses == "all" or not learned:
+            return conversation
+        return replace(conversation, messages=unlearned(messages[: learned[-1]]) + messages[learned[-1] :])
+
+    def _example(self, sides: list[RenderedSample], encoded: list[Tokenized]) -> Unfitted:
+        if self.kind == RowKind.PROMPT:
+            prompt = self._prompt_of(sides[0], encoded[0])
+            return Unfitted((prompt,), [len(prompt.ids)])
+        if len(encoded) == 2 and not _share_their_prompt(*encoded):
+            raise BadRow("the chat template renders the prompt differently for chosen and for rejected.")
+        ends = [answer.end for side in encoded for answer in side.answers if answer.is_learned]
+        sequences = tuple(map(self._with_targets, sides, encoded))
+        return Unfitted(sequences, ends if self.kind == RowKind.SINGLE else sorted(ends)[-1:])
+
+    def _prompt_digest(self, sample: Sample) -> int:
+        """Of what the row itself asks, so that it is the same in a source that is formatted in another way."""
+        if isinstance(sample, Conversation):
+            asking = (own for own in sample.messages if own["role"] not in ("assistant", "tool"))
+            texts = [own["content"] for own in asking if own["content"] != self.dataset.system]
+        else:
+            texts = [sample.text if isinstance(sample, Document) else sample.prompt]
+        return int.from_bytes(
+            hashlib.blake2b(json.dumps([own.strip() for own in texts]).encode(), digest_size=8).digest()
+        )
+
+    def _prompt_of(self, sample: RenderedSample, tokenized: Tokenized) -> Tokens:
+        if isinstance(sample, Rendered):  # the generation prompt may differ from what precedes an answer in training
+            ids = encode_texts(self.tokenizer, [self._renderer.generation_prompt(sample.conversation)])[0].ids
+        else:
+            ids = tokenized.ids[: tokenized.answers[0].start]
+        return Tokens(np.append(ids, np.int32(self._sample_tokenizer.eos)), np.arange(len(ids) + 1) == len(ids))
+
+    def _with_targets(self, sample: RenderedSample, tokenized: Tokenized) -> Tokens:
+        is_target = np.zeros(len(tokenized.ids), np.bool_)
+        for answer in tokenized.answers:
+            is_target[answer.start : answer.end] = answer.is_learned
+        if (policy := self.dataset.target_prompts) != "none":
+            min_length = int(policy.partition(">=")[2] or 0)  # the policy is `all` or `length>=N`
+            repeated = sample.repeated_answers if isinstance(sample, Rendered) else 0
+            prompt_start = tokenized.answers[repeated - 1].end if repeated else 0
+            for answer in tokenized.answers[repeated:]:
+                if answer.start - prompt_start >= min_length:
+                    is_target[prompt_start : answer.start] = True
+                prompt_start = answer.end
+        is_target[:1] = False  # no token comes before the first to predict it from
+        return Tokens(tokenized.ids, is_target)
+
+    def _record_format(self, sample: RenderedSample, formats: Formats, notes: RowNotes) -> None:
+        if not isinstance(sample, Rendered):
+            if isinstance(sample, Document):
+                formats.kinds["text"] += 1
+            else:
+                formats.kinds["alpaca" if sample.is_alpaca else "plain"] += 1
+            formats.stop_token_ids.add(self._sample_tokenizer.eos)
+            return
+        formats.kinds["chat"] += 1
+        formats.template_kwargs.add(kwargs_key(sample.conversation.template_kwargs))
+        for text in sorted(sample.end_texts):
+            if text in self._renderer.template.tokens:
+                formats.stop_token_ids.add(self._renderer.template.tokens[text])
+            else:
+                notes.tally.tell(
+                    f"the chat template ends answers with {text!r}, which is not one token, so generation cannot "
+                    "stop there. List it, and the template's other control tokens, in tokenizer.add_tokens"
+                )
+
+
+def _share_their_prompt(chosen: Tokenized, rejected: Tokenized) -> bool:
+    """Whether both have the same tokens up to the first learned answer."""
+    length = min((answer.start for answer in (*chosen.answers, *rejected.answers) if answer.is_learned), default=0)
+    return np.array_equal(chosen.ids[:length], rejected.ids[:length])

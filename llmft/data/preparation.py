@@ -1,0 +1,205 @@
+"""From a recipe's loaders to tokenised examples."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import date
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from llmft.config.recipe import Recipe
+from llmft.data.chat.switches import misplaced_variables
+from llmft.data.chat.templates import prints_date
+from llmft.data.encode.tokenizer import HfTokenizer
+from llmft.data.holdout import held_out_masks
+from llmft.data.mixture import Component, Mixture
+from llmft.data.prompt_format import PromptFormat, of_mixture
+from llmft.data.store.cache import prune_cache
+from llmft.data.store.entries import Entry, EntryMaker
+from llmft.data.store.example_set import ExampleSet
+from llmft.data.tally import Counts
+from llmft.data.wanted import Wanted, eval_sources, training_sources
+from llmft.errors import DataError, RecipeError
+from llmft.objectives.base import Objective, RowKind
+from llmft.objectives.plugged import Plugged
+
+OncePerNode = Callable[[Callable[[], list[Entry]]], list[Entry]]
+"""Runs a function on one rank of each node, and gives its result to all ranks of that node."""
+
+
+@dataclass(frozen=True)
+class Data:
+    train: ExampleSet
+    evals: dict[str, ExampleSet]
+    """By label, which is `eval` where the recipe gives none."""
+    eval_weights: dict[str, float]
+    """The eval sets that decide what is best, by label, with their shares in that eval loss."""
+    prompt_format: PromptFormat
+    objective: Objective
+    """The recipe's, with any settings that depend on the data."""
+    label_counts: tuple[int, int] | None
+    """How many training rows are labelled true, and how many false, if the objective takes such rows."""
+    commits: dict[str, str]
+    """Of the data sets on the Hub, by the key of each one's revision."""
+    notices: list[str]
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    wanted: Wanted
+    entry: Entry
+
+    def examples(self) -> ExampleSet:
+        examples = ExampleSet.open(Path(self.entry["folder"]), Counts(**self.entry["counts"]))
+        return examples.select(np.arange(len(examples))[: self.wanted.settings.max_examples])
+
+    def notices(self) -> list[str]:
+        limit, count = self.wanted.settings.max_examples, self.entry["counts"]["examples"]
+        limited = [f"max_examples takes the first {limit:,} of {count:,} examples"] if limit and limit < count else []
+        return [*self.entry["notices"], *limited]
+
+
+def prepare_data(
+    recipe: Recipe,
+    tokenizer: HfTokenizer,
+    day: date | None = None,
+    once_per_node: OncePerNode = operator.call,
+    positions: int | None = None,
+) -> Data:
+    """In a job of several ranks, all must call this. Nodes need not share a disk, so each fills its own cache.
+
+    `day` is for a template that prints the date. A run keeps its first day, so that it resumes on the same tokens.
+    `positions` are the model's. They only complete the list of problems, if the data is refused.
+    """
+    wanted, by_eval_loader = training_sources(recipe), eval_sources(recipe)
+    day = _day_for(tokenizer, day)
+    everything = [*wanted, *(source for sources in by_eval_loader for source in sources)]
+    prepared = _prepare(everything, recipe, EntryMaker(recipe, tokenizer, day, positions), tokenizer, once_per_node)
+    sources, is_mixture = prepared[: len(wanted)], bool(recipe.train_loader.dataset.mix)
+
+    parts, evals, notices = _hold_out(sources, recipe.seed, is_mixture)
+    formats = [PromptFormat.from_json(source.entry["prompt_format"]) for source in sources]
+    train, prompt_format, weights = parts[0], formats[0], dict.fromkeys(evals, 1.0)
+    if is_mixture:
+        mixture = _mixture(wanted, parts, recipe.seed)
+        train = ExampleSet.mixed(parts, mixture)
+        prompt_format, about = of_mixture(formats, mixture.shares, recipe.train_loader.dataset)
+        notices += [f"train data: {notice}" for notice in about]
+        weights = {own.label: float(own.weight) for own in mixture.components if own.label in evals}
+
+    for source in prepared[len(wanted) :]:
+        label = source.wanted.label
+        evals[label] = source.examples()
+        notices += [f"{label} data: {notice}" for notice in (*source.notices(), *_unlike_training(source, sources))]
+        if source.wanted in by_eval_loader[0]:
+            weights[label] = len(evals[label])
+    for label, examples in evals.items():
+        if seen := int(np.isin(examples.digests, train.digests).sum()):
+            notices.append(f"{label} data: {seen:,} of its {len(examples):,} examples are also in the training data")
+    objective, label_counts = _for_labels(recipe.objective, train)
+    return Data(
+        train,
+        evals,
+        eval_weights={label: weight / sum(weights.values()) for label, weight in weights.items()},
+        prompt_format=replace(
+            prompt_format,
+            date=str(day) if day else None,
+            rows=recipe.objective.rows.name if isinstance(recipe.objective, Plugged) else None,
+            stop_token_ids=tuple(sorted({id_ for source in sources for id_ in source.entry["stop_token_ids"]})),
+        ),
+        objective=objective,
+        label_counts=label_counts,
+        commits={_revision_key(own.wanted): own.entry["commit"] for own in prepared if own.entry["commit"]},
+        notices=notices,
+    )
+
+
+def prepare_eval_sets(
+    recipe: Recipe, tokenizer: HfTokenizer, day: date | None, once_per_node: Callable[..., Any] = operator.call
+) -> tuple[dict[str, ExampleSet], list[str]]:
+    """Those of `eval_loader`, by label, and the notices about them. The training data is not read."""
+    wanted = [source for sources in eval_sources(recipe) for source in sources]
+    maker = EntryMaker(recipe, tokenizer, _day_for(tokenizer, day), None)
+    prepared = _prepare(wanted, recipe, maker, tokenizer, once_per_node)
+    notices = [f"{source.wanted.label} data: {notice}" for source in prepared for notice in source.notices()]
+    return {source.wanted.label: source.examples() for source in prepared}, notices
+
+
+def _day_for(tokenizer: HfTokenizer, day: date | None) -> date | None:
+    return (day or date.today()) if prints_date(tokenizer) else None
+
+
+def _revision_key(wanted: Wanted) -> str:
+    return f"{wanted.key.replace('eval_loader.dataset', 'eval_loader.0.dataset')}.hf_kwargs.revision"
+
+
+def _prepare(
+    wanted: list[Wanted], recipe: Recipe, maker: EntryMaker, tokenizer: HfTokenizer, once_per_node: OncePerNode
+) -> list[_Prepared]:
+    for name in misplaced_variables(tokenizer, recipe.tokenizer.kwargs):
+        raise RecipeError(
+            f"tokenizer.kwargs.{name} would not reach the chat template. Give the template's variables in "
+            "train_loader.dataset.chat_template_kwargs."
+        )
+
+    def fill_cache() -> list[Entry]:
+        """Every source is read, so that one start tells of all their problems."""
+        entries, errors = [], list[DataError | RecipeError]()
+        for source in wanted:
+            try:
+                entries.append(maker.entry(source))
+            except (DataError, RecipeError) as error:
+                errors.append(error)
+        if errors:
+            errors[0].args = ("\n".join(dict.fromkeys(map(str, errors))),)
+            raise errors[0]
+        prune_cache()
+        return entries
+
+    return [_Prepared(source, entry) for source, entry in zip(wanted, once_per_node(fill_cache), strict=True)]
+
+
+def _hold_out(
+    sources: list[_Prepared], seed: int, is_mixture: bool
+) -> tuple[list[ExampleSet], dict[str, ExampleSet], list[str]]:
+    """What is left of each source to train on, the eval sets by label, and the notices about the sources."""
+    opened = [(source.wanted, source.examples()) for source in sources]
+    parts, evals, notices = [], {}, []
+    for source, (wanted, examples), is_held_out in zip(sources, opened, held_out_masks(opened, seed), strict=True):
+        about = source.notices()
+        parts.append(examples.select(np.flatnonzero(~is_held_out)))
+        if wanted.settings.eval_fraction:
+            evals[wanted.label] = examples.select(np.flatnonzero(is_held_out))
+        elif is_held_out.any():
+            about.append(f"{is_held_out.sum():,} examples are left out, because another source holds out their prompts")
+        notices += [f"train data{f' ({wanted.label})' if is_mixture else ''}: {notice}" for notice in about]
+    return parts, evals, notices
+
+
+def _mixture(wanted: list[Wanted], parts: list[ExampleSet], seed: int) -> Mixture:
+    components = []
+    for source, examples in zip(wanted, parts, strict=True):
+        settings = source.settings
+        weight = Fraction(str(settings.weight or len(examples)))  # through text, so that 0.1 is exactly a tenth
+        components.append(Component(source.label, len(examples), weight, settings.order_seed(seed), examples.runs))
+    return Mixture(tuple(components))
+
+
+def _for_labels(objective: Objective, train: ExampleSet) -> tuple[Objective, tuple[int, int] | None]:
+    if objective.rows != RowKind.LABELLED:
+        return objective, None
+    labels = np.array([train.values(index)["label"] for index in range(len(train))], np.int64)
+    drawn = [
+        train.mixture.expected_by_source(own).sum() if train.mixture else own.sum() for own in (labels, 1 - labels)
+    ]
+    return objective.for_labels(*map(float, drawn)), (int(labels.sum()), len(labels) - int(labels.sum()))
+
+
+def _unlike_training(source: _Prepared, trained: list[_Prepared]) -> list[str]:
+    """A notice for an eval set that is formatted as no training data is."""
+    own = source.entry["prompt_format"]["kind"]
+    kinds = dict.fromkeys(other.entry["prompt_format"]["kind"] for other in trained)
+    return [] if own in kinds else [f"its rows are formatted as {own}, but the training rows as {' and '.join(kinds)}"]

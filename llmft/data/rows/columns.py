@@ -1,0 +1,267 @@
+"""Matches a row's columns to the fields of one kind of example, and says what to write when they match none."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from llmft.config.data import DatasetKeys
+from llmft.config.objective import first_name_for
+from llmft.data.chat.messages import MEDIA_KEYS
+from llmft.data.chat.parts import TEXT_ONLY
+from llmft.data.readers.cells import as_truth, is_filled
+from llmft.data.readers.rows import BadRow
+from llmft.data.rows.column_advice import columns_line, is_context, is_metadata, listed, plain, suggest_columns
+from llmft.data.rows.providers import SWIFT_REJECTED
+from llmft.data.tally import Tally
+from llmft.errors import DataError, RecipeError, did_you_mean
+from llmft.objectives.base import RowKind
+
+
+class UnknownColumns(BadRow):
+    """In a file's first row this is a fault of the recipe rather than of the row."""
+
+
+@dataclass(frozen=True)
+class _Shape:
+    needs: tuple[str, ...]
+    takes: tuple[str, ...] = ()
+
+
+_SINGLE_SHAPES = (
+    _Shape(("messages",), ("system", "tools")),
+    _Shape(("prompt", "response"), ("system", "tools")),
+    _Shape(("instruction", "output"), ("input", "system")),
+    _Shape(("text",)),
+)
+_PAIR_SHAPES = (
+    _Shape(("prompt", "chosen", "rejected"), ("system", "tools")),
+    _Shape(("instruction", "chosen", "rejected"), ("input", "system")),
+    _Shape(("messages", "chosen", "rejected"), ("system", "tools")),
+    _Shape(("chosen", "rejected"), ("system", "tools")),
+)
+_PROMPT_SHAPES = (
+    _Shape(("messages",), ("system", "tools", "response")),
+    _Shape(("prompt",), ("system", "tools", "response")),
+    _Shape(("instruction",), ("input", "system", "output")),
+)
+_SHAPES = {
+    RowKind.SINGLE: _SINGLE_SHAPES,
+    RowKind.PAIR: _PAIR_SHAPES,
+    RowKind.LABELLED: _SINGLE_SHAPES[:-1],
+    RowKind.PROMPT: _PROMPT_SHAPES,
+}
+_FOR_PAIRS = first_name_for(RowKind.PAIR)
+_SYNONYMS = {
+    "messages": ("conversations", "conversation"),
+    "response": ("completion",),
+    "output": ("response",),
+    "input": ("context",),
+    "tools": ("functions",),
+    "system": ("system_prompt",),
+}
+_NOT_BESIDE_TEXT = {"prompt", "response", "completion", "instruction", "output", "chosen", "rejected"}
+
+
+class Columns:
+    def __init__(self, dataset: DatasetKeys, key: str, kind: RowKind, objective_name: str, tally: Tally) -> None:
+        pairs = kind == RowKind.PAIR
+        self._key, self._kind, self._objective_name, self._pairs, self._tally = key, kind, objective_name, pairs, tally
+        self._columns: dict[str, str] = {str(field): column for field, column in dataset.columns.items()}
+        if isinstance(dataset.preprocessing_fn, dict):
+            if self._columns:
+                raise RecipeError(f"{key}: columns, and preprocessing_fn as a map, are the same thing; keep one.")
+            self._columns = dict(dataset.preprocessing_fn)
+        label = self._columns.pop("label", None)
+        self.label = label and plain(label)
+        """The column that the recipe names as the verdict on each answer."""
+        self.is_chat = bool(dataset.chat or dataset.system or self._columns.keys() & {"system", "tools"})
+        """Whether the recipe itself asks for the chat template."""
+        self._shapes = [shape for shape in _SHAPES[self._kind] if self._uses_mapping(shape)]
+        if not self._shapes:
+            raise RecipeError(
+                f"{key}.columns: {listed(self._columns)} do not belong to one kind of row. {self._kinds()}"
+                + (f" Pairs need objective.name: {_FOR_PAIRS}." if "chosen" in self._columns and not pairs else "")
+            )
+        self._layouts: dict[tuple[tuple[str, ...], tuple[str, ...]], dict[str, str]] = {}
+        self.mapped = set(map(plain, self._columns.values()))
+        """The columns that the recipe names."""
+        self._named = self._columns | ({"label": label} if label else {})
+        self._unseen = set(map(plain, self._named.values()))
+        self._is_settled = bool(self._columns or dataset.preprocessing_fn)
+
+    def check_all_were_found(self) -> None:
+        """After the last row: an optional column may be missing from some rows, but not from all."""
+        if self._unseen and self._layouts:
+            names, _ = next(iter(self._layouts))
+            raise RecipeError(f"{self._key}: {self._advice(names)}")
+
+    def fits(self, names: Iterable[str]) -> bool:
+        """Whether these could be a table's header."""
+        names = tuple(names)
+        try:
+            return self._match(names) is not None or (self._pairs and SWIFT_REJECTED in names)
+        except BadRow:
+            return True
+
+    def layout(self, row: dict[str, Any], extras: Iterable[str] = ()) -> dict[str, str]:
+        """Which column holds each field. `extras` are the columns that a prompt and its answer are read with."""
+        names = tuple(row)
+        filled = tuple(name for name, value in row.items() if (value if isinstance(value, str) else value is not None))
+        if layout := self._layouts.get((names, filled)):
+            return layout
+        # A table that mixes kinds of row has every column in every row, so the filled ones decide.
+        layout = self._match(filled)
+        if layout is None or "text" in layout:
+            whole = self._match(names)
+            is_only_text = layout and not (whole and set(whole.values()) & set(filled))
+            layout = layout if is_only_text and not _NOT_BESIDE_TEXT & set(map(plain, filled)) else whole
+        if layout is None:
+            for earlier in self._layouts.values():
+                lacks = [column for column in earlier.values() if column not in names]
+                raise BadRow(
+                    f"the row lacks {listed(map(repr, lacks))}, which earlier rows have. It has: {listed(names)}."
+                )
+            raise UnknownColumns(self._advice(names))
+        self._unseen -= set(map(plain, names))
+        if len(self._layouts) < 64:  # keys that differ in every row must not fill the memory, or the screen
+            self._layouts[names, filled] = layout
+            used = {*layout.values(), *(() if "text" in layout else extras)}
+            self._tell_unused([name for name in names if name not in used], layout, filled)
+        return layout
+
+    def refuse_doubtful(self, row: dict[str, Any], layout: dict[str, str], extras: Iterable[str], place: str) -> None:
+        """Stops at a column that would be left out, though the user may well mean it to count.
+
+        A recipe that has `columns` or a `preprocessing_fn` has said which columns it means.
+        """
+        if self._is_settled or len(row) == len(layout):
+            return
+        used = {*layout.values(), *(() if "text" in layout else extras)}
+        as_it_is = columns_line(layout)
+        for name, value in row.items():
+            if name not in used and is_filled(value) and (doubt := self._doubt(name, row, layout)):
+                raise DataError(f"{place}: {doubt} To leave '{name}' out, add {as_it_is} under {self._key}.")
+
+    def _doubt(self, name: str, row: dict[str, Any], layout: dict[str, str]) -> str | None:
+        """Why this unused column may matter, and how to use it."""
+        value = row[name]
+        if plain(name) in MEDIA_KEYS:
+            return f"the row comes with the media in '{name}', and {TEXT_ONLY}."
+        if "text" in layout:
+            if is_metadata(name) or isinstance(value, list | dict):
+                return None
+            line = columns_line(suggest_columns(row, pairs=False) or {"prompt": layout["text"], "response": name})
+            return f"only '{layout['text']}' would be learned, without '{name}'. To learn an answer, add {line}."
+        if plain(name) == "label" and self._kind == RowKind.SINGLE and as_truth(value) is False:
+            return (
+                f"'{name}' is false, which may mark an answer to avoid. To learn only the true rows, add "
+                f"{columns_line({'label': name})}. To learn from both kinds, set objective.name: "
+                f"{first_name_for(RowKind.LABELLED)}."
+            )
+        asked = str([row[column] for column in layout.values()])
+        if not is_context(name) or (isinstance(value, str) and repr(value.strip())[1:-1] in asked):
+            return None
+        doubt = f"the model would not see '{name}', which the answer may depend on."
+        if "prompt" not in layout or not isinstance(value, str):
+            return f"{doubt} Put it into the prompt with a preprocessing_fn."
+        renamed = {"prompt": "instruction", "response": "output"}
+        with_it = {renamed.get(field, field): column for field, column in layout.items()} | {"input": name}
+        return f"{doubt} To put it after the prompt, add {columns_line(with_it)}."
+
+    def _uses_mapping(self, shape: _Shape) -> bool:
+        fields = {*shape.needs, *shape.takes}
+        return self._columns.keys() <= fields | {name for field in fields for name in _SYNONYMS.get(field, ())}
+
+    def _match(self, names: tuple[str, ...]) -> dict[str, str] | None:
+        by_plain_name = defaultdict(list)
+        for name in names:
+            by_plain_name[plain(name)].append(name)
+
+        def find(wanted: str) -> str | None:
+            found = by_plain_name[plain(wanted)]
+            if wanted in found:
+                return wanted
+            if len(found) > 1:
+                raise UnknownColumns(f"the columns {listed(map(repr, found))} all mean '{wanted}'. Keep one.")
+            return found[0] if found else None
+
+        mapped = {field: find(column) for field, column in self._columns.items()}
+        for shape in self._shapes:
+            layout = {}
+            for field in (*shape.needs, *shape.takes):
+                spellings = (field, *_SYNONYMS.get(field, ()))
+                columns = [mapped[name] for name in spellings if name in mapped]
+                columns = columns or [found for found in map(find, spellings) if found not in mapped.values()]
+                if column := next((column for column in columns if column is not None), None):
+                    layout[field] = column
+            if not layout.keys() >= set(shape.needs):
+                continue
+            # Half a prompt/response row must not pass as plain text.
+            if "text" not in layout or mapped or not _NOT_BESIDE_TEXT & set(map(plain, names)):
+                return layout
+        return None
+
+    def _tell_unused(self, unused: list[str], layout: dict[str, str], filled: tuple[str, ...]) -> None:
+        if self._kind == RowKind.PROMPT:  # they go to the rewards
+            return
+        unused = [name for name in unused if name in filled]
+        if "text" in layout and self.is_chat:
+            self._tally.tell("chat and system have no effect on rows that have only a text")
+        if not self._pairs and {"chosen", "rejected"} <= set(map(plain, unused)):
+            self._tally.tell(
+                f"the rows have chosen and rejected, but the objective is {self._objective_name}, which does not use "
+                f"them. To train on the pairs, set objective.name: {_FOR_PAIRS}"
+            )
+        elif unused:
+            self._tally.tell(f"these columns are not used: {listed(unused)}")
+
+    def _advice(self, names: tuple[str, ...]) -> str:
+        have = f"The columns are: {listed(names)}."
+        present = set(map(plain, names))
+        for field, column in self._named.items():
+            if plain(column) in self._unseen - present:
+                suggestion = did_you_mean(column, map(str, names))
+                return f"there is no column '{column}', which {self._key}.columns.{field} names. {have}{suggestion}"
+        if not self._pairs and present >= {"chosen", "rejected"}:
+            return (
+                f"these are preference pairs, but the objective is {self._objective_name}. {have} Set "
+                f"`objective: {{name: {_FOR_PAIRS}}}`, or learn only the chosen answers with "
+                f"{columns_line(_chosen_only(names))} under {self._key}."
+            )
+        return f"the columns fit no kind of row. {have} {self._kinds()} {self._how_to_map(names)}"
+
+    def _how_to_map(self, names: tuple[str, ...]) -> str:
+        suggestion = suggest_columns(names, self._pairs)
+        if len(names) == 1 and not self._pairs and plain(names[0]) not in _NOT_BESIDE_TEXT:
+            suggestion = {"prompt" if self._kind == RowKind.PROMPT else "text": str(names[0])}
+        if not suggestion:
+            return f"Say which column is which in {self._key}.columns, or build the row in a preprocessing_fn."
+        others = [name for name in names if name not in suggestion.values()]
+        line = f"To use other names, add this line under {self._key}: {columns_line(suggestion)}"
+        return f"{line}. It does not use: {listed(others)}." if others else line
+
+    def _kinds(self) -> str:
+        shapes = _SHAPES[self._kind]
+        kinds = "; or ".join(" + ".join(shape.needs) for shape in shapes)
+        subject = "A row" if self._kind == RowKind.SINGLE else f"With objective {self._objective_name}, a row"
+        return f"{subject} needs {kinds}."
+
+    def without_prompt(self, names: Iterable[str]) -> UnknownColumns:
+        suggestion = suggest_columns(names, pairs=True) or {}
+        renamed = {field: column for field, column in suggestion.items() if self._columns.get(field, field) != column}
+        example = f", as in {columns_line(self._columns | renamed)}" if renamed else ""
+        return UnknownColumns(
+            "chosen and rejected are text, and do not start with the same turns, so they need a prompt beside them. "
+            f"The columns are: {listed(names)}. Name the prompt's in {self._key}.columns{example}."
+        )
+
+
+def _chosen_only(names: tuple[str, ...]) -> dict[str, str]:
+    """The `columns` that read a pair as its prompt and its chosen answer."""
+    if set(map(plain, names)) & {"prompt", "instruction"}:
+        return {"response": "chosen"}
+    if not (pair := suggest_columns(names, pairs=True)):
+        return {"messages": "chosen"}
+    asked = {field: column for field, column in pair.items() if field not in ("chosen", "rejected")}
+    return asked | {"response": "chosen"}

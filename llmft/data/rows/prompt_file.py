@@ -1,0 +1,117 @@
+"""Reads a data file as prompts to answer. Every row is kept, in file order, with its own columns."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from llmft.config.data import DatasetKeys
+from llmft.config.objective import first_name_for
+from llmft.data.chat.messages import Conversation
+from llmft.data.chat.templates import Template
+from llmft.data.encode.tokenizer import HfTokenizer
+from llmft.data.prompt_format import PromptFormat
+from llmft.data.readers.preprocessing import Preprocessed, import_function
+from llmft.data.readers.rows import BadRow, EmptyRow, ReadOptions
+from llmft.data.readers.sources import Source
+from llmft.data.rows.column_advice import plain
+from llmft.data.rows.columns import UnknownColumns
+from llmft.data.rows.samples import Completion, Sample, SampleReader
+from llmft.data.tally import Tally
+from llmft.errors import DataError
+from llmft.objectives.base import RowKind
+
+KEY = "dataset"
+
+
+class PromptRow(NamedTuple):
+    place: str
+    columns: dict[str, Any]
+    ids: list[int] | None
+    """None if it has no prompt."""
+
+
+class PromptFile:
+    def __init__(self, source: Source, dataset: DatasetKeys, tokenizer: HfTokenizer, kind: str) -> None:
+        """`kind` is that of training's prompt format."""
+        self._source, self._dataset, self._tokenizer, self._kind = source, dataset, tokenizer, kind
+        self._chat = PromptFormat("chat", chat_template_kwargs=dataset.chat_template_kwargs)
+
+    def rows(self, tally: Tally) -> Iterator[PromptRow]:
+        """Raises `DataError` for a bad row, unless `skip_bad_rows` is set."""
+        dataset, source, readers = self._dataset, self._source, _Readers(self._dataset, self._tokenizer, tally)
+        as_in_the_file: list[dict[str, Any]] = []
+        if isinstance(dataset.preprocessing_fn, str):
+            function = import_function(dataset.preprocessing_fn, f"{KEY}.preprocessing_fn")
+            source = Preprocessed(source, _remembering(function, as_in_the_file), seed=0)
+        options = ReadOptions(readers.fit, dataset.encoding, dataset.delimiter, dataset.sample_by)
+        for row in source.rows(options, tally):
+            ids, content = None, {} if isinstance(row.content, BadRow) else row.content
+            try:
+                if isinstance(row.content, BadRow):
+                    raise row.content
+                ids = self._encode(readers.read(content, row.place))
+            except EmptyRow:
+                tally.note("the prompt is empty, so the prediction is null", row.place)
+            except BadRow as fault:
+                if not dataset.skip_bad_rows:
+                    raise DataError(f"{row.place}: {fault}") from None
+                tally.note("the row is bad, so the prediction is null", row.place)
+            yield PromptRow(row.place, as_in_the_file[0] if as_in_the_file else content, ids)
+
+    def _encode(self, sample: Sample) -> list[int]:
+        """The reader has put the system message in already, and has wrapped a row that has Alpaca's own columns."""
+        if isinstance(sample, Conversation):
+            return self._chat.encode(self._tokenizer, sample.messages[:-1], sample.tools, sample.template_kwargs)
+        assert isinstance(sample, Completion)
+        needs_wrapping = self._kind == "alpaca" and not sample.is_alpaca
+        plain_format = PromptFormat("alpaca" if needs_wrapping else "plain")
+        return plain_format.encode(self._tokenizer, [{"role": "user", "content": sample.prompt}])
+
+
+def _remembering(function: Callable[[dict[str, Any]], Any], latest: list[dict[str, Any]]) -> Callable[..., Any]:
+    def call(row: dict[str, Any]) -> Any:
+        latest[:] = [copy.deepcopy(row)]
+        return function(row)
+
+    return call
+
+
+class _Readers:
+    """A file of questions need not have training's columns. A row is read in the first way that fits it."""
+
+    def __init__(self, dataset: DatasetKeys, tokenizer: HfTokenizer, tally: Tally) -> None:
+        named: dict[str, str] = dict(dataset.columns.items())
+        if isinstance(dataset.preprocessing_fn, dict):
+            named = dataset.preprocessing_fn | named
+        if "text" in named:
+            named.setdefault("prompt", named.pop("text"))
+        asked = {field: column for field, column in named.items() if field not in ("chosen", "rejected", "label")}
+        template = Template(tokenizer) if tokenizer.chat_template else None
+
+        def reader(rows: RowKind, columns: dict[str, str]) -> SampleReader:
+            keys = dataset.model_copy(update={"columns": columns, "preprocessing_fn": None})
+            return SampleReader(keys, KEY, rows, first_name_for(rows), template, tally)
+
+        self._readers = [reader(RowKind.PROMPT, asked), reader(RowKind.PROMPT, {})]
+        # A pair may hold its prompt only inside its two answers.
+        self._pairs = reader(RowKind.PAIR, named if "chosen" in named else {})
+
+    def fit(self, names: Iterable[str]) -> bool:
+        names = list(names)
+        return "text" in map(plain, names) or any(own.columns.fits(names) for own in (*self._readers, self._pairs))
+
+    def read(self, row: dict[str, Any], place: str) -> Sample:
+        if not row:
+            raise EmptyRow
+        if self._pairs.columns.fits(row):
+            return self._pairs.read(row, place).sides[0]
+        for reader in self._readers:
+            if reader.reads(row):
+                return reader.read(row, place).sides[0]
+        texts = [value for name, value in row.items() if plain(name) == "text" or len(row) == 1]
+        if texts:
+            return self._readers[-1].read({"prompt": texts[0]}, place).sides[0]
+        raise UnknownColumns(
+            f"no column is known to hold the prompt. The columns are: {', '.join(map(str, row))}. Name it by adding "
+            f"{KEY}.columns.prompt=NAME to the command."
+        )

@@ -1,0 +1,1 @@
+"""Keeps tokenised examples on disk, in a cache that runs and ranks share."""

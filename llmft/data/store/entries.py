@@ -1,0 +1,95 @@
+"""Finds each source of a data set in the token cache, and tokenises those that are not there."""
+
+import sys
+from contextlib import redirect_stdout
+from datetime import date
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from llmft.config.data import DatasetKeys
+from llmft.config.recipe import Recipe
+from llmft.data.encode.tokenizer import HfTokenizer, tokenizer_digest
+from llmft.data.readers.file_search import find_files
+from llmft.data.readers.preprocessing import Preprocessed, import_function
+from llmft.data.readers.sources import Source
+from llmft.data.store.builder import StoreBuilder
+from llmft.data.store.cache import cache_folder, cache_key, fill_once
+from llmft.data.wanted import Wanted
+from llmft.errors import DataError, RecipeError
+from llmft.io.records import scratch_folder
+from llmft.objectives.base import RowKind
+
+Entry = dict[str, Any]
+"""A store's description, with its `folder`. It is plain JSON, so that one rank can send it to the others."""
+
+_NOT_ABOUT_TOKENS = {
+    *("shuffle", "shuffle_seed", "packing_ratio", "eval_fraction", "hold_out_by", "eos_token_id", "bos_token_id"),
+    *("label", "weight", "max_examples"),
+}
+
+
+class EntryMaker:
+    def __init__(self, recipe: Recipe, tokenizer: HfTokenizer, day: date | None, positions: int | None) -> None:
+        self._recipe, self._tokenizer, self._day, self._positions = recipe, tokenizer, day, positions
+
+    def entry(self, wanted: Wanted) -> Entry:
+        dataset, key = wanted.settings, wanted.key
+        objective, length_rule = self._recipe.objective, wanted.length_rule(self._recipe)
+        self._check_settings(dataset, key)
+        # What a preprocessing_fn prints must not end up among the lines of `--json`.
+        with cache_folder() as cache, scratch_folder(str(cache)) as downloads, redirect_stdout(sys.stderr):
+            source = self._open_source(wanted, Path(downloads))
+            commit = getattr(source, "commit", None)
+            if isinstance(dataset.preprocessing_fn, str):
+                function = import_function(dataset.preprocessing_fn, f"{key}.preprocessing_fn")
+                source = Preprocessed(source, function, self._recipe.seed)
+            builder = StoreBuilder(source, self._tokenizer, wanted, length_rule, objective, self._day)
+            content = source.digest(builder.options)
+
+            def write(folder: Path) -> None:
+                builder.write(folder, self._positions)
+                if source.digest(builder.options) != content:
+                    raise DataError(
+                        f"{key}: the rows of {source.name} changed while they were read. Start again once the files "
+                        "are complete; a preprocessing_fn must give the same result each time."
+                    )
+
+            # A revision is no part of the key: the rows are, and a resume names the commit where the start did not.
+            settings = [keys.model_dump(exclude={*_NOT_ABOUT_TOKENS, "hf_kwargs"}) for keys in wanted.ways_to_read]
+            name = cache_key(
+                [content, self._tokenizer_digest, settings, length_rule, objective.name, objective.rows.name, self._day]
+            )
+            description = fill_once(cache / name, write)
+        # A source keeps its entry when it moves within a recipe.
+        notices = [notice.replace(description["key"], key) for notice in description["notices"]]
+        return description | {"folder": str((cache / name).absolute()), "notices": notices, "commit": commit}
+
+    @cached_property
+    def _tokenizer_digest(self) -> str:
+        return tokenizer_digest(self._tokenizer)
+
+    def _open_source(self, wanted: Wanted, downloads: Path) -> Source:
+        dataset, key = wanted.settings, wanted.key
+        split = "test" if wanted.is_for_evaluation else "train"
+        if not dataset.path:
+            from llmft.data.readers.hf_sources import hf_source  # importing `datasets` takes a second
+
+            return hf_source(dataset, split, key, self._recipe.model.use_auth_token, downloads)
+        wants_documents = bool(dataset.sample_by) or dataset.overlong == "split"
+        loaders = () if wanted.is_for_evaluation else self._recipe.eval_loader
+        eval_paths = [path for loader in loaders for source in loader.dataset.sources for path in source.path or ()]
+        return find_files(dataset.path, f"{key}.path", downloads, split, wants_documents, eval_paths)
+
+    def _check_settings(self, dataset: DatasetKeys, key: str) -> None:
+        for name in ("eos_token_id", "bos_token_id"):
+            if (stated := getattr(dataset, name)) not in (None, actual := getattr(self._tokenizer, name)):
+                raise RecipeError(
+                    f"{key}.{name} is {stated}, but the tokenizer's is {actual}. Remove the key, or set "
+                    f"tokenizer.kwargs.{name.removesuffix('_id')}."
+                )
+        objective = self._recipe.objective
+        if objective.rows != RowKind.SINGLE and dataset.target_prompts != "none":
+            raise RecipeError(
+                f"{key}.target_prompts has no meaning for {objective.name}, which learns from answers only. Remove it."
+            )

@@ -1,0 +1,45 @@
+"""A tokenised data set as the examples that the engine takes."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from llmft.data.store.example_set import ExampleSet
+from llmft.types.examples import Example
+
+_PART_TOKENS = 1 << 21
+
+
+class ExampleSource:
+    def __init__(self, data: ExampleSet, name: str, has_reference: bool) -> None:
+        self.data, self.name = data, name
+        self.reference = torch.full((len(data), len(data[0])), math.nan) if has_reference else None
+        """Each sequence's log-probability under the weights of step 0, or NaN where that is not known."""
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def take(self, indices: Iterable[int]) -> list[Example]:
+        return [Example(self.data[index], self._values(index)) for index in map(int, indices)]
+
+    def _values(self, index: int) -> dict[str, Any]:
+        values = self.data.values(index)
+        return values if self.reference is None else values | {"reference": self.reference.numpy()[index]}
+
+    def in_parts(self, indices: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+        """Few enough tokens at a time for every rank to hold their scores. The parts are the same on every layout."""
+        part_of = np.cumsum(self.data.lengths[indices]) // _PART_TOKENS
+        return np.split(indices, np.flatnonzero(np.diff(part_of)) + 1)
+
+
+def make_sources(
+    train: ExampleSet, evals: dict[str, ExampleSet], has_reference: bool
+) -> tuple[ExampleSource, dict[str, ExampleSource]]:
+    """A checkpoint knows an eval set by its content, since a resumed run may have relabelled or replaced it."""
+    by_content = {held.fingerprint: ExampleSource(held, held.fingerprint, has_reference) for held in evals.values()}
+    eval_sources = {label: by_content[held.fingerprint] for label, held in evals.items()}
+    return ExampleSource(train, "train", has_reference), eval_sources

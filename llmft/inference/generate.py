@@ -1,0 +1,213 @@
+"""`llmft generate`, for one prompt or a conversation.
+
+`llmft generate --input FILE --output FILE`: answers a whole file.
+"""
+
+import hashlib
+import itertools
+import json
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TextStreamer
+
+from llmft.config import yaml_parsing
+from llmft.config.data import Dataset, written_sections
+from llmft.config.loader import dataset_from_keys
+from llmft.data.chat.messages import Message
+from llmft.data.readers.file_search import find_files, require_no_input
+from llmft.data.readers.rows import BadRow
+from llmft.data.rows.prompt_file import KEY, PromptFile, PromptRow
+from llmft.data.tally import Tally
+from llmft.distributed.agreement import on_first_rank
+from llmft.distributed.device import compute_dtype
+from llmft.distributed.topology import Topology
+from llmft.engine.sampler import Request
+from llmft.errors import DataError, RecipeError
+from llmft.export.usage import format_keys, prompt_keys
+from llmft.inference.loaded_model import ModelLoader
+from llmft.inference.model_source import ModelSource
+from llmft.inference.options import GenerateOptions
+from llmft.inference.predictions_file import COLUMN, PredictionsFile
+from llmft.io import console
+from llmft.io.progress import showing_progress
+from llmft.io.user_code import TRUST_FLAG
+from llmft.model.loading.initial_values import seed_of
+
+
+def answer_or_chat(options: GenerateOptions, topology: Topology) -> None:
+    """The first rank reads and prints. Collective."""
+    source = ModelSource.of(options)
+    model = ModelLoader(source, options.layout, topology).load_trained()
+    decoding = model.decoding(options.max_new_tokens, options.temperature, options.top_p)
+    numbers = itertools.count()
+
+    def answer(messages: list[Message]) -> str:
+        try:
+            ids = source.prompt_format.encode(source.tokenizer, messages)
+        except BadRow as error:
+            raise DataError(f"The prompt cannot be formatted: {error}") from None
+        if not decoding.room_after(len(ids)):
+            raise DataError(
+                f"the prompt has {len(ids):,} tokens, which leaves none of the model's {model.positions:,} positions "
+                "for an answer. Shorten it."
+            )
+        printer = _Printer(source.tokenizer)
+        seeds = [seed_of(options.seed, next(numbers))]
+        (generation,) = model.answer(
+            [Request(ids, decoding, seeds, on_token=printer.add if topology.is_first else None)]
+        )
+        if topology.is_first:
+            printer.end()
+        if generation.finish_reason == "length":
+            has_positions = len(generation.ids) == options.max_new_tokens
+            remedy = "--max-new-tokens allows more" if has_positions else "the model has no more positions"
+            console.notice(f"the answer was cut at {len(generation.ids)} tokens; {remedy}")
+        return str(source.tokenizer.decode(generation.answer_ids))
+
+    if options.prompt is not None:
+        answer([{"role": "user", "content": options.prompt}])
+        return
+
+    remembers = source.prompt_format.kind == "chat"
+    start = "Type a message. An empty line starts a new conversation." if remembers else "Type a prompt."
+    console.say(f"{start} Ctrl-D ends.")
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` line editing and history)
+    history: list[Message] = []
+    while (text := topology.channel.from_first(_read_line)) is not None:
+        history = [*(history if remembers else []), {"role": "user", "content": text}] if text.strip() else []
+        if history:
+            history.append({"role": "assistant", "content": answer(history)})
+    console.say("")
+
+
+def _read_line() -> str | None:
+    try:
+        return input("> ")
+    except EOFError:
+        return None
+
+
+class _Printer(TextStreamer):
+    def add(self, token: int) -> None:
+        self.put(torch.tensor([token]))
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        print(console.printable(text), end="\n" if stream_end else "", flush=True)
+
+
+_ROWS_AT_ONCE = 64  # they are sorted into batches by length, and an interruption loses their work
+
+
+def answer_file(options: GenerateOptions, topology: Topology) -> None:
+    """Every rank reads the input, and the first writes the output. Collective."""
+    input_path, output_path = options.input, options.output
+    assert input_path and output_path
+    source = ModelSource.of(options)
+    dataset = _dataset_keys(source, input_path, options.overrides)
+    settings = _settings(source, dataset, options, topology)
+    require_no_input(output_path, [input_path])
+    with ExitStack() as cleanup:
+        outputs: list[PredictionsFile] = []  # only the first rank has one
+
+        def claim() -> None:
+            outputs.append(cleanup.enter_context(PredictionsFile.claimed(output_path, settings)))
+
+        on_first_rank(topology.channel, claim)
+        downloads = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        files = find_files((input_path,), "--input", downloads, "test", bool(dataset.sample_by))
+        prompts = PromptFile(files, dataset, source.tokenizer, source.prompt_format.kind)
+        total, longest = _check(prompts, input_path)
+        done = on_first_rank(topology.channel, lambda: outputs[0].count_done(prompts.rows(Tally())))
+        if done == total:
+            console.warn(f"{output_path} has all {total:,} predictions already. To make them again, remove it")
+            return
+        model = ModelLoader(source, options.layout, topology).load_trained()
+        decoding = model.decoding(options.max_new_tokens, options.temperature, options.top_p)
+        if not decoding.room_after(len(longest.ids or ())):
+            raise DataError(
+                f"{longest.place}: the prompt has {len(longest.ids or ()):,} tokens, which leaves none of the model's "
+                f"{model.positions:,} positions for an answer. Shorten it."
+            )
+        if done:
+            console.notice(f"continuing after the {done:,} predictions that {output_path} has")
+        rows = islice(enumerate(prompts.rows(Tally())), done, None)
+        cut = 0
+        with showing_progress("answering", total, done) as advance:
+            while part := dict(islice(rows, _ROWS_AT_ONCE)):
+                requests = {
+                    number: Request(row.ids, decoding, [seed_of(options.seed, number)])
+                    for number, row in part.items()
+                    if row.ids
+                }
+                answers = dict(zip(requests, model.answer(list(requests.values())), strict=True))
+                texts = {number: source.tokenizer.decode(answer.answer_ids) for number, answer in answers.items()}
+                for output in outputs:
+                    output.append([(row, texts.get(number)) for number, row in part.items()])
+                cut += sum(answer.finish_reason == "length" for answer in answers.values())
+                advance(len(part))
+    if cut:
+        console.notice(
+            f"{cut:,} answers were cut off, by --max-new-tokens {options.max_new_tokens} or the model's positions"
+        )
+    console.say(f"Wrote {total:,} predictions to {output_path}")
+
+
+def _settings(source: ModelSource, dataset: Dataset, options: GenerateOptions, topology: Topology) -> dict[str, Any]:
+    """All that the answers depend on. The prompts' form is a digest, since a system message may be private."""
+    reading = dataset.model_dump(mode="json", exclude={"path"}, exclude_defaults=True)
+    form = json.dumps([reading, source.prompt_format.to_json()], sort_keys=True)
+    return {
+        "the command": "generate",
+        "model": source.description,
+        "precision": str(compute_dtype(options.precision, topology.device)),
+        **options.model_dump(include={"max_new_tokens", "temperature", "top_p", "seed"}),
+        "prompts of the form": hashlib.sha256(form.encode()).hexdigest()[:8],
+    }
+
+
+def _check(prompts: PromptFile, name: str) -> tuple[int, PromptRow]:
+    """Reads the whole file before the model loads. Returns the number of rows, and the longest."""
+    tally, total, longest = Tally(), 0, None
+    for row in prompts.rows(tally):
+        total += 1
+        if longest is None or len(row.ids or ()) > len(longest.ids or ()):
+            longest = row
+        if COLUMN in row.columns:
+            tally.note(f"the output replaces the column '{COLUMN}'", row.place)
+    for notice in tally.notices():
+        console.notice(notice)
+    if longest is None:
+        raise DataError(f"--input: {name} has no rows.")
+    return total, longest
+
+
+def _dataset_keys(source: ModelSource, path: str, overrides: Sequence[str]) -> Dataset:
+    """The file is read as the training data was."""
+    if stray := next((own for own in overrides if not (own.startswith(f"{KEY}.") and "=" in own)), None):
+        raise RecipeError(
+            f"'{stray:.80}' cannot go with --input, which holds the prompts. What may follow SOURCE is how to read "
+            f"that file, as in {KEY}.columns.prompt=question."
+        )
+    keys = format_keys(source.recipe_keys) | yaml_parsing.literal(prompt_keys(source.prompt_format, source.recipe_keys))
+    keys = {
+        name: value
+        for name, value in keys.items()
+        if name in ("columns", "sample_by", "chat", "system", "chat_template_kwargs")
+    }
+    keys |= {"path": yaml_parsing.literal(path)}
+    function = written_sections(source.recipe_keys)[0].get("preprocessing_fn")
+    if isinstance(function, dict) or (function and source.is_the_users_word):
+        keys["preprocessing_fn"] = function
+    elif function and not any(own.startswith(f"{KEY}.preprocessing_fn=") for own in overrides):
+        console.notice(  # a checkpoint may come from anyone
+            f"training's preprocessing_fn is not imported on a checkpoint's word. If these rows need it, add "
+            f"{TRUST_FLAG} or {KEY}.preprocessing_fn={function}"
+        )
+    return dataset_from_keys(source.recipe_keys | {KEY: keys}, overrides)

@@ -1,0 +1,111 @@
+"""The user's own functions and classes: which of them may be imported, and how they are called.
+
+Only a recipe file that the user names, or the command line, can vouch for code. A checkpoint or an export may come from
+anyone, and the recipe inside it vouches for nothing.
+"""
+
+import importlib
+import os
+import re
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from llmft.errors import Interrupted, RecipeError, did_you_mean
+from llmft.io import console
+
+TRUST_FLAG = "--trust-remote-code"
+HOW_TO_TRUST = (
+    f"If you trust that code, set model.trust_remote_code: true in your recipe, or give {TRUST_FLAG} to eval, "
+    "generate or export-hf."
+)
+_NAME = re.compile(r"[\w./-]+:\w+")
+_ANY_NAME = "*"
+_trusted: set[str] = set()
+
+
+def trust_names_in(texts: Iterable[str]) -> None:
+    """Allows each `module:attribute` in these texts, which must be the user's own words."""
+    _trusted.update(name for text in texts for name in _NAME.findall(text))
+
+
+def trust_every_name() -> None:
+    _trusted.add(_ANY_NAME)
+
+
+def is_built_in(name: str) -> bool:
+    return name.startswith("llmft.rewards:")
+
+
+def is_trusted(name: str) -> bool:
+    return is_built_in(name) or not _trusted.isdisjoint([name, _ANY_NAME])
+
+
+def import_named(name: str, key: str, kind: str = "function") -> Any:
+    """`name` is `module:attribute`, and the module may lie in the working directory."""
+    if not _NAME.fullmatch(name):
+        raise RecipeError(f"{key}: '{name:.80}' is not module:{kind}. Write a name such as my_code:my_{kind}.")
+    if not is_trusted(name):
+        raise RecipeError(
+            f"{key}: {name} is code, which llmft never imports on the word of a checkpoint or an export. If you trust "
+            f"it, add {TRUST_FLAG}, or name your recipe as the source."
+        )
+    module_name, _, attribute = name.partition(":")
+    folder = os.getcwd()
+
+    def failure(error: BaseException) -> RecipeError:
+        return RecipeError(
+            f"{key}: '{module_name}' cannot be imported: {type(error).__name__}: {error}. It must be installed, or lie "
+            f"in {folder}."
+        )
+
+    sys.path.insert(0, folder)  # an installed command does not search the working directory
+    importlib.invalidate_caches()
+    try:
+        with calling(failure):
+            module = importlib.import_module(module_name.removesuffix(".py").removeprefix("./").replace("/", "."))
+    finally:
+        sys.path.remove(folder)
+        if folder not in sys.path:  # last, so it hides no library: the module may import its neighbours later
+            sys.path.append(folder)
+    found = getattr(module, attribute, None)
+    if not callable(found):
+        raise RecipeError(f"{key}: '{module_name}' has no {kind} '{attribute}'.{did_you_mean(attribute, dir(module))}")
+    return found
+
+
+@contextmanager
+def calling(failure: Callable[[BaseException], BaseException]) -> Iterator[None]:
+    """Goes around every call of the user's code. However that code fails, the error is what `failure` makes of it.
+
+    That includes `sys.exit` and a cancelled coroutine, which are no `Exception`. The working directory is put back
+    afterwards, since a recipe's paths start there.
+    """
+    folder = os.getcwd()
+    try:
+        yield
+    except BaseException as error:
+        # While a run handles Ctrl-C itself, a KeyboardInterrupt can only come from the user's code.
+        is_ctrl_c = (
+            isinstance(error, KeyboardInterrupt) and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        )
+        if is_ctrl_c or isinstance(error, Interrupted) or (explained := failure(error)) is error:
+            raise
+        raise explained from error
+    finally:
+        with suppress(OSError):
+            os.chdir(folder)
+
+
+def describe(error: BaseException) -> str:
+    """As in `KeyError: 'answer' (rewards.py, line 7)`, by the first frame that is not llmft's or Python's."""
+    package = os.path.dirname(os.path.dirname(__file__))
+    not_the_users = (package + os.sep, os.path.dirname(os.__file__) + os.sep)
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(not_the_users)
+    ]
+    place = f" ({os.path.basename(frames[0].filename)}, line {frames[0].lineno})" if frames else ""
+    return f"{type(error).__name__}: {console.without_secrets(str(error)):.500}{place}"

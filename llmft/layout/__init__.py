@@ -1,0 +1,1 @@
+"""From a model's config to an engine with weights. `train`, `plan`, `verify`, `eval` and `generate` share it."""

@@ -1,0 +1,250 @@
+"""Builds the model on the meta device, as one tensor-parallel rank holds it, for `train`, `plan` and `verify`."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from llmft.config.optim import Optimizer
+from llmft.config.parallel import Layout
+from llmft.config.recipe import Recipe
+from llmft.distributed import device as devices
+from llmft.distributed.placement import Placement
+from llmft.distributed.topology import Degrees, Topology
+from llmft.errors import RecipeError
+from llmft.layout.model_spec import ModelSpec
+from llmft.layout.parallelism import split_layers
+from llmft.model.adapters.lora import adapter_repository
+from llmft.model.adapters.multi_lora import AdapterSwitch
+from llmft.model.adapters.saved_adapter import SavedAdapter
+from llmft.model.adapters.targets import Coverage
+from llmft.model.flops import FlopCount
+from llmft.model.forward.scorer import Scorer
+from llmft.model.forward.speedups import attention_that_keeps_scores, replace_forwards
+from llmft.model.forward.tiles import MlpTiles
+from llmft.model.kernels import MIXERS, Kernels
+from llmft.model.loading.initial_values import InitialValues, SavedWeights
+from llmft.model.loading.meta_model import MetaModel, build_meta_model, unload_towers
+from llmft.model.loading.nf4 import quantize_experts, quantize_layers
+from llmft.model.loading.structure import block_list, fused_experts, is_within
+from llmft.optim.optimizer import check_patterns_match
+from llmft.parallel.blocks import recompute_in_backward
+from llmft.parallel.tensor import Split
+
+_SMALLEST_FUSED_ON_CPU = 8192  # width times depth; SmolLM2-135M has twice as much
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a model is built for: the ranks of this job, or those that `llmft plan` imagines, and their layout."""
+
+    layout: Layout
+    degrees: Degrees
+    device: torch.device
+    dtype: torch.dtype
+    memory: int | None
+    """Each GPU's bytes, if that is known."""
+    tensor_mesh: DeviceMesh | None
+    forced: Placement | None = None
+    """Its modes overrule what the model's size would decide. `verify` gives a tiny model the real one's."""
+
+    @classmethod
+    def of(cls, layout: Layout, topology: Topology, forced: Placement | None = None) -> "Machine":
+        device = topology.device
+        dtype = devices.compute_dtype(layout.precision, device)
+        return cls(
+            layout, topology.degrees, device, dtype, devices.dedicated_memory(device), topology.tensor_mesh, forced
+        )
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device.type == "cuda" or self.memory is not None
+
+
+@dataclass(frozen=True)
+class PreparedModel:
+    spec: ModelSpec
+    scorer: Scorer
+    splits: dict[str, Split]
+    """What tensor parallelism has sliced."""
+    fuses_kernels: bool
+    trainable_shapes: dict[str, tuple[int, ...]]
+    """Whole shapes."""
+    total_parameters: int
+    notices: list[str]
+    initial_values: InitialValues | None
+    """None for a model that will never get weights."""
+    frozen_but_changed: set[str]
+    """Base weights that a pretrained adapter replaces, and its weights in towers. They are saved with the trainable."""
+    coverage: Coverage
+    flops: FlopCount
+
+    @property
+    def trainable_parameters(self) -> int:
+        return sum(map(math.prod, self.trainable_shapes.values()))
+
+    @cached_property
+    def blocks(self) -> list[nn.Module]:
+        return list(block_list(self.scorer.transformer))
+
+
+@dataclass(frozen=True)
+class JoinedAdapter:
+    solo_names: dict[str, str]
+    """What its solo run calls each of its parameters. So do its checkpoints."""
+    trainable_parameters: int
+    coverage: Coverage
+    initial_values: InitialValues | None
+    frozen_but_changed: set[str]
+
+
+@dataclass(frozen=True)
+class JointModel:
+    """One base with all of a job's adapters. `sharing.py` makes it."""
+
+    meta: MetaModel
+    adapters: list[JoinedAdapter]
+    mixes: bool
+    """Whether a microbatch can hold several adapters' examples."""
+    base_has_dropout: bool
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Which model to build, and where its weights come from. How it is laid out is the `Machine`'s part."""
+
+    spec: ModelSpec
+    optimizer: Optimizer | None = None
+    """None builds a frozen model, as for a teacher or for inference."""
+    seed: int = 0
+    joint: JointModel | None = None
+    """For a job of several adapters."""
+    trained_weights: Callable[[MetaModel], SavedWeights] | None = None
+    """Opens the weights that take the place of the base's and of a new adapter's."""
+
+    @classmethod
+    def of(cls, recipe: Recipe, spec: ModelSpec, joint: JointModel | None = None) -> "Blueprint":
+        return cls(spec, recipe.optimizer, recipe.seed, joint)
+
+
+def make_meta_model(spec: ModelSpec, optimizer: Optimizer | None, dtype: torch.dtype, with_weights: bool) -> MetaModel:
+    """The model with its adapters: frozen weights in `dtype`, trainable ones in fp32. No optimizer freezes all."""
+    meta = build_meta_model(
+        spec.base,
+        spec.lora,
+        vocab_size=spec.vocab_size,
+        dtype=dtype,
+        attention=spec.shortcuts.attention,
+        with_weights=with_weights,
+        towers=spec.towers,
+    )
+    if optimizer is None:
+        unload_towers(meta.transformer.requires_grad_(False), spec.towers)
+        return meta
+    trainable = {name: parameter for name, parameter in meta.model.named_parameters() if parameter.requires_grad}
+    check_patterns_match(optimizer, trainable)
+    for name, parameter in trainable.items():
+        if not is_within(name, spec.towers) and any(re.search(pattern, name) for pattern in optimizer.disable_grad):
+            if not spec.base.pretrained or name not in meta.origins:
+                raise RecipeError(
+                    f"optimizer.disable_grad: {name} is not in the base model, and frozen weights are not saved. "
+                    "Narrow the pattern; to choose layers for LoRA, use target_modules or exclude_modules."
+                )
+            parameter.requires_grad_(False)
+        else:
+            parameter.data = parameter.data.float()
+    # What an adapter has in a tower, as one from PEFT may, is passed on to checkpoints and exports as it is.
+    unload_towers(meta.transformer, spec.towers, kept=set(trainable.values()) if spec.lora else ())
+    if not any(parameter.requires_grad for parameter in meta.model.parameters()):
+        raise RecipeError("optimizer.disable_grad freezes every parameter. Narrow the patterns.")
+    return meta
+
+
+def prepare_model(blueprint: Blueprint, machine: Machine, with_weights: bool) -> PreparedModel:
+    """Applies adapters, quantisation, llmft's own forwards, and tensor parallelism, in that order.
+
+    Without weights, the model can only be traced.
+    """
+    spec = blueprint.spec
+    joint = blueprint.joint
+    layout = machine.layout
+    meta = joint.meta if joint else make_meta_model(spec, blueprint.optimizer, machine.dtype, with_weights)
+    shapes = {name: tuple(p.shape) for name, p in meta.model.named_parameters() if p.requires_grad}
+    total = sum(parameter.numel() for parameter in meta.model.parameters())
+    coverage, flops = Coverage.of(meta.transformer, spec.towers), FlopCount.of(meta.transformer)
+    notices = _quantize(meta, spec) if spec.settings.quantization else []
+    if scheme := spec.base.scheme:
+        kept_as = "NF4" if spec.settings.quantization else str(machine.dtype).removeprefix("torch.")
+        hint = (
+            "; model.quantization: nf4 would keep it in 4 bits"
+            if spec.lora and blueprint.optimizer and kept_as != "NF4"
+            else ""
+        )
+        notices.append(f"the base is an upload in {scheme.name}, and is decoded into {kept_as}{hint}")
+    values, changed = None, set[str]()
+    if with_weights and joint:
+        values = InitialValues(spec.base, meta, blueprint.seed, None, None, spec.new_token_ids)
+    elif with_weights:
+        values, changed = initial_values_of(blueprint, meta)
+
+    is_on_cuda = machine.device.type == "cuda"
+    if machine.forced:
+        fuses_kernels = machine.forced.fuses_kernels
+    else:
+        fuses_kernels = layout.kernels == "auto" and (is_on_cuda or _is_worth_compiling_on_a_cpu(spec))
+    if layout.kernels == "portable":
+        kernels = Kernels(is_traced=not with_weights)
+    elif with_weights:
+        kernels = Kernels.for_device(machine.device, fuses_kernels)
+    else:
+        kernels = Kernels.for_tracing(is_on_cuda, fuses_kernels)
+    is_hybrid = bool(spec.tiny and spec.tiny.observed.mixers)
+    if is_hybrid and is_on_cuda and with_weights and layout.kernels == "auto" and not kernels.enabled & MIXERS:
+        notices.append(
+            "this model's hybrid layers run as plain torch code, which is slow. Install causal-conv1d, and "
+            "flash-linear-attention for DeltaNet or mamba-ssm for Mamba"
+        )
+    # A compiled block cannot be traced. It fuses at least as much as the kernels that then stand in for it.
+    replace_forwards(meta.transformer, spec.shortcuts, kernels, is_compiled=layout.compile and with_weights)
+    for layer in attention_that_keeps_scores(meta.transformer, spec.shortcuts, is_on_cuda):
+        recompute_in_backward(layer)
+
+    scorer = Scorer(meta.model, meta.transformer, spec.shortcuts, kernels, spec.settings.router_aux_loss_coef)
+    scorer.mlp_tiles = MlpTiles(meta.transformer)
+    scorer.train(blueprint.optimizer is not None)
+    if joint:
+        scorer.switch = AdapterSwitch(meta.transformer, joint.mixes, joint.base_has_dropout)
+    splits = split_layers(scorer, machine.tensor_mesh, layout.tp_config.sequence_parallel)
+    return PreparedModel(spec, scorer, splits, fuses_kernels, shapes, total, notices, values, changed, coverage, flops)
+
+
+def initial_values_of(blueprint: Blueprint, meta: MetaModel) -> tuple[InitialValues, set[str]]:
+    """Also returns the names of the frozen weights that differ from the base's."""
+    spec = blueprint.spec
+    if blueprint.trained_weights:
+        saved = blueprint.trained_weights(meta)
+        return InitialValues(spec.base, meta, blueprint.seed, spec.lora, saved, spec.new_token_ids), set()
+    repository = adapter_repository(spec.settings)
+    adapter = SavedAdapter(repository, spec.base, meta) if repository else None
+    values = InitialValues(spec.base, meta, blueprint.seed, spec.lora, adapter, spec.new_token_ids)
+    in_towers = {name for name, _ in meta.model.named_parameters() if is_within(name, spec.towers)}
+    return values, values.replaced_base_weights() | in_towers
+
+
+def _quantize(meta: MetaModel, spec: ModelSpec) -> list[str]:
+    quantize_layers(meta, spec.spares_layers)
+    if spec.quantizes_experts:
+        return quantize_experts(meta)
+    is_mixture = bool(fused_experts(meta.model))
+    return ["this run began with its fused experts unquantised, so they stay at their full size"] if is_mixture else []
+
+
+def _is_worth_compiling_on_a_cpu(spec: ModelSpec) -> bool:
+    """The fused kernels take half a minute to compile, in which a toy model would have finished."""
+    text = spec.base.config.get_text_config()
+    return getattr(text, "hidden_size", 0) * getattr(text, "num_hidden_layers", 0) >= _SMALLEST_FUSED_ON_CPU

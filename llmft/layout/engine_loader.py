@@ -1,0 +1,82 @@
+"""The one way to an engine with weights, for `train`, `eval` and `generate`, and the sampler on top of it."""
+
+from dataclasses import replace
+
+from llmft.config.parallel import Layout
+from llmft.distributed.topology import Degrees, Topology
+from llmft.engine import Engine
+from llmft.engine.runner import Runner
+from llmft.engine.sampler import CacheUse, Sampler
+from llmft.errors import LayoutError
+from llmft.io import console
+from llmft.layout.blueprint import Blueprint, Machine, PreparedModel, prepare_model
+from llmft.layout.data_fit import original_length_of
+from llmft.layout.memory import KEPT_WIDTHS, key_value_widths
+from llmft.layout.model_spec import ModelSpec
+from llmft.layout.parallelism import load_weights, parallelize
+from llmft.layout.placer import place
+from llmft.layout.teacher import about_the_teacher
+from llmft.layout.trials import keys_that_split_the_model, prove_cache, prove_layout
+from llmft.model.forward.heads import DistillationHead, Head, TokenHead
+from llmft.objectives.base import Objective
+from llmft.types.microbatch import PackingRules
+
+
+def load_engine(
+    blueprint: Blueprint, machine: Machine, rules: PackingRules, topology: Topology
+) -> tuple[PreparedModel, Engine]:
+    """Checks the layout, builds the model in it, and fills this rank's part of the weights. Collective."""
+    spec = blueprint.spec
+    prove_layout(spec.tiny, spec.shortcuts, spec.head_cost, machine.layout.tp_config.sequence_parallel, topology)
+    model = prepare_model(blueprint, machine, with_weights=True)
+    for notice in model.notices:
+        console.notice(notice)
+    adapters = blueprint.joint.adapters if blueprint.joint else []
+    solo_names = [adapter.solo_names for adapter in adapters]
+    placement = place(model, machine)
+    engine = parallelize(model.scorer, model.splits, placement, rules, topology, spec.blocks_return_tuples, solo_names)
+    assert model.initial_values is not None
+    load_weights(engine, model.initial_values, [adapter.initial_values for adapter in adapters])
+    return model, engine
+
+
+def load_teacher(spec: ModelSpec, machine: Machine, rules: PackingRules, topology: Topology) -> Runner:
+    with about_the_teacher():
+        return load_engine(Blueprint(spec), machine, rules, topology)[1].runner
+
+
+def head_for(objective: Objective, teacher: Runner | None) -> Head:
+    if teacher and objective.teaching:
+        return DistillationHead(teacher.hidden_states, teacher.units.after_inference, objective.teaching.reverses)
+    return TokenHead(objective.sampling.temperature if objective.sampling else 1.0)
+
+
+def find_cache_use(spec: ModelSpec, layout: Layout, topology: Topology) -> CacheUse | str:
+    """How the sampler can use the model's cache in this layout, or else why it cannot. Collective."""
+    if keys := _keys_that_rule_out_a_cache(topology.degrees):
+        return f"{' and '.join(keys)} is above 1"
+    use = prove_cache(spec.tiny, spec.shortcuts, layout.tp_config.sequence_parallel, topology)
+    return use if isinstance(use, str) else replace(use, restarts_at=original_length_of(spec.base.config))
+
+
+def require_a_layout_that_samples(objective: Objective, degrees: Degrees) -> None:
+    """Without a cache, sampling is far too slow to train on."""
+    if objective.sampling and (keys := _keys_that_rule_out_a_cache(degrees)):
+        raise LayoutError(
+            f"{' and '.join(keys)}: only 1 works, since objective {objective.name} samples from the model. "
+            "Use fsdp_config or tp_config instead."
+        )
+
+
+def _keys_that_rule_out_a_cache(degrees: Degrees) -> list[str]:
+    return keys_that_split_the_model(replace(degrees, tensor=1))
+
+
+def sampler_for_training(engine: Engine, spec: ModelSpec, use: CacheUse | None) -> Sampler:
+    """The cache gets the memory that a training microbatch's activations take, which is free while it samples."""
+    placement = engine.placement
+    recomputed = placement.recomputed_count  # such a block keeps only its input
+    free = placement.microbatch_tokens * (KEPT_WIDTHS * (placement.block_count - recomputed + 1) + recomputed)
+    cached = placement.block_count * key_value_widths(spec.base.config.get_text_config())
+    # Half is for the cache. The rest is for its copies as it grows, the logits, and one block of the prompts' pass.
+    return Sampler(engine, use, capacity=int(free / 2 / max(cached, KEPT_WIDTHS)))

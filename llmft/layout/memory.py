@@ -1,0 +1,207 @@
+"""Fits a placement to the memory: how many blocks are recomputed, and how many tokens a microbatch holds.
+
+Recomputing costs a third more time, and a larger microbatch gains little. So blocks are recomputed only if the smallest
+microbatch demands it, and the microbatch grows only into memory that is left after that.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import psutil
+from transformers import PreTrainedConfig
+
+from llmft.config.recipe import Recipe
+from llmft.data.store.example_set import ExampleSet
+from llmft.distributed import device as devices
+from llmft.distributed.placement import Placement
+from llmft.engine import Engine
+from llmft.engine.packing import computed_tokens
+from llmft.layout.model_spec import ModelSpec
+from llmft.model.forward.heads import Head
+from llmft.model.loading.architectures import per_layer
+from llmft.optim.optimizer import moment_kinds
+from llmft.types.examples import Example, Tokens
+from llmft.types.microbatch import PackingRules
+
+KEPT_WIDTHS = 20  # roughly what a block keeps of each token for backward, in hidden sizes
+USABLE_SHARE = 0.85  # of a GPU; the rest is for fragmentation, the CUDA context and NCCL
+MLP_TILES = 8
+_MLP_TENSORS = 7  # of its inner width, at the peak of a gated MLP's backward
+_MOST_GPU_TOKENS = 16384  # a larger microbatch is no faster
+_AVAILABLE_SHARE = 0.95  # of what other programs have left
+_CPU_ACTIVATION_BYTES = 3584 << 20
+_CPU_ACTIVATION_SHARE = 0.5  # of the machine's memory, before `auto` recomputes on a CPU
+_MOST_CPU_TOKENS = 4096  # a CPU multiplies no faster beyond 1,000 or so, but each microbatch repeats a shared prefix
+
+Headroom = Callable[[Placement, int], float]
+"""The bytes left on the fullest GPU when a microbatch holds so many tokens. 0 is between steps.
+
+Training measures that with trial passes, and `llmft plan` works it out.
+"""
+
+
+@dataclass(frozen=True)
+class LargestStep:
+    """The most that a rank can be dealt."""
+
+    lengths: tuple[int, ...]
+    """Of the sequences of its longest example, which is never split."""
+    examples: int
+    fewest_microbatches: int
+
+    def fullest_microbatch(self, tokens: int) -> list[tuple[int, ...]]:
+        """Each example's lengths. With a longest example of (30, 20), 120 tokens are (30, 20), (30, 20) and (20,)."""
+        whole, rest = divmod(tokens, sum(self.lengths))
+        return [self.lengths] * whole + ([(rest,)] if rest > 1 else [])
+
+
+def longest_example(data: ExampleSet, rules: PackingRules) -> tuple[int, ...]:
+    """The lengths of unrelated sequences that take as much memory as the data's costliest example."""
+    longest, sequences = data.longest_sequence, len(data[0])
+    if sequences == 1 or not (rules.packed and rules.shares_prefixes):
+        return (longest,) * sequences
+    most = 0  # a pair's prompt is computed once, which halves a pair with a long one
+    for index in np.argsort(-data.lengths):
+        if data.lengths[index] <= most:
+            break
+        computed = computed_tokens([data[index]], rules) + sequences  # each one's last token is not computed
+        most = max(most, computed + int(rules.shared_token_cost * (data.lengths[index] - computed)))
+    return longest, max(most - longest, 2)
+
+
+def checkpoint_bytes(recipe: Recipe, trainable_parameters: int) -> int:
+    tensors = (
+        1 if recipe.save_weights_only else 1 + len(moment_kinds(recipe.optimizer)) + recipe.objective.uses_start_weights
+    )
+    return 4 * tensors * trainable_parameters
+
+
+def fit_to_memory(
+    placement: Placement,
+    recipe: Recipe,
+    spec: ModelSpec,
+    step: LargestStep,
+    is_gpu: bool,
+    headroom: Headroom | None,
+) -> Placement:
+    """On a GPU of unknown size, `headroom` is None."""
+    mode, size, seq_len = (
+        recipe.recomputation(is_gpu),
+        recipe.device_train_microbatch_size,
+        recipe.seq_len_of(recipe.train_loader),
+    )
+    longest, most_examples = sum(step.lengths), math.ceil(step.examples / step.fewest_microbatches)
+    config, context = spec.base.config, placement.degrees.context
+    tokens = longest if is_gpu else max(cpu_tokens(config, 0) * context, longest)
+    if size != "auto":
+        tokens = size * seq_len
+
+    if mode and not recipe.model.router_aux_loss_coef and _needs_tiles(placement, spec, longest, is_gpu, headroom):
+        placement = replace(placement, mlp_tiles=MLP_TILES)
+    if mode is True:
+        placement = replace(placement, kept_blocks=0)
+    elif mode == "auto" and not is_gpu:
+        kept = _cpu_kept_blocks(config, math.ceil(max(tokens, longest) / context), placement.degrees.world_size)
+        placement = replace(placement, kept_blocks=kept, mlp_tiles=1 if kept else placement.mlp_tiles)
+    elif mode == "auto" and headroom:
+        placement = _recomputing_what_it_must(placement, headroom, max(min(tokens, most_examples * longest), longest))
+
+    # Offloaded activations look free to a GPU, and would fill the host.
+    if size == "auto" and is_gpu and headroom and not placement.offloads_activations:
+        most = min(most_examples, _MOST_GPU_TOKENS * context // longest)
+        tokens *= max(largest_that_fits(lambda examples: headroom(placement, examples * longest), most), 1)
+    eval_tokens = recipe.device_eval_batch_size * seq_len if recipe.device_eval_batch_size else tokens
+    return replace(placement, microbatch_tokens=tokens, eval_microbatch_tokens=eval_tokens)
+
+
+def may_need_tiles(tokens: int, is_gpu: bool) -> bool:
+    """Only for an example that is longer than any automatic microbatch."""
+    return tokens > (_MOST_GPU_TOKENS if is_gpu else _MOST_CPU_TOKENS)
+
+
+def _needs_tiles(placement: Placement, spec: ModelSpec, tokens: int, is_gpu: bool, headroom: Headroom | None) -> bool:
+    """They cost time, so a GPU goes without them if it has room for a whole MLP's activations and their gradients."""
+    if not may_need_tiles(tokens, is_gpu) or not spec.can_tile_mlps:
+        return False
+    if headroom is None:
+        return True
+    own_tokens = tokens // placement.degrees.head_splits
+    whole = _MLP_TENSORS * _mlp_width(spec.base.config.get_text_config()) * own_tokens * placement.dtype.itemsize
+    return headroom(replace(placement, kept_blocks=0, mlp_tiles=MLP_TILES), tokens) < whole
+
+
+def _mlp_width(config: PreTrainedConfig) -> int:
+    """What one token becomes inside an MLP. In a mixture of experts, each chosen expert also gets a copy of it."""
+    dense = max(own or 4 * config.hidden_size for own in per_layer(config, "intermediate_size"))
+    chosen = getattr(config, "num_experts_per_tok", None) or 0
+    of_an_expert = getattr(config, "moe_intermediate_size", None) or dense
+    return int(max(dense, chosen * (of_an_expert + config.hidden_size)))
+
+
+def _recomputing_what_it_must(placement: Placement, headroom: Headroom, tokens: int) -> Placement:
+    deepest = max(len(stage.blocks) for stage in placement.stages)
+    kept = largest_that_fits(lambda kept: headroom(replace(placement, kept_blocks=kept), tokens), deepest)
+    return replace(placement, kept_blocks=kept)
+
+
+def largest_that_fits(headroom_at: Callable[[int], float], most: int) -> int:
+    """The largest size from 0 to `most` that leaves any headroom. It grows by extrapolation, at most doubling.
+
+    Only sizes that are predicted to fit are tried: running out of memory would leave ranks at different collectives.
+    With 100 bytes free and 8 taken by each, it tries 0, 1, 2, 4, 8 and 12.
+    """
+    size, headroom = 0, headroom_at(0)
+    trial = min(most, 1) if headroom > 0 else 0
+    while trial > size:
+        left = headroom_at(trial)
+        if left < 0:
+            break
+        each = max((headroom - left) / (trial - size), 1.0)
+        size, headroom = trial, left
+        trial = min(size + int(headroom / each), 2 * size, most)
+    return size
+
+
+def measured_headroom(engine: Engine, step: LargestStep, memory: int, head: Head) -> Headroom:
+    """By trial passes of the worst case, in which every token is a target and nothing is shared. Collective."""
+    usable = min(USABLE_SHARE * memory, _AVAILABLE_SHARE * devices.available_memory(engine.topology.device))
+    stage_index = engine.topology.index("pipeline")
+    usable -= engine.placement.pipeline_buffer_bytes(
+        stage_index, sum(step.lengths) * step.examples // engine.topology.degrees.context
+    )
+    random = np.random.default_rng(0)
+
+    def sequence(length: int) -> Tokens:
+        return Tokens(random.integers(0, 64, length, dtype=np.int32), np.arange(length) > 0)
+
+    def headroom(placement: Placement, tokens: int) -> float:
+        engine.resize(placement)
+        examples = [Example(tuple(map(sequence, lengths))) for lengths in step.fullest_microbatch(tokens)]
+        return engine.headroom_after(examples, usable, head)
+
+    return headroom
+
+
+def cpu_tokens(config: PreTrainedConfig, longest: int) -> int:
+    """From the model's shape, never from free memory."""
+    token_bytes = _kept_bytes(config) * getattr(config.get_text_config(), "num_hidden_layers", 1)
+    return max(min(_CPU_ACTIVATION_BYTES // token_bytes // 256 * 256, _MOST_CPU_TOKENS), longest)
+
+
+def _cpu_kept_blocks(config: PreTrainedConfig, tokens: int, ranks: int) -> int:
+    return int(_CPU_ACTIVATION_SHARE * psutil.virtual_memory().total / ranks / (_kept_bytes(config) * tokens))
+
+
+def _kept_bytes(config: PreTrainedConfig) -> int:
+    """By one block, of one token, in fp32."""
+    return KEPT_WIDTHS * 4 * getattr(config.get_text_config(), "hidden_size", 1)
+
+
+def key_value_widths(config: PreTrainedConfig) -> float:
+    """A token's keys and values in one block, in hidden sizes."""
+    heads = max(count or 1 for count in per_layer(config, "num_attention_heads"))
+    key_value_heads = max(count or heads for count in per_layer(config, "num_key_value_heads"))
+    hidden, head_dim = getattr(config, "hidden_size", None), max(size or 0 for size in per_layer(config, "head_dim"))
+    return 2 * key_value_heads * (head_dim / hidden if hidden and head_dim else 1 / heads)

@@ -1,0 +1,167 @@
+"""All that is decided about a model from its config alone, and the layouts that its config rules out."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from llmft.checkpoint.reader import Checkpoint
+from llmft.config.model import Model
+from llmft.config.recipe import Recipe
+from llmft.distributed.topology import Degrees
+from llmft.errors import LayoutError, ModelError, RecipeError
+from llmft.io import console
+from llmft.layout.stages import head_cost
+from llmft.layout.trials import prove_shortcuts, prove_tiles
+from llmft.model.adapters.lora import (
+    adapter_repository,
+    check_each_name_matches,
+    keep_trained_tokens,
+    lora_config,
+    train_new_tokens,
+)
+from llmft.model.adapters.saved_adapter import embedding_rows, saved_tensor_names
+from llmft.model.adapters.targets import choose_targets
+from llmft.model.adapters.wrapper_names import class_that_fits
+from llmft.model.forward.scorer import Shortcuts
+from llmft.model.loading.architectures import auto_class, per_layer
+from llmft.model.loading.base import Base
+from llmft.model.loading.meta_model import empty_base
+from llmft.model.loading.structure import block_list, is_within
+from llmft.model.probing.tiny_model import TinyModel
+from llmft.parallel import context, pipeline, tensor
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    settings: Model
+    base: Base
+    lora: LoraConfig | None
+    vocab_size: int
+    new_token_ids: list[int]
+    tiny: TinyModel | None
+    shortcuts: Shortcuts
+    head_cost: float
+    """The time of the output head, in blocks. Only a pipeline needs it."""
+    quantizes_experts: bool
+    """Whether QLoRA covers the fused experts. A run that began without that goes on without it."""
+    spares_layers: bool = True
+    """Whether QLoRA leaves out what a 4-bit upload has in 16 bits. That too stays as the run began."""
+
+    @property
+    def blocks_return_tuples(self) -> bool:
+        return bool(self.tiny and self.tiny.observed.blocks_return_tuples)
+
+    @cached_property
+    def can_tile_mlps(self) -> bool:
+        return prove_tiles(self.tiny, self.shortcuts)
+
+    @property
+    def towers(self) -> tuple[str, ...]:
+        return self.tiny.observed.towers if self.tiny else ()
+
+
+def specify_model(
+    settings: Model,
+    base: Base,
+    degrees: Degrees,
+    tokenizer_size: int = 0,
+    new_token_ids: list[int] | None = None,
+    checkpoint: Checkpoint | None = None,
+    takes_stored_adapter: bool = False,
+) -> ModelSpec:
+    """`checkpoint` is the one that the run starts from. The model gets a place for all that it holds.
+
+    With `takes_stored_adapter`, the checkpoint's adapter stands in for one that `settings` do not name.
+    """
+    lora = lora_config(settings)
+    adapter = adapter_repository(settings)
+    saved_names = [*(checkpoint.weight_shapes if checkpoint else ()), *(saved_tensor_names(adapter) if adapter else ())]
+    base = class_that_fits(base, saved_names, lora)
+    plain = empty_base(base)
+    check_degrees(settings, base, plain, degrees)
+
+    rows, new_ids = plain.get_input_embeddings().weight.shape[0], list(new_token_ids or [])
+    if settings.allow_embedding_resizing:
+        new_ids = sorted({*new_ids, *range(rows, tokenizer_size)})
+    grown_for_adapter = range(rows, embedding_rows(adapter, lora, plain)) if adapter and lora else ()
+    if lora and new_ids:
+        train_new_tokens(lora, plain, new_ids)
+    if lora and checkpoint and checkpoint.identity.lora:
+        keep_trained_tokens(lora, checkpoint.identity.lora)
+    new_ids = sorted({*new_ids, *grown_for_adapter, *(checkpoint.identity.new_token_ids if checkpoint else ())})
+
+    tiny = TinyModel.of(base.config, base.trust_remote_code, degrees.head_splits, base.as_wrapper)
+    _check_runs_on_text(base, tiny)
+    if lora:
+        towers = tiny.observed.towers if tiny else ()
+        has_tower_adapters = any(".lora_" in name and is_within(name, towers) for name in saved_names)
+        if not adapter:
+            check_each_name_matches(plain, lora)
+        experts = settings.lora.experts if settings.lora and not adapter else None
+        lora = choose_targets(lora, plain, () if has_tower_adapters else towers, experts)
+    elif checkpoint and checkpoint.identity.lora and takes_stored_adapter:
+        lora = LoraConfig.from_peft_type(**checkpoint.identity.lora)
+    shortcuts, notices = prove_shortcuts(base.config, tiny)
+    check_splits_by_heads(base, shortcuts, degrees)
+    for notice in notices:
+        console.notice(notice)
+    cost = head_cost(plain) if degrees.pipeline > 1 else 0.0
+    earlier = checkpoint.identity.base if checkpoint and checkpoint.identity.base.quantization else None
+    quantizes_experts, spares_layers = (earlier.quantizes_experts, earlier.spares_layers) if earlier else (True, True)
+    vocab_size = max(rows, max(new_ids, default=0) + 1)
+    return ModelSpec(settings, base, lora, vocab_size, new_ids, tiny, shortcuts, cost, quantizes_experts, spares_layers)
+
+
+def check_degrees(settings: Model, base: Base, plain: PreTrainedModel, degrees: Degrees) -> None:
+    """`plain` is the base on the meta device."""
+    text = base.config.get_text_config()
+    heads = {count or 1 for count in per_layer(text, "num_attention_heads")}
+    if degrees.tensor > 1:
+        tensor.check_plan(plain)
+        tensor.check_heads(heads, set(filter(None, per_layer(text, "num_key_value_heads"))) or heads, degrees.tensor)
+    if degrees.context > 1:
+        context.check_heads(heads, degrees.tensor, degrees.context)
+    if degrees.pipeline > 1:
+        pipeline.check_depth(len(block_list(plain)), degrees.pipeline)
+    _check_router_loss(settings, base, degrees)
+
+
+def assumed_token_ids(recipe: Recipe, base: Base) -> list[int]:
+    """The ids of `tokenizer.add_tokens` where the tokenizer is not read: every one is taken to need a new row."""
+    rows = base.config.get_text_config().vocab_size
+    return list(range(rows, rows + len(recipe.tokenizer.add_tokens)))
+
+
+def _check_runs_on_text(base: Base, tiny: TinyModel | None) -> None:
+    start = f"model.pretrained_model_name_or_path: this {base.config.model_type} model"
+    if tiny is None and auto_class(base.config) is not AutoModelForCausalLM:
+        raise ModelError(f"{start} did not run on text alone, as a tiny copy. Name a model that continues a text.")
+    if tiny and not tiny.is_causal:
+        fix = "Name a causal language model."
+        if getattr(base.config, "is_decoder", None) is False:
+            fix = "Set model.config_overrides.is_decoder: true, or name a causal language model."
+        raise ModelError(f"{start} lets a token see those after it, so it would copy its targets. {fix}")
+
+
+def check_splits_by_heads(base: Base, shortcuts: Shortcuts, degrees: Degrees) -> None:
+    if degrees.context == 1:
+        return
+    start = f"{context.KEY}: only 1 works for this {base.config.model_type} model"
+    if shortcuts.mixers:
+        kinds = ", ".join(sorted(shortcuts.mixers))
+        raise LayoutError(f"{start}, whose hybrid layers ({kinds}) need a sequence's tokens on one rank.")
+    if not shortcuts.packs:
+        raise LayoutError(f"{start}, which runs its own attention, on padded rows.")
+
+
+def _check_router_loss(settings: Model, base: Base, degrees: Degrees) -> None:
+    if settings.router_aux_loss_coef and degrees.pipeline > 1:
+        raise LayoutError(f"{pipeline.KEY}: only 1 works with model.router_aux_loss_coef. Remove one of the two.")
+    if settings.router_aux_loss_coef and not hasattr(base.config.get_text_config(), "output_router_logits"):
+        raise RecipeError(
+            f"model.router_aux_loss_coef: a {base.config.model_type} model has no router. Remove the key."
+        )
+    if settings.config_overrides.keys() & {"output_router_logits", "router_aux_loss_coef"}:
+        raise RecipeError("model.config_overrides: set the router's loss with model.router_aux_loss_coef instead.")

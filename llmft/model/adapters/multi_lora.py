@@ -1,0 +1,283 @@
+"""Puts several adapters on one base, and finds each one's parameters under the names that its solo run gives them.
+
+Sends each token of a microbatch through its own adapter, in a model that has several.
+
+A microbatch keeps each adapter's tokens together, so an adapted layer only has to know where the stretches end:
+
+    tokens      a a a a a b b b c c c c      the frozen weight multiplies all of them at once
+    adapter     0 0 0 0 0 1 1 1 3 3 3 3      each adapter multiplies its own
+
+That needs every adapted layer to see the microbatch's tokens in order, which `layout/joint_model.py` tries out. A
+microbatch with one adapter's tokens needs nothing of the sort: that adapter is simply PEFT's active one.
+"""
+
+import copy
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners import lora
+from peft.tuners.lora import LoraLayer, ParamWrapper
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from llmft.errors import LayoutError, RecipeError
+from llmft.model.adapters.fused_lora import FusedLora
+from llmft.model.adapters.lora import ADAPTER
+from llmft.model.forward.experts import GroupedExperts
+from llmft.model.forward.token_spans import current_excerpt
+from llmft.types.microbatch import AdapterSpan, Microbatch
+
+_ADAPTER_IN_A_NAME = re.compile(r"\.llmft_adapter_(\d+)\b")
+
+
+def peft_name(adapter: int) -> str:
+    return f"llmft_adapter_{adapter}"
+
+
+def adapter_in(name: str) -> int | None:
+    """Whose parameter or module this is. None for the base's."""
+    match = _ADAPTER_IN_A_NAME.search(name)
+    return int(match[1]) if match else None
+
+
+def add_all(transformer: PreTrainedModel, configs: Sequence[LoraConfig]) -> PeftModel:
+    """`configs` are as PEFT has resolved them for each adapter alone."""
+    model: Any = None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            for adapter, config in enumerate(map(copy.deepcopy, configs)):
+                if model is None:
+                    model = get_peft_model(transformer, config, peft_name(adapter))
+                else:
+                    model.add_adapter(peft_name(adapter), config)
+    except (ValueError, TypeError) as error:
+        problem = str(error).splitlines()[0]
+        raise RecipeError(f"model.lora.args: these adapters need separate jobs. {problem:.300}") from None
+    for name, layer in model.named_modules():
+        if isinstance(layer, AuxiliaryTrainingWrapper | LoraLayer) and _mixes_kinds(layer):
+            raise RecipeError(
+                f"model.lora.args.modules_to_save: one adapter trains {name.removeprefix('base_model.model.')} in "
+                "full, and LoRA reaches into it too. Use one of the two ways for that layer, or separate jobs."
+            )
+        getattr(layer, "trainable_tokens_original", {}).clear()  # a snapshot of rows that only PEFT's unmerge reads
+    return model
+
+
+def _mixes_kinds(layer: Any) -> bool:
+    other = LoraLayer if isinstance(layer, AuxiliaryTrainingWrapper) else AuxiliaryTrainingWrapper
+    return any(isinstance(inner, other) for inner in layer.modules())
+
+
+def adopt_solo_parameters(joint: nn.Module, adapter: int, solo: nn.Module) -> dict[str, str]:
+    """Gives an adapter's parameters the types and the freezing of its solo model, and returns their names there."""
+    in_solo, own = _by_role(solo, ADAPTER), _by_role(joint, peft_name(adapter))
+    shapes, solo_shapes = ({role: p.shape for role, (_, p) in found.items()} for found in (own, in_solo))
+    if differing := sorted(role for role in shapes | solo_shapes if shapes.get(role) != solo_shapes.get(role)):
+        raise RecipeError(
+            f"model.lora.args: beside the other adapters, PEFT builds {differing[0][0]} differently than it does "
+            "alone. Give this adapter a job of its own."
+        )
+    for role, (_, parameter) in own.items():
+        parameter.data = parameter.data.to(in_solo[role][1].dtype)
+        parameter.requires_grad_(in_solo[role][1].requires_grad)
+    return {name: in_solo[role][0] for role, (name, _) in own.items()}
+
+
+def _by_role(model: nn.Module, adapter_name: str) -> dict[tuple[str, str], tuple[str, nn.Parameter]]:
+    """One adapter's parameters with their names, by what they adapt. That does not depend on the other wrappers."""
+    adapted = {name: layer.parameter_name for name, layer in model.named_modules() if isinstance(layer, ParamWrapper)}
+    found = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if adapter_name in (parts := name.split(".")):
+            place = ".".join(part for part in parts if part not in (adapter_name, "base_layer"))
+            found[place, adapted.get(name.partition(".lora_")[0], "")] = name, parameter
+    return found
+
+
+_PEFT_LAYERS = (BaseTunerLayer, AuxiliaryTrainingWrapper)
+
+
+class AdapterSwitch:
+    def __init__(self, transformer: nn.Module, mixes: bool, base_has_dropout: bool = False) -> None:
+        """Call this once the layers have their own forwards, and before they are split or wrapped."""
+        self.mixes, self.base_has_dropout = mixes, base_has_dropout
+        self.in_use: tuple[int, ...] = (0,)
+        """The adapters that some rank has examples of in the current passes."""
+        self.sequence_part = (0, 1)
+        """Under sequence parallelism: which part of the tokens this rank has between the blocks, and of how many."""
+        self._layers = {layer: _AdaptedLayer(layer) for layer in _outermost_peft_layers(transformer)}
+        self.adapters = sorted(_adapters_of(transformer))
+        self._spans: tuple[AdapterSpan, ...] = ()
+        self._shape = (0, 0)
+        self._owners = np.zeros(0, np.int64)
+        """The adapter of each position of the flattened rows."""
+        for module, layer in self._layers.items():
+            module.forward = partial(self._forward, layer)
+
+    def select(self, microbatch: Microbatch) -> None:
+        """Before its forward, and again before its backward, which may recompute."""
+        rows, width = self._shape = microbatch.input_ids.shape[0], microbatch.input_ids.shape[1]
+        # Under context parallelism, an adapter's tokens may all be on other ranks.
+        spans = tuple(span for span in microbatch.spans if span.positions)
+        self._spans = spans or (AdapterSpan(self.in_use[0], rows * width, len(microbatch.labels), 0),)
+        self._owners = np.repeat([span.adapter for span in self._spans], [span.positions for span in self._spans])
+        for layer in self._layers.values():
+            layer.activate(self._spans[0].adapter)
+
+    def select_one(self) -> None:
+        """For a pass of any shape, all of which is for the adapter that is in use."""
+        self._spans = (AdapterSpan(self.in_use[0], 0, 0, 0),)
+        for layer in self._layers.values():
+            layer.activate(self.in_use[0])
+
+    def over_head(self, score: Callable[..., Tensor], head: Any, rows: Tensor, labels: Tensor) -> Tensor:
+        """`score(head, rows, labels)`, with each row going through its own adapter's head."""
+        if (layer := self._layers.get(head)) is None:
+            return score(head, rows, labels)
+        spans = [span for span in self._spans if span.predictions]
+        counts = [span.predictions for span in spans]
+        parts = zip(spans, rows.split(counts), labels.split(counts), strict=True)
+        return self._in_the_graph(layer, torch.cat([score(layer.seen_by(span.adapter), *own) for span, *own in parts]))
+
+    @torch.compiler.disable  # the stretches differ from one microbatch to the next
+    def _forward(self, layer: "_AdaptedLayer", *args: Any, **kwargs: Any) -> Any:
+        shape, counts = self._shape, {span.adapter: span.positions for span in self._spans}
+        if len(counts) > 1 and (excerpt := current_excerpt()):
+            shape, counts = excerpt.shape, _counted(self._owners[excerpt.places])
+        if len(counts) == 1 or layer.adapters.isdisjoint(counts):
+            return self._in_the_graph(layer, layer.run_as(next(iter(counts)), *args, **kwargs))
+        x = args[0] if args else next(iter(kwargs.values()))
+        leading, counts = self._tokens_of(x, shape, counts, layer)
+        if len(args) == 1 and not kwargs and layer.is_plain_lora and len(leading) == x.ndim - 1:
+            return self._in_the_graph(layer, layer.run_by_rows(x, counts))
+        if isinstance(layer.own_forward, GroupedExperts):
+            return self._in_the_graph(layer, layer.own_forward(*args, **kwargs, tokens_of=layer.rows_of(counts)))
+        return self._in_the_graph(layer, layer.run_in_turn(leading, counts, args, kwargs))
+
+    def _tokens_of(
+        self, x: Tensor, shape: tuple[int, int], counts: dict[int, int], layer: "_AdaptedLayer"
+    ) -> tuple[tuple[int, ...], dict[int, int]]:
+        """The dimensions of a layer's input that run over tokens, and how many of those each adapter has."""
+        (rows, width), (part, parts) = shape, self.sequence_part
+        for leading in ((rows, width), (rows * width,)):
+            if x.shape[: len(leading)] == leading:
+                return leading, counts
+        for leading in ((rows, width // parts), (rows * width // parts,)):
+            if x.shape[: len(leading)] == leading:
+                return leading, _counted(self._owners.reshape(rows, parts, -1)[:, part])
+        raise LayoutError(
+            f"an adapted {type(layer.module).__name__} gets a tensor of shape {tuple(x.shape)}, in which the adapters' "
+            "tokens cannot be told apart. Leave that layer out of model.lora.args, or use separate jobs."
+        )
+
+    def _in_the_graph(self, layer: "_AdaptedLayer", output: Any) -> Any:
+        """Backward must reach the same layers on every rank, also on one that has no example for their adapters."""
+        if isinstance(output, tuple):
+            return tuple(self._in_the_graph(layer, item) for item in output)
+        is_left_out = isinstance(output, Tensor) and output.is_floating_point() and not output.requires_grad
+        if is_left_out and torch.is_grad_enabled() and not layer.adapters.isdisjoint(self.in_use):
+            return output * output.new_ones((), requires_grad=True)  # it saves a tensor, so the block is recomputed too
+        return output
+
+
+class _AdaptedLayer:
+    """One of PEFT's wrappers, with any that it holds."""
+
+    def __init__(self, module: Any) -> None:
+        self.module, self.own_forward = module, module.forward
+        self._adapters_by_part = {
+            part: _adapters_of(part) for part in module.modules() if isinstance(part, _PEFT_LAYERS)
+        }
+        self.adapters = self._adapters_by_part[module]
+        self._active: int | None = None
+        self._is_fused = isinstance(module, FusedLora) and module.fuses(module.lora_A)
+        self.is_plain_lora = isinstance(module, lora.Linear) and not module.lora_variant
+
+    def activate(self, adapter: int) -> None:
+        """PEFT's own `set_adapter` would also freeze the others."""
+        if adapter != self._active:
+            self._active = adapter
+            for part, adapters in self._adapters_by_part.items():
+                part._active_adapter = [peft_name(adapter)] if adapter in adapters else []
+
+    def run_as(self, adapter: int, /, *args: Any, **kwargs: Any) -> Any:
+        self.activate(adapter)
+        return self.own_forward(*args, **kwargs)
+
+    def seen_by(self, adapter: int) -> Any:
+        """A plain layer where there is one, since that is quicker as a head."""
+        if isinstance(self.module, ModulesToSaveWrapper):
+            is_own = adapter in self.adapters
+            return self.module.modules_to_save[peft_name(adapter)] if is_own else self.module.original_module
+        if isinstance(self.module, lora.Linear) and adapter not in self.adapters:
+            return self.module.base_layer
+        return partial(self.run_as, adapter)
+
+    def rows_of(self, counts: dict[int, int]) -> dict[str, slice]:
+        """For those of the adapters that this layer has."""
+        stretches = zip(counts.items(), accumulate(counts.values()), strict=True)
+        return {peft_name(own): slice(stop - count, stop) for (own, count), stop in stretches if own in self.adapters}
+
+    def run_by_rows(self, x: Tensor, counts: dict[int, int]) -> Tensor:
+        """The frozen product once, and each adapter on its own rows."""
+        layer, rows_of = self.module, self.rows_of(counts)
+        if self._is_fused and rows_of:
+            return layer.forward_by_rows(x, rows_of)
+        output, sizes, pieces = layer.base_layer(x), list(counts.values()), []
+        inputs, outputs = x.flatten(0, -2).split(sizes), output.flatten(0, -2).split(sizes)
+        for name, own, frozen in zip(map(peft_name, counts), inputs, outputs, strict=True):
+            if name in rows_of:
+                down, up = layer.lora_A[name], layer.lora_B[name]
+                change = up(down(layer.lora_dropout[name](own.to(down.weight.dtype)))) * layer.scaling[name]
+                frozen = (frozen + change).to(frozen.dtype)
+            pieces.append(frozen)
+        return torch.cat(pieces).view(output.shape)
+
+    def run_in_turn(
+        self, leading: tuple[int, ...], counts: dict[int, int], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """PEFT's own forward for each adapter's tokens: for DoRA, embeddings, routers and whole copies of layers."""
+        dim, sizes = len(leading) - 1, list(counts.values())
+
+        def cut(value: Any) -> Any:
+            if not (isinstance(value, Tensor) and value.shape[: len(leading)] == leading):
+                return [value] * len(sizes)
+            return (value.flatten(0, 1)[None] if dim else value).split(sizes, dim)
+
+        def join(pieces: Any) -> Any:
+            if isinstance(pieces[0], tuple):
+                return tuple(map(join, zip(*pieces, strict=True)))
+            if pieces[0].shape[: dim + 1] != (*[1] * dim, sizes[0]):  # a router flattens its tokens
+                return torch.cat(pieces)
+            return torch.cat(pieces, dim).reshape(*leading, *pieces[0].shape[dim + 1 :])
+
+        cut_args, cut_kwargs = list(map(cut, args)), {name: cut(value) for name, value in kwargs.items()}
+        outputs = [
+            self.run_as(adapter, *(arg[i] for arg in cut_args), **{name: own[i] for name, own in cut_kwargs.items()})
+            for i, adapter in enumerate(counts)
+        ]
+        return join(outputs)
+
+
+def _counted(owners: NDArray[np.int64]) -> dict[int, int]:
+    return {adapter: count for adapter, count in enumerate(np.bincount(owners.ravel()).tolist()) if count}
+
+
+def _outermost_peft_layers(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from [child] if isinstance(child, _PEFT_LAYERS) else _outermost_peft_layers(child)
+
+
+def _adapters_of(layer: nn.Module) -> set[int]:
+    names = (name for name, _ in layer.named_parameters(remove_duplicate=False))
+    return {adapter for name in names if (adapter := adapter_in(name)) is not None}

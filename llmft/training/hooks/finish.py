@@ -1,0 +1,71 @@
+"""Says where a finished run's results are, and what to do next.
+
+Frees the memory of an adapter that has ended, while the job's others train on.
+"""
+
+import shlex
+from dataclasses import dataclass
+
+from llmft.checkpoint.best import best_saved, remark_on_unsaved_best
+from llmft.io import console
+from llmft.io.user_code import TRUST_FLAG
+from llmft.training.task import Hook, Task
+
+
+@dataclass
+class ClosingWords(Hook):
+    is_local = True
+
+    folder: str
+    run_name: str
+    start_step: int
+    model_has_code: bool
+    evaluation_has_code: bool
+    """A run's folder cannot vouch for the user's code, so the commands that need such code are shown with the flag."""
+
+    def after_training(self, task: Task) -> None:
+        progress, checkpoint = task.progress, task.checkpoints.latest_path
+        if not task.is_done:  # a signal has stopped it
+            return
+        if task.reason_to_stop and (progress.step < task.total_steps or progress.step == self.start_step):
+            console.say(f"Stopped early at step {progress.step}: {task.reason_to_stop}.")
+        elif progress.step == self.start_step:
+            console.say(f"The run had already finished at step {progress.step}. Raise max_duration to go on.")
+        else:
+            console.say(f"Finished at step {progress.step}.")
+        if progress.skipped_steps:
+            console.say(f"Skipped     {progress.skipped_steps:,} of the updates; metrics.jsonl names their rows")
+        console.say(f"Checkpoint  {checkpoint}")
+        source = self.folder if checkpoint.startswith(self.folder) else checkpoint
+        has_evals = console.is_first_rank() and progress.best_eval_loss is not None
+        best = best_saved(self.folder, task.checkpoints.identity, progress) if has_evals else None
+        if best and best.step != progress.step:
+            source = best.path
+            finder = "the run's folder stands for it" if task.checkpoints.identity.means_best else "--best finds it too"
+            console.say(f"Best        {source} (eval loss {best.loss:.4f}); {finder}")
+        if remark := remark_on_unsaved_best(progress, best):
+            console.notice(remark)
+        console.say(f"Metrics     metrics.jsonl and loss.png in {self.folder}")
+        trust = f" {TRUST_FLAG}"
+        model = shlex.quote(source) + (trust if self.model_has_code else "")
+        console.say(f"Try it      llmft generate {model}")
+        if progress.eval_loss is not None:
+            console.say(f"Compare it  llmft eval {shlex.quote(source) + trust if self.evaluation_has_code else model}")
+        console.say(f"Export it   llmft export-hf {model} {shlex.quote(self.run_name + '-hf')}")
+
+
+class Releasing(Hook):
+    """It must be the first of a task's hooks, so that it is the last to run at the end."""
+
+    _is_released = False
+
+    def after_training(self, task: Task) -> None:
+        if self._is_released:  # an earlier hook's failure on another rank has become known since
+            return
+        self._is_released = True
+        task.updater.optimizer.moments.clear()
+        task.policy.start_weights.clear()
+        task.engine.free_adapter()
+
+    def after_failure(self, task: Task) -> None:
+        self.after_training(task)

@@ -1,0 +1,78 @@
+"""What the model makes of some whole examples. This is all that an objective sees: no packing, and no ranks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llmft.types.examples import Example
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The flat tensors have an entry for each target token, example by example and sequence by sequence."""
+
+    examples: Sequence[Example]
+    outputs: Mapping[str, Tensor]
+    """What the head has computed, by name. See `model/forward/heads.py`.
+
+    With `router_aux_loss_coef`, `router_losses` gives each target its sequence's weighted load-balancing loss.
+    """
+
+    @property
+    def log_probs(self) -> Tensor:
+        """The log-probability of each target token, in fp32."""
+        return self.outputs["log_probs"]
+
+    @property
+    def likeliest(self) -> Tensor | None:
+        """The token that the model would have chosen in each target's place. None in training."""
+        return self.outputs["likeliest"].long() if "likeliest" in self.outputs else None
+
+    @cached_property
+    def labels(self) -> Tensor:
+        """The target tokens themselves."""
+        sequences = [sequence for example in self.examples for sequence in example.sequences]
+        return self._on_device(np.concatenate([sequence.ids[sequence.is_target] for sequence in sequences]))
+
+    @cached_property
+    def sequence_log_probs(self) -> Tensor:
+        """The sum over each sequence's targets, as (examples, sequences of an example), in float64."""
+        sums = [part.sum() for part in self.by_sequence(self.log_probs.double())]
+        return torch.stack(sums).view(len(self.examples), -1)
+
+    @cached_property
+    def target_counts(self) -> Tensor:
+        """Each sequence's number of targets, as (examples, sequences of an example)."""
+        return self._on_device(np.array(self._counts)).view(len(self.examples), -1)
+
+    def value(self, name: str) -> Tensor:
+        """One of the examples' `values`, with a row for each example."""
+        return self._on_device(np.stack([np.asarray(example.values[name]) for example in self.examples]))
+
+    def target_values(self, name: str) -> Tensor:
+        """One of the examples' `values` that has an entry for each target, flat."""
+        return self._on_device(np.concatenate([example.values[name] for example in self.examples]))
+
+    def by_sequence(self, per_target: Tensor) -> tuple[Tensor, ...]:
+        """Cuts a flat tensor into one for each sequence."""
+        return per_target.split(self._counts)
+
+    def by_example(self) -> "list[Scores]":
+        """Each example's scores alone, on the CPU."""
+        counts = [example.target_count for example in self.examples]
+        parts = {name: values.cpu().split(counts) for name, values in self.outputs.items()}
+        return [
+            Scores([example], {name: pieces[index] for name, pieces in parts.items()})
+            for index, example in enumerate(self.examples)
+        ]
+
+    @cached_property
+    def _counts(self) -> list[int]:
+        return [sequence.target_count for example in self.examples for sequence in example.sequences]
+
+    def _on_device(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(next(iter(self.outputs.values())).device, non_blocking=True)
