@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from llmft.builder.resume import Start, find_start
-from llmft.builder.run_spec import Settled, check_logins, claimed, settle
+from llmft.builder.run_spec import RunSpec, check_logins, claimed, specify_run
 from llmft.builder.summary import print_job_summary, print_summary, remark_on_settings
 from llmft.builder.tasks import Allocations, check_space, make_task, open_hooks, restore, size_engine
 from llmft.checkpoint.best import meant_by
@@ -80,7 +80,7 @@ def build_job(recipe: Recipe, topology: Topology, forced: Placement | None = Non
     with ExitStack() as claims:
         folder = claims.enter_context(_claimed_root(recipe, topology))
         halving = Halving(recipe.sweep.halve_at, folder, topology.channel) if recipe.sweep else None
-        runs = _settle_runs(recipe, folder, claims, topology)
+        runs = _specify_runs(recipe, folder, claims, topology)
 
         # The keys of the base and of the layout are the same in every run, so any one speaks for the job.
         strictest = max(runs.values(), key=lambda run: run.rules.most_examples == 1)
@@ -126,26 +126,26 @@ def _claimed_root(recipe: Recipe, topology: Topology) -> Iterator[RunFolder]:
         yield folder
 
 
-def _settle_runs(recipe: Recipe, root: RunFolder, claims: ExitStack, topology: Topology) -> dict[str, Settled]:
+def _specify_runs(recipe: Recipe, root: RunFolder, claims: ExitStack, topology: Topology) -> dict[str, RunSpec]:
     """Everything about each task that can be known before weights load. `claims` holds the adapters' folders."""
     recipes = recipe.adapter_recipes or {"": recipe}
     folders: dict[str, RunFolder] = {}
     starts: dict[str, Start] = {}
-    runs: dict[str, Settled] = {}
+    runs: dict[str, RunSpec] = {}
 
     def find_one(name: str) -> None:
         folders[name] = claims.enter_context(claimed(recipes[name].save_folder, topology)) if name else root
         starts[name] = find_start(recipes[name], folders[name], topology.channel)
 
-    def settle_one(name: str) -> None:
+    def specify_one(name: str) -> None:
         start = _in_step(starts[name], leader, is_sweep=recipe.sweep is not None)
-        run = settle(start, base, folders[name], topology, [*runs.values()])
+        run = specify_run(start, base, folders[name], topology, [*runs.values()])
         runs[name] = _with_a_loss_to_rank_by(run, is_sweep=recipe.sweep is not None) if name else run
 
     _for_each(recipes, find_one)
     leader = max(starts.values(), key=lambda start: start.resumed is not None)
     base = Base.find(leader.recipe.model)
-    _for_each(recipes, settle_one)
+    _for_each(recipes, specify_one)
     if recipe.sweep:
         _check_comparable(runs)
     return runs
@@ -162,7 +162,7 @@ def _in_step(start: Start, leader: Start, is_sweep: bool) -> Start:
     return replace(start, recipe=recipe.model_copy(update={"model": model, "precision": leader.recipe.precision}))
 
 
-def _with_a_loss_to_rank_by(run: Settled, is_sweep: bool) -> Settled:
+def _with_a_loss_to_rank_by(run: RunSpec, is_sweep: bool) -> RunSpec:
     """An adapter whose eval loss no longer holds, as after an edit of the eval file, starts with an evaluation."""
     resumed, progress = run.start.resumed, run.progress
     if not (resumed and run.data.evals) or progress.current_eval_loss is not None:
@@ -203,7 +203,7 @@ def _for_each(names: Collection[str], work: Callable[[str], None]) -> None:
             console.remark(label, text if len(set(about)) == done else f"{', '.join(dict.fromkeys(about))}: {text}")
 
 
-def _check_comparable(runs: dict[str, Settled]) -> None:
+def _check_comparable(runs: dict[str, RunSpec]) -> None:
     if not all(run.data.evals for run in runs.values()):
         raise RecipeError("sweep: it ranks by eval loss. Add eval_loader, or train_loader.dataset.eval_fraction.")
     if not (problem := _why_not_comparable(list(runs.values()))):
@@ -213,7 +213,7 @@ def _check_comparable(runs: dict[str, Settled]) -> None:
     console.warn(f"{problem} The sweep began so, and goes on")
 
 
-def _why_not_comparable(runs: list[Settled]) -> str | None:
+def _why_not_comparable(runs: list[RunSpec]) -> str | None:
     if len({run.identity.eval_fingerprint for run in runs}) > 1:
         return (
             "sweep.grid changes the eval set, so its eval losses cannot rank the settings. eval_fraction's rows go by "
@@ -233,7 +233,7 @@ def _why_not_comparable(runs: list[Settled]) -> str | None:
 
 
 def _make_tasks(
-    runs: dict[str, Settled], parts: Mapping[str, JoinedAdapter | PreparedModel], engine: Engine, machine: Machine
+    runs: dict[str, RunSpec], parts: Mapping[str, JoinedAdapter | PreparedModel], engine: Engine, machine: Machine
 ) -> dict[str, Task]:
     """Whatever else takes memory on the device is made first, so that microbatches are sized to what is left."""
     teachers: dict[str, Runner] = {}

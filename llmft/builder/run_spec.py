@@ -54,7 +54,7 @@ _INTERVALS = (
 
 
 @dataclass(frozen=True)
-class Settled:
+class RunSpec:
     recipe: Recipe
     folder: RunFolder
     start: resume.Start
@@ -110,9 +110,9 @@ def claimed(path: str, topology: Topology, *names: str) -> Iterator[RunFolder]:
         folder.release()
 
 
-def settle(
-    start: resume.Start, base: Base, folder: RunFolder, topology: Topology, others: Sequence[Settled] = ()
-) -> Settled:
+def specify_run(
+    start: resume.Start, base: Base, folder: RunFolder, topology: Topology, others: Sequence[RunSpec] = ()
+) -> RunSpec:
     """`others` are the job's earlier adapters. One with the same model spares working that out again. Collective."""
     recipe, checkpoint, channel = start.recipe, start.checkpoint, topology.channel
     objective, callbacks = recipe.objective.for_a_run(), _make_callbacks(recipe)
@@ -173,7 +173,7 @@ def settle(
         order = replace(order, first_step=progress.step, start=Position(progress.epoch, progress.offset))
     total_steps = order.steps_in(recipe.max_duration)
     _refuse_bare_times(start, order, total_steps)
-    return Settled(
+    return RunSpec(
         recipe=recipe,
         folder=folder,
         start=start,

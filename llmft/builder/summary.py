@@ -1,6 +1,6 @@
 """What a run says about itself before its first step."""
 
-from llmft.builder.run_spec import Settled
+from llmft.builder.run_spec import RunSpec
 from llmft.config.durations import Duration
 from llmft.config.parallel import Fsdp
 from llmft.config.recipe import Recipe
@@ -40,7 +40,7 @@ def describe_reduction(placement: Placement) -> str:
     return f"gradients reduced once a {'microbatch' if is_each_microbatch else 'step'}"
 
 
-def print_summary(run: Settled, model: PreparedModel, engine: Engine) -> None:
+def print_summary(run: RunSpec, model: PreparedModel, engine: Engine) -> None:
     recipe, data, order, steps, lora = run.recipe, run.data, run.order, run.total_steps, model.spec.lora
     trainable, total = model.trainable_parameters, model.total_parameters
     method = f"{_lora_kind(recipe)} r={lora.r}" if lora else "full fine-tune"
@@ -64,7 +64,7 @@ def print_summary(run: Settled, model: PreparedModel, engine: Engine) -> None:
     )
 
 
-def print_job_summary(recipe: Recipe, runs: dict[str, Settled], joint: JointModel, engine: Engine) -> None:
+def print_job_summary(recipe: Recipe, runs: dict[str, RunSpec], joint: JointModel, engine: Engine) -> None:
     adapters = f"{len(runs)} {_lora_kind(recipe)} {'adapter' if len(runs) == 1 else 'adapters'}"
     _print_rows(
         {
@@ -87,7 +87,7 @@ def print_job_summary(recipe: Recipe, runs: dict[str, Settled], joint: JointMode
     console.say(console.table(rows, "ll"))
 
 
-def _optimization(run: Settled) -> str:
+def _optimization(run: RunSpec) -> str:
     optimizer, scheduler, clipping = run.recipe.optimizer, run.recipe.scheduler, run.recipe.algorithms.gradient_clipping
     parts = [optimizer.name, f"lr {optimizer.lr:g}", scheduler.name.removesuffix("_with_warmup")]
     if warmup := run.order.steps_in(scheduler.t_warmup, run.total_steps):
@@ -100,7 +100,7 @@ def _optimization(run: Settled) -> str:
     return ", ".join(parts)
 
 
-def _when(run: Settled) -> dict[str, str]:
+def _when(run: RunSpec) -> dict[str, str]:
     recipe = run.recipe
 
     def every(interval: Duration) -> str:
@@ -119,7 +119,7 @@ def _print_rows(rows: dict[str, str]) -> None:
         console.say(console.labelled(name, text))
 
 
-def _step_unit(run: Settled) -> str:
+def _step_unit(run: RunSpec) -> str:
     sampling = run.objective.sampling
     return f"prompts x {sampling.per_prompt} samples" if sampling else "examples"
 
@@ -153,7 +153,7 @@ def _layout_in_full(recipe: Recipe, engine: Engine) -> str:
     return ", ".join([layout, *(text for text, is_on in options.items() if is_on)])
 
 
-def remark_on_settings(run: Settled, placement: Placement) -> None:
+def remark_on_settings(run: RunSpec, placement: Placement) -> None:
     """Those that have no effect, or probably not the intended one."""
     recipe, data, order, steps = run.recipe, run.data, run.order, run.total_steps
     lora, fsdp, objective = run.spec.lora, recipe.fsdp_config, recipe.objective

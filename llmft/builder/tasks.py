@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from llmft.builder import resume
-from llmft.builder.run_spec import Settled
+from llmft.builder.run_spec import RunSpec
 from llmft.checkpoint.run_folder import SpaceNeeds
 from llmft.checkpoint.saver import Saver
 from llmft.data.store.example_source import make_sources
@@ -64,13 +64,13 @@ class Allocations:
     head: Head
 
     @classmethod
-    def of(cls, run: Settled, parameters: LocalParameters, teacher: Runner | None) -> "Allocations":
+    def of(cls, run: RunSpec, parameters: LocalParameters, teacher: Runner | None) -> "Allocations":
         weights, objective = parameters.weights, run.objective
         kept = {name: torch.empty_like(own) for name, own in weights.items()} if objective.uses_start_weights else {}
         return cls(Optimizer(run.recipe.optimizer, weights), kept, head_for(objective, teacher))
 
 
-def size_engine(runs: Sequence[Settled], held: Sequence[Allocations], engine: Engine, machine: Machine) -> None:
+def size_engine(runs: Sequence[RunSpec], held: Sequence[Allocations], engine: Engine, machine: Machine) -> None:
     """For steps that hold all of these runs' examples."""
     head = max(
         (allocated.head for allocated in held), key=lambda head: not isinstance(head, TokenHead)
@@ -89,12 +89,12 @@ def size_engine(runs: Sequence[Settled], held: Sequence[Allocations], engine: En
     engine.resize(placement)
 
 
-def _longest_example(run: Settled, rules: PackingRules) -> tuple[int, ...]:
+def _longest_example(run: RunSpec, rules: PackingRules) -> tuple[int, ...]:
     return tuple(data_fit.with_sample(run.recipe, run.spec, own) for own in longest_example(run.data.train, rules))
 
 
 def make_task(
-    run: Settled, engine: Engine, held: Allocations, frozen_but_changed: set[str], bars: Bars, name: str = ""
+    run: RunSpec, engine: Engine, held: Allocations, frozen_but_changed: set[str], bars: Bars, name: str = ""
 ) -> Task:
     """`name` is the adapter's, in a job of several. Collective."""
     recipe, order, total_steps, objective = run.recipe, run.order, run.total_steps, run.objective
@@ -138,7 +138,7 @@ def make_task(
     return task
 
 
-def _rollouts(run: Settled, sampler: Sampler) -> Rollouts | None:
+def _rollouts(run: RunSpec, sampler: Sampler) -> Rollouts | None:
     if not (sampling := run.objective.sampling):
         return None
     decoding = Decoding(
@@ -154,7 +154,7 @@ def _rollouts(run: Settled, sampler: Sampler) -> Rollouts | None:
     return Rollouts(sampler, sampling.per_prompt, decoding, run.tokenizer, rewarder)
 
 
-def check_space(run: Settled, checkpoint_size: int, taken: int = 0) -> int:
+def check_space(run: RunSpec, checkpoint_size: int, taken: int = 0) -> int:
     """Returns the bytes that the run will take. `taken` is what the job's other adapters will."""
     recipe = run.recipe
     needs = SpaceNeeds(
@@ -168,7 +168,7 @@ def check_space(run: Settled, checkpoint_size: int, taken: int = 0) -> int:
     return run.folder.check_space(needs, taken)
 
 
-def restore(run: Settled, task: Task) -> None:
+def restore(run: RunSpec, task: Task) -> None:
     """First the weights of step 0, which score the reference, and then the state to continue from."""
     recipe, resumed, initial, checkpoints = run.recipe, run.start.resumed, run.start.initial_weights, task.checkpoints
     if resumed:
@@ -202,7 +202,7 @@ def open_hooks(tasks: Sequence[Task]) -> Iterator[None]:
                 hook.close(has_failed or task.failure is not None)
 
 
-def make_hooks(run: Settled, task: Task, bars: Bars) -> list[Hook]:
+def make_hooks(run: RunSpec, task: Task, bars: Bars) -> list[Hook]:
     recipe, folder, kept_until_step = run.recipe, run.folder, run.kept_until_step
     callbacks, is_first = recipe.callbacks, task.engine.topology.is_first
     # The plot goes into the model card, so a name from the environment stays out of it.
@@ -239,7 +239,7 @@ def make_hooks(run: Settled, task: Task, bars: Bars) -> list[Hook]:
     return hooks
 
 
-def _closing_words(run: Settled) -> ClosingWords:
+def _closing_words(run: RunSpec) -> ClosingWords:
     recipe = run.recipe
     sources = [source for loader in recipe.eval_loader or [recipe.train_loader] for source in loader.dataset.sources]
     names = [source.preprocessing_fn for source in sources if isinstance(source.preprocessing_fn, str)]
