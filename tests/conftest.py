@@ -30,8 +30,32 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
+# `scripts/test --fast` runs the tests whose ids start with one of these: quick units, and each command once.
+_FAST = (
+    "tests/test_doctests.py",
+    "tests/test_rewards.py",
+    "tests/config/",
+    "tests/data/chat/test_answers.py",
+    "tests/data/chat/test_masks.py",
+    "tests/data/encode/",
+    "tests/data/rows/",
+    "tests/engine/test_batches.py",
+    "tests/io/test_logs.py",
+    "tests/optim/",
+    "tests/checkpoint/test_stored_runs.py::test_it_exports_and_resumes_with_the_defaults_that_it_began_with[format_v2",
+    *(f"tests/end_to_end/test_parity.py::test_layout[{layout}-lora]" for layout in ("one", "fsdp2", "tp", "pp")),
+    "tests/end_to_end/test_families.py::test_all_linear_trains_the_text_model_and_its_exports_work_on_the_named_class[Gemma 3]",  # noqa: E501
+    "tests/inference/test_commands.py::test_eval_gives_the_objectives_own_metrics_as_training_logged_them[dpo]",
+    "tests/training/test_every_way_out.py::test_a_run_of_its_own[reward]",
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects by the marks
 def pytest_collection_modifyitems(items):
-    """A long test that starts last would leave the other workers idle."""
+    for item in items:
+        if item.nodeid.startswith(_FAST):
+            item.add_marker(pytest.mark.fast)
+    # A long test that starts last would leave the other workers idle.
     items.sort(key=lambda item: not item.get_closest_marker("long"))
 
 

@@ -15,14 +15,11 @@ from llmft.distributed.topology import Topology
 from llmft.parallel.parameters import local
 from llmft.training import loop
 from llmft.training.task import Hook
-from tests.end_to_end.test_parity import FSDP, LAYOUTS, PP, command_as_for_a_large_model
-from tests.parallel.test_fsdp import Collectives
 from tests.support.adapters import UNLIKE, assert_like_solo_runs, write_job
+from tests.support.collectives import Collectives
+from tests.support.layouts import FSDP, HYBRID, LAYOUTS, PP, RECOMPUTE, ROOMY, command_as_for_a_large_model
 from tests.support.reference import LORA, Trajectory, initial_weights, plain_model, plain_training, text_rows
 from tests.support.running import command_line, llmft, on_ranks, read_metrics, write_jsonl
-
-RECOMPUTE = "activation_checkpointing=true"
-ROOMY = "device_train_microbatch_size=3"
 
 
 @pytest.mark.parametrize(
@@ -91,16 +88,6 @@ def test_kind_of_adapter_under_fsdp(tiny, family, adapters, overrides):
     result = llmft("train", write_job(tiny(family, **settings), adapters), *overrides, FSDP, RECOMPUTE, ROOMY, ranks=2)
     assert "of their own" not in result.ok().stderr
     assert_like_solo_runs(adapters, *overrides)
-
-
-HYBRID = {
-    "head_dim": 8,
-    "layer_types": ["linear_attention", "full_attention"],
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 8,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 2,
-}
 
 
 def test_where_tokens_cannot_be_told_apart_each_adapter_gets_its_own_microbatches(tiny):

@@ -1,4 +1,4 @@
-"""Today's families as they are published, against their own classes. `docs/models.md` must say what happens here."""
+"""Today's families as they are published, against their own classes."""
 
 import json
 import re
@@ -26,7 +26,7 @@ from tests.support.reference import (
     text_rows,
     write_recipe,
 )
-from tests.support.running import llmft, on_ranks, read_metrics
+from tests.support.running import llmft, on_ranks, read_metrics, write_jsonl
 
 pytestmark = pytest.mark.filterwarnings("ignore:Found unexpected adapter keys", "error:.*missing adapter keys")
 _TOWER = re.compile(r"vis(ion|ual)|audio|projector")
@@ -35,13 +35,30 @@ _LAYOUTS = {
     "sequence": ["tp_config.tensor_parallel_degree=2", "tp_config.sequence_parallel=true"],
     "pipeline": ["pp_config.pipeline_parallel_degree=2"],
 }
+# Each family's rows, its other layouts, and whether `all-linear` adapts its experts and its routers.
+SUPPORT = {
+    "Qwen3-MoE": ("packed", "tensor, sequence, pipeline", "yes", "yes"),
+    "Qwen3.5": ("packed", "tensor, sequence, pipeline", "", ""),
+    "Qwen3.5-MoE": ("packed", "tensor, sequence, pipeline", "no", "no"),
+    "Qwen3-VL": ("packed", "tensor, sequence, pipeline", "", ""),
+    "Gemma 3": ("packed", "tensor, sequence, pipeline", "", ""),
+    "Gemma 4 E2B": ("packed", "", "", ""),
+    "Gemma 4 26B": ("packed", "tensor, pipeline", "no", "yes"),
+    "Mistral 3": ("packed", "tensor, sequence, pipeline", "", ""),
+    "Llama 4": ("packed", "pipeline", "no", "no"),
+    "gpt-oss": ("packed", "pipeline", "no", "no"),
+    "DeepSeek V3": ("packed", "tensor, sequence, pipeline", "yes", "yes"),
+    "GLM-5": ("padded", "tensor, sequence", "yes", "yes"),
+    "Granite 4 H": ("packed", "tensor, sequence, pipeline", "no", "no"),
+    "Nemotron 3": ("packed", "pipeline", "no", "no"),
+    "LFM2": ("packed", "tensor, sequence, pipeline", "", ""),
+}
 
 
-def documented(family):
-    """The family's row of the table: its rows, its layouts, what `all-linear` adapts, and what it leaves."""
+def test_the_docs_show_this_table():
     lines = (Path(__file__).parents[2] / "docs/models.md").read_text().splitlines()
-    (row,) = [line for line in lines if re.match(rf"\| \*\*{re.escape(family)}\*\*", line)]
-    return [cell.strip() for cell in row.replace("`", "").split("|")[2:-1]]
+    shown = [[cell.strip(" *") for cell in line.split("|")[1:-1]] for line in lines if line.startswith("| **")]
+    assert shown == [[family, *cells] for family, cells in SUPPORT.items()]
 
 
 @torch.no_grad()
@@ -49,9 +66,26 @@ def loss_of(model, base):
     return sft_loss(model, AutoTokenizer.from_pretrained(base), text_rows()[:5]).item()
 
 
+def assert_generates_as_stock_transformers(source, export):
+    """The prompts differ in length, and are longer than the models' sliding windows."""
+    rows = [{"prompt": row["prompt"]} for row in text_rows()[:3]]
+    llmft(
+        "generate", source, "--input", write_jsonl("in.jsonl", rows), "--output", "out.jsonl", "--max-new-tokens=6"
+    ).ok()
+    model = named_class(export)
+    tokenizer = AutoTokenizer.from_pretrained(export)
+    for line in map(json.loads, Path("out.jsonl").read_text().splitlines()):
+        prompt = tokenizer(line["prompt"], return_tensors="pt").input_ids
+        stop = tokenizer.eos_token_id
+        answer = model.generate(input_ids=prompt, do_sample=False, max_new_tokens=6, eos_token_id=stop)[
+            0, prompt.shape[1] :
+        ]
+        assert line["prediction"] == tokenizer.decode(answer[answer != stop])
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_all_linear_trains_the_text_model_and_its_exports_work_on_the_named_class(published, family):
-    base, (rows, _, experts, routers) = published(family), documented(family)
+    base, (rows, _, experts, routers) = published(family), SUPPORT[family]
     result = llmft("train", write_recipe(base, max_duration="1ba")).ok()
     assert read_metrics("run")[0]["loss"] == pytest.approx(loss_of(named_class(base), base), rel=2e-6)
     assert f"in {rows} microbatches" in result.stdout
@@ -69,6 +103,7 @@ def test_all_linear_trains_the_text_model_and_its_exports_work_on_the_named_clas
     assert trained < read_metrics("run")[0]["loss"] - 0.01
     for load in (named_class, plain_model) if family.startswith(("Qwen3.5", "Llama 4")) else (named_class,):
         assert loss_of(PeftModel.from_pretrained(load(base), "adapter"), base) == pytest.approx(trained, rel=2e-6)
+    assert_generates_as_stock_transformers("run", "merged")
     before, after = load_file(base / "model.safetensors"), load_file("merged/model.safetensors")
     assert before.keys() == after.keys()
     assert all(torch.equal(before[name].float(), after[name]) for name in filter(_TOWER.search, before))
@@ -114,11 +149,11 @@ def try_layout(layout, folders):
 
 
 @pytest.mark.parametrize("layout", ["tensor", "pipeline"])
-def test_the_documented_layouts_are_those_that_pass_their_trial(published, layout):
+def test_the_supported_layouts_are_those_that_pass_their_trial(published, layout):
     write_recipe("none")
     on_ranks(try_layout, layout, {family: published(family) for family in FAMILIES}, ranks=2).ok()
     names = ("tensor", "sequence") if layout == "tensor" else (layout,)
-    stated = [(family, name) for family in FAMILIES for name in names if name in documented(family)[1]]
+    stated = [(family, name) for family in FAMILIES for name in names if name in SUPPORT[family][1]]
     assert set(map(tuple, json.loads(Path("allowed.json").read_text()))) == set(stated)
 
 

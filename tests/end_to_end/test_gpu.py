@@ -5,8 +5,8 @@ import torch
 
 from llmft.model.kernels import FUSED, Kernel, Kernels
 from llmft.model.kernels.self_test import try_every_kernel
-from tests.end_to_end.test_parity import LAYOUTS, METHODS
-from tests.end_to_end.test_parity_bf16 import assert_as_accurate_as_the_plain_loop
+from tests.support.accuracy import assert_as_accurate_as_the_plain_loop
+from tests.support.layouts import LAYOUTS, METHODS
 from tests.support.reference import LORA, Trajectory, assert_parity, write_recipe
 from tests.support.running import llmft, on_ranks
 

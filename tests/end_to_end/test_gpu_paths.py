@@ -8,7 +8,7 @@ import torch
 from llmft.distributed import device
 from llmft.engine import Engine
 from llmft.layout import memory
-from tests.end_to_end.test_parity import FSDP, LAYOUTS, PP
+from tests.support.layouts import FSDP, LAYOUTS, PP
 from tests.support.reference import LORA, assert_parity, write_recipe
 from tests.support.running import command_line, on_ranks, write_jsonl
 from tests.support.stand_ins import GIB, command_as_on_a_gpu

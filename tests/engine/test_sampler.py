@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -8,9 +9,9 @@ from llmft import load_recipe
 from llmft.distributed.topology import Topology
 from llmft.engine.sampler import Decoding, Request, draw
 from llmft.types.examples import Example, Tokens
-from tests.end_to_end.test_adapters import HYBRID
-from tests.support.reference import LORA, write_recipe
-from tests.support.running import build_task
+from tests.support.layouts import FSDP, HYBRID, PP, SP, TP
+from tests.support.reference import LORA, plain_model, write_recipe
+from tests.support.running import build_task, on_ranks
 
 DECODING = Decoding(stop_token_ids=tuple(range(40)), max_new_tokens=10, temperature=1.0)
 REQUESTS = [Request(list(range(5, 25)), DECODING, range(4)), Request([9, 8, 7], DECODING, range(4, 8))]
@@ -58,3 +59,37 @@ def test_tokens_are_drawn_with_their_probabilities():
     shares = draw(logits, list(map(np.random.PCG64, range(len(logits))))).bincount(minlength=7) / len(logits)
     expected = logits[0].softmax(0)
     assert ((shares - expected).abs() <= 4 * (expected * (1 - expected) / len(logits)).sqrt()).all()
+
+
+def sample_on_ranks(*overrides):
+    recipe = load_recipe("recipe.yaml", [*overrides, "callbacks.generate_callback.prompts=[Hello]"])
+    with build_task(recipe, Topology.join(recipe.layout)) as task:
+        groups = task.sampler.sample(REQUESTS)
+        if task.engine.topology.is_first:
+            print(json.dumps([ids_of(groups), task.sampler.cache_use is not None]))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "ranks", "uses_cache"),
+    [([TP], 2, True), ([TP, SP, FSDP], 4, True), ([PP], 2, False), (["cp_config.context_parallel_degree=2"], 2, False)],
+)
+def test_no_layout_changes_the_samples(tiny, overrides, ranks, uses_cache):
+    write_recipe(tiny(), LORA | {"init_lora_weights": False})
+    alone, _ = json.loads(on_ranks(sample_on_ranks).ok().stdout.splitlines()[-1])
+    split = json.loads(on_ranks(sample_on_ranks, *overrides, ranks=ranks).ok().stdout.splitlines()[-1])
+    assert split == [alone, uses_cache]
+
+
+def test_long_rope_starts_its_cache_anew_where_the_positions_change(tiny):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    threshold = {"original_max_position_embeddings": 24}
+    folder = tiny("phi3", **threshold, rope_parameters=rope | threshold)
+    recipe = write_recipe(folder, callbacks={"generate_callback": {"prompts": ["Hello"]}})
+    prompt = REQUESTS[0].prompt
+    with build_task(load_recipe(recipe), Topology()) as task:
+        assert task.sampler.cache_use
+        ((sample,),) = task.sampler.sample([Request(prompt, Decoding((), max_new_tokens=8))])
+    model = plain_model(folder)
+    for at, token in enumerate(sample.ids):
+        logits = model(input_ids=torch.tensor([prompt + sample.ids[:at]])).logits[0, -1]
+        assert sample.log_probs[at] == pytest.approx(logits.log_softmax(-1)[token].item(), abs=2e-5)

@@ -4,11 +4,9 @@ import shutil
 
 import pytest
 
+from tests.support.colours import ROWS
 from tests.support.reference import LORA, write_recipe
 from tests.support.running import llmft
-
-ANSWERS = {"sky?": "blue", "grass?": "green", "coal?": "black", "milk?": "white"}
-ROWS = [{"q": question, "a": answer} for question, answer in ANSWERS.items()]
 
 
 @pytest.fixture(scope="session")

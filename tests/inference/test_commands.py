@@ -1,6 +1,7 @@
 """`llmft eval` and `llmft generate`, on a tiny model that has learned four answers by heart."""
 
 import json
+import math
 import os
 import pty
 import re
@@ -13,9 +14,10 @@ from transformers import AutoTokenizer
 
 from llmft.inference.loaded_model import ModelLoader
 from llmft.parallel.parameters import LocalParameters
-from tests.inference.conftest import ROWS
-from tests.support.reference import plain_model, sft_loss, text_rows, write_recipe
-from tests.support.running import command_line, llmft, on_ranks, read_metrics, write_jsonl
+from tests.support.colours import ROWS
+from tests.support.dpo import PAIRS
+from tests.support.reference import loss_by_llmft_eval, plain_model, sft_loss, text_rows, write_recipe
+from tests.support.running import command_line, fresh_llmft, llmft, on_ranks, read_metrics, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("in_a_copy")
 
@@ -176,3 +178,35 @@ def test_the_precision_can_be_chosen(arguments, dtype, output):
     result = on_ranks(command_that_names_its_type, *arguments).ok()
     assert set(re.findall(r"loaded in torch\.(\w+)", result.stderr)) == {dtype}
     assert output in result.stdout
+
+
+@pytest.mark.parametrize("source", ["run", "adapter"])
+def test_both_commands_give_the_same_on_two_ranks(source):
+    assert loss_by_llmft_eval(source, ranks=2) == pytest.approx(loss_by_llmft_eval(source), rel=1e-4)
+    assert llmft("generate", source, "grass?", ranks=2).ok().stdout == "green\n"
+
+
+def test_nproc_starts_the_ranks():
+    assert fresh_llmft("generate", "merged", "coal?", "--nproc", 2).ok().stdout == "black\n"
+
+
+def test_a_model_without_a_tensor_plan_is_sharded(tiny):
+    llmft("train", write_recipe(tiny("gpt2"), max_duration="1ba", save_folder="gpt2")).ok()
+    assert loss_by_llmft_eval("gpt2", ranks=2) == pytest.approx(loss_by_llmft_eval("gpt2"), rel=2e-6)
+
+
+@pytest.mark.parametrize("name", ["dpo", "simpo", "kto", "distill", "tests.support.faulty_code:Faulty"])
+def test_eval_gives_the_objectives_own_metrics_as_training_logged_them(tiny, name):
+    labelled = [row | {"label": index % 2 == 0} for index, row in enumerate(text_rows())]
+    rows = {"dpo": PAIRS, "simpo": PAIRS, "kto": labelled}.get(name)
+    objective = {"name": name} | ({"teacher": tiny("gemma2")} if name == "distill" else {})
+    held_out = {"dataset": {"path": "train.jsonl"}}
+    recipe = write_recipe(tiny(), rows=rows, objective=objective, eval_loader=held_out, save_folder="other")
+    llmft("train", recipe).ok()
+    logged = read_metrics("other", "eval_loss")[-1]
+    (found,) = json.loads(llmft("eval", recipe, "--json").ok().stdout)["sets"].values()
+    key = "objective_loss" if ":" in name else f"{name}_loss"
+    assert found["trained"][key] == pytest.approx(logged["eval_loss"], rel=1e-5)
+    assert found["base"][key] > found["trained"][key]
+    if name == "dpo":
+        assert found["base"][key] == pytest.approx(math.log(2), rel=1e-5)

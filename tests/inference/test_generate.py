@@ -8,7 +8,7 @@ import pytest
 
 from llmft.inference import generate
 from llmft.inference.loaded_model import LoadedModel
-from tests.inference.conftest import ANSWERS
+from tests.support.colours import ANSWERS
 from tests.support.running import command_line, llmft, on_ranks, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("in_a_copy")

@@ -5,7 +5,6 @@ import pty
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,24 +13,10 @@ import pytest
 
 from llmft import load_recipe, train
 from llmft.checkpoint.reader import open_checkpoint
-from llmft.training.updater import Updater
 from scripts import kill_test
+from tests.support.launching import ENDLESS, assert_saved_at_the_last_step, train_with, wait_for_a_step
 from tests.support.reference import Trajectory, write_recipe
 from tests.support.running import Job, command_line, free_port, fresh_llmft, llmft, on_ranks, read_metrics
-
-ENDLESS = {"max_duration": "100000ba", "fsdp_config": {}}
-
-
-def wait_for_a_step(is_alive):
-    metrics = Path("run/metrics.jsonl")
-    while not (metrics.exists() and metrics.stat().st_size):
-        assert is_alive()
-        time.sleep(0.05)
-
-
-def assert_saved_at_the_last_step():
-    (checkpoint,) = Path("run").glob("ep*/manifest.json")
-    assert checkpoint.parent.name.endswith(f"-ba{read_metrics('run')[-1]['step']}")
 
 
 def test_a_signal_to_the_launcher_saves_and_leaves_no_process_and_no_secret(tiny, tmp_path, monkeypatch):
@@ -80,20 +65,6 @@ def test_a_signal_to_one_rank_stops_all_and_a_second_run_cannot_take_the_folder(
         result = job.wait()
     assert result.statuses == [143, 143]
     assert_saved_at_the_last_step()
-
-
-def train_with(fault):
-    """`fault` runs on the last rank, in its second step."""
-    loss = Updater.loss
-
-    def faulty(self, examples, progress):
-        if progress.step == 1 and os.environ.get("RANK", "1") == "1":
-            Updater.loss = loss  # a step asks twice
-            fault()
-        return loss(self, examples, progress)
-
-    Updater.loss = faulty
-    command_line("train", "recipe.yaml")
 
 
 def press_ctrl_c_twice():

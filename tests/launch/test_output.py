@@ -11,7 +11,7 @@ from pathlib import Path
 
 from llmft.checkpoint.reader import open_checkpoint
 from llmft.launch import output
-from tests.launch.test_launcher import ENDLESS, assert_saved_at_the_last_step, train_with, wait_for_a_step
+from tests.support.launching import ENDLESS, assert_saved_at_the_last_step, train_with, wait_for_a_step
 from tests.support.reference import write_recipe
 from tests.support.running import command_line, on_ranks, read_metrics
 

@@ -10,7 +10,7 @@ from llmft.config.model import Model
 from llmft.distributed.topology import Degrees
 from llmft.engine.packing import pack
 from llmft.layout.model_spec import specify_model
-from llmft.layout.trials import _scoring_with, prove_shortcuts
+from llmft.layout.trials import _scoring_with, prove_shortcuts, run_trial
 from llmft.model.forward.attention import PACKED
 from llmft.model.forward.scorer import Scorer, Shortcuts
 from llmft.model.forward.softmax_head import LogitTransform
@@ -153,3 +153,15 @@ def test_a_wrapper_that_needs_an_image_is_refused_by_name(tmp_path):
     model = Model(pretrained_model_name_or_path=str(tmp_path))
     with pytest.raises(ModelError, match="this blip model did not run on text alone"):
         specify_model(model, Base.find(model), Degrees())
+
+
+def test_a_trial_keeps_its_reason_and_tells_a_bug_of_ours_from_a_models_quirk(capsys):
+    tiny = TinyModel.of(tiny_config("gpt2"), trust_remote_code=False)
+
+    def fails_on_gpt2(model):
+        return {"llama": True}[model.config.model_type]
+
+    assert run_trial("a toy", fails_on_gpt2, tiny).problem == "KeyError: 'gpt2'"
+    assert not capsys.readouterr().err
+    assert not run_trial("a toy", lambda model: model.misspelt, tiny)
+    assert "a bug in llmft" in capsys.readouterr().err

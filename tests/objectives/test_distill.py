@@ -7,8 +7,8 @@ import torch
 from torch.distributions import Categorical, kl_divergence
 from transformers import AutoTokenizer
 
-from tests.end_to_end.test_parity import FSDP, PP, TP
-from tests.parallel.test_layouts import NF4
+from tests.support.layouts import FSDP, PP, TP
+from tests.support.qlora import NF4
 from tests.support.reference import (
     LORA,
     Trajectory,

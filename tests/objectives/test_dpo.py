@@ -1,49 +1,21 @@
-import copy
 import math
 
 import pytest
-import torch
-import torch.nn.functional as F
 from peft import PeftModel
 
-from tests.end_to_end.test_parity import LAYOUTS
-from tests.parallel.test_layouts import NF4, bitsandbytes_model
+from tests.support.dpo import PAIRS, SETTINGS, plain_dpo
+from tests.support.layouts import LAYOUTS
+from tests.support.qlora import NF4, bitsandbytes_model
 from tests.support.reference import (
     EPS,
     LORA,
     LR,
     Trajectory,
-    answer_log_prob,
-    encode,
     initial_weights,
     plain_model,
-    plain_training,
-    text_rows,
     write_recipe,
 )
 from tests.support.running import llmft, read_metrics
-
-PAIRS = [
-    {"prompt": row["prompt"], "chosen": row["response"], "rejected": other["response"]}
-    for row, other in zip(text_rows(), text_rows(seed=5), strict=True)
-]
-SETTINGS = {"name": "dpo", "beta": 0.2, "label_smoothing": 0.1, "sft_weight": 0.3}
-
-
-def plain_dpo(model, folder):
-    reference = copy.deepcopy(model)
-
-    def loss_of(policy, tokenizer, rows):
-        losses = []
-        for row in rows:
-            sides = [encode(tokenizer, row["prompt"], row[side]) for side in ("chosen", "rejected")]
-            chosen, rejected = (answer_log_prob(policy, *s) - answer_log_prob(reference, *s).detach() for s in sides)
-            margin = 0.2 * (chosen - rejected)
-            sft = -answer_log_prob(policy, *sides[0]) / len(sides[0][1])
-            losses.append(-0.9 * F.logsigmoid(margin) - 0.1 * F.logsigmoid(-margin) + 0.3 * sft)
-        return torch.stack(losses).mean()
-
-    return plain_training(model, folder, loss_of)
 
 
 @pytest.mark.parametrize(("layout", "lora"), [("one", LORA), ("ddp", None), ("fsdp2", LORA), ("pp-tp-sp", LORA)])

@@ -9,8 +9,8 @@ from transformers import AutoTokenizer
 
 from llmft.objectives.grpo import Grpo
 from llmft.types.examples import Example
-from tests.end_to_end.test_parity import FSDP, TP
 from tests.support.adapters import assert_like_solo_runs
+from tests.support.layouts import FSDP, TP
 from tests.support.reference import (
     EPS,
     LORA,

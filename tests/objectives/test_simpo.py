@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoTokenizer
 
-from tests.end_to_end.test_parity import LAYOUTS
-from tests.objectives.test_dpo import PAIRS
+from tests.support.dpo import PAIRS
+from tests.support.layouts import LAYOUTS
 from tests.support.reference import (
     LORA,
     Trajectory,

@@ -5,12 +5,11 @@ import json
 import pytest
 
 from llmft.layout import memory
-from tests.end_to_end.test_adapters import HYBRID, RECOMPUTE, ROOMY
-from tests.end_to_end.test_parity import FSDP, PP, SP, TP
-from tests.objectives.test_dpo import PAIRS, SETTINGS, plain_dpo
-from tests.parallel.test_layouts import NF4
 from tests.plan.published import save_config
 from tests.support.adapters import UNLIKE, assert_like_solo_runs, write_job
+from tests.support.dpo import PAIRS, SETTINGS, plain_dpo
+from tests.support.layouts import FSDP, HYBRID, PP, RECOMPUTE, ROOMY, SP, TP
+from tests.support.qlora import NF4
 from tests.support.reference import LORA, Trajectory, assert_parity, initial_weights, plain_model, write_recipe
 from tests.support.running import command_line, llmft, on_ranks, write_yaml
 

@@ -2,39 +2,22 @@
 
 import json
 import shutil
-from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.numpy import save_file
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from llmft import load_recipe
 from llmft.builder.job import train
 from llmft.distributed.topology import Topology
 from llmft.parallel.fsdp import AdapterUnit
+from tests.support.collectives import Collectives
 from tests.support.models import tiny_config, tiny_tokenizer
 from tests.support.reference import LORA, assert_parity, saved_weights, write_recipe
 from tests.support.running import build_task, first_microbatches, llmft, on_ranks, read_metrics
-
-
-class Collectives(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls, self.bytes, self.dtypes = Counter(), Counter(), {}
-        self.all_reduces = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.all_reduces += "allreduce" in str(function)
-        for kind, whole in (("allgather_base", 0), ("reduce_scatter_base", 1)):
-            if kind in str(function):
-                self.calls[kind] += 1
-                self.bytes[kind] += args[whole].nbytes
-                self.dtypes[kind] = args[whole].dtype
-        return function(*args, **(kwargs or {}))
 
 
 def record_second_step(*overrides):

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoConfig
 
 from llmft import LayoutError, load_recipe
 from llmft.distributed import compat
@@ -14,7 +13,8 @@ from llmft.layout.stages import head_cost, stage_blocks
 from llmft.model.forward.heads import TOKEN_HEAD
 from llmft.model.loading.meta_model import empty_transformer
 from llmft.model.loading.structure import block_list
-from tests.end_to_end.test_parity import FSDP, LAYOUTS, PP, SP, TP
+from tests.support.layouts import FSDP, LAYOUTS, PP, SP, TP
+from tests.support.qlora import NF4, bitsandbytes_model
 from tests.support.reference import (
     LORA,
     Trajectory,
@@ -26,17 +26,8 @@ from tests.support.reference import (
 )
 from tests.support.running import build_task, command_line, first_microbatches, llmft, on_ranks, read_metrics
 
-NF4 = "model.quantization=nf4"
 EXPERTS = LORA | {"target_modules": ["q_proj", "k_proj", "o_proj", "w1", "w2", "w3"]}
 _QLORA = {}
-
-
-def bitsandbytes_model(folder, lora, weights):
-    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=config)
-    model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **lora))
-    model.load_state_dict(weights, strict=False)
-    return model.train()  # in eval mode, bitsandbytes repacks its weights for a bf16 CPU kernel
 
 
 def assert_qlora_parity(folder, lora, *overrides, ranks, command=command_line):

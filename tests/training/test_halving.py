@@ -14,7 +14,7 @@ from llmft.training.task import Hook
 from tests.support.adapters import assert_like_solo_runs
 from tests.support.reference import write_recipe
 from tests.support.running import llmft, on_ranks, read_metrics, write_jsonl
-from tests.training.test_wandb import records
+from tests.support.wandb_files import records
 
 RATES = [0.0001, 0.02, 0.001, 0.005]
 STEPS = {"lr-0.02": 6, "lr-0.005": 4, "lr-0.001": 2, "lr-0.0001": 2}

@@ -1,10 +1,7 @@
 """With the real client, offline."""
 
 import json
-import struct
 from pathlib import Path
-
-from wandb.proto import wandb_internal_pb2
 
 from llmft import load_recipe
 from llmft.config.monitoring import Wandb
@@ -14,20 +11,7 @@ from llmft.training.loggers.wandb_logger import WandbLogger, check_login
 from llmft.training.task import Hook
 from tests.support.reference import write_recipe
 from tests.support.running import build_task, fresh_llmft, llmft, on_ranks, read_metrics
-
-
-def records(path):
-    """wandb's file is a LevelDB log: 32 KiB blocks of fragments, each with a checksum, a length and a kind."""
-    data, at, parts = path.read_bytes(), 7, b""
-    while at + 7 <= len(data):
-        if (left := -at % 32768) and left < 7:
-            at += left
-            continue
-        _, length, kind = struct.unpack_from("<IHB", data, at)
-        parts, at = parts + data[at + 7 : at + 7 + length], at + 7 + length
-        if kind in (1, 4):
-            yield wandb_internal_pb2.Record.FromString(parts)
-            parts = b""
+from tests.support.wandb_files import records
 
 
 def test_a_resumed_run_goes_on_in_the_same_wandb_run(tiny):

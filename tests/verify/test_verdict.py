@@ -8,7 +8,7 @@ from transformers import AutoConfig
 import llmft as package
 from llmft.layout import parallelism
 from llmft.parallel import parameters
-from tests.end_to_end.test_parity import FSDP, PP, SP, TP
+from tests.support.layouts import FSDP, PP, SP, TP
 from tests.support.reference import LORA, write_recipe
 from tests.support.running import command_line, llmft, on_ranks
 

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from llmft.model.forward.fused_layers import fuse_layers
 from llmft.model.kernels import FUSED, Kernels
-from tests.end_to_end.test_parity import FSDP, LAYOUTS
+from tests.support.layouts import FSDP, LAYOUTS
 from tests.support.models import tiny_config
 from tests.support.reference import LORA, assert_parity
 from tests.support.stand_ins import command_with_fused_kernels, command_with_uncompiled_fused_kernels
