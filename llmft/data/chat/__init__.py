@@ -1,1 +1,1 @@
-"""Conversations: their messages, the chat template, and which of its tokens are answers."""
+"""Normalises conversations, renders them with the chat template, and finds the answers in the rendered text."""

@@ -30,7 +30,7 @@ _STEM = "zq7llmft"
 _MARK = re.compile(rf"{_STEM}(?:(?P<message>\d+)(?:c(?P<call>\d+))?)?z")
 """Message 3 is marked `zq7llmft3z`, and its first tool call `zq7llmft3c0z`. This also matches `_QUOTED`."""
 _QUOTED = f"{_STEM}z"
-"""Put before an end token that is part of a message's own text, so that it is not taken for the answer's end."""
+"""This goes before an end token inside a message's text, so that the token is not taken for the answer's end."""
 _LAST_TAG = re.compile(rf"(?:{TAG})\Z")
 _NOT_FOUND = (
     f"the answers cannot be told from the rest of the chat template's text. Change the row, or {OTHER_TEMPLATE}."
@@ -46,11 +46,13 @@ class Answer:
     end: int
     is_learned: bool
     message: int
-    """The index of the message that it is, or is a part of."""
+    """The index of the message that the answer comes from."""
 
 
 @dataclass(frozen=True)
 class Rendered:
+    """A conversation as the chat template writes it, with the places of its answers."""
+
     conversation: Conversation
     text: str
     answers: list[Answer]
@@ -61,22 +63,24 @@ class Rendered:
     unwritten_opening: str
     """The end of the generation prompt that the text does not have before its last answer."""
     altered: set[int]
-    """The answers, by message, whose text or opening is not as the model would write it."""
+    """The indices of the messages whose answer's text or opening is not as the model would write it."""
     repeated_answers: int = 0
-    """So many of the first answers, and their prompts, are learned from another rendering of the conversation."""
+    """How many of the first answers, with their prompts, are learned from another rendering of the conversation."""
 
 
 class AnswerFinder:
     def __init__(self, template: Template) -> None:
         self.template = template
-        answer_ends, call_ends = template.answer_ends.texts, template.call_ends.texts
+        answer_ends = template.answer_ends.texts
+        call_ends = template.call_ends.texts
         self._any_end_pattern = _any_of({*answer_ends, *call_ends})
         self._answer_end_pattern = _any_of(answer_ends, unless_after=_QUOTED)
         self._call_end_pattern = _any_of(call_ends, unless_after=_QUOTED)
 
     def find(self, conversation: Conversation) -> Rendered:
         """Renders the conversation and locates its answers. Raises `BadRow` if that cannot be done with certainty."""
-        messages, tools, eos = conversation.messages, conversation.tools, self.template.eos
+        messages = conversation.messages
+        eos = self.template.eos
         marked_messages = [self._add_marks(message, index) for index, message in enumerate(messages)]
         text, marked = self._render(conversation, marked_messages)
         notes = _check_omissions(conversation, marked)
@@ -89,8 +93,9 @@ class AnswerFinder:
         for index, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
-            is_last, is_learned = index == len(messages) - 1, message.get("weight") != 0
-            start, unwritten = self._answer_start(marked, marked_messages, tools, index, openings)
+            is_last = index == len(messages) - 1
+            is_learned = message.get("weight") != 0
+            start, unwritten = self._answer_start(marked, marked_messages, conversation.tools, index, openings)
             *earlier_parts, (start, end, end_text) = self._answer_parts(marked, marked_messages[index], index, start)
             for part_start, part_end, part_end_text in earlier_parts:
                 answers.append(Answer(part_start, part_end, is_learned, index))
@@ -106,13 +111,15 @@ class AnswerFinder:
                 end = len(text)
                 notes.add(f"the chat template does not end the last answer, so {end_text} is added to teach stopping")
             elif is_last and end_text not in self.template.tokens and eos in text[end:]:
-                end, end_text = text.index(eos, end) + len(eos), eos  # generation can stop only at a whole token
+                # Generation can stop only at a whole token, so the answer runs on to the EOS.
+                end = text.index(eos, end) + len(eos)
+                end_text = eos
             elif end_text is None and messages[index + 1]["role"] != "assistant":
                 altered.add(index)
             if start >= end or (answers and start < answers[-1].start):
                 raise BadRow(_NOT_FOUND)
             previous_end = answers[-1].end if answers else 0
-            answers.append(Answer(_after_the_given(message, text, start, end), end, is_learned, index))
+            answers.append(Answer(_learned_start(message, text, start, end), end, is_learned, index))
             if end_text:
                 end_texts.add(end_text)
             if unwritten or not is_written_whole(message, text[previous_end:end]):
@@ -142,7 +149,8 @@ class AnswerFinder:
         if "tool_calls" in message:
             marked["tool_calls"] = []
             for number, call in enumerate(message["tool_calls"]):
-                name, arguments = call["function"]["name"], self._quote_end_tokens(call["function"]["arguments"])
+                name = call["function"]["name"]
+                arguments = self._quote_end_tokens(call["function"]["arguments"])
                 function = {"name": f"{name}{_STEM}{index}c{number}z", "arguments": arguments}
                 marked["tool_calls"].append({**call, "function": function})
         return marked
@@ -162,7 +170,7 @@ class AnswerFinder:
         index: int,
         openings: _Openings,
     ) -> tuple[int, str]:
-        """Where the answer at `index` starts in the unmarked text, and the part of its opening that is not there.
+        """Returns where the answer at `index` starts in the unmarked text, and the part of its opening that is missing.
 
         An opening is what the template writes between the previous message's mark and the answer when it is asked for a
         generation prompt. The answer starts where the real text stops agreeing with that opening. `openings` caches, by
@@ -171,7 +179,7 @@ class AnswerFinder:
         first = marked.marks_by_message[index][0]
         content_start = _content_start(marked, first, messages[index])
         before = marked.before(first)
-        if before is None:  # the conversation opens with this answer
+        if before is None:  # The conversation opens with this answer.
             if content_start is None:
                 raise BadRow(_NOT_FOUND)
             return marked.unmarked_position(content_start), ""
@@ -185,7 +193,9 @@ class AnswerFinder:
             _, found, fresh = self.template.render(messages[:index], tools, prompt=True).rpartition(before.group())
             if not found:
                 raise BadRow(_NOT_FOUND)
-            opening, agreed = fresh, agreed if fresh == opening else set()
+            if fresh != opening:
+                opening = fresh
+                agreed = set()
             shared = self.template.shared_start(opening, following)
             openings[kind] = (opening, agreed | {shared})
 
@@ -197,7 +207,7 @@ class AnswerFinder:
     def _answer_parts(
         self, marked: "_MarkedText", message: Message, index: int, start: int
     ) -> list[tuple[int, int, str | None]]:
-        """The start, end and end token of each part of an answer.
+        """Returns the start, end and end token of each part of an answer.
 
         There is one part, unless the template moves the text beside a tool call to after the call's result.
         """
@@ -215,7 +225,7 @@ class AnswerFinder:
     def _answer_end(
         self, marked: "_MarkedText", marks: list[re.Match[str]], pattern: re.Pattern[str]
     ) -> tuple[int, str | None]:
-        """Where the answer with these marks ends in the unmarked text, and its end token if the template wrote one."""
+        """Returns where the answer with these marks ends in the unmarked text, and its end token if it has one."""
         last = marks[-1]
         if any(mark["message"] != last["message"] for mark in marked.between(marks[0], last)):
             raise BadRow(_NOT_FOUND)
@@ -223,7 +233,7 @@ class AnswerFinder:
         limit = following.start() if following else len(marked.text)
         if found := pattern.search(marked.text, last.end(), limit):
             return marked.unmarked_position(found.end()), found.group()
-        if last["call"] is not None and following:  # nothing says where the call's arguments stop
+        if last["call"] is not None and following:  # Nothing shows where the call's arguments stop.
             raise BadRow(_NOT_FOUND)
         return marked.unmarked_position(last.end()), None
 
@@ -234,7 +244,8 @@ class _MarkedText:
     def __init__(self, text: str) -> None:
         self.text = text
         # Where each mark ends, and how many characters of marks the text has up to there.
-        self._ends, self._removed = [0], [0]
+        self._ends = [0]
+        self._removed = [0]
         self._marks: list[re.Match[str]] = []
         self.marks_by_message: dict[int, list[re.Match[str]]] = {}
         """Each message's marks, where they first appear: a template may repeat a tool's name above its result."""
@@ -249,14 +260,15 @@ class _MarkedText:
                 self.found.add(mark.group())
 
     def unmarked_position(self, position: int) -> int:
-        """The same position in the text without marks."""
+        """Returns the same position in the text without marks."""
         return position - self._removed[bisect.bisect_right(self._ends, position) - 1]
 
     def before(self, mark: re.Match[str]) -> re.Match[str] | None:
-        return self._marks[at - 1] if (at := self._index(mark)) else None
+        index = self._index(mark)
+        return self._marks[index - 1] if index else None
 
     def after(self, mark: re.Match[str]) -> re.Match[str] | None:
-        """The next mark of another message."""
+        """Returns the next mark that belongs to another message."""
         later = (self._marks[at] for at in range(self._index(mark) + 1, len(self._marks)))
         return next((other for other in later if other["message"] != mark["message"]), None)
 
@@ -268,24 +280,26 @@ class _MarkedText:
 
 
 def _content_start(marked: _MarkedText, mark: re.Match[str], message: Message) -> int | None:
-    """Where the text that ends at this mark begins, if the template wrote it unchanged."""
+    """Returns where the text that ends at this mark begins, if the template wrote it unchanged."""
     content, is_its_mark, _ = message["content"].lstrip().partition(mark.group())
     return mark.start() - len(content) if is_its_mark and marked.text.endswith(content, 0, mark.start()) else None
 
 
 def _any_of(texts: Iterable[str], unless_after: str = "") -> re.Pattern[str]:
+    """Returns a pattern for any of the texts, which prefers the longest. Without texts, it matches nothing."""
     choices = "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
     return re.compile(f"(?<!{unless_after})(?:{choices})" if unless_after else choices)
 
 
 def _check_omissions(conversation: Conversation, marked: _MarkedText) -> set[str]:
-    """Raises `BadRow` if the template left out something that an answer depends on, or is.
+    """Raises `BadRow` if the template left out a part of an answer, or something that an answer depends on.
 
     Training on the rest would teach the model to answer what it was not asked. Returns notices about lesser gaps.
     """
     notes = set()
     for index, message in enumerate(conversation.messages):
-        role, calls = message["role"], message.get("tool_calls", ())
+        role = message["role"]
+        calls = message.get("tool_calls", ())
         missing = sum(f"{_STEM}{index}c{number}z" not in marked.found for number in range(len(calls)))
         if missing:
             what = "tool calls" if missing == len(calls) else "more than one tool call in a message"
@@ -307,6 +321,7 @@ def _check_omissions(conversation: Conversation, marked: _MarkedText) -> set[str
                 f"the chat template leaves out message {index + 1}, whose role is {role}. Change the row, or "
                 f"{OTHER_TEMPLATE} that renders it."
             )
+    # The calls' names are removed, so that a tool which is only called does not count as listed.
     unmarked = re.sub(rf"(?<![\w.-])[\w.-]*{_STEM}\d+c\d+z", "", marked.text) if conversation.tools else ""
     if any(name not in unmarked for name in tool_names(conversation.tools)):
         raise BadRow(
@@ -316,14 +331,15 @@ def _check_omissions(conversation: Conversation, marked: _MarkedText) -> set[str
     return notes
 
 
-def _after_the_given(message: Message, text: str, start: int, end: int) -> int:
-    """Where the learned part of the answer in `text[start:end]` begins."""
+def _learned_start(message: Message, text: str, start: int, end: int) -> int:
+    """Returns where the learned part of the answer in `text[start:end]` begins, after any that the prompt gave."""
     if not (count := message.get("given")):
         return start
-    given, rest = message["content"][:count].strip(), message["content"][count:].strip()
+    given = message["content"][:count].strip()
+    rest = message["content"][count:].strip()
     if (at := text.find(given, start, end)) >= 0:
         return at + len(given)
-    if rest and (at := text.rfind(rest, start, end)) >= 0:  # the template has dropped the reasoning that was given
+    if rest and (at := text.rfind(rest, start, end)) >= 0:  # The template has dropped the reasoning that was given.
         return at
     raise BadRow(_NOT_FOUND)
 
@@ -332,5 +348,6 @@ def is_written_whole(message: Message, rendered: str, with_reasoning_key: bool =
     """Whether the template kept an answer's text and its reasoning. The text beside a call may go elsewhere."""
     thought, _, answer = message["content"].rpartition("</think>")
     parts = [thought.replace("<think>", "", 1), "" if "tool_calls" in message else answer]
-    parts += [message[key] for key in REASONING_KEYS if key in message and with_reasoning_key][:1]
+    if with_reasoning_key:
+        parts += [message[key] for key in REASONING_KEYS if key in message][:1]
     return all(part.strip() in rendered for part in parts)

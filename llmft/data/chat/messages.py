@@ -48,13 +48,15 @@ def is_message(value: Any) -> bool:
 
 
 def has_known_role(value: Any) -> bool:
-    """For telling a message from other JSON that has a `role`."""
+    """Tells a message from other JSON that has a `role`."""
     return role_of(value) is not None
 
 
 def role_of(value: Any) -> str | None:
-    """Of a message as it was written, in the words of chat templates."""
-    return _ROLES.get(str(value.get("role") or value.get("from")).strip().lower()) if is_message(value) else None
+    """Returns the role of a message that is not yet normalised, under the name that chat templates use."""
+    if not is_message(value):
+        return None
+    return _ROLES.get(str(value.get("role") or value.get("from")).strip().lower())
 
 
 def read_messages(value: Any, name: str, notes: RowNotes) -> list[Message]:
@@ -68,7 +70,7 @@ def read_messages(value: Any, name: str, notes: RowNotes) -> list[Message]:
     messages: list[Message] = []
     tool_names: dict[str, str] = {}
     for number, item in enumerate(map(nested, items), 1):
-        messages += _read(item, f"message {number} of {name}", notes, tool_names)
+        messages += _read_item(item, f"message {number} of {name}", notes, tool_names)
     messages = in_whole_turns(messages, notes)
     if not messages or any(_is_blank(message) for message in messages if message["role"] in ("user", "assistant")):
         raise EmptyRow
@@ -85,11 +87,13 @@ def in_whole_turns(messages: list[Message], notes: RowNotes) -> list[Message]:
     for message in messages:
         before = joined[-1] if joined else {}
         follows_calls = "tool_calls" in before
-        if not before.get("role") == message["role"] == "assistant" or (follows_calls and message["content"].strip()):
+        are_both_answers = before.get("role") == "assistant" and message["role"] == "assistant"
+        if not are_both_answers or (follows_calls and message["content"].strip()):
             joined.append(message)
         elif before.get("weight") == message.get("weight"):
             joined[-1] = _as_one(before, message, _separator(before["content"], message["content"]))
         elif before.get("weight") == 0 and not follows_calls:
+            # The prompt starts the answer, and only the rest is learned.
             joined[-1] = _as_one(before, message, "") | {"given": len(before["content"])}
             del joined[-1]["weight"]
         else:
@@ -109,37 +113,46 @@ def _as_one(first: Message, second: Message, separator: str) -> Message:
 
 
 def _separator(first: str, second: str) -> str:
-    """Nothing, unless two sentences would run together."""
+    """Returns a line break if two sentences would otherwise run together."""
     return "\n" if first[-1:].strip() not in ("", ">") and second[:1].strip() else ""
 
 
-def _read(item: Any, name: str, notes: RowNotes, tool_names: dict[str, str]) -> list[Message]:
-    """One item as messages: any tool results inside it come first. `tool_names` collects each call's tool by its id."""
+def _read_item(item: Any, name: str, notes: RowNotes, tool_names: dict[str, str]) -> list[Message]:
+    """Reads one item of a conversation. Any tool results inside it become messages that go before it.
+
+    `tool_names` collects the tool's name for the id of each call so far.
+    """
     if not isinstance(item, dict):
         raise BadRow(f"{name} is {kind_of(item)}, not an object with a role and a content.")
+    # Each key is removed as it is read, so that the user can be told about the rest.
     unread = _as_chat_message({str(key).strip().lower(): value for key, value in item.items()})
     for key in sorted(unread.keys() & MEDIA_KEYS):
         if is_filled(unread[key]):
             raise BadRow(f"{name} has {excerpt(key)}; {TEXT_ONLY}.")
     written_role = _take(unread, "role", "from", skips_empty=True)
     if written_role is None and "parts" in unread:
-        written_role = "user"  # Gemini's default
+        written_role = "user"  # This is Gemini's default.
     if written_role is None:
         raise BadRow(f"{name} has no 'role' (or 'from'); its keys are {excerpt(', '.join(map(str, item)))}.")
     written_role = str(written_role).strip().lower()
     if written_role not in _ROLES:
         raise BadRow(f"{name} has the role {excerpt(written_role)}. Use system, user, assistant or tool.")
-    role, has_content = _ROLES[written_role], bool(unread.keys() & _CONTENT_KEYS)
-    written, calls = _take(unread, *_CONTENT_KEYS), _take(unread, "tool_calls", "function_call", skips_empty=True)
+    role = _ROLES[written_role]
+    has_content = bool(unread.keys() & _CONTENT_KEYS)
+    written = _take(unread, *_CONTENT_KEYS)
+    calls = _take(unread, "tool_calls", "function_call", skips_empty=True)
     if not calls and not has_content:
         raise BadRow(f"{name} has no 'content' (or 'value'); its keys are {excerpt(', '.join(map(str, item)))}.")
-    if written_role in _CALL_ROLES and not calls:
-        written, calls = None, written
+    if written_role in _CALL_ROLES and not calls:  # With such a role, the content is the call.
+        calls = written
+        written = None
 
     content = read_content(written, role, f"the content of {name}", notes)
     message: Message = {"role": role, "content": content.text}
     calls = from_json(calls, f"the tool call in {name}") if calls else []
-    if calls := (calls if isinstance(calls, list) else [calls]) or content.calls:
+    if not isinstance(calls, list):
+        calls = [calls]
+    if calls := calls or content.calls:
         if role != "assistant":
             raise BadRow(f"{name} has tool calls, which only an assistant message may have.")
         message["tool_calls"] = [read_call(call, name) for call in calls]
@@ -156,7 +169,7 @@ def _read(item: Any, name: str, notes: RowNotes, tool_names: dict[str, str]) -> 
             notes.note(f"the key {excerpt(key)} in a message is not used")
 
     for result in content.results:
-        if result.get("tool_call_id") in tool_names:  # some templates name the tool above its result
+        if result.get("tool_call_id") in tool_names:  # Some templates name the tool above its result.
             result.setdefault("name", tool_names[result["tool_call_id"]])
     return content.results if content.results and _is_blank(message) else [*content.results, message]
 
@@ -174,19 +187,21 @@ def _as_chat_message(keys: dict[str, Any]) -> dict[str, Any]:
 def _take(keys: dict[str, Any], *spellings: str, skips_empty: bool = False) -> Any:
     """Removes and returns the first of these keys that has a value."""
     for key in spellings:
-        if keys.get(key) if skips_empty else keys.get(key) is not None:
+        value = keys.get(key)
+        if value is not None and (value or not skips_empty):
             return keys.pop(key)
     return None
 
 
 def _is_learned(keys: dict[str, Any], role: str, name: str, notes: RowNotes) -> bool:
-    """Removes the flags from `keys`. A value such as `loss: 0.73` is no flag, and stays."""
+    """Reads a message's flags, and removes them from `keys`. A value such as `loss: 0.73` is no flag, and stays."""
     is_learned = True
     for key in [key for key in keys if key in _FLAGS and keys[key] is not None]:
-        truth = bool(float(keys[key])) if keys[key] in (0, 1, "0", "1", "0.0", "1.0") else as_truth(keys[key])
+        value = keys[key]
+        truth = bool(float(value)) if value in (0, 1, "0", "1", "0.0", "1.0") else as_truth(value)
         if truth is None:
             if key == "weight":
-                raise BadRow(f"{name} has the weight {excerpt(keys[key])}. Use 0 to leave an answer out, or 1.")
+                raise BadRow(f"{name} has the weight {excerpt(value)}. Use 0 to leave an answer out, or 1.")
             continue
         del keys[key]
         if truth != _FLAGS[key]:

@@ -1,4 +1,4 @@
-"""A message's content as a list of parts, in the forms of OpenAI, Anthropic, Bedrock, Gemini and LLaMA-Factory."""
+"""Reads a message's content as a list of parts, as OpenAI, Anthropic, Bedrock, Gemini and LLaMA-Factory write it."""
 
 import json
 from dataclasses import dataclass, field
@@ -25,9 +25,9 @@ class Content:
     texts: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[Any] = field(default_factory=list)
-    """As they were written."""
+    """The tool calls, as they were written."""
     results: list[dict[str, Any]] = field(default_factory=list)
-    """Tool messages. Anthropic, Bedrock and Gemini put them inside a user's message."""
+    """The tool results, as messages. Anthropic, Bedrock and Gemini put them inside a user's message."""
 
     @property
     def text(self) -> str:
@@ -49,7 +49,7 @@ def read_content(value: Any, role: str, name: str, notes: RowNotes) -> Content:
 
 
 def _are_parts(value: Any) -> bool:
-    """Or else it is a tool's own structured result."""
+    """Whether a tool message's content is a list of parts, rather than the structured result of the tool."""
 
     def is_part(part: Any) -> bool:
         if not isinstance(part, dict):
@@ -64,17 +64,20 @@ def _are_parts(value: Any) -> bool:
 def _kind(part: dict[str, Any]) -> Any:
     if part.get("type") is not None:
         return part["type"]
-    known = (kind for kind in (*_TEXT, *_REASONING, *_CALL, *_RESULT) if part.get(kind) is not None)
-    return next(known, "text" if "text" in part and len(part) == 1 else next(iter(part), None))
+    for kind in (*_TEXT, *_REASONING, *_CALL, *_RESULT):
+        if part.get(kind) is not None:
+            return kind
+    return next(iter(part), None)
 
 
 def _add_part(content: Content, part: dict[str, Any], name: str, notes: RowNotes) -> None:
     kind = _kind(part)
-    # The substance is under the kind's name, or under `value`, or else in the part's own keys.
+    # A part's body is under the name of its kind, `text` or `value`. Failing those, the part itself is the body.
     key = next((key for key in (kind, "text", "value") if isinstance(key, str) and key in part), None)
     body = part[key] if key else part
     if kind in _TEXT and key:
-        (content.reasoning if part.get("thought") is True else content.texts).append(as_text(body, name))
+        texts = content.reasoning if part.get("thought") is True else content.texts
+        texts.append(as_text(body, name))
         for other in sorted(part.keys() - {"type", key, "thought"}, key=str):
             if is_filled(part[other]):
                 notes.note(f"the key {excerpt(other)} in a part of a message is not used")
@@ -94,16 +97,16 @@ def _add_part(content: Content, part: dict[str, Any], name: str, notes: RowNotes
 
 def _result(block: dict[str, Any], name: str, notes: RowNotes) -> dict[str, Any]:
     value = block.get("content", block.get("response"))
-    if "toolUseId" in block and isinstance(value, list):  # Bedrock: always parts, of which some hold an object
+    if "toolUseId" in block and isinstance(value, list):  # Bedrock always writes parts, some with an object in them.
         parts = [_as_json(part["json"], name) if is_only_key("json", part) else part for part in value]
         text = read_content(parts, "user", name, notes).text
     else:
         text = read_content(value, "tool", name, notes).text
     message = {"role": "tool", "content": text}
-    id_ = next((block[key] for key in ("tool_use_id", "toolUseId", "id") if block.get(key)), None)
-    for key, detail in (("name", block.get("name")), ("tool_call_id", id_)):
-        if detail:
-            message[key] = as_text(detail, name)
+    if tool_name := block.get("name"):
+        message["name"] = as_text(tool_name, name)
+    if call_id := block.get("tool_use_id") or block.get("toolUseId") or block.get("id"):
+        message["tool_call_id"] = as_text(call_id, name)
     return message
 
 

@@ -1,10 +1,11 @@
 """Renders a data set's conversations so that each answer follows the very prompt that it would get at inference.
 
 Two things stand in the way. A thinking template may prompt with other tokens than it writes before an answer, which
-one of its switches mends. And a template may rewrite an answer once the conversation goes on, as Qwen3's does when it
-drops earlier reasoning. Such a conversation is rendered again up to each answer that was rewritten.
+one of its switches mends (see `switches.py`). And a template may rewrite an answer once the conversation goes on, as
+Qwen3's does when it drops earlier reasoning. Such a conversation is rendered again up to each rewritten answer.
 
-Takes out what a row spells although the chat template writes it too, as rows in the Hermes format do.
+Before a conversation is rendered, it loses what the template would write a second time. Rows in the Hermes format, for
+example, spell out the list of tools and the tags around each tool result.
 """
 
 import json
@@ -26,7 +27,8 @@ from llmft.data.tally import RowNotes
 from llmft.errors import DataError, did_you_mean
 
 _MOST_REMEMBERED = 64
-"""Rows may all have arguments of their own, such as `documents`."""
+"""The size of each cache. It is bounded because every row may have other template arguments, such as `documents`."""
+_OPENING_TAG = re.compile(r"\s*<(\w+)>")
 
 
 def kwargs_key(kwargs: dict[str, Any]) -> str:
@@ -34,21 +36,24 @@ def kwargs_key(kwargs: dict[str, Any]) -> str:
 
 
 class ChatRenderer:
+    """`prompt`, `each_in_one` and `in_pieces` each render one kind of row, and raise `BadRow` if they cannot."""
+
     def __init__(self, tokenizer: HfTokenizer, day: date | None, kwargs: dict[str, Any]) -> None:
         """`kwargs` are the data set's `chat_template_kwargs`."""
-        self._tokenizer, self._day = tokenizer, day
+        self._tokenizer = tokenizer
+        self._day = day
         self.template = Template(tokenizer, day, kwargs)
         self._finders = {kwargs_key(kwargs): AnswerFinder(self.template)}
         self._switches: dict[tuple[Any, ...], dict[str, Any]] = {}
         self._rewrites_history: dict[str, bool] = {}
 
     def prompt(self, conversation: Conversation, notes: RowNotes) -> Rendered:
-        """For a row whose last answer only holds a place. Like the two below, it raises `BadRow`."""
+        """Renders a prompt for the model to answer. The conversation's last answer is only a placeholder."""
         rendered = self._find(self._checked(conversation, notes))
         return _noted(rendered, notes)
 
     def each_in_one(self, conversations: list[Conversation], notes: RowNotes) -> list[Rendered]:
-        """For answers that are judged as a whole, such as a pair's. All get the same arguments."""
+        """Renders answers that are judged whole, such as a pair's, in one piece each and with the same switch."""
         found = [self._find(self._checked(conversation, notes)) for conversation in conversations]
         switch, *others = map(self._switch_for, found)
         if any(other != switch for other in others):
@@ -60,7 +65,7 @@ class ChatRenderer:
         return [_noted(rendered, notes) for rendered in results]
 
     def in_pieces(self, conversation: Conversation, notes: RowNotes) -> list[Rendered]:
-        """As few renderings as hold each learned answer as the model would give it, the shortest first."""
+        """Returns the fewest renderings that hold each learned answer as the model would give it, shortest first."""
         whole = self._find(self._checked(conversation, notes))
         conversation = whole.conversation
         learned = sorted({answer.message for answer in whole.answers if answer.is_learned})
@@ -68,12 +73,13 @@ class ChatRenderer:
         if not (earlier and (earlier & whole.altered or self._is_history_rewritten(conversation.template_kwargs))):
             return [_noted(self._as_asked(whole, self._switch_for(whole), notes), notes)]
 
+        # Each piece is a rendering, with the indices of the answers that are learned from it.
         pieces: list[tuple[Rendered, set[int]]] = []
         for index in reversed(learned):
-            own = self._find(replace(conversation, messages=conversation.messages[: index + 1]))
-            own = self._as_asked(own, self._switch_for(own), notes)
-            if not (pieces and _starts_with(pieces[-1][0], own)):
-                pieces.append((_noted(own, notes), set()))
+            prefix = self._find(replace(conversation, messages=conversation.messages[: index + 1]))
+            prefix = self._as_asked(prefix, self._switch_for(prefix), notes)
+            if not (pieces and _starts_with(pieces[-1][0], prefix)):
+                pieces.append((_noted(prefix, notes), set()))
             pieces[-1][1].add(index)
             if sum(len(piece.text) for piece, _ in pieces) > MAX_ROW_CHARACTERS:
                 raise BadRow(
@@ -85,11 +91,12 @@ class ChatRenderer:
         return [_learning_only(*piece, is_first=piece is pieces[-1]) for piece in reversed(pieces)]
 
     def generation_prompt(self, conversation: Conversation) -> str:
-        """For the conversation's last answer."""
+        """Returns the prompt with which the model would be asked for the conversation's last answer."""
         template = self._finder(conversation.template_kwargs).template
         return template.render(conversation.messages[:-1], conversation.tools or None, prompt=True)
 
     def _checked(self, conversation: Conversation, notes: RowNotes) -> Conversation:
+        """Checks a conversation before it is rendered, and returns it without what the template would repeat."""
         if any(self._special_token_pattern.search(message["content"]) for message in conversation.messages):
             if getattr(self._tokenizer, "sanitize_control_tokens", False):
                 raise BadRow(
@@ -101,7 +108,8 @@ class ChatRenderer:
         if "assistant" in roles and roles[-1] != "assistant":
             notes.note("the conversation goes on after its last answer, and nothing is learned from that part")
         for name in sorted(conversation.template_kwargs.keys() - self._variables):
-            if suggestion := did_you_mean(name, [own for own in self._variables if "think" in own or "reason" in own]):
+            about_thinking = [variable for variable in self._variables if "think" in variable or "reason" in variable]
+            if suggestion := did_you_mean(name, about_thinking):
                 raise BadRow(f"chat_template_kwargs: the chat template has no variable {excerpt(name)}.{suggestion}")
             notes.note(f"the chat template has no variable {excerpt(name)}, so chat_template_kwargs sets it in vain")
         return without_repeats(conversation, self._finder(conversation.template_kwargs).template, notes)
@@ -110,7 +118,10 @@ class ChatRenderer:
         return self._finder(conversation.template_kwargs).find(conversation)
 
     def _switch_for(self, rendered: Rendered) -> dict[str, Any]:
-        """Only an answer that lacks a part of the prompt, or that starts with white space, can need one."""
+        """Returns the template argument, if any, with which the last answer follows its generation prompt.
+
+        Only an answer that lacks a part of that prompt, or that starts with white space, can need one.
+        """
         conversation = rendered.conversation
         if not _ends_with_an_asked_answer(rendered):
             return {}
@@ -120,13 +131,13 @@ class ChatRenderer:
         *_, question, answer = conversation.messages
         kind = (kwargs_key(conversation.template_kwargs), rendered.unwritten_opening, question["role"])
         key = (*kind, has_reasoning(answer), first_character if first_character.isspace() else "")
-        if key not in self._switches:  # one row of each kind is enough to try
+        if key not in self._switches:  # It is enough to try one row of each kind.
             _make_room(self._switches)
             self._switches[key] = mending_switch(self._tokenizer, self._day, conversation)
         return self._switches[key]
 
     def _as_asked(self, rendered: Rendered, switch: dict[str, Any], notes: RowNotes) -> Rendered:
-        """With the switch applied. Refuses a last answer that still is not as the model would give it."""
+        """Renders again with the switch. Refuses a last answer that still is not as the model would give it."""
         conversation = rendered.conversation
         for name, value in switch.items():
             notes.note(f"the chat template gets {name}: {json.dumps(value)}, so that it prompts as it was trained")
@@ -145,13 +156,16 @@ class ChatRenderer:
         return rendered
 
     def _is_history_rewritten(self, kwargs: dict[str, Any]) -> bool:
-        """Asked of short probes, since rendering every start of every conversation would take quadratic time."""
+        """Whether the template rewrites an answer once the conversation goes on.
+
+        Short probes decide that, since rendering every prefix of every conversation would take quadratic time.
+        """
 
         def rewrites(probe: Conversation) -> bool:
-            with suppress(BadRow):  # rows like this probe are then bad too
+            with suppress(BadRow):  # If the probe is refused, so are the rows that are like it.
                 whole = self._find(probe)
-                starts = (replace(probe, messages=probe.messages[: own.message + 1]) for own in whole.answers)
-                return not all(_starts_with(whole, self._find(start)) for start in starts)
+                prefixes = (replace(probe, messages=probe.messages[: answer.message + 1]) for answer in whole.answers)
+                return not all(_starts_with(whole, self._find(prefix)) for prefix in prefixes)
             return False
 
         if (key := kwargs_key(kwargs)) not in self._rewrites_history:
@@ -165,7 +179,7 @@ class ChatRenderer:
             _make_room(self._finders)
             try:
                 self._finders[key] = AnswerFinder(Template(self._tokenizer, self._day, kwargs))
-            except DataError as error:  # it works with the data set's arguments, so the row is at fault
+            except DataError as error:  # The template works with the data set's arguments, so the row is at fault.
                 raise BadRow(f"check the row's chat_template_kwargs. {error}") from None
         return self._finders[key]
 
@@ -186,6 +200,7 @@ def _noted(rendered: Rendered, notes: RowNotes) -> Rendered:
 
 
 def _ends_with_an_asked_answer(rendered: Rendered) -> bool:
+    """Whether the last message is a learned answer that follows a message of another role."""
     roles = [message["role"] for message in rendered.conversation.messages[-2:]]
     return roles[0] != "assistant" and roles[-1] == "assistant" and rendered.answers[-1].is_learned
 
@@ -196,6 +211,7 @@ def _starts_with(longer: Rendered, shorter: Rendered) -> bool:
 
 
 def _learning_only(rendered: Rendered, messages: set[int], is_first: bool) -> Rendered:
+    """Returns the rendering with only the answers of these messages marked as learned."""
     answers = [replace(answer, is_learned=answer.message in messages) for answer in rendered.answers]
     repeated = 0 if is_first else sum(answer.message < min(messages) for answer in answers)
     return replace(rendered, answers=answers, repeated_answers=repeated)
@@ -206,14 +222,12 @@ def _make_room(remembered: dict[Any, Any]) -> None:
         del remembered[next(iter(remembered))]
 
 
-_OPENING_TAG = re.compile(r"\s*<(\w+)>")
-
-
 def without_repeats(conversation: Conversation, template: Template, notes: RowNotes) -> Conversation:
+    """Removes what the template writes anyway: the tags around tool results, and a second list of the tools."""
     messages = [part for message in conversation.messages for part in _unwrapped(message, template, notes)]
     tools = conversation.tools
     if tools and _lists_all(messages[0], tool_names(tools)) and template.lists_tools:
-        if any("tool_calls" in message for message in messages):  # a template may need the list to render calls
+        if any("tool_calls" in message for message in messages):  # A template may need the list to render calls.
             notes.note("the tools are listed twice, by the system message and by the chat template; remove one list")
         else:
             notes.note("the system message lists the tools, so the chat template is not given them again")
@@ -229,11 +243,12 @@ def _lists_all(message: Message, names: list[str]) -> bool:
 
 
 def _unwrapped(message: Message, template: Template, notes: RowNotes) -> list[Message]:
-    """A message for each result that this one has between the tags which the template puts around a result."""
+    """Splits a tool message into one for each result, without the tags that the template puts around a result."""
     tag = _OPENING_TAG.match(message["content"]) if message["role"] == "tool" else None
     if not tag or not template.wraps_results_in(tag[1]):
         return [message]
-    opening, closing = f"<{tag[1]}>", f"</{tag[1]}>"
+    opening = f"<{tag[1]}>"
+    closing = f"</{tag[1]}>"
     *results, rest = (part.strip() for part in message["content"].split(closing))
     if rest or not all(result.startswith(opening) for result in results):
         notes.note(f"a tool result has its own {opening} among other text, and the chat template adds another")

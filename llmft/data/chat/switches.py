@@ -1,4 +1,4 @@
-"""A chat template's own variables, such as `enable_thinking`, and which value makes training match inference.
+"""Finds a chat template's switches, such as `enable_thinking`, and the value that makes training match inference.
 
 A model is asked with the template's generation prompt, so its answers should be trained after those very tokens. A
 thinking template often breaks that. Qwen3.5 prompts with `<think>`, `\\n`, but writes `<think>`, `\\n\\n` before an
@@ -21,13 +21,13 @@ from llmft.data.chat.templates import OTHER_TEMPLATE, Template, shared_length
 from llmft.data.encode.tokenizer import HfTokenizer, template_texts
 from llmft.data.readers.rows import BadRow, excerpt
 
-_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # transformers' addition to Jinja
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # transformers adds this tag to Jinja.
 _CONTEXT = 100
-"""The characters on each side of the prompt's end that are enough to settle its tokens."""
+"""This many characters on each side of the prompt's end are enough to decide its last tokens."""
 
 
 def template_variables(tokenizer: HfTokenizer) -> dict[str, list[Any]]:
-    """Each name that the template reads, with the values worth trying: false, true, and those it is compared with."""
+    """Maps each variable of the template to the values worth trying: false, true, and those it is compared with."""
     return {name: values for text in template_texts(tokenizer) for name, values in _variables(text).items()}
 
 
@@ -35,7 +35,7 @@ def template_variables(tokenizer: HfTokenizer) -> dict[str, list[Any]]:
 def _variables(source: str) -> dict[str, list[Any]]:
     try:
         tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(_GENERATION_TAG.sub("", source))
-    except jinja2.TemplateSyntaxError:  # rendering reports that
+    except jinja2.TemplateSyntaxError:  # Rendering reports this error later.
         return {}
     found: dict[str, list[Any]] = {node.name: [False, True] for node in tree.find_all(nodes.Name) if node.ctx == "load"}
     for test in tree.find_all(nodes.Compare):
@@ -46,7 +46,7 @@ def _variables(source: str) -> dict[str, list[Any]]:
 
 
 def misplaced_variables(tokenizer: HfTokenizer, tokenizer_kwargs: dict[str, Any]) -> list[str]:
-    """Those of `tokenizer.kwargs` that are meant for the template, which they never reach."""
+    """Returns the keys of `tokenizer.kwargs` that are meant for the template, which they never reach."""
     usual = ("enable_thinking", "reasoning_effort", "chat_template_kwargs")
     names = [name for name in tokenizer_kwargs if name not in tokenizer.special_tokens_map]
     return [name for name in names if name in usual or name in template_variables(tokenizer)]
@@ -57,9 +57,9 @@ def has_reasoning(message: dict[str, Any]) -> bool:
 
 
 def mending_switch(tokenizer: HfTokenizer, day: date | None, conversation: Conversation) -> dict[str, Any]:
-    """The argument with which the last answer follows the generation prompt's ids.
+    """Returns the template argument with which the last answer follows the generation prompt's ids.
 
-    It is empty if that is so already, or if only a change to the conversation's own arguments would make it so.
+    The result is empty if that is so already, or if only a change to the conversation's arguments would make it so.
     """
     if not _untrained_tokens(tokenizer, day, conversation):
         return {}
@@ -67,9 +67,8 @@ def mending_switch(tokenizer: HfTokenizer, day: date | None, conversation: Conve
     names = variables.keys() - tokenizer.special_tokens_map.keys() - conversation.template_kwargs.keys()
     for name in sorted(names, key=lambda name: (name != "enable_thinking", "think" not in name, name)):
         for value in variables[name]:
-            if _agrees(
-                tokenizer, day, replace(conversation, template_kwargs=conversation.template_kwargs | {name: value})
-            ):
+            switched = replace(conversation, template_kwargs=conversation.template_kwargs | {name: value})
+            if _agrees(tokenizer, day, switched):
                 return {name: value}
     return {}
 
@@ -77,12 +76,13 @@ def mending_switch(tokenizer: HfTokenizer, day: date | None, conversation: Conve
 def unwritten_opening_fault(
     tokenizer: HfTokenizer, day: date | None, conversation: Conversation, opening: str
 ) -> BadRow:
-    """For an answer that the template does not write after its own generation prompt, whatever the switches."""
+    """Builds the error for an answer that does not follow the template's generation prompt under any switch."""
     *earlier, answer = conversation.messages
     fix = "Change how the answers start"
-    for key in () if has_reasoning(answer) else REASONING_KEYS:
-        if _agrees(tokenizer, day, replace(conversation, messages=[*earlier, {**answer, key: "Let me see."}])):
-            fix = f"Give each answer its `{key}`"
+    if not has_reasoning(answer):
+        for key in REASONING_KEYS:
+            if _agrees(tokenizer, day, replace(conversation, messages=[*earlier, {**answer, key: "Let me see."}])):
+                fix = f"Give each answer its `{key}`"
     for name in conversation.template_kwargs:
         others = {key: value for key, value in conversation.template_kwargs.items() if key != name}
         without = replace(conversation, template_kwargs=others)
@@ -95,6 +95,7 @@ def unwritten_opening_fault(
 
 
 def _agrees(tokenizer: HfTokenizer, day: date | None, conversation: Conversation) -> bool:
+    """Whether the conversation can be rendered, and its last answer follows the generation prompt's ids."""
     with suppress(BadRow, ValueError):
         check_template_kwargs(conversation.template_kwargs)
         return not _untrained_tokens(tokenizer, day, conversation)
@@ -102,12 +103,12 @@ def _agrees(tokenizer: HfTokenizer, day: date | None, conversation: Conversation
 
 
 def _untrained_tokens(tokenizer: HfTokenizer, day: date | None, conversation: Conversation) -> list[int]:
-    """The generation prompt's ids from where the whole conversation's ids stop following them."""
+    """Returns the generation prompt's ids, from where the whole conversation's ids stop following them."""
     template = Template(tokenizer, day, conversation.template_kwargs)
     prompt = template.render(conversation.messages[:-1], conversation.tools, prompt=True)
     whole = template.render(conversation.messages, conversation.tools)
-    parting = shared_length(prompt, whole)
-    around = [prompt[max(parting - _CONTEXT, 0) : parting + _CONTEXT]]
-    around.append(whole[max(parting - _CONTEXT, 0) : parting + 2 * _CONTEXT])
-    asked, trained = tokenizer(around, add_special_tokens=False, verbose=False)["input_ids"]
-    return list(asked[shared_length(asked, trained) :])
+    shared = shared_length(prompt, whole)
+    start = max(shared - _CONTEXT, 0)
+    excerpts = [prompt[start : shared + _CONTEXT], whole[start : shared + 2 * _CONTEXT]]
+    prompt_ids, trained_ids = tokenizer(excerpts, add_special_tokens=False, verbose=False)["input_ids"]
+    return list(prompt_ids[shared_length(prompt_ids, trained_ids) :])

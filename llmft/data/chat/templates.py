@@ -15,10 +15,15 @@ from llmft.errors import DataError
 
 OTHER_TEMPLATE = "set tokenizer.chat_template to a Jinja file"
 TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]"
-"""What a control token looks like, whether or not this tokenizer has it as one token."""
+"""The pattern of a control token, whether or not this tokenizer has it as one token."""
 
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_QUESTION, _ANSWER, _NEXT, _VALUE = "probeQuestion", "probeAnswer", "probeNext", "probeValue"
+
+# The probe conversations are made of words that are easy to find again in the rendered text.
+_QUESTION = "probeQuestion"
+_ANSWER = "probeAnswer"
+_NEXT = "probeNext"
+_VALUE = "probeValue"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
 _TOOLS = [{"type": "function", "function": {"name": "probe", "description": "A tool.", "parameters": _PARAMETERS}}]
 PROBE_CALL = {"type": "function", "function": {"name": "probe", "arguments": {"key": _VALUE}}}
@@ -34,7 +39,7 @@ HISTORY_PROBES: tuple[tuple[list[Message], list[dict[str, Any]]], ...] = (
     ([_SYSTEM_TURN, _USER_TURN, _ANSWER_TURN, _USER_TURN, _FINAL_TURN], []),
     ([_USER_TURN, _CALL_TURN, _RESULT_TURN, _ANSWER_TURN, _USER_TURN, _FINAL_TURN], _TOOLS),
 )
-"""Messages and tools that show whether a template writes an answer otherwise once the conversation has gone on."""
+"""Messages and tools that show whether a template writes an answer differently once the conversation has gone on."""
 
 
 class EndTokens(NamedTuple):
@@ -45,7 +50,7 @@ class EndTokens(NamedTuple):
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """The length of the common prefix."""
+    """Returns the length of the common prefix."""
     differences = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     return next(differences, min(len(first), len(second)))
 
@@ -56,13 +61,15 @@ def prints_date(tokenizer: HfTokenizer) -> bool:
 
 class Template:
     def __init__(self, tokenizer: HfTokenizer, day: date | None = None, kwargs: dict[str, Any] | None = None) -> None:
-        """`day` is what a template that prints the date takes for today. `kwargs` are its own variables."""
+        """`day` is what a template that prints the date takes for today. `kwargs` set its variables."""
         if not template_texts(tokenizer):
             raise DataError(
                 f"The data needs a chat template, and the tokenizer of '{tokenizer.name_or_path}' has none. Use the "
                 f"model's instruct version, or {OTHER_TEMPLATE}."
             )
-        self._tokenizer, self._day, self._kwargs = tokenizer, day or date.today(), kwargs or {}
+        self._tokenizer = tokenizer
+        self._day = day or date.today()
+        self._kwargs = kwargs or {}
         self._dated: dict[str, str] = {}
         self.eos: str = tokenizer.eos_token
         added_tokens = tokenizer.added_tokens_decoder
@@ -73,13 +80,13 @@ class Template:
         self._piece = re.compile(rf"{self._tag.pattern}|\w+|.", re.DOTALL)
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None, prompt: bool = False) -> str:
-        """The conversation as text. With `prompt`, it ends in the generation prompt, after which the model answers."""
+        """Renders the messages. With `prompt`, the text ends in the generation prompt, which the model continues."""
         if any("tool_calls" in message for message in messages):
             messages = [_with_tool_call_format(message, *self._tool_call_format) for message in messages]
         return self._apply(messages, tools, prompt)
 
     def shared_start(self, first: str, second: str) -> str:
-        """The common prefix of two texts, shortened so that it does not cut a tag or a word in two."""
+        """Returns the common prefix of two texts, shortened so that it does not cut a tag or a word in two."""
         if second.startswith(first):
             return first
         length = shared_length(first, second)
@@ -94,7 +101,7 @@ class Template:
         """How the template ends an answer, judged by what it writes after a last answer and after an earlier one."""
         try:
             last = self._text_after(_ANSWER, [_USER_TURN, _ANSWER_TURN])
-            asked = self._text_after(_QUESTION, [_USER_TURN], prompt=True)
+            prompt_end = self._text_after(_QUESTION, [_USER_TURN], prompt=True)
         except BadRow as error:
             reason = str(error).partition(" Change the row")[0]
             raise DataError(
@@ -104,11 +111,11 @@ class Template:
         try:
             next_question = {"role": "user", "content": _NEXT}
             earlier = self._text_after(_ANSWER, [_USER_TURN, _ANSWER_TURN, next_question, _FINAL_TURN])
-        except BadRow:  # a template for single turns
+        except BadRow:  # The template takes only single turns.
             earlier = last
         earlier = earlier.partition(_NEXT)[0]
         # Some templates open the next answer whether or not they were asked to.
-        if len(self._tag.findall(last)) > 1 and last == asked:
+        if len(self._tag.findall(last)) > 1 and last == prompt_end:
             last = last[: next(self._tag.finditer(last)).end()]
 
         if closing := self.shared_start(last, earlier).strip():
@@ -117,21 +124,21 @@ class Template:
                 return EndTokens([self.eos], None)
             return EndTokens([tags[-1] if tags else closing], None)
         following = [tag.group()] if (tag := self._tag.match(earlier.lstrip())) else []
-        if tags := self._tag.findall(last):  # the last answer has an end token of its own
+        if tags := self._tag.findall(last):  # The last answer has an end token of its own.
             return EndTokens([tags[0], *following], None)
-        if following and following[0] in self.tokens:  # the token that opens the next turn is what ends an answer
+        if following and following[0] in self.tokens:  # The token that opens the next turn is what ends an answer.
             return EndTokens(following, following[0])
         return EndTokens([], self.eos)
 
     @cached_property
     def call_ends(self) -> EndTokens:
         """How the template ends an answer whose last part is a tool call."""
-        ends, added = self.answer_ends
+        ends, to_append = self.answer_ends
         try:
             last = self._text_after(_VALUE, [_USER_TURN, _CALL_TURN], _TOOLS)
-        except BadRow:  # the error is reported later, for the first row that has a tool call
+        except BadRow:  # The error is reported later, for the first row that has a tool call.
             return self.answer_ends
-        if added:
+        if to_append:
             try:
                 earlier = self._text_after(_VALUE, [_USER_TURN, _CALL_TURN, _RESULT_TURN, _FINAL_TURN], _TOOLS)
             except BadRow:
@@ -162,8 +169,10 @@ class Template:
     def answer_opening(self) -> str:
         """What the generation prompt adds, up to its first line break, if that has a control token. Otherwise empty."""
         with suppress(BadRow):
-            unasked, asked = self.render([_USER_TURN]), self.render([_USER_TURN], prompt=True)
-            opening = asked.removeprefix(self.shared_start(unasked, asked)).strip().partition("\n")[0]
+            without_prompt = self.render([_USER_TURN])
+            with_prompt = self.render([_USER_TURN], prompt=True)
+            added = with_prompt.removeprefix(self.shared_start(without_prompt, with_prompt))
+            opening = added.strip().partition("\n")[0]
             return opening.partition("<think>")[0] if self._tag.search(opening) else ""
         return ""
 
@@ -215,7 +224,7 @@ class Template:
         return rest
 
     def _source(self, tools: list[dict[str, Any]] | None) -> str:
-        """The template's Jinja source with the date written in, since transformers passes no callable to it."""
+        """Returns the template's Jinja source with the date written in, since transformers passes no callable to it."""
         source = self._tokenizer.get_chat_template(None, tools or None)
         if source not in self._dated:
             self._dated[source] = _TODAY.sub(lambda call: json.dumps(self._day.strftime(call[2])), source)
@@ -231,7 +240,7 @@ class Template:
                 chat_template=self._source(tools),
                 **self._kwargs,
             )
-        except Exception as error:  # a template is a program, and can raise anything
+        except Exception as error:  # A template is a program, and can raise anything.
             reason = str(error).strip().rstrip(".")[:300]
             uses_tools = any("tool_calls" in message or message["role"] == "tool" for message in messages)
             hint = " It may not support tool calls." if uses_tools else ""
@@ -247,7 +256,9 @@ def _with_tool_call_format(message: Message, as_string: bool, omit_empty_content
 
     if "tool_calls" not in message:
         return message
-    message = {key: value for key, value in message.items() if key != "content" or value or not omit_empty_content}
+    message = dict(message)
+    if omit_empty_content and not message.get("content"):
+        message.pop("content", None)
     if as_string:
         message["tool_calls"] = [{**call, "function": convert(call["function"])} for call in message["tool_calls"]]
     return message

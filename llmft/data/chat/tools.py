@@ -1,4 +1,4 @@
-"""Tool definitions and tool calls, from any provider's form into OpenAI's, which chat templates take."""
+"""Converts tool definitions and tool calls from any provider's format into OpenAI's, which chat templates take."""
 
 from typing import Any
 
@@ -16,7 +16,8 @@ def read_tools(value: Any, name: str) -> list[dict[str, Any]]:
     if not isinstance(items, list):
         raise BadRow(f"{name} is {kind_of(items)}, not a list of tool definitions.")
     tools = []
-    for item in (from_json(item, name) for item in items):
+    for written in items:
+        item = from_json(written, name)
         group = next((item[key] for key in _GROUP_KEYS if key in item), None) if isinstance(item, dict) else None
         tools += group if isinstance(group, list) else [item]
     if not all(isinstance(tool, dict) for tool in tools):
@@ -45,7 +46,9 @@ def _with_parameters(function: dict[str, Any]) -> dict[str, Any]:
     converted = {}
     for key, value in function.items():
         if key == "parameters" or (key in _SCHEMA_KEYS and "parameters" not in function):
-            value = nested(value["json"] if key == "inputSchema" and is_only_key("json", value) else value)
+            if key == "inputSchema" and is_only_key("json", value):
+                value = value["json"]
+            value = nested(value)
             key = "parameters"
         converted[key] = value
     return converted
@@ -56,7 +59,7 @@ def is_only_key(key: str, value: Any) -> bool:
 
 
 def read_call(call: Any, name: str) -> dict[str, Any]:
-    """`name` is that of the message which holds the call."""
+    """Normalises one tool call. `name` is how errors refer to the message that holds it."""
     call = from_json(call, f"a tool call in {name}")
     function = nested(call.get("function", call)) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"].strip():

@@ -25,7 +25,7 @@ _ABOUT_A_DOCUMENT = re.compile(
 
 @lru_cache(maxsize=2 * MAX_COLUMNS)
 def plain(name: object) -> str:
-    """A column's name as it is compared: in lower case, with underscores for spaces."""
+    """Normalises a column's name for comparison: in lower case, with underscores for spaces."""
     return "_".join(str(name).replace("\ufeff", "").lower().split())
 
 
@@ -35,13 +35,15 @@ def is_metadata(name: str) -> bool:
 
 
 def is_context(name: str) -> bool:
-    """Whether it is named like a passage that a question is about."""
+    """Whether the column is named like a passage that a question is about."""
     return plain(name).removesuffix("s") in _WORDS["context"].split()
 
 
 def listed(names: Iterable[object]) -> str:
     names = [str(name)[:40] for name in names]
-    return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "") if names else "none"
+    if not names:
+        return "none"
+    return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
 
 
 def columns_line(mapping: dict[str, str]) -> str:
@@ -49,7 +51,7 @@ def columns_line(mapping: dict[str, str]) -> str:
 
 
 def suggest_columns(names: Iterable[str], pairs: bool) -> dict[str, str] | None:
-    """Which column holds each field, or None if that would be a guess."""
+    """Returns the column that holds each field, or None if that would be a guess."""
     left = [str(name) for name in names if not _NOT_CONTENT.fullmatch(plain(name))]
     answers = ("chosen", "rejected") if pairs else ("response",)
     found: dict[str, str] = {}
@@ -69,8 +71,10 @@ def suggest_columns(names: Iterable[str], pairs: bool) -> dict[str, str] | None:
     if "context" not in found:
         return {role: found[role] for role in ("prompt", *answers)}
     # Only Alpaca's fields have room for a passage beside the question.
-    asked = {"instruction": found["prompt"], "input": found["context"]}
-    return asked | ({role: found[role] for role in answers} if pairs else {"output": found["response"]})
+    alpaca = {"instruction": found["prompt"], "input": found["context"]}
+    if pairs:
+        return alpaca | {role: found[role] for role in answers}
+    return alpaca | {"output": found["response"]}
 
 
 def _named(names: list[str], words: str) -> list[str]:

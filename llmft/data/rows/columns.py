@@ -19,11 +19,13 @@ from llmft.objectives.base import RowKind
 
 
 class UnknownColumns(BadRow):
-    """In a file's first row this is a fault of the recipe rather than of the row."""
+    """The columns match no kind of row. In a file's first row, that is a fault of the recipe rather than of the row."""
 
 
 @dataclass(frozen=True)
 class _Shape:
+    """One way to write a row: the fields that it needs, and the optional ones that it takes."""
+
     needs: tuple[str, ...]
     takes: tuple[str, ...] = ()
 
@@ -61,12 +63,21 @@ _SYNONYMS = {
     "system": ("system_prompt",),
 }
 _NOT_BESIDE_TEXT = {"prompt", "response", "completion", "instruction", "output", "chosen", "rejected"}
+"""A row that has one of these columns is not plain text, even if it has a `text` column too."""
+_MOST_LAYOUTS = 64
+"""Keys that differ in every row must not fill the memory with layouts, or the screen with notices."""
 
 
 class Columns:
+    """Finds each row's layout, which maps fields such as `prompt` to the columns that hold them."""
+
     def __init__(self, dataset: DatasetKeys, key: str, kind: RowKind, objective_name: str, tally: Tally) -> None:
         pairs = kind == RowKind.PAIR
-        self._key, self._kind, self._objective_name, self._pairs, self._tally = key, kind, objective_name, pairs, tally
+        self._key = key
+        self._kind = kind
+        self._objective_name = objective_name
+        self._pairs = pairs
+        self._tally = tally
         self._columns: dict[str, str] = {str(field): column for field, column in dataset.columns.items()}
         if isinstance(dataset.preprocessing_fn, dict):
             if self._columns:
@@ -88,16 +99,16 @@ class Columns:
         """The columns that the recipe names."""
         self._named = self._columns | ({"label": label} if label else {})
         self._unseen = set(map(plain, self._named.values()))
-        self._is_settled = bool(self._columns or dataset.preprocessing_fn)
+        self._recipe_chose_columns = bool(self._columns or dataset.preprocessing_fn)
 
     def check_all_were_found(self) -> None:
-        """After the last row: an optional column may be missing from some rows, but not from all."""
+        """Call this after the last row. A column that the recipe names may be missing from some rows, but not all."""
         if self._unseen and self._layouts:
             names, _ = next(iter(self._layouts))
             raise RecipeError(f"{self._key}: {self._advice(names)}")
 
     def fits(self, names: Iterable[str]) -> bool:
-        """Whether these could be a table's header."""
+        """Whether these names could be a table's header."""
         names = tuple(names)
         try:
             return self._match(names) is not None or (self._pairs and SWIFT_REJECTED in names)
@@ -105,7 +116,7 @@ class Columns:
             return True
 
     def layout(self, row: dict[str, Any], extras: Iterable[str] = ()) -> dict[str, str]:
-        """Which column holds each field. `extras` are the columns that a prompt and its answer are read with."""
+        """Returns the column that holds each field. `extras` are the columns that `Extras` has read."""
         names = tuple(row)
         filled = tuple(name for name, value in row.items() if (value if isinstance(value, str) else value is not None))
         if layout := self._layouts.get((names, filled)):
@@ -113,38 +124,39 @@ class Columns:
         # A table that mixes kinds of row has every column in every row, so the filled ones decide.
         layout = self._match(filled)
         if layout is None or "text" in layout:
-            whole = self._match(names)
-            is_only_text = layout and not (whole and set(whole.values()) & set(filled))
-            layout = layout if is_only_text and not _NOT_BESIDE_TEXT & set(map(plain, filled)) else whole
+            # But a half-filled row of another kind must not pass as plain text.
+            by_all_names = self._match(names)
+            uses_filled_column = by_all_names and set(by_all_names.values()) & set(filled)
+            if layout is None or uses_filled_column or _NOT_BESIDE_TEXT & set(map(plain, filled)):
+                layout = by_all_names
         if layout is None:
-            for earlier in self._layouts.values():
-                lacks = [column for column in earlier.values() if column not in names]
-                raise BadRow(
-                    f"the row lacks {listed(map(repr, lacks))}, which earlier rows have. It has: {listed(names)}."
-                )
-            raise UnknownColumns(self._advice(names))
+            if not self._layouts:
+                raise UnknownColumns(self._advice(names))
+            first_layout = next(iter(self._layouts.values()))
+            lacks = [column for column in first_layout.values() if column not in names]
+            raise BadRow(f"the row lacks {listed(map(repr, lacks))}, which earlier rows have. It has: {listed(names)}.")
         self._unseen -= set(map(plain, names))
-        if len(self._layouts) < 64:  # keys that differ in every row must not fill the memory, or the screen
+        if len(self._layouts) < _MOST_LAYOUTS:
             self._layouts[names, filled] = layout
-            used = {*layout.values(), *(() if "text" in layout else extras)}
+            used = _used_columns(layout, extras)
             self._tell_unused([name for name in names if name not in used], layout, filled)
         return layout
 
     def refuse_doubtful(self, row: dict[str, Any], layout: dict[str, str], extras: Iterable[str], place: str) -> None:
-        """Stops at a column that would be left out, though the user may well mean it to count.
+        """Raises `DataError` for a column that would be left out, though the user may well mean it to count.
 
         A recipe that has `columns` or a `preprocessing_fn` has said which columns it means.
         """
-        if self._is_settled or len(row) == len(layout):
+        if self._recipe_chose_columns or len(row) == len(layout):
             return
-        used = {*layout.values(), *(() if "text" in layout else extras)}
+        used = _used_columns(layout, extras)
         as_it_is = columns_line(layout)
         for name, value in row.items():
             if name not in used and is_filled(value) and (doubt := self._doubt(name, row, layout)):
                 raise DataError(f"{place}: {doubt} To leave '{name}' out, add {as_it_is} under {self._key}.")
 
     def _doubt(self, name: str, row: dict[str, Any], layout: dict[str, str]) -> str | None:
-        """Why this unused column may matter, and how to use it."""
+        """Says why this unused column may matter and how to use it, or returns None if it is safe to leave out."""
         value = row[name]
         if plain(name) in MEDIA_KEYS:
             return f"the row comes with the media in '{name}', and {TEXT_ONLY}."
@@ -159,8 +171,8 @@ class Columns:
                 f"{columns_line({'label': name})}. To learn from both kinds, set objective.name: "
                 f"{first_name_for(RowKind.LABELLED)}."
             )
-        asked = str([row[column] for column in layout.values()])
-        if not is_context(name) or (isinstance(value, str) and repr(value.strip())[1:-1] in asked):
+        used_text = str([row[column] for column in layout.values()])
+        if not is_context(name) or (isinstance(value, str) and repr(value.strip())[1:-1] in used_text):
             return None
         doubt = f"the model would not see '{name}', which the answer may depend on."
         if "prompt" not in layout or not isinstance(value, str):
@@ -170,10 +182,12 @@ class Columns:
         return f"{doubt} To put it after the prompt, add {columns_line(with_it)}."
 
     def _uses_mapping(self, shape: _Shape) -> bool:
+        """Whether the shape has a place for every field that the recipe's `columns` names."""
         fields = {*shape.needs, *shape.takes}
         return self._columns.keys() <= fields | {name for field in fields for name in _SYNONYMS.get(field, ())}
 
     def _match(self, names: tuple[str, ...]) -> dict[str, str] | None:
+        """Returns the layout of the first shape whose required fields are all among these columns."""
         by_plain_name = defaultdict(list)
         for name in names:
             by_plain_name[plain(name)].append(name)
@@ -192,7 +206,8 @@ class Columns:
             for field in (*shape.needs, *shape.takes):
                 spellings = (field, *_SYNONYMS.get(field, ()))
                 columns = [mapped[name] for name in spellings if name in mapped]
-                columns = columns or [found for found in map(find, spellings) if found not in mapped.values()]
+                if not columns:
+                    columns = [found for found in map(find, spellings) if found not in mapped.values()]
                 if column := next((column for column in columns if column is not None), None):
                     layout[field] = column
             if not layout.keys() >= set(shape.needs):
@@ -203,7 +218,7 @@ class Columns:
         return None
 
     def _tell_unused(self, unused: list[str], layout: dict[str, str], filled: tuple[str, ...]) -> None:
-        if self._kind == RowKind.PROMPT:  # they go to the rewards
+        if self._kind == RowKind.PROMPT:  # The other columns go to the reward functions.
             return
         unused = [name for name in unused if name in filled]
         if "text" in layout and self.is_chat:
@@ -217,6 +232,7 @@ class Columns:
             self._tally.tell(f"these columns are not used: {listed(unused)}")
 
     def _advice(self, names: tuple[str, ...]) -> str:
+        """Explains why these columns cannot be read, and what to write in the recipe."""
         have = f"The columns are: {listed(names)}."
         present = set(map(plain, names))
         for field, column in self._named.items():
@@ -257,11 +273,16 @@ class Columns:
         )
 
 
+def _used_columns(layout: dict[str, str], extras: Iterable[str]) -> set[str]:
+    """Plain text has no use for extras such as a history or a label."""
+    return set(layout.values()) if "text" in layout else {*layout.values(), *extras}
+
+
 def _chosen_only(names: tuple[str, ...]) -> dict[str, str]:
-    """The `columns` that read a pair as its prompt and its chosen answer."""
+    """Returns the `columns` that read a pair as its prompt and its chosen answer."""
     if set(map(plain, names)) & {"prompt", "instruction"}:
         return {"response": "chosen"}
     if not (pair := suggest_columns(names, pairs=True)):
         return {"messages": "chosen"}
-    asked = {field: column for field, column in pair.items() if field not in ("chosen", "rejected")}
-    return asked | {"response": "chosen"}
+    prompt_fields = {field: column for field, column in pair.items() if field not in ("chosen", "rejected")}
+    return prompt_fields | {"response": "chosen"}

@@ -27,34 +27,38 @@ def join_answers(prompt: list[Message], sides: list[list[Message]], names: str, 
         prompt = _before_the_answer(prompt, sides, notes)
     else:
         shared = min(shared_length(sides[0], sides[-1]), min(map(len, sides)) - 1)
-        prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
+        prompt = sides[0][:shared]
+        sides = [side[shared:] for side in sides]
     if not prompt or any(side[0]["role"] != "assistant" for side in sides):
         raise BadRow(f"{names} must follow one prompt, and go on from it with an assistant message.")
     return [in_whole_turns(unlearned(prompt) + side, notes) for side in sides]
 
 
 def unlearned(messages: list[Message]) -> list[Message]:
+    """Gives every assistant message `weight: 0`, which keeps it out of the loss."""
     return [{**message, "weight": 0} if message["role"] == "assistant" else message for message in messages]
 
 
 def _before_the_answer(prompt: list[Message], sides: list[list[Message]], notes: RowNotes) -> list[Message]:
-    def essence(messages: list[Message]) -> list[tuple[object, ...]]:
+    """Returns the prompt without its last messages, if those repeat one of the answers."""
+
+    def comparable(messages: list[Message]) -> list[tuple[object, ...]]:
         return [(message["role"], message["content"].strip(), message.get("tool_calls")) for message in messages]
 
     for side in sides:
-        if essence(prompt[-len(side) :]) == essence(side):
+        if comparable(prompt[-len(side) :]) == comparable(side):
             notes.note("the prompt's messages end with the answer, which is left out of the prompt")
             return prompt[: -len(side)]
     return prompt
 
 
 def asks_for_an_answer(prompt: str) -> bool:
-    """Whether it ends as some well-known chat or instruction format does, so that it needs no template."""
+    """Whether the prompt ends as a well-known chat or instruction format does, so that it needs no template."""
     return _ENDS_WITH_A_HEADER.search(prompt[-100:]) is not None
 
 
 def shared_prompt(texts: list[str]) -> str:
-    """Of transcripts such as `Human: ... Assistant: ...`, the shared start up to the last header of an answer.
+    """Returns the start that transcripts like `Human: ... Assistant: ...` share, up to its last header of an answer.
 
     The common prefix would be too long: `Assistant: Pear.` and `Assistant: Plum.` share the P.
     """
@@ -64,7 +68,7 @@ def shared_prompt(texts: list[str]) -> str:
 
 
 def transcript_messages(text: str) -> list[Message] | None:
-    """The turns of `Human: ... Assistant: ...`, or None for any other text."""
+    """Returns the turns of `Human: ... Assistant: ...`, or None for any other text."""
     before, *parts = _SPEAKER.split(text)
     if before or not parts:
         return None

@@ -1,4 +1,4 @@
-"""The columns that qualify a row of any kind: earlier turns, a verdict on the answer, template arguments, images."""
+"""Reads the columns that any kind of row may add: earlier turns, a label for the answer, template arguments, media."""
 
 import re
 from dataclasses import dataclass, field
@@ -19,37 +19,45 @@ class Extras:
     columns: dict[str, str] = field(default_factory=dict)
     """The column that each of `history`, `label` and `chat_template_kwargs` was read from."""
     history: list[Any] = field(default_factory=list)
-    """Messages, as they were written."""
+    """The earlier turns, as messages that are not yet normalised."""
     label: bool | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     media: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, row: dict[str, Any], mapped: set[str], label_column: str | None, needs_label: bool) -> "Extras":
-        """A column that `columns` maps to a field is that field, whatever its name.
+        """Collects a row's extras. A column that `columns` maps to a field is that field, whatever its name.
 
         A column that is merely called `label` may hold a class, so it is a verdict only if the objective needs one.
         """
         extras = cls()
-        labels = [label_column] if label_column else ["kto_tag", *["label"] * needs_label]
+        if label_column:
+            labels = [label_column]
+        elif needs_label:
+            labels = ["kto_tag", "label"]
+        else:
+            labels = ["kto_tag"]
         for column, value in row.items():
             name = plain(column)
             if name in labels and (name == label_column or name not in mapped):
-                extras.label, extras.columns["label"] = _verdict(value, column), column
+                extras.label = _verdict(value, column)
+                extras.columns["label"] = column
             elif name in mapped:
                 continue
             elif name == "history" and (history := _history(nested(value))) is not None:
-                extras.history, extras.columns["history"] = history, column
+                extras.history = history
+                extras.columns["history"] = column
             elif name == "chat_template_kwargs":
-                extras.template_kwargs, extras.columns[name] = _template_kwargs(value, column), column
+                extras.template_kwargs = _template_kwargs(value, column)
+                extras.columns[name] = column
             elif name in MEDIA_KEYS and is_filled(value):
                 extras.media[column] = value
         return extras
 
     def needed_media(self, cells: list[Any], is_mapped: bool) -> str | None:
-        """The column of images that these cells cannot do without.
+        """Returns the column of media that these cells cannot do without, if there is one.
 
-        A column that `columns` passes over may be a mere detail, as in a catalogue.
+        Media that the recipe's `columns` leaves out may be a mere detail, as the pictures in a catalogue are.
         """
         for column, value in self.media.items():
             first = value[0] if isinstance(value, list) else value
@@ -69,7 +77,10 @@ def _verdict(value: Any, column: str) -> bool | None:
 
 
 def _history(value: Any) -> list[Any] | None:
-    """Pairs of a question and its answer, or messages. Anything else, such as a patient's history, is no turns."""
+    """Reads earlier turns, which are messages or pairs of a question and its answer.
+
+    Returns None for anything else, such as a patient's history.
+    """
     if not isinstance(value, list):
         return None
     if all(map(has_known_role, value)):
@@ -82,7 +93,8 @@ def _history(value: Any) -> list[Any] | None:
 
 
 def _is_named_pair(turn: Any) -> bool:
-    asking, answering = ("user", "human", "prompt", "instruction", "query"), ("assistant", "bot", "response", "output")
+    asking = ("user", "human", "prompt", "instruction", "query")
+    answering = ("assistant", "bot", "response", "output")
     names = list(turn) if isinstance(turn, dict) else []
     return len(names) == 2 and names[0] in asking and names[1] in answering
 

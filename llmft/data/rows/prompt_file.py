@@ -27,25 +27,31 @@ class PromptRow(NamedTuple):
     place: str
     columns: dict[str, Any]
     ids: list[int] | None
-    """None if it has no prompt."""
+    """The prompt's token ids, or None if the row has no prompt."""
 
 
 class PromptFile:
     def __init__(self, source: Source, dataset: DatasetKeys, tokenizer: HfTokenizer, kind: str) -> None:
-        """`kind` is that of training's prompt format."""
-        self._source, self._dataset, self._tokenizer, self._kind = source, dataset, tokenizer, kind
+        """`kind` is the kind of the prompt format that the model was trained with."""
+        self._source = source
+        self._dataset = dataset
+        self._tokenizer = tokenizer
+        self._kind = kind
         self._chat = PromptFormat("chat", chat_template_kwargs=dataset.chat_template_kwargs)
 
     def rows(self, tally: Tally) -> Iterator[PromptRow]:
         """Raises `DataError` for a bad row, unless `skip_bad_rows` is set."""
-        dataset, source, readers = self._dataset, self._source, _Readers(self._dataset, self._tokenizer, tally)
-        as_in_the_file: list[dict[str, Any]] = []
+        dataset = self._dataset
+        source = self._source
+        readers = _Readers(dataset, self._tokenizer, tally)
+        as_in_the_file: list[dict[str, Any]] = []  # This holds the last row that preprocessing_fn was given.
         if isinstance(dataset.preprocessing_fn, str):
             function = import_function(dataset.preprocessing_fn, f"{KEY}.preprocessing_fn")
             source = Preprocessed(source, _remembering(function, as_in_the_file), seed=0)
         options = ReadOptions(readers.fit, dataset.encoding, dataset.delimiter, dataset.sample_by)
         for row in source.rows(options, tally):
-            ids, content = None, {} if isinstance(row.content, BadRow) else row.content
+            ids = None
+            content = {} if isinstance(row.content, BadRow) else row.content
             try:
                 if isinstance(row.content, BadRow):
                     raise row.content
@@ -59,7 +65,7 @@ class PromptFile:
             yield PromptRow(row.place, as_in_the_file[0] if as_in_the_file else content, ids)
 
     def _encode(self, sample: Sample) -> list[int]:
-        """The reader has put the system message in already, and has wrapped a row that has Alpaca's own columns."""
+        """The reader has already added the system message, and wrapped a row with Alpaca's columns in its prompt."""
         if isinstance(sample, Conversation):
             return self._chat.encode(self._tokenizer, sample.messages[:-1], sample.tools, sample.template_kwargs)
         assert isinstance(sample, Completion)
@@ -69,6 +75,8 @@ class PromptFile:
 
 
 def _remembering(function: Callable[[dict[str, Any]], Any], latest: list[dict[str, Any]]) -> Callable[..., Any]:
+    """Wraps `function` so that `latest` holds a copy of the last row that it was given."""
+
     def call(row: dict[str, Any]) -> Any:
         latest[:] = [copy.deepcopy(row)]
         return function(row)
@@ -77,7 +85,7 @@ def _remembering(function: Callable[[dict[str, Any]], Any], latest: list[dict[st
 
 
 class _Readers:
-    """A file of questions need not have training's columns. A row is read in the first way that fits it."""
+    """Reads each row in the first way that fits it, since a file of questions need not have training's columns."""
 
     def __init__(self, dataset: DatasetKeys, tokenizer: HfTokenizer, tally: Tally) -> None:
         named: dict[str, str] = dict(dataset.columns.items())
@@ -85,20 +93,22 @@ class _Readers:
             named = dataset.preprocessing_fn | named
         if "text" in named:
             named.setdefault("prompt", named.pop("text"))
-        asked = {field: column for field, column in named.items() if field not in ("chosen", "rejected", "label")}
+        unpaired = {field: column for field, column in named.items() if field not in ("chosen", "rejected", "label")}
         template = Template(tokenizer) if tokenizer.chat_template else None
 
         def reader(rows: RowKind, columns: dict[str, str]) -> SampleReader:
             keys = dataset.model_copy(update={"columns": columns, "preprocessing_fn": None})
             return SampleReader(keys, KEY, rows, first_name_for(rows), template, tally)
 
-        self._readers = [reader(RowKind.PROMPT, asked), reader(RowKind.PROMPT, {})]
+        self._readers = [reader(RowKind.PROMPT, unpaired), reader(RowKind.PROMPT, {})]
         # A pair may hold its prompt only inside its two answers.
         self._pairs = reader(RowKind.PAIR, named if "chosen" in named else {})
 
     def fit(self, names: Iterable[str]) -> bool:
         names = list(names)
-        return "text" in map(plain, names) or any(own.columns.fits(names) for own in (*self._readers, self._pairs))
+        if "text" in map(plain, names):
+            return True
+        return any(reader.columns.fits(names) for reader in (*self._readers, self._pairs))
 
     def read(self, row: dict[str, Any], place: str) -> Sample:
         if not row:

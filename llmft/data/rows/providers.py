@@ -1,4 +1,4 @@
-"""Rows in the forms of the fine-tuning services, given the column names that llmft knows."""
+"""Converts rows in the formats of Gemini, Bedrock, OpenAI and ms-swift to the columns that llmft knows."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ SWIFT_REJECTED = "rejected_response"
 
 
 def with_known_columns(row: dict[str, Any]) -> dict[str, Any]:
-    """Returns the row itself if it is in none of these forms."""
+    """Converts a row of Gemini or Bedrock, or a pair of OpenAI. For any other row, it returns the same object."""
     if "contents" in row and "messages" not in row:
         return _from_gemini(row)
     if "toolConfig" in row and not row.get("tools"):
@@ -45,9 +45,9 @@ def _from_openai_pair(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_swift_pair(row: dict[str, Any]) -> dict[str, Any]:
-    """ms-swift writes a pair as a row for supervised training with a `rejected_response` beside it.
+    """Converts a pair of ms-swift, which is a row for supervised training with a `rejected_response` beside it.
 
-    That stands for all that follows the last question, so any tool calls belong to the chosen answer alone.
+    That response replaces all that follows the last question, so any tool calls belong to the chosen answer alone.
     """
     if SWIFT_REJECTED not in row or "chosen" in row:
         return row
@@ -57,7 +57,9 @@ def with_swift_pair(row: dict[str, Any]) -> dict[str, Any]:
         questions = [at for at, message in enumerate(messages[:-1]) if role_of(message) == "user"]
         end = questions[-1] + 1 if questions else -1
         return pair | {"messages": messages[:end], "chosen": messages[end:]}
-    return _without(pair, "response") | {"chosen": row["response"]} if "response" in row else row
+    if "response" in row:
+        return _without(pair, "response") | {"chosen": row["response"]}
+    return row
 
 
 def _without(row: dict[str, Any], *names: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Reads a row as a conversation, a completion or a document, according to the columns that it has.
 
-A row as a prompt for the model to answer, with the columns that a reward gets.
+The objective's `RowKind` decides what a row must give: one sample, a chosen and a rejected one, a sample with a label,
+or a prompt for the model to answer. A prompt also keeps its row's other columns, for the reward functions.
 """
 
 import math
@@ -30,6 +31,8 @@ from llmft.data.tally import RowNotes, Tally
 from llmft.errors import DataError
 from llmft.objectives.base import RowKind
 
+PLACEHOLDER = "Yes."
+"""The answer that a prompt gets while it is read and rendered, so that it is checked as any other row is."""
 _MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']""")
 
 
@@ -54,13 +57,13 @@ Sample = Conversation | Completion | Document
 
 class ReadRow(NamedTuple):
     sides: tuple[Sample, ...]
-    """One sample, or the two of a pair. None for a row that is dropped."""
+    """One sample, or the two of a pair. A row that is dropped has none."""
     values: dict[str, Any] | None = None
-    """What travels with the example."""
+    """The values that travel with the example, such as its label."""
 
 
 def alpaca_prompt(instruction: str, context: str = "") -> str:
-    """The prompt of Stanford Alpaca, for a tokenizer without a chat template."""
+    """Returns the prompt of Stanford Alpaca, for a tokenizer without a chat template."""
     paired = ", paired with an input that provides further context" if context else ""
     return (
         f"Below is an instruction that describes a task{paired}. Write a response that appropriately completes the "
@@ -72,8 +75,9 @@ def alpaca_prompt(instruction: str, context: str = "") -> str:
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:
     """Puts `system` in front, unless the messages already start with a system message."""
-    has_one = bool(messages) and messages[0]["role"] in ("system", "developer")
-    return [{"role": "system", "content": system}, *messages] if system and not has_one else messages
+    if not system or (messages and messages[0]["role"] in ("system", "developer")):
+        return messages
+    return [{"role": "system", "content": system}, *messages]
 
 
 class SampleReader:
@@ -88,13 +92,17 @@ class SampleReader:
         template: Template | None,
         tally: Tally,
     ) -> None:
-        """`template` is the tokenizer's, if it has one."""
-        self._dataset, self._key, self._pairs = dataset, key, kind == RowKind.PAIR
-        self._kind, self._template, self._tally = kind, template, tally
+        """`template` is the tokenizer's chat template, if it has one."""
+        self._dataset = dataset
+        self._key = key
+        self._kind = kind
+        self._pairs = kind == RowKind.PAIR
+        self._template = template
+        self._tally = tally
         self.columns = Columns(dataset, key, kind, objective_name, tally)
 
     def reads(self, row: dict[str, Any]) -> bool:
-        """Whether it knows what to make of this row's columns."""
+        """Whether this reader recognises the row's columns."""
         return self.columns.fits(row) or self.columns.fits(with_known_columns(row))
 
     def read(self, row: dict[str, Any], place: str) -> ReadRow:
@@ -115,21 +123,23 @@ class SampleReader:
         return ReadRow((sample,), {"label": cells.extras.label})
 
     def _prompt(self, row: dict[str, Any], cells: "_Cells") -> ReadRow:
+        """Reads a prompt for the model to answer, with `PLACEHOLDER` where the answer would be."""
         cells.parse_messages_in_text(())
-        field, answer = next(name for name in ("messages", "prompt", "instruction") if name in cells.layout), None
-        asked: Any
+        field = next(name for name in ("messages", "prompt", "instruction") if name in cells.layout)
+        answer = None
+        prompt: Any
         sample: Sample
         if field == "messages" or cells.is_messages(field):
             messages, answer = split_off_answer(cells.messages(field))
             sample = self._conversation(cells, [*messages, {"role": "assistant", "content": PLACEHOLDER}])
-            asked = sample.messages[:-1]
+            prompt = sample.messages[:-1]
+        elif field == "prompt":
+            (sample,) = self._from_prompt(cells.with_placeholder("response"), ("response",))
+            prompt = cells.text(field)
         else:
-            answer_field, read = (
-                ("response", self._from_prompt) if field == "prompt" else ("output", self._from_instruction)
-            )
-            (sample,) = read(replace(cells, values=cells.values | {answer_field: PLACEHOLDER}), (answer_field,))
-            asked = cells.text(field) if field == "prompt" else cells.instruction()
-        return ReadRow((sample,), reward_values(row, cells.layout, asked, answer))
+            (sample,) = self._from_instruction(cells.with_placeholder("output"), ("output",))
+            prompt = cells.instruction()
+        return ReadRow((sample,), reward_values(row, cells.layout, prompt, answer))
 
     def _sides(self, cells: "_Cells") -> tuple[Sample, ...]:
         if "text" in cells.layout:
@@ -151,17 +161,15 @@ class SampleReader:
     def _cells(self, written: dict[str, Any], notes: RowNotes) -> "_Cells":
         row = with_known_columns(with_swift_pair(written) if self._pairs else written)
         if row is not written and self.columns.mapped & set(map(plain, written.keys() - row.keys())):
-            row = written  # the recipe names these columns itself
+            row = written  # The recipe names the columns as they were written, so they must not be converted.
         extras = Extras.of(row, self.columns.mapped, self.columns.label, self._kind == RowKind.LABELLED)
         layout = self.columns.layout(row, extras.columns.values())
         self.columns.refuse_doubtful(row, layout, extras.columns.values(), notes.place)
-        if extras.media and (media := extras.needed_media([row[name] for name in layout.values()], self._is_mapped)):
-            raise BadRow(f"the row comes with the media in '{media}', and {TEXT_ONLY}.")
+        if extras.media:
+            used_cells = [row[column] for column in layout.values()]
+            if media := extras.needed_media(used_cells, is_mapped=bool(self.columns.mapped)):
+                raise BadRow(f"the row comes with the media in '{media}', and {TEXT_ONLY}.")
         return _Cells({field: row[column] for field, column in layout.items()}, layout, list(row), extras, notes)
-
-    @property
-    def _is_mapped(self) -> bool:
-        return bool(self.columns.mapped)
 
     def _from_messages(self, cells: "_Cells", answers: tuple[str, ...]) -> tuple[Sample, ...]:
         sides = [cells.turns(field, "assistant") for field in answers]
@@ -185,8 +193,8 @@ class SampleReader:
             for turn in cells.history()
         )
         context = cells.text("input") if cells.text("input").strip() else ""
-        asked = earlier + alpaca_prompt(cells.required_text("instruction"), context)
-        prompt = "\n\n".join(filter(None, (cells.system(), asked)))
+        turns = earlier + alpaca_prompt(cells.required_text("instruction"), context)
+        prompt = "\n\n".join(filter(None, (cells.system(), turns)))
         return tuple(Completion(prompt, cells.required_text(field), is_alpaca=True) for field in answers)
 
     def _from_prompt(self, cells: "_Cells", answers: tuple[str, ...]) -> tuple[Sample, ...]:
@@ -197,7 +205,8 @@ class SampleReader:
         if shared and prompt.strip() in shared:
             self._tally.tell("chosen and rejected are whole transcripts, so the turns that they share are the prompt")
             turns = [transcript_messages(text) or [] for text in texts]
-            prompt, texts = shared, [text[len(shared) :] for text in texts]
+            prompt = shared
+            texts = [text[len(shared) :] for text in texts]
             if not all(text.strip() for text in texts):
                 raise EmptyRow
             if self._takes_template("") and all(turns):
@@ -209,6 +218,11 @@ class SampleReader:
             raise self.columns.without_prompt(cells.columns)
         elif self._takes_template(prompt):
             return self._as_chats(cells, prompt, texts)
+        self._check_chat_only_columns(cells)
+        return tuple(Completion(prompt, text) for text in texts)
+
+    def _check_chat_only_columns(self, cells: "_Cells") -> None:
+        """Refuses a column that only a chat has a place for. If the recipe sets `chat`, there is only a notice."""
         for column in cells.only_for_chats():
             if self._dataset.chat is None:
                 cause = "the prompt is formatted already" if self._template else "the tokenizer has no chat template"
@@ -218,12 +232,17 @@ class SampleReader:
                     f"or train without that column with {self._key}.chat: false."
                 )
             cells.notes.note(f"the column '{column}' is not used, because the row does not go through the template")
-        return tuple(Completion(prompt, text) for text in texts)
 
     def _takes_template(self, prompt: str) -> bool:
-        """A model with a template will be served through it, so it is trained through it, but never twice over."""
-        if self.columns.is_chat or self._dataset.chat is False or not self._template:
-            return self.columns.is_chat
+        """Whether a prompt goes through the chat template.
+
+        A model that has a template is served through it, and so is trained through it, unless the prompt is already
+        formatted.
+        """
+        if self.columns.is_chat:
+            return True
+        if self._dataset.chat is False or not self._template:
+            return False
         opening = self._template.answer_opening
         return not (asks_for_an_answer(prompt) or (opening and opening in prompt))
 
@@ -232,13 +251,12 @@ class SampleReader:
         return tuple(self._conversation(cells, [question, {"role": "assistant", "content": text}]) for text in answers)
 
     def _conversation(self, cells: "_Cells", messages: list[Message]) -> Conversation:
+        """Completes the messages with the row's history, system message, tools and template arguments."""
         if history := cells.history():
-            opening = 1 if messages[0]["role"] in ("system", "developer") else 0
-            messages = [
-                *messages[:opening],
-                *(history if self._kind == RowKind.SINGLE else unlearned(history)),
-                *messages[opening:],
-            ]
+            if self._kind != RowKind.SINGLE:
+                history = unlearned(history)
+            after_system = 1 if messages[0]["role"] in ("system", "developer") else 0
+            messages = [*messages[:after_system], *history, *messages[after_system:]]
         row_system = cells.system()
         messages = with_system(messages, row_system if row_system.strip() else self._dataset.system)
         if row_system.strip() and messages[0]["content"] != row_system:
@@ -253,10 +271,14 @@ class _Cells:
 
     values: dict[str, Any]
     layout: dict[str, str]
+    """The column that holds each field."""
     columns: list[str]
-    """All of the row's, used or not."""
+    """All of the row's columns, used or not."""
     extras: Extras
     notes: RowNotes
+
+    def with_placeholder(self, field: str) -> "_Cells":
+        return replace(self, values=self.values | {field: PLACEHOLDER})
 
     def name(self, field: str) -> str:
         return f"'{self.layout.get(field, field)}'"
@@ -283,10 +305,13 @@ class _Cells:
         return read_messages(self.extras.history, f"'{self.extras.columns['history']}'", self.notes)
 
     def only_for_chats(self) -> list[str]:
-        """The filled columns that only a conversation has a place for."""
-        extras = {"history": self.extras.history, "chat_template_kwargs": self.extras.template_kwargs}
+        """Returns the filled columns that only a conversation has a place for."""
         columns = [self.layout[field] for field in ("system", "tools") if self.values.get(field)]
-        return columns + [self.extras.columns[name] for name, value in extras.items() if value]
+        if self.extras.history:
+            columns.append(self.extras.columns["history"])
+        if self.extras.template_kwargs:
+            columns.append(self.extras.columns["chat_template_kwargs"])
+        return columns
 
     def is_messages(self, field: str) -> bool:
         value = self.values.get(field)
@@ -297,17 +322,21 @@ class _Cells:
         return read_messages([value] if is_message(value) else value, self.name(field), self.notes)
 
     def turns(self, field: str, role: str) -> list[Message]:
-        return (
-            self.messages(field) if self.is_messages(field) else [{"role": role, "content": self.required_text(field)}]
-        )
+        """Returns the field's messages, or its text as one message of `role`."""
+        if self.is_messages(field):
+            return self.messages(field)
+        return [{"role": role, "content": self.required_text(field)}]
 
     def parse_messages_in_text(self, answers: tuple[str, ...]) -> None:
-        """A table can hold messages only as JSON text. Other JSON stays text, since it may be the very answer."""
+        """Parses, in place, the cells that hold messages as JSON text, which is the only way that a table can.
+
+        Other JSON stays text, since it may be the very answer to learn.
+        """
         for field in ("prompt", *answers):
             text = self.values.get(field)
             if not (isinstance(text, str) and _MESSAGES_AS_TEXT.match(text)):
                 continue
-            # A pair's broken list of messages is a fault. A single answer may be meant to be such a text.
+            # In a pair, a broken list of messages is a fault. A single answer may be meant to be such a text.
             is_list_of_a_pair = len(answers) > 1 and text.lstrip().startswith("[")
             value = from_json(text, self.name(field)) if is_list_of_a_pair else nested(text)
             items = value if isinstance(value, list) else [value]
@@ -322,7 +351,7 @@ class _Cells:
             self.notes.note(f"{self.name(field)} holds messages as JSON text, and is read as messages")
 
     def _answers_the_prompt(self, value: Any) -> bool:
-        """Or else the row teaches a model to write a dialogue as JSON."""
+        """Whether these messages answer the prompt. If not, the row teaches the model to write a dialogue as JSON."""
         if self.is_messages("prompt"):
             return True
         if not isinstance(value, list):
@@ -332,24 +361,25 @@ class _Cells:
         return roles == ["assistant"] or any(prompt in message.values() for message in value)
 
 
-PLACEHOLDER = "Yes."
-"""Stands in for the answer while such a row is read and rendered, so that it is checked as any other row is."""
-
-
 def split_off_answer(messages: list[Message]) -> tuple[list[Message], str | None]:
-    """A conversation that was written for SFT ends with an answer. That is not part of the prompt."""
+    """Separates the prompt from the answer with which a conversation ends if it was written for SFT."""
     answer = None
     while messages and messages[-1]["role"] == "assistant":
-        messages, answer = messages[:-1], answer or messages[-1]["content"]
+        answer = answer or messages[-1]["content"]
+        messages = messages[:-1]
     if all(message["role"] in ("system", "developer") for message in messages):
         raise BadRow("the prompt has no message to answer.")
     return messages, answer
 
 
 def reward_values(row: dict[str, Any], layout: dict[str, str], prompt: Any, answer: str | None) -> dict[str, Any]:
-    """`columns.response`, or a conversation's own last answer, is also passed as `response`."""
-    asked = {field for field in ("prompt", "messages") if layout.get(field) == field}  # passed as `prompts`
-    columns = {str(name): value for name, value in row.items() if name not in asked}
+    """Returns what the reward functions get from a row: its prompt, and its other columns.
+
+    `columns.response`, or the conversation's last answer, is also passed as `response`.
+    """
+    # Rewards get these columns as `prompts`.
+    prompt_columns = {field for field in ("prompt", "messages") if layout.get(field) == field}
+    columns = {str(name): value for name, value in row.items() if name not in prompt_columns}
     given = next((row[layout[field]] for field in ("response", "output") if layout.get(field) in row), answer)
     if given is not None:
         columns.setdefault("response", str(given) if isinstance(given, ClassNumber) else given)
