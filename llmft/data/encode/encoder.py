@@ -39,7 +39,7 @@ class Formats:
     stop_token_ids: set[int] = field(default_factory=set)
     """The tokens that ended an answer."""
     template_kwargs: set[str] = field(default_factory=set)
-    """The conversations' arguments, as JSON. Only enough are kept to show whether they are all the same."""
+    """The conversations' template arguments, as JSON. Only enough are kept to show whether they are all the same."""
 
     def extend(self, later: "Formats") -> None:
         self.kinds += later.kinds
@@ -59,7 +59,7 @@ class EncodedBatch:
 
 @dataclass
 class Encoder:
-    """No batch depends on another, so any process may encode any of them."""
+    """Renders, tokenises and fits batches. No batch depends on another, so any process may encode any of them."""
 
     tokenizer: HfTokenizer
     dataset: DatasetKeys
@@ -85,7 +85,8 @@ class Encoder:
                 result.faults.append((notes.place, fault))
                 continue
             if pieces:
-                kept.append(KeptRow(notes.place, pieces, row.values, self._prompt_digest(row.sides[0]), not is_text))
+                prompt_digest = self._prompt_digest(row.sides[0])
+                kept.append(KeptRow(notes.place, pieces, row.values, prompt_digest, stays_together=not is_text))
                 for sample in (sample for sides in examples for sample in sides):
                     self._record_format(sample, result.formats, notes)
         result.block = Block.of(kept) if kept else None
@@ -100,6 +101,7 @@ class Encoder:
         return SampleTokenizer(self.tokenizer)
 
     def _render(self, batch: Batch, result: EncodedBatch) -> list[tuple[RowNotes, ReadRow, list[list[RenderedSample]]]]:
+        """Returns the good rows with their rendered examples, and adds the faults of the others to `result`."""
         rows = []
         for place, row in batch:
             notes = RowNotes(result.tally, place)
@@ -112,8 +114,8 @@ class Encoder:
         return rows
 
     def _as_texts(self, sides: tuple[Sample, ...], notes: RowNotes) -> list[list[RenderedSample]]:
-        """The sides of each of the row's examples. Only a conversation is not text already."""
-        conversations = [self._with_chosen_answers(side) for side in sides if isinstance(side, Conversation)]
+        """Returns the sides of each of the row's examples. Only a conversation needs rendering to become text."""
+        conversations = [self._with_target_responses(side) for side in sides if isinstance(side, Conversation)]
         if not conversations:
             return [[side for side in sides if not isinstance(side, Conversation)]]
         if self.kind == RowKind.PROMPT:
@@ -122,9 +124,10 @@ class Encoder:
             return [[piece] for piece in self._renderer.in_pieces(conversations[0], notes)]
         return [list(self._renderer.each_in_one(conversations, notes))]
 
-    def _with_chosen_answers(self, conversation: Conversation) -> Conversation:
+    def _with_target_responses(self, conversation: Conversation) -> Conversation:
+        """Applies `target_responses`: with `last`, only the last learned answer stays learned."""
         messages = conversation.messages
-        learned = [at for at, own in enumerate(messages) if own["role"] == "assistant" and own.get("weight") != 0]
+        learned = [at for at, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight") != 0]
         if self.dataset.target_responses == "all" or not learned:
             return conversation
         return replace(conversation, messages=unlearned(messages[: learned[-1]]) + messages[learned[-1] :])
@@ -140,18 +143,18 @@ class Encoder:
         return Unfitted(sequences, ends if self.kind == RowKind.SINGLE else sorted(ends)[-1:])
 
     def _prompt_digest(self, sample: Sample) -> int:
-        """Of what the row itself asks, so that it is the same in a source that is formatted in another way."""
+        """Hashes only what the row itself asks, so that the hash is the same in a source with another format."""
         if isinstance(sample, Conversation):
-            asking = (own for own in sample.messages if own["role"] not in ("assistant", "tool"))
-            texts = [own["content"] for own in asking if own["content"] != self.dataset.system]
+            asking = (message for message in sample.messages if message["role"] not in ("assistant", "tool"))
+            texts = [message["content"] for message in asking if message["content"] != self.dataset.system]
         else:
             texts = [sample.text if isinstance(sample, Document) else sample.prompt]
-        return int.from_bytes(
-            hashlib.blake2b(json.dumps([own.strip() for own in texts]).encode(), digest_size=8).digest()
-        )
+        serialised = json.dumps([text.strip() for text in texts]).encode()
+        return int.from_bytes(hashlib.blake2b(serialised, digest_size=8).digest())
 
     def _prompt_of(self, sample: RenderedSample, tokenized: Tokenized) -> Tokens:
-        if isinstance(sample, Rendered):  # the generation prompt may differ from what precedes an answer in training
+        """Returns the ids of a prompt for the model to answer, followed by an EOS as their only target."""
+        if isinstance(sample, Rendered):  # The generation prompt may differ from what precedes an answer in training.
             ids = encode_texts(self.tokenizer, [self._renderer.generation_prompt(sample.conversation)])[0].ids
         else:
             ids = tokenized.ids[: tokenized.answers[0].start]
@@ -162,14 +165,14 @@ class Encoder:
         for answer in tokenized.answers:
             is_target[answer.start : answer.end] = answer.is_learned
         if (policy := self.dataset.target_prompts) != "none":
-            min_length = int(policy.partition(">=")[2] or 0)  # the policy is `all` or `length>=N`
+            min_length = int(policy.partition(">=")[2] or 0)  # The policy is `all` or `length>=N`.
             repeated = sample.repeated_answers if isinstance(sample, Rendered) else 0
             prompt_start = tokenized.answers[repeated - 1].end if repeated else 0
             for answer in tokenized.answers[repeated:]:
                 if answer.start - prompt_start >= min_length:
                     is_target[prompt_start : answer.start] = True
                 prompt_start = answer.end
-        is_target[:1] = False  # no token comes before the first to predict it from
+        is_target[:1] = False  # No token comes before the first to predict it from.
         return Tokens(tokenized.ids, is_target)
 
     def _record_format(self, sample: RenderedSample, formats: Formats, notes: RowNotes) -> None:

@@ -10,14 +10,17 @@ from llmft.data.tally import Counts, RowNotes, Tally
 from llmft.types.examples import Sequences, Tokens
 
 _MOST_LOST = 0.05
-"""Of the training data's answers. More would change what is learned, since the long ones are no random sample."""
+"""The share of the training answers that `overlong: auto` may lose. The long ones are no random sample, so losing more
+would change what is learned."""
 
 
 class TooLong(BadRow):
-    """Under `overlong: error`, so the row cannot be skipped."""
+    """A row is too long under `overlong: error`. Unlike other bad rows, it cannot be skipped."""
 
 
 class Unfitted(NamedTuple):
+    """An example before it is fitted into `max_seq_len`."""
+
     sequences: Sequences
     answer_ends: list[int]
     """Where each learned answer ends. A pair, or an answer with a label, counts as one."""
@@ -28,16 +31,16 @@ class LengthRule:
     limit: int | None
     overlong: str
     is_for_evaluation: bool = False
-    """Then `auto` may lose nothing, since a score without the long rows would look better than it is."""
+    """In an eval set `auto` may lose nothing, since a score without the long rows would look better than it is."""
     keeps_rows_whole: bool = False
-    """Only texts are fitted."""
+    """If this is set, the limit applies only to plain texts."""
 
     @property
     def splits_texts(self) -> bool:
         return self.limit is not None and self.overlong in ("auto", "split")
 
     def fit(self, row: list[Unfitted], is_text: bool, bos: int | None, notes: RowNotes) -> list[Sequences]:
-        """What is kept of a row, which is counted. Raises `TooLong`."""
+        """Returns the examples that are kept of a row, and counts it in the tally. Raises `TooLong`."""
         counts = notes.tally.counts
         length = max(len(tokens.ids) for example in row for tokens in example.sequences)
         notes.tally.longest = max(notes.tally.longest, length)
@@ -63,6 +66,7 @@ class LengthRule:
         return kept
 
     def _shorten(self, row: list[Unfitted], limit: int, counts: Counts, notes: RowNotes) -> list[Sequences]:
+        """Cuts a row's examples to the limit, and drops those that are left with nothing to learn."""
         whole = [example.sequences for example in row]
         if not all(tokens.is_target.any() for example in whole for tokens in example):
             counts.without_targets += 1
@@ -86,17 +90,20 @@ class LengthRule:
             notes.note(f"dropped, because the prompt leaves no room in max_seq_len ({limit:,})")
         elif _target_count(kept) < _target_count(whole):
             counts.truncated += 1
-            notes.note(self._truncated)
+            notes.note(self._truncation_notice)
         return kept
 
     def _end_of(self, example: Unfitted, limit: int) -> int:
-        """An answer that is cut off loses its end token, and teaches the model not to stop."""
+        """Returns where to cut an example.
+
+        `auto` cuts after a whole answer, since one that is cut off loses its end token, and teaches not to stop.
+        """
         if self.overlong != "auto" or all(len(tokens.ids) <= limit for tokens in example.sequences):
             return limit
         return max((end for end in example.answer_ends if end <= limit), default=0)
 
     @property
-    def _truncated(self) -> str:
+    def _truncation_notice(self) -> str:
         if self.overlong == "auto":
             return f"cut after the last whole answer within max_seq_len ({self.limit:,})"
         return f"truncated to max_seq_len ({self.limit:,}), so their end is not learned"
@@ -111,15 +118,13 @@ class LengthRule:
         percentage = "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}"
         lost = f"{percentage} of the target tokens are lost, {counts.targets_cut_off:,} of {total:,}"
         fix = "; `overlong: split` keeps all of a `text` row" if has_texts and not self.splits_texts else ""
-        tally.reword(self._truncated, f"{self._truncated}: {lost}{fix}")
+        tally.reword(self._truncation_notice, f"{self._truncation_notice}: {lost}{fix}")
 
     def refusal(self, tally: Tally, key: str) -> str | None:
-        """After the last row: why the data does not go with this limit, if `auto` would lose too much of it."""
+        """After the last row, returns the reason to refuse the data if `auto` would lose too much of it."""
         counts = tally.counts
-        if (
-            self.overlong != "auto"
-            or counts.answers_lost <= (0 if self.is_for_evaluation else _MOST_LOST) * counts.answers
-        ):
+        allowed_share = 0 if self.is_for_evaluation else _MOST_LOST
+        if self.overlong != "auto" or counts.answers_lost <= allowed_share * counts.answers:
             return None
         return (
             f"{key}: {counts.answers_lost:,} of {counts.answers:,} answers "
@@ -137,14 +142,17 @@ def beyond_positions(longest: int, positions: int) -> str:
 
 
 def split(tokens: Tokens, limit: int, bos: int | None = None) -> list[Tokens]:
-    """A sequence's first token is never a target, so each piece starts with the last token of the one before.
+    """Splits a text into pieces of at most `limit` tokens.
 
+    A sequence's first token is never a target, so each piece starts with the last token of the one before.
     With a limit of 3, and capitals for targets:  a B C D E F  ->  a B C | c D E | e F
     If the text starts with `bos`, so does each piece: a model that always saw one there is lost without it.
     """
     opening = tokens.ids[: int(tokens.ids[0] == bos)]
-    body, is_target = tokens.ids[len(opening) :], tokens.is_target[len(opening) :]
-    room, pieces = limit - len(opening), []
+    body = tokens.ids[len(opening) :]
+    is_target = tokens.is_target[len(opening) :]
+    room = limit - len(opening)
+    pieces = []
     for start in range(0, len(body) - 1, room - 1):
         targets = np.concatenate([np.zeros(len(opening), np.bool_), is_target[start : start + room]])
         targets[len(opening)] &= start == 0

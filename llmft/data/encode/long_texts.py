@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from llmft.data.encode.tokenizer import HfTokenizer
 
 WINDOW = 100_000
-"""In characters."""
+"""The size of a window, in characters."""
 _OVERLAP = 3_000
 
 
@@ -27,17 +27,17 @@ class Encoded(NamedTuple):
 
 
 def encode_texts(tokenizer: HfTokenizer, texts: list[str], with_offsets: bool = False) -> list[Encoded]:
-    """Without the special tokens that the tokenizer would add."""
+    """Tokenises the texts, without the special tokens that the tokenizer would add."""
     is_fast = tokenizer.is_fast
-    long = {at: _in_windows(tokenizer, text) for at, text in enumerate(texts) if is_fast and len(text) > WINDOW}
     if not texts:
         return []
-    batch = _tokenize(tokenizer, ["" if long.get(at) else text for at, text in enumerate(texts)])
-    return [
-        long.get(at)
-        or Encoded(np.array(ids, np.int32), batch.encodings[at].offsets if with_offsets and is_fast else None)
-        for at, ids in enumerate(batch["input_ids"])
-    ]
+    windowed = [_in_windows(tokenizer, text) if is_fast and len(text) > WINDOW else None for text in texts]
+    batch = _tokenize(tokenizer, ["" if windowed[at] else text for at, text in enumerate(texts)])
+    encoded = []
+    for at, ids in enumerate(batch["input_ids"]):
+        offsets = batch.encodings[at].offsets if with_offsets and is_fast else None
+        encoded.append(windowed[at] or Encoded(np.array(ids, np.int32), offsets))
+    return encoded
 
 
 def _tokenize(tokenizer: HfTokenizer, texts: list[str]) -> Any:
@@ -45,14 +45,16 @@ def _tokenize(tokenizer: HfTokenizer, texts: list[str]) -> Any:
 
 
 def _in_windows(tokenizer: HfTokenizer, text: str) -> Encoded | None:
-    """None if two windows disagree, as they may inside one endless word. The text is then tokenised whole."""
+    """Returns None if two windows disagree, as they may inside one endless word. The text is then tokenised whole."""
 
     def window(start: int) -> NDArray[np.int32]:
-        """A row for each token: its id, start and end."""
+        """Returns a row for each token: its id, start and end."""
         (encoding,) = _tokenize(tokenizer, [text[start : start + WINDOW]]).encodings
         return np.column_stack([encoding.ids, np.reshape(encoding.offsets, (-1, 2)) + start]).astype(np.int32)
 
-    parts, tokens, end = [], window(0), WINDOW
+    parts = []
+    tokens = window(0)
+    end = WINDOW
     while end < len(text):
         middle = [end - 2 * _OVERLAP // 3, end - _OVERLAP // 3]
         # Starting where a token starts keeps both windows in step inside a run such as `=====`.
@@ -61,10 +63,13 @@ def _in_windows(tokenizer: HfTokenizer, text: str) -> Encoded | None:
             return None
         start = int(tokens[last_before_overlap, 1])
         following = window(start)
-        own, other = (slice(*np.searchsorted(rows[:, 1], middle)) for rows in (tokens, following))
-        if not len(tokens[own]) or not np.array_equal(tokens[own], following[other]):
+        # Both windows must have the same tokens in the middle third of their overlap.
+        in_current = slice(*np.searchsorted(tokens[:, 1], middle))
+        in_following = slice(*np.searchsorted(following[:, 1], middle))
+        if not len(tokens[in_current]) or not np.array_equal(tokens[in_current], following[in_following]):
             return None
-        parts.append(tokens[: own.start])
-        tokens, end = following[other.start :], start + WINDOW
+        parts.append(tokens[: in_current.start])
+        tokens = following[in_following.start :]
+        end = start + WINDOW
     joined = np.concatenate([*parts, tokens])
     return Encoded(joined[:, 0], joined[:, 1:])

@@ -43,6 +43,7 @@ class SampleTokenizer:
         self.eos = int(tokenizer.eos_token_id)
 
     def tokenize(self, samples: list[RenderedSample]) -> Iterator[Tokenized]:
+        """Tokenises the samples of each kind together, and yields the results in the order of `samples`."""
         by_kind = {
             Rendered: self._chats([sample for sample in samples if isinstance(sample, Rendered)]),
             Completion: self._completions([sample for sample in samples if isinstance(sample, Completion)]),
@@ -53,39 +54,46 @@ class SampleTokenizer:
     def _chats(self, samples: list[Rendered]) -> Iterator[Tokenized]:
         encoded = encode_texts(self._tokenizer, [sample.text for sample in samples], with_offsets=True)
         for sample, (ids, offsets) in zip(samples, encoded, strict=True):
-            spans, is_joined = [], False
+            spans = []
+            shares_a_token = False
             for answer in sample.answers:
                 if offsets is None:
                     span, joined_text = self._span_without_offsets(ids.tolist(), sample.text, answer)
                 else:
                     span, joined_text = self._span(ids, offsets, sample.text, answer)
                 spans.append(span)
-                is_joined |= answer.is_learned and bool(joined_text)
-            yield self._in_parts(sample) if is_joined else Tokenized(ids, spans)
+                shares_a_token |= answer.is_learned and bool(joined_text)
+            yield self._in_parts(sample) if shares_a_token else Tokenized(ids, spans)
 
     def _in_parts(self, sample: Rendered) -> Tokenized:
-        """At inference a prompt is tokenised alone, so the answer must follow those ids, and share none of them."""
-        edges = sorted({0, len(sample.text), *(edge for own in sample.answers for edge in (own.start, own.end))})
+        """Tokenises prompts and answers separately, for a conversation in which they would share a token.
+
+        At inference a prompt is tokenised alone, so the answer must follow those very ids.
+        """
+        answer_edges = [edge for answer in sample.answers for edge in (answer.start, answer.end)]
+        edges = sorted({0, len(sample.text), *answer_edges})
         first, *later = (sample.text[start:end] for start, end in pairwise(edges))
         parts = [*self._encode([first]), *self._encode_continuations(later)]
-        place = dict(zip(edges, accumulate(map(len, parts), initial=0), strict=True))
-        spans = [Span(place[answer.start], place[answer.end], answer.is_learned) for answer in sample.answers]
+        token_at = dict(zip(edges, accumulate(map(len, parts), initial=0), strict=True))
+        spans = [Span(token_at[answer.start], token_at[answer.end], answer.is_learned) for answer in sample.answers]
         return Tokenized(np.concatenate(parts), spans)
 
     def _span(self, ids: _Ids, offsets: Any, text: str, answer: Answer) -> tuple[Span, str]:
-        """Also returns the end of the prompt, if that lies in the answer's first token."""
+        """Returns the answer's tokens, and any text of the prompt that lies in the first of them."""
         # A token that straddles an edge of the answer holds part of it, and so belongs to it.
         start = bisect.bisect_right(offsets, answer.start, key=lambda offset: offset[1])
         end = bisect.bisect_left(offsets, answer.end, key=lambda offset: offset[0])
         # The exception is a control token of the prompt that only absorbed the answer's leading space.
         if start < end and ids[start] in self._control_ids and text[offsets[start][0] : answer.start].strip():
             start += 1
-        return Span(start, end, answer.is_learned), text[offsets[start - 1][1] : answer.start] if start else ""
+        joined_text = text[offsets[start - 1][1] : answer.start] if start else ""
+        return Span(start, end, answer.is_learned), joined_text
 
     def _span_without_offsets(self, ids: list[int], text: str, answer: Answer) -> tuple[Span, str]:
         """Finds the answer's tokens by tokenising prefixes, since a slow tokenizer has no offsets."""
         before, through = (found.tolist() for found in self._encode([text[: answer.start], text[: answer.end]]))
-        start, shared = shared_length(before, ids), shared_length(through, ids)
+        start = shared_length(before, ids)
+        shared = shared_length(through, ids)
         ends_inside_a_token = shared < len(through)
         span = Span(start, shared + 1 if ends_inside_a_token else shared, answer.is_learned)
         return span, self._tokenizer.decode(before[start:])
@@ -106,7 +114,10 @@ class SampleTokenizer:
         return [encoded.ids for encoded in encode_texts(self._tokenizer, texts)]
 
     def _encode_starts(self, texts: list[str]) -> list[_Ids]:
-        """The ids of `encode_plain`, with which a sequence starts. A long text needs it only for its BOS."""
+        """Tokenises texts that start a sequence, as `encode_plain` does.
+
+        A long text is tokenised in windows, so only its head goes through `encode_plain`, to get its BOS.
+        """
         heads = [text if len(text) <= WINDOW else text[:100] for text in texts]
         encoded = [np.array(ids, np.int32) for ids in encode_plain(self._tokenizer, heads)]
         for at, text in enumerate(texts):
@@ -121,7 +132,10 @@ class SampleTokenizer:
         return bool(self._tokenizer.decode(np.concatenate(self._encode(["a", "b"])).tolist()).strip() != "ab")
 
     def _encode_continuations(self, texts: list[str]) -> list[_Ids]:
-        """Each text as in the middle of another: it is tokenised after an anchor, whose tokens take that space."""
+        """Tokenises each text as if it stood in the middle of another, without a space added before it.
+
+        The text is tokenised after an anchor, whose tokens take that space. If the two merge, the next anchor is tried.
+        """
         continued = self._encode(texts)
         if not self._adds_a_space:
             return continued
@@ -138,7 +152,10 @@ class SampleTokenizer:
         return continued
 
     def _with_eos(self, ids: _Ids, text: str) -> _Ids:
-        """`text` is what the ids end with. If that has its own EOS, a line break may follow, as templates write one."""
+        """Appends an EOS, unless `text`, with which the ids end, has one.
+
+        A line break may follow the text's EOS, since templates write one there.
+        """
         if len(ids) and ids[-1] == self.eos:
             return ids
         if text[-1000:].rstrip().endswith(self._eos_text) and self.eos in ids[-1000:]:

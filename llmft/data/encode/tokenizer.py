@@ -24,7 +24,7 @@ from llmft.io.user_code import HOW_TO_TRUST
 
 HfTokenizer = Any
 """Any tokenizer of transformers."""
-_ABOUT_FINDING = ("revision", "subfolder", "gguf_file")
+_LOCATION_KWARGS = ("revision", "subfolder", "gguf_file")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tiktoken.model")
 
 
@@ -34,13 +34,13 @@ class LoadedTokenizer:
     new_token_ids: list[int]
     """The ids that `tokenizer.add_tokens` added. A token that the vocabulary already had is not here."""
     saved_files: dict[str, bytes] | None = None
-    """The checkpoint's, if this is just the tokenizer that they hold."""
+    """The checkpoint's tokenizer files, if the tokenizer was loaded from them and the recipe changed nothing in it."""
 
 
 def load_tokenizer(recipe: Recipe, saved_files: dict[str, bytes] | None = None) -> LoadedTokenizer:
-    """`saved_files` are those of a checkpoint, to start from in place of the tokenizer that the recipe would find."""
+    """Loads the tokenizer that the recipe names, or the one in a checkpoint's `saved_files`, and applies the recipe."""
     if saved_files:
-        kwargs = {key: value for key, value in recipe.tokenizer.kwargs.items() if key not in _ABOUT_FINDING}
+        kwargs = {key: value for key, value in recipe.tokenizer.kwargs.items() if key not in _LOCATION_KWARGS}
         tokenizer = tokenizer_from_files(saved_files, recipe.model.trust_remote_code, kwargs)
     else:
         tokenizer = _from_pretrained(recipe)
@@ -55,18 +55,16 @@ def load_tokenizer(recipe: Recipe, saved_files: dict[str, bytes] | None = None) 
         _replace_template(tokenizer, recipe.tokenizer.chat_template)
     new_token_ids = _add_tokens(tokenizer, recipe.tokenizer.add_tokens)
     is_unchanged = as_loaded == (tokenizer.chat_template, len(tokenizer.added_tokens_decoder))
-    return LoadedTokenizer(
-        tokenizer, new_token_ids, saved_files if is_unchanged and not recipe.tokenizer.kwargs else None
-    )
+    if not is_unchanged or recipe.tokenizer.kwargs:
+        return LoadedTokenizer(tokenizer, new_token_ids)
+    return LoadedTokenizer(tokenizer, new_token_ids, saved_files)
 
 
 def _forget_unused_arguments(tokenizer: HfTokenizer, kwargs: dict[str, Any]) -> None:
-    """transformers saves every argument with the tokenizer, even a proxy's password."""
-    used = {
-        name
-        for kind in type(tokenizer).__mro__
-        for name in inspect.signature(vars(kind).get("__init__", id)).parameters
-    }
+    """Drops the arguments that the tokenizer does not use. transformers would save them, even a proxy's password."""
+    used: set[str] = set()
+    for cls in type(tokenizer).__mro__:
+        used.update(inspect.signature(vars(cls).get("__init__", id)).parameters)
     for name, value in kwargs.items():
         is_a_token = isinstance(value, str) and name.endswith("_token") and value in tokenizer.get_vocab()
         if not (name in used or is_a_token or isinstance(value, bool) or is_public(("tokenizer", "kwargs", name))):
@@ -75,13 +73,13 @@ def _forget_unused_arguments(tokenizer: HfTokenizer, kwargs: dict[str, Any]) -> 
 
 def template_texts(tokenizer: HfTokenizer) -> list[str]:
     template = tokenizer.chat_template
-    if isinstance(template, dict):  # several named templates, such as one for tool use
+    if isinstance(template, dict):  # There are several named templates, such as one for tool use.
         return list(template.values())
     return [template] if template else []
 
 
 def tokenizer_files(tokenizer: HfTokenizer) -> dict[str, bytes]:
-    """All that is needed to load this tokenizer offline, by relative path."""
+    """Returns the files that are needed to load this tokenizer offline, by relative path."""
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         paths = [path for path in sorted(Path(folder).rglob("*")) if path.is_file()]
@@ -116,8 +114,8 @@ def tokenizer_from_files(
 
 
 def tokenizer_digest(tokenizer: HfTokenizer) -> str:
-    """A digest of everything that could change a token id. It ignores where the tokenizer was loaded from."""
-    sample = tokenizer(" A sample,\n1 ")["input_ids"]  # also clears truncation and padding left by an earlier call
+    """Digests everything that could change a token id. It ignores where the tokenizer was loaded from."""
+    sample = tokenizer(" A sample,\n1 ")["input_ids"]  # This also clears an earlier call's truncation and padding.
     switches: dict[str, Any] = {key: value for key, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
     for key in ("is_local", "local_files_only"):
         switches.pop(key, None)
@@ -134,11 +132,12 @@ def tokenizer_digest(tokenizer: HfTokenizer) -> str:
 
 
 def _source(recipe: Recipe) -> tuple[str, str]:
-    """The key that says where the tokenizer is, and its value."""
-    model, adapter_key = recipe.model, "model.pretrained_lora_id_or_path"
+    """Returns the recipe key that says where the tokenizer is, and its value."""
+    model = recipe.model
     if recipe.tokenizer.name:
         return "tokenizer.name", recipe.tokenizer.name
-    if adapter := model.pretrained_lora_id_or_path:  # it may have been trained with other tokens, or another template
+    if adapter := model.pretrained_lora_id_or_path:  # It may have been trained with other tokens, or another template.
+        adapter_key = "model.pretrained_lora_id_or_path"
         repository = Repository(
             os.path.expanduser(adapter), adapter_key, model.pretrained_lora_revision, model.use_auth_token
         )
@@ -151,7 +150,7 @@ def _from_pretrained(recipe: Recipe) -> HfTokenizer:
     model = recipe.model
     key, name = _source(recipe)
     arguments: dict[str, Any] = {"trust_remote_code": model.trust_remote_code, "token": model.use_auth_token or None}
-    if model.revision and name == model.pretrained_model_name_or_path:  # a revision belongs to one repository
+    if model.revision and name == model.pretrained_model_name_or_path:  # A revision belongs to one repository.
         arguments["revision"] = model.revision
     elif model.pretrained_lora_revision and name == model.pretrained_lora_id_or_path:
         arguments["revision"] = model.pretrained_lora_revision
@@ -184,7 +183,7 @@ def _replace_template(tokenizer: HfTokenizer, path: str) -> None:
         tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
     except jinja2.TemplateSyntaxError as error:
         raise RecipeError(f"tokenizer.chat_template: {path}, line {error.lineno}: {error.message}") from None
-    except Exception:  # It compiles. Whether it suits the data is judged on the data, with the row's line.
+    except Exception:  # The template compiles. Whether it suits the data is judged later, row by row.
         return
 
 
@@ -200,10 +199,13 @@ def _add_tokens(tokenizer: HfTokenizer, tokens: tuple[str, ...]) -> list[int]:
 
 
 def _turn_delimiters(tokenizer: HfTokenizer, tokens: list[str]) -> set[str]:
-    """Only these become special, since decoding leaves special tokens out, and `<think>` is a part of an answer."""
+    """Returns those of `tokens` that the chat template writes around turns.
+
+    Only these become special tokens, since decoding leaves those out, and `<think>` is a part of an answer.
+    """
     turns = [{"role": role, "content": "."} for role in ("system", "user", "assistant", "user", "assistant")]
     for messages in (turns, turns[1:], turns[3:]):
-        with suppress(Exception):  # a template is a program, which may refuse a role, and there may be none
+        with suppress(Exception):  # The template may refuse a role, or there may be no template.
             text = tokenizer.apply_chat_template(messages, tokenize=False)
             # Some templates write an empty block of reasoning into every answer.
             return {token for token in tokens if token in text and not re.search("think|reason", token.lower())}

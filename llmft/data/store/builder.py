@@ -38,7 +38,7 @@ _MOST_FAULTS = 1000
 
 
 class StoreBuilder:
-    """This process reads rows as samples and writes the store. In between, all cores render and tokenise."""
+    """Reads rows as samples and writes the store in this process. In between, workers on all cores tokenise."""
 
     def __init__(
         self,
@@ -50,10 +50,14 @@ class StoreBuilder:
         day: date | None,
     ) -> None:
         dataset = wanted.settings
-        self._source, self._dataset, self._key, self._length_rule = source, dataset, wanted.key, length_rule
+        self._source = source
+        self._dataset = dataset
+        self._key = wanted.key
+        self._length_rule = length_rule
         self._encoder = Encoder(tokenizer, dataset, length_rule, objective.rows, day)
         # Reading runs ahead of encoding. With a tally for each, the notices' order does not depend on how far.
-        self._tally, self._encoding_tally = Tally(), Tally()
+        self._tally = Tally()
+        self._encoding_tally = Tally()
         template = Template(tokenizer, day) if tokenizer.chat_template else None
         self._readers = [
             SampleReader(keys, wanted.key, objective.rows, objective.name, template, self._tally)
@@ -72,7 +76,10 @@ class StoreBuilder:
         )
 
     def write(self, folder: Path, positions: int | None) -> None:
-        """Raises one `DataError` for all that is wrong with the rows. `positions` are the model's, if known."""
+        """Writes the store, or raises one `DataError` for all that is wrong with the rows.
+
+        `positions` is the model's context length, if that is known.
+        """
         formats = Formats()
         with (
             ExampleWriter(folder) as writer,
@@ -82,7 +89,7 @@ class StoreBuilder:
         ):
             for batch in encoded:
                 for place, fault in batch.faults:
-                    self._count(place, fault)
+                    self._record_fault(place, fault)
                 if batch.block:
                     writer.write(batch.block)
                 self._encoding_tally.extend(batch.tally)
@@ -100,7 +107,7 @@ class StoreBuilder:
             writer.finish(self._description(formats))
 
     def _batches(self) -> Generator[Batch, None, None]:
-        """The rows as samples, in batches that are small enough to tokenise in one call."""
+        """Yields the rows as samples, in batches that are small enough to tokenise in one call."""
         batch: Batch = []
         characters = 0
         try:
@@ -108,19 +115,22 @@ class StoreBuilder:
                 read = self._read(row)
                 if isinstance(read, BadRow):
                     batch.append((row.place, read))
-                    if isinstance(read, WrongEncoding) or (
-                        isinstance(read, UnknownColumns) and not self._dataset.skip_bad_rows
-                    ):  # every later row would have the same fault
+                    # After either of these faults, every later row would have the same one.
+                    if isinstance(read, WrongEncoding):
+                        break
+                    if isinstance(read, UnknownColumns) and not self._dataset.skip_bad_rows:
                         break
                 elif read.sides:
                     batch.append((row.place, read))
                     characters += sum(map(_characters, read.sides)) + len(str(read.values or ""))
                 if characters >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ROWS:
                     yield batch
-                    batch, characters = [], 0
+                    batch = []
+                    characters = 0
             else:
                 self._readers[0].columns.check_all_were_found()
-        except (DataError, RecipeError) as error:  # it waits, since a row before it may yet turn out to be bad
+        except (DataError, RecipeError) as error:
+            # The error is raised later, since an earlier row may yet turn out to be bad when it is encoded.
             self._reading_error = error
         yield batch
 
@@ -130,10 +140,8 @@ class StoreBuilder:
         try:
             if not row.content:
                 raise EmptyRow
-            if len(self._readers) > 1:  # the first row shows whether the file has the training data's columns
-                names = {None, *map(plain, row.content)}
-                fitting = (own for own in self._readers if {*own.columns.mapped, own.columns.label} <= names)
-                self._readers = [next(fitting, self._readers[-1])]
+            if len(self._readers) > 1:  # The first row shows whether the file has the training data's columns.
+                self._readers = [self._reader_for(row.content)]
             return self._readers[0].read(row.content, row.place)
         except BadRow as fault:
             return fault
@@ -142,8 +150,16 @@ class StoreBuilder:
             self._tally.note("left out, because a prompt or an answer is empty", row.place)
             return ReadRow(())
 
-    def _count(self, place: str, fault: BadRow) -> None:
-        """As skipped if the recipe allows that, and otherwise as a reason to refuse the data."""
+    def _reader_for(self, row: dict[str, Any]) -> SampleReader:
+        """Returns the first reader whose named columns are all in the row, or else the last."""
+        names = {None, *map(plain, row)}  # None matches a reader that names no label.
+        for reader in self._readers:
+            if {*reader.columns.mapped, reader.columns.label} <= names:
+                return reader
+        return self._readers[-1]
+
+    def _record_fault(self, place: str, fault: BadRow) -> None:
+        """Counts a bad row as skipped if the recipe allows that, and otherwise as a reason to refuse the data."""
         if isinstance(fault, WrongEncoding | TooLong) or not self._dataset.skip_bad_rows:
             self._faults.append((place, fault))
             return
@@ -156,35 +172,37 @@ class StoreBuilder:
             tally.note("more bad rows were skipped", place)
 
     def _problems(self, positions: int | None) -> list[str]:
+        """Returns the lines of the error that refuses the data. There are none if it can be trained on."""
         places: dict[str, list[str]] = defaultdict(list)
         for place, fault in self._faults:
             places[str(fault)].append(place)
         lines = []
         for text, (first, *others) in islice(places.items(), _KINDS_OF_FAULT_SHOWN):
             more = f" and {len(others) - _BAD_ROWS_SHOWN:,} more" if len(others) > _BAD_ROWS_SHOWN else ""
-            lines.append(
-                f"{first}: {text}" + (f" Also: {'; '.join(others[:_BAD_ROWS_SHOWN])}{more}." if others else "")
-            )
+            also = f" Also: {'; '.join(others[:_BAD_ROWS_SHOWN])}{more}." if others else ""
+            lines.append(f"{first}: {text}{also}")
         if len(places) > _KINDS_OF_FAULT_SHOWN:
-            lines.append(f"In all, {'over ' * (len(self._faults) >= _MOST_FAULTS)}{len(self._faults):,} rows are bad.")
+            over = "over " if len(self._faults) >= _MOST_FAULTS else ""
+            lines.append(f"In all, {over}{len(self._faults):,} rows are bad.")
         if any(type(fault) is BadRow for _, fault in self._faults):
             lines[-1] += f" To skip such rows, set {self._key}.skip_bad_rows."
         longest = self._tally.longest
         if any(isinstance(fault, TooLong) for _, fault in self._faults):
             lines.append(f"The longest example has {longest:,} tokens. Raise max_seq_len, or choose another overlong.")
-        lines += filter(None, [str(self._reading_error or "")])
-        lines += filter(None, [self._length_rule.refusal(self._tally, self._key)])
+        if reading_error := str(self._reading_error or ""):
+            lines.append(reading_error)
+        if refusal := self._length_rule.refusal(self._tally, self._key):
+            lines.append(refusal)
         if lines and positions and longest > positions:
-            is_cut = (self._length_rule.limit or longest) <= positions
-            lines.append(
-                f"The model has only {positions} positions, so max_seq_len cannot be more."
-                if is_cut
-                else f"max_seq_len: {beyond_positions(longest, positions)}."
-            )
+            if (self._length_rule.limit or longest) <= positions:
+                lines.append(f"The model has only {positions} positions, so max_seq_len cannot be more.")
+            else:
+                lines.append(f"max_seq_len: {beyond_positions(longest, positions)}.")
         return lines
 
     def _description(self, formats: Formats) -> dict[str, Any]:
-        tally, kwargs = self._tally, self._dataset.chat_template_kwargs
+        tally = self._tally
+        kwargs = self._dataset.chat_template_kwargs
         kinds = [kind for kind, _ in formats.kinds.most_common()]
         if len(kinds) > 1:
             tally.tell(f"the rows are formatted in several ways ({', '.join(kinds)}); generation uses {kinds[0]}")
@@ -225,4 +243,6 @@ def _characters(sample: Sample) -> int:
         # Tools and calls can be most of a conversation's text.
         others = [sample.tools, [message for message in sample.messages if len(message) > 2]]
         return sum(len(message["content"]) for message in sample.messages) + len(str(others))
-    return len(sample.prompt) + len(sample.response) if isinstance(sample, Completion) else len(sample.text)
+    if isinstance(sample, Completion):
+        return len(sample.prompt) + len(sample.response)
+    return len(sample.text)

@@ -34,7 +34,7 @@ def cache_folder() -> Iterator[Path]:
     except OSError as error:
         raise StorageError(f"cannot write the token cache in {folder}: {error.strerror or error}. {_FIX}") from error
     except StorageError as error:
-        if str(folder) not in str(error):  # it is about the data
+        if str(folder) not in str(error):  # The error is about the data, not the cache.
             raise
         raise StorageError(f"cannot write the token cache: {error} {_FIX}") from error
 
@@ -45,7 +45,7 @@ def cache_key(inputs: Any) -> str:
 
 @functools.cache
 def _code_digest() -> str:
-    """A digest of the code that tokenises, so that an upgrade never reuses an entry that older code wrote."""
+    """Digests the code that tokenises, so that an upgrade never reuses an entry that older code wrote."""
     digest = hashlib.sha256(str([version(name) for name in _LIBRARIES]).encode())
     for module in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(module.read_bytes())
@@ -59,7 +59,7 @@ def fill_once(entry: Path, write: Callable[[Path], None]) -> dict[str, Any]:
     holds the lock writes; the others wait for it and then find the entry there.
     """
     with suppress(OSError):
-        os.utime(entry)  # marks it as in use, for `prune_cache`
+        os.utime(entry)  # This tells `prune_cache` that the entry is in use.
     if description := read_description(entry):
         return description
     with FileLock(entry.with_suffix(".lock")):
@@ -68,7 +68,7 @@ def fill_once(entry: Path, write: Callable[[Path], None]) -> dict[str, Any]:
         if entry.exists():
             console.notice(f"the token cache in {entry} is damaged, so the data is tokenised again")
             Record(str(entry)).remove_all()
-        if entry.exists():  # what is left is not known to be llmft's
+        if entry.exists():  # The files that are left are not known to be llmft's, so they are only moved aside.
             entry.rename(f"{entry}.{secrets.token_hex(4)}.damaged")
         with scratch_folder(str(entry.parent)) as partial:
             write(Path(partial))
@@ -83,7 +83,7 @@ def fill_once(entry: Path, write: Callable[[Path], None]) -> dict[str, Any]:
 
 
 def prune_cache() -> None:
-    """Removes what no start has used for a month. A run that has an entry mapped keeps reading it all the same."""
+    """Removes the entries that no start has used for a month. A run that has one memory-mapped can still read it."""
     with cache_folder() as folder:
         for entry in list(folder.iterdir()):
             # Another process may be pruning too, or may own the files. Neither is a reason to stop a run.
@@ -100,5 +100,5 @@ def _is_unused(path: Path) -> bool:
 
 
 def _is_an_entry(path: Path) -> bool:
-    """By its record. A run's folder that someone keeps here has one too."""
+    """Whether the folder's record lists a store's description. A run folder that is kept here has a record too."""
     return not path.is_symlink() and DESCRIPTION in Record(str(path)).names()

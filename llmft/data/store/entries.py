@@ -27,15 +27,22 @@ _NOT_ABOUT_TOKENS = {
     *("shuffle", "shuffle_seed", "packing_ratio", "eval_fraction", "hold_out_by", "eos_token_id", "bos_token_id"),
     *("label", "weight", "max_examples"),
 }
+"""These keys of a data set change no token, so they are left out of the cache key."""
 
 
 class EntryMaker:
     def __init__(self, recipe: Recipe, tokenizer: HfTokenizer, day: date | None, positions: int | None) -> None:
-        self._recipe, self._tokenizer, self._day, self._positions = recipe, tokenizer, day, positions
+        self._recipe = recipe
+        self._tokenizer = tokenizer
+        self._day = day
+        self._positions = positions
 
     def entry(self, wanted: Wanted) -> Entry:
-        dataset, key = wanted.settings, wanted.key
-        objective, length_rule = self._recipe.objective, wanted.length_rule(self._recipe)
+        """Returns the source's cache entry, tokenising the source first if it has none."""
+        dataset = wanted.settings
+        key = wanted.key
+        objective = self._recipe.objective
+        length_rule = wanted.length_rule(self._recipe)
         self._check_settings(dataset, key)
         # What a preprocessing_fn prints must not end up among the lines of `--json`.
         with cache_folder() as cache, scratch_folder(str(cache)) as downloads, redirect_stdout(sys.stderr):
@@ -45,23 +52,23 @@ class EntryMaker:
                 function = import_function(dataset.preprocessing_fn, f"{key}.preprocessing_fn")
                 source = Preprocessed(source, function, self._recipe.seed)
             builder = StoreBuilder(source, self._tokenizer, wanted, length_rule, objective, self._day)
-            content = source.digest(builder.options)
+            source_digest = source.digest(builder.options)
 
             def write(folder: Path) -> None:
                 builder.write(folder, self._positions)
-                if source.digest(builder.options) != content:
+                if source.digest(builder.options) != source_digest:
                     raise DataError(
                         f"{key}: the rows of {source.name} changed while they were read. Start again once the files "
                         "are complete; a preprocessing_fn must give the same result each time."
                     )
 
-            # A revision is no part of the key: the rows are, and a resume names the commit where the start did not.
+            # The cache key covers the rows and not their revision, since a resume names a commit where the first start
+            # did not.
             settings = [keys.model_dump(exclude={*_NOT_ABOUT_TOKENS, "hf_kwargs"}) for keys in wanted.ways_to_read]
-            name = cache_key(
-                [content, self._tokenizer_digest, settings, length_rule, objective.name, objective.rows.name, self._day]
-            )
+            inputs = [source_digest, self._tokenizer_digest, settings, length_rule]
+            name = cache_key([*inputs, objective.name, objective.rows.name, self._day])
             description = fill_once(cache / name, write)
-        # A source keeps its entry when it moves within a recipe.
+        # A source keeps its entry when it moves within a recipe, so the stored notices may name its old place.
         notices = [notice.replace(description["key"], key) for notice in description["notices"]]
         return description | {"folder": str((cache / name).absolute()), "notices": notices, "commit": commit}
 
@@ -70,10 +77,11 @@ class EntryMaker:
         return tokenizer_digest(self._tokenizer)
 
     def _open_source(self, wanted: Wanted, downloads: Path) -> Source:
-        dataset, key = wanted.settings, wanted.key
+        dataset = wanted.settings
+        key = wanted.key
         split = "test" if wanted.is_for_evaluation else "train"
         if not dataset.path:
-            from llmft.data.readers.hf_sources import hf_source  # importing `datasets` takes a second
+            from llmft.data.readers.hf_sources import hf_source  # Importing `datasets` takes a second.
 
             return hf_source(dataset, split, key, self._recipe.model.use_auth_token, downloads)
         wants_documents = bool(dataset.sample_by) or dataset.overlong == "split"
@@ -83,7 +91,9 @@ class EntryMaker:
 
     def _check_settings(self, dataset: DatasetKeys, key: str) -> None:
         for name in ("eos_token_id", "bos_token_id"):
-            if (stated := getattr(dataset, name)) not in (None, actual := getattr(self._tokenizer, name)):
+            stated = getattr(dataset, name)
+            actual = getattr(self._tokenizer, name)
+            if stated not in (None, actual):
                 raise RecipeError(
                     f"{key}.{name} is {stated}, but the tokenizer's is {actual}. Remove the key, or set "
                     f"tokenizer.kwargs.{name.removesuffix('_id')}."

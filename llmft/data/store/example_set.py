@@ -1,4 +1,8 @@
-"""Tokenised examples on disk: flat arrays, written once and memory-mapped by every rank."""
+"""Stores tokenised examples on disk, as flat arrays that are written once and memory-mapped by every rank.
+
+An `ExampleWriter` appends `Block`s of examples to a folder, and a `Store` reads that folder. An `ExampleSet` is what
+the rest of llmft sees: a selection of the examples of one store, or of several for a mixture.
+"""
 
 import bisect
 import hashlib
@@ -26,7 +30,7 @@ _ARRAYS: dict[str, Any] = {
     "digests": np.uint64,  # for each example, a hash of its ids and targets
     "starts_row": np.bool_,  # for each example, false if it is a later piece of its row
     "follows": np.bool_,  # for each example, whether training takes it right after the one before
-    "prompt_digests": np.uint64,  # for each example, a hash of what its row asks
+    "prompt_digests": np.uint64,  # for each example, a hash of its row's prompt
     "places": np.uint8,  # the text that names each example's file and line, end to end
     "place_ends": np.int64,  # for each example, where its text ends in `places`
     "values": np.uint8,  # the JSON of what travels with each example, such as a label, end to end
@@ -42,7 +46,7 @@ class KeptRow(NamedTuple):
     values: dict[str, Any] | None
     prompt_digest: int
     stays_together: bool
-    """A conversation's pieces do, so that they share a step, in which their common start is computed once."""
+    """True for a conversation, so that its pieces share a step, in which their common prefix is computed once."""
 
 
 @dataclass(frozen=True)
@@ -55,27 +59,27 @@ class Block:
     def of(cls, rows: list[KeptRow]) -> "Block":
         examples = [example for row in rows for example in row.pieces]
         numbered = [(row, number) for row in rows for number in range(1, len(row.pieces) + 1)]
-        texts = [json.dumps(row.values or {}, default=str).encode() for row, _ in numbered]
+        value_texts = [json.dumps(row.values or {}, default=str).encode() for row, _ in numbered]
         sequences = [tokens for example in examples for tokens in example]
         places = [
             (f"{row.place} (piece {number})" if len(row.pieces) > 1 else row.place).encode(errors="backslashreplace")
             for row, number in numbered
         ]
-        values: dict[str, Any] = {
+        arrays: dict[str, Any] = {
             "ids": np.concatenate([tokens.ids for tokens in sequences]),
             "is_target": np.concatenate([tokens.is_target for tokens in sequences]),
             "sequence_ends": np.cumsum([len(tokens.ids) for tokens in sequences]),
             "target_counts": [sum(tokens.target_count for tokens in example) for example in examples],
-            "digests": list(map(_digest, examples, texts)),
+            "digests": list(map(_digest, examples, value_texts)),
             "starts_row": [number == 1 for _, number in numbered],
             "follows": [number > 1 and row.stays_together for row, number in numbered],
             "prompt_digests": [row.prompt_digest for row, _ in numbered],
             "places": np.frombuffer(b"".join(places), np.uint8),
             "place_ends": np.cumsum([len(place) for place in places]),
-            "values": np.frombuffer(b"".join(texts), np.uint8),
-            "value_ends": np.cumsum([len(text) for text in texts]),
+            "values": np.frombuffer(b"".join(value_texts), np.uint8),
+            "value_ends": np.cumsum([len(text) for text in value_texts]),
         }
-        return cls({name: np.asarray(value, _ARRAYS[name]) for name, value in values.items()})
+        return cls({name: np.asarray(array, _ARRAYS[name]) for name, array in arrays.items()})
 
 
 class ExampleWriter(ExitStack):
@@ -90,7 +94,7 @@ class ExampleWriter(ExitStack):
 
     def write(self, block: Block) -> None:
         for name, array in block.arrays.items():
-            if name in self._written:  # a block counts from its own start
+            if name in self._written:  # A block's offsets count from the block's start, and a file's from the file's.
                 array = array + self._written[name]
                 self._written[name] = int(array[-1])
             self._files[name].write(array.tobytes())
@@ -127,7 +131,7 @@ def _checksums(folder: Path) -> dict[str, str]:
 
 
 def read_description(folder: Path) -> dict[str, Any] | None:
-    """The store's description, or None if any of its files is missing or is not as it was written."""
+    """Returns the store's description, or None if any of its files is missing or is not as it was written."""
     try:
         description: dict[str, Any] = json.loads((folder / DESCRIPTION).read_text())
         return description if description["sha256"] == _checksums(folder) else None
@@ -146,26 +150,25 @@ class Store:
         return len(self.arrays["digests"])
 
     def __getitem__(self, index: int) -> Sequences:
-        ids, is_target, ends = self.arrays["ids"], self.arrays["is_target"], self.arrays["sequence_ends"]
+        ids = self.arrays["ids"]
+        is_target = self.arrays["is_target"]
         first = index * self.sequences_per_example
         sequences = range(first, first + self.sequences_per_example)
-        spans = [slice(ends[sequence - 1] if sequence else 0, ends[sequence]) for sequence in sequences]
+        spans = [self._span("sequence_ends", sequence) for sequence in sequences]
         # These are copies, because torch will not take a read-only array.
         return tuple(Tokens(ids[span].copy(), is_target[span].copy()) for span in spans)
 
     def place(self, index: int) -> str:
-        ends = self.arrays["place_ends"]
-        return self.arrays["places"][ends[index - 1] if index else 0 : ends[index]].tobytes().decode()
+        return self.arrays["places"][self._span("place_ends", index)].tobytes().decode()
 
     def values(self, index: int) -> dict[str, Any]:
-        ends = self.arrays["value_ends"]
-        return dict(json.loads(self.arrays["values"][ends[index - 1] if index else 0 : ends[index]].tobytes()))
+        return dict(json.loads(self.arrays["values"][self._span("value_ends", index)].tobytes()))
 
     def sequence_lengths(self) -> NDArray[np.int64]:
         return np.diff(self.arrays["sequence_ends"], prepend=0).reshape(-1, self.sequences_per_example)
 
     def token_counts(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
-        """A row for each id: how often it occurs in these examples, and how often as a target."""
+        """Returns a row for each token id: how often it occurs in these examples, and how often as a target."""
         totals = self.arrays["token_counts"].reshape(-1, 2)
         rest = np.setdiff1d(np.arange(len(self)), indices)
         # The store has the totals, so only the smaller part needs reading.
@@ -176,10 +179,15 @@ class Store:
                 _count_tokens(tokens, counts)
         return totals - counts if reads_rest else counts
 
+    def _span(self, ends_name: str, index: int) -> slice:
+        """Returns where an item lies in a flat array, given the name of the array that holds the items' ends."""
+        ends = self.arrays[ends_name]
+        return slice(ends[index - 1] if index else 0, ends[index])
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ExampleSet:
-    """Some or all of a store's examples, in file order. A mixture's are those of each source in turn."""
+    """Some or all of a store's examples, in file order. A mixture has the examples of each source in turn."""
 
     _parts: tuple[tuple[Store, NDArray[np.int64]], ...]
     """Each store, with the indices of the examples that are taken from it."""
@@ -206,23 +214,23 @@ class ExampleSet:
         return store[stored]
 
     def place(self, index: int) -> str:
-        """Where an example came from, as in `train.jsonl, line 7`."""
+        """Returns where an example came from, as in `train.jsonl, line 7`."""
         store, stored = self._locate(index)
         return store.place(stored)
 
     def values(self, index: int) -> dict[str, Any]:
-        """Those that its kind of row has; see `RowKind`."""
+        """Returns the values that travel with an example. `RowKind` says which ones each kind of row has."""
         store, stored = self._locate(index)
         return store.values(stored)
 
     def select(self, indices: NDArray[np.int64]) -> "ExampleSet":
-        """Some examples of one source."""
+        """Returns the examples at these indices. The set must have only one source."""
         ((store, selected),) = self._parts
         return ExampleSet(((store, selected[indices]),), self.counts)
 
     @property
     def sequence_lengths(self) -> NDArray[np.int64]:
-        """One row per example, one column per sequence."""
+        """The lengths in tokens, with a row for each example and a column for each of its sequences."""
         return np.concatenate([store.sequence_lengths()[selected] for store, selected in self._parts])
 
     @cached_property
@@ -252,7 +260,7 @@ class ExampleSet:
 
     @property
     def row_numbers(self) -> NDArray[np.int64]:
-        """Counts the kept rows from 0. The pieces of one row have the same number."""
+        """For each example, the number of its row among the kept rows, from 0. The pieces of a row share a number."""
         return np.cumsum(self._gather("starts_row")) - 1
 
     @cached_property
@@ -271,12 +279,12 @@ class ExampleSet:
         return self._token_ids[1]
 
     def summary(self) -> str:
-        """The size, and what happened to the rows. A hold-out and the rest each have a share of the same rows."""
+        """Describes the size, and what happened to the rows. A held-out set shares its rows' counts with the rest."""
         share = "" if len(self) == self.counts.examples else "a share of the "
         return f"{self._size()} ({share}rows: {self.counts.line()})"
 
     def brief_summary(self) -> str:
-        """Leaves out the rows' counts where all were kept as they are."""
+        """Like `summary`, but without the rows' counts if every row was kept whole."""
         return self._size() if self.counts.all_kept_whole else self.summary()
 
     def _size(self) -> str:
@@ -300,5 +308,8 @@ class ExampleSet:
 
     @cached_property
     def _token_ids(self) -> list[NDArray[np.int64]]:
-        counts = [store.token_counts(selected) for store, selected in self._parts]
-        return [np.unique(np.concatenate([np.flatnonzero(own[:, column]) for own in counts])) for column in (0, 1)]
+        """The ids that occur in the examples, and the ids that occur as targets."""
+        by_store = [store.token_counts(selected) for store, selected in self._parts]
+        used = np.concatenate([np.flatnonzero(counts[:, 0]) for counts in by_store])
+        targets = np.concatenate([np.flatnonzero(counts[:, 1]) for counts in by_store])
+        return [np.unique(used), np.unique(targets)]

@@ -1,4 +1,4 @@
-"""A tokenised data set as the examples that the engine takes."""
+"""Serves a tokenised data set as the examples that the engine takes."""
 
 import math
 from collections.abc import Iterable
@@ -16,7 +16,8 @@ _PART_TOKENS = 1 << 21
 
 class ExampleSource:
     def __init__(self, data: ExampleSet, name: str, has_reference: bool) -> None:
-        self.data, self.name = data, name
+        self.data = data
+        self.name = name
         self.reference = torch.full((len(data), len(data[0])), math.nan) if has_reference else None
         """Each sequence's log-probability under the weights of step 0, or NaN where that is not known."""
 
@@ -31,7 +32,10 @@ class ExampleSource:
         return values if self.reference is None else values | {"reference": self.reference.numpy()[index]}
 
     def in_parts(self, indices: NDArray[np.int64]) -> list[NDArray[np.int64]]:
-        """Few enough tokens at a time for every rank to hold their scores. The parts are the same on every layout."""
+        """Splits the indices into parts with few enough tokens for every rank to hold their scores.
+
+        The parts are the same on every layout.
+        """
         part_of = np.cumsum(self.data.lengths[indices]) // _PART_TOKENS
         return np.split(indices, np.flatnonzero(np.diff(part_of)) + 1)
 
@@ -39,7 +43,11 @@ class ExampleSource:
 def make_sources(
     train: ExampleSet, evals: dict[str, ExampleSet], has_reference: bool
 ) -> tuple[ExampleSource, dict[str, ExampleSource]]:
-    """A checkpoint knows an eval set by its content, since a resumed run may have relabelled or replaced it."""
-    by_content = {held.fingerprint: ExampleSource(held, held.fingerprint, has_reference) for held in evals.values()}
-    eval_sources = {label: by_content[held.fingerprint] for label, held in evals.items()}
+    """Returns the training source, and the eval sources by label.
+
+    An eval source is named by its fingerprint. A checkpoint must know it by its content, since a resumed run may have
+    relabelled or replaced it.
+    """
+    by_content = {data.fingerprint: ExampleSource(data, data.fingerprint, has_reference) for data in evals.values()}
+    eval_sources = {label: by_content[data.fingerprint] for label, data in evals.items()}
     return ExampleSource(train, "train", has_reference), eval_sources
