@@ -1,4 +1,4 @@
-"""Which examples make up each step. This depends on the seed and the epoch alone, never on the layout."""
+"""Decides which examples make up each step. That depends on the seed and the epoch alone, never on the layout."""
 
 import math
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class StepOrder:
     epoch_size: int
     """The examples used in an epoch, after `drop_last` and `train_subset_num_batches`."""
     seed: int | None
-    """None keeps the file's order."""
+    """With None, the examples stay in file order."""
     first_step: int = 0
     start: Position = Position()
     mixture: Mixture | None = None
@@ -51,7 +51,8 @@ class StepOrder:
         cls, recipe: Recipe, lengths: NDArray[np.int64], mixture: Mixture | None = None, runs: Runs | None = None
     ) -> "StepOrder":
         """`lengths`, `mixture` and `runs` are those of the training set."""
-        loader, dataset = recipe.train_loader, recipe.train_loader.dataset
+        loader = recipe.train_loader
+        dataset = loader.dataset
         assert bool(dataset.mix) == bool(mixture), "without the mixture, the weights would be ignored"
         ratio = dataset.packing_ratio or 1
         if ratio == "auto":
@@ -67,8 +68,11 @@ class StepOrder:
             epoch_size = min(epoch_size, recipe.train_subset_num_batches * step_size)
         order = cls(lengths, step_size, epoch_size, dataset.order_seed(recipe.seed), mixture=mixture, runs=runs)
         for key, duration in recipe.times.items():
+            if key.endswith("interval"):
+                continue
             try:
-                if not key.endswith("interval") and order.steps_in(duration) > MOST_STEPS and key == "max_duration":
+                steps = order.steps_in(duration)  # This raises for a time in tokens that spans too many epochs.
+                if key == "max_duration" and steps > MOST_STEPS:
                     raise RecipeError(f"{duration} is over {MOST_STEPS:,} steps, which is the limit. Lower it.")
             except RecipeError as error:
                 raise RecipeError(f"{key}: {error}") from None
@@ -79,7 +83,7 @@ class StepOrder:
         return math.ceil(self.epoch_size / self.step_size)
 
     def position(self, step: int) -> Position:
-        """Where the run stands after `step` steps. A step never spans two epochs.
+        """Returns where the run stands after `step` steps. A step never spans two epochs.
 
         With 10 examples and 4 in a step, an epoch has steps of 4, 4 and 2 examples:
 
@@ -94,15 +98,16 @@ class StepOrder:
         return Position(self.start.epoch + 1 + epochs, steps * self.step_size)
 
     def indices(self, step: int) -> NDArray[np.int64]:
-        at = self.position(step)
-        return self._order(at.epoch)[at.offset : min(at.offset + self.step_size, self.epoch_size)]
+        position = self.position(step)
+        end = min(position.offset + self.step_size, self.epoch_size)
+        return self._order(position.epoch)[position.offset : end]
 
     def examples_by_source(self, step: int) -> dict[str, int]:
-        """By label. Empty without a mixture."""
+        """Counts a step's examples by the label of their source. The result is empty without a mixture."""
         return self.mixture.count_by_label(self.indices(step)) if self.mixture else {}
 
     def steps_in(self, duration: Duration, total_steps: int = 0) -> int:
-        """The steps from the run's start until `duration` has passed. `dur` is a share of `total_steps`."""
+        """Counts the steps from the run's start until `duration` has passed. `dur` is a share of `total_steps`."""
         if duration.unit == "ba":
             return int(duration.amount)
         if duration.unit == "dur":
@@ -125,20 +130,21 @@ class StepOrder:
         return math.ceil(interval.amount / tokens_in_a_step)
 
     def examples_in(self, epochs: float) -> int:
-        return math.ceil(Fraction(str(epochs)) * self.epoch_size)  # through text, so that 0.1 is exactly a tenth
+        return math.ceil(Fraction(str(epochs)) * self.epoch_size)  # Through `str`, 0.1 is exactly a tenth.
 
     def examples_before(self, step: int) -> int:
-        """As the epochs count them: each whole one has `epoch_size`."""
-        at = self.position(step)
-        return at.epoch * self.epoch_size + at.offset
+        """Counts the examples that come before `step`, taking each finished epoch as `epoch_size` of them."""
+        position = self.position(step)
+        return position.epoch * self.epoch_size + position.offset
 
     @cached_property
     def _order(self) -> Callable[[int], NDArray[np.int64]]:
-        """An epoch's. Each run keeps its last two, since the next step is read while this one is logged."""
+        """Maps an epoch to its order. The last two are cached, since the next step is read while this one is logged."""
         return lru_cache(maxsize=2)(self._draw_order)
 
     def _draw_order(self, epoch: int) -> NDArray[np.int64]:
-        if self.mixture:  # it goes on where the last epoch stopped, so that a shortened epoch keeps the shares too
+        if self.mixture:
+            # A mixture continues where the last epoch stopped, so that shortened epochs keep the sources' shares too.
             return self.mixture.draws(epoch * self.epoch_size, self.epoch_size)
         count = len(self.lengths)
         return np.arange(count) if self.seed is None else shuffled(count, self.seed, epoch, runs=self.runs)
@@ -148,7 +154,7 @@ class StepOrder:
         return max(math.ceil((self.epoch_size - self.start.offset) / self.step_size), 0)
 
     def _reached_at(self, duration: Duration) -> tuple[int, int]:
-        """The epoch and the offset at which a duration in epochs, samples or tokens is reached."""
+        """Returns the epoch and the offset at which a duration in epochs, samples or tokens is reached."""
         if duration.unit == "ep":
             return divmod(self.examples_in(duration.amount), self.epoch_size)
         if duration.unit == "sp":
@@ -160,31 +166,35 @@ class StepOrder:
         return cache(self._count_tokens)
 
     def _count_tokens(self, tokens: int) -> tuple[int, int]:
-        epoch, count = 0, len(self.lengths)
-        if not self.mixture and self.epoch_size == count:  # every epoch has the same tokens
-            epoch = max(tokens - 1, 0) // int(self.lengths.sum())
-            tokens -= epoch * int(self.lengths.sum())
-        elif (epochs := tokens / mean_length(self.lengths, self.mixture) / self.epoch_size) > _most_counted_epochs(
-            count
-        ):
-            raise RecipeError(
-                f"{tokens:,} tokens are about {epochs:,.0f} epochs, each with other tokens, and up to "
-                f"{_most_counted_epochs(count):,} of them can be counted. Write that time in ba or ep."
-            )
+        """Returns the epoch and the offset by which training has seen this many tokens."""
+        epoch = 0
+        count = len(self.lengths)
+        if not self.mixture and self.epoch_size == count:  # Every epoch has the same tokens, so skip the whole ones.
+            epoch_tokens = int(self.lengths.sum())
+            epoch = max(tokens - 1, 0) // epoch_tokens
+            tokens -= epoch * epoch_tokens
+        else:
+            epochs = tokens / mean_length(self.lengths, self.mixture) / self.epoch_size
+            if epochs > _most_counted_epochs(count):
+                raise RecipeError(
+                    f"{tokens:,} tokens are about {epochs:,.0f} epochs, each with other tokens, and up to "
+                    f"{_most_counted_epochs(count):,} of them can be counted. Write that time in ba or ep."
+                )
         while tokens > 0:
             order = self._order(epoch)[: self.epoch_size]
             seen = np.cumsum(self.lengths[order])
             if tokens <= seen[-1]:
                 return epoch, int(np.searchsorted(seen, tokens)) + 1
-            epoch, tokens = epoch + 1, tokens - int(seen[-1])
+            epoch += 1
+            tokens -= int(seen[-1])
         return epoch, 0
 
 
 def _most_counted_epochs(examples: int) -> int:
-    """Counting an epoch's tokens takes a shuffle of all examples."""
+    """There is a limit because counting an epoch's tokens takes a shuffle of all examples."""
     return min(10_000, max(50_000_000 // examples, 10))
 
 
 def mean_length(lengths: NDArray[np.int64], mixture: Mixture | None) -> float:
-    """Of the examples as training draws them."""
+    """Returns the mean length of the examples as training draws them, which a mixture's weights change."""
     return float(mixture.expected_by_source(lengths).sum() if mixture else lengths.mean())

@@ -1,4 +1,7 @@
-"""From a recipe's loaders to tokenised examples."""
+"""Turns a recipe's loaders into tokenised training and eval sets.
+
+Each source is found in the token cache or tokenised into it. Then rows are held out, and the sources are mixed.
+"""
 
 import operator
 from collections.abc import Callable
@@ -9,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llmft.config.recipe import Recipe
 from llmft.data.chat.switches import misplaced_variables
@@ -34,21 +38,23 @@ OncePerNode = Callable[[Callable[[], list[Entry]]], list[Entry]]
 class Data:
     train: ExampleSet
     evals: dict[str, ExampleSet]
-    """By label, which is `eval` where the recipe gives none."""
+    """The eval sets by label. The label is `eval` where the recipe gives none."""
     eval_weights: dict[str, float]
-    """The eval sets that decide what is best, by label, with their shares in that eval loss."""
+    """Each eval set's share, by label, in the eval loss that decides which checkpoint is best."""
     prompt_format: PromptFormat
     objective: Objective
-    """The recipe's, with any settings that depend on the data."""
+    """The recipe's objective, with any settings that depend on the data."""
     label_counts: tuple[int, int] | None
     """How many training rows are labelled true, and how many false, if the objective takes such rows."""
     commits: dict[str, str]
-    """Of the data sets on the Hub, by the key of each one's revision."""
+    """The commit of each data set on the Hub, by the recipe key of its revision."""
     notices: list[str]
 
 
 @dataclass(frozen=True)
 class _Prepared:
+    """A source and its entry in the token cache."""
+
     wanted: Wanted
     entry: Entry
 
@@ -57,9 +63,12 @@ class _Prepared:
         return examples.select(np.arange(len(examples))[: self.wanted.settings.max_examples])
 
     def notices(self) -> list[str]:
-        limit, count = self.wanted.settings.max_examples, self.entry["counts"]["examples"]
-        limited = [f"max_examples takes the first {limit:,} of {count:,} examples"] if limit and limit < count else []
-        return [*self.entry["notices"], *limited]
+        notices = list(self.entry["notices"])
+        limit = self.wanted.settings.max_examples
+        count = self.entry["counts"]["examples"]
+        if limit and limit < count:
+            notices.append(f"max_examples takes the first {limit:,} of {count:,} examples")
+        return notices
 
 
 def prepare_data(
@@ -69,26 +78,32 @@ def prepare_data(
     once_per_node: OncePerNode = operator.call,
     positions: int | None = None,
 ) -> Data:
-    """In a job of several ranks, all must call this. Nodes need not share a disk, so each fills its own cache.
+    """Prepares the training and eval sets. Every rank must call this.
 
-    `day` is for a template that prints the date. A run keeps its first day, so that it resumes on the same tokens.
-    `positions` are the model's. They only complete the list of problems, if the data is refused.
+    Nodes need not share a disk, so each fills its own cache. `day` is for a template that prints the date: a run keeps
+    its first day, so that it resumes on the same tokens. `positions` is the model's context length, and only completes
+    the list of problems if the data is refused.
     """
-    wanted, by_eval_loader = training_sources(recipe), eval_sources(recipe)
+    wanted = training_sources(recipe)
+    by_eval_loader = eval_sources(recipe)
     day = _day_for(tokenizer, day)
     everything = [*wanted, *(source for sources in by_eval_loader for source in sources)]
     prepared = _prepare(everything, recipe, EntryMaker(recipe, tokenizer, day, positions), tokenizer, once_per_node)
-    sources, is_mixture = prepared[: len(wanted)], bool(recipe.train_loader.dataset.mix)
+    sources = prepared[: len(wanted)]
+    is_mixture = bool(recipe.train_loader.dataset.mix)
 
     parts, evals, notices = _hold_out(sources, recipe.seed, is_mixture)
     formats = [PromptFormat.from_json(source.entry["prompt_format"]) for source in sources]
-    train, prompt_format, weights = parts[0], formats[0], dict.fromkeys(evals, 1.0)
     if is_mixture:
         mixture = _mixture(wanted, parts, recipe.seed)
         train = ExampleSet.mixed(parts, mixture)
-        prompt_format, about = of_mixture(formats, mixture.shares, recipe.train_loader.dataset)
-        notices += [f"train data: {notice}" for notice in about]
-        weights = {own.label: float(own.weight) for own in mixture.components if own.label in evals}
+        prompt_format, format_notices = of_mixture(formats, mixture.shares, recipe.train_loader.dataset)
+        notices += [f"train data: {notice}" for notice in format_notices]
+        weights = {source.label: float(source.weight) for source in mixture.components if source.label in evals}
+    else:
+        train = parts[0]
+        prompt_format = formats[0]
+        weights = dict.fromkeys(evals, 1.0)
 
     for source in prepared[len(wanted) :]:
         label = source.wanted.label
@@ -112,7 +127,7 @@ def prepare_data(
         ),
         objective=objective,
         label_counts=label_counts,
-        commits={_revision_key(own.wanted): own.entry["commit"] for own in prepared if own.entry["commit"]},
+        commits={_revision_key(source.wanted): source.entry["commit"] for source in prepared if source.entry["commit"]},
         notices=notices,
     )
 
@@ -120,7 +135,7 @@ def prepare_data(
 def prepare_eval_sets(
     recipe: Recipe, tokenizer: HfTokenizer, day: date | None, once_per_node: Callable[..., Any] = operator.call
 ) -> tuple[dict[str, ExampleSet], list[str]]:
-    """Those of `eval_loader`, by label, and the notices about them. The training data is not read."""
+    """Returns the sets of `eval_loader` by label, and the notices about them. The training data is not read."""
     wanted = [source for sources in eval_sources(recipe) for source in sources]
     maker = EntryMaker(recipe, tokenizer, _day_for(tokenizer, day), None)
     prepared = _prepare(wanted, recipe, maker, tokenizer, once_per_node)
@@ -146,8 +161,9 @@ def _prepare(
         )
 
     def fill_cache() -> list[Entry]:
-        """Every source is read, so that one start tells of all their problems."""
-        entries, errors = [], list[DataError | RecipeError]()
+        """Reads every source even after an error, so that one start reports the problems of them all."""
+        entries = []
+        errors: list[DataError | RecipeError] = []
         for source in wanted:
             try:
                 entries.append(maker.entry(source))
@@ -165,17 +181,22 @@ def _prepare(
 def _hold_out(
     sources: list[_Prepared], seed: int, is_mixture: bool
 ) -> tuple[list[ExampleSet], dict[str, ExampleSet], list[str]]:
-    """What is left of each source to train on, the eval sets by label, and the notices about the sources."""
+    """Returns what is left of each source to train on, the eval sets by label, and the notices about the sources."""
     opened = [(source.wanted, source.examples()) for source in sources]
-    parts, evals, notices = [], {}, []
+    parts = []
+    evals = {}
+    notices = []
     for source, (wanted, examples), is_held_out in zip(sources, opened, held_out_masks(opened, seed), strict=True):
-        about = source.notices()
+        source_notices = source.notices()
         parts.append(examples.select(np.flatnonzero(~is_held_out)))
         if wanted.settings.eval_fraction:
             evals[wanted.label] = examples.select(np.flatnonzero(is_held_out))
         elif is_held_out.any():
-            about.append(f"{is_held_out.sum():,} examples are left out, because another source holds out their prompts")
-        notices += [f"train data{f' ({wanted.label})' if is_mixture else ''}: {notice}" for notice in about]
+            source_notices.append(
+                f"{is_held_out.sum():,} examples are left out, because another source holds out their prompts"
+            )
+        subject = f"train data ({wanted.label})" if is_mixture else "train data"
+        notices += [f"{subject}: {notice}" for notice in source_notices]
     return parts, evals, notices
 
 
@@ -183,23 +204,28 @@ def _mixture(wanted: list[Wanted], parts: list[ExampleSet], seed: int) -> Mixtur
     components = []
     for source, examples in zip(wanted, parts, strict=True):
         settings = source.settings
-        weight = Fraction(str(settings.weight or len(examples)))  # through text, so that 0.1 is exactly a tenth
+        weight = Fraction(str(settings.weight or len(examples)))  # Through `str`, 0.1 is exactly a tenth.
         components.append(Component(source.label, len(examples), weight, settings.order_seed(seed), examples.runs))
     return Mixture(tuple(components))
 
 
 def _for_labels(objective: Objective, train: ExampleSet) -> tuple[Objective, tuple[int, int] | None]:
+    """Returns the objective as fitted to the balance of labels, and the numbers of true and of false rows."""
     if objective.rows != RowKind.LABELLED:
         return objective, None
     labels = np.array([train.values(index)["label"] for index in range(len(train))], np.int64)
-    drawn = [
-        train.mixture.expected_by_source(own).sum() if train.mixture else own.sum() for own in (labels, 1 - labels)
-    ]
-    return objective.for_labels(*map(float, drawn)), (int(labels.sum()), len(labels) - int(labels.sum()))
+
+    def drawn(has_label: NDArray[np.int64]) -> float:
+        return float(train.mixture.expected_by_source(has_label).sum() if train.mixture else has_label.sum())
+
+    true_count = int(labels.sum())
+    return objective.for_labels(drawn(labels), drawn(1 - labels)), (true_count, len(labels) - true_count)
 
 
 def _unlike_training(source: _Prepared, trained: list[_Prepared]) -> list[str]:
-    """A notice for an eval set that is formatted as no training data is."""
-    own = source.entry["prompt_format"]["kind"]
-    kinds = dict.fromkeys(other.entry["prompt_format"]["kind"] for other in trained)
-    return [] if own in kinds else [f"its rows are formatted as {own}, but the training rows as {' and '.join(kinds)}"]
+    """Returns a notice if an eval set has a prompt format that no training source has."""
+    kind = source.entry["prompt_format"]["kind"]
+    training_kinds = dict.fromkeys(other.entry["prompt_format"]["kind"] for other in trained)
+    if kind in training_kinds:
+        return []
+    return [f"its rows are formatted as {kind}, but the training rows as {' and '.join(training_kinds)}"]

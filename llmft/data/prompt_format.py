@@ -1,6 +1,6 @@
-"""How training turned a prompt into tokens, so that inference does the same, and how to read an answer.
+"""Records how training turned a prompt into tokens, so that inference does the same and can parse the answer.
 
-Checkpoints and exports store it as JSON:
+Checkpoints and exports store the format as JSON:
 
     {"kind": "chat", "system": "Be brief.", "chat_template_kwargs": {"enable_thinking": false}}
 """
@@ -45,12 +45,12 @@ class PromptFormat:
     date: str | None = None
     """The day that the template printed in training, if it prints one."""
     rows: str | None = None
-    """For a plug-in objective, the name of its `RowKind`, so that its data can be read without its code."""
+    """The name of a plug-in objective's `RowKind`, so that its data can be read without the plug-in's code."""
     system_expression: str | None = None
-    """What came from `${oc.env:...}` may be a secret, so files hold its expression in place of its value."""
+    """A value that came from `${oc.env:...}` may be a secret, so files hold its expression instead."""
     chat_template_kwargs_expression: str | dict[str, Any] | None = None
     stop_token_ids: tuple[int, ...] = ()
-    """The tokens that end an answer in the training data. Files keep them apart from the rest."""
+    """The tokens that end an answer in the training data. Files store them outside this format's JSON."""
     _templates: dict[Any, Template] = field(default_factory=dict, init=False, repr=False, compare=False)
     _parsers: dict[Any, AnswerParser] = field(default_factory=dict, init=False, repr=False, compare=False)
 
@@ -71,7 +71,7 @@ class PromptFormat:
         return RowKind[self.rows or "SINGLE"]
 
     def stops(self, tokenizer: HfTokenizer) -> tuple[int, ...]:
-        """Every token at which an answer ends. The tokenizer's EOS always does."""
+        """Returns every token at which an answer ends. The tokenizer's EOS always does."""
         return tuple(dict.fromkeys([*self.stop_token_ids, tokenizer.eos_token_id]))
 
     def encode(
@@ -81,9 +81,9 @@ class PromptFormat:
         tools: list[dict[str, Any]] | None = None,
         template_kwargs: dict[str, Any] | None = None,
     ) -> list[int]:
-        """The ids after which the model gives its answer to `messages`. Raises `BadRow` if there are none.
+        """Returns the ids after which the model answers `messages`. Raises `BadRow` if they cannot be formatted.
 
-        `template_kwargs` are a row's own, which win over those of training.
+        `template_kwargs` come from a row, and override those of training.
         """
         if self.kind == "chat":
             template = self._template(tokenizer, self.chat_template_kwargs | (template_kwargs or {}))
@@ -101,7 +101,7 @@ class PromptFormat:
         answer_ids: list[int],
         tools: list[dict[str, Any]] | None = None,
     ) -> ParsedAnswer:
-        """Reads an answer, without its stop token. Only a chat model's has reasoning and tool calls."""
+        """Parses an answer, given without its stop token. Only a chat model's answer has reasoning and tool calls."""
         if self.kind != "chat":
             return ParsedAnswer(tokenizer.decode(answer_ids, skip_special_tokens=True))
         return self.parser(tokenizer).parse(tokenizer.decode(prompt_ids), tokenizer.decode(answer_ids), tools)
@@ -112,14 +112,14 @@ class PromptFormat:
         return self._parsers[tokenizer]
 
     def _template(self, tokenizer: HfTokenizer, kwargs: dict[str, Any]) -> Template:
-        """Making one takes longer than rendering a prompt, so each is kept."""
+        """Templates are cached, because building one takes longer than rendering a prompt."""
         key = tokenizer, json.dumps(kwargs, sort_keys=True, default=str)
         if key not in self._templates:
             self._templates[key] = Template(tokenizer, kwargs=kwargs)
         return self._templates[key]
 
     def without_environment(self, recipe: Recipe) -> "PromptFormat":
-        """For a file: what the recipe took from the environment is replaced by its expression."""
+        """Returns a copy that is safe to store: values from the environment are replaced by their expressions."""
         public = self
         dataset = recipe.train_loader.dataset
         written = written_sections(resolve_the_rest(recipe.written))
@@ -139,7 +139,7 @@ class PromptFormat:
         return public
 
     def with_environment(self) -> "PromptFormat":
-        """What training took from the environment is taken from there again."""
+        """Returns a copy in which the stored expressions are resolved from the present environment."""
         restored = self
         if self.system_expression:
             restored = replace(restored, system=_resolved(self.system_expression, "system message"))
@@ -150,13 +150,18 @@ class PromptFormat:
 
 
 def encode_plain(tokenizer: HfTokenizer, texts: list[str]) -> list[list[int]]:
-    """Tokenises texts that more text will follow, so it drops an EOS that the tokenizer appends, and a doubled BOS."""
+    """Tokenises texts that more text will follow. An EOS that the tokenizer appends is dropped, as is a second BOS."""
+    if not texts:
+        return []
     bos = tokenizer.bos_token_id
     ends_with_eos = appends_eos(tokenizer)
     encoded = []
-    for ids in tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"] if texts else ():
-        ids = ids[:-1] if ends_with_eos else ids
-        encoded.append(ids[1:] if ids[:2] == [bos, bos] else ids)
+    for ids in tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]:
+        if ends_with_eos:
+            ids = ids[:-1]
+        if ids[:2] == [bos, bos]:
+            ids = ids[1:]
+        encoded.append(ids)
     return encoded
 
 
@@ -165,7 +170,11 @@ def appends_eos(tokenizer: HfTokenizer) -> bool:
 
 
 def of_mixture(formats: list[PromptFormat], shares: list[Fraction], dataset: Dataset) -> tuple[PromptFormat, list[str]]:
-    """The kind of most examples that have a prompt, with what the sources of that kind share; and notices."""
+    """Returns the one format that generation uses after training on a mixture, and notices about that choice.
+
+    Its kind is the commonest among the examples that have a prompt. Its system message and template arguments are those
+    on which the sources of that kind agree, or else those beside `mix`.
+    """
     share_of_kind: dict[Any, Fraction] = defaultdict(Fraction)
     for source, share in zip(formats, shares, strict=True):
         share_of_kind[source.kind] += share

@@ -1,4 +1,4 @@
-"""What each source of a mixture, and each label, contributes to a run, for `llmft data` and the run's summary."""
+"""Describes what each source of a mixture, and each label, adds to a run, for `llmft data` and the run's summary."""
 
 from llmft.data.order import StepOrder
 from llmft.data.preparation import Data
@@ -6,27 +6,27 @@ from llmft.data.store.example_set import ExampleSet
 
 
 def describe_shares(train: ExampleSet, order: StepOrder, total_steps: int) -> dict[str, str]:
-    """A line for each source, by label. Empty without a mixture."""
+    """Returns a line of text for each source, by its label. Without a mixture, there are none."""
     if not (mixture := train.mixture):
         return {}
     targets = mixture.expected_by_source(train.target_counts)
     drawn = order.examples_before(total_steps)
     lines = {}
-    for component, share, own_targets in zip(mixture.components, map(float, mixture.shares), targets, strict=True):
+    for component, share, source_targets in zip(mixture.components, map(float, mixture.shares), targets, strict=True):
         repeats = share * drawn / component.size
         lines[component.label] = (
-            f"{share:.1%} of examples, {own_targets / targets.sum():.1%} of target tokens; its {component.size:,} "
+            f"{share:.1%} of examples, {source_targets / targets.sum():.1%} of target tokens; its {component.size:,} "
             f"examples are each seen {repeats:{',.2f' if repeats >= 0.01 else '.1g'}} times"
         )
     return lines
 
 
 def describe_labels(data: Data) -> str | None:
-    """None unless the objective takes rows that are labelled true or false."""
+    """Returns None unless the objective takes rows that are labelled true or false."""
     if data.label_counts is None:
         return None
     weights = [getattr(data.objective, name, None) for name in ("desirable_weight", "undesirable_weight")]
-    parts = zip(data.label_counts, ("true", "false"), weights, strict=True)
-    return ", ".join(
-        f"{count:,} {label}" + (f" (weight {weight:.3g})" if weight else "") for count, label, weight in parts
-    )
+    parts = []
+    for count, label, weight in zip(data.label_counts, ("true", "false"), weights, strict=True):
+        parts.append(f"{count:,} {label}" + (f" (weight {weight:.3g})" if weight else ""))
+    return ", ".join(parts)

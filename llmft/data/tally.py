@@ -1,9 +1,9 @@
-"""What happened to a data set's rows: the counts for the summary, and the things that the user must be told."""
+"""Records what happened to a data set's rows: the counts for the summary, and the notices for the user."""
 
 from dataclasses import astuple, dataclass, field
 
 _MOST_ALIKE = 20
-"""A notice may quote a key of the data, and keys that differ in every row must not fill the memory."""
+"""The most notices that differ only in what they quote. Keys that differ in every row must not fill the memory."""
 
 
 @dataclass
@@ -18,17 +18,17 @@ class Counts:
     skipped: int = 0
     labelled_false: int = 0
     filtered: int = 0
-    """Dropped by `preprocessing_fn`."""
+    """The rows that `preprocessing_fn` dropped."""
     split: int = 0
     """These rows are also counted in `kept`."""
     examples: int = 0
-    """One for each kept row, or for each of its pieces."""
+    """There is one example for each kept row, or for each of its pieces."""
     targets: int = 0
     targets_cut_off: int = 0
-    """Lost to truncation, whether or not the row was left with any."""
+    """The target tokens lost to truncation, whether or not the row was left with any."""
     answers: int = 0
     answers_lost: int = 0
-    """Of `answers`, those that end beyond `max_seq_len`."""
+    """How many of `answers` end beyond `max_seq_len`."""
 
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(*(one + two for one, two in zip(astuple(self), astuple(other), strict=True)))
@@ -61,7 +61,7 @@ class Counts:
 
 @dataclass
 class _Occurrences:
-    """For each text, how many rows it is about, and the place of the first."""
+    """Holds, for each notice, the number of rows that it is about and the place of the first."""
 
     by_text: dict[str, tuple[int, str]] = field(default_factory=dict)
 
@@ -83,7 +83,7 @@ class _Occurrences:
 class Tally:
     counts: Counts = field(default_factory=Counts)
     longest: int = 0
-    """The tokens of the longest sequence, before any was cut."""
+    """The length in tokens of the longest sequence, before any truncation."""
     _general_notices: dict[str, None] = field(default_factory=dict)
     _row_notices: _Occurrences = field(default_factory=_Occurrences)
 
@@ -108,22 +108,22 @@ class Tally:
         self._row_notices.by_text = {new_text if old == text else old: rows for old, rows in notices.items()}
 
     def notices(self) -> list[str]:
-        about_rows = [
-            f"{text} ({count:,} rows; the first is {first})" if count > 1 else f"{text} (1 row: {first})"
-            for text, (count, first) in self._row_notices.by_text.items()
-        ]
-        return [*self._general_notices, *about_rows]
+        notices = list(self._general_notices)
+        for text, (count, first) in self._row_notices.by_text.items():
+            rows = f"{count:,} rows; the first is {first}" if count > 1 else f"1 row: {first}"
+            notices.append(f"{text} ({rows})")
+        return notices
 
 
 @dataclass(frozen=True)
 class RowNotes:
-    """A tally as seen from one row, for code that need not know the row's place."""
+    """Records notices about one row in a tally, for code that need not know the row's place."""
 
     tally: Tally = field(default_factory=Tally)
     place: str = ""
     _noted: set[str] = field(default_factory=set)
 
     def note(self, text: str) -> None:
-        if text not in self._noted:  # a row counts once, however many of its messages give the same cause
+        if text not in self._noted:  # A row counts once, however many of its messages give the same cause.
             self._noted.add(text)
             self.tally.note(text, self.place)

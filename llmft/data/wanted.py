@@ -1,4 +1,4 @@
-"""The data sets that a recipe asks for, each with the keys that it has and those that it inherits."""
+"""Lists the data sets that a recipe asks for. An eval set inherits the keys that it leaves out from training."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,12 +15,12 @@ class Wanted:
     """A data set without `mix`, or one source of a mixture."""
 
     key: str
-    """Its place in the recipe, as in `train_loader.dataset.mix.1`."""
+    """The source's place in the recipe, as in `train_loader.dataset.mix.1`."""
     label: str
-    """That of its eval set."""
+    """The name of the source's eval set."""
     settings: MixSource
     training_columns: dict[Any, str] = field(default_factory=dict)
-    """For an eval set that names none of its own. They apply if its rows have them."""
+    """The training data's `columns`, for an eval set that names none. They apply only if its rows have them."""
 
     @property
     def is_for_evaluation(self) -> bool:
@@ -28,17 +28,23 @@ class Wanted:
 
     @property
     def ways_to_read(self) -> list[MixSource]:
-        """The first whose columns the rows have is used."""
-        unlabelled = {name: column for name, column in self.training_columns.items() if name != "label"}
-        inherited = [self.training_columns, *[unlabelled] * (unlabelled != self.training_columns)]
-        return [*(self.settings.model_copy(update={"columns": own}) for own in inherited if own), self.settings]
+        """The settings to try, in order. The first whose columns the rows have is used."""
+        inherited = [self.training_columns]
+        if "label" in self.training_columns:
+            inherited.append({name: column for name, column in self.training_columns.items() if name != "label"})
+        ways = [self.settings.model_copy(update={"columns": columns}) for columns in inherited if columns]
+        return [*ways, self.settings]
 
     def length_rule(self, recipe: Recipe) -> LengthRule:
-        """Scoring takes far less memory than training, so eval rows stay whole. A prompt needs room after it."""
+        """Returns the rule that fits this source's rows into `max_seq_len`.
+
+        Scoring takes far less memory than training, so eval rows stay whole unless the source asks otherwise. Prompts
+        for the model to answer are the exception, because they need room after them.
+        """
         settings = self.settings
-        is_unasked = settings.overlong == "auto" and not settings.max_seq_len
-        is_whole = self.is_for_evaluation and is_unasked and recipe.objective.rows != RowKind.PROMPT
-        return LengthRule(recipe.length_limit(settings), settings.overlong, self.is_for_evaluation, is_whole)
+        is_default = settings.overlong == "auto" and not settings.max_seq_len
+        keeps_rows_whole = self.is_for_evaluation and is_default and recipe.objective.rows != RowKind.PROMPT
+        return LengthRule(recipe.length_limit(settings), settings.overlong, self.is_for_evaluation, keeps_rows_whole)
 
 
 def training_sources(recipe: Recipe) -> list[Wanted]:
@@ -46,11 +52,11 @@ def training_sources(recipe: Recipe) -> list[Wanted]:
 
 
 def eval_sources(recipe: Recipe) -> list[list[Wanted]]:
-    """For each eval loader."""
+    """Returns a list of sources for each eval loader."""
     by_loader = []
     for index, loader in enumerate(recipe.eval_loader):
         key = f"eval_loader.{index}" if len(recipe.eval_loader) > 1 else "eval_loader"
-        by_loader.append([_like_training(wanted, recipe) for wanted in _sources_of(loader, key, loader.label)])
+        by_loader.append([_inherit_from_training(wanted, recipe) for wanted in _sources_of(loader, key, loader.label)])
     return by_loader
 
 
@@ -63,16 +69,18 @@ def _sources_of(loader: Loader, key: str, label: str | None = None) -> list[Want
     ]
 
 
-def _like_training(wanted: Wanted, recipe: Recipe) -> Wanted:
-    own, training = wanted.settings, recipe.train_loader.dataset
-    if own.weight:
+def _inherit_from_training(wanted: Wanted, recipe: Recipe) -> Wanted:
+    """Fills in the keys that an eval set leaves out, so that its rows are formatted as the training rows are."""
+    settings = wanted.settings
+    training = recipe.train_loader.dataset
+    if settings.weight:
         raise RecipeError(f"{wanted.key}.weight has no effect: evaluation counts each row once. Remove it.")
     names = [*FORMAT_KEYS, "overlong"]
-    if own.chat is False:  # a system message would bring the template back
+    if settings.chat is False:  # An inherited system message would bring the chat template back.
         names = [name for name in names if name not in ("system", "chat_template_kwargs")]
-    inherited = {name: training.shared(name) for name in names if name not in own.model_fields_set}
-    if inherited.get("overlong", "auto") != "auto" and not own.max_seq_len:
+    inherited = {name: training.shared(name) for name in names if name not in settings.model_fields_set}
+    if inherited.get("overlong", "auto") != "auto" and not settings.max_seq_len:
         inherited["max_seq_len"] = training.shared("max_seq_len")
-    names_its_columns = "columns" in own.model_fields_set or own.preprocessing_fn
+    names_its_columns = "columns" in settings.model_fields_set or settings.preprocessing_fn
     columns = {} if names_its_columns else training.shared("columns")
-    return Wanted(wanted.key, wanted.label, own.model_copy(update=inherited), columns)
+    return Wanted(wanted.key, wanted.label, settings.model_copy(update=inherited), columns)
