@@ -1,1 +1,1 @@
-"""Parses arguments, launches and prints. `--help` and recipe errors never import torch."""
+"""The command line: parses arguments, launches jobs and prints. `--help` and recipe errors never import torch."""

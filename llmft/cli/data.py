@@ -1,4 +1,4 @@
-"""`llmft data`: what the model will be trained on."""
+"""`llmft data`: prints the tokenised examples that the model will be trained on, as a report or as JSON Lines."""
 
 import json
 import os
@@ -22,15 +22,17 @@ from llmft.types.examples import Sequences, Tokens
 
 _SIDES = ("chosen", "rejected")
 _NO_TARGET = -100
-_SHOWN_CHARACTERS, _CONTEXT_TOKENS = 600, 8
+_SHOWN_CHARACTERS = 600
+_CONTEXT_TOKENS = 8
+_HISTOGRAM_BINS = 10
+_BAR_WIDTH = 40
 _DATA_KEYS: dict[str, Any] = {
     **dict.fromkeys(["train_loader", "eval_loader", "tokenizer", "max_seq_len", "seed", "max_duration"], True),
     **dict.fromkeys(["global_train_batch_size", "train_subset_num_batches", "load_path"], True),
     "objective": {"name"},
     "model": {"pretrained_lora_id_or_path"},
 }
-"""All that the report depends on, of the keys that an adapter may change."""
-_BINS, _BAR_WIDTH = 10, 40
+"""The keys that an adapter may override and that the report depends on. Adapters that agree on them share a report."""
 
 
 def show_data(recipe: Recipe, as_json: bool) -> None:
@@ -38,15 +40,16 @@ def show_data(recipe: Recipe, as_json: bool) -> None:
         console.notice(notice)
     if not recipe.adapter_recipes:
         _show(recipe, as_json)
-    shown: dict[object, str] = {}
-    for name, own in recipe.adapter_recipes.items():
+    first_with_data: dict[object, str] = {}
+    for name, adapter_recipe in recipe.adapter_recipes.items():
         if not as_json:
-            same = shown.setdefault(own.model_dump_json(include=_DATA_KEYS), name)
-            console.say(f"=== Adapter {name}" + ("" if same == name else f" has the data and the steps of {same}"))
-            if same != name:
+            first = first_with_data.setdefault(adapter_recipe.model_dump_json(include=_DATA_KEYS), name)
+            if first != name:
+                console.say(f"=== Adapter {name} has the data and the steps of {first}")
                 continue
+            console.say(f"=== Adapter {name}")
         with console.about(name):
-            _show(own, as_json, {"adapter": name})
+            _show(adapter_recipe, as_json, {"adapter": name})
 
 
 def _show(recipe: Recipe, as_json: bool, extra_columns: dict[str, str] | None = None) -> None:
@@ -63,7 +66,8 @@ def _show(recipe: Recipe, as_json: bool, extra_columns: dict[str, str] | None = 
         else:
             _print_report(recipe, tokenizer, data)
         sys.stdout.flush()
-    except BrokenPipeError:  # as under `| head`; Python would otherwise complain again as it exits
+    except BrokenPipeError:
+        # The reader has gone, as with `| head`. Without the redirection, Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -74,7 +78,8 @@ def _print_json(examples: ExampleSet, extra_columns: dict[str, str]) -> None:
             {"input_ids": tokens.ids.tolist(), "labels": np.where(tokens.is_target, tokens.ids, _NO_TARGET).tolist()}
             for tokens in examples[index]
         ]
-        print(json.dumps(extra_columns | (sides[0] if len(sides) == 1 else dict(zip(_SIDES, sides, strict=True)))))
+        columns = sides[0] if len(sides) == 1 else dict(zip(_SIDES, sides, strict=True))
+        print(json.dumps(extra_columns | columns))
 
 
 def _print_report(recipe: Recipe, tokenizer: HfTokenizer, data: Data) -> None:
@@ -102,7 +107,8 @@ def _print_report(recipe: Recipe, tokenizer: HfTokenizer, data: Data) -> None:
     for label, share in describe_shares(train, order, steps).items():
         show(console.printable(f"  {label}: {share}"))
     for label, examples in data.evals.items():
-        name = f"eval {label}" if train.mixture and label != "eval" else label  # apart from the source of that label
+        # The prefix tells an eval set from the mixture's source that has the same label.
+        name = f"eval {label}" if train.mixture and label != "eval" else label
         show(console.printable(f"{name}: {examples.summary()}"))
     show(
         f"steps: {steps:,} for {recipe.max_duration} "
@@ -111,11 +117,13 @@ def _print_report(recipe: Recipe, tokenizer: HfTokenizer, data: Data) -> None:
 
 
 def _shown_examples(train: ExampleSet) -> dict[int, str]:
-    """Titles by index: of the first, the middle and the last example, or of each source's first."""
+    """Returns titles by example index: the first, middle and last example, or the first of each source of a mixture."""
     if not train.mixture:
         return {index: f"Example {index + 1:,} of {len(train):,}" for index in (0, len(train) // 2, len(train) - 1)}
-    sources = zip(train.mixture.starts[:-1], train.mixture.components, strict=True)
-    return {int(start): console.printable(f"Example 1 of {own.size:,} in {own.label}") for start, own in sources}
+    return {
+        int(start): console.printable(f"Example 1 of {source.size:,} in {source.label}")
+        for start, source in zip(train.mixture.starts[:-1], train.mixture.components, strict=True)
+    }
 
 
 def _example_lines(tokenizer: HfTokenizer, example: Sequences, title: str) -> list[Text]:
@@ -129,14 +137,16 @@ def _example_lines(tokenizer: HfTokenizer, example: Sequences, title: str) -> li
 
 def _highlighted(tokenizer: HfTokenizer, tokens: Tokens) -> Text:
     """Decodes a sequence, with each run of targets between [[ and ]]."""
-    text, end = Text(), 0
+    text = Text()
+    end = 0
     for is_target, run in groupby(tokens.is_target):
-        start, end = end, end + len(list(run))
-        # Decoded alone, a run would lose the space that SentencePiece puts on its first token.
-        context = tokens.ids[max(start - _CONTEXT_TOKENS, 0) : end].tolist()
-        before, decoded = (
-            tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (context[: start - end], context)
-        )
+        start = end
+        end = start + len(list(run))
+        # Decoded alone, a run would lose the space that SentencePiece puts on its first token. So it is decoded
+        # together with a few earlier tokens, whose text is then cut off.
+        with_context = tokens.ids[max(start - _CONTEXT_TOKENS, 0) : end].tolist()
+        before = tokenizer.decode(with_context[: start - end], clean_up_tokenization_spaces=False)
+        decoded = tokenizer.decode(with_context, clean_up_tokenization_spaces=False)
         piece = decoded[len(before) :] if decoded.startswith(before) else tokenizer.decode(tokens.ids[start:end])
         if len(piece) > _SHOWN_CHARACTERS + 100:
             half = _SHOWN_CHARACTERS // 2
@@ -148,8 +158,9 @@ def _highlighted(tokenizer: HfTokenizer, tokens: Tokens) -> Text:
 
 def _histogram(examples: ExampleSet, max_seq_len: int | None) -> list[str]:
     lengths = examples.sequence_lengths.ravel()
-    shortest, longest = int(lengths.min()), int(lengths.max())
-    width = (longest - shortest) // _BINS + 1
+    shortest = int(lengths.min())
+    longest = int(lengths.max())
+    width = (longest - shortest) // _HISTOGRAM_BINS + 1
     counts = np.bincount((lengths - shortest) // width)
     lines = [
         f"Length in tokens: shortest {shortest:,}, median {np.median(lengths):,.0f}, longest {longest:,}"

@@ -1,4 +1,4 @@
-"""`llmft doctor`: what is installed, and then the trials of `llmft/verify/doctor.py` on real ranks."""
+"""`llmft doctor`: prints the installed versions, then runs the checks of `verify/doctor.py` on real ranks."""
 
 import os
 import platform
@@ -16,7 +16,7 @@ _PACKAGES = ("torch", "transformers", "peft", "accelerate", "triton", "bitsandby
 def examine_machine(nproc: int | None) -> bool:
     console.say(f"llmft       {VERSION}, Python {platform.python_version()}, {platform.platform()}")
     console.say(f"Packages    {', '.join(f'{name} {_version_of(name)}' for name in _PACKAGES)}")
-    os.environ["HF_HUB_OFFLINE"] = "1"  # libraries look for optional kernels on the Hub as they are imported
+    os.environ["HF_HUB_OFFLINE"] = "1"  # Libraries look for optional kernels on the Hub as they are imported.
     try:
         from llmft.distributed.device import visible_gpus
         from llmft.verify.doctor import trial_recipe
@@ -27,8 +27,8 @@ def examine_machine(nproc: int | None) -> bool:
             nproc = visible_gpus() or 2
         with tempfile.TemporaryDirectory(prefix="llmft-doctor-") as folder:
             is_fit = run_job("llmft.verify.doctor:examine", trial_recipe(folder), nproc)
-    except Exception as error:  # a broken installation raises anything, and the report should still end properly
-        if getattr(error, "exit_status", 1) > 128:  # Ctrl-C
+    except Exception as error:  # A broken installation can raise anything, and the report should still end properly.
+        if getattr(error, "exit_status", 1) > 128:  # A signal, such as Ctrl-C, stopped the checks.
             raise
         console.say(f"Stopped     {error if isinstance(error, LlmftError) else repr(error)}")
         is_fit = False

@@ -1,4 +1,4 @@
-"""`llmft eval` and `llmft generate`: their flags are checked before torch is imported."""
+"""`llmft eval` and `llmft generate`: checks their flags before torch is imported, and then runs them."""
 
 import math
 import os
@@ -30,7 +30,7 @@ def show_answers(
     seed: int | None,
     nproc: int | None,
 ) -> None:
-    """`arguments` are the prompt or, for a file, how to read it."""
+    """Runs `llmft generate`. `arguments` holds the prompt or, with an input file, the overrides for reading it."""
     if (input_path is None) != (common.output is None):
         raise RecipeError("--input and --output go together: the file of prompts, and the file for their answers.")
     if input_path is None and len(arguments) > 1:
@@ -44,7 +44,7 @@ def show_answers(
     for flag, value in (("--top-p", top_p), ("--seed", seed)):
         if value is not None and not temperature:
             console.notice(f"{flag} has no effect on greedy answers; sample with --temperature 1")
-    if seed is None:  # a file must come out the same when it is continued
+    if seed is None:  # A file's answers must come out the same when an interrupted command is continued.
         seed = 0 if input_path else secrets.randbits(32)
     options = GenerateOptions(**dict(common), input=input_path, temperature=temperature, top_p=top_p or 1.0, seed=seed)
     if input_path is None:
@@ -59,7 +59,7 @@ def show_answers(
 
 
 def _prompt(arguments: list[str]) -> str | None:
-    """None means a chat on the terminal."""
+    """Returns the prompt from the command line or standard input, or None for an interactive chat."""
     if not arguments and sys.stdin.isatty():
         return None
     prompt = arguments[0] if arguments else sys.stdin.read().removesuffix("\n")
@@ -76,7 +76,9 @@ def _run(function: str, options: Options, nproc: int | None) -> None:
     options.vouch_for_its_code()
     if "WORLD_SIZE" not in os.environ:
         nproc = ranks_needed(options) if nproc is None else nproc
-        if nproc == 1:  # without a job's handling of signals and of output, which a chat on a terminal has no use for
+        if (
+            nproc == 1
+        ):  # Bypass `run_job`, since a chat on a terminal has no use for its handling of signals and output.
             topology = Topology.join(options.layout)
             with advice_on_memory(options, topology):
                 function_named(function)(options, topology)

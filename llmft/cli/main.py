@@ -27,18 +27,21 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+# Arguments and options that several commands share.
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
 Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A recipe, a run's save_folder or one checkpoint.")]
-Trained = Annotated[str, typer.Argument(metavar="SOURCE", help="A recipe, run folder, checkpoint or exported folder.")]
+ModelSource = Annotated[
+    str, typer.Argument(metavar="SOURCE", help="A recipe, run folder, checkpoint or exported folder.")
+]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")]
 Ranks = Annotated[int | None, typer.Option("--nproc", metavar="N", help="Default: every GPU, or one CPU process.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, to standard output.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the run's checkpoint of lowest eval loss, not its newest.")]
-Trust = Annotated[
+TrustRemoteCode = Annotated[
     bool,
     typer.Option("--trust-remote-code", help="Run the Python code that the model or its run names."),
 ]
-LongestAnswer = Annotated[int, typer.Option("--max-new-tokens", metavar="N", min=1, help="The longest answer.")]
+MaxNewTokens = Annotated[int, typer.Option("--max-new-tokens", metavar="N", min=1, help="The longest answer.")]
 
 
 class Dtype(StrEnum):
@@ -53,11 +56,13 @@ class Precision(StrEnum):
     fp16 = "fp16"
 
 
-SplitOver = Annotated[
+InferenceRanks = Annotated[
     int | None,
     typer.Option(metavar="N", min=1, help="Split the model over N ranks. Default: all GPUs if it does not fit on one."),
 ]
-RunIn = Annotated[Precision | None, typer.Option("--precision", help="Default: bf16 on GPUs that have it, else fp32.")]
+InferencePrecision = Annotated[
+    Precision | None, typer.Option("--precision", help="Default: bf16 on GPUs that have it, else fp32.")
+]
 
 
 def _print_version(is_asked: bool) -> None:
@@ -99,7 +104,7 @@ def export_hf(
     push: Annotated[str | None, typer.Option(metavar="USER/REPO", help="Also upload to the Hugging Face Hub.")] = None,
     public: Annotated[bool, typer.Option("--public", help="Make the new repository public.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export in OUT.")] = False,
-    trust_remote_code: Trust = False,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Turn a checkpoint into a folder that transformers or PEFT loads. With --push, SOURCE may be an export."""
     from llmft.export.exporter import export_hf
@@ -162,17 +167,17 @@ def doctor(
 
 @app.command("eval")
 def evaluate(
-    source: Trained,
+    source: ModelSource,
     overrides: Overrides = None,
     best: Best = False,
     as_json: AsJson = False,
     output: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write each example's loss and answer, the worst first.")
     ] = None,
-    max_new_tokens: LongestAnswer = 512,
-    precision: RunIn = None,
-    nproc: SplitOver = None,
-    trust_remote_code: Trust = False,
+    max_new_tokens: MaxNewTokens = 512,
+    precision: InferencePrecision = None,
+    nproc: InferenceRanks = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Score the trained model on the eval set, beside the base model."""
     options = EvalOptions(
@@ -190,7 +195,7 @@ def evaluate(
 
 @app.command()
 def generate(
-    source: Trained,
+    source: ModelSource,
     arguments: Annotated[
         list[str] | None,
         typer.Argument(metavar="[PROMPT]", help="Default: standard input. With --input: dataset.KEY=VALUE ..."),
@@ -202,13 +207,13 @@ def generate(
     output_path: Annotated[
         str | None, typer.Option("--output", metavar="FILE", help="JSON Lines for those answers. It is continued.")
     ] = None,
-    max_new_tokens: LongestAnswer = 512,
+    max_new_tokens: MaxNewTokens = 512,
     temperature: Annotated[float | None, typer.Option(metavar="T", help="Sample. Default: greedy answers.")] = None,
     top_p: Annotated[float | None, typer.Option(metavar="P", help="Sample among the likeliest tokens only.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="Default: random, or 0 with --input.")] = None,
-    precision: RunIn = None,
-    nproc: SplitOver = None,
-    trust_remote_code: Trust = False,
+    precision: InferencePrecision = None,
+    nproc: InferenceRanks = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Answer a prompt or a file of them, formatted as in training. With neither, chat on the terminal."""
     common = Options(
@@ -239,14 +244,16 @@ def recipes(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # an answer that the locale cannot spell must not end a run
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Generated text that the locale cannot encode must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="llmft")
     except LlmftError as error:
         if os.environ.get("LOCAL_RANK", "0") == "0":
             console.report(error)
-        else:  # every rank has this error; torchrun would end the one that prints it as soon as another exits
+        else:
+            # Every rank has this error, but only the first prints it. Give it time to, because torchrun ends all
+            # ranks as soon as one exits.
             time.sleep(2)
         sys.exit(error.exit_status)
     finally:

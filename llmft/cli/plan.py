@@ -1,4 +1,4 @@
-"""`llmft plan`."""
+"""`llmft plan`: checks its flags before torch is imported, and prints the plan as text or JSON."""
 
 import json
 import math
@@ -18,13 +18,14 @@ def show_plan(recipe: Recipe, world_size: int, memory_gib: float | None, host_gi
         raise RecipeError(f"--memory is one GPU's memory in GiB, such as 80, not {memory_gib:g}.")
     if host_gib is not None and not 0 < host_gib < math.inf:
         raise RecipeError(f"--host-memory is one node's memory in GiB, such as 512, not {host_gib:g}.")
-    check_model_paths(recipe.model)  # a plan can do without the tokenizer and the data
+    check_model_paths(recipe.model)  # A plan can do without the tokenizer and the data.
     for notice in recipe.notices:
         console.notice(notice)
     from llmft.plan.hardware import GIB, Hardware
     from llmft.plan.report import make_plan
 
-    memory, host_memory = (None if size is None else math.ceil(size * GIB) for size in (memory_gib, host_gib))
+    memory = None if memory_gib is None else math.ceil(memory_gib * GIB)
+    host_memory = None if host_gib is None else math.ceil(host_gib * GIB)
     hardware = Hardware(world_size, memory, host_memory=host_memory)
     try:
         with redirect_stdout(sys.stderr):

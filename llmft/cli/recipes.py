@@ -10,7 +10,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def shipped_recipes() -> dict[str, Path]:
-    """Each recipe's path, by name. A wheel has the recipes inside the package, and a checkout has them beside it."""
+    """Returns each recipe's path by name. A wheel has the recipes inside the package, and a checkout beside it."""
     folder = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 

@@ -32,19 +32,19 @@ def launch(function: str, work: Work, nproc: int) -> Any:
     store = TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
-    received: list[int] = []
+    received_signals: list[int] = []
     pids: list[int] = []
 
     def forward_signal(number: int) -> None:
-        received.append(number)
+        received_signals.append(number)
         for pid in pids:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
 
     with tempfile.TemporaryDirectory(prefix="llmft-") as folder, signals.handled_by(forward_signal):
-        kind = f"{type(work).__module__}:{type(work).__name__}"
-        job = json.dumps({"function": function, "type": kind, "work": work.to_message()})
-        pipes = [_offer(job, Path(folder, str(rank))) for rank in range(nproc)]
+        work_type = f"{type(work).__module__}:{type(work).__name__}"
+        job = json.dumps({"function": function, "type": work_type, "work": work.to_message()})
+        pipes = [_send_through_pipe(job, Path(folder, str(rank))) for rank in range(nproc)]
         # torch's own signal handlers would give the ranks no time to save, and would undo nohup.
         os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ""
         ranks = start_processes(
@@ -56,7 +56,7 @@ def launch(function: str, work: Work, nproc: int) -> Any:
         )
         try:
             pids += ranks.pids().values()
-            for number in list(received):  # signals that came while the ranks were starting
+            for number in list(received_signals):  # These arrived while the ranks were starting.
                 forward_signal(number)
             result = _wait(ranks, store)
         finally:
@@ -68,32 +68,35 @@ def launch(function: str, work: Work, nproc: int) -> Any:
         raise posted.as_error()
     if not result.is_failed():
         return json.loads(store.get(key("result")))
-    rank, failure = next(iter(result.failures.items()))  # the launcher itself may have killed the later ones
-    if not posted and (received or failure.exitcode == 128 + signal.SIGINT):
-        number = received[0] if received else signal.SIGINT
+    rank, failure = next(iter(result.failures.items()))  # The launcher itself may have killed the later ones.
+    if not posted and (received_signals or failure.exitcode == 128 + signal.SIGINT):
+        number = received_signals[0] if received_signals else signal.SIGINT
         raise Interrupted(f"{signal.Signals(number).name} stopped the run at once; earlier checkpoints stand.", number)
     if posted and (failure.exitcode >= 0 or posted.status != 1):
         raise posted.as_error()
-    if failure.exitcode < 0:
-        ending = f"was ended by {signal.Signals(-failure.exitcode).name}"
-    else:
-        ending = f"exited with {failure.exitcode}"
-    if failure.exitcode == -signal.SIGKILL:
+    raise TrainingError(f"rank {rank} {_describe_exit(failure.exitcode)}. {RESUME}")
+
+
+def _describe_exit(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"exited with {exit_code}"
+    ending = f"was ended by {signal.Signals(-exit_code).name}"
+    if exit_code == -signal.SIGKILL:
         ending += ", which usually means that the machine ran out of memory (see `llmft plan`)"
-    if failure.exitcode == -signal.SIGABRT:
+    if exit_code == -signal.SIGABRT:
         ending += ", which is also how NCCL ends a rank that has waited for another for longer than dist_timeout"
-    raise TrainingError(f"rank {rank} {ending}. {RESUME}")
+    return ending
 
 
-def _offer(job: str, pipe: Path) -> str:
-    """The resolved recipe may hold secrets. Through a named pipe it reaches a rank without ever being on the disk."""
+def _send_through_pipe(job: str, pipe: Path) -> str:
+    """Hands the job to a rank through a named pipe. The resolved recipe may hold secrets, so it stays off the disk."""
     os.mkfifo(pipe)
     threading.Thread(target=pipe.write_text, args=(job,), daemon=True).start()
     return str(pipe)
 
 
 def _wait(ranks: PContext, store: TCPStore) -> RunProcsResult | None:
-    """How the ranks ended, or None once one of them is known to hang, since it would never end."""
+    """Returns how the ranks ended, or None as soon as a rank is known to hang, since that rank would never end."""
     while not ((posted := posted_failure(store)) and posted.silent_ranks):
         if result := ranks.wait(timeout=0):
             return result

@@ -1,4 +1,7 @@
-"""Keeps a run apart from its terminal. Output that cannot be written is dropped, and nothing waits for a reader."""
+"""Keeps a run independent of its terminal.
+
+A background thread does the writing, so the run never waits for a reader. Output that cannot be written is dropped.
+"""
 
 import os
 import queue
@@ -10,20 +13,22 @@ from typing import Any, TextIO, cast
 
 from llmft.io import console
 
-_MOST_WAITING = 100_000  # writes that are kept for a reader that has stalled, such as a pager or a lost ssh session
-_writes: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()  # which a signal handler may use
+_MAX_QUEUED_WRITES = 100_000  # This many are kept for a reader that has stalled, such as a pager or a lost ssh session.
+_writes: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()  # It is safe in a signal handler.
 
 
 class _QueuedStream:
     def __init__(self, stream: TextIO, writer: threading.Thread, hides_secrets: bool) -> None:
-        self._stream, self._writer, self._hides_secrets = stream, writer, hides_secrets
+        self._stream = stream
+        self._writer = writer
+        self._hides_secrets = hides_secrets
 
     def write(self, text: str) -> int:
         if self._hides_secrets:
             text = console.without_secrets(text)
-        if not self._writer.is_alive():  # a library's logger may keep this stream for good
+        if not self._writer.is_alive():  # A library's logger may keep using this stream after `detached` has ended.
             return self._stream.write(text)
-        if _writes.qsize() < _MOST_WAITING:
+        if _writes.qsize() < _MAX_QUEUED_WRITES:
             _writes.put(lambda: print(text, end="", file=self._stream, flush=True))
         return len(text)
 
@@ -36,11 +41,12 @@ class _QueuedStream:
 
 @contextmanager
 def detached() -> Iterator[None]:
-    """In the block, a background thread writes whatever is printed. The block's end waits for it."""
+    """Inside the block, a background thread writes whatever is printed. Leaving the block waits for that thread."""
     writer = threading.Thread(target=_write_all, name="llmft-output", daemon=True)
     writer.start()
     out = cast(TextIO, sys.stdout and _QueuedStream(sys.stdout, writer, hides_secrets=False))
-    err = cast(TextIO, sys.stderr and _QueuedStream(sys.stderr, writer, hides_secrets=True))  # libraries log here
+    # Libraries log to standard error, so that is where secrets are hidden.
+    err = cast(TextIO, sys.stderr and _QueuedStream(sys.stderr, writer, hides_secrets=True))
     try:
         with redirect_stdout(out), redirect_stderr(err):
             yield
@@ -56,7 +62,7 @@ def wait_until_written(seconds: float) -> None:
 
 
 def abandon_if_broken() -> None:
-    """Call this before exiting. Python's own last flush would fail, and turn any exit status into 120."""
+    """Call this before exiting. On a broken stream, Python's last flush would fail and turn any status into 120."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
@@ -66,5 +72,6 @@ def abandon_if_broken() -> None:
 
 def _write_all() -> None:
     while write := _writes.get():
-        with suppress(OSError, ValueError):  # a closed pipe or terminal, a full disk, or an unspellable character
+        # The pipe or terminal may be closed, the disk may be full, or a character may not be encodable.
+        with suppress(OSError, ValueError):
             write()

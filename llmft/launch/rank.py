@@ -24,6 +24,7 @@ from llmft.launch.watchdog import Watchdog, key, post_failure, silence_of
 
 LAUNCHER_REPORTS = "LLMFT_LAUNCHER_REPORTS"
 _GRACE_SECONDS = 3.0
+# These parts of error messages show why a collective failed.
 _TIMED_OUT = ("Timed out waiting", "Application timeout caused pair closure")
 _LOST_CONTACT = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 
@@ -68,13 +69,15 @@ def advice_on_memory(work: Work, topology: Topology) -> Iterator[None]:
 
 
 class _Job:
-    """Gives all ranks one outcome, through the job's store."""
+    """Gives all ranks the same outcome, by posting the result or the first failure in the job's store."""
 
     def __init__(self, topology: Topology, timeout: float) -> None:
-        self._topology, self._timeout = topology, timeout
-        address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        self._topology = topology
+        self._timeout = timeout
+        address = os.environ["MASTER_ADDR"]
+        port = int(os.environ["MASTER_PORT"])
         self._store = dist.TCPStore(address, port, is_master=False, timeout=timedelta(seconds=30))
-        self._store.set_timeout(timedelta(days=1))  # the watchdog decides when its silence has been too long
+        self._store.set_timeout(timedelta(days=1))  # The watchdog decides when the store has been silent too long.
         self._ending = threading.Lock()
         self._watchdog = Watchdog(self._store, topology.rank, topology.world_size, timeout, self._exit)
 
@@ -86,7 +89,7 @@ class _Job:
 
     def fail(self, error: BaseException, together: bool = False) -> NoReturn:
         """Posts the error for the other ranks, and exits. `together` means that every rank is stopping here."""
-        for number in signals.STOP_SIGNALS:  # the launcher ends the other ranks once one has exited
+        for number in signals.STOP_SIGNALS:  # The launcher signals the other ranks as soon as one has exited.
             with suppress(ValueError):
                 signal.signal(number, signal.SIG_IGN)
         if together:
@@ -97,30 +100,31 @@ class _Job:
         self._exit(Failure.of(error, self._topology.rank))
 
     def _cause_on_another_rank(self, error: BaseException) -> Failure:
-        """A collective failed here. If it timed out, the ranks that never came to it are the cause."""
-        others = range(self._topology.world_size)
+        """Finds out why a collective failed here. If it timed out, the cause is the ranks that never reached it."""
+        all_ranks = range(self._topology.world_size)
         with suppress(RuntimeError):
             self._store.set(key(f"waited/{self._topology.rank}"), "")
             if _has_hint(error, _TIMED_OUT):
                 time.sleep(_GRACE_SECONDS)
-                if silent := [rank for rank in others if not self._store.check([key(f"waited/{rank}")])]:
+                if silent := [rank for rank in all_ranks if not self._store.check([key(f"waited/{rank}")])]:
                     return silence_of(silent, self._timeout)
-        time.sleep(_GRACE_SECONDS + 1)  # another rank may yet post the cause
+        time.sleep(_GRACE_SECONDS + 1)  # Another rank may yet post the cause.
         cause = str(error).partition("\n")[0]
         return Failure("TrainingError", f"rank {self._topology.rank} lost contact with another ({cause:.200})", 1)
 
     def _end_together(self) -> None:
         self._topology.channel.barrier()
         self._watchdog.stop()
-        self._topology.channel.barrier()  # the store may live in rank 0, so no one may still be polling it
+        self._topology.channel.barrier()  # The store may live in rank 0, which must stay until no rank polls it.
 
     def _exit(self, failure: Failure) -> NoReturn:
-        """Leaves without unwinding: other threads may be inside collectives that will never end."""
+        """Ends the process without unwinding, because other threads may be inside collectives that will never end."""
         self._ending.acquire()
         failure = _within_grace(lambda: post_failure(self._store, failure)) or failure
-        node = range(self._topology.rank - self._topology.local_rank, self._topology.rank)
-        if LAUNCHER_REPORTS not in os.environ and all(rank in failure.silent_ranks for rank in node):
-            console.report(failure.as_error())  # from the first rank of this node that still can
+        # Unless the launcher reports the failure, the first rank of each node that is not hanging does.
+        earlier_on_node = range(self._topology.rank - self._topology.local_rank, self._topology.rank)
+        if LAUNCHER_REPORTS not in os.environ and all(rank in failure.silent_ranks for rank in earlier_on_node):
+            console.report(failure.as_error())
         output.wait_until_written(_GRACE_SECONDS)
         _within_grace(lambda: self._wait_for_all_to_know(self._topology.world_size - len(failure.silent_ranks)))
         os._exit(failure.status)
@@ -129,12 +133,12 @@ class _Job:
         self._store.add(key("informed"), 1)
         while self._store.add(key("informed"), 0) < ranks:
             time.sleep(0.05)
-        if self._topology.is_first:  # the store may live in this process, and the others are still polling it
+        if self._topology.is_first:  # The store may live in this process, and the other ranks are still polling it.
             time.sleep(0.15)
 
 
 def _within_grace(ask_store: Callable[[], Any]) -> Any:
-    """The answer, or None if the store has gone or is frozen."""
+    """Returns the result of `ask_store`, or None if the store has gone or does not answer within the grace period."""
     answers = []
 
     def ask() -> None:
@@ -148,5 +152,5 @@ def _within_grace(ask_store: Callable[[], Any]) -> Any:
 
 
 def _has_hint(error: BaseException, hints: tuple[str, ...]) -> bool:
-    """torch's pipeline schedule wraps gloo's error in one of its own."""
+    """Searches the error's cause too, because torch's pipeline schedule wraps gloo's error in one of its own."""
     return isinstance(error, RuntimeError) and any(hint in f"{error} {error.__cause__}" for hint in hints)

@@ -1,9 +1,8 @@
 """Tells a rank when its job has failed or hangs, which it would not notice while it waits in a collective.
 
-Every rank counts up a heartbeat in the job's store. One thread talks to the store, and another keeps the time, since
-the store may itself live in the process that has frozen.
-
-How a job ended, as the ranks and the launcher tell each other through the job's store.
+The ranks and the launcher communicate through the job's key-value store. A rank that fails posts its failure there, and
+every rank increments a heartbeat. One thread talks to the store and another keeps the time, since the store may itself
+live in the process that has frozen.
 """
 
 import json
@@ -20,7 +19,21 @@ from llmft.io import stalls
 
 RESUME = "autoresume=true continues from the last checkpoint."
 _TICK_SECONDS = 0.25
-_SHORTEST_PATIENCE = 5.0  # a healthy process can hold Python's lock for seconds
+_SHORTEST_PATIENCE = 5.0  # A healthy process can hold the GIL for seconds.
+
+
+def key(name: str) -> str:
+    """Returns a key in the store. torchrun keeps its store when it restarts the ranks, so each attempt has its own."""
+    return f"llmft/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+
+
+def posted_failure(store: Store) -> Failure | None:
+    return Failure(**json.loads(store.get(key("failure")))) if store.check([key("failure")]) else None
+
+
+def post_failure(store: Store, failure: Failure) -> Failure:
+    """Posts a failure, and returns the first one posted. That is the job's, since later ones are its consequences."""
+    return Failure(**json.loads(store.compare_set(key("failure"), "", json.dumps(asdict(failure)))))
 
 
 def silence_of(ranks: Sequence[int], seconds: float) -> Failure:
@@ -32,7 +45,9 @@ def silence_of(ranks: Sequence[int], seconds: float) -> Failure:
 class Watchdog:
     def __init__(self, store: Store, rank: int, world_size: int, timeout: float, end: Callable[[Failure], None]):
         """`end` is called from another thread, with the job's failure."""
-        self._store, self._rank, self._end = store, rank, end
+        self._store = store
+        self._rank = rank
+        self._end = end
         self._patience = max(timeout, _SHORTEST_PATIENCE)
         self._beat_keys = [key(f"heartbeat/{other}") for other in range(world_size)]
         self._silent_seconds = [0.0] * world_size
@@ -47,24 +62,25 @@ class Watchdog:
         self._listener.join()
 
     def _listen(self) -> None:
-        with suppress(RuntimeError):  # the store has gone, which counts as its silence
-            last = [str(self._store.add(name, 0)).encode() for name in self._beat_keys]
+        with suppress(RuntimeError):  # If the store has gone, the other thread sees that as its silence.
+            last_beats = [str(self._store.add(name, 0)).encode() for name in self._beat_keys]
             while not self._is_over.wait(_TICK_SECONDS):
                 self._store.add(self._beat_keys[self._rank], 1)
                 if failure := posted_failure(self._store):
                     self._end(failure)
                 beats = self._store.multi_get(self._beat_keys)
-                was_cut_off = self._silent_seconds[self._rank] > _SHORTEST_PATIENCE  # so the others were, too
+                # If this rank could not reach the store for a while, neither could the others, so none is to blame.
+                was_cut_off = self._silent_seconds[self._rank] > _SHORTEST_PATIENCE
                 self._silent_seconds = [
                     0.0 if was_cut_off or beat != before else seconds
-                    for beat, before, seconds in zip(beats, last, self._silent_seconds, strict=True)
+                    for beat, before, seconds in zip(beats, last_beats, self._silent_seconds, strict=True)
                 ]
-                last = beats
+                last_beats = beats
 
     def _keep_time(self) -> None:
-        # Ticks are counted, and no clock is read, so that a job that was suspended as a whole just goes on.
+        # This counts ticks instead of reading a clock, so that a job that was suspended as a whole just goes on.
         while not self._is_over.wait(_TICK_SECONDS):
-            silences = self._silent_seconds  # the listener may put a new list there meanwhile
+            silences = self._silent_seconds  # The listener may replace that list meanwhile.
             for rank in range(len(silences)):
                 silences[rank] += _TICK_SECONDS
             for work in stalls.under_way():
@@ -77,25 +93,11 @@ class Watchdog:
 
     def _silent_ranks(self) -> list[int]:
         silences = self._silent_seconds
-        own = silences[self._rank]  # a rank hears its own heartbeat, unless the store is silent
-        if own > self._patience:
+        store_silence = silences[self._rank]  # A rank hears its own heartbeat unless the store is silent.
+        if store_silence > self._patience:
             # A launcher that was suspended, as by Ctrl-Z, is no reason to stop the ranks.
             return [0] if self._is_store_in_first_rank and self._rank else []
-        if max(silences) - own <= self._patience:
+        if max(silences) - store_silence <= self._patience:
             return []
-        # Ranks that froze together are noticed a moment apart.
-        return [rank for rank, seconds in enumerate(silences) if seconds - own > self._patience - 1]
-
-
-def key(name: str) -> str:
-    """torchrun keeps its store when it restarts the ranks, so each attempt has its own keys."""
-    return f"llmft/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
-
-
-def posted_failure(store: Store) -> Failure | None:
-    return Failure(**json.loads(store.get(key("failure")))) if store.check([key("failure")]) else None
-
-
-def post_failure(store: Store, failure: Failure) -> Failure:
-    """Returns the first failure to be posted, which is the job's: the later ones are its consequences."""
-    return Failure(**json.loads(store.compare_set(key("failure"), "", json.dumps(asdict(failure)))))
+        # Ranks that froze together are noticed a moment apart, hence the margin of one second.
+        return [rank for rank, seconds in enumerate(silences) if seconds - store_silence > self._patience - 1]

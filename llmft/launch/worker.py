@@ -15,14 +15,14 @@ from llmft.launch.commands import function_named
 
 
 def _end_with_launcher(launcher: int) -> None:
-    """A launcher that is killed outright must not leave ranks that hold the GPUs and the run folder."""
+    """Exits when the launcher does. If it is killed outright, no rank may stay and hold the GPUs and the run folder."""
     while os.getppid() == launcher:
         time.sleep(0.1)
     os._exit(1)
 
 
 def main(job_pipe: str, launcher: str) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback from inside an import
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C during an import should not print a traceback.
     threading.Thread(target=_end_with_launcher, args=(int(launcher),), daemon=True).start()
     job = json.loads(Path(job_pipe).read_text())
     work = function_named(job["type"]).from_message(job["work"])
@@ -31,7 +31,7 @@ def main(job_pipe: str, launcher: str) -> None:
 
     try:
         run_rank(function_named(job["function"]), work)
-    except LlmftError as error:  # before the ranks had found each other
+    except LlmftError as error:  # It came before the ranks had connected. `run_rank` handles later errors itself.
         if error.exit_status < 128:
             console.report(error)
         sys.exit(error.exit_status)
