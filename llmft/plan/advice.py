@@ -1,4 +1,4 @@
-"""What to change after a rank has run out of memory."""
+"""Suggests changes to the recipe after a rank has run out of memory."""
 
 import os
 import time
@@ -16,16 +16,18 @@ from llmft.plan.estimate import open_planner
 from llmft.plan.hardware import Hardware
 from llmft.plan.workload import Inputs
 
-_SECONDS = 10  # for the search, since the other ranks are waiting
+_SEARCH_SECONDS = 10  # The search is short, since the other ranks are waiting.
 _LAST_RESORT = "Use more ranks, or a smaller model. `llmft plan` shows where the memory goes."
 
 
 def out_of_memory_advice(recipe: Recipe, topology: Topology) -> str:
-    """Runs in a failing rank, so it sends nothing, allocates nothing on the device, and never raises."""
+    """This runs in a failing rank, so it sends nothing, allocates nothing on the device, and never raises."""
     with suppress(Exception):
-        device, world_size = topology.device, topology.world_size
+        device = topology.device
+        world_size = topology.world_size
         per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
-        memory, host_memory = devices.dedicated_memory(device), psutil.virtual_memory().total
+        memory = devices.dedicated_memory(device)
+        host_memory = psutil.virtual_memory().total
         hardware = Hardware(world_size, memory, device.type == "cuda", per_node, host_memory)
         with suppress(Exception), torch.random.fork_rng(devices=[]):
             return _with_figures(recipe, hardware)
@@ -36,17 +38,19 @@ def out_of_memory_advice(recipe: Recipe, topology: Topology) -> str:
 def _with_figures(recipe: Recipe, hardware: Hardware) -> str:
     with open_planner(recipe, Inputs(), hardware.world_size) as planner:
         estimate = planner.estimate(recipe, hardware, grows=False)
-        search = Search(planner, estimate, time.monotonic() + _SECONDS, gives_up=True)
+        search = Search(planner, estimate, time.monotonic() + _SEARCH_SECONDS, gives_up=True)
         need = (
             f"With examples of {estimate.workload.longest:,} tokens, a rank needs about {format_bytes(estimate.peak)}"
         )
         if hardware.usable and not estimate.fits:
             need += f", and {format_bytes(hardware.usable)} are usable"
-            lead, changes = "Each of these would fit:", search.changes_that_fit()
+            lead = "Each of these would fit:"
+            changes = search.changes_that_fit()
         else:
             if estimate.fits:
                 need += ", which should fit unless something else is using the memory"
-            lead, changes = "Each of these needs less:", search.savings()
+            lead = "Each of these needs less:"
+            changes = search.savings()
         lines = "".join(f"\n  {change.describe(changes[0])}" for change in changes)
     return f"{need}. {lead + lines if lines else _without_figures(recipe, hardware)}"
 

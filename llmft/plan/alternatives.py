@@ -1,8 +1,8 @@
-"""All that can be changed to make a recipe fit: first its layout, and then what it trains.
+"""Finds the changes to a recipe that make it fit in memory at the least cost in speed.
 
-The quickest changes to a recipe that make it fit.
-
-Every layout is sketched. Those that may fit are then traced, the quickest first, until enough of them do.
+Changes to the layout come first, since they keep the result. Compromises that change what is trained come second, and
+more ranks last. Every layout gets a rough `Sketch`. Those that may fit are then traced, the fastest first, until enough
+of them do fit.
 """
 
 import json
@@ -29,18 +29,23 @@ from llmft.plan.estimate import Estimate, Planner
 from llmft.plan.hardware import Hardware
 from llmft.plan.sketch import Sketch
 
-_SHORTEST_SUGGESTED = 128
-_LEFT_OUT_BY_DEFAULT = {"fsdp_config": Fsdp(), "lora": Lora()}
+_MOST_CHANGES = 3
+_MOST_RANKS = 1024
+_MISSES_WHEN_LATE = 2  # Past the deadline and this many failed traces, only the smallest layout is still tried.
+_SHORTEST_MAX_SEQ_LEN = 128
+_OPTIONAL_SECTIONS = {"fsdp_config": Fsdp(), "lora": Lora()}
 
 Keys = dict[str, Any]
-"""Values by dotted key."""
+"""Recipe values by dotted key."""
 
 
 @dataclass(frozen=True)
 class Option:
+    """A set of overrides to the recipe. `|` combines two options."""
+
     keys: Keys = field(default_factory=dict)
     effects: tuple[str, ...] = ()
-    """What it does to the result, if anything."""
+    """Phrases that say how the option changes the result of training. This is empty if the result stays the same."""
 
     def __or__(self, other: "Option") -> "Option":
         return Option(self.keys | other.keys, tuple(dict.fromkeys(self.effects + other.effects)))
@@ -50,21 +55,21 @@ class Option:
         return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in self.keys.items()]
 
     def applied_to(self, recipe: Recipe) -> Recipe:
-        """Without any check, which makes it a thousand times quicker than loading the recipe with `overrides`."""
+        """Skips validation, which makes this a thousand times faster than loading the recipe with `overrides`."""
         for key, value in self.keys.items():
-            recipe = _with(recipe, key.split("."), value)
+            recipe = _with_value(recipe, key.split("."), value)
         return recipe
 
 
-def _with(section: Any, path: list[str], value: Any) -> Any:
+def _with_value(section: Any, path: list[str], value: Any) -> Any:
     name, *rest = path
     if rest:
-        value = _with(getattr(section, name) or _LEFT_OUT_BY_DEFAULT[name], rest, value)
+        value = _with_value(getattr(section, name) or _OPTIONAL_SECTIONS[name], rest, value)
     return section.model_copy(update={name: value})
 
 
 def degree_options(recipe: Recipe, world_size: int, tensor_ranks: int) -> Iterator[Option]:
-    """The recipe's own first. A tensor degree divides `tensor_ranks`."""
+    """Yields each combination of parallel degrees, the recipe's own first. Tensor degrees divide `tensor_ranks`."""
     yield Option()
     for tensor, context, pipeline in product(_divisors(tensor_ranks), _divisors(world_size), _divisors(world_size)):
         if world_size % (tensor * context * pipeline) == 0:
@@ -88,8 +93,10 @@ def _value_of(recipe: Recipe, key: str) -> Any:
 
 
 def memory_switches(recipe: Recipe, hardware: Hardware) -> list[Option]:
-    """Those that the recipe does not have yet, the cheapest first. Any of them can be combined."""
-    fsdp, size, switches = recipe.fsdp_config, recipe.device_train_microbatch_size, list[Keys]()
+    """Returns the memory savers that the recipe does not use yet, the cheapest first. Any of them can be combined."""
+    fsdp = recipe.fsdp_config
+    size = recipe.device_train_microbatch_size
+    switches: list[Keys] = []
     if size != 1 and not (size == "auto" and hardware.is_gpu):
         switches.append({"device_train_microbatch_size": 1})
     sharding: Keys = {}
@@ -101,7 +108,8 @@ def memory_switches(recipe: Recipe, hardware: Hardware) -> list[Option]:
         sharding["fsdp_config.data_parallel_replicate_degree"] = 1
     if hardware.world_size == 1 and not fsdp:
         sharding = {}
-    implied = sharding if not fsdp or fsdp.sharding_strategy == "NO_SHARD" else {}  # any fsdp_config shards, so say so
+    # Adding any key of fsdp_config turns sharding on, so the switches that do so spell that out.
+    implied = sharding if not fsdp or fsdp.sharding_strategy == "NO_SHARD" else {}
     keeps_base = fsdp.keep_base_gathered if fsdp else "auto"
     may_keep_base = recipe.model.uses_lora and (keeps_base is True or (keeps_base == "auto" and hardware.is_gpu))
     if sharding:
@@ -124,7 +132,7 @@ def every_combination(switches: list[Option]) -> list[Option]:
 
 
 def compromises(recipe: Recipe, hardware: Hardware) -> Iterator[Option]:
-    """Changes to the result, the mildest first."""
+    """Yields the options that change the result of training, the mildest first."""
     model = recipe.model
     if hardware.is_gpu and hardware.dtype(recipe) == torch.float32:
         yield Option({"precision": "amp_bf16"}, ("computes in 16 bits",))
@@ -135,25 +143,22 @@ def compromises(recipe: Recipe, hardware: Hardware) -> Iterator[Option]:
         yield Option(adapters | {"model.quantization": "nf4"}, ("trains adapters on a 4-bit base",))
     key = "train_loader.dataset.max_seq_len" if recipe.train_loader.dataset.max_seq_len else "max_seq_len"
     for divisor in (2, 4, 8):
-        if (length := recipe.seq_len_of(recipe.train_loader) // divisor) >= _SHORTEST_SUGGESTED:
+        if (length := recipe.seq_len_of(recipe.train_loader) // divisor) >= _SHORTEST_MAX_SEQ_LEN:
             yield Option({key: length}, ("cuts longer examples",))
-
-
-_MOST_CHANGES = 3
-_MOST_RANKS = 1024
-_MISSES_WHEN_LATE = 2
 
 
 @dataclass(frozen=True)
 class Change:
+    """An option whose cost has been traced."""
+
     option: Option
     peak: int
     host_bytes: int
-    """Of each rank."""
+    """The host memory that each rank needs for offloading."""
     step_seconds: float
-    """Counted, to compare changes by."""
+    """A sketch's rough time for a step, which serves only to compare changes."""
     world_size: int | None = None
-    """Set when the change needs more ranks."""
+    """This is set only if the change needs more ranks."""
 
     def describe(self, first: "Change") -> str:
         words = [*self.option.overrides, f"on {self.world_size} ranks" if self.world_size else ""]
@@ -167,18 +172,21 @@ class Change:
 
 @dataclass
 class Search:
+    """A search for changes to the recipe of `estimate`."""
+
     planner: Planner
     estimate: Estimate
     deadline: float = math.inf
-    """By `time.monotonic`. After it, no further change is looked for."""
+    """The `time.monotonic` after which the search looks for no further change."""
     gives_up: bool = False
-    """Whether the deadline also holds while nothing has been found."""
+    """Whether the search stops at the deadline even if it has found nothing."""
     _found: list[Change] = field(default_factory=list, init=False)
     _misses: int = field(default=0, init=False)
 
     def savings(self) -> list[Change]:
-        """Options that lower the peak by themselves."""
-        recipe, hardware = self.estimate.recipe, self.estimate.hardware
+        """Returns single options that lower the peak, whether or not the run then fits."""
+        recipe = self.estimate.recipe
+        hardware = self.estimate.hardware
         options = [*memory_switches(recipe, hardware), *compromises(recipe, hardware)]
         if recipe.tp_config.tensor_parallel_degree > 1 and not recipe.tp_config.sequence_parallel:
             options.insert(0, Option({"tp_config.sequence_parallel": True}))
@@ -186,15 +194,16 @@ class Search:
         return list(islice((change for change in tried if change.peak < self.estimate.peak), _MOST_CHANGES))
 
     def changes_that_fit(self) -> list[Change]:
-        """Those that keep the result come first. Failing all others, more ranks."""
-        recipe, hardware = self.estimate.recipe, self.estimate.hardware
+        """Returns changes that fit, those that keep the result first. More ranks are proposed only as a last resort."""
+        recipe = self.estimate.recipe
+        hardware = self.estimate.hardware
         self._search(Option(), hardware, _MOST_CHANGES)
-        every = list(compromises(recipe, hardware))
-        for compromise in every:
+        all_compromises = list(compromises(recipe, hardware))
+        for compromise in all_compromises:
             if not any(change.option.keys.keys() & compromise.keys.keys() for change in self._found):
                 self._search(compromise, hardware, len(self._found) + 1)
-        for count in range(2, len(every) + 1):
-            self._search(reduce(or_, every[:count]), hardware, 1)
+        for count in range(2, len(all_compromises) + 1):  # If nothing fits yet, combine more and more of them.
+            self._search(reduce(or_, all_compromises[:count]), hardware, 1)
         while not self._found and 2 * hardware.world_size <= _MOST_RANKS:
             hardware = replace(hardware, world_size=2 * hardware.world_size)
             self._search(Option(), hardware, 1)
@@ -205,24 +214,27 @@ class Search:
         return time.monotonic() < self.deadline or not (self._found or self.gives_up)
 
     def _search(self, given: Option, hardware: Hardware, wanted: int) -> None:
-        """Adds layouts to those found, until there are `wanted` in all."""
+        """Tries layouts on top of the option `given`, until `wanted` changes have been found in all."""
         if len(self._found) >= min(wanted, _MOST_CHANGES) or not self._has_time:
             return
-        usable, overlooked = hardware.usable or 0, dict[Hashable, float]()
+        usable = hardware.usable or 0
+        # A sketch errs low. How far it did for one layout corrects the next layout of the same kind.
+        underestimates: dict[Hashable, float] = {}
         candidates = self._candidates(given, hardware)
         for option, sketch in candidates:
             if len(self._found) == wanted or not self._has_time:
                 return
             if self._misses >= _MISSES_WHEN_LATE and time.monotonic() > self.deadline:
-                self._try(min(candidates, key=lambda pair: pair[1].peak)[0], hardware)  # slow, but likeliest to fit
+                # The layout that needs the least memory is slow, but the likeliest to fit.
+                self._try(min(candidates, key=lambda pair: pair[1].peak)[0], hardware)
                 return
             kind = sketch.degrees, bool(sketch.recomputes)
-            only_adds = any(change.option.keys.items() <= option.keys.items() for change in self._found)
-            if not only_adds and sketch.peak + overlooked.get(kind, 0) <= usable:
-                overlooked[kind] = self._try(option, hardware) - sketch.peak
+            extends_a_found_change = any(change.option.keys.items() <= option.keys.items() for change in self._found)
+            if not extends_a_found_change and sketch.peak + underestimates.get(kind, 0) <= usable:
+                underestimates[kind] = self._try(option, hardware) - sketch.peak
 
     def _try(self, option: Option, hardware: Hardware) -> float:
-        """Keeps it if it fits. Returns its peak."""
+        """Traces an option, keeps it if it fits, and returns its peak."""
         change = self._trace(option, hardware)
         if change and change.peak <= (hardware.usable or 0) and change.host_bytes <= hardware.usable_on_host:
             self._found.append(change)
@@ -231,7 +243,7 @@ class Search:
         return change.peak if change else math.inf
 
     def _candidates(self, given: Option, hardware: Hardware) -> list[tuple[Option, Sketch]]:
-        """Those that may fit: the quickest first and, of equals, the one with the fewest overrides."""
+        """Returns the layouts that may fit, the fastest first. Of equally fast ones, fewer overrides come first."""
         found = [
             (option, sketch)
             for option, sketch in self._sketches(given, hardware)
@@ -241,7 +253,8 @@ class Search:
 
     def _sketches(self, given: Option, hardware: Hardware) -> Iterator[tuple[Option, Sketch]]:
         recipe = given.applied_to(self.estimate.recipe)
-        switches = [(own, own.applied_to(recipe)) for own in every_combination(memory_switches(recipe, hardware))]
+        combinations = every_combination(memory_switches(recipe, hardware))
+        switches = [(switch, switch.applied_to(recipe)) for switch in combinations]
         for degrees in degree_options(recipe, hardware.world_size, self.estimate.hardware.local_ranks):
             is_checked = False
             for switch, switched in switches:
@@ -254,10 +267,10 @@ class Search:
 
     def _trace(self, option: Option, hardware: Hardware) -> Change | None:
         try:
-            with console.remarks_to(lambda *remark: None):  # they are not about the recipe as it is
+            with console.remarks_to(lambda *remark: None):  # Notices about a variant would not apply to the recipe.
                 recipe = recipe_from_keys(self.estimate.recipe.as_given, option.overrides)
                 traced = self.planner.estimate(recipe, hardware, grows=False)
-        except LlmftError:  # these keys do not go together, or not with this model
+        except LlmftError:  # These keys do not go together, or not with this model.
             return None
         seconds = Sketch(self.estimate, recipe, hardware).step_seconds()
         ranks = None if hardware == self.estimate.hardware else hardware.world_size

@@ -1,4 +1,4 @@
-"""From a recipe and hardware to the figures of a plan: training's own placement, priced."""
+"""Estimates a recipe's memory and traffic on given hardware, for the placement that training's own code chooses."""
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -38,13 +38,13 @@ class Estimate:
     placement: Placement
     workload: Workload
     microbatch_tokens: int
-    """Of the fullest microbatch. A small step may not fill the placement's."""
+    """The tokens of the fullest microbatch. A small step may have fewer than the placement allows."""
     microbatches: int
     memory: dict[str, int]
-    """What the fullest rank holds at its peak."""
+    """The bytes that the fullest rank holds at its peak, by kind."""
     host_bytes: int
     sent: dict[str, int]
-    """By the busiest rank in a typical step."""
+    """The bytes that the busiest rank sends in a typical step, by purpose."""
 
     @property
     def peak(self) -> int:
@@ -69,10 +69,12 @@ def open_planner(recipe: Recipe, inputs: Inputs, world_size: int) -> Iterator["P
 
 
 class Planner:
-    """Estimates a recipe and its variants, which share its base model. What is slow to make is made once."""
+    """Estimates a recipe and its variants, which share its base model. It caches whatever is slow to make."""
 
     def __init__(self, base: Base, inputs: Inputs, mesh_of: Callable[[int], DeviceMesh | None]) -> None:
-        self._base, self._inputs, self._mesh_of = base, inputs, mesh_of
+        self._base = base
+        self._inputs = inputs
+        self._mesh_of = mesh_of
         self._specs: dict[str, ModelSpec] = {}
         self._models: dict[Hashable, PreparedModel] = {}
         self._tracers: dict[Hashable, Tracer] = {}
@@ -81,84 +83,92 @@ class Planner:
 
     def check_layout(self, recipe: Recipe, spec: ModelSpec, degrees: Degrees) -> None:
         """Raises `LayoutError` for degrees that training would refuse from the config."""
-        check_degrees(recipe.model, spec.base, self._plain, degrees)
+        check_degrees(recipe.model, spec.base, self._plain_model, degrees)
         check_splits_by_heads(spec.base, spec.shortcuts, degrees)
         for run in recipe.runs:
             require_a_layout_that_samples(run.objective, degrees)
             require_no_pipeline_for_teacher(run, degrees)
 
     @cached_property
-    def _plain(self) -> PreTrainedModel:
+    def _plain_model(self) -> PreTrainedModel:
         return empty_base(self._base)
 
     def estimate(self, recipe: Recipe, hardware: Hardware, grows: bool = True) -> Estimate:
-        """Unless it `grows`, whatever is automatic on a GPU takes the least memory, which tells whether it can fit."""
+        """With `grows=False`, a GPU's `auto` settings take the least memory, which shows whether the run can fit."""
         machine = hardware.machine(recipe, self._mesh_of(recipe.tp_config.tensor_parallel_degree))
-        tracer, ranks = self._tracer(recipe, machine), machine.degrees.data
-        model, inputs = tracer.model, self._inputs
-        work = Workload.of_job(recipe, inputs) if recipe.adapter_recipes else Workload.of(recipe, inputs.data)
+        tracer = self._tracer(recipe, machine)
+        ranks = machine.degrees.data
+        model = tracer.model
+        inputs = self._inputs
+        workload = Workload.of_job(recipe, inputs) if recipe.adapter_recipes else Workload.of(recipe, inputs.data)
         longest_recipe = max(recipe.runs, key=lambda run: run.seq_len_of(run.train_loader))
         self.check_layout(recipe, model.spec, machine.degrees)
-        if (key := (work.longest, machine.degrees)) not in self._rules:
-            self._rules[key] = packing_rules_for(recipe, model.spec, machine.degrees, work.longest)
-        rules, longest_example = self._rules[key], (work.longest,) * work.sequences_per_example
-        step = LargestStep(longest_example, work.examples_per_rank(ranks), rules.fewest_microbatches)
+        if (key := (workload.longest, machine.degrees)) not in self._rules:
+            self._rules[key] = packing_rules_for(recipe, model.spec, machine.degrees, workload.longest)
+        rules = self._rules[key]
+        longest_example = (workload.longest,) * workload.sequences_per_example
+        step = LargestStep(longest_example, workload.examples_per_rank(ranks), rules.fewest_microbatches)
 
         teachers = self._teachers(recipe, model.spec, machine)
 
-        def of_teachers(lengths: tuple[int, ...], microbatches: int) -> list[Ledger]:
-            return [
-                replay_teacher(*own, hardware.is_gpu, sum(lengths) // machine.degrees.context, microbatches)
-                for own in teachers
-            ]
+        def replay_teachers(lengths: tuple[int, ...], microbatches: int) -> list[Ledger]:
+            rank_tokens = sum(lengths) // machine.degrees.context
+            return [replay_teacher(*teacher, hardware.is_gpu, rank_tokens, microbatches) for teacher in teachers]
 
         def replay(placement: Placement, lengths: tuple[int, ...], microbatches: int) -> list[Ledger]:
             trace = tracer.trace(placement, lengths, rules)
             return replay_step(model, placement, recipe, hardware.is_gpu, trace, microbatches)
 
-        def worked_out(placement: Placement, tokens: int) -> float:
+        def computed_headroom(placement: Placement, tokens: int) -> float:
+            """Returns the bytes left on the fullest GPU with a microbatch of `tokens`, or between steps for 0."""
             lengths = sum(step.fullest_microbatch(tokens), ()) or longest_example
-            in_step = work.microbatches(ranks, lengths, rules, typical=False) if rules.pipeline_stages > 1 else 0
+            in_step = workload.microbatches(ranks, lengths, rules, typical=False) if rules.pipeline_stages > 1 else 0
             ledgers = replay(placement, lengths, max(in_step, rules.fewest_microbatches + 1))
             used = [ledger.peak - (0 if tokens else ledger.at_peak["activations"]) for ledger in ledgers]
-            return (hardware.usable or 0) - max(used) - sum(ledger.peak for ledger in of_teachers(lengths, 1))
+            return (hardware.usable or 0) - max(used) - sum(ledger.peak for ledger in replay_teachers(lengths, 1))
 
-        headroom: Headroom | None = worked_out if hardware.usable else None
+        headroom: Headroom | None = computed_headroom if hardware.usable else None
         if not grows:
             headroom = _nothing_left
-        if machine.degrees.pipeline > 1:  # the model may have been made for a layout without stages
-            model = replace(model, spec=replace(model.spec, head_cost=head_cost(self._plain)))
+        if machine.degrees.pipeline > 1:  # The cached model may have been made for a layout without stages.
+            model = replace(model, spec=replace(model.spec, head_cost=head_cost(self._plain_model)))
         placement = place(model, machine)
         placement = fit_to_memory(placement, longest_recipe, model.spec, step, hardware.is_gpu, headroom)
 
-        lengths = work.fullest_microbatch(ranks, placement.microbatch_tokens, rules)
-        most, usual = (work.microbatches(ranks, lengths, rules, typical) for typical in (False, True))
-        ledgers = replay(placement, lengths, most)
-        typical = ledgers if usual == most else replay(placement, lengths, usual)
-        sent = max((ledger.sent for ledger in typical), key=lambda sent: sent.total())
-        taught = of_teachers(lengths, usual)
-        sent = sum((ledger.sent for ledger in taught), sent)
+        lengths = workload.fullest_microbatch(ranks, placement.microbatch_tokens, rules)
+        # The peak comes in a step of the longest examples, while the traffic is that of a typical step.
+        worst_count = workload.microbatches(ranks, lengths, rules, typical=False)
+        typical_count = workload.microbatches(ranks, lengths, rules, typical=True)
+        ledgers = replay(placement, lengths, worst_count)
+        typical_ledgers = ledgers if typical_count == worst_count else replay(placement, lengths, typical_count)
+        sent = max((ledger.sent for ledger in typical_ledgers), key=lambda sent: sent.total())
+        teacher_ledgers = replay_teachers(lengths, typical_count)
+        sent = sum((ledger.sent for ledger in teacher_ledgers), sent)
         memory = max(ledgers, key=lambda ledger: ledger.peak).at_peak
-        # Activations are sent for the tokens that a typical step really has, and weights however many it has.
-        tokens = work.examples_per_rank(ranks) * work.sequences_per_example * work.mean
-        filled = min(tokens / (usual * sum(lengths)), 1)
+        if teacher_ledgers:
+            memory = memory | {"teacher": sum(ledger.peak for ledger in teacher_ledgers)}
+        # The activations that are sent scale with the tokens that a typical step really has. The weights do not.
+        tokens = workload.examples_per_rank(ranks) * workload.sequences_per_example * workload.mean
+        filled = min(tokens / (typical_count * sum(lengths)), 1)
         shares = {"tensor": filled, "pipeline": filled, "context": filled}
         return Estimate(
             recipe=recipe,
             hardware=hardware,
             model=model,
             placement=placement,
-            workload=work,
+            workload=workload,
             microbatch_tokens=sum(lengths),
-            microbatches=usual,
-            memory=memory | ({"teacher": sum(ledger.peak for ledger in taught)} if taught else {}),
-            host_bytes=max(ledger.host_peak for ledger in ledgers) + sum(ledger.host_peak for ledger in taught),
+            microbatches=typical_count,
+            memory=memory,
+            host_bytes=max(ledger.host_peak for ledger in ledgers)
+            + sum(ledger.host_peak for ledger in teacher_ledgers),
             sent={kind: round(size * shares.get(kind, 1)) for kind, size in sent.items() if size},
         )
 
     def _teachers(self, recipe: Recipe, student: ModelSpec, machine: Machine) -> list[tuple[PreparedModel, Placement]]:
         found = []
-        for name, run in {own.teacher: run for run in recipe.runs if (own := run.objective.teaching)}.items():
+        runs_by_teacher = {teaching.teacher: run for run in recipe.runs if (teaching := run.objective.teaching)}
+        for name, run in runs_by_teacher.items():
             if name not in self._teacher_specs:
                 self._teacher_specs[name] = specify_teacher(run, student, machine.degrees, self._inputs.tokenizer)[1]
             teacher = self._teacher_specs[name]
@@ -169,13 +179,13 @@ class Planner:
         return found
 
     def _tracer(self, recipe: Recipe, machine: Machine) -> Tracer:
-        """Variants that differ only in their placement share a model, and with one context degree its traces."""
+        """Variants that differ only in placement share a model, and at the same context degree also its traces."""
         settings = recipe.model
         key = settings.uses_lora, settings.quantization, recipe.tp_config, recipe.kernels, machine.dtype, machine.device
         if key not in self._models:
             runs = {
-                name: (own, self._spec(own, self._inputs.of_adapter(name), machine))
-                for name, own in recipe.adapter_recipes.items()
+                name: (run, self._spec(run, self._inputs.of_adapter(name), machine))
+                for name, run in recipe.adapter_recipes.items()
             }
             joint = join_adapters(runs, machine.dtype, with_weights=False) if runs else None
             spec = next(iter(runs.values()))[1] if runs else self._spec(recipe, self._inputs, machine)
@@ -190,7 +200,7 @@ class Planner:
             if inputs.data:
                 check_data_fits(spec, inputs.data, is_sampled=recipe.objective.sampling is not None, is_resumed=False)
             self._specs[key] = spec
-        return replace(self._specs[key], settings=recipe.model)  # a variant may be quantised
+        return replace(self._specs[key], settings=recipe.model)  # A variant may differ in its quantisation.
 
 
 def _nothing_left(placement: Placement, tokens: int) -> float:

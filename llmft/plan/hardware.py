@@ -19,11 +19,11 @@ HOST_BYTES_PER_GPU = 128 * GIB
 class Hardware:
     world_size: int = 1
     memory: int | None = None
-    """Each GPU's bytes, if known. A CPU has none of its own."""
+    """Each GPU's memory in bytes, if known. A CPU has no memory of its own."""
     is_gpu: bool = True
     ranks_per_node: int = 8
     host_memory: int | None = None
-    """A node's bytes, if known."""
+    """A node's host memory in bytes, if known."""
 
     @property
     def local_ranks(self) -> int:
@@ -35,7 +35,7 @@ class Hardware:
 
     @property
     def usable_on_host(self) -> int:
-        """By each rank, for what it offloads."""
+        """The bytes of host memory that each rank may fill by offloading."""
         return int(USABLE_SHARE * self.host_bytes / self.local_ranks)
 
     @property
@@ -46,7 +46,7 @@ class Hardware:
         return Degrees.of(recipe.layout, self.world_size, self.local_ranks)
 
     def dtype(self, recipe: Recipe) -> torch.dtype:
-        """A GPU is taken to have bf16."""
+        """Returns the compute dtype, assuming that a GPU supports bf16."""
         return devices.compute_dtype(recipe.precision or ("amp_bf16" if self.is_gpu else None), torch.device("cpu"))
 
     def machine(self, recipe: Recipe, tensor_mesh: DeviceMesh | None) -> Machine:

@@ -1,4 +1,4 @@
-"""Plays one rank's step in arithmetic: the traced pass for each microbatch, in the order that the layout runs them."""
+"""Replays a rank's step in arithmetic: the traced pass for each microbatch, in the order that the layout runs them."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -17,18 +17,20 @@ _LION_TENSORS_AT_ONCE = 64
 def replay_step(
     model: PreparedModel, placement: Placement, recipe: Recipe, is_gpu: bool, trace: Trace, microbatches: int
 ) -> list[Ledger]:
-    """For any one rank of each pipeline stage."""
-    # A job's adapters are all counted with the largest state that any of them has.
-    copies = max(len(moment_kinds(run.optimizer)) + run.objective.uses_start_weights for run in recipe.runs)
+    """Returns a ledger for each pipeline stage, which describes any one rank of that stage."""
+    # Every adapter of a job is counted with the largest optimizer state that any of them has.
+    state_copies = max(len(moment_kinds(run.optimizer)) + run.objective.uses_start_weights for run in recipe.runs)
     by_name = dict(model.scorer.model.named_parameters(remove_duplicate=False))
-    shards, on_host = placement.degrees.shard, is_gpu and placement.fsdp is not None and placement.fsdp.offloads
+    shards = placement.degrees.shard
+    on_host = is_gpu and placement.fsdp is not None and placement.fsdp.offloads
     ledgers = []
     for index, stage in enumerate(placement.stages):
-        ledger, own = Ledger(), {name: by_name[name] for name in stage.parameters}
-        gradient_bytes = {name: 4 * local_elements(p, shards) for name, p in own.items() if p.requires_grad}
-        ledger.add("weights", sum(local_elements(p, shards) * p.element_size() for p in own.values()), on_host)
-        ledger.add("optimizer", copies * sum(gradient_bytes.values()), on_host)
-        weights: Replicated | Sharded = Replicated(ledger, model, stage, list(own.values()))
+        ledger = Ledger()
+        parameters = {name: by_name[name] for name in stage.parameters}
+        gradient_bytes = {name: 4 * local_elements(p, shards) for name, p in parameters.items() if p.requires_grad}
+        ledger.add("weights", sum(local_elements(p, shards) * p.element_size() for p in parameters.values()), on_host)
+        ledger.add("optimizer", state_copies * sum(gradient_bytes.values()), on_host)
+        weights: Replicated | Sharded = Replicated(ledger, model, stage, list(parameters.values()))
         if placement.fsdp:
             weights = Sharded(ledger, model, stage, placement.fsdp, placement.degrees, on_host)
 
@@ -51,7 +53,7 @@ def replay_step(
 
 
 def _one_forward_one_backward(stages_to_the_end: int, microbatches: int) -> Iterator[tuple[bool, int]]:
-    """Whether each pass is a forward, and its microbatch. With 2 stages to the end: F0 F1 B0 F2 B1 B2."""
+    """Yields the 1F1B schedule as (is a forward, microbatch). With 2 stages to the end: F0 F1 B0 F2 B1 B2."""
     ahead = min(stages_to_the_end, microbatches)
     yield from ((True, index) for index in range(ahead))
     for index in range(microbatches):
@@ -63,7 +65,7 @@ def _one_forward_one_backward(stages_to_the_end: int, microbatches: int) -> Iter
 def _sum_gradients(
     ledger: Ledger, model: PreparedModel, placement: Placement, gradient_bytes: dict[str, int], on_host: bool
 ) -> None:
-    """Over the ranks that hold the same parameter, where FSDP has not."""
+    """Counts the sum of gradients over the ranks that hold the same parameter, except where FSDP has summed them."""
     degrees = placement.degrees
     for ranks, names in (
         (1 if placement.fsdp else degrees.replicate, gradient_bytes.keys()),
@@ -77,6 +79,8 @@ def _sum_gradients(
 
 
 class _Passes:
+    """Enters one stage's forward and backward passes in a ledger, block by block."""
+
     def __init__(
         self,
         ledger: Ledger,
@@ -86,21 +90,27 @@ class _Passes:
         stage: Stage,
         offloads: bool,
     ) -> None:
-        self._ledger, self._weights, self._trace, self._stage, self._offloads = ledger, weights, trace, stage, offloads
+        self._ledger = ledger
+        self._weights = weights
+        self._trace = trace
+        self._stage = stage
+        self._offloads = offloads
         self._head = placement.block_count
-        self._is_first, self._is_last = stage.blocks.start == 0, stage.blocks.stop == self._head
+        self._is_first = stage.blocks.start == 0
+        self._is_last = stage.blocks.stop == self._head
         self._kept: list[int] = []
-        """By each microbatch that waits for its backward."""
+        """The bytes of activations that each microbatch keeps while it waits for its backward."""
 
     def forward(self) -> None:
-        ledger, spans = self._ledger, self._trace.forward
+        ledger = self._ledger
+        spans = self._trace.forward
         before = ledger.held["activations"]
         self._weights.before_forward(ROOT)
         self._run(spans[INPUT])
         for block in self._stage.blocks:
             self._weights.before_forward(block)
             self._run(spans[block])
-            self._move_to_host(block - 1, +1)  # its copy has had this block's forward to finish in
+            self._move_to_host(block - 1, +1)  # The previous block's copy has finished during this block's forward.
             self._weights.after_forward(block)
         self._move_to_host(max(self._stage.blocks), +1)
         if self._is_last:
@@ -109,15 +119,17 @@ class _Passes:
         self._kept.append(ledger.held["activations"] - before)
 
     def backward(self, is_last: bool) -> None:
-        ledger, spans, weights = self._ledger, self._trace.backward, self._weights
-        after = ledger.held["activations"] - self._kept.pop(0)
+        ledger = self._ledger
+        spans = self._trace.backward
+        weights = self._weights
+        activations_after = ledger.held["activations"] - self._kept.pop(0)
         order = [*reversed(self._stage.blocks), None]
         weights.before_backward(ROOT, order[0])
-        keeps = weights.keeps_new_gradients(ROOT)
-        of_head = spans[self._head].gradients if keeps and self._is_last else 0
+        root_keeps_gradients = weights.keeps_new_gradients(ROOT)
+        head_gradients = spans[self._head].gradients if root_keeps_gradients and self._is_last else 0
         if self._is_last:
-            self._run(spans[self._head], keeps)
-        ledger.add("gradients", of_head)
+            self._run(spans[self._head], root_keeps_gradients)
+        ledger.add("gradients", head_gradients)
         self._move_to_host(max(self._stage.blocks), -1)
         for block, following in pairwise(order):
             assert block is not None
@@ -126,9 +138,9 @@ class _Passes:
             self._run(spans[block], weights.keeps_new_gradients(block))
             weights.after_backward(block, is_last)
         if self._is_first:
-            self._run(spans[INPUT], keeps)
-        ledger.held["activations"] = after
-        ledger.add("gradients", -of_head)
+            self._run(spans[INPUT], root_keeps_gradients)
+        ledger.held["activations"] = activations_after
+        ledger.add("gradients", -head_gradients)
         weights.after_backward(ROOT, is_last)
 
     def _run(self, span: Span, keeps_gradients: bool = False) -> None:
@@ -139,6 +151,7 @@ class _Passes:
         self._ledger.sent["context"] += span.exchanged
 
     def _move_to_host(self, block: int, direction: int) -> None:
+        """Offloads a block's activations if `direction` is +1, and brings them back if it is -1."""
         if self._offloads and block in self._stage.blocks:
             size = direction * self._trace.forward[block].change
             self._ledger.add("activations", -size)

@@ -1,4 +1,4 @@
-"""A plan as JSON and as text."""
+"""Makes the plan for a recipe, and presents it as JSON or as text."""
 
 import time
 from dataclasses import asdict, dataclass
@@ -14,8 +14,8 @@ from llmft.plan.estimate import Estimate, open_planner
 from llmft.plan.hardware import Hardware
 from llmft.plan.workload import Inputs
 
-_SEARCH_SECONDS = 12  # with the imports before, and the last trace after, a plan takes about half a minute
-_SENT = {
+_SEARCH_SECONDS = 12  # With the imports before the search and the last trace after it, a plan takes about 30 seconds.
+_TRAFFIC_LABELS = {
     "gathers": "weight gathers",
     "gradients": "gradient sums",
     "tensor": "tensor-parallel activations",
@@ -25,12 +25,13 @@ _SENT = {
 
 
 def make_plan(recipe: Recipe, hardware: Hardware) -> "Plan":
-    hardware.degrees(recipe)  # an impossible layout is refused before anything is read
+    hardware.degrees(recipe)  # This refuses an impossible layout before anything is read.
     inputs = Inputs.read(recipe)
     deadline = time.monotonic() + _SEARCH_SECONDS
     with open_planner(recipe, inputs, hardware.world_size) as planner:
         least = planner.estimate(recipe, hardware, grows=False)
-        estimate = least if least.fits is False else planner.estimate(recipe, hardware)  # nothing is free to grow into
+        # If even the smallest settings do not fit, there is no free memory for the `auto` settings to grow into.
+        estimate = least if least.fits is False else planner.estimate(recipe, hardware)
         warn_of_too_few_positions(recipe, estimate.model.spec.base.config)
         changes = Search(planner, estimate, deadline).changes_that_fit() if estimate.fits is False else []
     return Plan(estimate, least.peak, changes, inputs.problem)
@@ -40,7 +41,7 @@ def make_plan(recipe: Recipe, hardware: Hardware) -> "Plan":
 class Plan:
     estimate: Estimate
     least_peak: int
-    """With an automatic microbatch at its smallest, and automatic recomputation in every block."""
+    """The peak with an automatic microbatch at its smallest, and with `auto` recomputing every block."""
     changes: list[Change]
     why_no_data: str | None
 
@@ -87,10 +88,13 @@ class Plan:
         }
 
     def as_text(self) -> str:
-        estimate, model, work = self.estimate, self.estimate.model, self.estimate.workload
-        trainable, total = model.trainable_parameters, model.total_parameters
+        estimate = self.estimate
+        model = self.estimate.model
+        work = self.estimate.workload
+        trainable = model.trainable_parameters
+        total = model.total_parameters
         kinds = table([[f"  {kind}", format_bytes(size)] for kind, size in estimate.memory.items()], "lr").splitlines()
-        sent = [f"  {_SENT[kind]}: {format_bytes(size)}" for kind, size in estimate.sent.items()]
+        sent = [f"  {_TRAFFIC_LABELS[kind]}: {format_bytes(size)}" for kind, size in estimate.sent.items()]
         microbatches = f"{estimate.microbatches} microbatches" if estimate.microbatches > 1 else "1 microbatch"
         peak = f"{format_bytes(estimate.peak)} a rank at its peak"
         if self.least_peak < estimate.peak:
@@ -122,13 +126,12 @@ class Plan:
 
     @property
     def _wrapping(self) -> str:
-        placement, model = self.estimate.placement, self.estimate.model
+        placement = self.estimate.placement
+        model = self.estimate.model
         if placement.fsdp is None:
-            return (
-                f"no FSDP units; {describe_reduction(placement)}"
-                if placement.degrees.replicate > 1
-                else "no FSDP units"
-            )
+            if placement.degrees.replicate > 1:
+                return f"no FSDP units; {describe_reduction(placement)}"
+            return "no FSDP units"
         units = [unit for stage in placement.stages for unit in stage.units if unit.module is not None]
         wrapped = {model.scorer.model.get_submodule(str(unit.module)) for unit in units}
         kinds = [f"a unit for each of {len(wrapped.intersection(model.blocks))} blocks"]
@@ -157,39 +160,43 @@ class Plan:
 
     @property
     def _assumptions(self) -> list[str]:
-        recipe, hardware, fsdp = self.estimate.recipe, self.estimate.hardware, self.estimate.recipe.fsdp_config
-        longest, sharding = f"{self.estimate.workload.longest:,}", self.estimate.placement.fsdp
-        unsized = hardware.is_gpu and hardware.memory is None
-        is_auto = recipe.device_train_microbatch_size == "auto"
-        holds = {
-            "GPUs that have bf16, since precision is not set": hardware.is_gpu and not recipe.precision,
-            f"{hardware.ranks_per_node} ranks a node": fsdp
-            and "HYBRID" in fsdp.sharding_strategy
-            and hardware.world_size > hardware.ranks_per_node,
-            f"every sequence has {longest} tokens, as the data's longest does": not self.why_no_data,
-            f"every sequence has {longest} tokens, and the steps are not counted, since the data could not be read:": (
-                self.why_no_data
-            ),
-            f"  {self.why_no_data}": self.why_no_data,
-            "every adapter takes part in the step, and is saved": recipe.adapter_recipes,
-            "every sample has max_new_tokens, and the sampler's cache fits where the activations do": any(
-                run.objective.sampling for run in recipe.runs
-            ),
-            "the teacher's peak comes at the same time as the student's": "teacher" in self.estimate.memory,
-            "every token is a target, and no prefix is shared": True,
-            f"{1 - USABLE_SHARE:.0%} of a GPU is left for fragmentation, CUDA and NCCL": hardware.memory,
-            f"{format_bytes(hardware.host_bytes)} of host memory a node, since --host-memory is not given": (
-                not hardware.host_memory and (self.estimate.host_bytes or self.estimate.fits is False)
-            ),
-            "the automatic microbatch is one example; with --memory it grows, as in training": is_auto and unsized,
-            "no block is recomputed; with --memory the `auto` rule decides": unsized
-            and recipe.recomputation(is_gpu=True) == "auto",
-            "the base is not kept gathered; with --memory the `auto` rule decides": unsized
-            and sharding
-            and recipe.model.uses_lora
-            and fsdp
-            and fsdp.keep_base_gathered == "auto",
-            "the fast kernels pass their checks; `llmft doctor` tries them": recipe.kernels == "auto",
-            "compile keeps as much as the fused kernels do": recipe.compile,
-        }
-        return [text for text, is_true in holds.items() if is_true]
+        estimate = self.estimate
+        recipe = estimate.recipe
+        hardware = estimate.hardware
+        fsdp = recipe.fsdp_config
+        assumed = []
+        if hardware.is_gpu and not recipe.precision:
+            assumed.append("GPUs that have bf16, since precision is not set")
+        if fsdp and "HYBRID" in fsdp.sharding_strategy and hardware.world_size > hardware.ranks_per_node:
+            assumed.append(f"{hardware.ranks_per_node} ranks a node")
+        lengths = f"every sequence has {estimate.workload.longest:,} tokens"
+        if self.why_no_data:
+            assumed.append(f"{lengths}, and the steps are not counted, since the data could not be read:")
+            assumed.append(f"  {self.why_no_data}")
+        else:
+            assumed.append(f"{lengths}, as the data's longest does")
+        if recipe.adapter_recipes:
+            assumed.append("every adapter takes part in the step, and is saved")
+        if any(run.objective.sampling for run in recipe.runs):
+            assumed.append("every sample has max_new_tokens, and the sampler's cache fits where the activations do")
+        if "teacher" in estimate.memory:
+            assumed.append("the teacher's peak comes at the same time as the student's")
+        assumed.append("every token is a target, and no prefix is shared")
+        if hardware.memory:
+            assumed.append(f"{1 - USABLE_SHARE:.0%} of a GPU is left for fragmentation, CUDA and NCCL")
+        if not hardware.host_memory and (estimate.host_bytes or estimate.fits is False):
+            assumed.append(
+                f"{format_bytes(hardware.host_bytes)} of host memory a node, since --host-memory is not given"
+            )
+        if hardware.is_gpu and hardware.memory is None:
+            if recipe.device_train_microbatch_size == "auto":
+                assumed.append("the automatic microbatch is one example; with --memory it grows, as in training")
+            if recipe.recomputation(is_gpu=True) == "auto":
+                assumed.append("no block is recomputed; with --memory the `auto` rule decides")
+            if estimate.placement.fsdp and recipe.model.uses_lora and fsdp and fsdp.keep_base_gathered == "auto":
+                assumed.append("the base is not kept gathered; with --memory the `auto` rule decides")
+        if recipe.kernels == "auto":
+            assumed.append("the fast kernels pass their checks; `llmft doctor` tries them")
+        if recipe.compile:
+            assumed.append("compile keeps as much as the fused kernels do")
+        return assumed

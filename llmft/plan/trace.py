@@ -1,8 +1,9 @@
-"""Tensors without data and ranks without peers. This file owns the internal torch APIs that a plan needs.
+"""Runs one microbatch forward and backward through training's own code, and records the memory and traffic it takes.
 
-Runs one microbatch forward and backward through training's own code, on tensors without data.
+The tensors are fake, with shapes but no data, and the process group is fake too. Only one block of each kind runs, and
+the others take its figures, so a deep model costs no more than a shallow one.
 
-Only one block of each kind runs, and the others take its figures, so a deep model costs no more than a shallow one.
+All the internal torch APIs that a plan needs are in this file.
 """
 
 import weakref
@@ -36,15 +37,42 @@ from llmft.parallel.tensor import split_sequence_through
 from llmft.types.examples import Tokens
 from llmft.types.microbatch import Microbatch, PackingRules
 
+INPUT = -1
+"""A pass has numbered parts: this one before the blocks, each block by its index, and the head after the last block."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """What the forward or the backward of one part does to memory, in bytes above the level at which it began."""
+
+    change: int = 0
+    peak: int = 0
+    gradients: int = 0
+    peak_with_gradients: int = 0
+    """The peak if the weights' gradients are kept as they are made, instead of being added to earlier ones."""
+    sent: int = 0
+    """The bytes that tensor parallelism sends."""
+    exchanged: int = 0
+    """The bytes that context parallelism sends."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The spans of one microbatch, by part."""
+
+    forward: dict[int, Span]
+    backward: dict[int, Span]
+    tokens: int
+
 
 def without_data() -> FakeTensorMode:
-    """In here, new tensors have a shape and a type, and take no memory."""
+    """Inside this context, new tensors have a shape and a dtype, but take no memory."""
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
 @contextmanager
 def pretend_mesh(size: int, world_size: int) -> Iterator[DeviceMesh]:
-    """A mesh whose collectives reach no one. Making it sends nothing either, even inside a live job."""
+    """Yields a mesh whose collectives reach no one. Making it sends nothing either, even inside a live job."""
     with ExitStack() as cleanup:
         if not dist.is_initialized():
             dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
@@ -62,11 +90,15 @@ class Meter(TorchDispatchMode):
         super().__init__()
         self.live = self.sent = self.exchanged = 0
         self.gradients = 0
-        """Finished gradients, which are freed at once and so are not in `live`."""
+        """The bytes of finished gradients, which are freed at once and so are not in `live`."""
         self.peak = self.peak_with_gradients = 0
         self._known = {id(weight.untyped_storage()) for weight in weights}
         others = (ranks - 1) / ranks
-        self._ring = {"all_reduce": 2 * others, "all_gather_into_tensor": ranks - 1, "reduce_scatter_tensor": others}
+        self._sent_per_input_byte = {
+            "all_reduce": 2 * others,
+            "all_gather_into_tensor": ranks - 1,
+            "reduce_scatter_tensor": others,
+        }
 
     def restart(self) -> None:
         self.sent = self.exchanged = self.gradients = 0
@@ -74,18 +106,18 @@ class Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
-            return NotImplemented  # it comes back as operations on the local tensors
+            return NotImplemented  # DTensor dispatches it again, as operations on the local tensors.
         name = func.overloadpacket.__name__
         if name == "wait_tensor":
             return args[0]
-        if name == "_local_scalar_dense" and is_fake(args[0]):  # as in "is any position past the limit?"
+        if name == "_local_scalar_dense" and is_fake(args[0]):  # A model may ask "is any position past the limit?"
             return False if args[0].dtype == torch.bool else 0
-        if name == "_grouped_mm":  # the real kernels take any float type, the fake one only bf16
+        if name == "_grouped_mm":  # The real kernels take any float dtype, but the fake one takes only bf16.
             result = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **(kwargs or {})).to(args[0].dtype)
         else:
             result = func(*args, **(kwargs or {}))
-        if name in self._ring:
-            self.sent += round(self._ring[name] * args[0].nbytes)
+        if name in self._sent_per_input_byte:
+            self.sent += round(self._sent_per_input_byte[name] * args[0].nbytes)
         for tensor in tree_leaves(result):
             if isinstance(tensor, Tensor):
                 self._count(tensor.untyped_storage())
@@ -106,6 +138,8 @@ class Meter(TorchDispatchMode):
 
 @dataclass(frozen=True)
 class PretendUlysses(Ulysses):
+    """Context parallelism that counts the bytes of its collectives instead of sending them."""
+
     meter: Meter
 
     def all_to_all(self, sent: Tensor) -> Tensor:
@@ -114,32 +148,6 @@ class PretendUlysses(Ulysses):
 
     def all_reduce(self, values: Tensor) -> None:
         self.meter.exchanged += 2 * values.nbytes * (self.size - 1) // self.size
-
-
-INPUT = -1
-"""The part before the blocks. A block's part is its index, and the head's is the number of blocks."""
-
-
-@dataclass(frozen=True)
-class Span:
-    """What one part's forward or backward does to memory, in bytes above where it began."""
-
-    change: int = 0
-    peak: int = 0
-    gradients: int = 0
-    peak_with_gradients: int = 0
-    """If the weights' gradients stay as they are made, instead of being added to earlier ones."""
-    sent: int = 0
-    """By tensor parallelism."""
-    exchanged: int = 0
-    """By context parallelism."""
-
-
-@dataclass(frozen=True)
-class Trace:
-    forward: dict[int, Span]
-    backward: dict[int, Span]
-    tokens: int
 
 
 @dataclass(frozen=True)
@@ -156,17 +164,18 @@ class _Settings:
 
 class Tracer:
     def __init__(self, model: PreparedModel, machine: Machine) -> None:
-        self.model, self.machine = model, machine
+        self.model = model
+        self.machine = machine
         self._traces: dict[_Settings, Trace] = {}
 
     def trace(self, placement: Placement, lengths: tuple[int, ...], rules: PackingRules) -> Trace:
-        """Of a microbatch of sequences of these lengths, in which the placement's blocks are recomputed."""
+        """Returns the trace of a microbatch with sequences of these lengths, recomputing as the placement says."""
         gathered = placement.fsdp.gather_dtype if placement.fsdp else torch.float32
         recomputed = [block for stage in placement.stages for block in placement.recomputed_blocks(stage)]
-        is_all = len(recomputed) == placement.block_count
-        settings = _Settings(lengths, rules, gathered, is_all, placement.sequence_parallel, placement.mlp_tiles)
+        recomputes_all = len(recomputed) == placement.block_count
+        settings = _Settings(lengths, rules, gathered, recomputes_all, placement.sequence_parallel, placement.mlp_tiles)
         trace = self._cached(settings)
-        if is_all or not recomputed:
+        if recomputes_all or not recomputed:
             return trace
         recomputing = self._cached(replace(settings, recomputes=True))
         forward = trace.forward | {block: recomputing.forward[block] for block in recomputed}
@@ -182,19 +191,21 @@ class Tracer:
 def _trace_pass(model: PreparedModel, machine: Machine, settings: _Settings) -> Trace:
     # Every token is a target, and no two sequences start alike.
     rows = [Tokens(np.full(n, i, np.int32), np.arange(n) > 0) for i, n in enumerate(settings.lengths)]
-    if (switch := model.scorer.switch) and switch.mixes:  # one token of each other adapter makes its layers keep inputs
+    if (switch := model.scorer.switch) and switch.mixes:
+        # One token for each other adapter makes that adapter's layers keep their inputs too.
         rows += [Tokens(np.zeros(2, np.int32), np.arange(2) > 0, adapter) for adapter in switch.adapters[1:]]
     microbatch = pack([(row,) for row in rows], range(len(rows)), settings.rules).part(0, machine.degrees.context)
     problem = None
-    for stand_ins in (_first_of_each_kind(model), list(range(len(model.blocks)))):
+    for representatives in (_first_of_each_kind(model), list(range(len(model.blocks)))):
         try:
             with quietly():
-                return _trace(model, machine, settings, microbatch, stand_ins)
+                return _trace(model, machine, settings, microbatch, representatives)
         except LlmftError:
             raise
-        except Exception as error:  # a block may need what a skipped one makes, so run them all
+        except Exception as error:  # A block may need something that a skipped block makes, so next run them all.
             problem = error
-    kind, cause = model.spec.base.config.model_type, str(problem).partition("\n")[0]
+    kind = model.spec.base.config.model_type
+    cause = str(problem).partition("\n")[0]
     raise ModelError(
         f"model.pretrained_model_name_or_path: a {kind} model cannot run without weights ({cause:.150}), so it cannot "
         "be planned. Train with max_duration=1ba and callbacks.memory_monitor={} to measure it instead."
@@ -202,32 +213,37 @@ def _trace_pass(model: PreparedModel, machine: Machine, settings: _Settings) -> 
 
 
 def _first_of_each_kind(model: PreparedModel) -> list[int]:
-    """For each block, the first that must behave like it."""
+    """Returns, for each block, the index of the first block that must behave like it."""
     layer_types = getattr(model.spec.base.config.get_text_config(), "layer_types", None) or []
     firsts: dict[Any, int] = {}
-    stand_ins, follows_trainable = [], False
+    representatives = []
+    follows_trainable = False
     for index, block in enumerate(model.blocks):
         shapes = tuple((name, p.shape, p.requires_grad) for name, p in block.named_parameters())
-        end = index if index in (0, len(model.blocks) - 1) else None
+        end = index if index in (0, len(model.blocks) - 1) else None  # The first and the last block always run.
         # A flag may say that a block's keys and values are kept for later ones, as in Gemma 4.
         flags = tuple(value for part in block.children() for value in vars(part).values() if isinstance(value, bool))
         kind = (shapes, flags, *layer_types[index : index + 1], follows_trainable, end)
-        stand_ins.append(firsts.setdefault(kind, index))
+        representatives.append(firsts.setdefault(kind, index))
         follows_trainable |= any(trains for _, _, trains in shapes)
-    return stand_ins
+    return representatives
 
 
 class _Recorder:
-    """Cuts the meter's readings into spans."""
+    """Cuts the meter's readings into spans, one for the forward and one for the backward of each part."""
 
     def __init__(self, meter: Meter) -> None:
         self.forward: dict[int, Span] = {}
         self.backward: dict[int, Span] = {}
-        self._meter, self._start = meter, 0
-        self._spans, self._part = self.forward, INPUT
+        self._meter = meter
+        self._start = 0
+        self._spans = self.forward
+        self._part = INPUT
 
     def begin(self, spans: dict[int, Span], part: int) -> None:
-        meter, start = self._meter, self._start
+        """Ends the current span, and starts the one that will be stored as `spans[part]`."""
+        meter = self._meter
+        start = self._start
         self._spans[self._part] = Span(
             meter.live - start,
             meter.peak - start,
@@ -237,7 +253,9 @@ class _Recorder:
             meter.exchanged,
         )
         meter.restart()
-        self._spans, self._part, self._start = spans, part, meter.live
+        self._spans = spans
+        self._part = part
+        self._start = meter.live
 
     def begin_backward_at(self, tensor: Tensor, part: int) -> None:
         if tensor.requires_grad:
@@ -250,11 +268,13 @@ class _Recorder:
 
 
 class _Step(nn.Module):
-    """Forward and backward in one call, so that the fake weights are still in place when blocks are recomputed."""
+    """Runs forward and backward in one call, so that the fake weights are still in place when blocks are recomputed."""
 
     def __init__(self, model: PreparedModel, dtype: torch.dtype) -> None:
         super().__init__()
-        self.scorer, self._dtype, self._head = model.scorer, dtype, len(model.blocks)
+        self.scorer = model.scorer
+        self._dtype = dtype
+        self._head = len(model.blocks)
 
     def forward(self, microbatch: Microbatch, recorder: _Recorder) -> None:
         with devices.autocast(torch.device("cpu"), self._dtype):
@@ -265,10 +285,10 @@ class _Step(nn.Module):
 
 
 def _trace(
-    model: PreparedModel, machine: Machine, settings: _Settings, microbatch: Microbatch, stand_ins: list[int]
+    model: PreparedModel, machine: Machine, settings: _Settings, microbatch: Microbatch, representatives: list[int]
 ) -> Trace:
     step = _Step(model, machine.dtype)
-    running = {p for index in set(stand_ins) for p in model.blocks[index].parameters()}
+    running = {p for index in set(representatives) for p in model.blocks[index].parameters()}
     skipped = {p for block in model.blocks for p in block.parameters()} - running
     with without_data(), torch.enable_grad():
         weights: dict[str, Tensor] = {
@@ -287,30 +307,30 @@ def _trace(
         for weight in weights.values():
             if weight.requires_grad:
                 weight.register_post_accumulate_grad_hook(recorder.take_gradient)
-        with _watched_blocks(model, machine, settings, stand_ins, recorder), meter:
+        with _watched_blocks(model, machine, settings, representatives, recorder), meter:
             torch.func.functional_call(step, weights, (microbatch, recorder))
-    parts = {INPUT: INPUT, **dict(enumerate(stand_ins)), len(stand_ins): len(stand_ins)}
-    forward, backward = (
-        {part: spans.get(stand_in, Span()) for part, stand_in in parts.items()}
-        for spans in (recorder.forward, recorder.backward)
-    )
+    parts = {INPUT: INPUT, **dict(enumerate(representatives)), len(representatives): len(representatives)}
+    forward = {part: recorder.forward.get(traced, Span()) for part, traced in parts.items()}
+    backward = {part: recorder.backward.get(traced, Span()) for part, traced in parts.items()}
     return Trace(forward, backward, microbatch.input_ids.numel())
 
 
 @contextmanager
 def _watched_blocks(
-    model: PreparedModel, machine: Machine, settings: _Settings, stand_ins: list[int], recorder: _Recorder
+    model: PreparedModel, machine: Machine, settings: _Settings, representatives: list[int], recorder: _Recorder
 ) -> Iterator[None]:
+    """Wraps the blocks for one trace: each representative runs in a span of its own, and the others are skipped."""
+
     def watch(index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         hidden = hidden_input(args, kwargs)
-        if stand_ins[index] != index:
+        if representatives[index] != index:
             return (hidden,) if model.spec.blocks_return_tuples else hidden
         recorder.begin(recorder.forward, index)
         if index == 0:
             recorder.begin_backward_at(hidden, INPUT)
         output = forward(*args, **kwargs)
         recorder.begin_backward_at(output if isinstance(output, Tensor) else output[0], index)
-        if index == len(stand_ins) - 1:
+        if index == len(representatives) - 1:
             recorder.begin(recorder.forward, index + 1)
         return output
 

@@ -1,4 +1,4 @@
-"""What a step holds: from the data where it can be read, and otherwise the most that the recipe allows."""
+"""The examples and tokens of a step: from the data if it can be read, and otherwise the most that the recipe allows."""
 
 import math
 import sys
@@ -16,26 +16,28 @@ from llmft.types.microbatch import PackingRules
 
 @dataclass(frozen=True)
 class Inputs:
-    """The tokenizer's and the data's part in a plan."""
+    """What a plan knows of the tokenizer and the data. It can do without either."""
 
     data: Data | None = None
     tokenizer_size: int | None = None
     new_token_ids: tuple[int, ...] = ()
     problem: str | None = None
-    """Why there is no data."""
+    """Why the data could not be read."""
     by_adapter: dict[str, "Inputs"] = field(default_factory=dict)
     tokenizer: HfTokenizer | None = None
 
     @classmethod
     def read(cls, recipe: Recipe) -> "Inputs":
-        if by_adapter := {name: cls.read(own) for name, own in recipe.adapter_recipes.items()}:
-            problems = (f"adapter {name}: {own.problem}" for name, own in by_adapter.items() if own.problem)
+        if by_adapter := {name: cls.read(run) for name, run in recipe.adapter_recipes.items()}:
+            problems = (f"adapter {name}: {inputs.problem}" for name, inputs in by_adapter.items() if inputs.problem)
             return cls(problem=next(problems, None), by_adapter=by_adapter)
-        size, new_ids = None, tuple[int, ...]()
+        size = None
+        new_ids: tuple[int, ...] = ()
         try:
             check_input_paths(recipe)
             loaded = load_tokenizer(recipe)
-            size, new_ids = len(loaded.tokenizer), tuple(loaded.new_token_ids)
+            size = len(loaded.tokenizer)
+            new_ids = tuple(loaded.new_token_ids)
             return cls(prepare_data(recipe, loaded.tokenizer), size, new_ids, tokenizer=loaded.tokenizer)
         except LlmftError as error:
             return cls(None, size, new_ids, str(error))
@@ -47,25 +49,29 @@ class Inputs:
 @dataclass(frozen=True)
 class Workload:
     step_size: int
+    """The number of examples in a step, over all ranks."""
     sequences_per_example: int
     longest: int
-    """The tokens of the longest sequence."""
+    """The length of the longest sequence in tokens. `mean` is the mean length."""
     mean: float
     steps: int | None
 
     @classmethod
     def of_job(cls, recipe: Recipe, inputs: Inputs) -> "Workload":
-        """A first step, in which every adapter takes part. Each example counts as being of the largest kind."""
-        parts = [cls.of(own, inputs.of_adapter(name).data) for name, own in recipe.adapter_recipes.items()]
-        step_size, sequences = sum(part.step_size for part in parts), max(part.sequences_per_example for part in parts)
+        """Returns a job's first step, with all of its adapters. Every example is counted as the largest kind."""
+        parts = [cls.of(run, inputs.of_adapter(name).data) for name, run in recipe.adapter_recipes.items()]
+        step_size = sum(part.step_size for part in parts)
+        sequences = max(part.sequences_per_example for part in parts)
         tokens = sum(part.step_size * part.sequences_per_example * part.mean for part in parts)
         steps = None if any(part.steps is None for part in parts) else max(part.steps or 0 for part in parts)
         return cls(step_size, sequences, max(part.longest for part in parts), tokens / step_size / sequences, steps)
 
     @classmethod
     def of(cls, recipe: Recipe, data: Data | None) -> "Workload":
-        limit, sequences = recipe.seq_len_of(recipe.train_loader), recipe.objective.rows.sequences
-        sampling, samples = recipe.objective.sampling, recipe.objective.examples_per_row
+        limit = recipe.seq_len_of(recipe.train_loader)
+        sequences = recipe.objective.rows.sequences
+        sampling = recipe.objective.sampling
+        samples = recipe.objective.examples_per_row
         if data is None:
             ratio = recipe.train_loader.dataset.packing_ratio
             step_size = recipe.global_train_batch_size * (1 if ratio is None or ratio == "auto" else ratio)
@@ -74,7 +80,7 @@ class Workload:
         limit = recipe.length_limit_of(recipe.train_loader) or sys.maxsize
         longest = min(data.train.longest_sequence, limit)
         mean = min(mean_length(data.train.lengths, data.train.mixture) / sequences, longest)
-        if sampling:  # every sample is taken to run to its limit
+        if sampling:  # Every sample is assumed to reach max_new_tokens.
             longest = min(longest - 1 + sampling.max_new_tokens, limit)
             mean = min(mean - 1 + sampling.max_new_tokens, longest)
         step_size = min(order.step_size, order.epoch_size) * samples
@@ -84,23 +90,23 @@ class Workload:
         return math.ceil(self.step_size / ranks)
 
     def fullest_microbatch(self, ranks: int, capacity: int, rules: PackingRules) -> tuple[int, ...]:
-        """The lengths of its sequences."""
-        example = self.sequences_per_example * self.longest
-        count = self._quickest_count(ranks, example, max(capacity // example, 1), rules)
-        fewest = count if rules.pipeline_stages > 1 else 1  # without a pipeline, microbatches need not be alike
+        """Returns the lengths of the sequences in the fullest microbatch, which has room for `capacity` tokens."""
+        example_tokens = self.sequences_per_example * self.longest
+        count = self._quickest_count(ranks, example_tokens, max(capacity // example_tokens, 1), rules)
+        fewest = count if rules.pipeline_stages > 1 else 1  # Without a pipeline, microbatches need not be alike.
         examples = min(math.ceil(self.examples_per_rank(ranks) / fewest), rules.most_examples or 2**31)
-        whole, rest = divmod(max(min(capacity, examples * example), example), self.longest)
+        whole, rest = divmod(max(min(capacity, examples * example_tokens), example_tokens), self.longest)
         longest_ones = (self.longest,) * whole
-        is_filled_up = rest > 1 and self.mean < self.longest  # by shorter sequences
+        is_filled_up = rest > 1 and self.mean < self.longest  # Shorter sequences can fill the rest.
         return (*longest_ones, rest) if is_filled_up else longest_ones
 
     def microbatches(self, ranks: int, lengths: tuple[int, ...], rules: PackingRules, typical: bool) -> int:
-        """On one rank, in a typical step or in one of the longest examples."""
-        example = self.sequences_per_example * (self.mean if typical else self.longest)
-        return self._quickest_count(ranks, example, max(int(sum(lengths) / example), 1), rules)
+        """Counts a rank's microbatches in a typical step, or else in a step that has only the longest examples."""
+        example_tokens = self.sequences_per_example * (self.mean if typical else self.longest)
+        return self._quickest_count(ranks, example_tokens, max(int(sum(lengths) / example_tokens), 1), rules)
 
-    def _quickest_count(self, ranks: int, example: float, at_once: int, rules: PackingRules) -> int:
-        """The microbatches of a rank, when each holds at most `at_once` examples of `example` tokens."""
+    def _quickest_count(self, ranks: int, example_tokens: float, at_once: int, rules: PackingRules) -> int:
+        """Counts a rank's microbatches, when each holds at most `at_once` examples of `example_tokens` tokens."""
         examples = self.examples_per_rank(ranks)
         fewest = max(math.ceil(examples / min(at_once, rules.most_examples or at_once)), rules.fewest_microbatches)
-        return quickest_count(fewest, rules.pipeline_stages, lambda count: math.ceil(examples / count) * example)
+        return quickest_count(fewest, rules.pipeline_stages, lambda count: math.ceil(examples / count) * example_tokens)

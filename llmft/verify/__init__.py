@@ -1,1 +1,1 @@
-"""`llmft verify`: the layout of a recipe against a plain loop, on a tiny copy of its model."""
+"""`llmft verify` and `llmft doctor`: both train a tiny random model, and compare the result with a plain loop's."""

@@ -1,4 +1,4 @@
-"""The trials of `llmft doctor`, as each rank runs them: devices, collectives, kernels, and training in 16 bits.
+"""The checks that each rank runs for `llmft doctor`: devices, collectives, kernels, and training in 16 bits.
 
 Each line is printed as soon as it is known, so that a crash or a hang shows where it happened.
 """
@@ -25,12 +25,12 @@ from llmft.model.kernels.self_test import try_every_kernel
 from llmft.model.probing.tiny_model import quietly
 from llmft.verify import tiny_run, verdict
 
-_TOLERANCE = 0.03  # relative, on each loss and gradient norm; rounding to bf16 gives a few thousandths
+_TOLERANCE = 0.03  # This is relative, for each loss and gradient norm. Rounding to bf16 gives a few thousandths.
 _TIMEOUT_SECONDS = 120
 
 
 def trial_recipe(folder: str) -> Recipe:
-    """LoRA on a Llama that is a config and nothing else. `verify` knows how to make a tiny random one from that."""
+    """Returns a LoRA recipe for a Llama that has only a config, from which `tiny_run` makes a tiny random model."""
     LlamaConfig(num_key_value_heads=8).save_pretrained(folder)
     model = {"pretrained_model_name_or_path": folder, "lora": {"args": {"target_modules": "all-linear"}}}
     keys = {"model": model, "train_loader": {"dataset": {"path": "unread"}}, "dist_timeout": _TIMEOUT_SECONDS}
@@ -41,14 +41,15 @@ def examine(recipe: Recipe, topology: Topology) -> bool:
     logging.disable_progress_bar()
     device = topology.device
     precision = "fp16" if device.type == "cuda" and not devices.has_bf16(device) else "bf16"
-    _show("Devices", [f"{count} x {name}" for name, count in Counter(topology.channel.gather(_name(device))).items()])
-    if not _ranks_talk(topology):
+    device_counts = Counter(topology.channel.gather(_describe_device(device)))
+    _show("Devices", [f"{count} x {name}" for name, count in device_counts.items()])
+    if not _all_reduce_works(topology):
         return False
     _report_kernels(topology, devices.DTYPES[precision] if device.type == "cuda" else torch.float32)
     return _training_tracks_fp32(recipe, topology, precision)
 
 
-def _name(device: torch.device) -> str:
+def _describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         software = f"CUDA {torch.version.cuda}" if torch.version.cuda else f"ROCm {torch.version.hip}"
@@ -58,7 +59,7 @@ def _name(device: torch.device) -> str:
     return f"CPU rank ({machine}, {console.format_bytes(psutil.virtual_memory().total)}; {why})"
 
 
-def _ranks_talk(topology: Topology) -> bool:
+def _all_reduce_works(topology: Topology) -> bool:
     ranks = topology.world_size
     if ranks == 1:
         _show("Ranks", ["one, so there is no other to talk to"])
@@ -70,12 +71,13 @@ def _ranks_talk(topology: Topology) -> bool:
 
 
 def _report_kernels(topology: Topology, dtype: torch.dtype) -> None:
-    """A kernel that fails costs speed and nothing else, so it does not make the machine unfit."""
+    """Prints each kernel's self-test. A kernel that fails only costs speed, so it does not make the machine unfit."""
     kernels = Kernels.for_device(topology.device)
     offered = set(kernels.enabled)
-    with quietly(), redirect_stderr(io.StringIO()):  # the notices would repeat the report
+    with quietly(), redirect_stderr(io.StringIO()):  # The notices would repeat the report.
         try_every_kernel(kernels, topology.device, dtype)
-    tried, lines = {kernel for kernel, _ in kernels.problems}, []
+    tried = {kernel for kernel, _ in kernels.problems}
+    lines = []
     for kernel in Kernel:
         if problem := next(filter(None, topology.channel.gather(kernels.problem_with(kernel))), None):
             outcome = f"failed, so it is not used: {problem}"
@@ -83,13 +85,15 @@ def _report_kernels(topology: Topology, dtype: torch.dtype) -> None:
             outcome = "passed"
         elif kernel in MIXERS & offered:
             outcome = "installed; it is checked on a model's own layers, in the first step"
+        elif kernel in offered:
+            outcome = "not used: a faster one passed"
         else:
-            outcome = f"not used: {'a faster one passed' if kernel in offered else _why_not(kernel, topology.device)}"
+            outcome = f"not used: {_why_unavailable(kernel, topology.device)}"
         lines.append([kernel, outcome])
     _show("Kernels", console.table(lines, "ll").splitlines())
 
 
-def _why_not(kernel: Kernel, device: torch.device) -> str:
+def _why_unavailable(kernel: Kernel, device: torch.device) -> str:
     if kernel == Kernel.ONEDNN:
         return "it pays only on AMD processors with AVX-512"
     return "it is not installed" if device.type == "cuda" else "it needs a GPU"
@@ -97,7 +101,8 @@ def _why_not(kernel: Kernel, device: torch.device) -> str:
 
 def _training_tracks_fp32(recipe: Recipe, topology: Topology, precision: str) -> bool:
     with ExitStack() as cleanup, quietly():
-        folder, is_fit = verdict.prepare_files(recipe, topology, cleanup), True
+        folder = verdict.prepare_files(recipe, topology, cleanup)
+        is_fit = True
         expected = verdict.plain_trajectory(recipe, topology.degrees, folder, nudges=False)
         keys = tiny_run.tiny_recipe(recipe, topology.degrees, folder).written
         # One rank has nothing to shard over, but offloading takes it through FSDP all the same.
@@ -112,7 +117,7 @@ def _training_tracks_fp32(recipe: Recipe, topology: Topology, precision: str) ->
             steps = f"over {tiny_run.STEPS} steps in {precision}"
             _show(title, [f"{'ok' if tracks else 'FAILED'}: {steps}, {figures} a plain fp32 loop"])
             is_fit &= tracks
-        topology.channel.barrier()  # the first rank's folder must outlast the others' reading
+        topology.channel.barrier()  # The first rank must keep its folder until the others have read from it.
     return is_fit
 
 

@@ -1,6 +1,6 @@
 """A plain one-process transformers + PEFT loop, one example at a time.
 
-It imports nothing from llmft, so that no fault of the trainer's can be repeated here.
+This is the reference for `llmft verify`. It imports nothing from llmft, so it cannot repeat a bug of the trainer's.
 """
 
 import re
@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-LR = 1e-3  # a larger one lets a random model amplify rounding from step to step
-EPS = 1e-3  # with Adam's default, a gradient that is only rounding would move a weight by the whole learning rate
+LR = 1e-3  # With a larger one, a random model amplifies rounding errors from step to step.
+EPS = 1e-3  # With Adam's default, a gradient that is only rounding error would move a weight by the whole of LR.
 CLIP = 1.0
 
 
@@ -25,12 +25,14 @@ CLIP = 1.0
 class Row:
     prompt: list[int]
     answers: list[list[int]]
-    """One, or the chosen and the rejected one."""
+    """One answer, or the chosen and the rejected answer of a pair."""
     values: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Trajectory:
+    """The loss and the gradient norm of each step, and the trainable weights after the last step."""
+
     losses: list[float]
     norms: list[float]
     weights: dict[str, Tensor]
@@ -45,9 +47,11 @@ def load(auto_class: Any, folder: Path, trust_remote_code: bool) -> Any:
 def for_training(model: Any, adapter_folder: Path | None, is_quantized: bool) -> Any:
     if adapter_folder:
         model = PeftModel.from_pretrained(model, adapter_folder, is_trainable=True, torch_device="cpu")
-        # PEFT puts an adapter's names through transformers' rules for old checkpoints, which garble a few.
+        # PEFT renames an adapter's tensors by transformers' rules for old checkpoints, which garble a few names.
+        # So the tensors are loaded once more, directly.
         saved = load_file(adapter_folder / "adapter_model.safetensors")
-        model.load_state_dict({re.sub(r"\.weight$", ".default.weight", n): t for n, t in saved.items()}, strict=False)
+        renamed = {re.sub(r"\.weight$", ".default.weight", name): tensor for name, tensor in saved.items()}
+        model.load_state_dict(renamed, strict=False)
     if is_quantized:
         _round_to_nf4(model)
     return model.train()
@@ -56,7 +60,8 @@ def for_training(model: Any, adapter_folder: Path | None, is_quantized: bool) ->
 def train(model: Any, steps: list[list[Row]], loss_of: Callable[[list[Row]], Tensor]) -> Trajectory:
     trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     optimizer = torch.optim.AdamW(trainable.values(), lr=LR, eps=EPS, weight_decay=0.0)
-    losses, norms = [], []
+    losses = []
+    norms = []
     for rows in steps:
         loss = loss_of(rows)
         optimizer.zero_grad()
@@ -68,19 +73,19 @@ def train(model: Any, steps: list[list[Row]], loss_of: Callable[[list[Row]], Ten
 
 
 def predictions(model: Any, prompt: list[int], answer: list[int], temperature: float = 1.0) -> Tensor:
-    """The log-probability of every token, in the place of each of the answer's."""
+    """Returns the log-probabilities that predict each token of the answer, with shape (answer tokens, vocabulary)."""
     logits = model(input_ids=torch.tensor([prompt + answer]), use_cache=False).logits[0, len(prompt) - 1 : -1]
     return F.log_softmax(logits.float() / temperature, dim=-1)
 
 
 @torch.no_grad()
 def _round_to_nf4(model: Any) -> None:
+    """Replaces each frozen weight that QLoRA quantises with its value after a round trip through NF4."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     def rounded(weight: Tensor) -> Tensor:
-        return dequantize_4bit(*quantize_4bit(weight.reshape(-1, 64), blocksize=64, quant_type="nf4")).view(
-            weight.shape
-        )
+        quantized = quantize_4bit(weight.reshape(-1, 64), blocksize=64, quant_type="nf4")
+        return dequantize_4bit(*quantized).view(weight.shape)
 
     head = set(model.get_output_embeddings().modules())
     for layer in model.modules():
@@ -88,7 +93,7 @@ def _round_to_nf4(model: Any) -> None:
             weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
             if weight.numel() % 64 == 0:
                 weight.copy_(rounded(weight))
-        elif "Expert" in type(layer).__name__:  # fused experts, each a matrix of a parameter
+        elif "Expert" in type(layer).__name__:  # Fused experts stack one matrix for each expert in a 3-D parameter.
             for weight in layer.parameters(recurse=False):
                 if weight.ndim == 3 and weight.shape[2] % 64 == 0 and not weight.requires_grad:
                     weight.copy_(rounded(weight))

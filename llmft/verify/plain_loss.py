@@ -1,4 +1,4 @@
-"""A step's loss for the plain loop: the objective's own formula, on scores that owe nothing to the engine."""
+"""A step's loss for the plain loop: the objective's formula, applied to scores that are computed without the engine."""
 
 import copy
 import json
@@ -22,8 +22,11 @@ from llmft.verify.plain_loop import Row, predictions
 
 class PlainLoss:
     def __init__(self, model: Any, objective: Objective, teacher: Any, most_tokens: int) -> None:
-        """The model must still have the weights of step 0."""
-        self._model, self._objective, self._teacher, self.most_tokens = model, objective, teacher, most_tokens
+        """The model must still have the weights of step 0, since a copy of it may serve as the reference model."""
+        self._model = model
+        self._objective = objective
+        self._teacher = teacher
+        self.most_tokens = most_tokens
         self._at_start = copy.deepcopy(model) if objective.uses_reference or objective.uses_start_weights else None
 
     def __call__(self, rows: list[Row]) -> Tensor:
@@ -31,7 +34,8 @@ class PlainLoss:
         if self._objective.uses_reference:
             references = self.score_at_start(examples).sequence_log_probs.float()
             examples = [
-                replace(own, values={**own.values, "reference": references[at]}) for at, own in enumerate(examples)
+                replace(example, values={**example.values, "reference": references[index]})
+                for index, example in enumerate(examples)
             ]
         examples = self._objective.annotated(examples, self)
         return self._objective.sums(self._scores(self._model, examples))["loss"] / self._objective.weight(examples)
@@ -45,23 +49,28 @@ class PlainLoss:
         return self._scores(self._at_start, examples)
 
     def _scores(self, model: Any, examples: Sequence[Example]) -> Scores:
-        sampling, teaching = self._objective.sampling, self._objective.teaching
-        sequences = [own for example in examples for own in example.sequences]
-        texts = [(own.ids[~own.is_target].tolist(), own.ids[own.is_target].tolist()) for own in sequences]
-        ours = torch.cat([predictions(model, *text, sampling.temperature if sampling else 1.0) for text in texts])
+        sampling = self._objective.sampling
+        teaching = self._objective.teaching
+        sequences = [tokens for example in examples for tokens in example.sequences]
+        texts = [
+            (tokens.ids[~tokens.is_target].tolist(), tokens.ids[tokens.is_target].tolist()) for tokens in sequences
+        ]
+        temperature = sampling.temperature if sampling else 1.0
+        log_probs = torch.cat([predictions(model, prompt, answer, temperature) for prompt, answer in texts])
         labels = torch.tensor([token for _, answer in texts for token in answer])
-        outputs = {"log_probs": ours.gather(1, labels[:, None])[:, 0]}
+        outputs = {"log_probs": log_probs.gather(1, labels[:, None])[:, 0]}
         if teaching:
-            theirs = torch.cat([predictions(self._teacher, *text) for text in texts]).detach()
-            first, second = (ours, theirs) if teaching.reverses else (theirs, ours)
-            outputs["divergences"] = F.kl_div(second, first, reduction="none", log_target=True).sum(1)
+            teacher_log_probs = torch.cat([predictions(self._teacher, *text) for text in texts]).detach()
+            # The divergence is KL(p || q).
+            log_p, log_q = (log_probs, teacher_log_probs) if teaching.reverses else (teacher_log_probs, log_probs)
+            outputs["divergences"] = F.kl_div(log_q, log_p, reduction="none", log_target=True).sum(1)
         return Scores(examples, outputs)
 
 
 def with_plugin_calls(
     loss_of: Callable[[list[Row]], Tensor], plugin: Callback, run: Path
 ) -> Callable[[list[Row]], Tensor]:
-    """A plug-in's loss may change as it is told of the steps, so the plain loop's copy is told what the run's was."""
+    """Replays the run's callbacks to the plain loop's copy of a plug-in, whose loss may depend on what it was told."""
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     view = RunView(0, len(lines), str(run), is_first_rank=False)
     plugin.before_training(view)

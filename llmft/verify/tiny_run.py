@@ -1,4 +1,4 @@
-"""Writes a tiny random copy of a recipe's model, an adapter for it and a few rows of data."""
+"""The tiny run that `llmft verify` trains: a random copy of the recipe's model, an adapter, some data and a recipe."""
 
 import json
 import random
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import get_peft_model
+from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
@@ -47,7 +47,7 @@ _LAYOUT_KEYS = {
 
 
 def make_rows(degrees: Degrees, kind: RowKind) -> list[list[Row]]:
-    """Uneven lengths, a shared prefix, and a step size that the ranks do not divide."""
+    """Returns each step's records, with uneven lengths, a shared prefix, and a count that the ranks do not divide."""
     rng = random.Random(0)
 
     def words(fewest: int, most: int) -> list[int]:
@@ -57,7 +57,8 @@ def make_rows(degrees: Degrees, kind: RowKind) -> list[list[Row]]:
 
     def row() -> Row:
         start = prefix if rng.randint(0, 1) else []
-        prompt, answers = start + words(2, 6), [[*words(2, 14), _EOS] for _ in range(2)]
+        prompt = start + words(2, 6)
+        answers = [[*words(2, 14), _EOS] for _ in range(2)]
         label = {"label": len(prompt) % 2 == 0} if kind == RowKind.LABELLED else {}
         return Row(prompt, answers[: kind.sequences], label)
 
@@ -65,6 +66,7 @@ def make_rows(degrees: Degrees, kind: RowKind) -> list[list[Row]]:
 
 
 def write_files(recipe: Recipe, degrees: Degrees, folder: Path) -> None:
+    """Writes the tiny model, its tokenizer and its data, and a teacher and an adapter if the recipe has them."""
     base = Base.find(recipe.model)
     unit = 64 if recipe.model.quantization else 16
     _tiny_model(base, degrees, unit).save_pretrained(folder / "model")
@@ -72,7 +74,8 @@ def write_files(recipe: Recipe, degrees: Degrees, folder: Path) -> None:
         with about_the_teacher():
             teacher = _tiny_model(Base.find(teacher_settings(recipe)), degrees, unit)
         generator = torch.Generator().manual_seed(1)
-        for parameter in teacher.parameters():  # or one of the student's family would be the student itself
+        # Without this noise, a teacher of the student's family would be identical to the student.
+        for parameter in teacher.parameters():
             parameter.data *= 1 + 0.5 * torch.randn(parameter.shape, generator=generator)
         teacher.save_pretrained(folder / "teacher")
     backend = Tokenizer(models.WordLevel({f"w{i}.": i for i in range(_WORDS)}, "w0."))
@@ -80,41 +83,48 @@ def write_files(recipe: Recipe, degrees: Degrees, folder: Path) -> None:
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=f"w{_EOS}.").save_pretrained(folder / "tokenizer")
 
     if lora := lora_config(recipe.model):
-        adapter = adapter_repository(recipe.model)
-        base = class_that_fits(base, saved_tensor_names(adapter) if adapter else (), lora)
-        if not adapter:
-            check_each_name_matches(empty_base(base), lora)  # on the real model
-        model = plain_loop.load(auto_class(base.config, base.as_wrapper), folder / "model", base.trust_remote_code)
-        lora.lora_dropout, lora.init_lora_weights = 0.0, True
-        lora.layers_to_transform = lora.layers_pattern = lora.layer_replication = None
-        if isinstance(lora.trainable_token_indices, dict):
-            lora.trainable_token_indices = {table: [3, 5] for table in lora.trainable_token_indices}
-        elif lora.trainable_token_indices:
-            lora.trainable_token_indices = [3, 5]
-        experts = recipe.model.lora.experts if recipe.model.lora and not adapter else None
-        with torch.random.fork_rng(devices=[]):  # the same recipe must get the same verdict
-            torch.default_generator.manual_seed(0)
-            adapted = get_peft_model(model, choose_targets(lora, model, find_towers(model), experts))
-        with torch.no_grad():  # with B at zero, A would have no gradient to get wrong in the first step
-            for name, parameter in adapted.named_parameters():
-                if ".lora_B." in name:
-                    parameter.normal_(
-                        std=0.2 * lora.r**0.5 / lora.lora_alpha, generator=torch.Generator().manual_seed(0)
-                    )
-        adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
+        _write_adapter(recipe, base, lora, folder)
+    _write_data(recipe, degrees, folder)
 
+
+def _write_adapter(recipe: Recipe, base: Base, lora: LoraConfig, folder: Path) -> None:
+    adapter = adapter_repository(recipe.model)
+    base = class_that_fits(base, saved_tensor_names(adapter) if adapter else (), lora)
+    if not adapter:
+        check_each_name_matches(empty_base(base), lora)  # The names are checked on the real model, not the tiny one.
+    model = plain_loop.load(auto_class(base.config, base.as_wrapper), folder / "model", base.trust_remote_code)
+    lora.lora_dropout = 0.0
+    lora.init_lora_weights = True
+    lora.layers_to_transform = lora.layers_pattern = lora.layer_replication = None
+    if isinstance(lora.trainable_token_indices, dict):
+        lora.trainable_token_indices = {table: [3, 5] for table in lora.trainable_token_indices}
+    elif lora.trainable_token_indices:
+        lora.trainable_token_indices = [3, 5]
+    experts = recipe.model.lora.experts if recipe.model.lora and not adapter else None
+    with torch.random.fork_rng(devices=[]):  # The same recipe must always get the same verdict.
+        torch.default_generator.manual_seed(0)
+        adapted = get_peft_model(model, choose_targets(lora, model, find_towers(model), experts))
+    with torch.no_grad():  # With LoRA's B at zero, A would have no gradient to get wrong in the first step.
+        for name, parameter in adapted.named_parameters():
+            if ".lora_B." in name:
+                parameter.normal_(std=0.2 * lora.r**0.5 / lora.lora_alpha, generator=torch.Generator().manual_seed(0))
+    adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
+
+
+def _write_data(recipe: Recipe, degrees: Degrees, folder: Path) -> None:
     def text(ids: list[int]) -> str:
         return " ".join(f"w{i}." for i in ids if i != _EOS)
 
     with open(folder / "rows.jsonl", "w") as file:
         columns = ("chosen", "rejected") if recipe.objective.rows == RowKind.PAIR else ("response",)
-        for row in (row for rows in make_rows(degrees, recipe.objective.rows) for row in rows):
-            answers = dict(zip(columns, map(text, row.answers), strict=True))
-            print(json.dumps({"prompt": text(row.prompt), **answers, **row.values}), file=file)
+        for rows in make_rows(degrees, recipe.objective.rows):
+            for row in rows:
+                answers = dict(zip(columns, map(text, row.answers), strict=True))
+                print(json.dumps({"prompt": text(row.prompt), **answers, **row.values}), file=file)
 
 
 def tiny_recipe(recipe: Recipe, degrees: Degrees, folder: Path) -> Recipe:
-    """The recipe's layout and objective; the rest is fixed, in fp32 with no dropout, so that results can be equal."""
+    """Keeps the recipe's layout and objective. The rest is fixed, in fp32 without dropout, so results can be equal."""
     keys: dict[str, Any] = recipe.model_dump(mode="json", include=_LAYOUT_KEYS, exclude_unset=True)
     if keys.get("fsdp_config") and isinstance(keys["fsdp_config"].get("mixed_precision"), dict):
         del keys["fsdp_config"]["mixed_precision"]
@@ -149,7 +159,7 @@ def _tiny_objective(objective: Objective, folder: Path) -> dict[str, Any]:
         keys["teacher"] = str(folder / "teacher")
     if sampling := objective.sampling:
         keys["max_new_tokens"] = 8
-        if sampling.rewards:  # the user's own would find nothing to reward in a random model's answers
+        if sampling.rewards:  # The user's reward functions would find nothing to reward in a random model's answers.
             keys |= {"rewards": f"{__name__}:reward", "samples_per_prompt": 3}
             trust_names_in([keys["rewards"]])
     return keys
@@ -160,7 +170,7 @@ def reward(completion_ids: list[list[int]]) -> list[float]:
 
 
 def sampled_rows(run: Path) -> list[list[Row]]:
-    """What a run has trained on, by step."""
+    """Returns the samples that a run generated and trained on, by step."""
     steps: list[list[Row]] = [[] for _ in range(STEPS)]
     for line in map(json.loads, (run / "samples.jsonl").read_text().splitlines()):
         steps[line["step"] - 1].append(Row(line["prompt_ids"], [line["completion_ids"]], {"reward": line["reward"]}))
@@ -168,38 +178,41 @@ def sampled_rows(run: Path) -> list[list[Row]]:
 
 
 def tiny_job(recipes: dict[str, Recipe], degrees: Degrees, folder: Path) -> Recipe:
-    """Each adapter has its files in a folder of its name. Their rows are alike, and must still share no prefix."""
-    alone = {name: tiny_recipe(recipe, degrees, folder / name) for name, recipe in recipes.items()}
+    """Returns a recipe that trains several tiny adapters together, each from its files in a folder of its name.
+
+    Their records are alike, which also tests that different adapters never share a prefix.
+    """
+    solo_recipes = {name: tiny_recipe(recipe, degrees, folder / name) for name, recipe in recipes.items()}
     adapters = {
         name: {
-            "model.pretrained_lora_id_or_path": own.model.pretrained_lora_id_or_path,
+            "model.pretrained_lora_id_or_path": solo.model.pretrained_lora_id_or_path,
             "train_loader.dataset.path": str(folder / name / "rows.jsonl"),
-            "objective": own.objective.model_dump(mode="json"),
+            "objective": solo.objective.model_dump(mode="json"),
         }
-        for name, own in alone.items()
+        for name, solo in solo_recipes.items()
     }
-    common = {key: value for key, value in next(iter(alone.values())).written.items() if key != "objective"}
+    common = {key: value for key, value in next(iter(solo_recipes.values())).written.items() if key != "objective"}
     job = {"adapters": adapters, "save_folder": str(folder / "run"), "device_train_microbatch_size": 3}
     return recipe_from_keys(common | job)
 
 
 def _tiny_model(base: Base, degrees: Degrees, unit: int) -> Any:
-    """Of the class that the base names. Deep enough for two blocks a stage, and for one block of each kind."""
+    """Builds a tiny model of the class that the base names, with two blocks a stage and a block of every kind."""
     kinds = getattr(base.config.get_text_config(), "layer_types", None) or [None]
     layers = max(2 * degrees.pipeline, *(kinds.index(kind) + 1 for kind in kinds))
     if getattr(base.config.get_text_config(), "num_kv_shared_layers", 0):
-        layers += 1  # one that reuses another's keys
+        layers += 1  # Add a block that reuses another block's keys and values.
     problem = ""
     for depth in (layers, None):
         for config in small_configs(base.config, degrees.head_splits, depth, unit):
             try:
                 _switch_off_dropout(config)
-                config = type(config).from_dict(config.to_dict())  # it must also load again
+                config = type(config).from_dict(config.to_dict())  # The config must also load again once saved.
                 require_small(config, base.trust_remote_code, as_wrapper=True)
                 model = random_model(config, base.trust_remote_code, as_wrapper=True)
                 model(input_ids=torch.arange(3, 20)[None], use_cache=False)
                 return model
-            except Exception as error:  # the next config is less shrunk
+            except Exception as error:  # The next config is shrunk less, and may work.
                 problem = problem or str(error).partition("\n")[0]
     raise ModelError(f"a {base.config.model_type} model cannot be shrunk, so it cannot be verified here ({problem}).")
 

@@ -43,10 +43,12 @@ from llmft.verify.plain_loop import Row, Trajectory
 from llmft.verify.plain_loss import PlainLoss, with_plugin_calls
 
 _TOLERANCES = {"loss": 1e-5, "gradient norm": 1e-4, "weights": 1e-5}
-_CHAOS = 0.1  # if rounding alone moves the plain loop this far, the size of a difference means nothing
+_CHAOS = 0.1  # If rounding alone moves the plain loop's gradient norm this far, no difference means anything.
 
 
 class Verdict(Enum):
+    """The outcomes, from best to worst."""
+
     PASS = "PASS: this layout matches the plain loop."
     UNDECIDED = "UNDECIDED: this tiny model amplifies rounding, and the plain loop differs from itself as much."
     FAIL = "FAIL: this layout does not match the plain loop. Do not train with it."
@@ -54,36 +56,40 @@ class Verdict(Enum):
 
 def verify(recipe: Recipe, topology: Topology) -> bool:
     logging.disable_progress_bar()
-    real = _real_placement(recipe, topology)
+    placement = _real_placement(recipe, topology)
     adapters = _one_of_each_kind(recipe.adapter_recipes)
     runs = adapters or {"": recipe}
     with ExitStack() as cleanup:
         folder = prepare_files(recipe, topology, cleanup)
-        method = "QLoRA" if recipe.model.quantization else "LoRA" if recipe.model.uses_lora else "full fine-tune"
+        if recipe.model.quantization:
+            method = "QLoRA"
+        elif recipe.model.uses_lora:
+            method = "LoRA"
+        else:
+            method = "full fine-tune"
         kind = Base.find(recipe.model).config.model_type
         objectives = " and ".join(dict.fromkeys(run.objective.title for run in runs.values()))
         console.say(f"Model   a tiny random {kind}, {method}, {objectives}")
         if adapters:
             console.say(f"Job     {', '.join(adapters)} together, each against a plain loop of its own")
-        console.say(f"Layout  {describe_layout(real, recipe.fsdp_config)}")
-        console.say(f"Modes   as the real model's: {', '.join(_modes(real))}")
+        console.say(f"Layout  {describe_layout(placement, recipe.fsdp_config)}")
+        console.say(f"Modes   as the real model's: {', '.join(_modes(placement))}")
         console.say(f"Method  {tiny_run.STEPS} AdamW steps in fp32, with no dropout and no router loss")
         with redirect_stdout(io.StringIO()), exact_fp32():
             if adapters:
-                train(tiny_run.tiny_job(adapters, topology.degrees, folder), topology, forced=real)
+                train(tiny_run.tiny_job(adapters, topology.degrees, folder), topology, forced=placement)
             else:
-                train(tiny_run.tiny_recipe(recipe, topology.degrees, folder), topology, forced=real)
+                train(tiny_run.tiny_recipe(recipe, topology.degrees, folder), topology, forced=placement)
 
         def judge() -> bool:
             verdicts = []
             for name, run in runs.items():
-                plain = partial(
-                    plain_trajectory, run, topology.degrees, folder / name, run_folder=folder / "run" / name
-                )
+                run_folder = folder / "run" / name
+                run_plain_loop = partial(plain_trajectory, run, topology.degrees, folder / name, run_folder=run_folder)
                 # Advantages sum to zero, and a divergence is a difference. Such a loss can be far smaller than the
-                # terms whose rounding it carries.
+                # terms whose rounding errors it carries, so its error is measured relative to at least 1.
                 smallest_loss = 1.0 if run.objective.sampling or run.objective.teaching else 0.0
-                verdicts.append(_judge(name, trained_trajectory(folder / "run" / name), plain, smallest_loss))
+                verdicts.append(_judge(name, trained_trajectory(run_folder), run_plain_loop, smallest_loss))
             worst = max(verdicts, key=list(Verdict).index)
             console.say(f"\n{worst.value}")
             return worst is Verdict.PASS
@@ -92,25 +98,36 @@ def verify(recipe: Recipe, topology: Topology) -> bool:
 
 
 def _one_of_each_kind(recipes: dict[str, Recipe]) -> dict[str, Recipe]:
-    """Adapters that differ only in what the tiny run replaces, such as the rate, are alike. Still, two are tried."""
-    firsts = {(own.model.model_dump_json(), repr(own.objective)): name for name, own in reversed(recipes.items())}
-    names = {*firsts.values(), *list(recipes)[:2]}
-    return {name: own for name, own in recipes.items() if name in names}
+    """Chooses the adapters to verify: the first of each kind, and always the job's first two.
+
+    Adapters are of one kind if they differ only in settings that the tiny run replaces, such as the learning rate.
+    """
+    first_of_kind: dict[tuple[str, str], str] = {}
+    for name, recipe in recipes.items():
+        first_of_kind.setdefault((recipe.model.model_dump_json(), repr(recipe.objective)), name)
+    names = {*first_of_kind.values(), *list(recipes)[:2]}
+    return {name: recipe for name, recipe in recipes.items() if name in names}
 
 
 def _real_placement(recipe: Recipe, topology: Topology) -> Placement:
-    """What `llmft train` would decide on these devices. A tiny model's sizes would lead to other modes."""
-    machine, base = Machine.of(recipe.layout, topology), Base.find(recipe.model)
-    with redirect_stderr(io.StringIO()):  # the tiny model's run gives the same notices
+    """Returns the placement that `llmft train` would choose here. A tiny model's sizes would lead to other modes."""
+    machine = Machine.of(recipe.layout, topology)
+    base = Base.find(recipe.model)
+    with redirect_stderr(io.StringIO()):  # The tiny model's run prints the same notices.
+        distinct_models = {run.model.model_dump_json(): run.model for run in recipe.runs}
         specs = {
-            model.model_dump_json(): specify_model(model, base, topology.degrees, 0, assumed_token_ids(recipe, base))
-            for model in {run.model.model_dump_json(): run.model for run in recipe.runs}.values()
+            key: specify_model(settings, base, topology.degrees, 0, assumed_token_ids(recipe, base))
+            for key, settings in distinct_models.items()
         }
-        runs = {name: (own, specs[own.model.model_dump_json()]) for name, own in recipe.adapter_recipes.items()}
+        runs = {name: (run, specs[run.model.model_dump_json()]) for name, run in recipe.adapter_recipes.items()}
         joint = join_adapters(runs, machine.dtype, with_weights=False) if runs else None
     model = prepare_model(Blueprint.of(recipe, next(iter(specs.values())), joint), machine, with_weights=False)
-    # How many blocks `auto` recomputes depends on the data, so it is tried with blocks of both sorts.
-    kept_blocks = {True: 0, "auto": 1, False: None}[recipe.recomputation(machine.is_gpu)]
+    recomputation = recipe.recomputation(machine.is_gpu)
+    kept_blocks = None
+    if recomputation == "auto":
+        kept_blocks = 1  # How many blocks `auto` recomputes depends on the data, so try both kept and recomputed ones.
+    elif recomputation:
+        kept_blocks = 0
     is_long = may_need_tiles(max(run.seq_len_of(run.train_loader) for run in recipe.runs), machine.is_gpu)
     tiles = is_long and kept_blocks is not None and model.spec.can_tile_mlps
     warn_of_too_few_positions(recipe, base.config)
@@ -131,7 +148,7 @@ def _modes(placement: Placement) -> list[str]:
 
 
 def prepare_files(recipe: Recipe, topology: Topology, cleanup: ExitStack) -> Path:
-    """The first rank writes the tiny model and its data to a folder that lasts as long as `cleanup`. Collective."""
+    """Has the first rank write the tiny run's files to a folder that lasts as long as `cleanup`. All ranks call it."""
 
     def prepare() -> str:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="llmft-verify-"))
@@ -153,8 +170,12 @@ def trained_trajectory(run: Path) -> Trajectory:
 def plain_trajectory(
     recipe: Recipe, degrees: Degrees, folder: Path, nudges: bool, run_folder: Path | None = None
 ) -> Trajectory:
-    """An objective that samples is followed on the samples in `run_folder`."""
-    settings, adapter = recipe.model, folder / "adapter" if recipe.model.uses_lora else None
+    """Trains the tiny model in the plain loop. For an objective that samples, it reuses the samples in `run_folder`.
+
+    With `nudges`, each weight is first changed by about one rounding error, to show how far rounding moves the result.
+    """
+    settings = recipe.model
+    adapter = folder / "adapter" if recipe.model.uses_lora else None
     objective = tiny_run.tiny_recipe(recipe, degrees, folder).objective.for_a_run()
     run_folder = run_folder or folder / "run"
     steps = tiny_run.sampled_rows(run_folder) if objective.sampling else tiny_run.make_rows(degrees, objective.rows)
@@ -167,8 +188,9 @@ def plain_trajectory(
         model = plain_loop.for_training(model, adapter, bool(settings.quantization))
         for name, parameter in model.named_parameters():
             parameter.requires_grad &= not is_within(name, towers)
-        for parameter in model.parameters() if nudges else ():
-            parameter.data *= 1 + 1e-7 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
+        if nudges:
+            for parameter in model.parameters():
+                parameter.data *= 1 + 1e-7 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
         teacher = _plain_teacher(settings, folder / "teacher") if objective.teaching else None
         loss_of: Callable[[list[Row]], torch.Tensor] = PlainLoss(model, objective, teacher, tiny_run.MOST_TOKENS)
         if isinstance(objective, Plugged):
@@ -182,8 +204,11 @@ def _plain_teacher(settings: Model, folder: Path) -> Any:
     return plain_loop.for_training(teacher, None, bool(settings.quantization)).eval()
 
 
-def _judge(adapter: str, found: Trajectory, plain: Callable[[bool], Trajectory], smallest_loss: float) -> Verdict:
-    expected = plain(False)
+def _judge(
+    adapter: str, found: Trajectory, run_plain_loop: Callable[[bool], Trajectory], smallest_loss: float
+) -> Verdict:
+    """Prints how the run compares with the plain loop. The argument of `run_plain_loop` is whether to nudge it."""
+    expected = run_plain_loop(False)
     if adapter:
         console.say(f"\nAdapter {adapter}")
     rows = [["step", "loss", "plain loop", "grad norm", "plain loop"]]
@@ -201,13 +226,15 @@ def _judge(adapter: str, found: Trajectory, plain: Callable[[bool], Trajectory],
     console.say(console.table(rows, "lrl"))
     if not failed:
         return Verdict.PASS
-    rounding = differences(plain(True), expected, smallest_loss)
+    # A difference proves nothing if the plain loop, with its weights nudged, differs from itself about as much.
+    rounding = differences(run_plain_loop(True), expected, smallest_loss)
     is_chaotic = rounding["gradient norm"] > _CHAOS
     is_rounding = is_chaotic or all(gaps[name] < 10 * rounding[name] for name in failed)
     return Verdict.UNDECIDED if is_rounding else Verdict.FAIL
 
 
 def differences(found: Trajectory, expected: Trajectory, smallest_loss: float = 0.0) -> dict[str, float]:
+    """Returns the largest relative difference in the loss and the gradient norm, and absolute one in the weights."""
     names = found.weights.keys() if found.weights.keys() == expected.weights.keys() else ()
     gaps = [(found.weights[name] - expected.weights[name]).abs().max().item() for name in names]
     return {
