@@ -1,4 +1,4 @@
-"""Writes the adapter as PEFT itself would."""
+"""Writes a trained LoRA adapter in the files that PEFT itself would write."""
 
 import json
 import re
@@ -23,7 +23,8 @@ _LOW_RANK = re.compile(r"\.lora_(embedding_)?[AB]\b")
 
 class AdapterWeights:
     def __init__(self, trained: TrainedModel, dtype: torch.dtype | None) -> None:
-        self._trained, self._dtype = trained, dtype or torch.float32
+        self._trained = trained
+        self._dtype = dtype or torch.float32
         state = trained.meta.model.state_dict(keep_vars=True)
         self._tensors: dict[str, Tensor] = get_peft_model_state_dict(
             trained.meta.model, state, ADAPTER, save_embedding_layers=False
@@ -35,14 +36,17 @@ class AdapterWeights:
         left_out = {id(tensor) for tensor in needed} - included
         self._tensors |= {name: tensor for name, tensor in state.items() if id(tensor) in left_out}
         model: Any = trained.meta.model
-        self._lora, self._from_base = model.peft_config[ADAPTER], {}
+        self._lora = model.peft_config[ADAPTER]
+        self._from_base = {}
         _refuse_names_that_peft_garbles(model, self._tensors)
-        if has_two_classes(trained.base.config):  # each class loads the tensors that have its names, and no others
-            other = OtherClass(trained.base)
-            second_names = {other.name_of(name): tensor for name, tensor in self._tensors.items()}
-            self._tensors = {name: tensor for name, tensor in second_names.items() if name} | self._tensors
-            self._lora = other.config_for_both(model)
-            self._from_base = other.tower_tensors_to_save(self._lora)
+        if has_two_classes(trained.base.config):
+            # The adapter must load on both the multimodal class and the text-only class. Each loads only the tensors
+            # that have its own names, so the tensors are stored under both.
+            other_class = OtherClass(trained.base)
+            renamed = {other_class.name_of(name): tensor for name, tensor in self._tensors.items()}
+            self._tensors = {name: tensor for name, tensor in renamed.items() if name} | self._tensors
+            self._lora = other_class.config_for_both(model)
+            self._from_base = other_class.tower_tensors_to_save(self._lora)
         self.size = sum(tensor.numel() for tensor in self._tensors.values()) * self._dtype.itemsize
 
     def write(self, folder: Path) -> None:
@@ -55,19 +59,18 @@ class AdapterWeights:
         (folder / ADAPTER_CONFIG).write_text(json.dumps(self._config(), indent=2, sort_keys=True) + "\n")
 
     def beyond_plain_lora(self) -> list[str]:
-        """What the adapter has besides low-rank matrices, in the recipe's words."""
+        """Names what the adapter has besides low-rank matrices, in the recipe's words."""
         lora: Any = self._trained.lora
-        features = {
-            "added or trained tokens": lora.trainable_token_indices or self._trained.new_rows,
-            "modules_to_save": lora.modules_to_save,
-            "use_dora": lora.use_dora,
-            "lora_bias": lora.lora_bias,
-            "trained biases": lora.bias != "none",
-        }
-        return [name for name, is_used in features.items() if is_used]
+        features = []
+        if lora.trainable_token_indices or self._trained.new_rows:
+            features.append("added or trained tokens")
+        features += [key for key in ("modules_to_save", "use_dora", "lora_bias") if getattr(lora, key)]
+        if lora.bias != "none":
+            features.append("trained biases")
+        return features
 
     def _tables_to_carry(self) -> list[Tensor]:
-        """The embedding or the head, if it has new rows that PEFT's `trainable_token_indices` does not cover."""
+        """Returns the embedding and the head, if they have new rows that `trainable_token_indices` does not cover."""
         tables = []
         for name in self._trained.table_names:
             merge_inputs = self._trained.merge_inputs(name)

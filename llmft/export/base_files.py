@@ -1,4 +1,4 @@
-"""The base's files that travel with its weights: its licence, and what a multimodal model needs to read its inputs."""
+"""The base model's files that an export carries: generation config, tokenizer, licence and multimodal processors."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -21,15 +21,16 @@ TOKENIZER_FILES = (
 
 
 def prefetch_base_files(repository: Repository) -> None:
-    """While the Hub can be reached, so that the run can be exported where it cannot."""
-    with suppress(ModelError):  # training needs none of them
+    """Caches these files while the Hub can be reached, so that the run can later be exported without it."""
+    with suppress(ModelError):  # Training needs none of them.
         for name in (GENERATION_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES, *LICENCE_FILES):
             repository.find(name)
 
 
 def read_those_present(repository: Repository, names: Iterable[str], kind: str) -> dict[str, bytes]:
-    """Warns if the Hub cannot say which of them the repository has."""
-    files, is_reachable = {}, True
+    """Reads those of the named files that the repository has. Warns if the Hub cannot be reached to say which."""
+    files = {}
+    is_reachable = True
     for name in names:
         try:
             path = repository.find(name) if is_reachable else repository.cached(name)

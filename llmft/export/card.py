@@ -1,6 +1,7 @@
-"""The model card. It quotes a fixed list of settings, and of any path only the last name, so it can be published.
+"""Writes the model card.
 
-Puts a user's text into Markdown so that it stays text.
+The card may be published, so it quotes only a fixed list of settings, and of any path only the last name. The user's
+text goes through `plain` or `code`, so that Markdown does not interpret it.
 """
 
 import json
@@ -31,7 +32,8 @@ from llmft.io.records import Record
 from llmft.model.loading.architectures import auto_class, has_two_classes
 from llmft.model.loading.quantized_files import FP8, MXFP4
 
-THIS_FOLDER, _WITHHELD_SYSTEM = "path/to/this/folder", "The system message of training"
+THIS_FOLDER = "path/to/this/folder"
+_WITHHELD_SYSTEM = "The system message of training"
 _PLOT = "loss.png"
 _DATASET = "train_loader.dataset."
 _LORA_SWITCHES = ("lora_dropout", "use_rslora", "use_dora", "lora_bias", "modules_to_save", "target_parameters")
@@ -50,22 +52,48 @@ def write_card(
     trained: TrainedModel, folder: Path, is_adapter: bool, repo_id: str | None, dtype: torch.dtype | None
 ) -> None:
     checkpoint = trained.checkpoint
-    identity, settings = checkpoint.identity, _public_settings(checkpoint)
+    identity = checkpoint.identity
+    settings = _public_settings(checkpoint)
     base = identity.base
-    is_on_hub = not os.path.isabs(base.name)
-    credits_base = is_on_hub and base.pretrained
+    credits_base = not os.path.isabs(base.name) and base.pretrained
+    tags = ["llmft"]
+    if ":" not in identity.objective:  # A plug-in's name has a colon, and is left out.
+        tags.append(identity.objective)
+    if identity.lora:
+        tags.append("lora")
     metadata = ModelCardData(
         base_model=base.name if credits_base else None,
         base_model_relation=("adapter" if is_adapter else "finetune") if credits_base else None,
         library_name="peft" if is_adapter else "transformers",
         pipeline_tag="text-generation",
-        tags=[
-            "llmft",
-            *([] if ":" in identity.objective else [identity.objective]),
-            *(["lora"] if identity.lora else []),
-        ],
+        tags=tags,
     )
-    origin = f"[{base.name}](https://huggingface.co/{base.name})" if is_on_hub else f"a local model, {_name(base.name)}"
+    summary = _summary(trained, is_adapter, dtype)
+    title = repo_id.partition("/")[2] if repo_id else _last_name(str(settings.get("run_name") or "Fine-tuned model"))
+    parts = [
+        f"---\n{metadata.to_yaml()}\n---",
+        f"# {plain(title)}",
+        summary,
+        "## Use",
+        f"```python\n{_usage_snippet(trained, is_adapter, repo_id)}\n```",
+        "## Training",
+        "\n".join(["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in _facts(checkpoint, settings))]),
+    ]
+    if plot := _plot(checkpoint):
+        (folder / _PLOT).write_bytes(plot)
+        parts.append(f"![The run's loss by step]({_PLOT})")
+    (folder / CARD).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def _summary(trained: TrainedModel, is_adapter: bool, dtype: torch.dtype | None) -> str:
+    identity = trained.checkpoint.identity
+    base = identity.base
+    is_on_hub = not os.path.isabs(base.name)
+    origin = (
+        f"[{base.name}](https://huggingface.co/{base.name})"
+        if is_on_hub
+        else f"a local model, {_name_as_code(base.name)}"
+    )
     if not base.pretrained:
         summary = f"A model with the architecture of {origin}, trained from random weights with llmft."
     else:
@@ -84,24 +112,11 @@ def write_card(
         summary += (
             " The adapter was trained against a 4-bit (NF4) copy of the base." if is_adapter else f" {QLORA_NOTE}"
         )
-    title = repo_id.partition("/")[2] if repo_id else _last_name(str(settings.get("run_name") or "Fine-tuned model"))
-    parts = [
-        f"---\n{metadata.to_yaml()}\n---",
-        f"# {plain(title)}",
-        summary,
-        "## Use",
-        f"```python\n{_usage_snippet(trained, is_adapter, repo_id)}\n```",
-        "## Training",
-        "\n".join(["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in _facts(checkpoint, settings))]),
-    ]
-    if plot := _plot(checkpoint):
-        (folder / _PLOT).write_bytes(plot)
-        parts.append(f"![The run's loss by step]({_PLOT})")
-    (folder / CARD).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    return summary
 
 
 def _public_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The run's recipe by dotted key, with its defaults, and without what came from the environment."""
+    """Returns the run's settings by dotted key, with defaults, but without any that came from the environment."""
     written = dict(leaves(resolve_the_rest(checkpoint.recipe)))
     withheld = tuple(f"{key}." for key, value in written.items() if isinstance(value, Unresolved))
     known = written | checkpoint.identity.settings
@@ -109,23 +124,22 @@ def _public_settings(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _facts(checkpoint: Checkpoint, settings: dict[str, Any]) -> list[tuple[str, Any]]:
-    identity, progress = checkpoint.identity, checkpoint.progress
+    identity = checkpoint.identity
+    progress = checkpoint.progress
     facts: list[tuple[str, Any]] = [("Base revision", identity.base.revision), ("Objective", identity.objective)]
     if lora := identity.lora:
         targets = lora.get("target_modules")
-        if isinstance(targets, list):  # PEFT spells out all-linear, layer by layer
+        if isinstance(targets, list):  # PEFT spells out all-linear layer by layer, so layer numbers become `*`.
             targets = sorted({re.sub(r"(?<=\.)\d+(?=\.)", "*", target) for target in targets})
         arguments = {"r": lora["r"], "lora_alpha": lora["lora_alpha"], "target_modules": targets}
         arguments |= {key: lora.get(key) for key in _LORA_SWITCHES}
         quoted = [code(f"{key}: {json.dumps(value)}") for key, value in arguments.items() if value]
         facts.append(("LoRA", ", ".join(quoted)))
     started_from = settings.get("model.pretrained_lora_id_or_path") or settings.get("load_path")
-    lr, max_seq_len = (
-        settings.get("optimizer.lr"),
-        settings.get(f"{_DATASET}max_seq_len") or settings.get("max_seq_len"),
-    )
+    lr = settings.get("optimizer.lr")
+    max_seq_len = settings.get(f"{_DATASET}max_seq_len") or settings.get("max_seq_len")
     facts += [
-        ("Started from", started_from and f"earlier training, {_name(started_from)}"),
+        ("Started from", started_from and f"earlier training, {_name_as_code(started_from)}"),
         *_data_facts(settings),
         ("Optimizer", identity.optimizer + ("" if lr is None else f", learning rate {float(lr):g}")),
         ("Schedule", settings.get("scheduler.name")),
@@ -144,7 +158,7 @@ def _facts(checkpoint: Checkpoint, settings: dict[str, Any]) -> list[tuple[str, 
 
 
 def _eval_facts(progress: Progress) -> list[tuple[str, str]]:
-    """Each loss with its label and its step, which may be an earlier one than the checkpoint's."""
+    """Returns each eval loss with its label and its step, which may be earlier than the checkpoint's."""
     when = "last evaluation" if progress.eval_step is None else f"step {progress.eval_step:,}"
     losses = {f" on {plain(label)}": loss for label, loss in progress.eval_losses.items() if label != "eval"}
     losses = losses or {"": progress.eval_loss}
@@ -152,55 +166,54 @@ def _eval_facts(progress: Progress) -> list[tuple[str, str]]:
 
 
 def _data_facts(settings: dict[str, Any]) -> list[tuple[str, str | None]]:
-    """One row of the table, or one for each source of a mixture."""
+    """Returns the table's row about the data, or one row for each source of a mixture."""
 
     def under(prefix: str) -> dict[str, Any]:
         return {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix) and value}
 
-    beside = under(_DATASET)
-    numbers = sorted({int(found[1]) for key in beside if (found := re.match(r"mix\.(\d+)\.", key))})
+    dataset = under(_DATASET)
+    numbers = sorted({int(found[1]) for key in dataset if (found := re.match(r"mix\.(\d+)\.", key))})
     if not numbers:
-        return [("Data", _data(beside) or None)]
+        return [("Data", _describe_dataset(dataset) or None)]
     sources = [under(f"{_DATASET}mix.{number}.") for number in numbers]
     weights = [source.get("weight") for source in sources]
     facts: list[tuple[str, str | None]] = []
     for number, source in zip(numbers, sources, strict=True):
-        details = [_data(source if "path" in source else beside | source) or "not named here"]
+        details = [_describe_dataset(source if "path" in source else dataset | source) or "not named here"]
         if all(weights):
-            details.append(
-                f"{float(source['weight']) / sum(map(float, filter(None, weights))):.1%} of the examples drawn"
-            )
+            share = float(source["weight"]) / sum(map(float, filter(None, weights)))
+            details.append(f"{share:.1%} of the examples drawn")
         if limit := source.get("max_examples"):
             details.append(f"its first {int(limit):,} examples")
         facts.append((f"Data: {plain(str(source.get('label', f'source {number + 1}')))}", "; ".join(details)))
     return facts
 
 
-def _data(dataset: dict[str, Any]) -> str:
-    """From a data set's values by dotted key."""
+def _describe_dataset(dataset: dict[str, Any]) -> str:
+    """Names a data set's Hub id and files, given its settings by dotted key."""
 
     def files_under(*keys: str) -> list[str]:
         pattern = rf"({'|'.join(map(re.escape, keys))})(\.\d+)?"
         values = [value for key, value in dataset.items() if re.fullmatch(pattern, key)]
         files = (file for value in values for file in (value if isinstance(value, list) else [value]))
-        return list(dict.fromkeys(_name(str(file)) for file in files if "${oc.env" not in str(file)))
+        return list(dict.fromkeys(_name_as_code(str(file)) for file in files if "${oc.env" not in str(file)))
 
     names = files_under("hf_kwargs.data_files", f"hf_kwargs.data_files.{dataset.get('split', 'train')}")
     if name := dataset.get("hf_name"):
         is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not os.path.exists(name)
-        names = [f"`{name}`", *names] if is_hub_id else names or [_name(name)]
+        names = [f"`{name}`", *names] if is_hub_id else names or [_name_as_code(name)]
     else:
         names = files_under("path") or names
     more = f" and {len(names) - 8} more" if len(names) > 8 else ""
     return ", ".join(names[:8]) + more
 
 
-def _name(path: str) -> str:
+def _name_as_code(path: str) -> str:
     return code(_last_name(path))
 
 
 def _last_name(path: str) -> str:
-    """Without the credentials or the signed query that a URL may hold."""
+    """Returns the last part of a path, without the credentials or the signed query that a URL may hold."""
     return posixpath.basename(path.partition("?")[0].rstrip("/")).rpartition("@")[2]
 
 
@@ -232,7 +245,7 @@ def _usage_snippet(trained: TrainedModel, is_adapter: bool, repo_id: str | None)
         if base.config_overrides:
             lines.append(f'config = AutoConfig.from_pretrained(name, subfolder="{BASE_CONFIG_FOLDER}"{trust})')
             arguments += ", config=config"
-        if decoding:  # PEFT adapts the decoded layers, as training did
+        if decoding:  # PEFT must adapt the dequantised layers, as training did.
             arguments += f", quantization_config={decoding}(dequantize=True)"
         lines.append(f"base = {loader}.from_pretrained({arguments}{trust})")
         if trained.is_grown:
@@ -273,18 +286,19 @@ def _prompt_lines(prompt_format: PromptFormat) -> list[str]:
 
 
 def _plot(checkpoint: Checkpoint) -> bytes | None:
-    """The run folder's loss plot, unless the checkpoint was moved out of that folder or a later run discarded it."""
+    """Returns the run's loss plot, unless the checkpoint was moved out of its folder or a later run discarded it."""
     folder, name = posixpath.split(checkpoint.path)
     with suppress(LlmftError):
         record = Record(folder or ".", if_missing=lambda: files_without_a_record(folder or "."))
         if name in (slot.name for slot in catalog.current_slots(record.folder)):
-            record.require_replaceable(_PLOT)  # a picture of the user's own is not for publishing
+            record.require_replaceable(_PLOT)  # A picture that the user put there must not be published.
             return storage.read_bytes(storage.join(folder, _PLOT))
     return None
 
 
 def plain(text: str) -> str:
-    """
+    """Escapes text so that Markdown shows it as it is.
+
     >>> print(plain("<b>my_run</b> *1*"))
     &lt;b&gt;my_run&lt;/b&gt; \\*1\\*
     """
@@ -293,7 +307,7 @@ def plain(text: str) -> str:
 
 
 def code(text: str) -> str:
-    """Inline code, which may stand in a table's cell."""
+    """Formats text as inline code, in a way that is also safe inside a table's cell."""
     text = _one_line(text).replace("|", "\\|")
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

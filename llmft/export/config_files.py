@@ -35,10 +35,12 @@ def write_tokenizer_and_base_files(trained: TrainedModel, folder: Path, is_adapt
 def write_merged_config(trained: TrainedModel, folder: Path, dtype: torch.dtype | None, unties: bool) -> None:
     config = copy.deepcopy(trained.base.config)
     if trained.is_grown:
-        text, grown = config.get_text_config(), trained.meta.transformer.config.get_text_config()
-        for key in [key for key in vars(text) if key.startswith("vocab_size")]:  # a per-layer table has its own
-            setattr(text, key, getattr(grown, key))
-        text.vocab_size = trained.vocab_size
+        text_config = config.get_text_config()
+        grown_config = trained.meta.transformer.config.get_text_config()
+        # A per-layer embedding table has a vocabulary size of its own.
+        for key in [key for key in vars(text_config) if key.startswith("vocab_size")]:
+            setattr(text_config, key, getattr(grown_config, key))
+        text_config.vocab_size = trained.vocab_size
     if unties:
         config.tie_word_embeddings = False
         config.get_text_config().tie_word_embeddings = False
@@ -66,7 +68,8 @@ def write_overridden_base_config(trained: TrainedModel, folder: Path) -> None:
 
 def write_generation_config(trained: TrainedModel, folder: Path) -> None:
     """Writes the base's generation config, with the tokens that ended an answer in training as further EOS ids."""
-    base, checkpoint = trained.base, trained.checkpoint
+    base = trained.base
+    checkpoint = trained.checkpoint
     if path := base.repository.find(GENERATION_CONFIG):
         keys = json.loads(path.read_text(encoding="utf-8"))
     else:
@@ -77,13 +80,14 @@ def write_generation_config(trained: TrainedModel, folder: Path) -> None:
     if not isinstance(base_stops, list):
         base_stops = [] if base_stops is None else [base_stops]
     kept = base_stops
-    if (checkpoint.recipe.get("tokenizer") or {}).get("name"):  # in another vocabulary, these may be ordinary words
+    if (checkpoint.recipe.get("tokenizer") or {}).get("name"):
+        # Training used another tokenizer, in whose vocabulary the base's EOS ids may be ordinary words.
         special = tokenizer_from_files(checkpoint.tokenizer_files, base.trust_remote_code).added_tokens_decoder
         kept = [token for token in base_stops if token in special]
     stops = list(dict.fromkeys([*kept, *checkpoint.identity.stop_token_ids]))
     if stops != base_stops:
         keys["eos_token_id"] = stops
-        keys.pop("_from_model_config", None)  # with this, transformers 4 may derive the ids from config.json again
+        keys.pop("_from_model_config", None)  # With this key, transformers 4 may derive the ids from config.json again.
     _write_json(folder / GENERATION_CONFIG, keys)
 
 
@@ -96,11 +100,12 @@ def _write_config(base: Base, wanted: PreTrainedConfig, folder: Path, dtype: tor
     keys = json.loads(base.repository.require("config.json").read_text(encoding="utf-8"))
     if os.path.isabs(keys.get("_name_or_path") or ""):
         del keys["_name_or_path"]
-    for section in (keys, keys.get("text_config") or {}) if base.scheme or not base.pretrained else ():
-        section.pop("quantization_config", None)  # the weights are decoded
+    if base.scheme or not base.pretrained:  # The exported weights are not quantised.
+        for section in (keys, keys.get("text_config") or {}):
+            section.pop("quantization_config", None)
     _copy_remote_code(base, keys, folder)
     target = _as_json(wanted)
-    for _ in range(4):  # a change can move what the config derives from it
+    for _ in range(4):  # Changing one key can change others that the config derives from it, so this repeats.
         _write_json(folder / "config.json", keys)
         try:
             found = _as_json(AutoConfig.from_pretrained(folder, trust_remote_code=base.trust_remote_code))
@@ -121,7 +126,7 @@ def _as_json(config: PreTrainedConfig) -> dict[str, Any]:
     for section in (keys, *(value for value in keys.values() if isinstance(value, dict))):
         for name in ("_name_or_path", "transformers_version", "auto_map"):
             section.pop(name, None)
-        for name in ("layer_types", "mlp_layer_types"):  # an override may have cut the last blocks off
+        for name in ("layer_types", "mlp_layer_types"):  # An override may have cut off the last blocks.
             if isinstance(section.get(name), list) and "num_hidden_layers" in section:
                 section[name] = section[name][: section["num_hidden_layers"]]
     return dict(keys)
@@ -135,7 +140,7 @@ def _apply_differences(keys: dict[str, Any], found: dict[str, Any], target: dict
             _apply_differences(keys[name], found[name], target[name])
             continue
         keys[name] = target[name]
-        if name == "rope_parameters":  # the old spelling would win over the new
+        if name == "rope_parameters":  # The old keys would take precedence over this one.
             for old_name in ("rope_theta", "rope_scaling"):
                 keys.pop(old_name, None)
     return bool(different)
@@ -164,15 +169,15 @@ def _set_dtype(keys: dict[str, Any], dtype: str, is_top: bool = False) -> None:
 
 
 def _copy_remote_code(base: Base, keys: dict[str, Any], folder: Path) -> None:
-    """Copy the modules that `auto_map` names, and point it at the copies."""
+    """Copies the modules that `auto_map` names, and points it at the copies."""
 
     def localised(reference: Any) -> Any:
         if not isinstance(reference, str):
             return reference and [localised(item) for item in reference]
-        home, _, local = reference.rpartition("--")
-        if home and not base.trust_remote_code:  # it was never fetched, and is not needed
+        other_repo, _, local = reference.rpartition("--")
+        if other_repo and not base.trust_remote_code:  # That code was never fetched, and is not needed.
             return reference
-        repository = replace(base.repository, name=home, revision=None) if home else base.repository
+        repository = replace(base.repository, name=other_repo, revision=None) if other_repo else base.repository
         _copy_module(repository, local.rpartition(".")[0].replace(".", "/"), folder)
         return local
 

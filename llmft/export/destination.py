@@ -1,6 +1,7 @@
-"""Which of a folder's files an earlier export wrote. An export replaces those, and never anyone else's.
+"""The folder that an export is written to, on a local disk or on S3.
 
-Where an export goes. It is staged in a temporary folder, so that a half-written export can never be loaded.
+An export is staged in a temporary folder, so that a half-written one can never be loaded. It replaces only the files
+that an earlier export listed as its own, and never anyone else's.
 """
 
 import os
@@ -26,62 +27,14 @@ _MODEL_FILE = re.compile(
     r"|(tokenizer|special_tokens_map|added_tokens|vocab|chat_template)\.json|tokenizer\.model|merges\.txt"
     r"|(chat_template|additional_chat_templates/[^/]+)\.jinja"
 )
-_SUBFOLDERS = ("base_config", "additional_chat_templates")
-
-
-def is_model_file(name: str) -> bool:
-    """Whether a file would be loaded together with, or instead of, a new export's."""
-    return bool(_MODEL_FILE.fullmatch(name))
-
-
-def model_files(folder: str) -> list[str]:
-    return list(filter(is_model_file, _shallow_listing(folder)))
-
-
-def read_record(folder: str) -> dict[str, Any]:
-    """The folder's `llmft.json`. Empty for a folder that holds no export."""
-    with suppress(storage.MissingFile):
-        return usage.parse_usage(storage.read_bytes(storage.join(folder, usage.NAME)))
-    return {}
-
-
-def record_of(folder: str) -> Record:
-    """An export's record is its `llmft.json`, which goes wherever the export does."""
-    return Record(folder, usage.NAME)
-
-
-def exported_files(folder: str) -> list[str]:
-    """Those that the export lists, and that are still there."""
-    names = record_of(folder).names() if read_record(folder) else []
-    return [name for name in names if storage.exists(storage.join(folder, name))]
-
-
-def listed(names: Collection[str]) -> str:
-    """For a message."""
-    return ", ".join(sorted(names)[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-
-
-def _shallow_listing(folder: str) -> list[str]:
-    """The folder may be a home directory, so only the subfolders that an export makes are entered."""
-    names = []
-    for entry in storage.list_folder(folder):
-        if not entry.is_folder:
-            names.append(entry.name)
-        elif entry.name in _SUBFOLDERS:
-            names += [f"{entry.name}/{file.name}" for file in storage.list_folder(storage.join(folder, entry.name))]
-    return names
-
-
 _CONFIGS = ("config.json", "adapter_config.json")
-
-
-def files_in(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+_SUBFOLDERS = ("base_config", "additional_chat_templates")
 
 
 class Destination:
     def __init__(self, out: str | os.PathLike[str], overwrite: bool) -> None:
-        self.path = storage.normalize(re.sub(r"^(\w+):/(?!/)", r"\1://", os.fspath(out)))  # a Path drops one slash
+        # A `Path` turns "s3://" into "s3:/", so the second slash is put back.
+        self.path = storage.normalize(re.sub(r"^(\w+):/(?!/)", r"\1://", os.fspath(out)))
         self.is_remote = storage.is_remote(self.path)
         self._overwrite = overwrite
 
@@ -91,7 +44,7 @@ class Destination:
 
     @contextmanager
     def staged(self, size: int) -> Iterator[Path]:
-        """An empty folder with room for `size` bytes, on the destination's own disk where that is local."""
+        """Yields an empty folder with room for `size` bytes. For a local destination, it is on the same disk."""
         try:
             if self.is_remote:
                 home = Path(tempfile.gettempdir())
@@ -110,16 +63,16 @@ class Destination:
             raise StorageError(f"cannot write the export for {self.path}: {error}.") from error
 
     def publish(self, staging: Path) -> Path:
-        """Put the staged files in place, and return a local folder that holds them."""
+        """Puts the staged files in place, and returns a local folder that holds them."""
         names = files_in(staging)
-        if self.is_remote:  # an earlier export stands until all of the new one is in the bucket
+        if self.is_remote:  # An earlier export stays intact until all of the new one is in the bucket.
             with records.scratch_folder(self.path) as uploaded:
                 for name in names:
                     storage.upload(str(staging / name), storage.join(uploaded, name))
                 self._replace(names, lambda name, target: storage.copy_remote(storage.join(uploaded, name), target))
             return staging
         for name in names:
-            os.chmod(staging / name, staging.stat().st_mode & 0o666)  # safetensors ignores the umask
+            os.chmod(staging / name, staging.stat().st_mode & 0o666)  # safetensors ignores the umask.
             storage.sync(staging / name)
         if os.path.lexists(self.path):
             self._replace(names, lambda name, target: os.replace(staging / name, target))
@@ -130,11 +83,12 @@ class Destination:
         return Path(self.path)
 
     def _replace(self, names: list[str], put: Callable[[str, str], None]) -> None:
-        """Without its config a folder does not load, so the old one goes first and the new one comes last.
+        """Replaces an earlier export's files, in an order that is safe if the process is killed at any moment.
 
-        In between, the record is replaced, so that after a kill at any moment it covers all that is ours.
+        A folder without its config does not load, so the old config is removed first and the new one comes last. The
+        record is replaced between the removals and the new files, so that it always lists every file that is ours.
         """
-        self.require_free(names)  # once more, since a merge or an upload can take an hour
+        self.require_free(names)  # Check again, since a merge or an upload can take an hour.
         for name in sorted(exported_files(self.path), key=lambda name: name not in _CONFIGS):
             if name in _CONFIGS or name not in names:
                 storage.remove_file(storage.join(self.path, name))
@@ -145,7 +99,7 @@ class Destination:
             put(name, target)
 
     def foreign_among(self, names: Iterable[str]) -> set[str]:
-        """Those that are in the folder, and were not written by an export."""
+        """Returns those of the names that exist in the folder and were not written by an export."""
         return set(record_of(self.path).foreign_among(names))
 
     def require_free(self, names: Sequence[str] = (CARD, usage.NAME)) -> None:
@@ -163,3 +117,50 @@ class Destination:
         if not self._overwrite:
             effect = "replace the export in it" if exported_files(self.path) else "write beside its files"
             raise ExportError(f"{self.path} is not empty. Name another folder, or {effect} with --overwrite.")
+
+
+def is_model_file(name: str) -> bool:
+    """Returns whether a file of this name would be loaded together with, or instead of, a new export's files."""
+    return bool(_MODEL_FILE.fullmatch(name))
+
+
+def model_files(folder: str) -> list[str]:
+    return list(filter(is_model_file, _shallow_listing(folder)))
+
+
+def files_in(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def read_record(folder: str) -> dict[str, Any]:
+    """Returns the content of the folder's `llmft.json`, which is empty for a folder that holds no export."""
+    with suppress(storage.MissingFile):
+        return usage.parse_usage(storage.read_bytes(storage.join(folder, usage.NAME)))
+    return {}
+
+
+def record_of(folder: str) -> Record:
+    """An export's record is its `llmft.json`, which goes wherever the export does."""
+    return Record(folder, usage.NAME)
+
+
+def exported_files(folder: str) -> list[str]:
+    """Returns the files that the export lists and that are still there."""
+    names = record_of(folder).names() if read_record(folder) else []
+    return [name for name in names if storage.exists(storage.join(folder, name))]
+
+
+def listed(names: Collection[str]) -> str:
+    """Joins the first few names for a message."""
+    return ", ".join(sorted(names)[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _shallow_listing(folder: str) -> list[str]:
+    """Lists a folder's files. It may be a home directory, so only the subfolders that an export makes are entered."""
+    names = []
+    for entry in storage.list_folder(folder):
+        if not entry.is_folder:
+            names.append(entry.name)
+        elif entry.name in _SUBFOLDERS:
+            names += [f"{entry.name}/{file.name}" for file in storage.list_folder(storage.join(folder, entry.name))]
+    return names

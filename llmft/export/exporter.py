@@ -128,7 +128,7 @@ def export_hf(
 
 
 def _is_an_export(path: str) -> bool:
-    """A folder that was exported to may have been trained into since."""
+    """A folder that holds checkpoints counts as a run, since an export's folder may have been trained into later."""
     return storage.is_folder(path) and bool(read_record(path)) and not catalog.slots(path)
 
 
@@ -138,7 +138,8 @@ def _push_existing(folder: str, repo_id: str, public: bool) -> Path | str:
             f"the export in {folder} has no list of its files, so they cannot be told from others that are not meant "
             "to be published. Export its run again, with --push."
         )
-    hub, names = HubTarget(repo_id, public), exported_files(folder)
+    hub = HubTarget(repo_id, public)
+    names = exported_files(folder)
     missing = set(filter(is_model_file, record_of(folder).names())) - set(names)
     is_loadable = {"config.json", ADAPTER_CONFIG} & set(names) and any(name.endswith(".safetensors") for name in names)
     if missing or not is_loadable:
@@ -158,8 +159,10 @@ def _push_existing(folder: str, repo_id: str, public: bool) -> Path | str:
 
 
 def _require_whole_weights(folder: Path, names: list[str], origin: str) -> None:
-    """safetensors checks a file's length against its header, which shows a copy that was cut short."""
-    for name in (name for name in names if name.endswith(".safetensors")):
+    """Refuses weights that were cut short, which safetensors notices by checking a file's length against its header."""
+    for name in names:
+        if not name.endswith(".safetensors"):
+            continue
         try:
             safe_open(folder / name, "pt")
         except SafetensorError:

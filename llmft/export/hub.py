@@ -1,4 +1,4 @@
-"""Uploads an export to the Hugging Face Hub. What can be checked is checked before the merge."""
+"""Uploads an export to the Hugging Face Hub. Whatever can be checked is checked before the slow merge begins."""
 
 import json
 import os
@@ -31,10 +31,12 @@ class HubTarget:
             _, _ = repo_id.split("/")
         except (HFValidationError, ValueError):
             raise ExportError(f"--push: '{repo_id}' is not a repository's name. Write it as USER/REPO.") from None
-        self.repo_id, self._public, self._existed = repo_id, public, False
+        self.repo_id = repo_id
+        self._public = public
+        self._existed = False
         self._present: set[str] = set()
         self._ours: set[str] = set()
-        """The files there that an earlier push has listed."""
+        """The files in the repository that an earlier push has listed as its own."""
         if not get_token():
             raise ExportError(f"--push needs a Hugging Face token, and none was found. {LOG_IN_TO_WRITE}")
         self._api = HfApi(library_name="llmft")
@@ -44,7 +46,7 @@ class HubTarget:
             raise ExportError(f"--push: the token of {account.get('name')} may only read. {LOG_IN_TO_WRITE}")
 
     def open(self) -> None:
-        """Create the repository, or check that the existing one is writable and as visible as was asked."""
+        """Creates the repository, or checks that the existing one is writable and has the visibility asked for."""
         with self._explained():
             try:
                 self._api.create_repo(self.repo_id, private=not self._public)
@@ -69,11 +71,11 @@ class HubTarget:
             try:
                 self._api.auth_check(self.repo_id, write=True)
             except HfHubHTTPError as error:
-                if error.response.status_code != 404:  # a mirror that lacks this call
+                if error.response.status_code != 404:  # A mirror of the Hub may lack this call.
                     raise
 
     def require_free(self, names: Collection[str]) -> None:
-        """As a folder is protected: no file is replaced or mixed in that an earlier push has not listed as its own."""
+        """Refuses to replace or mix with files that no earlier push has listed, as `Destination` does for a folder."""
         with self._explained():
             self._present = set(self._api.list_repo_files(self.repo_id)) if self._existed else set()
             self._ours = set()
@@ -89,23 +91,25 @@ class HubTarget:
             )
 
     def upload(self, folder: Path, names: list[str], message: str, kept_in: str) -> None:
-        """In one commit, which also deletes what is left of an earlier export. So that stands until this one is whole.
+        """Uploads in one commit, which also deletes an earlier export's leftovers. Until then, that export is intact.
 
-        The client sends the large files first, and skips those that an earlier try has sent.
+        The client sends the large files first, and skips those that an earlier attempt has sent.
         """
-        again = shlex.join(["llmft", "export-hf", kept_in, "--push", self.repo_id, *["--public"] * self._public])
-        self.require_free(names)  # once more, since a merge can take an hour
-        own_licences = set(LICENCE_FILES) & self._present  # they stay
-        names = sorted(set(names) - own_licences)
-        stale = sorted(self._ours - {*names, *own_licences})
+        retry_command = shlex.join(
+            ["llmft", "export-hf", kept_in, "--push", self.repo_id, *["--public"] * self._public]
+        )
+        self.require_free(names)  # Check again, since a merge can take an hour.
+        kept_licences = set(LICENCE_FILES) & self._present  # The repository's licence files are never replaced.
+        names = sorted(set(names) - kept_licences)
+        stale = sorted(self._ours - {*names, *kept_licences})
         self._announce(folder, names, stale)
-        with self._explained(f" The export itself is whole, in {kept_in}. To go on with the upload: {again}"):
+        with self._explained(f" The export itself is whole, in {kept_in}. To go on with the upload: {retry_command}"):
             added = [CommitOperationAdd(name, _as_published(folder, name, names, self.repo_id)) for name in names]
             self._api.create_commit(self.repo_id, [*added, *map(CommitOperationDelete, stale)], commit_message=message)
         console.say(f"Pushed to {self._api.endpoint}/{self.repo_id} ({'public' if self._public else 'private'})")
 
     def _announce(self, folder: Path, names: list[str], stale: list[str]) -> None:
-        """What came from the recipe is easy to forget, and may not be meant for others."""
+        """Says what is being pushed, since text from the recipe is easy to forget and may not be meant for others."""
         console.say(f"Pushing to {self.repo_id}, {'which anyone can read' if self._public else 'which is private'}:")
         for name in names:
             console.say(f"  {name} ({console.format_bytes((folder / name).stat().st_size)})")
@@ -124,13 +128,13 @@ class HubTarget:
             yield
         except LlmftError:
             raise
-        except Exception as error:  # the HTTP and Xet clients share no base class
+        except Exception as error:  # The errors of the HTTP and Xet clients share no base class.
             problem = explain_upload(error, self._api.endpoint)
             raise ExportError(f"cannot push to {self.repo_id}: {problem}{reassurance}") from error
 
 
 def _as_published(folder: Path, name: str, names: list[str], repo_id: str) -> Path | bytes:
-    """A file's path, or its content if that differs on the Hub. `names` are all the files that are pushed."""
+    """Returns a file's path, or its content if that must differ on the Hub. `names` are all the pushed files."""
     if name == CARD:
         return (folder / name).read_bytes().replace(f'"{THIS_FOLDER}"'.encode(), f'"{repo_id}"'.encode())
     if name not in (ADAPTER_CONFIG, usage.NAME):
@@ -138,6 +142,6 @@ def _as_published(folder: Path, name: str, names: list[str], repo_id: str) -> Pa
     keys = json.loads((folder / name).read_bytes())
     if name == usage.NAME:
         keys["files"] = names
-    elif os.path.isabs(keys["base_model_name_or_path"] or ""):  # useless to others, and it may be private
+    elif os.path.isabs(keys["base_model_name_or_path"] or ""):  # A local path is useless to others, and may be private.
         keys["base_model_name_or_path"] = None
     return (json.dumps(keys, indent=2) + "\n").encode()

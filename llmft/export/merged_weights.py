@@ -44,7 +44,9 @@ class MergedWeights:
 
     def __init__(self, trained: TrainedModel, dtype: torch.dtype | None) -> None:
         _require_mergeable(trained)
-        self._trained, self._weights, self._dtype = trained, trained.meta.weights, dtype
+        self._trained = trained
+        self._weights = trained.meta.weights
+        self._dtype = dtype
         aliases = defaultdict(list)
         for name, tensor in trained.plain.state_dict(keep_vars=True).items():
             aliases[id(tensor)].append(name)
@@ -54,12 +56,14 @@ class MergedWeights:
         self._outputs = self._outputs_in_base() + self._outputs_not_in_base()
         self.size = sum(output.size for output in self._outputs)
         self.kept_update = KeptUpdate()
-        """After `write`, for the tensors that are in 16 bits."""
+        """How much of the update the 16-bit tensors keep. `write` measures this."""
 
     def write(self, folder: Path) -> None:
         shards = self._shards()
         names = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
-        for name, shard in zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True):
+        if len(shards) <= 1:
+            names = ["model.safetensors"]
+        for name, shard in zip(names, shards, strict=True):
             save_file(self._tensors(shard), folder / name, metadata={"format": "pt"})
         if len(shards) > 1:
             files = {output.stored: name for name, shard in zip(names, shards, strict=True) for output in shard}
@@ -70,13 +74,15 @@ class MergedWeights:
     def _outputs_in_base(self) -> list[OutputTensor]:
         if self._weights is None:
             return []
-        trained, sources = self._trained, self._weights.parameters_by_stored()
+        trained = self._trained
+        sources = self._weights.parameters_by_stored()
         cut_off = self._cut_off_by_overrides(sources)
         outputs = []
         for stored, tensor in trained.base.files.tensors.items():
             if stored in cut_off:
                 continue
-            parameters, shape = sources.get(stored, ()), tensor.shape
+            parameters = sources.get(stored, ())
+            shape = tensor.shape
             if trained.is_grown and any(name in trained.table_names for name in parameters):
                 shape = tuple(self._as_stored(self._on_meta(parameters))[stored].shape)
             dtype = self._dtype_of(parameters, tensor.dtype)
@@ -85,8 +91,9 @@ class MergedWeights:
         return sorted(outputs, key=lambda output: (output.base_file, output.parameters, output.stored))
 
     def _outputs_not_in_base(self) -> list[OutputTensor]:
-        """The tensors that the base's files lack: a head that was tied, or all of a model with random weights."""
-        trained, weights = self._trained, self._weights
+        """Plans the tensors that the base's files lack: a head that was tied, or all of a model with random weights."""
+        trained = self._trained
+        weights = self._weights
         outputs = []
         for names in self._aliases:
             stored = [name for name in names if weights and name in weights]
@@ -96,7 +103,7 @@ class MergedWeights:
                 wanted = [name for name in names if name not in stored]
             elif stored:
                 continue
-            else:  # tied tensors are stored once
+            else:  # Tied tensors are stored once.
                 wanted = names[:1]
             for name in wanted:
                 dtype = trained.base.config.dtype or torch.float32
@@ -109,7 +116,7 @@ class MergedWeights:
         return outputs
 
     def _cut_off_by_overrides(self, sources: dict[str, tuple[str, ...]]) -> set[str]:
-        """The stored tensors that `config_overrides` removed from the model, such as its last blocks.
+        """Returns the stored tensors that `config_overrides` removed from the model, such as its last blocks.
 
         Other tensors that the model does not load, such as a vision tower's, stay in the export.
         """
@@ -166,7 +173,7 @@ class MergedWeights:
 
     def _copy(self, stored: str, target: Tensor) -> None:
         value = self._trained.base.files.read(stored)
-        if value.dtype == target.dtype or not is_finite(value):  # a stored mask may be infinite on purpose
+        if value.dtype == target.dtype or not is_finite(value):  # A stored mask may be infinite on purpose.
             target.copy_(value)
         else:
             copy_finite(stored, target, value)

@@ -1,7 +1,7 @@
 """Rounds trained weights to 16 bits without losing their update.
 
 A fine-tune moves most weights by less than half the gap between two bf16 numbers, so rounding to the nearest gives the
-base back. Rounding up or down at random, with odds by distance, keeps each weight's update on average.
+base back. Stochastic rounding goes up or down at random, with odds by distance, and so keeps each update on average.
 """
 
 import zlib
@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_CHUNK = 1 << 20  # so that the temporaries stay small beside a tensor of gigabytes
+_CHUNK = 1 << 20  # Working in chunks keeps the temporaries small beside a tensor of gigabytes.
 
 
 def round_into(target: Tensor, value: Tensor) -> Tensor:
-    """Copies `value` into the contiguous `target`, and returns that.
+    """Copies `value` into the contiguous `target`, rounding stochastically if that is narrower, and returns `target`.
 
-    The seed comes from the values. So an export can be repeated, and a tensor that is stored twice stays one tensor.
+    The seed comes from the values. So an export is reproducible, and a tensor that is stored twice is rounded alike.
     """
     if not target.is_floating_point() or target.dtype.itemsize >= value.dtype.itemsize:
         return target.copy_(value)
@@ -32,19 +32,19 @@ def round_into(target: Tensor, value: Tensor) -> Tensor:
 
 @dataclass
 class KeptUpdate:
-    """The length of the exported update along the trained one, as a share of the trained one's."""
+    """Measures how much of the trained update survives rounding, by projecting the exported update onto it."""
 
-    _along: float = 0.0
-    _whole: float = 0.0
+    _dot_product: float = 0.0
+    _squared_norm: float = 0.0
 
     def add(self, base: Tensor, trained: Tensor, exported: Tensor) -> None:
         parts = (tensor.reshape(-1).split(_CHUNK) for tensor in (base, trained, exported))
         for before, after, rounded in zip(*parts, strict=True):
             update = after.double() - before.double()
-            self._along += float(update @ (rounded.double() - before.double()))
-            self._whole += float(update @ update)
+            self._dot_product += float(update @ (rounded.double() - before.double()))
+            self._squared_norm += float(update @ update)
 
     @property
     def share(self) -> float | None:
-        """None if there is no update."""
-        return self._along / self._whole if self._whole else None
+        """The projection's length as a share of the trained update's, or None if there is no update."""
+        return self._dot_product / self._squared_norm if self._squared_norm else None

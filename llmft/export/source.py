@@ -20,7 +20,7 @@ from llmft.model.loading.base import Base
 
 
 def recipe_at(source: str | os.PathLike[str]) -> Recipe | None:
-    """The recipe, if the source is one and not a folder."""
+    """Loads the source as a recipe, or returns None if it is not one, such as a folder."""
     path = storage.normalize(source)
     if not path.endswith((".yaml", ".yml")):
         entry = storage.stat(path)
@@ -35,7 +35,7 @@ def recipe_at(source: str | os.PathLike[str]) -> Recipe | None:
 
 
 def checkpoint_of(source: str | os.PathLike[str], best: bool = False) -> Checkpoint:
-    """One checkpoint; or the newest whole one, or the best, of a run folder or of a recipe's `save_folder`."""
+    """Opens the checkpoint that `source` names: for a run folder or a recipe, the newest whole one or the best."""
     recipe = recipe_at(source)
     _refuse_a_job(source, recipe)
     if recipe is None:
@@ -54,12 +54,11 @@ def checkpoint_of(source: str | os.PathLike[str], best: bool = False) -> Checkpo
 
 
 def _refuse_a_job(source: str | os.PathLike[str], recipe: Recipe | None) -> None:
-    """Which of its adapters is meant, only the user knows."""
-    folder, names = storage.normalize(recipe.save_folder if recipe else source), []
-    if recipe:
-        names = list(recipe.adapter_recipes)
+    """Refuses a job of several adapters, since only the user knows which of them is meant."""
+    folder = storage.normalize(recipe.save_folder if recipe else source)
+    names = list(recipe.adapter_recipes) if recipe else []
     if (names or not recipe) and storage.is_folder(folder) and not catalog.slots(folder):
-        with suppress(storage.MissingFile, ValueError, TypeError, KeyError):  # which has the best first
+        with suppress(storage.MissingFile, ValueError, TypeError, KeyError):  # The summary lists the best one first.
             names = [str(row["name"]) for row in json.loads(storage.read_bytes(storage.join(folder, "summary.json")))]
     if names:
         raise CheckpointError(
@@ -69,12 +68,13 @@ def _refuse_a_job(source: str | os.PathLike[str], recipe: Recipe | None) -> None
 
 
 def base_of(checkpoint: Checkpoint, recipe: Recipe | None = None, is_trusted: bool = False) -> Base:
-    """The very model that the run started from. If its folder has moved, `recipe` can say where it is now.
+    """Finds the exact model that the run started from. If its folder has moved, `recipe` can say where it is now.
 
-    Its own code runs only if the user trusts it, by `recipe` or `is_trusted`. The checkpoint's word is not enough.
+    Its remote code runs only if the user trusts it, through `recipe` or `is_trusted`. That the checkpoint says it was
+    trusted is not enough.
     """
-    known = checkpoint.identity.base
-    had_trust = known.trust_remote_code or bool(select(checkpoint.recipe, "tokenizer.kwargs.trust_remote_code"))
+    recorded = checkpoint.identity.base
+    had_trust = recorded.trust_remote_code or bool(select(checkpoint.recipe, "tokenizer.kwargs.trust_remote_code"))
     is_trusted = is_trusted or bool(recipe and recipe.trusts_remote_code)
     if had_trust and not is_trusted and b'"auto_map"' in checkpoint.tokenizer_files.get("tokenizer_config.json", b""):
         raise ModelError(f"the tokenizer of {checkpoint.path} has its own Python code. {HOW_TO_TRUST}")
@@ -87,20 +87,22 @@ def base_of(checkpoint: Checkpoint, recipe: Recipe | None = None, is_trusted: bo
     for name in names:
         model = Model(
             pretrained_model_name_or_path=name,
-            revision=known.revision,
-            pretrained=known.pretrained,
-            config_overrides=known.config_overrides,
+            revision=recorded.revision,
+            pretrained=recorded.pretrained,
+            config_overrides=recorded.config_overrides,
             trust_remote_code=is_trusted and had_trust,
             use_auth_token=token or None,
         )
         try:
             base = Base.find(model)
             # transformers may have a class of the same name, but the run was trained with the model's own.
-            if known.trust_remote_code and not is_trusted and getattr(base.config, "auto_map", None):
+            if recorded.trust_remote_code and not is_trusted and getattr(base.config, "auto_map", None):
                 raise ModelError(f"'{name}' has its own Python code. {HOW_TO_TRUST}")
-            if base.fingerprint == known.fingerprint:
-                if base.name != known.name:
-                    console.notice(f"using the base model in {base.name}; the run found the same one in {known.name}")
+            if base.fingerprint == recorded.fingerprint:
+                if base.name != recorded.name:
+                    console.notice(
+                        f"using the base model in {base.name}; the run found the same one in {recorded.name}"
+                    )
                 return base
             problems.append(
                 f"the base model {name} has changed since {checkpoint.path} was trained on it, so the result would "
@@ -110,7 +112,7 @@ def base_of(checkpoint: Checkpoint, recipe: Recipe | None = None, is_trusted: bo
             if HOW_TO_TRUST in str(error):
                 raise
             problems.append(str(error))
-    problem = problems[0] if problems else f"the base model of {checkpoint.path} is no longer in {known.name}."
+    problem = problems[0] if problems else f"the base model of {checkpoint.path} is no longer in {recorded.name}."
     raise ModelError(
         f"{problem} If it is somewhere else now, give a recipe as the source, with that folder as "
         "model.pretrained_model_name_or_path and the run's folder as save_folder."
@@ -118,7 +120,7 @@ def base_of(checkpoint: Checkpoint, recipe: Recipe | None = None, is_trusted: bo
 
 
 def _candidate_bases(checkpoint: Checkpoint, named: str | None, written: str | None, runs_code: bool) -> list[str]:
-    """The folders or Hub ids where the base may be. Guessing is safe, because the caller checks the fingerprint.
+    """Lists the folders or Hub ids where the base may be. Guessing is safe, because the caller checks the fingerprint.
 
     `named` is from the recipe given to the export, and `written` is from the recipe saved in the checkpoint.
     """

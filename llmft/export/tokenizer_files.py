@@ -1,4 +1,4 @@
-"""The tokenizer of training, in files that load wherever the original's do.
+"""Exports the tokenizer of training, in files that load wherever the original's do.
 
 What transformers 5 saves does not load in transformers 4, and converters such as llama.cpp's no longer recognise it. So
 an export holds the original files, with only what training changed written into them.
@@ -19,25 +19,28 @@ from llmft.model.loading.base import Base
 
 Files = dict[str, bytes]
 
-_CONFIG, _BACKEND = "tokenizer_config.json", "tokenizer.json"
+_CONFIG = "tokenizer_config.json"
+_BACKEND = "tokenizer.json"
 _NOT_ABOUT_TOKENS = {_CONFIG: ("is_local", "local_files_only", "backend"), _BACKEND: ("padding", "truncation")}
 _SOURCE_KEYS = ("tokenizer.name", "model.pretrained_lora_id_or_path")
 
 
 def portable_tokenizer(checkpoint: Checkpoint, base: Base, is_adapter: bool) -> Files:
+    """Returns the original files if training changed nothing, else those files patched, else the checkpoint's files."""
     trained = checkpoint.tokenizer_files
-    # AutoTokenizer also goes by the model's config, which an adapter's folder lacks.
-    beside = {} if is_adapter else {"config.json": base.repository.require("config.json").read_bytes()}
+    # AutoTokenizer also consults the model's config, which an adapter's folder lacks.
+    model_config = {} if is_adapter else {"config.json": base.repository.require("config.json").read_bytes()}
 
     def as_saved(files: Files) -> Files:
-        return tokenizer_files(tokenizer_from_files(files | beside, base.trust_remote_code))
+        """Loads and saves the files with the installed transformers, which makes them comparable with `trained`."""
+        return tokenizer_files(tokenizer_from_files(files | model_config, base.trust_remote_code))
 
     tokenizer = tokenizer_from_files(trained, base.trust_remote_code)
     for repository in _sources(checkpoint, base):
-        with suppress(ModelError):  # such files only make the export more portable
+        with suppress(ModelError):  # The original files only make the export more portable, so it can do without them.
             original = read_those_present(repository, dict.fromkeys([*TOKENIZER_FILES, *trained]), "tokenizer")
             untouched = as_saved(original)
-            if _are_same(untouched, trained) and (beside or "tokenizer_class" in _parsed(original, _CONFIG)):
+            if _are_same(untouched, trained) and (model_config or "tokenizer_class" in _parsed(original, _CONFIG)):
                 return original
             if _parsed(untouched, _BACKEND).get("model") == _parsed(trained, _BACKEND).get("model"):
                 changed = _for_both_versions(_with_changes(original, untouched, trained), tokenizer)
@@ -47,7 +50,7 @@ def portable_tokenizer(checkpoint: Checkpoint, base: Base, is_adapter: bool) -> 
 
 
 def _sources(checkpoint: Checkpoint, base: Base) -> list[Repository]:
-    """Where training may have found its tokenizer. Guessing is safe, because the files are compared."""
+    """Lists where training may have found its tokenizer. Guessing is safe, because the files are compared."""
     repositories = []
     for key in _SOURCE_KEYS:
         name = checkpoint.identity.input_folders.get(key) or yaml_parsing.select(checkpoint.recipe, key)
@@ -58,7 +61,7 @@ def _sources(checkpoint: Checkpoint, base: Base) -> list[Repository]:
 
 
 def _are_same(files: Files, *alternatives: Files) -> bool:
-    """Whether saved tokenizer files say the same as any of the others."""
+    """Returns whether saved tokenizer files describe the same tokenizer as any of the alternatives."""
 
     def content(saved: Files) -> dict[str, Any]:
         return {name: _parsed(saved, name) if name in _NOT_ABOUT_TOKENS else data for name, data in saved.items()}
@@ -72,12 +75,13 @@ def _parsed(files: Files, name: str) -> dict[str, Any]:
 
 
 def _with_changes(original: Files, untouched: Files, trained: Files) -> Files:
-    """`original` with each difference between `untouched` and `trained`, which transformers has saved."""
+    """Applies to `original` each difference between `untouched` and `trained`, both of which transformers has saved."""
     files = trained | original
     for name in (_CONFIG, _BACKEND):
-        before, after = _parsed(untouched, name), _parsed(trained, name)
+        before = _parsed(untouched, name)
+        after = _parsed(trained, name)
         changes = {key: value for key, value in after.items() if key not in before or before[key] != value}
-        if name == _CONFIG:  # these may have come from files that are about to go
+        if name == _CONFIG:  # These keys may have come from files that are dropped below.
             changes |= {key: value for key, value in after.items() if key.endswith(("_token", "_tokens", "_class"))}
         if changes and name in original:
             files[name] = _as_json(json.loads(original[name]) | changes)
@@ -95,15 +99,16 @@ def _with_changes(original: Files, untouched: Files, trained: Files) -> Files:
 
 
 def _for_both_versions(files: Files, tokenizer: HfTokenizer) -> Files:
+    """Adjusts the files so that both transformers 4 and transformers 5 read them correctly."""
     config = _parsed(files, _CONFIG)
     if config.get("tokenizer_class") == "TokenizersBackend":
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
-        config.setdefault("model_input_names", tokenizer.model_input_names)  # version 4 would add token_type_ids
+        config.setdefault("model_input_names", tokenizer.model_input_names)  # Version 4 would add token_type_ids.
     if isinstance(config.get("extra_special_tokens"), list):
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
     if "model_specific_special_tokens" in config:
         config["extra_special_tokens"] = config.pop("model_specific_special_tokens")
-    # Version 4 rebuilds some tokenizers' templates from these two, and llama.cpp reads them.
+    # Version 4 rebuilds some tokenizers' templates from add_bos_token and add_eos_token, and llama.cpp reads them.
     ids = tokenizer("a")["input_ids"]
     for key, is_added in (("bos", ids[0] == tokenizer.bos_token_id), ("eos", ids[-1] == tokenizer.eos_token_id)):
         if is_added or f"add_{key}_token" in config or "Llama" in config.get("tokenizer_class", ""):
@@ -112,8 +117,8 @@ def _for_both_versions(files: Files, tokenizer: HfTokenizer) -> Files:
     added = tokenizer.added_tokens_decoder
     config["added_tokens_decoder"] = {str(index): token.__getstate__() for index, token in added.items()}
     files = files | {_CONFIG: _as_json(config)}
-    if beyond := {token.content: index for index, token in added.items() if index >= tokenizer.vocab_size}:
-        files["added_tokens.json"] = _as_json(beyond)
+    if beyond_vocabulary := {token.content: index for index, token in added.items() if index >= tokenizer.vocab_size}:
+        files["added_tokens.json"] = _as_json(beyond_vocabulary)
     return files
 
 

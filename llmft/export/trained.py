@@ -1,6 +1,7 @@
-"""The trained model, one parameter at a time: the checkpoint's values over the base's, with adapters merged in.
+"""Reads the trained model one parameter at a time: the checkpoint's values over the base's, with adapters merged in.
 
-The model stays on meta. To merge, one of PEFT's own layers is copied, given real values and asked to merge itself.
+The model stays on the meta device. To merge a parameter, its PEFT layer is copied, given real values, and asked to
+merge itself.
 """
 
 import copy
@@ -39,7 +40,7 @@ class MergeInputs:
 
     @property
     def identity(self) -> frozenset[int]:
-        """Equal for two tensors that were one and the same throughout training."""
+        """A key that is equal for two tensors if they were one and the same throughout training."""
         adapters = (parameter for layer in self.layers for parameter in _adapter_parameters(layer).values())
         return frozenset(map(id, (self.start, *adapters)))
 
@@ -48,13 +49,14 @@ class TrainedModel:
     def __init__(self, checkpoint: Checkpoint, base: Base) -> None:
         identity = checkpoint.identity
         base = class_that_fits(base, checkpoint.weight_shapes)
-        self.checkpoint, self.base = checkpoint, base
+        self.checkpoint = checkpoint
+        self.base = base
         require_no_code(identity.lora or {}, checkpoint.path)
         known = {field.name for field in dataclasses.fields(LoraConfig)}
         self.lora = identity.lora and LoraConfig(**{key: value for key, value in identity.lora.items() if key in known})
         self.meta = build_meta_model(base, self.lora, vocab_size=identity.vocab_size)
         self.plain = empty_base(base)
-        """The base as transformers builds it, for its names and ties."""
+        """The base as transformers builds it, without adapters. It shows the tensors' names and which ones are tied."""
         # This is asked only for the rows of new tokens, which are not random, so any seed will do.
         self._initial = InitialValues(base, self.meta, 0, self.lora, None, identity.new_token_ids)
 
@@ -64,9 +66,11 @@ class TrainedModel:
         self._saved = {id(state[name]): name for name in saved if name in state}
         misfits = [name for name, shape in saved.items() if name not in state or state[name].shape != shape]
         unsaved = [name for name, tensor in state.items() if tensor.requires_grad and not self.is_saved(tensor)]
-        others = beside_the_language_model(self.plain)
-        unsaved = [name for name in unsaved if not (name in self.meta.origins and is_within(name, others))]
-        misfits += [name for name in unsaved if not (base.pretrained and name in self.meta.origins)]  # or frozen
+        # A trainable tensor may be absent from the checkpoint if it is the base's and was frozen: in a part outside
+        # the language model, or anywhere in a pretrained base.
+        towers = beside_the_language_model(self.plain)
+        unsaved = [name for name in unsaved if not (name in self.meta.origins and is_within(name, towers))]
+        misfits += [name for name in unsaved if not (base.pretrained and name in self.meta.origins)]
         if misfits:
             raise ExportError(
                 f"{checkpoint.path} does not fit the model that its settings build here: {misfits[0]} is missing, "
@@ -87,8 +91,9 @@ class TrainedModel:
         return id(tensor) in self._saved
 
     def value(self, tensor: Tensor) -> Tensor:
-        """What a meta tensor of the model held at the checkpoint, in fp32."""
-        name, weights = self._names[id(tensor)], self.meta.weights
+        """Returns the value that a meta tensor of the model had at the checkpoint, in fp32."""
+        name = self._names[id(tensor)]
+        weights = self.meta.weights
         origins = self.meta.origins.get(name, ())
         stored = next((origin for origin in origins if weights and origin in weights), None)
         if self.is_saved(tensor):
@@ -96,7 +101,7 @@ class TrainedModel:
         elif stored and not self._has_new_rows(stored):
             assert weights
             value = weights.read(stored)
-        elif not tensor.is_meta:  # a buffer that the model computes
+        elif not tensor.is_meta:  # This is a buffer that the model computes.
             value = tensor.detach().clone()
         else:
             value = torch.empty(tensor.shape, dtype=torch.float32)
@@ -109,7 +114,8 @@ class TrainedModel:
         module: nn.Module = self.meta.transformer
         layers: list[nn.Module] = []
         for step in path:
-            module, layers = module.get_submodule(step), []
+            module = module.get_submodule(step)
+            layers = []
             while True:
                 if isinstance(module, ModulesToSaveWrapper):
                     module = module.modules_to_save[ADAPTER]
@@ -128,7 +134,7 @@ class TrainedModel:
 
     @torch.no_grad()
     def merged(self, plain_name: str) -> Tensor:
-        """A tensor of the plain model with its adapters merged in, in fp32. `plain_name` is its `state_dict` key."""
+        """Returns the plain model's tensor of this `state_dict` key, with its adapters merged in, in fp32."""
         inputs = self.merge_inputs(plain_name)
         value = self.value(inputs.start)
         for layer in inputs.layers:
@@ -136,15 +142,15 @@ class TrainedModel:
             layer_copy: Any = copy.deepcopy(layer)
             layer_copy.load_state_dict(values, strict=False, assign=True)
             inner = layer_copy.get_base_layer()
-            if isinstance(inner, nn.Linear):  # the config has one flag for all layers, and GPT-2 has both kinds
+            if isinstance(inner, nn.Linear):  # The config has one flag for all layers, but GPT-2 has Conv1D and Linear.
                 layer_copy.fan_in_fan_out = False
-            if has_lora_bias(layer):  # PEFT merges the weight and the bias together
+            if has_lora_bias(layer):  # PEFT merges the weight and the bias together, so it needs both.
                 for leaf in {"weight", "bias"} - {inputs.leaf}:
                     setattr(inner, leaf, nn.Parameter(torch.zeros(getattr(inner, leaf).shape)))
             setattr(inner, inputs.leaf, nn.Parameter(value))
             layer_copy.merge()
             value = getattr(inner, inputs.leaf).data
-            setattr(inner, inputs.leaf, None)  # the copy has reference cycles, which would keep it alive
+            setattr(inner, inputs.leaf, None)  # The copy has reference cycles, which would keep the tensor alive.
         return value
 
     def _has_new_rows(self, plain_name: str) -> bool:
@@ -158,9 +164,10 @@ def has_lora_bias(layer: nn.Module) -> bool:
 def copy_finite(name: str, target: Tensor, value: Tensor, holds_update: bool = False) -> None:
     """Copies `value` into `target`. Refuses NaN and infinity, also where the cast to the target's dtype overflows.
 
-    `holds_update` is for a weight of the base that training has moved, perhaps only a little.
+    `holds_update` asks for stochastic rounding, for a base weight that training has moved, perhaps only a little.
     """
-    if not is_finite(round_into(target, value) if holds_update else target.copy_(value)):
+    copied = round_into(target, value) if holds_update else target.copy_(value)
+    if not is_finite(copied):
         if not is_finite(value):
             raise ExportError(f"{name} holds values that are not finite. Export an earlier checkpoint.")
         raise ExportError(f"{name} has values that are too large for {target.dtype}. Use --dtype bfloat16 or float32.")
@@ -171,7 +178,7 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def _changes(layer: nn.Module, leaf: str) -> bool:
-    """Whether merging this adapter layer changes the base layer's attribute `leaf`."""
+    """Returns whether merging this adapter layer changes the base layer's attribute `leaf`."""
     return leaf == getattr(layer, "parameter_name", "weight") or (leaf == "bias" and has_lora_bias(layer))
 
 

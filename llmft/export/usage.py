@@ -1,4 +1,4 @@
-"""`llmft.json` in an export: its files, and how training formatted its data, for `generate` and `eval`."""
+"""An export's `llmft.json`: the list of its files, and how training formatted its data, for `generate` and `eval`."""
 
 import json
 import os
@@ -16,7 +16,7 @@ _FORMAT_KEYS = ("columns", "chat", "sample_by", "max_seq_len", "overlong", "targ
 
 
 def format_keys(recipe_keys: dict[str, Any]) -> dict[str, Any]:
-    """The keys of the training data that say how to read a like file. A mixture has those that its sources share."""
+    """Returns the data set keys that say how to read a similar file. For a mixture, those that its sources share."""
     dataset, *mix = written_sections(recipe_keys)
     first, *others = [dataset | source for source in mix] or [dataset]
     shared = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
@@ -24,7 +24,7 @@ def format_keys(recipe_keys: dict[str, Any]) -> dict[str, Any]:
 
 
 def prompt_keys(prompt_format: PromptFormat, recipe_keys: dict[str, Any]) -> dict[str, Any]:
-    """The keys of a data set that give its rows training's prompt."""
+    """Returns the data set keys that give its records the same prompt as in training."""
     keys = {key: value for key in ("system", "chat_template_kwargs") if (value := getattr(prompt_format, key))}
     if prompt_format.kind != "chat":
         return keys | {"chat": False}
@@ -33,8 +33,10 @@ def prompt_keys(prompt_format: PromptFormat, recipe_keys: dict[str, Any]) -> dic
 
 
 def write_usage(checkpoint: Checkpoint, folder: Path) -> None:
-    """It may be pushed with the weights, so it names no local path. Its text is literal, and is not interpolated."""
-    identity, base, written = checkpoint.identity, checkpoint.identity.base, resolve_the_rest(checkpoint.recipe)
+    """Writes `llmft.json`. It may be pushed, so it names no local path. Its text is literal, and never interpolated."""
+    identity = checkpoint.identity
+    base = checkpoint.identity.base
+    written = resolve_the_rest(checkpoint.recipe)
     prompt_format = identity.prompt_format
     dataset = _public(format_keys(written), "dataset.") | prompt_keys(PromptFormat.from_json(prompt_format), written)
     keys = {"objective": {"name": identity.objective}, "train_loader": {"dataset": dataset}}
@@ -56,7 +58,7 @@ def save_usage(folder: Path, usage: dict[str, Any]) -> None:
 
 
 def read_usage(folder: Path) -> dict[str, Any]:
-    """Empty for a folder that llmft did not export."""
+    """Returns the content of the folder's `llmft.json`, which is empty for a folder that llmft did not export."""
     return parse_usage((folder / NAME).read_bytes()) if (folder / NAME).is_file() else {}
 
 
@@ -69,6 +71,7 @@ def parse_usage(data: bytes) -> dict[str, Any]:
 
 
 def _public(section: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Leaves out the keys that are unset or that come from the environment, since those may be secrets."""
     kept = {}
     for key, value in section.items():
         if value is None:
