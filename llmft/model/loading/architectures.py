@@ -1,7 +1,7 @@
-"""Which class of transformers runs a config on text.
+"""Chooses the transformers class that runs a config on text.
 
-A multimodal base names a wrapper class. Where transformers also has a class for its language model alone, as for
-Qwen3.5 and Llama 4, training takes that one. The two give the same parameters different names.
+A multimodal base names a wrapper class. Where transformers also has a class for the language model alone, as for
+Qwen3.5 and Llama 4, training uses that one. The two classes give the same parameters different names.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ from transformers import (
 
 
 def auto_class(config: PreTrainedConfig, as_wrapper: bool = False) -> Any:
-    """`as_wrapper` takes the wrapper even if there is a class for the language model alone."""
+    """With `as_wrapper`, the wrapper is chosen even if there is a class for the language model alone."""
     is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", ())
     if type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING and (as_wrapper or not is_causal):
         return AutoModelForMultimodalLM
@@ -24,23 +24,28 @@ def auto_class(config: PreTrainedConfig, as_wrapper: bool = False) -> Any:
 
 
 def has_two_classes(config: PreTrainedConfig) -> bool:
-    """Whether `AutoModelForCausalLM` builds another class than the wrapper."""
-    kind = type(config)
-    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING or kind not in MODEL_FOR_MULTIMODAL_LM_MAPPING:
+    """Whether `AutoModelForCausalLM` builds a different class from the multimodal wrapper."""
+    config_class = type(config)
+    if config_class not in MODEL_FOR_CAUSAL_LM_MAPPING or config_class not in MODEL_FOR_MULTIMODAL_LM_MAPPING:
         return False
-    return MODEL_FOR_CAUSAL_LM_MAPPING[kind] is not MODEL_FOR_MULTIMODAL_LM_MAPPING[kind]
+    return MODEL_FOR_CAUSAL_LM_MAPPING[config_class] is not MODEL_FOR_MULTIMODAL_LM_MAPPING[config_class]
 
 
 def for_the_language_model(config: PreTrainedConfig, attention: str | None) -> str | dict[str, str] | None:
-    """`attn_implementation` for a model whose towers never run, and may refuse any but their own."""
-    text = config.get_text_config()
-    if attention is None or text is config:
+    """The `attn_implementation` that gives `attention` to the language model only.
+
+    The towers get eager attention, because they never run and may refuse an implementation that is not their own.
+    """
+    text_config = config.get_text_config()
+    if attention is None or text_config is config:
         return attention
-    own = {key: attention if getattr(config, key, None) is text else "eager" for key in config.sub_configs}
-    return {"": attention, **own}
+    by_sub_config = {
+        key: attention if getattr(config, key, None) is text_config else "eager" for key in config.sub_configs
+    }
+    return {"": attention, **by_sub_config}
 
 
 def per_layer(config: PreTrainedConfig, key: str) -> list[Any]:
-    """A setting's value in each layer, or its one value. Some, such as Gemma 4's head counts, differ by layer."""
+    """A config key's value in each layer, or its single value. Some, such as Gemma 4's head counts, differ by layer."""
     layers = config.per_layer_config if config.is_heterogeneous else [config]
     return [getattr(layer, key, None) for layer in layers]

@@ -1,4 +1,4 @@
-"""The base model: where it is, its config, and whether it is still the same one."""
+"""The base model: where its files are, its config, and a fingerprint that shows whether it has changed."""
 
 import hashlib
 import json
@@ -26,15 +26,15 @@ _HASHED_WHOLE = 1 << 18  # the fingerprint reads all of a tensor with at most th
 @dataclass(frozen=True)
 class Base:
     repository: Repository
-    """Pinned to one commit, or a folder's absolute path."""
+    """A Hub repository pinned to one commit, or a local folder with its absolute path."""
     config: PreTrainedConfig
-    """With the recipe's overrides. Copy it before changing it."""
+    """The config with the recipe's overrides applied. Copy it before changing it."""
     trust_remote_code: bool
     pretrained: bool
     scheme: Scheme | None = None
     """How the upload is quantised, if it is. `config` and `files` are those of the decoded model."""
     as_wrapper: bool = False
-    """Build the multimodal class even though there is one for the language model alone."""
+    """Whether to build the multimodal class even though there is one for the language model alone."""
 
     @classmethod
     def find(cls, model: Model) -> "Base":
@@ -63,14 +63,15 @@ class Base:
 
     @property
     def decoded_dtype(self) -> torch.dtype:
-        """What a quantised upload's tensors count as."""
+        """The dtype that a quantised upload's tensors are reported to have once they are decoded."""
         return torch.float16 if self.config.dtype == torch.float16 else torch.bfloat16
 
     @cached_property
     def files(self) -> TensorFiles:
         files = DecodedFiles(self._as_uploaded, self.scheme, self.decoded_dtype) if self.scheme else self._as_uploaded
         for name, stored in files.tensors.items():
-            if stored.dtype.is_floating_point and stored.dtype.itemsize == 1:  # without its scales, it would be wrong
+            # An FP8 tensor that is still here has not been decoded, and its values are wrong without their scales.
+            if stored.dtype.is_floating_point and stored.dtype.itemsize == 1:
                 refuse_modelopt(self.repository.find(MODELOPT_CONFIG), self.repository)
                 raise unsupported(self.repository, f"an FP8 format in which {name} has no scales that it declares")
         return files
@@ -93,7 +94,7 @@ class Base:
             boxes = [whole(stored.shape)]
             if stored.numel > _HASHED_WHOLE and len(stored.shape) > 1:
                 *rows, width = stored.shape
-                # The first, the middle and the last row.
+                # Hash the first, the middle and the last row.
                 starts = [[int(share * (size - 1)) for size in rows] for share in (0, 0.5, 1)]
                 boxes = [(*(slice(i, i + 1) for i in start), slice(0, width)) for start in starts]
             for box in boxes:
@@ -102,8 +103,13 @@ class Base:
         return digest.hexdigest()
 
     def _weight_paths(self) -> list[Path]:
-        singles = ("model.safetensors", "pytorch_model.bin")
-        if path := self.repository.find_first(*(name + index for name in singles for index in ("", ".index.json"))):
+        file_names = (
+            "model.safetensors",
+            "model.safetensors.index.json",
+            "pytorch_model.bin",
+            "pytorch_model.bin.index.json",
+        )
+        if path := self.repository.find_first(*file_names):
             if path.suffix != ".json":
                 return [path]
             shards = sorted(set(json.loads(path.read_text())["weight_map"].values()))
@@ -114,6 +120,11 @@ class Base:
         )
 
 
+def forget_named_kernels(config: PreTrainedConfig) -> None:
+    """Clears the config's choice of attention. It may name a Hub repository, whose code transformers would run."""
+    config._attn_implementation = None  # the setter also clears it in the nested configs
+
+
 def _read_config(repository: Repository, trust_remote_code: bool) -> PreTrainedConfig:
     try:
         config = AutoConfig.from_pretrained(
@@ -122,17 +133,12 @@ def _read_config(repository: Repository, trust_remote_code: bool) -> PreTrainedC
             token=repository.token or None,
             trust_remote_code=trust_remote_code,
         )
-        config.get_text_config()  # it raises if there are several, as in a model that makes music
+        config.get_text_config()  # this raises if there are several text configs, as in a model that makes music
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise ModelError(f"'{repository.name}' has its own Python code. {HOW_TO_TRUST}") from None
         raise ModelError(f"{repository.key}: cannot use the config of '{repository.name}': {error}") from None
     return config
-
-
-def forget_named_kernels(config: PreTrainedConfig) -> None:
-    """A config may name its attention as a repository on the Hub, whose code transformers would fetch and run."""
-    config._attn_implementation = None  # which reaches the configs inside it too
 
 
 def _take_scheme(config: PreTrainedConfig, repository: Repository, is_pretrained: bool) -> Scheme | None:
@@ -151,7 +157,8 @@ def _override(config: Any, overrides: dict[str, Any], path: str) -> None:
     """Applies `config_overrides` in place, also to nested configs. `path` is the recipe key, for messages."""
     for key, value in overrides.items():
         rope = getattr(config, "rope_parameters", None)
-        if key == "rope_theta" and isinstance(rope, dict) and key in rope:  # where transformers 4 kept it
+        # transformers 4 had `rope_theta` and `rope_scaling` at the top level. Both are now in `rope_parameters`.
+        if key == "rope_theta" and isinstance(rope, dict) and key in rope:
             rope[key] = value
             continue
         if key == "rope_scaling" and isinstance(rope, dict) and isinstance(value, dict):

@@ -1,4 +1,7 @@
-"""What each parameter starts as. A value depends on the seed and the parameter's name, never on the layout."""
+"""Gives each parameter its starting value: from saved weights, from the base, or from a seeded initialisation.
+
+A random value depends on the seed and on the parameter's name, never on the layout.
+"""
 
 import copy
 import hashlib
@@ -31,7 +34,7 @@ def seed_of(*parts: object) -> int:
 
 
 class SavedWeights(Protocol):
-    """Whole tensors by the names of the model's parameters, as a PEFT adapter or a checkpoint has them."""
+    """Whole tensors from a PEFT adapter or a checkpoint, by the names of the model's parameters."""
 
     def __contains__(self, name: str) -> bool: ...
 
@@ -53,7 +56,9 @@ class InitialValues:
         saved: SavedWeights | None,
         new_token_ids: list[int],
     ) -> None:
-        self._meta, self._seed, self._lora = meta, seed, lora
+        self._meta = meta
+        self._seed = seed
+        self._lora = lora
         self._shapes = {name: tuple(p.shape) for name, p in meta.model.named_parameters(remove_duplicate=False)}
         self._modules: dict[str, Any] = dict(meta.model.named_modules(remove_duplicate=False))
         self._saved = saved
@@ -70,15 +75,16 @@ class InitialValues:
 
     @torch.no_grad()
     def fill(self, shards: dict[str, Shard], device: torch.device) -> None:
-        """Read or compute this rank's pieces of every parameter, and load the buffers that the base saved."""
+        """Reads or computes this rank's pieces of every parameter, and loads the buffers that the base saved."""
         for name, shard in shards.items():
             layer = self._modules[name.rpartition(".")[0]]
+            # A quantised weight is two parameters, codes and scales. Both are filled when the codes come up.
             if isinstance(layer, nf4.Nf4Linear) and not name.endswith(".bias"):
                 if name.endswith(".codes"):
                     self._fill_quantized(layer, shard, shards[name.removesuffix("codes") + "scales"], device)
                 continue
             stem, _, part = name.rpartition(".")[2].rpartition("_")
-            if experts := vars(layer).get("nf4", {}).get(stem) if part in ("codes", "scales") else None:
+            if part in ("codes", "scales") and (experts := vars(layer).get("nf4", {}).get(stem)):
                 if part == "codes":
                     self._fill_experts(experts, shard, shards[name.removesuffix("codes") + "scales"], device)
                 continue
@@ -86,7 +92,7 @@ class InitialValues:
                 piece.data.copy_(self._value(name, piece.box))
         for name, buffer in self._meta.model.named_buffers():
             stored = next((origin for origin in self._meta.origins.get(name, ()) if origin in self._stored), None)
-            if stored and buffer.numel():  # an empty one stands in for another stage's embedding
+            if stored and buffer.numel():  # an empty buffer is a placeholder for another pipeline stage's embedding
                 buffer.copy_(self._stored.read(stored))
         self._stored.close()
 
@@ -118,16 +124,16 @@ class InitialValues:
         if name not in self._tables or not self._new_token_ids:
             return self._stored.read(name, box)
         value = torch.empty(shape_of(box))
-        if stored := overlap(whole(self._stored.shapes[name]), box):
-            value[within(box, stored)] = self._stored.read(name, stored)
+        if stored_box := overlap(whole(self._stored.shapes[name]), box):
+            value[within(box, stored_box)] = self._stored.read(name, stored_box)
         new_rows = sorted({*self._new_token_ids, *range(self._stored.shapes[name][0], shape[0])})
-        rows = [row - box[0].start for row in new_rows if box[0].start <= row < box[0].stop]
-        if rows:
-            value[rows] = self._mean_row(name)[box[1:]]
+        local_rows = [row - box[0].start for row in new_rows if box[0].start <= row < box[0].stop]
+        if local_rows:
+            value[local_rows] = self._mean_row(name)[box[1:]]
         return value
 
     def _mean_row(self, name: str) -> Tensor:
-        """A new token starts as the average old one, so that it takes almost no probability from the others."""
+        """A new token starts as the mean of the old ones, so that it takes almost no probability from them."""
         if name not in self._mean_rows:
             rows, *rest = self._stored.shapes[name]
             old_rows = min(rows, *self._new_token_ids)
@@ -139,23 +145,25 @@ class InitialValues:
         return self._mean_rows[name].float()
 
     def _base_weight(self, layer_name: str) -> Tensor:
-        """The whole weight under an adapter, as training sees it."""
+        """The whole base weight under an adapter, as training sees it: after quantisation, if there is any."""
         layer = self._modules[f"{layer_name}.base_layer"]
         if not isinstance(layer, nf4.Nf4Linear):
             name = f"{layer_name}.base_layer.weight"
             return self._value(name, whole(self._shapes[name])).float()
-        rows, half = self._shapes[f"{layer_name}.base_layer.codes"]
-        weight = nf4.decode(*nf4.encode(self._rows_of(layer, whole((rows, half)))), layer.dtype)
+        rows, code_columns = self._shapes[f"{layer_name}.base_layer.codes"]
+        weight = nf4.decode(*nf4.encode(self._rows_of(layer, whole((rows, code_columns)))), layer.dtype)
         weight = weight.view(rows * layer.rows_joined, -1).float()
         return weight.T if layer.is_transposed else weight
 
     def _adapter_value(self, name: str) -> Tensor:
-        """A whole adapter parameter, initialised by PEFT's rules but from a generator seeded with its name."""
+        """Initialises a whole adapter parameter by PEFT's rules, from a generator that is seeded with its name."""
         match = re.fullmatch(rf"(.+)\.(\w+)\.{ADAPTER}(\.weight|\.bias)?", name)
         if not match or not self._lora:
             raise ModelError(f"{name} is neither in the base model's files nor part of an adapter.")
         layer_name, part, suffix = match.groups()
-        layer, shape, method = self._modules[layer_name], self._shapes[name], self._lora.init_lora_weights
+        layer = self._modules[layer_name]
+        shape = self._shapes[name]
+        method = self._lora.init_lora_weights
         generator = torch.Generator().manual_seed(seed_of(self._seed, name))
         if part == "trainable_tokens_delta":
             table = f"{layer_name}.base_layer.weight"
@@ -176,15 +184,15 @@ class InitialValues:
 
     def _orthogonal(self, layer_name: str, part: str, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         """A and B span the two halves of one orthogonal basis, so that both are random and their product is zero."""
-        rank = shape[0] if part == "lora_A" else shape[1]
-        shared = torch.Generator().manual_seed(seed_of(self._seed, layer_name))
-        basis = torch.linalg.qr(torch.randn(rank, rank, generator=shared)).Q
+        lora_rank = shape[0] if part == "lora_A" else shape[1]
+        layer_generator = torch.Generator().manual_seed(seed_of(self._seed, layer_name))
+        basis = torch.linalg.qr(torch.randn(lora_rank, lora_rank, generator=layer_generator)).Q
         if part == "lora_A":
-            return basis[0::2].T @ torch.randn(rank // 2, shape[1], generator=generator) / 10
-        return torch.randn(shape[0], rank // 2, generator=generator) @ basis[1::2] / 10
+            return basis[0::2].T @ torch.randn(lora_rank // 2, shape[1], generator=generator) / 10
+        return torch.randn(shape[0], lora_rank // 2, generator=generator) @ basis[1::2] / 10
 
     def _magnitude(self, layer_name: str, layer: LoraLayer) -> Tensor:
-        """DoRA starts at the norm of each output's adapted weight."""
+        """DoRA's magnitude vector starts as the norm of each output's adapted weight."""
         is_embedding = ADAPTER in layer.lora_embedding_A
         if is_embedding:
             names = [f"{layer_name}.lora_embedding_{side}.{ADAPTER}" for side in "AB"]
@@ -210,24 +218,29 @@ class InitialValues:
             scale_piece.data.copy_(new_scales)
 
     def _fill_experts(self, weight: Nf4Experts, codes: Shard, scales: Shard, device: torch.device) -> None:
-        """A few experts at a time, since a whole layer's may not fit in 16 bits."""
+        """Quantises a few experts at a time, since all of a layer's experts may not fit in memory in 16 bits."""
         for code_piece, scale_piece in zip(codes.pieces, scales.pieces, strict=True):
-            experts, rows, pairs = code_piece.box
+            experts, rows, code_columns = code_piece.box
             at_once = max(_ELEMENTS_AT_ONCE // (2 * code_piece.data.shape[1:].numel()), 1)
-            parts = zip(code_piece.data.split(at_once), scale_piece.data.split(at_once), strict=True)
-            for first, (own_codes, own_scales) in zip(count(experts.start, at_once), parts):
-                box = (slice(first, first + len(own_codes)), rows, slice(2 * pairs.start, 2 * pairs.stop))
+            chunks = zip(code_piece.data.split(at_once), scale_piece.data.split(at_once), strict=True)
+            for first, (chunk_codes, chunk_scales) in zip(count(experts.start, at_once), chunks):
+                box = (
+                    slice(first, first + len(chunk_codes)),
+                    rows,
+                    slice(2 * code_columns.start, 2 * code_columns.stop),
+                )
                 values = self._stored.read(weight.origin[0], box).to(device, weight.dtype)
                 new_codes, new_scales = nf4.encode(values.flatten(0, 1))
-                own_codes.copy_(new_codes.view(own_codes.shape))
-                own_scales.copy_(new_scales.view(own_scales.shape))
+                chunk_codes.copy_(new_codes.view(chunk_codes.shape))
+                chunk_scales.copy_(new_scales.view(chunk_scales.shape))
 
 
 class _RandomWeights:
-    """Stands in for `BaseWeights` with the architecture's own random initialisation, one block at a time."""
+    """Takes the place of `BaseWeights`, with the architecture's own random initialisation, one block at a time."""
 
     def __init__(self, base: Base, seed: int) -> None:
-        self._model, self._seed = empty_base(base), seed
+        self._model = empty_base(base)
+        self._seed = seed
         self.shapes = {name: tuple(p.shape) for name, p in self._model.named_parameters()}
         blocks = set(block_list(self._model))
         self._blocks = [name for name, module in self._model.named_modules() if module in blocks]
@@ -237,16 +250,16 @@ class _RandomWeights:
         return name in self.shapes
 
     def read(self, name: str, box: Box) -> Tensor:
-        owner = next((block for block in self._blocks if name.startswith(f"{block}.")), name.rpartition(".")[0])
-        return self._initialised(owner).get_parameter(name.removeprefix(f"{owner}.")).detach()[box]
+        module_name = next((block for block in self._blocks if name.startswith(f"{block}.")), name.rpartition(".")[0])
+        return self._initialised(module_name).get_parameter(name.removeprefix(f"{module_name}.")).detach()[box]
 
     def close(self) -> None:
         self._initialised.cache_clear()
 
-    def _initialise(self, owner: str) -> nn.Module:
-        module = copy.deepcopy(self._model.get_submodule(owner)).to_empty(device="cpu")
+    def _initialise(self, module_name: str) -> nn.Module:
+        module = copy.deepcopy(self._model.get_submodule(module_name)).to_empty(device="cpu")
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed_of(self._seed, owner))
+            torch.default_generator.manual_seed(seed_of(self._seed, module_name))
             for part in module.modules():  # the model's rules leave some layers at torch's defaults
                 getattr(part, "reset_parameters", lambda: None)()
             return module.apply(self._model._init_weights)

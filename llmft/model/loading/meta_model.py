@@ -1,4 +1,4 @@
-"""The model on the meta device, with its adapters: every shape and name, and no weights."""
+"""Builds the model and its adapters on the meta device, where it has every shape and name but no weights."""
 
 import copy
 import re
@@ -40,36 +40,47 @@ class MetaModel:
     """None if the model starts from random weights, or was built without reading the base's files."""
 
 
-class _LargeOnMeta(TorchFunctionMode):
-    """Creates large tensors directly on the meta device.
+def build_meta_model(
+    base: Base,
+    lora: LoraConfig | None,
+    *,
+    vocab_size: int | None = None,
+    dtype: torch.dtype = torch.float32,
+    attention: str | None = None,
+    with_weights: bool = True,
+    towers: Collection[str] | None = None,
+) -> MetaModel:
+    """Builds the base with its adapters, and records which stored weight each parameter starts from.
 
-    accelerate moves a parameter to meta only after allocating it, and one layer's experts can exceed the host's memory.
+    Frozen parameters have `dtype`. `vocab_size` grows the embedding and the head, and never shrinks them. The base's
+    files need not hold the `towers`, which by default are all that a wrapper has beside its language model.
     """
+    transformer = empty_base(base, dtype, attention)
+    weights = BaseWeights(base.files, transformer) if with_weights and base.pretrained else None
+    if weights:
+        _untie_if_stored_apart(transformer, weights)
+        optional_parts = beside_the_language_model(transformer) if towers is None else towers
+        _check_shapes(transformer, weights, base.name, optional_parts)
+    _keep_modules_in_fp32(transformer, dtype)
+    if vocab_size and vocab_size > transformer.get_input_embeddings().weight.shape[0]:
+        _grow_vocabulary(transformer, vocab_size)
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        # transformers draws every weight, and torch takes milliseconds to do nothing with one that is on meta.
-        if function.__name__ == "normal_" and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
-            return tensor
-        if function in (torch.empty, torch.zeros, torch.randn) and "out" not in kwargs:
-            on_meta = function(*args, **kwargs | {"device": "meta"})
-            if on_meta.numel() >= _LARGER_THAN_ANY_BUFFER:
-                return on_meta
-        return function(*args, **kwargs)
+    plain_state = transformer.state_dict(keep_vars=True)
+    aliases = defaultdict(list)
+    for name, tensor in plain_state.items():
+        aliases[id(tensor)].append(name)
+    model = add_adapters(transformer, lora) if lora else transformer
 
-
-def new_transformer(
-    config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype, attention: str | None, as_wrapper: bool
-) -> PreTrainedModel:
-    model = auto_class(config, as_wrapper).from_config(
-        copy.deepcopy(config),
-        dtype=dtype,
-        attn_implementation=for_the_language_model(config, attention),
-        trust_remote_code=trust_remote_code,
-    )
-    if model.get_output_embeddings() is None and (text := language_model(model)) is not model:
-        model.get_output_embeddings = text.get_output_embeddings  # a wrapper may not pass the question on
-    return model
+    origins = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names = aliases.get(id(tensor))
+        # PEFT copies modules_to_save, so those are found by name rather than by identity.
+        plain_name = re.sub(r"^base_model\.model\.|\.modules_to_save\.default|\.base_layer", "", name)
+        if not names and plain_name in plain_state:
+            names = aliases[id(plain_state[plain_name])]
+        if names:
+            origins[name] = tuple(names)
+    return MetaModel(model, transformer, origins, weights)
 
 
 def empty_base(base: Base, dtype: torch.dtype = torch.float32, attention: str | None = None) -> PreTrainedModel:
@@ -83,14 +94,14 @@ def empty_transformer(
     attention: str | None = None,
     as_wrapper: bool = False,
 ) -> PreTrainedModel:
-    """A model whose parameters are on the meta device.
+    """Builds a model whose parameters are on the meta device.
 
     Its buffers are real, because the computed ones, such as rotary frequencies, cannot be loaded from any file.
     """
     try:
         with init_empty_weights(include_buffers=False), _LargeOnMeta():
             model = new_transformer(config, trust_remote_code, dtype, attention, as_wrapper)
-    except Exception as error:  # the model's own code objects to its config, or needs a library
+    except Exception as error:  # the model's code rejects its config, or needs a library that is missing
         if "Unrecognized configuration class" not in str(error):
             raise ModelError(
                 f"cannot build this {config.model_type} model: {' '.join(str(error).split()):.300}"
@@ -99,48 +110,22 @@ def empty_transformer(
             f"model.pretrained_model_name_or_path: a {config.model_type} model is not a causal language model. "
             "Name one that AutoModelForCausalLM or AutoModelForMultimodalLM loads."
         ) from None
-    model.tie_weights()  # moving parameters to meta makes each one a new object
+    model.tie_weights()  # moving the parameters to meta made each one a new object, which untied them
     return model
 
 
-def build_meta_model(
-    base: Base,
-    lora: LoraConfig | None,
-    *,
-    vocab_size: int | None = None,
-    dtype: torch.dtype = torch.float32,
-    attention: str | None = None,
-    with_weights: bool = True,
-    towers: Collection[str] | None = None,
-) -> MetaModel:
-    """Frozen parameters are `dtype`. `vocab_size` grows the embedding and the head, and never shrinks them.
-
-    The base's files need not hold the `towers`, which by default are all that a wrapper has beside its language model.
-    """
-    transformer = empty_base(base, dtype, attention)
-    weights = BaseWeights(base.files, transformer) if with_weights and base.pretrained else None
-    if weights:
-        _untie_if_stored_apart(transformer, weights)
-        _check_shapes(
-            transformer, weights, base.name, beside_the_language_model(transformer) if towers is None else towers
-        )
-    _keep_modules_in_fp32(transformer, dtype)
-    if vocab_size and vocab_size > transformer.get_input_embeddings().weight.shape[0]:
-        _grow_vocabulary(transformer, vocab_size)
-
-    plain = transformer.state_dict(keep_vars=True)
-    aliases = defaultdict(list)
-    for name, tensor in plain.items():
-        aliases[id(tensor)].append(name)
-    model = add_adapters(transformer, lora) if lora else transformer
-
-    origins = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        # PEFT copies modules_to_save, so those are found by name rather than by identity.
-        copied = re.sub(r"^base_model\.model\.|\.modules_to_save\.default|\.base_layer", "", name)
-        if names := aliases.get(id(tensor)) or (copied in plain and aliases[id(plain[copied])]):
-            origins[name] = tuple(names)
-    return MetaModel(model, transformer, origins, weights)
+def new_transformer(
+    config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype, attention: str | None, as_wrapper: bool
+) -> PreTrainedModel:
+    model = auto_class(config, as_wrapper).from_config(
+        copy.deepcopy(config),
+        dtype=dtype,
+        attn_implementation=for_the_language_model(config, attention),
+        trust_remote_code=trust_remote_code,
+    )
+    if model.get_output_embeddings() is None and (text_model := language_model(model)) is not model:
+        model.get_output_embeddings = text_model.get_output_embeddings  # some wrappers do not delegate this method
+    return model
 
 
 def unload_towers(transformer: PreTrainedModel, towers: Collection[str], kept: Collection[nn.Parameter] = ()) -> None:
@@ -151,8 +136,26 @@ def unload_towers(transformer: PreTrainedModel, towers: Collection[str], kept: C
         if parameter in kept:
             parameter.requires_grad_(False)
         else:
-            owner, _, own_name = name.rpartition(".")
-            transformer.get_submodule(owner).register_parameter(own_name, None)
+            owner, _, attribute = name.rpartition(".")
+            transformer.get_submodule(owner).register_parameter(attribute, None)
+
+
+class _LargeOnMeta(TorchFunctionMode):
+    """Creates large tensors directly on the meta device.
+
+    accelerate moves a parameter to meta only after allocating it, and one layer's experts can exceed the host's memory.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # transformers initialises every weight, and `normal_` takes milliseconds even though it does nothing on meta.
+        if function.__name__ == "normal_" and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
+            return tensor
+        if function in (torch.empty, torch.zeros, torch.randn) and "out" not in kwargs:
+            on_meta = function(*args, **kwargs | {"device": "meta"})
+            if on_meta.numel() >= _LARGER_THAN_ANY_BUFFER:
+                return on_meta
+        return function(*args, **kwargs)
 
 
 def _untie_if_stored_apart(model: PreTrainedModel, weights: BaseWeights) -> None:
@@ -169,20 +172,20 @@ def _untie_if_stored_apart(model: PreTrainedModel, weights: BaseWeights) -> None
             model.config.tie_word_embeddings = False
 
 
-def _check_shapes(model: PreTrainedModel, weights: BaseWeights, name: str, towers: Collection[str]) -> None:
+def _check_shapes(model: PreTrainedModel, weights: BaseWeights, base_name: str, towers: Collection[str]) -> None:
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    found = {id(parameter) for key, parameter in parameters.items() if key in weights}
-    missing = [key for key, parameter in parameters.items() if id(parameter) not in found]
+    stored_ids = {id(parameter) for key, parameter in parameters.items() if key in weights}
+    missing = [key for key, parameter in parameters.items() if id(parameter) not in stored_ids]
     if missing := [key for key in missing if not is_within(key, towers)]:
         raise ModelError(
-            f"the files of '{name}' lack {len(missing)} of the model's weights, such as {missing[0]}. "
+            f"the files of '{base_name}' lack {len(missing)} of the model's weights, such as {missing[0]}. "
             "Check that the download is whole, and that model.config_overrides adds no layers."
         )
     for key, parameter in parameters.items():
         if key in weights and weights.shapes[key] != tuple(parameter.shape):
             raise ModelError(
-                f"{key} is {weights.shapes[key]} in the files of '{name}', but {tuple(parameter.shape)} by its config. "
-                "model.config_overrides cannot change the shape of pretrained weights."
+                f"{key} is {weights.shapes[key]} in the files of '{base_name}', but {tuple(parameter.shape)} by its "
+                "config. model.config_overrides cannot change the shape of pretrained weights."
             )
 
 

@@ -1,13 +1,12 @@
-"""A frozen base in 4 bits (QLoRA), with bitsandbytes' NF4 kernels.
+"""Keeps a frozen base in 4 bits (QLoRA), with bitsandbytes' NF4 kernels.
 
-A layer is two integer matrices: the 4-bit codes, two to a byte, and a scale for each block of 64 weights. Both have one
-row per row of the weight, so FSDP and tensor parallelism split them like any weight, and each rank quantises just its
-own part. The result is bit for bit that of quantising the whole matrix.
+A linear layer becomes two integer matrices: the 4-bit codes, two to a byte, and a scale for each block of 64 weights.
+Both have one row per row of the weight, so FSDP and tensor parallelism split them like any weight, and each rank
+quantises just its own part. The result is bit for bit that of quantising the whole matrix.
 
-A mixture's fused experts in 4 bits.
-
-The parameter `down_proj` of (experts, rows, columns) becomes `down_proj_codes` and `down_proj_scales`, which keep its
-first two dimensions, so that every layout splits them as it would the parameter.
+The fused experts of an MoE layer are stored in the same way. A parameter `down_proj` of shape (experts, rows, columns)
+becomes `down_proj_codes` and `down_proj_scales`. These keep its first two dimensions, so every layout splits them as it
+would split the parameter.
 """
 
 import math
@@ -28,20 +27,43 @@ from llmft.model.loading.quantized_files import DecodedFiles, require_bitsandbyt
 from llmft.model.loading.structure import fused_experts
 from llmft.model.loading.weights import BaseWeights
 
-BLOCK = 64
+BLOCK = 64  # the number of weights that share a scale
+_DECODED_AT_ONCE = 1 << 30  # elements; bitsandbytes' kernels count them in 32 bits
+
+
+def encode(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Quantises a matrix, and returns its codes and its scales."""
+    from bitsandbytes.functional import quantize_4bit
+
+    codes, state = quantize_4bit(weight.contiguous(), blocksize=BLOCK, quant_type="nf4")
+    return codes.view(len(weight), -1), state.absmax.view(torch.int32).view(len(weight), -1)
+
+
+def decode(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    from bitsandbytes.functional import QuantState, dequantize_4bit
+
+    shape = torch.Size((codes.shape[0], codes.shape[1] * 2))
+    absmax = scales.detach().view(torch.float32).flatten()
+    state = QuantState(absmax, shape, blocksize=BLOCK, quant_type="nf4", dtype=dtype)
+    return dequantize_4bit(codes.detach().view(-1, 1), state).view(shape)
 
 
 class Nf4Linear(nn.Module):
+    """Replaces a frozen `nn.Linear` or `Conv1D`, and decodes its weight anew for each matmul."""
+
     is_plain_linear = True
 
     def __init__(self, layer: nn.Module, origin: tuple[str, ...]) -> None:
         super().__init__()
         weight: Any = layer.weight
-        self.origin, self.dtype, self.is_transposed = origin, weight.dtype, isinstance(layer, Conv1D)
+        self.origin = origin
+        self.dtype = weight.dtype
+        self.is_transposed = isinstance(layer, Conv1D)
         outputs, inputs = reversed(weight.shape) if self.is_transposed else weight.shape
         self.rows_joined = BLOCK // math.gcd(inputs, BLOCK)
         """How many rows are stored as one, so that no block straddles two ranks. It is 1 if 64 divides the width."""
-        rows, columns = outputs // self.rows_joined, inputs * self.rows_joined
+        rows = outputs // self.rows_joined
+        columns = inputs * self.rows_joined
         self.codes = nn.Parameter(torch.empty(rows, columns // 2, dtype=torch.uint8, device="meta"), False)
         # The scales are fp32 bits held in an integer dtype, so that mixed precision does not cast them.
         self.scales = nn.Parameter(torch.empty(rows, columns // BLOCK, dtype=torch.int32, device="meta"), False)
@@ -49,11 +71,12 @@ class Nf4Linear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """Decoded, in the orientation of the layer that this replaces."""
+        """The decoded weight, in the orientation of the layer that this one replaces."""
         return self.decoded().T if self.is_transposed else self.decoded()
 
     def decoded(self) -> Tensor:
-        rows, columns = self.codes.shape[0] * self.rows_joined, self.codes.shape[1] * 2 // self.rows_joined
+        rows = self.codes.shape[0] * self.rows_joined
+        columns = self.codes.shape[1] * 2 // self.rows_joined
         return decode(self.codes, self.scales, self.dtype).view(rows, columns)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -92,32 +115,8 @@ def _input_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _nf4_matmul.register_autograd(_input_gradient, setup_context=_save_weight)
 
 
-def encode(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Quantises a matrix, and returns its codes and its scales."""
-    from bitsandbytes.functional import quantize_4bit
-
-    codes, state = quantize_4bit(weight.contiguous(), blocksize=BLOCK, quant_type="nf4")
-    return codes.view(len(weight), -1), state.absmax.view(torch.int32).view(len(weight), -1)
-
-
-def decode(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    from bitsandbytes.functional import QuantState, dequantize_4bit
-
-    shape = torch.Size((codes.shape[0], codes.shape[1] * 2))
-    absmax = scales.detach().view(torch.float32).flatten()
-    state = QuantState(absmax, shape, blocksize=BLOCK, quant_type="nf4", dtype=dtype)
-    return dequantize_4bit(codes.detach().view(-1, 1), state).view(shape)
-
-
-def spared_weights(weights: BaseWeights | None) -> set[str]:
-    """Those that a 4-bit upload keeps in 16 bits, by their names in the plain model."""
-    if weights is None or not isinstance(files := weights.files, DecodedFiles):
-        return set()
-    return {name for name, parts in weights.parts.items() if all(files.is_spared(part.stored) for part in parts)}
-
-
 def quantize_layers(meta: MetaModel, spares_layers: bool = True) -> None:
-    """Replace every frozen linear layer, on meta, apart from the head and from those that a 4-bit upload spares."""
+    """Replaces the meta model's frozen linear layers, except the head and those that a 4-bit upload spares."""
     require_bitsandbytes("model.quantization")
     spared = spared_weights(meta.weights) if spares_layers else set()
     head = set(meta.transformer.get_output_embeddings().modules())
@@ -137,12 +136,16 @@ def quantize_layers(meta: MetaModel, spares_layers: bool = True) -> None:
             meta.model.set_submodule(name, Nf4Linear(layer, origin))
 
 
-_DECODED_AT_ONCE = 1 << 30  # elements; bitsandbytes' kernels count them in 32 bits
+def spared_weights(weights: BaseWeights | None) -> set[str]:
+    """The weights that a 4-bit upload keeps in 16 bits, by their names in the plain model."""
+    if weights is None or not isinstance(files := weights.files, DecodedFiles):
+        return set()
+    return {name for name, parts in weights.parts.items() if all(files.is_spared(part.stored) for part in parts)}
 
 
 @dataclass(frozen=True)
 class Nf4Experts:
-    """Stands for one parameter of an experts module, which has these by name in its `nf4`."""
+    """One quantised parameter of an experts module. The module keeps these in its `nf4` dict, by parameter name."""
 
     module: nn.Module
     name: str
@@ -157,36 +160,43 @@ class Nf4Experts:
     def decoded(self) -> Tensor:
         codes, scales = self.stored
         at_once = max(_DECODED_AT_ONCE // (2 * codes.shape[1:].numel()), 1)
-        parts = zip(codes.split(at_once), scales.split(at_once), strict=True)
-        rows = [decode(own.flatten(0, 1), own_scales.flatten(0, 1), self.dtype) for own, own_scales in parts]
+        chunks = zip(codes.split(at_once), scales.split(at_once), strict=True)
+        rows = [
+            decode(chunk_codes.flatten(0, 1), chunk_scales.flatten(0, 1), self.dtype)
+            for chunk_codes, chunk_scales in chunks
+        ]
         return (rows[0] if len(rows) == 1 else torch.cat(rows)).unflatten(0, codes.shape[:2])
 
 
 def quantize_experts(meta: MetaModel) -> list[str]:
-    """Replaces every frozen parameter of fused experts, on meta. Returns notices."""
-    parameters, left = dict(meta.model.named_parameters()), []
+    """Replaces every frozen parameter of the meta model's fused experts. Returns notices for the user."""
+    parameters = dict(meta.model.named_parameters())
+    unquantized = []
     for name in fused_experts(meta.model):
-        weight, (owner, _, own_name) = parameters[name], name.rpartition(".")
+        weight = parameters[name]
+        owner, _, attribute = name.rpartition(".")
         if weight.requires_grad:
             continue
         if not _can_be_quantized(weight):
-            left.append(own_name)
+            unquantized.append(attribute)
             continue
         module: Any = meta.model.get_submodule(owner)
-        delattr(module, own_name)
+        delattr(module, attribute)
         # The scales are fp32 bits held in an integer dtype, so that mixed precision does not cast them.
-        for part, weights_each, dtype in (("codes", 2, torch.uint8), ("scales", BLOCK, torch.int32)):
-            empty = torch.empty(*weight.shape[:2], weight.shape[2] // weights_each, dtype=dtype, device="meta")
-            module.register_parameter(f"{own_name}_{part}", nn.Parameter(empty, requires_grad=False))
-        vars(module).setdefault("nf4", {})[own_name] = Nf4Experts(module, own_name, meta.origins[name], weight.dtype)
+        for part, weights_per_element, dtype in (("codes", 2, torch.uint8), ("scales", BLOCK, torch.int32)):
+            empty = torch.empty(*weight.shape[:2], weight.shape[2] // weights_per_element, dtype=dtype, device="meta")
+            module.register_parameter(f"{attribute}_{part}", nn.Parameter(empty, requires_grad=False))
+        vars(module).setdefault("nf4", {})[attribute] = Nf4Experts(module, attribute, meta.origins[name], weight.dtype)
 
     for parent in meta.model.modules():
-        for outermost in () if isinstance(parent, ParamWrapper) else parent.children():
+        if isinstance(parent, ParamWrapper):  # PEFT nests these, and only the outermost one gets a new forward
+            continue
+        for outermost in parent.children():
             experts = outermost.get_base_layer() if isinstance(outermost, ParamWrapper) else outermost
             if "nf4" in vars(experts):
                 outermost.forward = partial(_with_decoded_weights, experts, outermost.forward)
-    if left:
-        names = " and ".join(dict.fromkeys(left))
+    if unquantized:
+        names = " and ".join(dict.fromkeys(unquantized))
         return [f"model.quantization: the experts' {names} keep their full size, since {BLOCK} does not divide a row"]
     return []
 
@@ -197,7 +207,10 @@ def _can_be_quantized(weight: Tensor) -> bool:
 
 @torch.compiler.disable
 def _with_decoded_weights(experts: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """For experts that run their own forward, as Llama 4's do. It is recomputed, or backward would keep the weights."""
+    """Decodes the weights for the length of one call, for experts that run their own forward, as Llama 4's do.
+
+    The call is recomputed in backward, because autograd would otherwise keep the decoded weights.
+    """
 
     def run(*args: Any) -> Any:
         for name, weight in experts.nf4.items():

@@ -1,4 +1,4 @@
-"""Reads a quantised upload as the model that it stands for, decoding only the part of a tensor that is wanted."""
+"""Reads a quantised upload as if it were the unquantised model, and decodes only the part of a tensor that is read."""
 
 import importlib.util
 import json
@@ -17,10 +17,12 @@ from llmft.io.repository import Repository
 from llmft.model.loading.weight_files import StoredTensor, TensorFiles
 from llmft.types.shards import Box, shape_of, whole, within
 
-MXFP4, FP8, BNB_4BIT = "MXFP4", "FP8", "bitsandbytes 4-bit"
+MXFP4 = "MXFP4"
+FP8 = "FP8"
+BNB_4BIT = "bitsandbytes 4-bit"
 MODELOPT_CONFIG = "hf_quant_config.json"
 _MXFP4_BLOCK = 32
-_FP8_SCALES = ("weight_scale_inv", "scale", "qscale_weight")  # as transformers accepts them, in place of `weight`
+_FP8_SCALES = ("weight_scale_inv", "scale", "qscale_weight")  # transformers accepts these endings in place of `weight`
 _FP8_ACTIVATION_SCALES = ("activation_scale", "qscale_act")
 
 
@@ -30,11 +32,11 @@ class Scheme:
 
     name: str
     block: tuple[int, ...] | None = None
-    """The rows and columns that share an FP8 scale."""
+    """How many rows and columns share one FP8 scale."""
 
     @classmethod
     def of(cls, keys: dict[str, Any], repository: Repository) -> "Scheme":
-        """From config.json's `quantization_config`."""
+        """Reads the scheme from `keys`, which is the `quantization_config` of config.json."""
         method = str(keys.get("quant_method", "")).lower()
         if method == "mxfp4":
             return cls(MXFP4)
@@ -66,24 +68,33 @@ def unsupported(repository: Repository, scheme: str) -> ModelError:
 
 
 def refuse_modelopt(path: Path | None, repository: Repository) -> None:
-    """NVIDIA's older uploads say that they are quantised only in a file of their own."""
+    """Refuses NVIDIA's older uploads, which declare their quantisation only in a separate file, at `path`."""
     if path and (algorithm := json.loads(path.read_text()).get("quantization", {}).get("quant_algo")):
         raise unsupported(repository, f"modelopt {algorithm}")
 
 
 class DecodedFiles(TensorFiles):
-    """Has the names and shapes of the unquantised model. Decoded values are exact, so they may come in fp32."""
+    """Presents the tensors with the names and shapes of the unquantised model.
+
+    Decoded values are exact, so `read` may return them in fp32.
+    """
 
     def __init__(self, files: TensorFiles, scheme: Scheme, dtype: torch.dtype) -> None:
-        """`dtype` is the 16-bit type that the decoded tensors count as."""
-        self._files, self._scheme = files, scheme
+        """`dtype` is the 16-bit dtype that the decoded tensors are reported to have."""
+        self._files = files
+        self._scheme = scheme
         self._bnb_state = lru_cache(maxsize=1)(self._read_bnb_state)
         super().__init__([])
         self.paths = files.paths
         self._parts: dict[str, list[str]] = {}
         """For each decoded tensor, the stored ones that it is made from: its codes, and then its scales."""
-        find = {MXFP4: self._find_mxfp4, FP8: self._find_fp8, BNB_4BIT: self._find_bnb}[scheme.name]
-        decoded = {name: replace(stored, dtype=dtype) for name, stored in find().items()}
+        if scheme.name == MXFP4:
+            quantized = self._find_mxfp4()
+        elif scheme.name == FP8:
+            quantized = self._find_fp8()
+        else:
+            quantized = self._find_bnb()
+        decoded = {name: replace(stored, dtype=dtype) for name, stored in quantized.items()}
         used = {part for parts in self._parts.values() for part in parts}
         if scheme.name == FP8:  # a 16-bit model does not quantise its activations
             used |= {name for name in files.tensors if name.endswith(_FP8_ACTIVATION_SCALES)}
@@ -93,7 +104,12 @@ class DecodedFiles(TensorFiles):
     def read(self, name: str, box: Box | None = None) -> Tensor:
         if name not in self._parts:
             return self._files.read(name, box)
-        decode = {MXFP4: self._decode_mxfp4, FP8: self._decode_fp8, BNB_4BIT: self._decode_bnb}[self._scheme.name]
+        if self._scheme.name == MXFP4:
+            decode = self._decode_mxfp4
+        elif self._scheme.name == FP8:
+            decode = self._decode_fp8
+        else:
+            decode = self._decode_bnb
         return decode(name, box or whole(self.tensors[name].shape)).to(self.read_dtype(name)).contiguous()
 
     def is_spared(self, name: str) -> bool:
@@ -103,27 +119,29 @@ class DecodedFiles(TensorFiles):
     def read_dtype(self, name: str) -> torch.dtype:
         if name not in self._parts:
             return self.tensors[name].dtype
-        return torch.bfloat16 if self._scheme.name == MXFP4 else torch.float32  # which holds its values exactly
+        # Each of these dtypes holds its scheme's decoded values exactly.
+        return torch.bfloat16 if self._scheme.name == MXFP4 else torch.float32
 
     def close(self) -> None:
         self._bnb_state.cache_clear()
         self._files.close()
 
     def _find_mxfp4(self) -> dict[str, StoredTensor]:
-        """The experts' blocks are (experts, outputs, inputs / 32, 16 bytes). Decoded, inputs come before outputs."""
+        """Experts are stored as (experts, outputs, inputs / 32, 16 bytes), and decode to (experts, inputs, outputs)."""
         found = {}
         for name, stored in self._files.tensors.items():
-            plain = name.removesuffix("_blocks")
-            if plain != name and f"{plain}_scales" in self._files.tensors:
+            decoded_name = name.removesuffix("_blocks")
+            if decoded_name != name and f"{decoded_name}_scales" in self._files.tensors:
                 experts, outputs, blocks, _ = stored.shape
-                self._parts[plain] = [name, f"{plain}_scales"]
-                found[plain] = replace(stored, shape=(experts, blocks * _MXFP4_BLOCK, outputs))
+                self._parts[decoded_name] = [name, f"{decoded_name}_scales"]
+                found[decoded_name] = replace(stored, shape=(experts, blocks * _MXFP4_BLOCK, outputs))
         return found
 
     def _decode_mxfp4(self, name: str, box: Box) -> Tensor:
         from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-        (experts, inputs, outputs), (codes, scales) = box, self._parts[name]
+        experts, inputs, outputs = box
+        codes, scales = self._parts[name]
         blocks = _blocks_over(inputs, _MXFP4_BLOCK)
         decoded = convert_moe_packed_tensors(
             self._files.read(codes, (experts, outputs, blocks, slice(0, _MXFP4_BLOCK // 2))),
@@ -135,8 +153,8 @@ class DecodedFiles(TensorFiles):
     def _find_fp8(self) -> dict[str, StoredTensor]:
         found = {}
         for name, stored in self._files.tensors.items():
-            names = [f"{name}_scale_inv", *(name.removesuffix("weight") + ending for ending in _FP8_SCALES)]
-            scales = next((own for own in names if own in self._files.tensors), None)
+            candidates = [f"{name}_scale_inv", *(name.removesuffix("weight") + ending for ending in _FP8_SCALES)]
+            scales = next((candidate for candidate in candidates if candidate in self._files.tensors), None)
             if scales and stored.dtype.itemsize == 1 and len(stored.shape) > 1:
                 self._parts[name] = [name, scales]
                 found[name] = replace(stored, shape=(*stored.shape[:-1], stored.shape[-1] * _per_byte(stored)))
@@ -145,15 +163,19 @@ class DecodedFiles(TensorFiles):
     def _decode_fp8(self, name: str, box: Box) -> Tensor:
         from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
-        (*outer, rows, columns), shape, scales = box, self.tensors[name].shape, self._parts[name][1]
-        grid, per_byte = self._files.tensors[scales].shape, _per_byte(self._files.tensors[name])
+        *outer, rows, columns = box
+        shape = self.tensors[name].shape
+        scales = self._parts[name][1]
+        grid = self._files.tensors[scales].shape
+        per_byte = _per_byte(self._files.tensors[name])
         decode = Fp8Dequantize(None)._dequantize_one
         if math.prod(grid) == 1 and per_byte == 1:
             return decode(self._files.read(name, box), self._files.read(scales).view(()), torch.float32)
 
         height, width = self._fp8_block(name, shape, grid)
         blocks = (_blocks_over(rows, height), _blocks_over(columns, width))
-        rows, columns = _elements_of(blocks[0], height), _elements_of(blocks[1], width)
+        rows = _elements_of(blocks[0], height)
+        columns = _elements_of(blocks[1], width)
         stored_columns = slice(columns.start // per_byte, min(columns.stop, shape[-1]) // per_byte)
         codes = self._files.read(name, (*outer, slice(rows.start, min(rows.stop, shape[-2])), stored_columns))
         # The last blocks may be cut short, as in DeepSeek's 576 rows, and transformers decodes only whole ones.
@@ -164,9 +186,10 @@ class DecodedFiles(TensorFiles):
         return decoded[within((*outer, rows, columns), box)]
 
     def _fp8_block(self, name: str, shape: tuple[int, ...], grid: tuple[int, ...]) -> tuple[int, ...]:
-        """The config's block if it gives this grid of scales, or else the one that divides the matrix evenly."""
+        """The config's block shape if it gives this grid of scales, or else the one that divides the matrix evenly."""
         sizes = list(zip(shape[-2:], grid[-2:], strict=False))
-        for block in (self._scheme.block or (), tuple(size // count for size, count in sizes if size % count == 0)):
+        even_block = tuple(size // count for size, count in sizes if size % count == 0)
+        for block in (self._scheme.block or (), even_block):
             fits = [math.ceil(size / side) == count for (size, count), side in zip(sizes, block, strict=False)]
             if fits == [True, True] and grid[:-2] == shape[:-2]:
                 return block
@@ -181,14 +204,18 @@ class DecodedFiles(TensorFiles):
             name, is_state, _ = key.partition(".quant_state.bitsandbytes__")
             if is_state:
                 endings = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
-                statistics = [own for ending in endings if (own := f"{name}.{ending}") in self._files.tensors]
+                candidates = [f"{name}.{ending}" for ending in endings]
+                statistics = [candidate for candidate in candidates if candidate in self._files.tensors]
                 self._parts[name] = [name, key, *statistics]
                 shape = json.loads(self._files.read(key).numpy().tobytes())["shape"]
                 found[name] = replace(self._files.tensors[name], shape=tuple(shape))
         return found
 
     def _read_bnb_state(self, name: str) -> Any:
-        """With plain scales, which are a 64th of the tensor. Double quantisation stores them in blocks of their own."""
+        """Reads a tensor's quantisation state, with its scales decoded. They are only a 64th of the tensor.
+
+        With double quantisation, the scales are themselves stored in quantised blocks.
+        """
         from bitsandbytes.functional import QuantState, dequantize_blockwise
 
         state = QuantState.from_dict({key: self._files.read(key) for key in self._parts[name][1:]}, torch.device("cpu"))
@@ -197,29 +224,35 @@ class DecodedFiles(TensorFiles):
         return state
 
     def _decode_bnb(self, name: str, box: Box) -> Tensor:
-        """The blocks run through the flattened tensor, so whole rows are decoded."""
+        """bitsandbytes' blocks run through the flattened tensor, so whole rows are decoded and then cut to the box."""
         from bitsandbytes.functional import QuantState, dequantize_4bit
 
-        state, stored, (rows, *rest) = self._bnb_state(name), self._files.tensors[name], box
-        row_size, per_item = math.prod(state.shape[1:]), 2 * stored.dtype.itemsize  # codes may be stored as bf16
+        state = self._bnb_state(name)
+        stored = self._files.tensors[name]
+        rows, *rest = box
+        row_size = math.prod(state.shape[1:])
+        codes_per_item = 2 * stored.dtype.itemsize  # the codes may be stored in a wider dtype, such as bf16
         wanted = slice(rows.start * row_size, rows.stop * row_size)
         blocks = _blocks_over(wanted, state.blocksize)
         elements = _elements_of(blocks, state.blocksize)
-        items = slice(elements.start // per_item, min(elements.stop // per_item, stored.shape[0]))
+        items = slice(elements.start // codes_per_item, min(elements.stop // codes_per_item, stored.shape[0]))
         codes = self._files.read(name, (items, *whole(stored.shape[1:]))).flatten().view(torch.uint8)
         codes = F.pad(codes, (0, (elements.stop - elements.start) // 2 - len(codes)))
         shape = torch.Size((blocks.stop - blocks.start, state.blocksize))
-        part = QuantState(state.absmax[blocks], shape, state.code, state.blocksize, state.quant_type, state.dtype)
-        decoded = dequantize_4bit(codes.view(-1, 1), part).flatten()[within((elements,), (wanted,))]
+        partial_state = QuantState(
+            state.absmax[blocks], shape, state.code, state.blocksize, state.quant_type, state.dtype
+        )
+        decoded = dequantize_4bit(codes.view(-1, 1), partial_state).flatten()[within((elements,), (wanted,))]
         return decoded.view(-1, *state.shape[1:])[(slice(None), *rest)]
 
 
 def _per_byte(stored: StoredTensor) -> int:
-    """An FP8 upload may hold its experts in FP4, as integers."""
+    """How many weights a stored byte holds. An FP8 upload may keep its experts in FP4, packed into int8."""
     return 2 if stored.dtype == torch.int8 else 1
 
 
 def _blocks_over(elements: slice, block: int) -> slice:
+    """The range of blocks that covers this range of elements."""
     return slice(elements.start // block, math.ceil(elements.stop / block))
 
 

@@ -1,4 +1,4 @@
-"""Finds the parts of a model by how it is built, never by its family: blocks, towers, experts and routers."""
+"""Finds a model's blocks, towers, experts and routers from how it is built, never from its family's name."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,45 +8,47 @@ from transformers import PreTrainedModel
 
 
 def language_model(transformer: PreTrainedModel) -> PreTrainedModel:
-    """The model inside a wrapper that is built from the text config. A plain model is its own."""
-    text = transformer.config.get_text_config()
-    inner = (module for module in transformer.modules() if isinstance(module, PreTrainedModel))
-    return next((module for module in inner if module.config is text), transformer)
+    """The submodel of a multimodal wrapper that is built from the text config. A plain model is returned as it is."""
+    text_config = transformer.config.get_text_config()
+    submodels = (module for module in transformer.modules() if isinstance(module, PreTrainedModel))
+    return next((module for module in submodels if module.config is text_config), transformer)
 
 
 def block_list(transformer: PreTrainedModel) -> nn.ModuleList:
-    """The decoder's blocks: the list that holds the most parameters."""
-    text = language_model(transformer)
-    lists = [module for module in text.modules() if isinstance(module, nn.ModuleList)]
-    in_decoder = [module for module in text.get_decoder().modules() if isinstance(module, nn.ModuleList)]
+    """The decoder's blocks, which are taken to be the `ModuleList` that holds the most parameters."""
+    text_model = language_model(transformer)
+    lists = [module for module in text_model.modules() if isinstance(module, nn.ModuleList)]
+    in_decoder = [module for module in text_model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
     return max(in_decoder or lists, key=lambda m: sum(p.numel() for p in m.parameters()), default=nn.ModuleList())
 
 
 def around_the_blocks(transformer: PreTrainedModel) -> dict[str, nn.Module]:
-    """By name, the modules that run the blocks, or run one that does, and that end before the head."""
-    blocks, head = block_list(transformer), transformer.get_output_embeddings()
+    """The modules that contain the blocks, at any depth, but not the head. They are keyed by name."""
+    blocks = block_list(transformer)
+    head = transformer.get_output_embeddings()
     return {
         name: module
-        for name, module in _holders(transformer, blocks).items()
+        for name, module in _ancestors(transformer, blocks).items()
         if module is not transformer and head not in module.modules()
     }
 
 
 def beside_the_language_model(transformer: PreTrainedModel) -> list[str]:
     """The names of a wrapper's other modules and parameters. Those that text never reaches are its towers."""
-    text, names = language_model(transformer), []
-    for name, holder in _holders(transformer, text).items():
+    text_model = language_model(transformer)
+    names = []
+    for name, ancestor in _ancestors(transformer, text_model).items():
         prefix = f"{name}." if name else ""
-        names += [prefix + own for own, _ in holder.named_parameters(recurse=False)]
-        for own, child in holder.named_children():
-            is_for_text = {text, transformer.get_output_embeddings()} & set(child.modules())
+        names += [prefix + attribute for attribute, _ in ancestor.named_parameters(recurse=False)]
+        for attribute, child in ancestor.named_children():
+            is_for_text = {text_model, transformer.get_output_embeddings()} & set(child.modules())
             if not is_for_text and any(True for _ in child.parameters()):
-                names.append(prefix + own)
+                names.append(prefix + attribute)
     return names
 
 
 def is_within(name: str, parts: Iterable[str]) -> bool:
-    """Whether a module or parameter is one of these parts or inside one. It may have its name in a PEFT model."""
+    """Whether the named module or parameter is one of these parts or inside one. `name` may have PEFT's prefix."""
     return f"{name.removeprefix('base_model.model.')}.".startswith(tuple(f"{part}." for part in parts))
 
 
@@ -61,11 +63,11 @@ def token_tables(transformer: PreTrainedModel) -> list[Any]:
 def fused_experts(model: nn.Module) -> list[str]:
     """The names of the parameters that each hold one matrix for every expert of a layer."""
     return [
-        f"{name}.{own}"
+        f"{name}.{attribute}"
         for name, module in model.named_modules()
         if "Expert" in type(module).__name__
-        for own, parameter in module.named_parameters(recurse=False)
-        if parameter.ndim > 1 and "bias" not in own
+        for attribute, parameter in module.named_parameters(recurse=False)
+        if parameter.ndim > 1 and "bias" not in attribute
     ]
 
 
@@ -73,8 +75,8 @@ def is_router(name: str, module: nn.Module) -> bool:
     return "Router" in type(module).__name__ or name.rpartition(".")[2] in ("router", "gate")
 
 
-def _holders(root: nn.Module, part: nn.Module) -> dict[str, nn.Module]:
-    """By name, the modules that `part` is inside, from `root` down."""
+def _ancestors(root: nn.Module, part: nn.Module) -> dict[str, nn.Module]:
+    """The modules that contain `part`, from `root` down, keyed by name."""
     path = next((name for name, module in root.named_modules() if module is part), "")
     steps = path.split(".") if path else []
     names = [".".join(steps[:depth]) for depth in range(len(steps))]

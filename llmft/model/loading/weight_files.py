@@ -29,6 +29,8 @@ class StoredTensor:
 
 
 class TensorFiles:
+    """The tensors of several weight files, by name."""
+
     def __init__(self, paths: list[Path]) -> None:
         self.paths = paths
         self.tensors: dict[str, StoredTensor] = {}
@@ -46,7 +48,7 @@ class TensorFiles:
         self.close()
 
     def read(self, name: str, box: Box | None = None) -> torch.Tensor:
-        """A copy of the tensor, or of a part of it."""
+        """Returns a copy of the tensor, or of one box of it."""
         file = self._file(self.tensors[name].path)
         if isinstance(file, dict):
             tensor = file[name][box or ...]
@@ -56,7 +58,7 @@ class TensorFiles:
         return tensor.detach().clone(memory_format=torch.contiguous_format)
 
     def read_dtype(self, name: str) -> torch.dtype:
-        """Of what `read` returns."""
+        """The dtype of the tensor that `read` returns."""
         return self.tensors[name].dtype
 
     def close(self) -> None:
@@ -71,11 +73,12 @@ class TensorFiles:
         return {name: StoredTensor(path, tuple(s.get_shape()), _DTYPES[s.get_dtype()]) for name, s in slices.items()}
 
     def _file(self, path: Path) -> Any:
-        """The open file. Only one is kept open, and it is reopened now and then to release the mapped pages."""
+        """Returns the open file. Only one is kept open, and it is reopened now and then to release its mapped pages."""
         if self._open is None or self._open[0] != path or self.bytes_read > self._remap_at:
             self.close()
             if path.suffix == ".safetensors":
-                self._open, budget = (path, safe_open(path, "pt")), _REMAP_AFTER_BYTES
+                self._open = (path, safe_open(path, "pt"))
+                budget = _REMAP_AFTER_BYTES
             else:
                 can_map = zipfile.is_zipfile(path)  # files from before torch 1.6 can only be loaded whole
                 self._open = path, dict(torch.load(path, map_location="cpu", weights_only=True, mmap=can_map))

@@ -1,7 +1,8 @@
-"""The map between the tensors on disk and the model's parameters.
+"""Maps the tensors on disk to the model's parameters, and back.
 
-They differ for many models: Mixtral stores each expert apart and fuses them in memory, and GPT-2 drops a prefix. This
-file alone uses transformers' internal conversion tables, and `tests/model/loading/test_weights.py` pins what it needs.
+They differ for many models: Mixtral stores each expert separately and fuses them in memory, and GPT-2 drops a prefix.
+Only this file uses transformers' internal conversion tables, and `tests/model/loading/test_weights.py` pins what it
+needs from them.
 """
 
 import copy
@@ -42,7 +43,7 @@ class StoredPart:
 
 @dataclass(frozen=True)
 class Conversion:
-    """Stored tensors, and the converter of transformers that turns them into one or more parameters."""
+    """A group of stored tensors, and the transformers converter that turns them into one or more parameters."""
 
     converter: WeightConverter
     first_parameter: str
@@ -51,7 +52,7 @@ class Conversion:
 
 
 def as_stored(model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Parameters of the plain model as `save_pretrained` would store them."""
+    """Converts parameters of the plain model to the tensors that `save_pretrained` would store."""
     return dict(revert_weight_conversion(model, tensors)) if tensors else {}
 
 
@@ -62,7 +63,7 @@ class BaseWeights:
         """`model` is the plain meta model, before adapters are added."""
         self.files = files
         self.parts: dict[str, list[StoredPart]] = {}
-        """The parameters that are stored tensors put side by side. A rank reads only the box that it needs."""
+        """The parameters that are stored tensors placed side by side. A rank reads only the box that it needs."""
         self.conversions: dict[str, Conversion] = {}
         """The other parameters, which are converted whole before a box is cut from them."""
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -73,18 +74,19 @@ class BaseWeights:
         transforms = get_model_conversion_mapping(model)
         renamings = [entry for entry in transforms if isinstance(entry, WeightRenaming)]
         converters = [entry for entry in transforms if isinstance(entry, WeightConverter)]
-        converted: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        sources_by_parameter: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         for stored in sorted(files.tensors, key=dot_natural_key):
             name, pattern = rename_source_key(stored, renamings, converters, model.base_model_prefix, state)
             if name not in state and stored in state:
-                name, pattern = stored, None
+                name = stored
+                pattern = None
             if name in state and pattern is not None:
-                converted[name][pattern].append(stored)
+                sources_by_parameter[name][pattern].append(stored)
             elif name in state:
                 self.shapes[name] = files.tensors[stored].shape
                 self.parts[name] = [StoredPart(stored, whole(self.shapes[name]))]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-        for name, sources in converted.items():
+        for name, sources in sources_by_parameter.items():
             self._add(Conversion(by_pattern[next(iter(sources))], name, sources))
 
     def __contains__(self, name: str) -> bool:
@@ -101,10 +103,10 @@ class BaseWeights:
             return self.files.read(first.stored, box)
         tensor = torch.empty(shape_of(box), dtype=self.files.read_dtype(first.stored))
         for part in (first, *others):
-            if common := overlap(part.box, box):
-                in_part = within(part.box, common)
+            if shared_box := overlap(part.box, box):
+                in_part = within(part.box, shared_box)
                 in_stored = tuple(side for dim, side in enumerate(in_part) if dim != part.stacked_dim)
-                tensor[within(box, common)] = self.files.read(part.stored, in_stored).view(shape_of(common))
+                tensor[within(box, shared_box)] = self.files.read(part.stored, in_stored).view(shape_of(shared_box))
         return tensor
 
     def parameters_by_stored(self) -> dict[str, tuple[str, ...]]:
@@ -114,12 +116,13 @@ class BaseWeights:
             for part in parts:
                 parameters[part.stored].append(name)
         for name, conversion in self.conversions.items():
-            for stored in (stored for names in conversion.stored.values() for stored in names):
-                parameters[stored].append(name)
+            for stored_names in conversion.stored.values():
+                for stored in stored_names:
+                    parameters[stored].append(name)
         return {stored: tuple(names) for stored, names in parameters.items()}
 
     def as_stored(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """The reverse of `read`: whole parameters as the tensors of these files. An embedding may have grown."""
+        """The reverse of `read`: turns whole parameters into these files' tensors. An embedding may have grown."""
         stored = as_stored(self._model, {name: tensor for name, tensor in tensors.items() if name in self.conversions})
         for name, tensor in tensors.items():
             parts = self.parts.get(name, [])
@@ -155,14 +158,17 @@ class BaseWeights:
             return []
         ndim = len(self.shapes[conversion.first_parameter])
         dims = {kind: operation.dim % ndim for kind, operation in operations.items()}
-        stack_dim, concat_dim = dims.get(MergeModulelist), dims.get(Concatenate)
+        stack_dim = dims.get(MergeModulelist)
+        concat_dim = dims.get(Concatenate)
         if stack_dim == concat_dim:
             return []
-        parts, concat_offset = [], 0
+        parts = []
+        concat_offset = 0
         for pattern in conversion.converter.source_patterns:
             names = conversion.stored.get(pattern, [])
             for index, stored in enumerate(names):
-                shape, offset = list(self.files.tensors[stored].shape), [0] * ndim
+                shape = list(self.files.tensors[stored].shape)
+                offset = [0] * ndim
                 if stack_dim is not None:
                     shape.insert(stack_dim, 1)
                     offset[stack_dim] = index

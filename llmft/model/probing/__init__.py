@@ -1,1 +1,1 @@
-"""A tiny random copy of the model, to try shortcuts and layouts on before any weights load."""
+"""A tiny random copy of the model, on which optimisations and layouts are checked before any weights load."""

@@ -19,24 +19,25 @@ class Observations:
     towers: tuple[str, ...] = ()
     """The names of the parts of a wrapper that text never reaches."""
     mixers: frozenset[str] = frozenset()
-    """The classes of the blocks' parts that carry something from token to token, and take no attention mask."""
+    """The class names of the blocks' parts that carry state from token to token and take no attention mask."""
     attentions: frozenset[str] = frozenset()
-    """The classes of those that take one."""
+    """The class names of the blocks' parts that mix tokens and do take an attention mask."""
     blocks_return_tuples: bool = False
     decoder_outputs: dict[str, Any] = field(default_factory=dict)
-    """Of the modules around the blocks, by name."""
+    """What each module that encloses the blocks returned, by the module's name."""
 
 
 @torch.no_grad()
 def find_towers(model: PreTrainedModel) -> tuple[str, ...]:
-    """The parts of a wrapper without whose weights it gives a text the same logits."""
-    others, parameters = beside_the_language_model(model), dict(model.named_parameters(remove_duplicate=False))
-    if not others:
+    """Names the parts of a multimodal wrapper whose weights can be removed without changing a text's logits."""
+    candidates = beside_the_language_model(model)
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    if not candidates:
         return ()
     run = partial(model, input_ids=torch.arange(3, 8)[None], use_cache=False)
     expected = run().logits
 
-    def can_go(parts: list[str]) -> bool:
+    def is_unused(parts: list[str]) -> bool:
         unload_towers(model, parts)
         try:
             return torch.equal(run().logits, expected)
@@ -44,26 +45,28 @@ def find_towers(model: PreTrainedModel) -> tuple[str, ...]:
             return False
         finally:
             for name, parameter in parameters.items():
-                owner, _, own_name = name.rpartition(".")
-                model.get_submodule(owner).register_parameter(own_name, parameter)
+                owner, _, attribute = name.rpartition(".")
+                model.get_submodule(owner).register_parameter(attribute, parameter)
 
-    return tuple(others if can_go(others) else [part for part in others if can_go([part])])
+    if is_unused(candidates):
+        return tuple(candidates)
+    return tuple(part for part in candidates if is_unused([part]))
 
 
 @contextmanager
 def observing(model: PreTrainedModel) -> Iterator[Observations]:
-    """Around one forward pass, with eager attention. The observations are whole once the block has ended."""
-    seen = Observations()
-    calls: dict[str, tuple[nn.Module, tuple[Any, ...], dict[str, Any]]] = {}
+    """Watches one forward pass, which must use eager attention. The observations are complete after the `with`."""
+    observed = Observations()
+    first_calls: dict[str, tuple[nn.Module, tuple[Any, ...], dict[str, Any]]] = {}
 
     def note_call(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        calls.setdefault(type(part).__name__, (part, args, kwargs))
+        first_calls.setdefault(type(part).__name__, (part, args, kwargs))
 
     def note_output(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        seen.decoder_outputs[name] = output
+        observed.decoder_outputs[name] = output
 
     def note_block_output(block: nn.Module, args: Any, output: Any) -> None:
-        seen.blocks_return_tuples |= isinstance(output, tuple | list)
+        observed.blocks_return_tuples |= isinstance(output, tuple | list)
 
     with ExitStack() as hooks:
         for name, module in around_the_blocks(model).items():
@@ -72,24 +75,28 @@ def observing(model: PreTrainedModel) -> Iterator[Observations]:
             hooks.enter_context(block.register_forward_hook(note_block_output))
             for part in block.children():
                 hooks.enter_context(part.register_forward_pre_hook(note_call, with_kwargs=True))
-        yield seen
+        yield observed
 
-    seen.towers = find_towers(model)
-    mixing = {kind: call for kind, call in calls.items() if _mixes_tokens(*call)}
-    seen.attentions = frozenset(kind for kind, (_, args, kwargs) in mixing.items() if _has_mask(args, kwargs))
-    seen.mixers = frozenset(mixing) - seen.attentions
+    observed.towers = find_towers(model)
+    mixing = {class_name: call for class_name, call in first_calls.items() if _mixes_tokens(*call)}
+    observed.attentions = frozenset(
+        class_name for class_name, (_, args, kwargs) in mixing.items() if _has_mask(args, kwargs)
+    )
+    observed.mixers = frozenset(mixing) - observed.attentions
 
 
 def _mixes_tokens(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether changing the first half of the tokens changes what the part makes of the rest."""
+    """Whether changing the first half of the tokens changes the part's output for the second half."""
 
     def run(hidden: Tensor) -> Tensor:
         output = part(hidden, *args[1:], **kwargs) if args else part(**kwargs | {"hidden_states": hidden})
         return output[0] if isinstance(output, tuple) else output
 
-    with suppress(Exception):  # it does not map (rows, tokens, width) to the same, so it cannot be run by sequence
+    # A part that does not map (rows, tokens, width) to the same shape cannot be run one sequence at a time.
+    with suppress(Exception):
         hidden = args[0] if args else kwargs["hidden_states"]
-        (_, tokens, _), changed = hidden.shape, hidden.clone()
+        _, tokens, _ = hidden.shape
+        changed = hidden.clone()
         changed[:, : tokens // 2] = hidden[:, : tokens // 2].roll(1, dims=-1)
         before, after = (run(x)[:, tokens // 2 :] for x in (hidden.clone(), changed))
         return bool(before.ndim == 3 and (before - after).norm() > 1e-5 * before.norm())

@@ -1,6 +1,7 @@
-"""A tiny random fp32 model with all of the real one's layers, and what its own forward gives.
+"""A tiny random fp32 model with all of the real model's layers, and the results of its unmodified forward.
 
-Compared with that, a shortcut gets a tight tolerance whatever the run's precision, and an answer before weights load.
+An optimisation is compared with those results. That allows a tight tolerance whatever the run's precision, and gives an
+answer before the real weights load.
 """
 
 import warnings
@@ -28,10 +29,12 @@ from llmft.model.probing.tiny_config import random_model, require_small, small_c
 from llmft.types.examples import Example, Tokens
 from llmft.types.scores import Scores
 
-_TOLERANCE = 2e-4  # on log-probabilities; in a few layers, rounding gives under 1e-5 and a wrong mask over 1e-2
-_TIMES_THE_NOISE = 10  # a deep model amplifies rounding and mistakes alike
+# The tolerance is on log-probabilities. With a few layers, rounding gives under 1e-5 and a wrong mask over 1e-2.
+_TOLERANCE = 2e-4
+# A model with many layers amplifies rounding errors and mistakes alike, so its tolerance grows with its `noise`.
+_TIMES_THE_NOISE = 10
 _LOOSEST_TOLERANCE = 2e-2
-_SHARED = 12  # the tokens that the first two sequences start with
+_SHARED_TOKENS = 12  # the length of the prefix that the first two sequences share
 
 
 @dataclass(frozen=True)
@@ -40,23 +43,24 @@ class TinyModel:
     trust_remote_code: bool
     as_wrapper: bool
     example: Example
-    """Three sequences. As one example they are sure to share a microbatch."""
+    """Three test sequences. They form one example, so they are sure to share a microbatch."""
     expected: Tensor
     """The log-probabilities of their targets, from the model's own forward on one sequence at a time."""
     observed: Observations
-    """On the last sequence."""
+    """What was observed while the model ran on the last sequence."""
     head_splits: int
-    """The ranks over which its attention heads can be split."""
+    """The number of ranks over which the tiny model's attention heads can be split."""
 
     @classmethod
     def of(
         cls, config: PreTrainedConfig, trust_remote_code: bool, tensor_ranks: int = 1, as_wrapper: bool = False
     ) -> "TinyModel | None":
+        """Uses the smallest config with which the model runs. Returns None if it runs with none of them."""
         for small in small_configs(config, tensor_ranks):
             try:
                 with quietly(), torch.no_grad():
                     return cls._run(small, trust_remote_code, as_wrapper, tensor_ranks)
-            except Exception:  # whatever this config does to the model's code, the next one shrinks less
+            except Exception:  # this config breaks the model's code in some way, and the next one is shrunk less
                 continue
         return None
 
@@ -65,7 +69,8 @@ class TinyModel:
         require_small(config, trust_remote_code, as_wrapper)
         model = random_model(config, trust_remote_code, as_wrapper=as_wrapper)
         first, second, third = np.random.default_rng(0).integers(3, 30, (3, 21), dtype=np.int32)
-        with_shared_prefix = np.concatenate([first[:_SHARED], second[:5]])  # which is longer than the window
+        # The shared prefix is longer than the tiny model's attention window.
+        with_shared_prefix = np.concatenate([first[:_SHARED_TOKENS], second[:5]])
         rows = [first, with_shared_prefix, third[:9]]
         # A short convolution would leak only into a sequence's first tokens, so those are targets too.
         sequences = tuple(Tokens(ids, np.arange(len(ids)) > 0) for ids in rows)
@@ -79,11 +84,11 @@ class TinyModel:
         )
 
     def scorer(self, shortcuts: Shortcuts, adapt: Callable[[PreTrainedModel], nn.Module] | None = None) -> Scorer:
-        """A new model with the same weights, which takes these shortcuts. `adapt` gives it adapters."""
+        """Builds a new model with the same weights, which uses these optimisations. `adapt` adds adapters to it."""
         model = random_model(self.config, self.trust_remote_code, shortcuts.attention, self.as_wrapper)
         outermost = adapt(model) if adapt else model
         unload_towers(model, self.observed.towers)
-        portable = Kernels()  # the kernels have checks of their own; this tries how they are wired in
+        portable = Kernels()  # kernels have their own checks, so this tests only how they are wired in
         if shortcuts.replaces_layers:
             group_experts(language_model(model), portable)
             fuse_layers(language_model(model), portable)
@@ -95,7 +100,7 @@ class TinyModel:
 
     @torch.no_grad()
     def log_probs_of(self, texts: list[list[int]]) -> list[Tensor]:
-        """Of each token but the first, by the model's own forward."""
+        """For each text, the log-probability of every token but the first, from the model's unmodified forward."""
         model = random_model(self.config, self.trust_remote_code, as_wrapper=self.as_wrapper)
         return [_log_probs(model, np.array(ids, np.int32)) for ids in texts]
 
@@ -107,23 +112,23 @@ class TinyModel:
     def is_causal(self) -> bool:
         """False if a token's output depends on the tokens after it."""
         first, second, _ = self.expected.split([len(sequence.ids) - 1 for sequence in self.example.sequences])
-        gap = (first[: _SHARED - 1] - second[: _SHARED - 1]).abs().max().item()
+        gap = (first[: _SHARED_TOKENS - 1] - second[: _SHARED_TOKENS - 1]).abs().max().item()
         return gap <= _LOOSEST_TOLERANCE or gap <= _TIMES_THE_NOISE * self.noise
 
     @cached_property
     @torch.no_grad()
     def noise(self) -> float:
-        """How far the model's own forward moves when its weights are rounded differently."""
+        """How far the model's log-probabilities move when its weights are perturbed by about a rounding error."""
         model = random_model(self.config, self.trust_remote_code, as_wrapper=self.as_wrapper)
         generator = torch.Generator().manual_seed(0)
         for parameter in model.parameters():
             parameter *= 1 + 1e-7 * torch.randn(parameter.shape, generator=generator)
-        found = torch.cat([_log_probs(model, sequence.ids) for sequence in self.example.sequences])
-        return (found - self.expected).abs().max().item()
+        perturbed = torch.cat([_log_probs(model, sequence.ids) for sequence in self.example.sequences])
+        return (perturbed - self.expected).abs().max().item()
 
 
 def _log_probs(model: PreTrainedModel, tokens: NDArray[np.int32]) -> Tensor:
-    """Of each token but the first."""
+    """The log-probability of every token but the first."""
     ids = torch.tensor(tokens).long()
     log_probs = model(input_ids=ids[None], use_cache=False).logits[0, :-1].float().log_softmax(-1)
     return log_probs.gather(1, ids[1:, None])[:, 0]
@@ -131,7 +136,7 @@ def _log_probs(model: PreTrainedModel, tokens: NDArray[np.int32]) -> Tensor:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """A trial's complaints are not about the user's model."""
+    """Silences warnings and transformers' log, which would be about the tiny model and not about the user's."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity(logging.CRITICAL)
     try:
