@@ -1,1 +1,1 @@
-"""LoRA: from the recipe to PEFT's layers, their fused forward, and adapters that were saved before."""
+"""LoRA: turns the recipe into PEFT's layers, gives them a fused forward, and reads saved adapters."""

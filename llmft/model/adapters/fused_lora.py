@@ -1,7 +1,8 @@
-"""A frozen linear layer and its adapters, with one hand-written backward.
+"""Runs a frozen linear layer and its LoRA adapters with one hand-written backward, to save memory.
 
-PEFT's forward makes three more tensors of the output's size, and under mixed precision or dropout keeps a copy of the
-input for each adapter. This keeps the input itself, which sibling layers share, and a one-byte dropout mask.
+PEFT's forward makes three more tensors of the output's size, and under mixed precision or dropout it keeps a copy of
+the input for each adapter. This layer keeps only the input itself, which sibling layers share, and a one-byte dropout
+mask.
 """
 
 import copy
@@ -20,10 +21,10 @@ from llmft.model.kernels import Kernels
 
 class FusedLora(lora.Linear):
     def __init__(self, layer: nn.Module, name: str, config: LoraConfig, **kwargs: Any) -> None:
-        # The config has one flag for all layers, and GPT-2's Conv1D layers set it.
-        own = copy.copy(config)
-        own.fan_in_fan_out = False
-        super().__init__(layer, name, config=own, **kwargs)
+        # The config has one `fan_in_fan_out` flag for all layers, and GPT-2's Conv1D layers set it.
+        layer_config = copy.copy(config)
+        layer_config.fan_in_fan_out = False
+        super().__init__(layer, name, config=layer_config, **kwargs)
         self.kernels = Kernels()
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -34,12 +35,15 @@ class FusedLora(lora.Linear):
 
     def forward_by_rows(self, x: Tensor, rows_of: dict[str, slice]) -> Tensor:
         """Each adapter acts on its own rows of the flattened input, and the frozen weight on all of them at once."""
-        dtype, base, kernels = working_dtype(x), self.base_layer, self.kernels
+        dtype = working_dtype(x)
+        base = self.base_layer
+        kernels = self.kernels
         rows = x.reshape(-1, x.shape[-1]).to(dtype)
-        paths = [self._low_rank_path(name, rows, own) for name, own in rows_of.items()]
+        paths = [self._low_rank_path(name, rows, span) for name, span in rows_of.items()]
 
         def compute_output() -> Tensor:
-            weight, first = base.weight.to(dtype), paths[0]
+            weight = base.weight.to(dtype)
+            first = paths[0]
             if not first.takes_all_rows:
                 output = kernels.linear(rows, weight)
                 for path in paths:
@@ -52,7 +56,8 @@ class FusedLora(lora.Linear):
 
         if not torch.is_grad_enabled():  # in sampling, two autograd nodes would cost as much as a small matmul
             return compute_output().view(*x.shape[:-1], len(paths[0].up))
-        # Recomputation stops at the last tensor that a block saves. Saving first spares it the block's last matmul.
+        # Recomputation stops at the last tensor that a block saves. Saving before the output is computed lets it skip
+        # the block's last matmul.
         placeholder = _SaveForBackward.apply(self, rows, *(part for path in paths for part in path))
         return _ComputeOutput.apply(placeholder, compute_output).view(*x.shape[:-1], placeholder.shape[1])
 
@@ -68,21 +73,22 @@ class FusedLora(lora.Linear):
         dropout = getattr(self.lora_dropout[name], "p", 0.0) if self.training else 0.0
         down, up = self.lora_A[name].weight.to(x.dtype), self.lora_B[name].weight.to(x.dtype)
         with torch.no_grad():
-            own, scale = x[rows], self.scaling[name] / (1 - dropout)
-            kept = torch.empty_like(own, dtype=torch.bool).bernoulli_(1 - dropout) if dropout else None
-            low_rank = self.kernels.linear(own if kept is None else own * kept, down).mul_(scale)
+            inputs = x[rows]
+            scale = self.scaling[name] / (1 - dropout)
+            kept = torch.empty_like(inputs, dtype=torch.bool).bernoulli_(1 - dropout) if dropout else None
+            low_rank = self.kernels.linear(inputs if kept is None else inputs * kept, down).mul_(scale)
         return _LowRankPath(down, up, low_rank, kept, scale, rows)
 
 
 class _LowRankPath(NamedTuple):
-    """One adapter's part of a pass."""
+    """One adapter's part of a pass. `down` and `up` are LoRA's A and B."""
 
     down: Tensor
     up: Tensor
     low_rank: Tensor
-    """Its rows after `down`, scaled."""
+    """The adapter's input rows, multiplied by `down` and by `scale`."""
     kept: Tensor | None
-    """The dropout's mask."""
+    """The dropout mask, or None without dropout."""
     scale: float
     rows: slice
 
@@ -91,38 +97,45 @@ class _LowRankPath(NamedTuple):
         return self.rows == slice(None)
 
 
-_PARTS, _TENSOR_PARTS = len(_LowRankPath._fields), 4
+_PATH_FIELDS = len(_LowRankPath._fields)
+_TENSOR_FIELDS = 4  # the first four fields are tensors, which go through `save_for_backward`
 
 
 class _SaveForBackward(torch.autograd.Function):
-    """All of the layer's backward. Its forward only saves, and returns the output's shape with no memory behind it."""
+    """Holds the layer's whole backward. Its forward only saves tensors, and returns a placeholder with no memory."""
 
     @staticmethod
     def forward(ctx: Any, layer: FusedLora, x: Tensor, *parts: Any) -> Tensor:
-        """`parts` are those of each path in turn, since autograd does not look inside a tuple."""
-        paths = [_LowRankPath(*parts[start : start + _PARTS]) for start in range(0, len(parts), _PARTS)]
-        ctx.save_for_backward(x, *(tensor for path in paths for tensor in path[:_TENSOR_PARTS]))
-        ctx.layer, ctx.settings = layer, [path[_TENSOR_PARTS:] for path in paths]
+        """`parts` holds the fields of each path in turn, since autograd does not look inside a tuple."""
+        paths = [_LowRankPath(*parts[start : start + _PATH_FIELDS]) for start in range(0, len(parts), _PATH_FIELDS)]
+        ctx.save_for_backward(x, *(tensor for path in paths for tensor in path[:_TENSOR_FIELDS]))
+        ctx.layer = layer
+        ctx.settings = [path[_TENSOR_FIELDS:] for path in paths]
         return x.new_empty_strided((len(x), len(paths[0].up)), (0, 0))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, grad, kernels = iter(ctx.saved_tensors), grad.contiguous(), ctx.layer.kernels
+        saved = iter(ctx.saved_tensors)
+        grad = grad.contiguous()
+        kernels = ctx.layer.kernels
         x = next(saved)
-        paths = [_LowRankPath(*islice(saved, _TENSOR_PARTS), *settings) for settings in ctx.settings]
-        grads_low_rank, grad_parts = [], []
+        paths = [_LowRankPath(*islice(saved, _TENSOR_FIELDS), *settings) for settings in ctx.settings]
+        grads_low_rank = []
+        grad_parts = []
         for _, up, low_rank, kept, scale, rows in paths:
             grads_low_rank.append(kernels.linear(grad[rows], up.T).mul_(scale))
             grad_down = kernels.linear(grads_low_rank[-1].T, (x[rows] if kept is None else x[rows] * kept).T)
             grad_up = kernels.linear(low_rank.T, grad[rows].T).T.contiguous()
-            grad_parts += [grad_down, grad_up, *[None] * (_PARTS - 2)]
+            grad_parts += [grad_down, grad_up, *[None] * (_PATH_FIELDS - 2)]
         grad_x = _input_gradient(ctx.layer, grad, paths, grads_low_rank) if ctx.needs_input_grad[1] else None
         return None, grad_x, *grad_parts
 
 
 def _input_gradient(layer: Any, grad: Tensor, paths: list[_LowRankPath], grads_low_rank: list[Tensor]) -> Tensor:
     # The weight is looked up again: FSDP has gathered it anew, and NF4 decodes it anew.
-    weight, kernels, first = layer.base_layer.weight.to(grad.dtype), layer.kernels, paths[0]
+    weight = layer.base_layer.weight.to(grad.dtype)
+    kernels = layer.kernels
+    first = paths[0]
     if first.takes_all_rows and first.kept is None:
         if kernels.prefers_merged_weight(grad, weight):
             return kernels.linear(grad, torch.addmm(weight, first.up, first.down, alpha=first.scale).T)
@@ -137,6 +150,8 @@ def _input_gradient(layer: Any, grad: Tensor, paths: list[_LowRankPath], grads_l
 
 
 class _ComputeOutput(torch.autograd.Function):
+    """Swaps the placeholder for the real output, and passes the gradient straight back to `_SaveForBackward`."""
+
     @staticmethod
     def forward(ctx: Any, placeholder: Tensor, compute_output: Callable[[], Tensor]) -> Tensor:
         return compute_output()

@@ -35,7 +35,7 @@ def adapter_repository(model: Model) -> Repository | None:
 
 
 def adapter_commit(model: Model) -> str | None:
-    """Of an adapter on the Hub that training goes on from."""
+    """The commit of the Hub adapter that training continues from. None for a local adapter, or if there is none."""
     repository = adapter_repository(model)
     return repository.require("adapter_config.json").parent.name if repository and not repository.is_local else None
 
@@ -52,7 +52,7 @@ def lora_config(model: Model) -> LoraConfig | None:
 
 
 def require_no_code(keys: dict[str, Any], source: str) -> None:
-    """For an adapter's config from a checkpoint or an export. llmft never writes one that this refuses."""
+    """Refuses a checkpoint's or an export's adapter config that would import code. llmft never writes such a config."""
     if keys.get("megatron_config"):
         raise ModelError(
             f"{source} has a megatron_config, for which PEFT would import the module that it names. llmft does not "
@@ -71,21 +71,25 @@ def adapter_config(model: Any) -> dict[str, Any] | None:
 
 
 def train_new_tokens(config: LoraConfig, model: PreTrainedModel, token_ids: list[int]) -> None:
-    """Make the new rows of the embedding, of an untied head and of a per-layer table trainable."""
+    """Makes the new tokens' rows trainable in the embedding, an untied head and a per-layer table."""
     names = {module: name for name, module in model.named_modules()}
+    # Tied tables share a weight, which takes the name of the first of them.
     by_weight = {table.weight: names[table] for table in reversed(token_tables(model))}
     tables = [by_weight[weight] for weight in dict.fromkeys(table.weight for table in token_tables(model))]
-    wanted = config.trainable_token_indices or []
-    rows = dict(wanted) if isinstance(wanted, dict) else {tables[0]: wanted}
+    configured = config.trainable_token_indices or []
+    ids_by_table = dict(configured) if isinstance(configured, dict) else {tables[0]: configured}
     for table in tables:
         if not any(table.endswith(saved) for saved in config.modules_to_save or ()):
-            key = next((key for key in rows if table.endswith(key)), table)
-            rows[key] = sorted({*rows.get(key, ()), *token_ids})
-    config.trainable_token_indices = {key: ids for key, ids in rows.items() if ids} or None
+            key = next((key for key in ids_by_table if table.endswith(key)), table)
+            ids_by_table[key] = sorted({*ids_by_table.get(key, ()), *token_ids})
+    config.trainable_token_indices = {key: ids for key, ids in ids_by_table.items() if ids} or None
 
 
 def keep_trained_tokens(config: LoraConfig, saved: dict[str, Any]) -> None:
-    """A checkpoint's adapter may train more rows than its recipe names, such as those of tokens that its data used."""
+    """Takes the trainable token rows from a checkpoint's `saved` config, if they include all that `config` names.
+
+    A checkpoint's adapter may train more rows than its recipe names, such as those of tokens that its data used.
+    """
 
     def ids_in(indices: Any) -> set[int]:
         return set().union(*indices.values()) if isinstance(indices, dict) else set(indices or ())
@@ -123,38 +127,17 @@ def add_adapters(model: PreTrainedModel, config: LoraConfig) -> PeftModel:
                 f"than a linear layer does. Add exclude_modules: [{name.rpartition('.')[2]}]."
             )
     for wrapper in adapted.modules():
-        if isinstance(wrapper, AuxiliaryTrainingWrapper):  # a snapshot of rows that only PEFT's unmerge reads
+        if isinstance(wrapper, AuxiliaryTrainingWrapper):
             for layer in wrapper.modules():
+                # This is a snapshot of the original rows, which only PEFT's unmerge reads.
                 getattr(layer, "trainable_tokens_original", {}).clear()
     return adapted
 
 
-def _saved_arguments(repository: Repository) -> LoraArgs:
-    keys = json.loads(repository.require("adapter_config.json").read_text())
-    if refused := [key for key in REFUSED_KEYS["model.lora.args"] if keys.get(key)]:
-        raise ModelError(f"{repository.key}: this adapter uses {refused[0]}, which is not supported.")
-    known = {key: value for key, value in keys.items() if key in LoraArgs.model_fields and value is not None}
-    if known.get("init_lora_weights") == "eva":  # it leaves the base as it is, and the weights are here
-        known["init_lora_weights"] = True
-    try:
-        return LoraArgs.model_validate({"r": 8, "lora_alpha": 8} | known)  # PEFT's defaults, as it would load it
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise ModelError(f"{repository.key}: adapter_config.json: {first['loc'][0]}: {first['msg']}") from None
-
-
-def _layer_names(model: PreTrainedModel) -> list[str]:
-    """The short names of the model's weight matrices, such as `q_proj`, to suggest in messages."""
-    names, others = [], beside_the_language_model(model)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if parameter.ndim > 1 and not is_within(name, others):
-            names.append(".".join(name.split(".")[-2:]).removesuffix(".weight"))
-    return list(dict.fromkeys(names))
-
-
 def check_each_name_matches(model: PreTrainedModel, config: LoraConfig) -> None:
     """Refuses a name that matches nothing. PEFT needs only one to match, so a typo would silently train less."""
-    converted, layer_names = spelled_out(config, model), _layer_names(model)
+    converted = spelled_out(config, model)
+    layer_names = _layer_names(model)
     is_all_linear = str(config.target_modules).lower() == ALL_LINEAR
     modules = [name for name, _ in model.named_modules()]
     parameters = [name for name, _ in model.named_parameters()]
@@ -164,7 +147,8 @@ def check_each_name_matches(model: PreTrainedModel, config: LoraConfig) -> None:
         ("modules_to_save", modules),
         ("target_parameters", parameters),
     ):
-        wanted = getattr(config if is_all_linear else converted, key) or ()  # PEFT guesses at all-linear's routers
+        # With all-linear, the converted config also names PEFT's guesses at routers, which the user never wrote.
+        wanted = getattr(config if is_all_linear else converted, key) or ()
         if isinstance(wanted, str):
             is_found = wanted.lower() == ALL_LINEAR or any(re.fullmatch(wanted, name) for name in candidates)
             unmatched = [] if is_found else [wanted]
@@ -182,3 +166,27 @@ def check_each_name_matches(model: PreTrainedModel, config: LoraConfig) -> None:
                 f"model.lora.args.{key}: {', '.join(map(repr, unmatched))} matches nothing in this model.{hint} "
                 f"Its layers are: {', '.join(layer_names)}."
             )
+
+
+def _saved_arguments(repository: Repository) -> LoraArgs:
+    keys = json.loads(repository.require("adapter_config.json").read_text())
+    if refused := [key for key in REFUSED_KEYS["model.lora.args"] if keys.get(key)]:
+        raise ModelError(f"{repository.key}: this adapter uses {refused[0]}, which is not supported.")
+    known = {key: value for key, value in keys.items() if key in LoraArgs.model_fields and value is not None}
+    if known.get("init_lora_weights") == "eva":  # EVA leaves the base unchanged, and the adapter's weights are saved
+        known["init_lora_weights"] = True
+    try:
+        return LoraArgs.model_validate({"r": 8, "lora_alpha": 8} | known)  # PEFT would load it with these defaults
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ModelError(f"{repository.key}: adapter_config.json: {first['loc'][0]}: {first['msg']}") from None
+
+
+def _layer_names(model: PreTrainedModel) -> list[str]:
+    """The short names of the model's weight matrices, such as `q_proj`, to suggest in messages."""
+    names = []
+    non_text_parts = beside_the_language_model(model)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if parameter.ndim > 1 and not is_within(name, non_text_parts):
+            names.append(".".join(name.split(".")[-2:]).removesuffix(".weight"))
+    return list(dict.fromkeys(names))

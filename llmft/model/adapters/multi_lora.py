@@ -1,14 +1,14 @@
-"""Puts several adapters on one base, and finds each one's parameters under the names that its solo run gives them.
+"""Puts several LoRA adapters on one base, and sends each token of a microbatch through its own adapter.
 
-Sends each token of a microbatch through its own adapter, in a model that has several.
-
-A microbatch keeps each adapter's tokens together, so an adapted layer only has to know where the stretches end:
+The first part of this file builds the joint model, and maps each adapter's parameters to the names that they have when
+the adapter trains alone, in its solo run. The second part, `AdapterSwitch`, routes the tokens. A microbatch keeps each
+adapter's tokens together in one span, so an adapted layer only has to know where the spans end:
 
     tokens      a a a a a b b b c c c c      the frozen weight multiplies all of them at once
     adapter     0 0 0 0 0 1 1 1 3 3 3 3      each adapter multiplies its own
 
-That needs every adapted layer to see the microbatch's tokens in order, which `layout/joint_model.py` tries out. A
-microbatch with one adapter's tokens needs nothing of the sort: that adapter is simply PEFT's active one.
+For this, every adapted layer must see the microbatch's tokens in order, which `layout/joint_model.py` checks on a tiny
+model. A microbatch with only one adapter's tokens does not need that: its adapter is simply made PEFT's active one.
 """
 
 import copy
@@ -38,6 +38,7 @@ from llmft.model.forward.token_spans import current_excerpt
 from llmft.types.microbatch import AdapterSpan, Microbatch
 
 _ADAPTER_IN_A_NAME = re.compile(r"\.llmft_adapter_(\d+)\b")
+_PEFT_LAYERS = (BaseTunerLayer, AuxiliaryTrainingWrapper)
 
 
 def peft_name(adapter: int) -> str:
@@ -45,13 +46,13 @@ def peft_name(adapter: int) -> str:
 
 
 def adapter_in(name: str) -> int | None:
-    """Whose parameter or module this is. None for the base's."""
+    """The index of the adapter that the named parameter or module belongs to, or None if it belongs to the base."""
     match = _ADAPTER_IN_A_NAME.search(name)
     return int(match[1]) if match else None
 
 
 def add_all(transformer: PreTrainedModel, configs: Sequence[LoraConfig]) -> PeftModel:
-    """`configs` are as PEFT has resolved them for each adapter alone."""
+    """Adds one adapter for each config. Each config must be as PEFT has resolved it for that adapter alone."""
     model: Any = None
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -69,32 +70,40 @@ def add_all(transformer: PreTrainedModel, configs: Sequence[LoraConfig]) -> Peft
                 f"model.lora.args.modules_to_save: one adapter trains {name.removeprefix('base_model.model.')} in "
                 "full, and LoRA reaches into it too. Use one of the two ways for that layer, or separate jobs."
             )
-        getattr(layer, "trainable_tokens_original", {}).clear()  # a snapshot of rows that only PEFT's unmerge reads
+        # This is a snapshot of the original rows, which only PEFT's unmerge reads.
+        getattr(layer, "trainable_tokens_original", {}).clear()
     return model
 
 
 def _mixes_kinds(layer: Any) -> bool:
+    """Whether a LoRA layer holds a fully trained one, or the other way round."""
     other = LoraLayer if isinstance(layer, AuxiliaryTrainingWrapper) else AuxiliaryTrainingWrapper
     return any(isinstance(inner, other) for inner in layer.modules())
 
 
 def adopt_solo_parameters(joint: nn.Module, adapter: int, solo: nn.Module) -> dict[str, str]:
-    """Gives an adapter's parameters the types and the freezing of its solo model, and returns their names there."""
-    in_solo, own = _by_role(solo, ADAPTER), _by_role(joint, peft_name(adapter))
-    shapes, solo_shapes = ({role: p.shape for role, (_, p) in found.items()} for found in (own, in_solo))
+    """Gives an adapter's parameters the dtype and `requires_grad` that they have in its solo model.
+
+    Returns a map from their names in the joint model to their names in the solo model.
+    """
+    in_solo = _by_role(solo, ADAPTER)
+    in_joint = _by_role(joint, peft_name(adapter))
+    shapes = {role: parameter.shape for role, (_, parameter) in in_joint.items()}
+    solo_shapes = {role: parameter.shape for role, (_, parameter) in in_solo.items()}
     if differing := sorted(role for role in shapes | solo_shapes if shapes.get(role) != solo_shapes.get(role)):
         raise RecipeError(
             f"model.lora.args: beside the other adapters, PEFT builds {differing[0][0]} differently than it does "
             "alone. Give this adapter a job of its own."
         )
-    for role, (_, parameter) in own.items():
-        parameter.data = parameter.data.to(in_solo[role][1].dtype)
-        parameter.requires_grad_(in_solo[role][1].requires_grad)
-    return {name: in_solo[role][0] for role, (name, _) in own.items()}
+    for role, (_, parameter) in in_joint.items():
+        _, solo_parameter = in_solo[role]
+        parameter.data = parameter.data.to(solo_parameter.dtype)
+        parameter.requires_grad_(solo_parameter.requires_grad)
+    return {name: in_solo[role][0] for role, (name, _) in in_joint.items()}
 
 
 def _by_role(model: nn.Module, adapter_name: str) -> dict[tuple[str, str], tuple[str, nn.Parameter]]:
-    """One adapter's parameters with their names, by what they adapt. That does not depend on the other wrappers."""
+    """One adapter's names and parameters, keyed by what they adapt. Other adapters' wrappers do not change the key."""
     adapted = {name: layer.parameter_name for name, layer in model.named_modules() if isinstance(layer, ParamWrapper)}
     found = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -104,17 +113,18 @@ def _by_role(model: nn.Module, adapter_name: str) -> dict[tuple[str, str], tuple
     return found
 
 
-_PEFT_LAYERS = (BaseTunerLayer, AuxiliaryTrainingWrapper)
-
-
 class AdapterSwitch:
+    """Replaces the forward of every PEFT layer with one that sends each token through its own adapter."""
+
     def __init__(self, transformer: nn.Module, mixes: bool, base_has_dropout: bool = False) -> None:
-        """Call this once the layers have their own forwards, and before they are split or wrapped."""
-        self.mixes, self.base_has_dropout = mixes, base_has_dropout
+        """Call this after the layers' forwards have been replaced, and before the layers are split or wrapped."""
+        self.mixes = mixes
+        """Whether several adapters' tokens may share a microbatch."""
+        self.base_has_dropout = base_has_dropout
         self.in_use: tuple[int, ...] = (0,)
-        """The adapters that some rank has examples of in the current passes."""
+        """The adapters for which any rank has examples in the current passes."""
         self.sequence_part = (0, 1)
-        """Under sequence parallelism: which part of the tokens this rank has between the blocks, and of how many."""
+        """Under sequence parallelism, which part of the tokens this rank has between blocks, and of how many parts."""
         self._layers = {layer: _AdaptedLayer(layer) for layer in _outermost_peft_layers(transformer)}
         self.adapters = sorted(_adapters_of(transformer))
         self._spans: tuple[AdapterSpan, ...] = ()
@@ -125,8 +135,9 @@ class AdapterSwitch:
             module.forward = partial(self._forward, layer)
 
     def select(self, microbatch: Microbatch) -> None:
-        """Before its forward, and again before its backward, which may recompute."""
-        rows, width = self._shape = microbatch.input_ids.shape[0], microbatch.input_ids.shape[1]
+        """Call this before a microbatch's forward, and again before its backward, which may recompute the forward."""
+        rows, width = microbatch.input_ids.shape[:2]
+        self._shape = (rows, width)
         # Under context parallelism, an adapter's tokens may all be on other ranks.
         spans = tuple(span for span in microbatch.spans if span.positions)
         self._spans = spans or (AdapterSpan(self.in_use[0], rows * width, len(microbatch.labels), 0),)
@@ -135,40 +146,45 @@ class AdapterSwitch:
             layer.activate(self._spans[0].adapter)
 
     def select_one(self) -> None:
-        """For a pass of any shape, all of which is for the adapter that is in use."""
+        """Prepares for a pass of any shape in which every token belongs to the adapter that is in use."""
         self._spans = (AdapterSpan(self.in_use[0], 0, 0, 0),)
         for layer in self._layers.values():
             layer.activate(self.in_use[0])
 
     def over_head(self, score: Callable[..., Tensor], head: Any, rows: Tensor, labels: Tensor) -> Tensor:
-        """`score(head, rows, labels)`, with each row going through its own adapter's head."""
+        """Computes `score(head, rows, labels)`, with each row going through its own adapter's head."""
         if (layer := self._layers.get(head)) is None:
             return score(head, rows, labels)
         spans = [span for span in self._spans if span.predictions]
         counts = [span.predictions for span in spans]
         parts = zip(spans, rows.split(counts), labels.split(counts), strict=True)
-        return self._in_the_graph(layer, torch.cat([score(layer.seen_by(span.adapter), *own) for span, *own in parts]))
+        return self._in_the_graph(
+            layer, torch.cat([score(layer.seen_by(span.adapter), *inputs) for span, *inputs in parts])
+        )
 
-    @torch.compiler.disable  # the stretches differ from one microbatch to the next
+    @torch.compiler.disable  # the spans differ from one microbatch to the next
     def _forward(self, layer: "_AdaptedLayer", *args: Any, **kwargs: Any) -> Any:
-        shape, counts = self._shape, {span.adapter: span.positions for span in self._spans}
+        shape = self._shape
+        counts = {span.adapter: span.positions for span in self._spans}
         if len(counts) > 1 and (excerpt := current_excerpt()):
-            shape, counts = excerpt.shape, _counted(self._owners[excerpt.places])
+            shape = excerpt.shape
+            counts = _counted(self._owners[excerpt.places])
         if len(counts) == 1 or layer.adapters.isdisjoint(counts):
             return self._in_the_graph(layer, layer.run_as(next(iter(counts)), *args, **kwargs))
         x = args[0] if args else next(iter(kwargs.values()))
         leading, counts = self._tokens_of(x, shape, counts, layer)
         if len(args) == 1 and not kwargs and layer.is_plain_lora and len(leading) == x.ndim - 1:
             return self._in_the_graph(layer, layer.run_by_rows(x, counts))
-        if isinstance(layer.own_forward, GroupedExperts):
-            return self._in_the_graph(layer, layer.own_forward(*args, **kwargs, tokens_of=layer.rows_of(counts)))
+        if isinstance(layer.original_forward, GroupedExperts):
+            return self._in_the_graph(layer, layer.original_forward(*args, **kwargs, tokens_of=layer.rows_of(counts)))
         return self._in_the_graph(layer, layer.run_in_turn(leading, counts, args, kwargs))
 
     def _tokens_of(
         self, x: Tensor, shape: tuple[int, int], counts: dict[int, int], layer: "_AdaptedLayer"
     ) -> tuple[tuple[int, ...], dict[int, int]]:
-        """The dimensions of a layer's input that run over tokens, and how many of those each adapter has."""
-        (rows, width), (part, parts) = shape, self.sequence_part
+        """The leading dimensions of a layer's input that run over tokens, and how many tokens each adapter has."""
+        rows, width = shape
+        part, parts = self.sequence_part
         for leading in ((rows, width), (rows * width,)):
             if x.shape[: len(leading)] == leading:
                 return leading, counts
@@ -181,20 +197,25 @@ class AdapterSwitch:
         )
 
     def _in_the_graph(self, layer: "_AdaptedLayer", output: Any) -> Any:
-        """Backward must reach the same layers on every rank, also on one that has no example for their adapters."""
+        """Keeps the layer in the autograd graph, even on a rank that has no example for its adapters.
+
+        Backward must reach the same layers on every rank, or the ranks would differ in their collectives.
+        """
         if isinstance(output, tuple):
             return tuple(self._in_the_graph(layer, item) for item in output)
         is_left_out = isinstance(output, Tensor) and output.is_floating_point() and not output.requires_grad
         if is_left_out and torch.is_grad_enabled() and not layer.adapters.isdisjoint(self.in_use):
-            return output * output.new_ones((), requires_grad=True)  # it saves a tensor, so the block is recomputed too
+            # The product saves a tensor for backward, so the block is recomputed too.
+            return output * output.new_ones((), requires_grad=True)
         return output
 
 
 class _AdaptedLayer:
-    """One of PEFT's wrappers, with any that it holds."""
+    """One of PEFT's layers, together with any PEFT layers nested inside it."""
 
     def __init__(self, module: Any) -> None:
-        self.module, self.own_forward = module, module.forward
+        self.module = module
+        self.original_forward = module.forward
         self._adapters_by_part = {
             part: _adapters_of(part) for part in module.modules() if isinstance(part, _PEFT_LAYERS)
         }
@@ -204,7 +225,7 @@ class _AdaptedLayer:
         self.is_plain_lora = isinstance(module, lora.Linear) and not module.lora_variant
 
     def activate(self, adapter: int) -> None:
-        """PEFT's own `set_adapter` would also freeze the others."""
+        """Sets the active adapter directly, because PEFT's `set_adapter` would also freeze the other adapters."""
         if adapter != self._active:
             self._active = adapter
             for part, adapters in self._adapters_by_part.items():
@@ -212,42 +233,50 @@ class _AdaptedLayer:
 
     def run_as(self, adapter: int, /, *args: Any, **kwargs: Any) -> Any:
         self.activate(adapter)
-        return self.own_forward(*args, **kwargs)
+        return self.original_forward(*args, **kwargs)
 
     def seen_by(self, adapter: int) -> Any:
-        """A plain layer where there is one, since that is quicker as a head."""
+        """This layer as one adapter sees it. That is a plain module where possible, since a plain head is faster."""
         if isinstance(self.module, ModulesToSaveWrapper):
-            is_own = adapter in self.adapters
-            return self.module.modules_to_save[peft_name(adapter)] if is_own else self.module.original_module
+            has_copy = adapter in self.adapters
+            return self.module.modules_to_save[peft_name(adapter)] if has_copy else self.module.original_module
         if isinstance(self.module, lora.Linear) and adapter not in self.adapters:
             return self.module.base_layer
         return partial(self.run_as, adapter)
 
     def rows_of(self, counts: dict[int, int]) -> dict[str, slice]:
-        """For those of the adapters that this layer has."""
-        stretches = zip(counts.items(), accumulate(counts.values()), strict=True)
-        return {peft_name(own): slice(stop - count, stop) for (own, count), stop in stretches if own in self.adapters}
+        """The slice of rows for each adapter in `counts` that this layer has, by the adapter's name in PEFT."""
+        rows = {}
+        for (adapter, count), stop in zip(counts.items(), accumulate(counts.values()), strict=True):
+            if adapter in self.adapters:
+                rows[peft_name(adapter)] = slice(stop - count, stop)
+        return rows
 
     def run_by_rows(self, x: Tensor, counts: dict[int, int]) -> Tensor:
-        """The frozen product once, and each adapter on its own rows."""
-        layer, rows_of = self.module, self.rows_of(counts)
+        """Runs the frozen layer once on all rows, and each adapter on its own rows."""
+        layer = self.module
+        rows_of = self.rows_of(counts)
         if self._is_fused and rows_of:
             return layer.forward_by_rows(x, rows_of)
-        output, sizes, pieces = layer.base_layer(x), list(counts.values()), []
-        inputs, outputs = x.flatten(0, -2).split(sizes), output.flatten(0, -2).split(sizes)
-        for name, own, frozen in zip(map(peft_name, counts), inputs, outputs, strict=True):
+        output = layer.base_layer(x)
+        sizes = list(counts.values())
+        pieces = []
+        inputs = x.flatten(0, -2).split(sizes)
+        outputs = output.flatten(0, -2).split(sizes)
+        for name, span_input, span_output in zip(map(peft_name, counts), inputs, outputs, strict=True):
             if name in rows_of:
                 down, up = layer.lora_A[name], layer.lora_B[name]
-                change = up(down(layer.lora_dropout[name](own.to(down.weight.dtype)))) * layer.scaling[name]
-                frozen = (frozen + change).to(frozen.dtype)
-            pieces.append(frozen)
+                change = up(down(layer.lora_dropout[name](span_input.to(down.weight.dtype)))) * layer.scaling[name]
+                span_output = (span_output + change).to(span_output.dtype)
+            pieces.append(span_output)
         return torch.cat(pieces).view(output.shape)
 
     def run_in_turn(
         self, leading: tuple[int, ...], counts: dict[int, int], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """PEFT's own forward for each adapter's tokens: for DoRA, embeddings, routers and whole copies of layers."""
-        dim, sizes = len(leading) - 1, list(counts.values())
+        """Runs PEFT's forward once for each adapter. DoRA, embeddings, routers and fully trained copies need this."""
+        dim = len(leading) - 1
+        sizes = list(counts.values())
 
         def cut(value: Any) -> Any:
             if not (isinstance(value, Tensor) and value.shape[: len(leading)] == leading):
@@ -261,15 +290,19 @@ class _AdaptedLayer:
                 return torch.cat(pieces)
             return torch.cat(pieces, dim).reshape(*leading, *pieces[0].shape[dim + 1 :])
 
-        cut_args, cut_kwargs = list(map(cut, args)), {name: cut(value) for name, value in kwargs.items()}
+        cut_args = list(map(cut, args))
+        cut_kwargs = {name: cut(value) for name, value in kwargs.items()}
         outputs = [
-            self.run_as(adapter, *(arg[i] for arg in cut_args), **{name: own[i] for name, own in cut_kwargs.items()})
+            self.run_as(
+                adapter, *(arg[i] for arg in cut_args), **{name: values[i] for name, values in cut_kwargs.items()}
+            )
             for i, adapter in enumerate(counts)
         ]
         return join(outputs)
 
 
 def _counted(owners: NDArray[np.int64]) -> dict[int, int]:
+    """Counts the tokens of each adapter that has any."""
     return {adapter: count for adapter, count in enumerate(np.bincount(owners.ravel()).tolist()) if count}
 
 

@@ -1,6 +1,6 @@
-"""Which layers get adapters: what PEFT makes of the recipe, without the towers and what cannot be adapted.
+"""Chooses the layers that get adapters, and describes them for the run's summary.
 
-Which kinds of layer have adapters, in words for the run's summary.
+The targets are those that PEFT derives from the recipe, less the towers and the layers that cannot be adapted.
 """
 
 import copy
@@ -31,7 +31,10 @@ ALL_LINEAR = "all-linear"
 def choose_targets(
     config: LoraConfig, model: PreTrainedModel, towers: Iterable[str], experts: bool | None = None
 ) -> LoraConfig:
-    """A config that PEFT applies as it is. Where nothing has to change, it keeps the recipe's own words."""
+    """Returns a config with which PEFT adapts exactly the chosen layers.
+
+    If nothing has to change, the config keeps the targets as the recipe wrote them.
+    """
     config = copy.deepcopy(config)
     is_all_linear = str(config.target_modules).lower() == ALL_LINEAR
 
@@ -53,11 +56,13 @@ def choose_targets(
         )
 
     spelled.target_parameters = sorted(parameters) or None
-    if experts is False:  # PEFT has added a rank and an alpha for them
-        spelled.rank_pattern, spelled.alpha_pattern = config.rank_pattern, config.alpha_pattern
-    # Short names may not do: a tower's layers have them too, and PEFT takes `down_proj` to mean the experts as well.
-    for steps in (1, 2):
-        spelled.target_modules = {".".join(name.split(".")[-steps:]) for name in wanted} or None
+    if experts is False:  # PEFT's conversion has added a LoRA rank and an alpha for the experts
+        spelled.rank_pattern = config.rank_pattern
+        spelled.alpha_pattern = config.alpha_pattern
+    # Prefer short names, if they match the same layers. They may match more: a tower's layers have the same short
+    # names, and PEFT takes `down_proj` to mean the experts as well.
+    for name_parts in (1, 2):
+        spelled.target_modules = {".".join(name.split(".")[-name_parts:]) for name in wanted} or None
         applied = spelled_out(spelled, model)
         if matching_layers(applied, model) == wanted and set(applied.target_parameters or ()) == parameters:
             return spelled
@@ -67,7 +72,7 @@ def choose_targets(
 
 
 def spelled_out(config: LoraConfig, model: PreTrainedModel) -> LoraConfig:
-    """With `all-linear` as layers' names, and the names that experts have on disk as their fused parameters."""
+    """Copies the config, with `all-linear` expanded and the experts' on-disk names mapped to their fused parameters."""
     spelled = copy.deepcopy(config)
     try:
         convert_peft_config_for_transformers(spelled, model, None)
@@ -83,7 +88,7 @@ def matching_layers(spelled: LoraConfig, model: nn.Module) -> set[str]:
 
 
 def acts_as_a_linear_layer(layer: nn.Module) -> bool:
-    """A subclass may not: a router returns its choices too, and a grouped layer takes another shape of input."""
+    """A subclass of `nn.Linear` may not: a router also returns its choices, and a grouped layer takes another shape."""
     if not isinstance(layer, nn.Linear) or type(layer).forward is nn.Linear.forward:
         return True
     with suppress(Exception), torch.no_grad():
@@ -101,37 +106,40 @@ def _can_be_adapted(name: str, model: PreTrainedModel, config: LoraConfig) -> bo
 def _with_experts(
     model: PreTrainedModel, layers: set[str], parameters: set[str], adapts: bool
 ) -> tuple[set[str], set[str]]:
-    """Adds a mixture's routed experts to the targets, or takes them and its routers out."""
+    """Adds an MoE model's routed experts to the targets or, if `adapts` is false, removes them and the routers."""
     in_blocks = set(block_list(model).modules())
     modules = {name: module for name, module in model.named_modules() if module in in_blocks}
     fused = [name for name in fused_experts(model) if name.rpartition(".")[0] in modules]
-    apart = {name for name, module in modules.items() if ".experts." in name and type(module) is nn.Linear}
-    if not fused and not apart:
+    unfused = {name for name, module in modules.items() if ".experts." in name and type(module) is nn.Linear}
+    if not fused and not unfused:
         raise RecipeError(f"model.lora.experts: a {model.config.model_type} model has no experts. Remove the key.")
     if adapts:
         missing = [name for name in fused if not any(f".{name}".endswith(f".{ending}") for ending in parameters)]
-        return layers | apart, parameters | {".".join(name.split(".")[-2:]) for name in missing}
+        return layers | unfused, parameters | {".".join(name.split(".")[-2:]) for name in missing}
     routers = [name for name, module in modules.items() if is_router(name, module)]
     left_out = [*fused, *(f"{router}.weight" for router in routers)]
     return (
-        {name for name in layers - apart if not is_within(name, routers)},
+        {name for name in layers - unfused if not is_within(name, routers)},
         {ending for ending in parameters if not any(f".{name}".endswith(f".{ending}") for name in left_out)},
     )
 
 
 @dataclass(frozen=True)
 class Coverage:
+    """Which kinds of layer have adapters, in words for the run's summary."""
+
     adapted: tuple[str, ...]
     not_adapted: tuple[str, ...]
-    """Apart from the towers. A kind that has adapters in only some of its layers is in both."""
+    """The towers are not listed. A kind that has adapters in only some of its layers is in both tuples."""
 
     @classmethod
     def of(cls, transformer: PreTrainedModel, towers: Sequence[str]) -> "Coverage":
-        """`transformer` has its adapters, and is not quantised yet."""
+        """`transformer` must already have its adapters, and must not be quantised yet."""
         modules = {name: module for name, module in transformer.named_modules() if not is_within(name, towers)}
         routers = [name for name, module in modules.items() if is_router(name, module)]
         experts = {name.replace(".base_layer", "").rpartition(".")[0] for name in fused_experts(transformer)}
-        kinds: dict[bool, dict[str, None]] = {True: {}, False: {}}
+        adapted: list[str] = []
+        not_adapted: list[str] = []
         wrappers: list[str] = []
         for name, module in modules.items():
             if is_within(name, wrappers[-1:]):
@@ -141,14 +149,15 @@ class Coverage:
                 wrappers.append(name)
             elif not any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
                 continue
+            kinds = adapted if is_adapted else not_adapted
             if ".experts." in f"{name}." or name in experts:
-                kinds[is_adapted]["experts"] = None
+                kinds.append("experts")
             elif is_within(name, routers):
-                kinds[is_adapted]["routers"] = None
+                kinds.append("routers")
             elif is_adapted or isinstance(module, nn.Linear | Conv1D | nn.Embedding):
-                kinds[is_adapted][_short_name(name)] = None
-        left = [f"some {kind}" if kind in kinds[True] else kind for kind in kinds[False]]
-        return cls(tuple(kinds[True]), tuple(left))
+                kinds.append(_short_name(name))
+        left_out = [f"some {kind}" if kind in adapted else kind for kind in dict.fromkeys(not_adapted)]
+        return cls(tuple(dict.fromkeys(adapted)), tuple(left_out))
 
 
 def _short_name(name: str) -> str:
