@@ -1,1 +1,1 @@
-"""Runs a model on a microbatch: packed attention, the head in chunks, experts, and where the kernels go in."""
+"""Runs a model on a microbatch, with packed attention, a chunked head, grouped experts and fused kernels."""

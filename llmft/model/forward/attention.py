@@ -1,7 +1,8 @@
 """Attention over a packed row, in which each example sees only its own tokens and the prefixes that it shares.
 
-Both halves plug into transformers' own registries. The mask half receives the model's own rule for who sees whom, and
-applies it in each example's own positions, so windows and chunks of any size are honoured without being known here.
+The attention function and the mask both plug into transformers' registries. The mask receives the model's own rule for
+which query sees which key, and applies it to the positions within each example. So sliding windows and chunks of any
+size are honoured without this file knowing about them.
 """
 
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ from llmft.types.microbatch import Segment
 
 PACKED = "llmft_packed"
 
+_ROW: ContextVar[tuple[tuple[Segment, ...], Kernels, "ContextRanks | None"]] = ContextVar("row")
+
 
 class ContextRanks(Protocol):
     """The ranks that split a row's tokens. See `parallel/context.py`."""
@@ -37,11 +40,9 @@ class ContextRanks(Protocol):
     def total(self, part: Tensor) -> Tensor: ...
 
 
-_ROW: ContextVar[tuple[tuple[Segment, ...], Kernels, ContextRanks | None]] = ContextVar("row")
-
-
 @contextmanager
 def packed_as(segments: tuple[Segment, ...], kernels: Kernels, ranks: ContextRanks | None = None) -> Iterator[None]:
+    """Describes the packed row to every `PackedMask` that the model creates inside this context."""
     token = _ROW.set((segments, kernels, ranks))
     try:
         yield
@@ -50,13 +51,13 @@ def packed_as(segments: tuple[Segment, ...], kernels: Kernels, ranks: ContextRan
 
 
 def current_segments() -> tuple[Segment, ...]:
-    """Of the row that a `Scorer` is running. There are none for padded rows."""
+    """The segments of the row that a `Scorer` is running. Padded rows have none."""
     row = _ROW.get(None)
     return row[0] if row else ()
 
 
 class PackedMask:
-    """Stands in for the mask tensor. The model hands it to each block, so a recomputed block gets its own again."""
+    """Takes the place of the mask tensor. The model passes it to each block, so a recomputed block gets it again."""
 
     def __init__(self, **rule: Any) -> None:
         self._segments, self.kernels, self.ranks = _ROW.get()
@@ -70,7 +71,7 @@ class PackedMask:
         return self
 
     def of_one_sequence(self, length: int) -> "PackedMask":
-        """The same rule, for a row that holds nothing else."""
+        """A mask with the same rule, for a row that holds a single sequence."""
         with packed_as((Segment(length),), self.kernels):
             return PackedMask(**self._rule)
 
@@ -88,7 +89,7 @@ class PackedMask:
         return bool(self._rule.get("allow_is_causal_skip")) and (reach is None or keys <= reach)
 
     def is_sliding(self, window: int | None) -> bool:
-        """Whether the rule is the window that a layer names, and nothing more. Chunked layers name none."""
+        """Whether the rule is exactly the sliding window that a layer passes. Chunked attention passes no window."""
         return window is not None and window == self._rule.get("local_size") and self.is_causal(window)
 
     def visible(self, queries: range, keys: range) -> Tensor:
@@ -102,7 +103,7 @@ class PackedMask:
         return self._biases[queries, keys, dtype]
 
     def with_prefixes(self, keys: Tensor) -> Tensor:
-        """The row's keys or values by segment, each segment's after a copy of the prefixes that it shares."""
+        """The row's keys or values, with a copy of each segment's shared prefixes inserted before that segment."""
         return keys if self.key_lengths == self.lengths else select_rows(keys, self._key_order)
 
     @cached_property
@@ -139,8 +140,10 @@ def packed_attention(
     sliding_window: int | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
-    """Takes (1, heads, tokens, width), and returns (1, tokens, heads, width). `s_aux` is the heads' sinks."""
-    query, key = query.to(value.dtype), key.to(value.dtype)  # fp32 rotary tables promote these under autocast
+    """Takes (1, heads, tokens, width), and returns (1, tokens, heads, width). `s_aux` holds the attention sinks."""
+    # Under autocast, fp32 rotary tables have promoted the query and the key.
+    query = query.to(value.dtype)
+    key = key.to(value.dtype)
     settings = (attention_mask, dropout, scaling or query.shape[3] ** -0.5, softcap, sliding_window)
     if (ranks := attention_mask.ranks) is None:
         return _attend(query, key, value, s_aux, *settings), None
@@ -160,12 +163,13 @@ def _attend(
     softcap: float | None,
     sliding_window: int | None,
 ) -> Tensor:
+    """Uses FlexAttention or flash attention where one applies, and otherwise attends to one segment at a time."""
     kernels = mask.kernels
     window = sliding_window if mask.is_sliding(sliding_window) else None
     has_plain_rule = not dropout and (window is not None or mask.is_causal(max(mask.key_lengths)))
     needs_flex = softcap is not None or sinks is not None
     if needs_flex and kernels.is_traced and Kernel.FLEX in kernels.enabled:
-        needs_flex = False  # it cannot be traced without a GPU, and flash attention keeps the same tensors
+        needs_flex = False  # FlexAttention cannot be traced without a GPU, and flash attention keeps the same tensors
 
     if has_plain_rule and needs_flex and flex.is_usable(kernels, query, key, value, sinks, scale, softcap):
         output = flex.flex_attention(query, key, value, sinks, mask.blocks, scale, softcap)
@@ -177,8 +181,8 @@ def _attend(
         return flash.flash_attention(query, key, value, mask.runs, window, scale)[None]
 
     attention = Attention(scale, dropout, softcap, window, mask.is_causal, mask.visible, mask.bias)
-    sinks = sinks if sinks is None else sinks.float()  # every segment adds to their gradient
-    # One split, not a slice for each segment: the backward of a slice allocates the whole row.
+    sinks = sinks if sinks is None else sinks.float()  # every segment adds to the sinks' gradient, so sum it in fp32
+    # Split once, instead of slicing for each segment, because the backward of every slice allocates the whole row.
     segments = zip(query.split(mask.lengths), key.split(mask.key_lengths), value.split(mask.key_lengths), strict=True)
     outputs = []
     for segment in segments:

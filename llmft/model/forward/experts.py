@@ -1,4 +1,4 @@
-"""A mixture's fused experts as grouped matmuls, in the run's precision, with LoRA kept in low rank.
+"""Runs an MoE layer's fused experts as grouped matmuls, in the run's precision, with LoRA kept in low rank.
 
 transformers' own grouped path ignores autocast, so it runs fp32 weights in fp32. And PEFT adapts fused experts by
 building W + BA for all of them in every pass, which backward then keeps: a second copy of nearly the whole model.
@@ -24,20 +24,25 @@ _MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 
 
 def group_experts(transformer: nn.Module, kernels: Kernels) -> None:
-    """Take over each module that follows transformers' interface for experts, along with its adapters."""
+    """Replaces the forward of each module that follows transformers' experts interface, along with its adapters."""
     for parent in transformer.modules():
-        for outermost in () if isinstance(parent, ParamWrapper) else parent.children():
+        if isinstance(parent, ParamWrapper):
+            continue
+        for outermost in parent.children():
             experts: Any = outermost
             adapters = {}
-            while isinstance(experts, ParamWrapper):  # PEFT nests one for each parameter
-                adapters[experts.parameter_name], experts = experts, experts.base_layer
+            while isinstance(experts, ParamWrapper):  # PEFT nests one wrapper for each adapted parameter
+                adapters[experts.parameter_name] = experts
+                experts = experts.base_layer
             if "is_concatenated" in vars(experts) and adapters.keys() <= set(_MATRICES):
                 outermost.forward = GroupedExperts(experts, adapters, kernels)
 
 
 class GroupedExperts:
     def __init__(self, experts: Any, adapters: dict[str, Any], kernels: Kernels) -> None:
-        self._experts, self._adapters, self._kernels = experts, adapters, kernels
+        self._experts = experts
+        self._adapters = adapters
+        self._kernels = kernels
         self._activate = _activation_of(experts, kernels)
         self._quantized: dict[str, Nf4Experts] = vars(experts).get("nf4", {})
         self._count = len(
@@ -52,12 +57,14 @@ class GroupedExperts:
         top_k_weights: Tensor,
         tokens_of: dict[str, slice] | None = None,
     ) -> Tensor:
-        """(tokens, width), and each token's experts and their weights, to (tokens, width).
+        """Maps (tokens, width) to (tokens, width), given each token's chosen experts and their weights.
 
-        With `tokens_of`, each of several adapters acts on its own tokens. Otherwise the active one acts on all.
+        With `tokens_of`, each of several adapters acts on its own tokens. Otherwise the active adapter acts on all.
         """
-        experts, dtype, (tokens, top_k) = self._experts, working_dtype(hidden_states), top_k_index.shape
-        # There is a row for each token's each choice. Sorted by expert, each expert's rows are one run.
+        experts = self._experts
+        dtype = working_dtype(hidden_states)
+        tokens, top_k = top_k_index.shape
+        # Each pair of a token and a chosen expert is one row. Sorting by expert makes each expert's rows contiguous.
         expert_of_row, order = top_k_index.flatten().sort(stable=True)
         inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
         every_expert = torch.arange(self._count, device=order.device)
@@ -65,11 +72,11 @@ class GroupedExperts:
 
         rows_of = None
         if tokens_of is not None:
-            places = {name: inverse.view(tokens, top_k)[own].flatten().sort().values for name, own in tokens_of.items()}
-            rows_of = {
-                name: (own, torch.searchsorted(expert_of_row[own], every_expert, right=True, out_int32=True))
-                for name, own in places.items()
-            }
+            rows_of = {}
+            for name, span in tokens_of.items():
+                indices = inverse.view(tokens, top_k)[span].flatten().sort().values
+                adapter_ends = torch.searchsorted(expert_of_row[indices], every_expert, right=True, out_int32=True)
+                rows_of[name] = (indices, adapter_ends)
         linear = partial(self._linear, expert_of_row=expert_of_row, ends=ends, rows_of=rows_of)
 
         with torch.autocast(hidden_states.device.type, enabled=False):
@@ -89,18 +96,23 @@ class GroupedExperts:
         ends: Tensor,
         rows_of: dict[str, tuple[Tensor, Tensor]] | None,
     ) -> Tensor:
-        """`rows_of` has each adapter's rows, and where each expert's end among them."""
-        experts, multiply = self._experts, partial(grouped_matmul, self._kernels, ends=ends)
+        """`rows_of` gives, for each adapter, the indices of its rows and where each expert's rows end among them."""
+        experts = self._experts
+        multiply = partial(grouped_matmul, self._kernels, ends=ends)
         if name in self._quantized:
             output = _Nf4Matmul.apply(rows, self._quantized[name], multiply, not experts.is_transposed)
         else:
             weight = getattr(experts, name).to(rows.dtype)
             output = multiply(rows, weight if experts.is_transposed else weight.mT)
         if (layer := self._adapters.get(name)) is not None:
-            for adapter in layer.active_adapters if rows_of is None else ():
-                output = output + self._low_rank(layer, adapter, rows, ends)
-            for adapter, (own, own_ends) in (rows_of or {}).items():
-                output = output.index_add(0, own, self._low_rank(layer, adapter, rows.index_select(0, own), own_ends))
+            if rows_of is None:
+                for adapter in layer.active_adapters:
+                    output = output + self._low_rank(layer, adapter, rows, ends)
+            else:
+                for adapter, (indices, adapter_ends) in rows_of.items():
+                    output = output.index_add(
+                        0, indices, self._low_rank(layer, adapter, rows.index_select(0, indices), adapter_ends)
+                    )
         if experts.has_bias:
             output = output + select_rows(getattr(experts, f"{name}_bias").to(rows.dtype), expert_of_row)
         return output
@@ -114,7 +126,7 @@ class GroupedExperts:
 def _activation_of(experts: Any, kernels: Kernels) -> Callable[[Tensor], Tensor]:
     if not experts.has_gate:
         return experts.act_fn
-    up = 16.0  # large, so that a gate that clamps it is told apart
+    up = 16.0  # large enough to reveal a gate that clamps its `up` input
     name = activation_computed_by(lambda x: experts._apply_gate(torch.cat([x, torch.full_like(x, up)], -1)) / up)
     if name is None:
         return experts._apply_gate
@@ -122,7 +134,7 @@ def _activation_of(experts: Any, kernels: Kernels) -> Callable[[Tensor], Tensor]
 
 
 def _factors(layer: Any, adapter: str, experts: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """A as (experts, rank, in) and B as (experts, out, rank). Zeros fill the rank up for the kernel."""
+    """Returns A as (experts, rank, in) and B as (experts, out, rank), with the LoRA rank zero-padded for the kernel."""
     down = layer.lora_A[adapter].weight.to(dtype).unflatten(0, (experts, -1))
     up = layer.lora_B[adapter].weight.to(dtype).unflatten(1, (-1, experts)).permute(2, 0, 1)
     if missing := -down.shape[1] % ALIGNMENT:
@@ -137,7 +149,9 @@ class _Nf4Matmul(torch.autograd.Function):
     def forward(
         ctx: Any, rows: Tensor, weight: Nf4Experts, multiply: Callable[..., Tensor], transposes: bool
     ) -> Tensor:
-        ctx.weight, ctx.multiply, ctx.transposes = weight, multiply, transposes
+        ctx.weight = weight
+        ctx.multiply = multiply
+        ctx.transposes = transposes
         decoded = weight.decoded().to(rows.dtype)
         return multiply(rows, decoded.mT if transposes else decoded)
 

@@ -1,7 +1,7 @@
-"""Look-ups whose gradients are summed in fp32.
+"""Row look-ups whose gradients are summed in fp32.
 
-A row that is read many times gets the sum of as many gradients. torch adds those up in the row's own type, rounding
-each time, and bf16 has 8 bits: once the sum is 256 times a term, adding the term changes nothing.
+A row that is read many times gets the sum of as many gradients. torch adds those up in the row's own dtype, and rounds
+each time. bf16 has 8 bits of precision, so once the sum is 256 times a term, adding the term changes nothing.
 """
 
 from collections.abc import Callable
@@ -16,17 +16,17 @@ _ELEMENTS_AT_ONCE = 1 << 24  # bounds the fp32 copy of the gradient
 
 
 def select_rows(table: Tensor, index: Tensor) -> Tensor:
-    """`table[index]`."""
+    """Returns `table[index]`, with a backward that sums in fp32."""
     return table.index_select(0, index) if table.dtype == torch.float32 else _SelectRows.apply(table, index)
 
 
 def sum_embedding_gradients_in_fp32(embedding: nn.Module) -> None:
     """FSDP gathers a trainable embedding in 16 bits, and a common token occurs thousands of times in a microbatch."""
-    own_forward = embedding.forward
+    original_forward = embedding.forward
 
     def forward(*args: Any, **kwargs: Any) -> Tensor:
         with _ExactEmbedding():  # a subclass may do more than look rows up, so only the look-up is replaced
-            return own_forward(*args, **kwargs)
+            return original_forward(*args, **kwargs)
 
     embedding.forward = forward
 
@@ -34,8 +34,8 @@ def sum_embedding_gradients_in_fp32(embedding: nn.Module) -> None:
 def _summed_by_row(grad: Tensor, index: Tensor, rows: int) -> Tensor:
     sums = grad.new_zeros(rows, *grad.shape[1:], dtype=torch.float32)
     at_once = max(_ELEMENTS_AT_ONCE // grad.shape[1:].numel(), 1)
-    for part, places in zip(grad.split(at_once), index.split(at_once), strict=True):
-        sums.index_add_(0, places, part.float())
+    for grad_chunk, index_chunk in zip(grad.split(at_once), index.split(at_once), strict=True):
+        sums.index_add_(0, index_chunk, grad_chunk.float())
     return sums.to(grad.dtype)
 
 
@@ -61,20 +61,21 @@ class _ExactEmbedding(TorchFunctionMode):
 
 
 class _Embedding(torch.autograd.Function):
-    """`_SelectRows` without an fp32 copy of the whole table: each id's sum collects at one of the id's own places."""
+    """Like `_SelectRows`, but with no fp32 copy of the whole table: an id's sum collects at one of its positions."""
 
     @staticmethod
     def forward(ctx: Any, table: Tensor, ids: Tensor, padding_id: int | None) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.shape, ctx.padding_id = table.shape, padding_id
+        ctx.shape = table.shape
+        ctx.padding_id = padding_id
         return table.index_select(0, ids)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (ids,) = ctx.saved_tensors
-        place = ids.new_empty(ctx.shape[0]).scatter_(0, ids, torch.arange(len(ids), device=ids.device))[ids]
+        sum_position = ids.new_empty(ctx.shape[0]).scatter_(0, ids, torch.arange(len(ids), device=ids.device))[ids]
         grad_table = grad.new_zeros(ctx.shape)
-        grad_table[ids] = _summed_by_row(grad, place, len(ids))[place]
+        grad_table[ids] = _summed_by_row(grad, sum_position, len(ids))[sum_position]
         if ctx.padding_id is not None:
             grad_table[ctx.padding_id] = 0
         return grad_table, None, None

@@ -24,7 +24,7 @@ class OutputLayer(NamedTuple):
 
     module: Any
     transform: LogitTransform | None
-    """None if the layer cannot run apart from the model's forward. A head then gets logits, and no hidden states."""
+    """None if the layer cannot run apart from the model's forward. A head then gets logits, not hidden states."""
     kernels: Kernels
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -36,10 +36,10 @@ class Head(ABC):
 
     @abstractmethod
     def __call__(self, layer: OutputLayer, hidden: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        """Each output has one entry for each row of `hidden`, and that entry may depend on no other row."""
+        """Returns named outputs. Each has one entry for each row of `hidden`, which must depend on no other row."""
 
     def for_microbatch(self, microbatch: Microbatch) -> Self:
-        """The head to use on this microbatch. It is called just before the model runs, on the device."""
+        """Returns the head for this microbatch, which is on the device. This is called just before the model runs."""
         return self
 
     def with_extra_columns(self, hidden: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class Head(ABC):
 
 @dataclass(frozen=True)
 class TokenHead(Head):
-    """Gives `log_probs` of the labels and, outside training, the `likeliest` token in each label's place."""
+    """Gives the labels' `log_probs` and, outside training, the `likeliest` token at each label's position."""
 
     temperature: float = 1.0
 
@@ -78,7 +78,7 @@ class LogitsHead(Head):
 
 
 class HiddenStates(NamedTuple):
-    """What a model's output layer would get for each prediction of a microbatch, and that layer's weights."""
+    """The input of a model's output layer for each prediction of a microbatch, and that layer's weights."""
 
     hidden: Tensor
     weight: Tensor
@@ -113,18 +113,22 @@ class DistillationHead(Head):
     def __call__(self, layer: OutputLayer, hidden: Tensor, labels: Tensor) -> dict[str, Tensor]:
         teacher = self.teacher_states
         assert teacher is not None and layer.transform is not None
-        width = teacher.hidden.shape[1]
-        vocab_size = min(layer.transform.vocab_size, teacher.transform.vocab_size)  # one may be padded further
+        teacher_width = teacher.hidden.shape[1]
+        # One model's vocabulary may be padded further than the other's.
+        vocab_size = min(layer.transform.vocab_size, teacher.transform.vocab_size)
 
         def score(hidden: Tensor, labels: Tensor) -> Tensor:
-            student = layer.logits(hidden[:, :-width])[:, :vocab_size].float().log_softmax(-1)
+            student_log_probs = layer.logits(hidden[:, :-teacher_width])[:, :vocab_size].float().log_softmax(-1)
             with torch.no_grad():
-                logits = F.linear(hidden[:, -width:].to(teacher.weight.dtype), teacher.weight, teacher.bias)
-                taught = teacher.transform(logits)[:, :vocab_size].float().log_softmax(-1)
-            first, second = (student, taught) if self.is_reversed else (taught, student)
-            divergences = (first.exp() * (first - second)).sum(-1)
-            log_probs = student.detach().gather(1, labels[:, None].clamp(max=vocab_size - 1))[:, 0]
-            return torch.stack([log_probs, student.argmax(-1).float(), divergences], dim=1)
+                logits = F.linear(hidden[:, -teacher_width:].to(teacher.weight.dtype), teacher.weight, teacher.bias)
+                teacher_log_probs = teacher.transform(logits)[:, :vocab_size].float().log_softmax(-1)
+            if self.is_reversed:
+                log_p, log_q = student_log_probs, teacher_log_probs
+            else:
+                log_p, log_q = teacher_log_probs, student_log_probs
+            divergences = (log_p.exp() * (log_p - log_q)).sum(-1)
+            log_probs = student_log_probs.detach().gather(1, labels[:, None].clamp(max=vocab_size - 1))[:, 0]
+            return torch.stack([log_probs, student_log_probs.argmax(-1).float(), divergences], dim=1)
 
         chunks = row_chunks(hidden, labels, layer.transform.vocab_size)
         columns = torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])

@@ -1,7 +1,7 @@
-"""A mixer's forward with and without its makers' kernels: flash-linear-attention, causal-conv1d and mamba-ssm.
+"""Builds a mixer's forward with and without third-party kernels: flash-linear-attention, causal-conv1d and mamba-ssm.
 
 transformers decorates a plain torch function for each kernel, and calls the kernel instead whenever it is installed.
-Here the torch functions are the portable path, and the kernels run only once the whole layer has matched it.
+Here the torch functions are the portable path, and the kernels run only once the whole layer has matched that path.
 """
 
 import inspect
@@ -20,12 +20,13 @@ from llmft.model.forward.rebinding import called_by, rebound
 from llmft.model.kernels import Kernel, Kernels
 from llmft.model.kernels.toolkit import Mismatch, random_like, require_match
 
-_CHECKED_LENGTHS = [70, 5, 21]  # one is longer than a kernel's chunk
+_CHECKED_LENGTHS = [70, 5, 21]  # the first is longer than a kernel's chunk
 
 
 class MixerForwards:
     def __init__(self, mixer: nn.Module, kernels: Kernels) -> None:
-        self._mixer, self._kernels = mixer, kernels
+        self._mixer = mixer
+        self._kernels = kernels
         portable = _without_kernels(type(mixer).forward, keeps_some=False)
         self._has_kernels = portable is not None
         self.portable = MethodType(portable, mixer) if portable else mixer.forward
@@ -60,28 +61,36 @@ class MixerForwards:
             return torch.cat([self.portable(part) for part in x.split(_CHECKED_LENGTHS, dim=1)], dim=1)
 
         _require_same_layer(packed, apart, x)
-        # Rounding could hide a faint leak from that comparison. The same kernel on the same tokens rounds the same.
-        first = _CHECKED_LENGTHS[0]
-        other = torch.cat([x[:, :first].roll(1, dims=-1), x[:, first:]], dim=1)
-        if not torch.equal(packed(x)[:, first:], packed(other)[:, first:]):
+        # That comparison's tolerance could hide a faint leak. The same kernel rounds the same tokens in the same way,
+        # so changing the first sequence must leave the others' outputs exactly equal.
+        first_length = _CHECKED_LENGTHS[0]
+        changed = torch.cat([x[:, :first_length].roll(1, dims=-1), x[:, first_length:]], dim=1)
+        if not torch.equal(packed(x)[:, first_length:], packed(changed)[:, first_length:]):
             raise Mismatch("it lets one example's state reach the next")
 
 
 def sequence_boundaries(lengths: list[int], device: torch.device) -> dict[str, Tensor]:
-    """In both forms that transformers passes on to kernels."""
+    """Describes where the sequences start, in both of the forms that transformers passes on to kernels."""
     ends = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-    owners = torch.tensor([[index for index, length in enumerate(lengths) for _ in range(length)]], dtype=torch.int32)
-    return {"cu_seq_lens_q": ends.to(device, non_blocking=True), "seq_idx": owners.to(device, non_blocking=True)}
+    sequence_index = torch.tensor(
+        [[index for index, length in enumerate(lengths) for _ in range(length)]], dtype=torch.int32
+    )
+    return {
+        "cu_seq_lens_q": ends.to(device, non_blocking=True),
+        "seq_idx": sequence_index.to(device, non_blocking=True),
+    }
 
 
 def _require_same_layer(fast: Callable[..., Tensor], portable: Callable[..., Tensor], x: Tensor) -> None:
-    """The layer's weights have the run's type, so both sides run in that."""
-    require_match(lambda own: fast(own.to(x.dtype)), lambda own: portable(own.to(x.dtype)), [x.to(working_dtype(x))])
+    """Both sides get their input in the run's dtype, because the layer's weights have that dtype."""
+    require_match(
+        lambda hidden: fast(hidden.to(x.dtype)), lambda hidden: portable(hidden.to(x.dtype)), [x.to(working_dtype(x))]
+    )
 
 
 @contextmanager
 def _no_dropout(module: nn.Module) -> Iterator[None]:
-    """The module itself stays in its mode, by which it chooses between kernels."""
+    """Puts the submodules in eval mode. The module itself keeps its mode, by which it chooses between kernels."""
     active = [part for part in module.modules() if part is not module and part.training]
     try:
         for part in active:
@@ -94,21 +103,25 @@ def _no_dropout(module: nn.Module) -> Iterator[None]:
 
 @cache
 def _without_kernels(function: Callable[..., Any], keeps_some: bool) -> Callable[..., Any] | None:
-    """A copy that calls the torch functions, also through its helpers. None if it would be no different.
+    """Copies a function so that it and its helpers call the torch functions. Returns None if nothing would change.
 
-    `keeps_some` drops only the kernels that take a projection's raw weight, and so would bypass its adapter.
+    With `keeps_some`, only the kernels that take a projection's raw weight are dropped, since they bypass its adapter.
     """
     replacements: dict[str, Callable[..., Any]] = {}
     for name, called in called_by(function).items():
         if isinstance(called, nn.Module):  # the `kernels` package, if it is installed, makes a layer of each function
             called = inspect.getclosurevars(type(called).forward).nonlocals.get("func", called)
-        plain = inspect.unwrap(called)
-        if not inspect.isfunction(plain) or plain.__module__ != function.__module__ or name == function.__name__:
+        unwrapped = inspect.unwrap(called)
+        if (
+            not inspect.isfunction(unwrapped)
+            or unwrapped.__module__ != function.__module__
+            or name == function.__name__
+        ):
             continue
         if _dispatches_to_a_kernel(called):
-            takes_weights = any("proj_weight" in argument for argument in inspect.signature(plain).parameters)
+            takes_weights = any("proj_weight" in argument for argument in inspect.signature(unwrapped).parameters)
             if takes_weights or not keeps_some:
-                replacements[name] = plain
+                replacements[name] = unwrapped
         elif helper := _without_kernels(called, keeps_some):
             replacements[name] = helper
     return rebound(function, replacements) if replacements else None

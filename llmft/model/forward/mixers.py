@@ -1,15 +1,16 @@
 """Keeps packed examples apart in the layers that carry state along a row: linear attention, Mamba and convolutions.
 
-No mask reaches into such a mixer, so it runs on whole sequences, which are gathered from the row:
+No attention mask reaches into such a layer, called a mixer, so it runs on whole sequences that are gathered from the
+row:
 
-    the row         S S S | a a | b b | c c c         S is a shared prefix
-    the mixer's     S S S a a,  S S S b b,  c c c     each token's output is then taken from its first copy
+    the packed row      S S S | a a | b b | c c c         S is a shared prefix
+    the mixer's input   S S S a a,  S S S b b,  c c c     each token's output is then taken from its first copy
 """
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from llmft.model.loading.structure import block_list
 from llmft.types.microbatch import Segment
 
 _ARGUMENT = "packed_sequences"
-_SHORTEST_IN_BATCH = 7 / 8  # of its longest sequence; this bounds the padding
+_SHORTEST_IN_BATCH = 7 / 8  # as a share of the batch's longest sequence; this bounds the padding
 
 
 @dataclass(frozen=True)
@@ -33,21 +34,23 @@ class _Batches:
     """Calls of a mixer that together cover a packed row."""
 
     places: list[Tensor]
-    """For each call, a matrix of the places in the row that its input is read from."""
+    """For each call, a matrix of the indices in the packed row that its input is read from."""
     first_copies: Tensor
-    """For each place in the row, where its output is among those of all calls, flattened and joined."""
+    """For each token of the row, the index of its output among the flattened and concatenated outputs of all calls."""
     calls: list[Excerpt]
 
 
 class PackedSequences:
-    """The whole sequences of a packed row: each segment that no other continues, after its ancestors."""
+    """The whole sequences of a packed row. Each is a segment that no other continues, preceded by its ancestors."""
 
     def __init__(self, segments: tuple[Segment, ...], device: torch.device) -> None:
         starts = [0, *accumulate(segment.length for segment in segments)]
         continued = {ancestor for segment in segments for ancestor in segment.ancestors}
         paths = [(*segment.ancestors, index) for index, segment in enumerate(segments) if index not in continued]
         places = [[place for index in path for place in range(starts[index], starts[index + 1])] for path in paths]
-        self._places, self._device, self.tokens = sorted(places, key=len, reverse=True), device, starts[-1]
+        self._places = sorted(places, key=len, reverse=True)
+        self._device = device
+        self.tokens = starts[-1]
 
     @cached_property
     def one_by_one(self) -> _Batches:
@@ -55,44 +58,44 @@ class PackedSequences:
 
     @cached_property
     def padded(self) -> _Batches:
-        """Sequences of like length share a call. Padding follows the last token, so it changes nothing before it."""
+        """Sequences of similar length share a call. Padding comes after the last token, so it changes no output."""
         groups: list[list[list[int]]] = []
         for places in self._places:
             if not groups or len(places) < _SHORTEST_IN_BATCH * len(groups[-1][0]):
                 groups.append([places])
             else:
                 groups[-1].append(places + places[-1:] * (len(groups[-1][0]) - len(places)))
-        return self._batches([sorted(group) for group in groups])  # in the row's order, as its adapters are
+        # Each group is sorted back into the row's order, which is also the order of the adapters' spans.
+        return self._batches([sorted(group) for group in groups])
 
     @cached_property
     def end_to_end(self) -> tuple[_Batches, dict[str, Tensor]]:
-        """One call for all, and the arguments that tell a kernel where each sequence starts."""
+        """One call for all sequences, and the arguments that tell a kernel where each sequence starts."""
         in_order = sorted(self._places)
         joined = [place for places in in_order for place in places]
         return self._batches([[joined]]), sequence_boundaries(list(map(len, in_order)), self._device)
 
     def _batches(self, groups: list[list[list[int]]]) -> _Batches:
-        # These are Python's lists up to here, because `llmft plan` gives tensors no values.
+        # The indices are worked out in Python lists, because tensors have no values in `llmft plan`.
+        flat_groups = [[place for places in group for place in places] for group in groups]
         first_copies: dict[int, int] = {}
-        for index, place in enumerate(place for group in groups for places in group for place in places):
+        for index, place in enumerate(chain.from_iterable(flat_groups)):
             first_copies.setdefault(place, index)
-        *places, firsts = (
-            torch.tensor(values).to(self._device, non_blocking=True)
-            for values in (*groups, [first_copies[place] for place in range(self.tokens)])
-        )
-        calls = [Excerpt((len(group), len(group[0])), [at for own in group for at in own]) for group in groups]
-        return _Batches(places, firsts, calls)
+        inputs = [torch.tensor(group).to(self._device, non_blocking=True) for group in groups]
+        firsts = torch.tensor([first_copies[place] for place in range(self.tokens)]).to(self._device, non_blocking=True)
+        calls = [Excerpt((len(group), len(group[0])), flat) for group, flat in zip(groups, flat_groups, strict=True)]
+        return _Batches(inputs, firsts, calls)
 
 
 @dataclass
 class _Current:
-    """The row that a block is running on. It is None for padded rows, and in generation."""
+    """Holds the packed row that a block is running on. `sequences` is None for padded rows, and in generation."""
 
     sequences: PackedSequences | None = None
 
 
 def isolate_mixers(transformer: PreTrainedModel, kinds: Collection[str], kernels: Kernels) -> None:
-    """Takes over each part of a block whose class has one of these names."""
+    """Replaces the forward of each part of a block whose class name is in `kinds`."""
     latest: dict[tuple[Segment, ...], PackedSequences] = {}
 
     def add_row(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -118,32 +121,36 @@ def _run_block(current: _Current, forward: Callable[..., Any], *args: Any, **kwa
 
 @torch.compiler.disable  # the calls depend on the row
 def _run_mixer(current: _Current, forwards: MixerForwards, *args: Any, **kwargs: Any) -> Any:
-    hidden, sequences = args[0] if args else kwargs["hidden_states"], current.sequences
+    hidden = args[0] if args else kwargs["hidden_states"]
+    sequences = current.sequences
     if sequences is None:
         return forwards.for_rows(hidden)(*args, **kwargs)
     boundaries: dict[str, Tensor] = {}
     if any(isinstance(value, PackedMask) for value in (*args, *kwargs.values())):
-        forward, batches = forwards.for_rows(hidden), sequences.one_by_one
+        forward = forwards.for_rows(hidden)
+        batches = sequences.one_by_one
     elif forwards.take_boundaries(hidden):
-        forward, (batches, boundaries) = forwards.with_kernels, sequences.end_to_end
+        forward = forwards.with_kernels
+        batches, boundaries = sequences.end_to_end
     else:
-        forward, batches = forwards.for_rows(hidden), sequences.padded
+        forward = forwards.for_rows(hidden)
+        batches = sequences.padded
 
     # Each argument is gathered once for all calls: the backward of every gather allocates the whole row.
-    each_args = zip(*(_for_each_call(value, sequences, batches) for value in args), strict=True)
-    each_value = {name: _for_each_call(value, sequences, batches) for name, value in kwargs.items()}
+    args_by_call = zip(*(_for_each_call(value, sequences, batches) for value in args), strict=True)
+    kwarg_values = {name: _for_each_call(value, sequences, batches) for name, value in kwargs.items()}
     outputs = []
     for index, call in enumerate(batches.calls):
-        own_kwargs = {name: values[index] for name, values in each_value.items()} | boundaries
+        call_kwargs = {name: values[index] for name, values in kwarg_values.items()} | boundaries
         with running_on(call):
-            outputs.append(forward(*next(each_args, ()), **own_kwargs))
+            outputs.append(forward(*next(args_by_call, ()), **call_kwargs))
     states = [(output[0] if isinstance(output, tuple) else output).flatten(0, 1) for output in outputs]
     row = select_rows(torch.cat(states), batches.first_copies)[None]
     return (row, *outputs[0][1:]) if isinstance(outputs[0], tuple) else row
 
 
 def _for_each_call(value: Any, sequences: PackedSequences, batches: _Batches) -> list[Any]:
-    """An argument that has an entry for each token of the row is gathered. Any other goes to each call as it is."""
+    """An argument's value for each call. One with an entry for each token is gathered, and any other is repeated."""
     if isinstance(value, PackedMask):
         return [value.of_one_sequence(places.numel()) for places in batches.places]
     if isinstance(value, tuple) and value:

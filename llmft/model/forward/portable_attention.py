@@ -1,7 +1,7 @@
-"""One sequence's attention on any device, in memory that grows linearly with its length.
+"""Computes one sequence's attention on any device, in memory that grows linearly with the sequence's length.
 
-torch's SDPA keeps no scores where it has a fused kernel. Everywhere else the queries run a tile at a time, and backward
-computes each tile's scores again.
+Where torch's SDPA has a fused kernel, it keeps no score matrix. Everywhere else the queries run a tile at a time, and
+backward computes each tile's scores again.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,16 +25,16 @@ class Attention:
     dropout: float
     softcap: float | None
     window: int | None
-    """No query sees further back than this."""
+    """The sliding window: no query sees further back than this many positions."""
     is_causal: Callable[[int], bool]
-    """Whether, among this many keys, each query sees just itself and all before it."""
+    """Whether, among this many keys, each query sees exactly itself and every key before it."""
     visible: Callable[[range, range], Tensor]
-    """Which of these queries sees which of these keys, by their positions in the sequence."""
+    """Gives the boolean mask for these queries and keys, which are ranges of positions in the sequence."""
     bias: Callable[[int, int, torch.dtype], Tensor]
-    """The same as 0 and -inf, for so many last queries of so many keys. All layers share it."""
+    """Gives that mask as 0 and -inf, for a number of final queries and a number of keys. All layers share it."""
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
-        """Over (1, heads, tokens, width). The last query lines up with the last key."""
+        """The tensors are (1, heads, tokens, width). The last query lines up with the last key."""
         queries, keys = query.shape[2], key.shape[2]
         if self.has_fused_kernel(query, value, sinks):
             if queries == keys and self.is_causal(keys):
@@ -54,18 +54,20 @@ class Attention:
     def tiles(
         self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, seed: int
     ) -> Iterator[tuple[slice, slice, Callable[..., Tensor]]]:
-        """For each tile: its queries, the keys that they may see, and the function that attends over those."""
-        (_, heads, queries, _), keys = query.shape, key.shape[2]
-        is_fused = self.has_fused_kernel(query, value, sinks) and not self.dropout  # backward must draw the same mask
+        """Yields each tile's slice of the queries, the slice of keys that they may see, and its attention function."""
+        _, heads, queries, _ = query.shape
+        keys = key.shape[2]
+        # Backward must draw the same dropout mask as forward, so dropout rules out the fused kernel.
+        is_fused = self.has_fused_kernel(query, value, sinks) and not self.dropout
         scores_per_query = min(keys, 2 * (self.window or keys)) * (1 if is_fused else heads)
         size = max(_TILE_SCORES[query.device.type] // scores_per_query, _FEWEST_TILE_QUERIES)
         size = min(size, max(self.window or size, 8 * _FEWEST_TILE_QUERIES))
         generator = torch.Generator(query.device).manual_seed(seed) if self.dropout else None
         for start in range(0, queries, size):
-            own = range(keys - queries + start, min(keys - queries + start + size, keys))
-            seen = range(max(own.start - (self.window or keys) + 1, 0), own.stop)
-            attend = partial(self._tile, self.visible(own, seen), is_fused, generator)
-            yield slice(start, start + size), slice(seen.start, seen.stop), attend
+            tile_queries = range(keys - queries + start, min(keys - queries + start + size, keys))
+            tile_keys = range(max(tile_queries.start - (self.window or keys) + 1, 0), tile_queries.stop)
+            attend = partial(self._tile, self.visible(tile_queries, tile_keys), is_fused, generator)
+            yield slice(start, start + size), slice(tile_keys.start, tile_keys.stop), attend
 
     def _tile(
         self,
@@ -77,7 +79,7 @@ class Attention:
         value: Tensor,
         sinks: Tensor | None,
     ) -> Tensor:
-        with torch.autocast(query.device.type, enabled=False):  # as in backward
+        with torch.autocast(query.device.type, enabled=False):  # backward recomputes the tile without autocast
             if is_fused:
                 return _sdpa(query, key, value, visible, 0.0, self.scale)
             return written_out(query, key, value, sinks, visible, self.scale, self.softcap, self.dropout, generator)
@@ -94,8 +96,9 @@ def written_out(
     dropout: float = 0.0,
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    """The definition of attention, with its whole score matrix."""
-    (_, heads, queries, _), (_, key_heads, keys, _) = query.shape, key.shape
+    """Computes attention by its definition, with the whole score matrix."""
+    _, heads, queries, _ = query.shape
+    _, key_heads, keys, _ = key.shape
     scores = (query.reshape(1, key_heads, -1, query.shape[3]) @ key.mT).view(1, heads, queries, keys).float() * scale
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
@@ -109,12 +112,13 @@ def written_out(
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, scale: float) -> Tensor:
-    """Causal where `mask` is None."""
+    """Calls torch's SDPA, which is causal if `mask` is None."""
     run = partial(F.scaled_dot_product_attention, attn_mask=mask, dropout_p=dropout, is_causal=mask is None)
     repeats = query.shape[1] // key.shape[1]
     if query.is_cpu:
         return run(query, key, value, scale=scale, enable_gqa=repeats > 1)
-    # With grouped heads and a mask, or in fp32, CUDA would keep the whole score matrix. cuDNN plans each length anew.
+    # The key-value heads are repeated, because with grouped heads and a mask, or in fp32, CUDA would keep the whole
+    # score matrix. cuDNN is left out, because it makes a new plan for each length.
     key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         return run(query, key, value, scale=scale)
@@ -126,10 +130,11 @@ class _InTiles(torch.autograd.Function):
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, attention: Attention, seed: int
     ) -> Tensor:
         ctx.save_for_backward(query, key, value, sinks)
-        ctx.attention, ctx.seed = attention, seed
+        ctx.attention = attention
+        ctx.seed = seed
         output = value.new_empty(1, query.shape[2], query.shape[1], value.shape[3]).transpose(1, 2)
-        for own, seen, attend in attention.tiles(query, key, value, sinks, seed):
-            output[:, :, own] = attend(query[:, :, own], key[:, :, seen], value[:, :, seen], sinks)
+        for queries, keys, attend in attention.tiles(query, key, value, sinks, seed):
+            output[:, :, queries] = attend(query[:, :, queries], key[:, :, keys], value[:, :, keys], sinks)
         return output
 
     @staticmethod
@@ -137,14 +142,14 @@ class _InTiles(torch.autograd.Function):
         query, key, value, sinks = saved = ctx.saved_tensors
         # Every tile adds to the keys' gradients, so they are summed in fp32.
         sums = [None if x is None else torch.zeros_like(x, dtype=torch.float32) for x in saved]
-        for own, seen, attend in ctx.attention.tiles(query, key, value, sinks, ctx.seed):
-            parts = [(..., own, slice(None)), (..., seen, slice(None)), (..., seen, slice(None)), (...,)]
+        for queries, keys, attend in ctx.attention.tiles(query, key, value, sinks, ctx.seed):
+            parts = [(..., queries, slice(None)), (..., keys, slice(None)), (..., keys, slice(None)), (...,)]
             inputs = [
                 x if x is None else x[part].detach().requires_grad_() for x, part in zip(saved, parts, strict=True)
             ]
             with torch.enable_grad():
                 output = attend(*inputs)
-            gradients = torch.autograd.grad(output, [x for x in inputs if x is not None], grad[:, :, own])
+            gradients = torch.autograd.grad(output, [x for x in inputs if x is not None], grad[:, :, queries])
             for total, part, gradient in zip(sums, parts, gradients, strict=False):
                 assert total is not None
                 total[part] += gradient

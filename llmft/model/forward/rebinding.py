@@ -1,4 +1,4 @@
-"""Copies of a library's function that call other functions than it does. The library itself stays as it is."""
+"""Copies a library's function so that the copy calls other helpers. The library itself is never patched."""
 
 import inspect
 from collections.abc import Callable
@@ -7,16 +7,18 @@ from typing import Any
 
 
 def called_by(function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
-    """By name, what the function calls of its own file's."""
-    plain = inspect.unwrap(function)
-    found = {name: plain.__globals__.get(name) for name in plain.__code__.co_names}
-    return {name: value for name, value in found.items() if callable(value)}
+    """The callables among its file's globals that the function refers to, by name."""
+    unwrapped = inspect.unwrap(function)
+    referenced = {name: unwrapped.__globals__.get(name) for name in unwrapped.__code__.co_names}
+    return {name: value for name, value in referenced.items() if callable(value)}
 
 
 def rebound(function: Callable[..., Any], replacements: dict[str, Any]) -> FunctionType:
-    """Without its decorators."""
-    plain = inspect.unwrap(function)
-    names = plain.__globals__ | replacements
-    copy = FunctionType(plain.__code__, names, plain.__name__, plain.__defaults__, plain.__closure__)
-    copy.__kwdefaults__ = plain.__kwdefaults__
+    """Copies the function, without its decorators, so that it sees `replacements` in place of those globals."""
+    unwrapped = inspect.unwrap(function)
+    namespace = unwrapped.__globals__ | replacements
+    copy = FunctionType(
+        unwrapped.__code__, namespace, unwrapped.__name__, unwrapped.__defaults__, unwrapped.__closure__
+    )
+    copy.__kwdefaults__ = unwrapped.__kwdefaults__
     return copy

@@ -1,9 +1,7 @@
 """Runs any causal LM on a microbatch, through its own forward, and applies a head at the positions of its targets.
 
-The load-balancing loss of a mixture of experts.
-
-transformers computes it over whatever shares a forward pass, which would make it depend on the layout. Here it is the
-same formula over each sequence alone.
+For an MoE model, the scorer also computes the load-balancing loss. transformers computes that loss over whatever shares
+a forward pass, which would make it depend on the layout, so here the same formula is applied to each sequence alone.
 """
 
 import inspect
@@ -32,16 +30,16 @@ ScoreRows = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Shortcuts:
-    """What has been proven for the model in hand."""
+    """The optimisations that have passed their parity check for this model."""
 
     attention: str | None = None
     """`PACKED`, or the transformers implementation to run padded rows with."""
     head: LogitTransform | None = None
-    """None when only the model's own full logits are right."""
+    """What the chunked head must do to its output. None if only the model's own full logits are correct."""
     replaces_layers: bool = False
-    """Whether the model still gives its own results with llmft's forwards for its experts, gates, norms and RoPE."""
+    """Whether the model's results stay the same with llmft's forwards for its experts, gates, norms and RoPE."""
     mixers: frozenset[str] = frozenset()
-    """The classes of the layers that no mask reaches into. In a packed row they run on one sequence at a time."""
+    """The class names of the layers that no attention mask reaches. In a packed row they run on each sequence apart."""
 
     @property
     def packs(self) -> bool:
@@ -60,12 +58,13 @@ class Scorer(nn.Module):
         super().__init__()
         self.model = model
         self._inner = (transformer,)  # in a tuple, so that it is not registered a second time
-        self.shortcuts, self.kernels = shortcuts, kernels
+        self.shortcuts = shortcuts
+        self.kernels = kernels
         self.router_loss_coef = router_loss_coef
         self.divide_rows: Callable[[ScoreRows, Tensor, Tensor], Tensor] = lambda score, *rows: score(*rows)
-        """Tensor parallelism replaces this to share the head's work."""
+        """Tensor parallelism replaces this function, to divide the head's rows between its ranks."""
         self.switch: AdapterSwitch | None = None
-        """For a model with several adapters."""
+        """This is set only for a model with several adapters."""
         self.context_ranks: ContextRanks | None = None
         self.mlp_tiles: MlpTiles | None = None
 
@@ -74,9 +73,9 @@ class Scorer(nn.Module):
         return self._inner[0]
 
     def forward(self, microbatch: Microbatch | Continuation, head: Head | None = TOKEN_HEAD) -> Any:
-        """Returns the head's `Outputs`, or without a head the `HiddenStates` that it would get.
+        """Returns the head's `Outputs` or, if `head` is None, the `HiddenStates` that a head would get.
 
-        All passes go through here, those of sampling too, since this is where FSDP gathers the weights.
+        Every pass goes through this method, including those of sampling, because FSDP gathers the weights here.
         """
         if isinstance(microbatch, Continuation):
             return self._continue(microbatch)
@@ -91,26 +90,26 @@ class Scorer(nn.Module):
         if hasattr(config, "output_router_logits"):
             inputs["output_router_logits"] = self.router_loss_coef > 0
 
-        layer = self.transformer.get_output_embeddings()
+        output_layer = self.transformer.get_output_embeddings()
         transform = self.shortcuts.head
         with (
             packed_as(microbatch.segments or (), self.kernels, self.context_ranks),
-            _diverted(layer, transform) as hidden,
+            _diverted(output_layer, transform) as hidden,
         ):
-            returned = self.transformer(**inputs)
+            model_output = self.transformer(**inputs)
         # The end of a shared prefix is selected once for each token that follows it.
-        rows = select_rows((hidden[0] if transform else returned.logits).flatten(0, -2), microbatch.predict_at)
+        rows = select_rows((hidden[0] if transform else model_output.logits).flatten(0, -2), microbatch.predict_at)
         if head is None:
             assert transform is not None
-            return HiddenStates(rows, layer.weight, layer.bias, transform)
+            return HiddenStates(rows, output_layer.weight, output_layer.bias, transform)
         outputs = self._apply_head(head, rows, microbatch)
         if self.router_loss_coef:
-            balance = balance_losses(returned.router_logits, config, microbatch, self._total)
+            balance = balance_losses(model_output.router_logits, config, microbatch, self._total)
             outputs["router_losses"] = self.router_loss_coef * balance[microbatch.target_sequence]
         return outputs
 
     def _apply_head(self, head: Head, rows: Tensor, microbatch: Microbatch) -> Outputs:
-        """Between ranks and adapters, the head's outputs travel as the columns of one matrix."""
+        """Runs the head. Its outputs are gathered over ranks and adapters as the columns of one matrix."""
         shapes: dict[str, torch.Size] = {}
 
         def as_columns(module: Any, rows: Tensor, labels: Tensor) -> Tensor:
@@ -123,9 +122,10 @@ class Scorer(nn.Module):
 
         arguments = self.transformer.get_output_embeddings(), head.with_extra_columns(rows), microbatch.labels
         columns = self.switch.over_head(apply, *arguments) if self.switch and self.shortcuts.head else apply(*arguments)
-        if whole := microbatch.part_of:  # every rank gets all predictions, so an objective sees whole examples
-            padding = (0, 0, whole.own.start, whole.predictions - whole.own.stop)
-            columns = self._total(F.pad(columns[: len(whole.own)], padding))
+        # Under context parallelism, every rank gets all predictions, so that an objective sees whole examples.
+        if whole_row := microbatch.part_of:
+            padding = (0, 0, whole_row.own.start, whole_row.predictions - whole_row.own.stop)
+            columns = self._total(F.pad(columns[: len(whole_row.own)], padding))
         parts = zip(shapes.items(), columns.split([shape.numel() for shape in shapes.values()], dim=1), strict=True)
         return {name: part.reshape(-1, *shape)[microbatch.target_prediction] for (name, shape), part in parts}
 
@@ -133,22 +133,26 @@ class Scorer(nn.Module):
         return self.context_ranks.total(part) if self.context_ranks else part
 
     def _continue(self, step: Continuation) -> tuple[Tensor, dict[str, Cache]]:
-        """The logits of each row's next token, and the cache."""
+        """Runs one pass of generation, and returns the logits of each row's next token and the cache."""
         if self.switch:
             self.switch.select_one()
-        given = {"input_ids": step.input_ids, "attention_mask": step.attention_mask, "position_ids": step.position_ids}
+        inputs = {"input_ids": step.input_ids, "attention_mask": step.attention_mask, "position_ids": step.position_ids}
         if "position_ids" not in inspect.signature(self.transformer.forward).parameters:
-            del given["position_ids"]
-        head, transform = self.transformer.get_output_embeddings(), self.shortcuts.head
+            del inputs["position_ids"]
+        head = self.transformer.get_output_embeddings()
+        transform = self.shortcuts.head
         with _diverted(head, transform) as hidden:
-            outputs = self.transformer(**given, **step.cache, use_cache=True)
+            outputs = self.transformer(**inputs, **step.cache, use_cache=True)
         logits = transform(head(hidden[0][:, -1])) if transform else outputs.logits[:, -1]
         return logits, {name: value for name, value in outputs.items() if isinstance(value, Cache)}
 
 
 @contextmanager
 def _diverted(head: nn.Module, transform: LogitTransform | None) -> Iterator[list[Tensor]]:
-    """With a transform: keep what the model passes to its head, and hand it the logits of no positions at all."""
+    """Captures the hidden states that the model passes to its head, and gives the model logits for zero positions.
+
+    Without a transform the model's own logits are needed, so the head is left alone.
+    """
     hidden: list[Tensor] = []
     if transform is None:
         yield hidden
@@ -158,11 +162,12 @@ def _diverted(head: nn.Module, transform: LogitTransform | None) -> Iterator[lis
         hidden.append(states)
         return states.new_empty(*states.shape[:-2], 0, transform.vocab_size)
 
-    own_forward, head.forward = head.forward, divert
+    original_forward = head.forward
+    head.forward = divert
     try:
         yield hidden
     finally:
-        head.forward = own_forward
+        head.forward = original_forward
 
 
 def balance_losses(
@@ -171,16 +176,16 @@ def balance_losses(
     microbatch: Microbatch,
     total: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    """For each sequence: experts x the sum over experts of (share of tokens routed there x mean probability).
+    """Each sequence's load-balancing loss: experts x the sum over experts of (share of tokens x mean probability).
 
-    `total` adds up the sums of the ranks that split the row.
+    `total` adds up partial sums over the context-parallel ranks that split the row.
     """
     probabilities = torch.stack([logits.float().flatten(0, -2).softmax(-1) for logits in router_logits])
     chosen = probabilities.topk(config.num_experts_per_tok).indices
     routed = torch.zeros_like(probabilities).scatter_(-1, chosen, 1.0)
     sequences = torch.arange(microbatch.sequences, device=probabilities.device)
-    belongs = (microbatch.sequence_at == sequences[:, None]).float()
+    in_sequence = (microbatch.sequence_at == sequences[:, None]).float()
     with torch.autocast(probabilities.device.type, enabled=False):
-        sums = total(belongs @ torch.stack([routed.mean(0), probabilities.mean(0)]))
-        shares, means = sums / total(belongs.sum(1, keepdim=True))
+        sums = total(in_sequence @ torch.stack([routed.mean(0), probabilities.mean(0)]))
+        shares, means = sums / total(in_sequence.sum(1, keepdim=True))
         return probabilities.shape[-1] * (shares * means).sum(1)

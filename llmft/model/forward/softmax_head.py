@@ -1,4 +1,4 @@
-"""The output head, on the positions that have a target and a chunk at a time, so that the full logits never exist."""
+"""Runs the output head on the positions that have a target, a chunk at a time, so that the full logits never exist."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ from llmft.model.kernels import Kernels
 from llmft.model.kernels.softmax import LabelScores, Softmax, transformed
 
 _CHUNK_LOGITS = 1 << 24  # 64 MiB in fp32
-_FEWEST_ROWS = 256  # with fewer, reading the head's weight takes longer than multiplying by it
-_FEWEST_16_BIT_ROWS = 1024  # 16-bit matmuls are that much faster
-_CHUNK_COLUMNS = 4096
+_FEWEST_ROWS = 256  # with fewer rows, reading the head's weight takes longer than multiplying by it
+_FEWEST_16_BIT_ROWS = 1024  # 16-bit matmuls are faster, so they need more rows to hide that read
+_CHUNK_COLUMNS = 4096  # the slice of the vocabulary that a trainable head's backward takes at a time
 
 
 @dataclass(frozen=True)
@@ -35,17 +35,17 @@ class LogitTransform:
 
 
 def score_logits(logits: Tensor, labels: Tensor) -> Tensor:
-    """Each row's log-probability of its label and, outside training, its likeliest token, as two fp32 columns."""
+    """Returns two fp32 columns: each row's log-probability of its label and, outside training, its likeliest token."""
     log_probs = -nn.functional.cross_entropy(logits.float(), labels, reduction="none")
-    best = torch.zeros_like(log_probs) if torch.is_grad_enabled() else logits.argmax(-1).float()
-    return torch.stack([log_probs, best], dim=1)
+    likeliest = torch.zeros_like(log_probs) if torch.is_grad_enabled() else logits.argmax(-1).float()
+    return torch.stack([log_probs, likeliest], dim=1)
 
 
 def score_hidden(head: Any, transform: LogitTransform, kernels: Kernels, hidden: Tensor, labels: Tensor) -> Tensor:
-    """`score_logits` of the head's output."""
+    """Computes `score_logits` of the head's output, one chunk of rows at a time."""
     if isinstance(head, ModulesToSaveWrapper):
         head = head.modules_to_save[head.active_adapters[0]]
-    if type(head) is not nn.Linear:  # it has an adapter
+    if type(head) is not nn.Linear:  # the head has an adapter
 
         def score(hidden: Tensor, labels: Tensor) -> Tensor:
             return score_logits(transform(head(hidden)), labels)
@@ -54,12 +54,16 @@ def score_hidden(head: Any, transform: LogitTransform, kernels: Kernels, hidden:
         chunks = row_chunks(hidden, labels, transform.vocab_size)
         return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
 
-    hidden, softmax = hidden.to(working_dtype(hidden)), Softmax(kernels, transform.scale, transform.cap)
+    hidden = hidden.to(working_dtype(hidden))
+    softmax = Softmax(kernels, transform.scale, transform.cap)
     if not torch.is_grad_enabled():
-        weight, scores = head.weight.to(hidden.dtype), []
-        for rows, own_labels in row_chunks(hidden, labels, len(weight)):
+        weight = head.weight.to(hidden.dtype)
+        scores = []
+        for rows, chunk_labels in row_chunks(hidden, labels, len(weight)):
             logits = _logits(kernels, rows, weight, head.bias)
-            scores.append(torch.stack([softmax.score(logits, own_labels).log_probs, logits.argmax(-1).float()], dim=1))
+            scores.append(
+                torch.stack([softmax.score(logits, chunk_labels).log_probs, logits.argmax(-1).float()], dim=1)
+            )
         return torch.cat(scores)
     function = _TrainableHead if any(parameter.requires_grad for parameter in head.parameters()) else _FrozenHead
     log_probs = function.apply(hidden, head.weight, head.bias, labels, softmax)
@@ -81,21 +85,23 @@ def _logits(kernels: Kernels, hidden: Tensor, weight: Tensor, bias: Tensor | Non
 
 
 class _FrozenHead(torch.autograd.Function):
-    """A log-probability depends on its own row alone, so its gradient is found while the logits are at hand.
+    """A log-probability depends only on its own row, so forward computes its gradient while the logits are at hand.
 
     That takes two matmuls with the head's weight, where recomputing the logits in backward would take three.
     """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, softmax: Softmax) -> Any:
-        weight, all_log_probs, gradients = weight.to(hidden.dtype), [], []
-        for rows, own_labels in row_chunks(hidden, labels, len(weight)):
+        weight = weight.to(hidden.dtype)
+        all_log_probs = []
+        gradients = []
+        for rows, chunk_labels in row_chunks(hidden, labels, len(weight)):
             logits = _logits(softmax.kernels, rows, weight, bias)
-            scores = softmax.score(logits, own_labels)
-            softmax.to_gradient_(logits, own_labels, scores, torch.ones_like(scores.log_probs))
+            scores = softmax.score(logits, chunk_labels)
+            softmax.to_gradient_(logits, chunk_labels, scores, torch.ones_like(scores.log_probs))
             gradients.append(softmax.kernels.linear(logits, weight.T))
             all_log_probs.append(scores.log_probs)
-            del logits  # before the next chunk's are made
+            del logits  # free them before the next chunk's logits are allocated
         ctx.save_for_backward(torch.cat(gradients))
         return torch.cat(all_log_probs)
 
@@ -106,38 +112,41 @@ class _FrozenHead(torch.autograd.Function):
 
 
 class _TrainableHead(torch.autograd.Function):
-    """The weight's gradient depends on how the loss weighs each row, so backward needs the logits again.
+    """The weight's gradient depends on how the loss weighs each row, so backward has to compute the logits again.
 
-    It takes them by slices of the vocabulary, not by rows. A slice's gradient is then one matmul over all rows: no
-    chunk adds to a tensor of the weight's size, and nothing is summed in 16 bits.
+    Backward works on slices of the vocabulary, not on chunks of rows. A slice's gradient is then one matmul over all
+    rows, so no chunk adds to a tensor of the weight's size, and nothing is summed in 16 bits.
     """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, softmax: Softmax) -> Any:
-        cast = weight.to(hidden.dtype)
+        cast_weight = weight.to(hidden.dtype)
         chunks = [
-            softmax.score(_logits(softmax.kernels, rows, cast, bias), own_labels)
-            for rows, own_labels in row_chunks(hidden, labels, len(weight))
+            softmax.score(_logits(softmax.kernels, rows, cast_weight, bias), chunk_labels)
+            for rows, chunk_labels in row_chunks(hidden, labels, len(weight))
         ]
         log_probs, log_sums = (torch.cat(parts) for parts in zip(*chunks, strict=True))
-        ctx.save_for_backward(hidden, cast, bias, labels, log_probs, log_sums)
-        ctx.softmax, ctx.weight_dtype = softmax, weight.dtype
+        ctx.save_for_backward(hidden, cast_weight, bias, labels, log_probs, log_sums)
+        ctx.softmax = softmax
+        ctx.weight_dtype = weight.dtype
         return log_probs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, labels, log_probs, log_sums = ctx.saved_tensors
-        softmax, kernels, grad = ctx.softmax, ctx.softmax.kernels, grad.contiguous()
+        softmax = ctx.softmax
+        kernels = ctx.softmax.kernels
+        grad = grad.contiguous()
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(weight, dtype=ctx.weight_dtype) if ctx.needs_input_grad[1] else None
         grad_bias = None if bias is None else torch.empty_like(bias)
         for start in range(0, len(weight), _CHUNK_COLUMNS):
-            words = slice(start, start + _CHUNK_COLUMNS)
-            logits = _logits(kernels, hidden, weight[words], None if bias is None else bias[words])
+            vocab = slice(start, start + _CHUNK_COLUMNS)
+            logits = _logits(kernels, hidden, weight[vocab], None if bias is None else bias[vocab])
             grad_logits = softmax.to_gradient_(logits, labels - start, LabelScores(log_probs, log_sums), grad)
-            grad_hidden += kernels.linear(grad_logits, weight[words].T)
+            grad_hidden += kernels.linear(grad_logits, weight[vocab].T)
             if grad_weight is not None:
-                grad_weight[words] = grad_logits.T @ hidden
+                grad_weight[vocab] = grad_logits.T @ hidden
             if grad_bias is not None:
-                grad_bias[words] = grad_logits.sum(0, dtype=torch.float32)
+                grad_bias[vocab] = grad_logits.sum(0, dtype=torch.float32)
         return grad_hidden, grad_weight, grad_bias, None, None

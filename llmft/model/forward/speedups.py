@@ -1,4 +1,4 @@
-"""Gives a model's layers the forwards that training runs them with. Call it before the model is split or wrapped."""
+"""Replaces the forwards of a model's layers with the ones that training uses."""
 
 import re
 
@@ -16,21 +16,25 @@ from llmft.model.loading.structure import block_list, language_model
 
 
 def replace_forwards(transformer: PreTrainedModel, shortcuts: Shortcuts, kernels: Kernels, is_compiled: bool) -> None:
-    text = language_model(transformer)
+    """Call this before the model is split or wrapped."""
+    text_model = language_model(transformer)
     for module in transformer.modules():
         if isinstance(module, FusedLora):
             module.kernels = kernels
         if isinstance(module, nn.Embedding) and any(weight.requires_grad for weight in module.parameters()):
             sum_embedding_gradients_in_fp32(module)
     if shortcuts.replaces_layers:
-        group_experts(text, kernels)
+        group_experts(text_model, kernels)
         if kernels.enabled & FUSED and not is_compiled:  # the compiler fuses a whole block by itself
-            fuse_layers(text, kernels)
+            fuse_layers(text_model, kernels)
     isolate_mixers(transformer, shortcuts.mixers, kernels)
 
 
 def attention_that_keeps_scores(transformer: PreTrainedModel, shortcuts: Shortcuts, is_gpu: bool) -> list[nn.Module]:
-    """Padded rows run the model's own attention. These layers keep its score matrix unless they are recomputed."""
+    """The attention layers that keep their whole score matrix for backward, unless they are recomputed.
+
+    This happens only with padded rows, which run the model's own attention.
+    """
     settings = vars(transformer.config.get_text_config())
     has_dropout = any(value for key, value in settings.items() if re.fullmatch(r"att\w*_p?drop(out)?\w*", key))
     if shortcuts.packs or (shortcuts.attention == "sdpa" and (is_gpu or not has_dropout)):

@@ -1,7 +1,8 @@
-"""Runs each block's MLP on a part of the tokens at a time, and each part again in backward.
+"""Runs each block's MLP on one tile of the tokens at a time, and recomputes each tile in backward.
 
-Once every block is recomputed, the peak is one block's own activations, and most of those are the MLP's. Tiles leave
-only a small share of them. That costs the MLP one more forward, which is little beside attention over a long text.
+Once every block is recomputed, peak memory is set by one block's activations, and most of those are the MLP's. Tiling
+keeps only a small share of them at a time. It costs the MLP one more forward, which is little beside attention over a
+long text.
 """
 
 import re
@@ -22,11 +23,14 @@ _MLP_CLASS = re.compile(r"MLP|Mlp|FeedForward|FFN|MoE|Moe")
 
 
 class MlpTiles:
-    """Call it before the model is split. A trial on a tiny copy must show that these layers treat each token alone."""
+    """Tiles the MLPs of a model. Create it before the model is split.
+
+    A check on the tiny model must show that these layers treat each token independently.
+    """
 
     def __init__(self, transformer: PreTrainedModel) -> None:
         self.count = 1
-        """It may change between passes."""
+        """The number of tiles. It may change between passes."""
         parts = (part for block in block_list(transformer) for part in block.children())
         self.layers = [part for part in parts if _MLP_CLASS.search(type(part).__name__)]
         for layer in self.layers:
@@ -50,6 +54,6 @@ def _in_tiles(forward: Callable[..., Any], hidden: Tensor, count: int) -> Any:
     outputs = [
         checkpoint(partial(run, places), tile, use_reentrant=False) for places, tile in zip(by_tile, tiles, strict=True)
     ]
-    if isinstance(outputs[0], tuple):  # the rest is a router's scores, which only its own loss would use
+    if isinstance(outputs[0], tuple):  # the other items are a router's scores, which only the router loss would use
         return torch.cat([output[0] for output in outputs], dim=1), *outputs[0][1:]
     return torch.cat(outputs, dim=1)

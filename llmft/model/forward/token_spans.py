@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Excerpt:
+    """The part of a microbatch's tokens that one call of a layer gets."""
+
     shape: tuple[int, int]
-    """Of the tokens, as the layer gets them."""
+    """The (rows, tokens) shape in which the layer gets the tokens."""
     places: Sequence[int] | NDArray[np.int64]
-    """Where each is from, in the microbatch's flattened rows."""
+    """Each token's index in the microbatch's flattened rows."""
 
 
 _CURRENT: ContextVar[Excerpt | None] = ContextVar("excerpt", default=None)
@@ -30,5 +32,5 @@ def running_on(excerpt: Excerpt) -> Iterator[None]:
 
 
 def current_excerpt() -> Excerpt | None:
-    """None for the whole microbatch."""
+    """Returns None while a layer runs on the whole microbatch."""
     return _CURRENT.get()

@@ -13,12 +13,13 @@ from llmft.distributed import compat
 from llmft.model.kernels.selection import Kernel, Kernels
 from llmft.model.kernels.toolkit import random_like, require_match
 
-_FASTEST_FIRST = {Kernel.FLASH_4: "FA4", Kernel.FLASH_3: "FA3", Kernel.FLASH: None}  # by torch's names for them
+# Each version of the kernel, with torch's name for it.
+_FASTEST_FIRST = {Kernel.FLASH_4: "FA4", Kernel.FLASH_3: "FA3", Kernel.FLASH: None}
 
 
 @dataclass(frozen=True)
 class Runs:
-    """Where each segment's queries and keys end. Its last query lines up with its last key."""
+    """Where each segment's queries and keys end. A segment's last query lines up with its last key."""
 
     query_ends: Tensor
     key_ends: Tensor
@@ -35,16 +36,16 @@ class Runs:
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, runs: Runs, window: int | None, scale: float | None
 ) -> Tensor:
-    """Causal attention over (tokens, heads, width). A window counts the query's own position."""
+    """Causal attention over tensors of (tokens, heads, width). `window` includes the query's own position."""
     sizes = (runs.query_ends, runs.key_ends, runs.most_queries, runs.most_keys)
-    reach = (window - 1 if window else -1, 0)
-    output = varlen_attn(query, key, value, *sizes, scale=scale, window_size=reach, **compat.GROUPED_HEADS)
+    window_size = (window - 1 if window else -1, 0)
+    output = varlen_attn(query, key, value, *sizes, scale=scale, window_size=window_size, **compat.GROUPED_HEADS)
     assert isinstance(output, Tensor)
     return output
 
 
 def is_usable(kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, has_window: bool) -> bool:
-    """Also makes torch run the fastest installed version that passes."""
+    """Whether any installed version passes its check. This also makes torch run the fastest version that does."""
     if query.shape[2] != value.shape[2] or not takes(query.dtype):
         return False
     case = (query.dtype, query.shape[1:], key.shape[1], has_window)
@@ -75,12 +76,12 @@ def _activate(version: str | None) -> None:
 
 
 def _check(query: Tensor, key_heads: int, window: int | None) -> None:
-    """Two segments, the second with more keys than queries, as after a shared prefix."""
+    """Checks the kernel on two segments. The second has more keys than queries, as it would after a shared prefix."""
     _, heads, width = query.shape
     runs = Runs.of([7, 5], [7, 12], query.device)
     distance = torch.arange(12, device=query.device)[:, None] - torch.arange(12, device=query.device)
-    sees = (distance >= 0) & (distance < (window or 12))
-    mask = torch.block_diag(sees[:7, :7], sees[7:])
+    visible = (distance >= 0) & (distance < (window or 12))
+    mask = torch.block_diag(visible[:7, :7], visible[7:])
 
     def portable(*inputs: Tensor) -> Tensor:
         query, key, value = (x.transpose(0, 1) for x in inputs)

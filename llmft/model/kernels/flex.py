@@ -1,6 +1,6 @@
-"""FlexAttention over a whole packed row, for what flash attention lacks: soft caps and sinks.
+"""FlexAttention over a whole packed row, for what flash attention lacks: soft caps and attention sinks.
 
-It reads a shared prefix's keys where they are, and sums their gradients in fp32.
+It reads a shared prefix's keys in place, without copying them, and sums their gradients in fp32.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,25 +20,29 @@ BLOCK = 128
 
 
 def block_mask(segments: Sequence[Segment], window: int | None, device: torch.device) -> torch_flex.BlockMask:
-    """A segment's descendants follow it directly in the row, so the queries that see a key are one run.
+    """Builds the block mask of a packed row.
 
-    With a prefix of 2 tokens and two answers of 1 and 2, the keys are seen until places [5, 5, 3, 5, 5].
+    A segment's descendants follow it directly in the row, so the queries that see a key are contiguous. With a prefix
+    of 2 tokens and two answers of 1 and 2 tokens, the five keys are seen until the indices [5, 5, 3, 5, 5].
     """
-    segment_ends, positions, filled = [0] * len(segments), [], 0
+    segment_ends = [0] * len(segments)
+    positions = []
+    row_length = 0
     for index, segment in enumerate(segments):
-        filled += segment.length
-        for seen in (*segment.ancestors, index):
-            segment_ends[seen] = filled
-        first = sum(segments[ancestor].length for ancestor in segment.ancestors)
-        positions.append(torch.arange(first, first + segment.length))
+        row_length += segment.length
+        for visible_segment in (*segment.ancestors, index):
+            segment_ends[visible_segment] = row_length
+        first_position = sum(segments[ancestor].length for ancestor in segment.ancestors)
+        positions.append(torch.arange(first_position, first_position + segment.length))
     seen_until = torch.tensor(segment_ends).repeat_interleave(torch.tensor([segment.length for segment in segments]))
     position = torch.cat(positions)
-    oldest_seen = position - (window or filled) + 1
+    oldest_seen = position - (window or row_length) + 1
 
-    # The same rule for whole blocks, from their extremes. torch's own way would build the tokens x tokens mask.
-    starts = torch.arange(0, filled, BLOCK)[:, None]
+    # Apply the rule of `sees`, below, to whole blocks, from each block's extreme values. torch's own way to find the
+    # blocks would build the whole tokens x tokens mask.
+    starts = torch.arange(0, row_length, BLOCK)[:, None]
     (soonest, latest), (lowest, highest), (longest_reach, shortest_reach) = (
-        F.pad(values, (0, -filled % BLOCK), value=int(values[-1])).view(-1, BLOCK).aminmax(dim=1)
+        F.pad(values, (0, -row_length % BLOCK), value=int(values[-1])).view(-1, BLOCK).aminmax(dim=1)
         for values in (seen_until, position, oldest_seen)
     )
     sees_some = (starts >= starts.T) & (starts < latest) & (highest >= longest_reach[:, None])
@@ -53,8 +57,9 @@ def block_mask(segments: Sequence[Segment], window: int | None, device: torch.de
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (query >= key) & (query < seen_until[key]) & (position[key] >= oldest_seen[query])
 
-    partly, wholly = counts_and_indices(sees_some & ~sees_all), counts_and_indices(sees_all)
-    return torch_flex.BlockMask.from_kv_blocks(*partly, *wholly, BLOCK, sees, seq_lengths=(filled, filled))
+    partly = counts_and_indices(sees_some & ~sees_all)
+    wholly = counts_and_indices(sees_all)
+    return torch_flex.BlockMask.from_kv_blocks(*partly, *wholly, BLOCK, sees, seq_lengths=(row_length, row_length))
 
 
 def flex_attention(
@@ -66,7 +71,7 @@ def flex_attention(
     scale: float,
     softcap: float | None,
 ) -> Tensor:
-    """Over (1, heads, tokens, width)."""
+    """The tensors are (1, heads, tokens, width)."""
     with torch.autocast(query.device.type, enabled=False):
         return _compiled()(query, key, value, sinks, mask, scale, softcap)
 
@@ -100,7 +105,8 @@ def is_usable(
         check_row((200, 150, 90))  # a second length makes torch compile the kernel that serves all lengths
 
     case = (query.dtype, *(x.shape[1::2] for x in (query, key, value)), sinks is None, scale, softcap)
-    is_several_blocks = query.shape[2] > BLOCK  # or torch would compile yet another kernel, for little work
+    # For a single block torch would compile yet another kernel, which is not worth it for so little work.
+    is_several_blocks = query.shape[2] > BLOCK
     return is_several_blocks and kernels.allows(Kernel.FLEX, case, check)
 
 

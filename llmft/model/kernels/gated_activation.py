@@ -1,4 +1,7 @@
-"""`activation(gate) * up`, as in SwiGLU and GeGLU, in one kernel each way. The activation's output is never stored."""
+"""Computes `activation(gate) * up`, as in SwiGLU and GeGLU, in one kernel forward and one backward.
+
+The activation's output is never stored.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,12 +22,12 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def activation_computed_by(function: Callable[[Tensor], Tensor]) -> str | None:
-    """The name of the activation that gives the same values, if there is one."""
+    """The name of the known activation that gives the same values as `function`, if there is one."""
     x = torch.linspace(-30, 30, 240)[None]
     try:
-        found = function(x.clone())
-        return next(name for name, known in _ACTIVATIONS.items() if torch.allclose(found, known(x), atol=1e-6))
-    except Exception:  # none does, or it is no function of one tensor
+        output = function(x.clone())
+        return next(name for name, known in _ACTIVATIONS.items() if torch.allclose(output, known(x), atol=1e-6))
+    except Exception:  # no activation matches, or the function does not take one tensor
         return None
 
 
@@ -38,12 +41,13 @@ def gated_activation(kernels: Kernels, activation: str, gate: Tensor, up: Tensor
         return _Gated.apply(gate.reshape(-1, width), up.reshape(-1, width), activation).view(gate.shape)
 
     def check() -> None:
-        gates, ups = random_like(gate, CHECKED_ROWS, 2 * width).chunk(2, dim=1)  # as one fused layer gives them
+        # These are two halves of one tensor, as a fused gate-and-up projection gives them.
+        gates, ups = random_like(gate, CHECKED_ROWS, 2 * width).chunk(2, dim=1)
         require_match(fast, portable, [gates.contiguous(), ups.contiguous()] if gate.is_contiguous() else [gates, ups])
 
-    is_plain = gate.shape == up.shape and gate.dtype == up.dtype
+    are_alike = gate.shape == up.shape and gate.dtype == up.dtype
     case = (activation, gate.dtype, width, gate.is_contiguous())
-    return fast(gate, up) if is_plain and kernels.allows(Kernel.GATED_ACTIVATION, case, check) else portable(gate, up)
+    return fast(gate, up) if are_alike and kernels.allows(Kernel.GATED_ACTIVATION, case, check) else portable(gate, up)
 
 
 class _Gated(torch.autograd.Function):
@@ -65,7 +69,9 @@ def _gated_activation(gate: Tensor, up: Tensor, activation: str) -> Tensor:
 
 @fused
 def _gated_activation_gradients(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    dtype, grad, gate = gate.dtype, grad.float(), gate.float()
+    dtype = gate.dtype
+    grad = grad.float()
+    gate = gate.float()
     if activation == "silu":
         sigmoid = gate.sigmoid()
         grad_gate = grad * up * sigmoid * (1 + gate * (1 - sigmoid))

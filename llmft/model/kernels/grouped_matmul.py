@@ -1,4 +1,4 @@
-"""Multiplies runs of rows, each by its own expert's matrix."""
+"""Multiplies each expert's contiguous group of rows by that expert's matrix."""
 
 from functools import partial
 
@@ -10,11 +10,11 @@ from llmft.model.kernels.selection import Kernel, Kernels
 from llmft.model.kernels.toolkit import random_like, require_match
 
 ALIGNMENT = 8
-"""The kernel needs both widths to be multiples of this."""
+"""The kernel needs the input and output widths to be multiples of this."""
 
 
 def grouped_matmul(kernels: Kernels, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """`rows[ends[e - 1] : ends[e]] @ weights[e]` for each expert `e`, joined. `weights` is (experts, in, out)."""
+    """Concatenates `rows[ends[e - 1] : ends[e]] @ weights[e]` over the experts `e`. `weights` is (experts, in, out)."""
     _, inputs, outputs = weights.shape
     is_transposed = not weights.is_contiguous()
 
@@ -26,12 +26,13 @@ def grouped_matmul(kernels: Kernels, rows: Tensor, weights: Tensor, ends: Tensor
 
     is_aligned = inputs % ALIGNMENT == outputs % ALIGNMENT == 0
     case = (rows.dtype, inputs, outputs, is_transposed)
-    # The loop's shapes depend on the router's choices, which a trace does not know. It keeps the same tensors.
+    # A trace always takes the kernel, which keeps the same tensors as the loop. The loop's shapes depend on the
+    # router's choices, which a trace does not know.
     if kernels.is_traced or (is_aligned and kernels.allows(Kernel.GROUPED_MATMUL, case, check)):
         return F.grouped_mm(rows, weights, offs=ends)
     return _in_turn(rows, weights, ends)
 
 
 def _in_turn(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    runs = rows.split(ends.diff(prepend=ends.new_zeros(1)).tolist())
-    return torch.cat([run @ weight for run, weight in zip(runs, weights.unbind(), strict=True)])
+    groups = rows.split(ends.diff(prepend=ends.new_zeros(1)).tolist())
+    return torch.cat([group @ weight for group, weight in zip(groups, weights.unbind(), strict=True)])

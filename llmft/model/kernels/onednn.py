@@ -1,4 +1,4 @@
-"""fp32 matmuls through oneDNN, by a private operator of torch's.
+"""Runs fp32 matmuls through oneDNN, with one of torch's private operators.
 
 torch itself uses MKL, which leaves AVX-512 unused on AMD's processors. Everywhere else the two are equally fast.
 """
@@ -17,7 +17,7 @@ _FEWEST_MULTIPLICATIONS = 1 << 22  # below this, setting the kernel up costs mor
 
 @cache
 def is_faster_here() -> bool:
-    """From the kind of processor and not from a timing, so that a resumed run rounds as it did before."""
+    """Decides from the kind of processor and not from a timing, so that a resumed run rounds as it did before."""
     cpu_info = Path("/proc/cpuinfo")
     is_amd = "AuthenticAMD" in (cpu_info.read_text() if cpu_info.exists() else platform.processor())
     return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()

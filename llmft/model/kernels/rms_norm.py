@@ -1,4 +1,7 @@
-"""RMSNorm in one kernel each way. Written out, it is seven passes over memory, and keeps two copies of its input."""
+"""RMSNorm in one kernel forward and one backward.
+
+In plain torch operations it takes seven passes over memory, and keeps two copies of its input.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +18,7 @@ from llmft.model.kernels.toolkit import CHECKED_ROWS, fused, random_like, requir
 
 @dataclass(frozen=True)
 class Formula:
-    """`x / sqrt(mean(x²) + eps) * (offset + weight)`."""
+    """A variant of RMSNorm: `x / sqrt(mean(x²) + eps) * (offset + weight)`."""
 
     eps: float
     offset: float = 0.0
@@ -27,14 +30,16 @@ class Formula:
 
 
 def rms_norm(kernels: Kernels, formula: Formula, x: Tensor, weight: Tensor, otherwise: Callable[..., Tensor]) -> Tensor:
-    """`otherwise(x)` is the module's own forward."""
-    # torch's own operator is fused on CUDA alone, for one type. And 1 + weight would lose the weight's digits in bf16.
+    """Runs the kernel if it is allowed, or else `otherwise(x)`, which is the module's own forward."""
+    # torch's own operator is fused only on CUDA, and only if both dtypes are the same. It has no offset either, and
+    # passing it 1 + weight would lose the weight's digits in bf16.
     torch_has_it = x.is_cuda and x.dtype == weight.dtype and not formula.offset
     fast = partial(_with_torch if torch_has_it else _with_compiler, formula)
     width = x.shape[-1]
 
     def check() -> None:
-        rows, scale = random_like(x, CHECKED_ROWS, width), random_like(weight, width, seed=1)
+        rows = random_like(x, CHECKED_ROWS, width)
+        scale = random_like(weight, width, seed=1)
         if weight.requires_grad:
             require_match(fast, formula, [rows, scale])
         else:
@@ -45,7 +50,7 @@ def rms_norm(kernels: Kernels, formula: Formula, x: Tensor, weight: Tensor, othe
 
 
 def _with_torch(formula: Formula, x: Tensor, weight: Tensor) -> Tensor:
-    with torch.autocast(x.device.type, enabled=False):  # which would run it in fp32
+    with torch.autocast(x.device.type, enabled=False):  # autocast would run the norm in fp32
         return F.rms_norm(x, weight.shape, weight, formula.eps)
 
 
@@ -79,7 +84,8 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, dtype: torch
 
 @fused
 def _rms_norm_gradient(grad: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor, offset: float) -> Tensor:
-    normalized, scaled = x.float() * inverse_rms, grad.float() * (offset + weight.float())
+    normalized = x.float() * inverse_rms
+    scaled = grad.float() * (offset + weight.float())
     return ((scaled - normalized * (scaled * normalized).mean(-1, keepdim=True)) * inverse_rms).to(x.dtype)
 
 

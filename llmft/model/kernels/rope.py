@@ -1,4 +1,4 @@
-"""Rotary position embeddings in one kernel each way, for models that pair each half of a head with the other."""
+"""Rotary position embeddings in one kernel forward and one backward, for models that pair the two halves of a head."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,18 +14,20 @@ ApplyRope = Callable[..., tuple[Tensor, Tensor]]
 
 
 def is_computed_by(apply_rope: ApplyRope) -> bool:
+    """Whether a model's RoPE function computes the same rotation as the kernel."""
     fp32 = torch.empty(0)
-    query, key = random_like(fp32, 1, 3, 5, 8), random_like(fp32, 1, 2, 5, 8, seed=1)
+    query = random_like(fp32, 1, 3, 5, 8)
+    key = random_like(fp32, 1, 2, 5, 8, seed=1)
     cos, sin = random_like(fp32, 2, 1, 5, 8, seed=2)
     try:
         pairs = zip(apply_rope(query, key, cos, sin), (query, key), strict=True)
         return all(torch.allclose(found, _rotated(x, cos[:, None], sin[:, None]), atol=1e-5) for found, x in pairs)
-    except Exception:  # it takes other arguments, or other shapes
+    except Exception:  # the function takes other arguments, or other shapes
         return False
 
 
 def fuse(kernels: Kernels, apply_rope: ApplyRope) -> ApplyRope:
-    """A replacement for the model's own function, which still gets every call that is not of the plain kind."""
+    """Wraps the model's RoPE function. Any call that the kernel does not cover still goes to that function."""
 
     def apply_fused(*args: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
         if len(args) == 4 and not options:
@@ -55,7 +57,7 @@ def _passes(kernels: Kernels, x: Tensor, table: Tensor) -> bool:
 def _fast(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     batch, heads, tokens, width = x.shape
     cos, sin = (table.expand(batch, tokens, width).reshape(-1, 1, width) for table in (cos, sin))
-    by_token = x.transpose(1, 2).reshape(-1, heads, width).contiguous()  # as it already lies in memory
+    by_token = x.transpose(1, 2).reshape(-1, heads, width).contiguous()  # x already has this order in memory
     return _Rope.apply(by_token, cos, sin).view(batch, tokens, heads, width).transpose(1, 2)
 
 

@@ -30,23 +30,23 @@ class Kernel(StrEnum):
 
 
 FUSED = frozenset({Kernel.RMS_NORM, Kernel.GATED_ACTIVATION, Kernel.ROPE, Kernel.SOFTMAX})
-"""These need `torch.compile`, and with it a C++ compiler on a CPU or Triton on a GPU."""
+"""These kernels need `torch.compile`, and with it a C++ compiler on a CPU or Triton on a GPU."""
 MIXERS = frozenset({Kernel.MIXER, Kernel.PACKED_MIXER})
-"""These are checked on a model's own layers."""
+"""These kernels are checked on a model's own layers."""
 MIXER_PACKAGES = ("fla", "causal_conv1d", "mamba_ssm")
 _ON_ANY_GPU = frozenset({Kernel.FLASH, Kernel.FLEX, Kernel.GROUPED_MATMUL})
-_FEW_ROWS = 64  # up to here, as in sampling, MKL is a quarter faster with the weight on the left
+_FEW_ROWS = 64  # up to this many rows, as in sampling, MKL is a quarter faster with the weight on the left
 
 
 @dataclass
 class Kernels:
-    """With no arguments, this is the portable path."""
+    """The kernels of one run. `Kernels()` enables none of them, which gives the portable path."""
 
     enabled: set[Kernel] = field(default_factory=set)
     is_traced: bool = False
-    """The tensors have no data, as in `llmft plan`, so nothing is checked and every enabled kernel is taken to pass."""
+    """Whether the tensors are fake, as in `llmft plan`. Nothing is checked then, and every enabled kernel passes."""
     problems: dict[tuple[Kernel, Hashable], str | None] = field(default_factory=dict)
-    """The outcome of each check, by the kernel and the types and widths that it was tried with. None is a pass."""
+    """The outcome of each check, by the kernel and the dtypes and widths that it was tried with. None is a pass."""
 
     @classmethod
     def for_device(cls, device: torch.device, fuses: bool = True) -> "Kernels":
@@ -65,7 +65,7 @@ class Kernels:
         return cls(enabled | FUSED if fuses else enabled, is_traced=True)
 
     def allows(self, kernel: Kernel, case: Hashable, check: Callable[[], None]) -> bool:
-        """Whether to use the kernel. The first time for each `case`, that depends on `check` raising nothing."""
+        """Whether to use the kernel. `check` runs once for each `case`, and the kernel passes if it raises nothing."""
         if kernel not in self.enabled or self.is_traced:
             return kernel in self.enabled
         if (kernel, case) not in self.problems:
@@ -84,16 +84,17 @@ class Kernels:
 
     def sum_of_linears(self, inputs: Tensor, weight: Tensor, low_rank: Tensor, up: Tensor) -> Tensor:
         """`inputs @ weight.T + low_rank @ up.T`, with no second tensor of the output's size."""
-        if self._uses_onednn(inputs, weight):  # its own addition takes a quarter longer than the matmul alone
+        if self._uses_onednn(inputs, weight):  # oneDNN's fused addition takes a quarter longer than the matmul alone
             return onednn.linear(inputs, weight).addmm_(low_rank, up.T)
         if inputs.is_cpu and len(inputs) <= _FEW_ROWS and weight.is_contiguous():
             return (up @ low_rank.T).addmm_(weight, inputs.T).T.contiguous()
         return (low_rank @ up.T).addmm_(inputs, weight.T)  # the large matmul hides the time of reading the small one
 
     def prefers_merged_weight(self, inputs: Tensor, weight: Tensor) -> bool:
-        """Whether `weight + up @ down` is the quicker way to add an adapter: it is smaller than a long output.
+        """Whether an adapter is added faster as `weight + up @ down`, which is smaller than the output of many rows.
 
-        oneDNN cannot hide the addition as other matmuls do, and it runs in fp32, where the sum loses nothing.
+        This holds only for oneDNN. It cannot hide the addition as other matmuls do, and it runs in fp32, where the
+        merged weight loses nothing.
         """
         return len(inputs) > inputs.shape[1] and self._uses_onednn(inputs, weight)
 
@@ -102,6 +103,7 @@ class Kernels:
 
 
 def _problem_of(check: Callable[[], None]) -> str | None:
+    """Runs a check, and returns the first line of its error, or None if it passes."""
     # A check runs in the middle of a pass, so shield it from that pass's autocast, recomputation and offloading.
     try:
         with (
@@ -112,7 +114,7 @@ def _problem_of(check: Callable[[], None]) -> str | None:
         ):
             check()
     except Exception as error:
-        if is_out_of_memory(error):  # that says nothing about the kernel, and the slower path would need more still
+        if is_out_of_memory(error):  # this says nothing about the kernel, and the slower path needs even more memory
             raise
         first_line = next(iter(str(error).strip().splitlines()), type(error).__name__)
         return f"{first_line:.200}"

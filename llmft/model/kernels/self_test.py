@@ -1,4 +1,4 @@
-"""Runs every kernel once, at the widths of a small model, so that each one's check is made."""
+"""Runs every kernel once, at the widths of a small model, so that each one goes through its check."""
 
 from functools import partial
 
@@ -13,9 +13,11 @@ from llmft.model.kernels.softmax import Softmax
 
 
 def try_every_kernel(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> None:
-    """The outcomes are in `kernels.problems`."""
+    """Leaves the outcome of each check in `kernels.problems`."""
     ones = partial(torch.ones, device=device, dtype=dtype)
-    hidden, heads, table = ones(256, 256), ones(1, 256, 4, 64).transpose(1, 2), ones(1, 256, 64)
+    hidden = ones(256, 256)
+    heads = ones(1, 256, 4, 64).transpose(1, 2)
+    table = ones(1, 256, 64)
     kernels.linear(hidden, hidden)
     rms_norm(kernels, Formula(1e-6), hidden, ones(256), otherwise=lambda x: x)
     gated_activation(kernels, "silu", hidden, hidden)

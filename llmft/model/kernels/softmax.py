@@ -27,7 +27,7 @@ class LabelScores(NamedTuple):
 
 @dataclass(frozen=True)
 class Softmax:
-    """Over `cap * tanh(scale * logits / cap)`, for logits of (rows, vocabulary)."""
+    """The softmax of `cap * tanh(scale * logits / cap)`, for logits of shape (rows, vocabulary)."""
 
     kernels: Kernels
     scale: float
@@ -37,9 +37,9 @@ class Softmax:
         return self._score(_fused_label_log_probs if self._is_fused(logits) else _label_log_probs, logits, labels)
 
     def to_gradient_(self, logits: Tensor, labels: Tensor, scores: LabelScores, grad: Tensor) -> Tensor:
-        """Overwrite the logits with their gradient, given that of the log-probabilities.
+        """Overwrites the logits with their gradient, given `grad`, the gradient of the log-probabilities.
 
-        They may be a slice of the vocabulary, with `labels` shifted to it.
+        The logits may be a slice of the vocabulary, with `labels` shifted to match.
         """
         function = _fused_overwrite_with_gradient if self._is_fused(logits) else _overwrite_with_gradient
         return self._to_gradient_(function, logits, labels, scores, grad)
@@ -47,7 +47,7 @@ class Softmax:
     def _to_gradient_(
         self, function: Callable[..., None], logits: Tensor, labels: Tensor, scores: LabelScores, grad: Tensor
     ) -> Tensor:
-        label_error = scores.log_probs.expm1()  # the probability less 1, with the digits of a sure answer
+        label_error = scores.log_probs.expm1()  # the probability minus 1, which stays precise for a confident answer
         function(logits, labels.int(), scores.log_sums, label_error, grad * -self.scale, self.scale, self.cap)
         return logits
 
@@ -61,8 +61,10 @@ class Softmax:
         return self.kernels.allows(Kernel.SOFTMAX, case, lambda: self._check(logits))
 
     def _check(self, like: Tensor) -> None:
-        rows, width = CHECKED_ROWS // 4, like.shape[1]  # fewer rows, since each is a whole vocabulary wide
-        logits, labels = random_like(like, rows, width) * 5, torch.arange(rows, device=like.device) * 7 % width
+        rows = CHECKED_ROWS // 4  # fewer rows than in other checks, since each is a whole vocabulary wide
+        width = like.shape[1]
+        logits = random_like(like, rows, width) * 5
+        labels = torch.arange(rows, device=like.device) * 7 % width
 
         def portable(logits: Tensor) -> Tensor:
             return -F.cross_entropy(transformed(logits, self.scale, self.cap), labels, reduction="none")

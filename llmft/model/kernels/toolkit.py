@@ -1,6 +1,7 @@
-"""Compares a kernel with the portable path, on random inputs, in outputs and gradients.
+"""What the kernels share: a way to compile one, and a way to check one.
 
-Turns a small function of tensors into one kernel, with `torch.compile`.
+`fused` turns a small function of tensors into one kernel, with `torch.compile`. `require_match` compares a kernel's
+outputs and gradients with those of the portable path, on random inputs.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,42 +14,12 @@ from torch import Tensor
 CHECKED_ROWS = 128  # enough for the compiler to choose its loops as it would for a real microbatch
 
 
-class Mismatch(Exception):
-    pass
-
-
-def random_like(model: Tensor, *shape: int, seed: int = 0) -> Tensor:
-    """On the device and of the type of `model`. It leaves the run's random state alone."""
-    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-    return values.to(model.device, model.dtype)
-
-
-def require_match(
-    fast: Callable[..., Tensor], portable: Callable[..., Tensor], inputs: Sequence[Tensor], has_backward: bool = True
-) -> None:
-    """`fast` gets the inputs as they are, and `portable` gets them in fp32."""
-    tolerance = 1e-4 if all(x.dtype == torch.float32 for x in inputs) else 2e-2  # bf16 rounds by 4e-3 each time
-    found = _results(fast, [x.detach() for x in inputs], has_backward)
-    expected = _results(portable, [x.detach().float() for x in inputs], has_backward)
-    for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-        error = ((ours.float() - theirs).norm() / theirs.norm()).item()
-        if not error <= tolerance:
-            raise Mismatch(f"its {'gradient' if index else 'output'} is {error:.1%} off the portable path's")
-
-
-def _results(function: Callable[..., Tensor], inputs: list[Tensor], has_backward: bool) -> list[Tensor]:
-    output = function(*(x.requires_grad_(has_backward) for x in inputs))
-    if not has_backward:
-        return [output]
-    return [output, *torch.autograd.grad(output, inputs, random_like(output, *output.shape, seed=99))]
-
-
 def fused(
     function: Callable[..., Any], overwrites: tuple[str, ...] = (), **inductor_options: Any
 ) -> Callable[..., Any]:
-    """The function as a torch operator, without autograd. The first dimension of its tensors counts tokens.
+    """Compiles the function into a torch operator, without autograd. The first dimension of its tensors counts tokens.
 
-    As an operator it also runs on tensors without data, where it shows as the one kernel that it is.
+    As an operator it also runs on fake tensors, so a trace sees it as the single kernel that it is.
     """
 
     @cache
@@ -69,3 +40,33 @@ def fused(
     operator = torch.library.custom_op(name, run, mutates_args=overwrites, schema=schema)
     operator.register_fake(function)
     return operator
+
+
+class Mismatch(Exception):
+    """A kernel's results differ from the portable path's."""
+
+
+def random_like(model: Tensor, *shape: int, seed: int = 0) -> Tensor:
+    """Random values with the device and dtype of the tensor `model`. The run's random state is left alone."""
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return values.to(model.device, model.dtype)
+
+
+def require_match(
+    fast: Callable[..., Tensor], portable: Callable[..., Tensor], inputs: Sequence[Tensor], has_backward: bool = True
+) -> None:
+    """Raises `Mismatch` unless both functions agree. `fast` gets the inputs as they are, and `portable` in fp32."""
+    tolerance = 1e-4 if all(x.dtype == torch.float32 for x in inputs) else 2e-2  # bf16 rounds by 4e-3 each time
+    fast_results = _results(fast, [x.detach() for x in inputs], has_backward)
+    portable_results = _results(portable, [x.detach().float() for x in inputs], has_backward)
+    for index, (actual, expected) in enumerate(zip(fast_results, portable_results, strict=True)):
+        error = ((actual.float() - expected).norm() / expected.norm()).item()
+        if not error <= tolerance:
+            raise Mismatch(f"its {'gradient' if index else 'output'} is {error:.1%} off the portable path's")
+
+
+def _results(function: Callable[..., Tensor], inputs: list[Tensor], has_backward: bool) -> list[Tensor]:
+    output = function(*(x.requires_grad_(has_backward) for x in inputs))
+    if not has_backward:
+        return [output]
+    return [output, *torch.autograd.grad(output, inputs, random_like(output, *output.shape, seed=99))]
