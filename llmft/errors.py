@@ -99,3 +99,8 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     by_lowercase = {choice.lower(): choice for choice in choices}
     matches = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
     return f" Did you mean '{by_lowercase[matches[0]]}'?" if matches else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Returns the first line of a library's message, or the kind of error if it has no message."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -144,17 +144,20 @@ def _push_existing(folder: str, repo_id: str, public: bool) -> Path | str:
     is_loadable = {"config.json", ADAPTER_CONFIG} & set(names) and any(name.endswith(".safetensors") for name in names)
     if missing or not is_loadable:
         raise _not_whole(folder, f"lacks {listed(missing) or 'its config or its weights'}")
-    hub.open()
-    hub.require_free(names)
+
+    def check_and_upload(local: Path) -> None:
+        _require_whole_weights(local, names, folder)  # before the repository is created
+        hub.open()
+        hub.require_free(names)
+        hub.upload(local, names, "Upload the export", folder)
+
     if not storage.is_remote(folder):
-        _require_whole_weights(Path(folder), names, folder)
-        hub.upload(Path(folder), names, "Upload the export", folder)
+        check_and_upload(Path(folder))
         return Path(folder)
     with tempfile.TemporaryDirectory() as copy:
         for name in names:
             storage.download(storage.join(folder, name), os.path.join(copy, name))
-        _require_whole_weights(Path(copy), names, folder)
-        hub.upload(Path(copy), names, "Upload the export", folder)
+        check_and_upload(Path(copy))
     return folder
 
 

@@ -46,7 +46,7 @@ def replay_step(
         ledger.add("buffers", -in_transit)
 
         _sum_gradients(ledger, model, placement, gradient_bytes, on_host)
-        if recipe.optimizer.name == "decoupled_lionw" and not on_host:
+        if any(run.optimizer.name == "decoupled_lionw" for run in recipe.runs) and not on_host:
             ledger.briefly(optimizer=sum(list(gradient_bytes.values())[:_LION_TENSORS_AT_ONCE]))
         ledgers.append(ledger)
     return ledgers

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
@@ -237,10 +238,11 @@ def differences(found: Trajectory, expected: Trajectory, smallest_loss: float = 
     """Returns the largest relative difference in the loss and the gradient norm, and absolute one in the weights."""
     names = found.weights.keys() if found.weights.keys() == expected.weights.keys() else ()
     gaps = [(found.weights[name] - expected.weights[name]).abs().max().item() for name in names]
-    return {
-        "loss": max(
-            abs(a - b) / max(abs(b), smallest_loss) for a, b in zip(found.losses, expected.losses, strict=True)
-        ),
-        "gradient norm": max(abs(a - b) / abs(b) for a, b in zip(found.norms, expected.norms, strict=True)),
-        "weights": max(gaps, default=float("inf")),
-    }
+    losses = [abs(a - b) / max(abs(b), smallest_loss) for a, b in zip(found.losses, expected.losses, strict=True)]
+    norms = [abs(a - b) / abs(b) for a, b in zip(found.norms, expected.norms, strict=True)]
+    return {"loss": _largest(losses), "gradient norm": _largest(norms), "weights": _largest(gaps)}
+
+
+def _largest(gaps: list[float]) -> float:
+    """Python's `max` would pass over a NaN, which must count as a failure."""
+    return max((math.inf if math.isnan(gap) else gap for gap in gaps), default=math.inf)

@@ -171,6 +171,8 @@ def test_a_push_spares_another_programs_model_and_never_sends_half_an_export(rec
     weights, pushed = Path("out/model.safetensors"), dict(hub.repos["ada/new"].files)
     weights.write_bytes(weights.read_bytes()[:-1])
     llmft("export-hf", "out", "--push", "ada/new").refused("has a damaged model.safetensors")
+    llmft("export-hf", "out", "--push", "ada/never").refused("has a damaged model.safetensors")
+    assert "ada/never" not in hub.repos
     weights.unlink()
     llmft("export-hf", "out", "--push", "ada/new").refused("lacks model.safetensors")
     assert hub.repos["ada/new"].files == pushed

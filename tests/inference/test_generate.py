@@ -102,3 +102,11 @@ def test_a_copy_of_an_export_is_the_same_model():
     shutil.copytree("merged", "copy", copy_function=shutil.copy)
     assert "has all 2 predictions already" in llmft("generate", "copy", *command).ok().stderr
     llmft("generate", "adapter", *command).refused("was begun with model an export")
+
+
+def test_a_broken_line_does_not_get_the_columns_of_the_line_before():
+    Path("same.py").write_text("def row(columns):\n    return columns\n")
+    Path("in.jsonl").write_text('{"q": "sky?"}\n{"q": oops}\n{"q": "coal?"}\n')
+    reading = ["dataset.preprocessing_fn=same:row", "dataset.skip_bad_rows=true"]
+    llmft("generate", "run", "--input", "in.jsonl", "--output", "out.jsonl", *reading).ok()
+    assert lines() == [{"q": "sky?", "prediction": "blue"}, {"prediction": None}, {"q": "coal?", "prediction": "black"}]

@@ -1,13 +1,16 @@
 import ast
+import math
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import AutoConfig
 
 import llmft as package
 from llmft.layout import parallelism
 from llmft.parallel import parameters
+from llmft.verify.verdict import Trajectory, differences
 from tests.support.layouts import FSDP, PP, SP, TP
 from tests.support.reference import LORA, write_recipe
 from tests.support.running import command_line, llmft, on_ranks
@@ -88,3 +91,10 @@ def test_several_nodes_are_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "16")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     llmft("verify", recipe_for("llama")).refused("one machine", "--nproc 16")
+
+
+def test_a_nan_counts_as_a_difference_wherever_it_is():
+    def trajectory(last):
+        return Trajectory([1.0, last], [1.0, last], {"a": torch.ones(1), "b": torch.tensor([last])})
+
+    assert set(differences(trajectory(math.nan), trajectory(1.0)).values()) == {math.inf}

@@ -1,7 +1,8 @@
 """Reads a data file as prompts to answer. Every row is kept, in file order, with its own columns."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from llmft.config.data import DatasetKeys
@@ -11,7 +12,7 @@ from llmft.data.chat.templates import Template
 from llmft.data.encode.tokenizer import HfTokenizer
 from llmft.data.prompt_format import PromptFormat
 from llmft.data.readers.preprocessing import Preprocessed, import_function
-from llmft.data.readers.rows import BadRow, EmptyRow, ReadOptions
+from llmft.data.readers.rows import BadRow, EmptyRow, ReadOptions, Row
 from llmft.data.readers.sources import Source
 from llmft.data.rows.column_advice import plain
 from llmft.data.rows.columns import UnknownColumns
@@ -44,10 +45,10 @@ class PromptFile:
         dataset = self._dataset
         source = self._source
         readers = _Readers(dataset, self._tokenizer, tally)
-        as_in_the_file: list[dict[str, Any]] = []  # This holds the last row that preprocessing_fn was given.
+        remembered = _Remembering(source)
         if isinstance(dataset.preprocessing_fn, str):
             function = import_function(dataset.preprocessing_fn, f"{KEY}.preprocessing_fn")
-            source = Preprocessed(source, _remembering(function, as_in_the_file), seed=0)
+            source = Preprocessed(remembered, function, seed=0)
         options = ReadOptions(readers.fit, dataset.encoding, dataset.delimiter, dataset.sample_by)
         for row in source.rows(options, tally):
             ids = None
@@ -62,7 +63,7 @@ class PromptFile:
                 if not dataset.skip_bad_rows:
                     raise DataError(f"{row.place}: {fault}") from None
                 tally.note("the row is bad, so the prediction is null", row.place)
-            yield PromptRow(row.place, as_in_the_file[0] if as_in_the_file else content, ids)
+            yield PromptRow(row.place, content if remembered.latest is None else remembered.latest, ids)
 
     def _encode(self, sample: Sample) -> list[int]:
         """The reader has already added the system message, and wrapped a row with Alpaca's columns in its prompt."""
@@ -74,14 +75,24 @@ class PromptFile:
         return plain_format.encode(self._tokenizer, [{"role": "user", "content": sample.prompt}])
 
 
-def _remembering(function: Callable[[dict[str, Any]], Any], latest: list[dict[str, Any]]) -> Callable[..., Any]:
-    """Wraps `function` so that `latest` holds a copy of the last row that it was given."""
+@dataclass
+class _Remembering:
+    """A source that keeps a copy of its latest row, as the file has it. A `preprocessing_fn` may change the row."""
 
-    def call(row: dict[str, Any]) -> Any:
-        latest[:] = [copy.deepcopy(row)]
-        return function(row)
+    source: Source
+    latest: dict[str, Any] | None = None
 
-    return call
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    def digest(self, options: ReadOptions) -> str:
+        return self.source.digest(options)
+
+    def rows(self, options: ReadOptions, tally: Tally) -> Iterator[Row]:
+        for row in self.source.rows(options, tally):
+            self.latest = {} if isinstance(row.content, BadRow) else copy.deepcopy(row.content)
+            yield row
 
 
 class _Readers:

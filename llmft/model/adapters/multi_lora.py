@@ -30,7 +30,7 @@ from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from llmft.errors import LayoutError, RecipeError
+from llmft.errors import LayoutError, RecipeError, first_line
 from llmft.model.adapters.fused_lora import FusedLora
 from llmft.model.adapters.lora import ADAPTER
 from llmft.model.forward.experts import GroupedExperts
@@ -62,7 +62,7 @@ def add_all(transformer: PreTrainedModel, configs: Sequence[LoraConfig]) -> Peft
                 else:
                     model.add_adapter(peft_name(adapter), config)
     except (ValueError, TypeError) as error:
-        problem = str(error).splitlines()[0]
+        problem = first_line(error)
         raise RecipeError(f"model.lora.args: these adapters need separate jobs. {problem:.300}") from None
     for name, layer in model.named_modules():
         if isinstance(layer, AuxiliaryTrainingWrapper | LoraLayer) and _mixes_kinds(layer):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from llmft.errors import ModelError
+from llmft.errors import ModelError, first_line
 from llmft.types.shards import SAFETENSORS_DTYPES, Box
 
 _FP8_DTYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu}
@@ -42,7 +42,7 @@ class TensorFiles:
                 self.tensors |= self._list(path)
             except Exception as error:
                 raise ModelError(
-                    f"{path} is damaged, or holds more than plain tensors ({str(error).splitlines()[0]:.100}). "
+                    f"{path} is damaged, or holds more than plain tensors ({first_line(error):.100}). "
                     "Download or save it again, as safetensors."
                 ) from None
         self.close()

@@ -14,6 +14,7 @@ from llmft.config.model import Model
 from llmft.io.repository import Repository
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import build_meta_model
+from llmft.model.loading.weight_files import TensorFiles
 
 
 def base_at(folder, **keys):
@@ -83,3 +84,9 @@ def test_a_gated_or_missing_model_says_what_to_do(monkeypatch, error, advice):
     monkeypatch.setattr("llmft.io.repository.hf_hub_download", refuse)
     with pytest.raises(ModelError, match=f"{advice}.*hf auth login"):
         base_at("org/model")
+
+
+def test_an_empty_weights_file_is_named(tmp_path):
+    (tmp_path / "pytorch_model.bin").touch()
+    with pytest.raises(ModelError, match=r"pytorch_model\.bin is damaged"):
+        TensorFiles([tmp_path / "pytorch_model.bin"])
