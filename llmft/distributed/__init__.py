@@ -1,1 +1,1 @@
-"""Ranks and devices: who this process is, how ranks agree, and where a model's parts go."""
+"""Ranks and devices: this process's place in the job, how ranks agree, and where a model's parts go."""

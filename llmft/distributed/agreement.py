@@ -9,9 +9,9 @@ from llmft.errors import Failure, LlmftError
 
 
 def on_every_rank(channel: Channel, compute: Callable[[], Any], catching: type[Exception] = Exception) -> list[Any]:
-    """Returns every rank's result, which must be JSON. If any rank fails, all raise the first such rank's error.
+    """Returns every rank's result, which must be JSON. If any rank fails, all raise the lowest failing rank's error.
 
-    If `compute` has collectives of its own, `catching` must name only the errors that come after the last of them.
+    If `compute` runs collectives itself, `catching` must name only errors that are raised after the last of them.
     """
     if channel.group is None:
         return channel.gather(compute())

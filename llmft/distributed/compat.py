@@ -1,4 +1,4 @@
-"""All that differs between the versions of torch that llmft supports, 2.11 and newer."""
+"""Workarounds for the differences between the versions of torch that llmft supports, which are 2.11 and newer."""
 
 import inspect
 from collections.abc import Iterator
@@ -17,16 +17,16 @@ from llmft.errors import LayoutError
 GROUPED_HEADS: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
-"""The arguments that let `varlen_attn` take fewer key heads than query heads. torch 2.11 takes them unasked."""
+"""The arguments that let `varlen_attn` take fewer key heads than query heads. torch 2.11 needs none for that."""
 
-_FSDP_KNOWS_INTEGERS = torch.__version__ >= "2.13"  # it compares as a version
+_FSDP_KNOWS_INTEGERS = torch.__version__ >= "2.13"  # torch's version string compares as a version, not as text
 
 
 def reduce_unused_parameters(unit: nn.Module, holders: list[nn.Module]) -> None:
-    """Make an FSDP unit reduce all of its trainable parameters, also those that this rank's tokens did not reach.
+    """Makes an FSDP unit reduce all of its trainable parameters, including those that this rank's tokens did not reach.
 
-    Ranks that reduced different parameters would mix up their gradients, or hang. `holders` are the modules whose own
-    parameters make up the unit.
+    Ranks that reduced different parameters would mix up their gradients, or hang. `holders` are the modules that
+    directly hold the unit's parameters.
     """
     if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
         unit.set_reduce_scatter_unused_params(True, recurse=False)  # type: ignore[operator]
@@ -35,7 +35,7 @@ def reduce_unused_parameters(unit: nn.Module, holders: list[nn.Module]) -> None:
 
 
 def start_gradients_at_zero(unit: nn.Module, holders: list[nn.Module]) -> None:
-    """torch 2.11 reduces the parameters that have a gradient, so give each one zeros as the unit's backward begins."""
+    """torch 2.11 reduces only parameters that have a gradient, so each gets zeros as the unit's backward begins."""
 
     def after_forward(module: nn.Module, args: Any, output: Any) -> None:
         gathered = [p for holder in holders for p in holder.parameters(recurse=False) if p.requires_grad]
@@ -56,11 +56,14 @@ def start_gradients_at_zero(unit: nn.Module, holders: list[nn.Module]) -> None:
 def sharding_integers(unit: nn.Module, casts: bool) -> Iterator[None]:
     """Lets `fully_shard` take the integer parameters of a 4-bit base, which are still on meta.
 
-    torch 2.11 can gather them, but sets up only floats, so they pass for floats meanwhile. If the unit `casts` what it
-    gathers, it would cast them too.
+    torch 2.11 can gather integers but can only set up floats, so the parameters are floats inside this context. `casts`
+    says that the unit casts what it gathers. That would cast the integers too, so it is refused.
     """
-    unsharded = ((name, parameter) for name, parameter in unit.named_parameters() if not isinstance(parameter, DTensor))
-    dtypes = {name: p.dtype for name, p in unsharded if not (_FSDP_KNOWS_INTEGERS or p.is_floating_point())}
+    dtypes = {}
+    for name, parameter in unit.named_parameters():
+        is_sharded = isinstance(parameter, DTensor)
+        if not (is_sharded or _FSDP_KNOWS_INTEGERS or parameter.is_floating_point()):
+            dtypes[name] = parameter.dtype
     if dtypes and casts:
         raise LayoutError(
             f"model.quantization: torch {torch.__version__} would round the 4-bit layers that share an FSDP unit with "

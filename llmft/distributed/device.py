@@ -1,4 +1,4 @@
-"""All that differs between a CPU and a GPU, apart from the kernels in `model/kernels/`."""
+"""Everything that differs between a CPU and a GPU, apart from the kernels in `model/kernels/`."""
 
 import ctypes
 import gc
@@ -17,9 +17,14 @@ from llmft.errors import LayoutError
 from llmft.io import console
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
-# From NVIDIA's data sheets: dense 16-bit matmuls that add up in fp32. A longer name comes before its start.
+# The parameters of glibc's `mallopt`, as malloc.h numbers them.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
+
+# The rates are from NVIDIA's data sheets, for dense 16-bit matmuls that accumulate in fp32. The first pattern that
+# matches is used, so a longer name must come before its prefix.
 _PEAK_TFLOPS = {
     "B200": 2250,
     "H[12]00 NVL": 835,
@@ -43,24 +48,26 @@ def visible_gpus() -> int:
 
 
 def hide_gpus() -> None:
-    """For the processes that this one starts."""
+    """Hides the GPUs from the processes that this process starts."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def claim_device(local_rank: int) -> torch.device:
+    """Selects this rank's GPU and configures CUDA for it. Returns the CPU if there is no GPU."""
     if not visible_gpus():
         return torch.device("cpu")
     if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > visible_gpus():
         raise LayoutError(f"there are more ranks on this node than its {visible_gpus()} GPUs. Start fewer.")
-    # Rows differ in length from step to step. Without this, the blocks that one length frees suit no other.
+    # Rows differ in length from step to step. Without this, the memory that one length frees would fit no other length.
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-    # cuBLAS would add up the parts of a long sum, such as an adapter's gradient over all tokens, in 16 bits.
+    # By default, cuBLAS adds the parts of a long sum, such as an adapter's gradient over all tokens, in 16 bits.
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     # cuDNN's attention builds a plan for each new shape, and every padded batch and every decoded token has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    make_current(device := torch.device("cuda", local_rank))
+    device = torch.device("cuda", local_rank)
+    make_current(device)
     return device
 
 
@@ -74,7 +81,7 @@ def backend_for(device: torch.device) -> str:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """In hardware, on a GPU. T4 and V100 have none."""
+    """Whether this is a GPU with bf16 in hardware, which the T4 and the V100 lack."""
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
@@ -88,13 +95,13 @@ def compute_dtype(precision: str | None, device: torch.device) -> torch.dtype:
 
 
 def advise_fp16(precision: str | None, device: torch.device, setting: str) -> None:
-    """fp16 overflows in some models and changes the results of all, so it is never chosen unasked."""
+    """Suggests fp16. It is never chosen automatically, since it overflows in some models and changes all results."""
     if precision is None and device.type == "cuda" and not has_bf16(device):
         console.notice(f"this GPU has no bf16, so it computes in fp32; {setting} is faster and takes half the memory")
 
 
 def working_dtype(inputs: torch.Tensor) -> torch.dtype:
-    """The type in which a matmul with these inputs would run."""
+    """The dtype in which a matmul with these inputs would run."""
     device = inputs.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
 
@@ -106,7 +113,7 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 @contextmanager
 def exact_fp32() -> Iterator[None]:
-    """For comparisons with a CPU. Some containers turn TF32 on for products, and cuDNN has it on by default."""
+    """Turns TF32 off, to compare with a CPU. Some containers enable it for matmuls, and cuDNN does by default."""
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:
@@ -123,11 +130,14 @@ def seed(device: torch.device, value: int) -> None:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
-    """Per second, where it is known."""
+    """The device's peak FLOPs per second, or None if that is not known."""
     if device.type != "cuda" or dtype == torch.float32:
         return None
     name = torch.cuda.get_device_name(device)
-    return next((rate * 1e12 for model, rate in _PEAK_TFLOPS.items() if re.search(rf"\b{model}\b", name)), None)
+    for pattern, tflops in _PEAK_TFLOPS.items():
+        if re.search(rf"\b{pattern}\b", name):
+            return tflops * 1e12
+    return None
 
 
 def synchronize(device: torch.device) -> None:
@@ -140,9 +150,10 @@ def can_pin(device: torch.device) -> bool:
 
 
 def return_freed_memory(device: torch.device) -> None:
-    """FSDP's gather buffers fragment glibc's heap, to twice the size; mapping large blocks hands them back.
+    """Makes glibc allocate large blocks with mmap, so that they return to the system when they are freed.
 
-    Call this before any model is built: a heap that has once grown is reused, whatever the threshold.
+    FSDP's gather buffers would otherwise fragment the heap to twice its size. Call this before any model is built,
+    because a heap that has grown is reused, whatever the threshold.
     """
     if glibc := _allocator_of(device):
         glibc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
@@ -150,14 +161,17 @@ def return_freed_memory(device: torch.device) -> None:
 
 @contextmanager
 def reusing_freed_memory(device: torch.device) -> Iterator[None]:
-    """As CUDA's allocator does. glibc would hand a step's activations back, and fault them in again for the next."""
+    """Makes glibc keep freed memory for reuse, as CUDA's allocator does.
+
+    It would otherwise return a step's activations to the system, and fault their pages in again for the next step.
+    """
     if glibc := _allocator_of(device):
         glibc.mallopt(_M_MMAP_MAX, 0)
         glibc.mallopt(_M_TRIM_THRESHOLD, -1)
     try:
         yield
     finally:
-        if glibc:  # the values at which its own tuning ends
+        if glibc:  # these are the values at which glibc's automatic tuning ends
             glibc.mallopt(_M_MMAP_MAX, 65536)
             glibc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
             glibc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
@@ -165,9 +179,11 @@ def reusing_freed_memory(device: torch.device) -> Iterator[None]:
 
 
 def _allocator_of(device: torch.device) -> ctypes.CDLL | None:
-    """glibc, if it holds this device's tensors and the user has not tuned it."""
+    """Returns glibc if it allocates this device's tensors and the user has not tuned it."""
     is_tuned = any(name.startswith("MALLOC_MMAP_") or name == "MALLOC_TRIM_THRESHOLD_" for name in os.environ)
-    return ctypes.CDLL(None) if device.type == "cpu" and platform.libc_ver()[0] == "glibc" and not is_tuned else None
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc" and not is_tuned:
+        return ctypes.CDLL(None)
+    return None
 
 
 def dedicated_memory(device: torch.device) -> int | None:
@@ -176,7 +192,7 @@ def dedicated_memory(device: torch.device) -> int | None:
 
 
 def available_memory(device: torch.device) -> float:
-    """What this process holds of a GPU and what is still free: the total, less other programs, CUDA and NCCL."""
+    """The GPU bytes that this process holds or could still take: the total, less other programs, CUDA and NCCL."""
     if device.type != "cuda":
         return math.inf
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
@@ -189,18 +205,19 @@ def peak_memory(device: torch.device) -> int:
 
 
 def restart_peak_memory(device: torch.device) -> int:
-    """Start a new measurement on a GPU, and return the bytes in use."""
+    """Starts a new measurement of a GPU's peak memory, and returns the bytes that are in use."""
     torch.cuda.reset_peak_memory_stats(device)
     return torch.cuda.memory_allocated(device)
 
 
 def release_memory() -> None:
-    """After a model is dropped. Its hooks form cycles."""
+    """Frees a model that has been dropped. Its hooks form reference cycles, so this takes a garbage collection."""
     gc.collect()
     torch.cuda.empty_cache()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch's pipeline stages wrap the error in one of their own."""
-    is_own = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
-    return is_own or (error.__cause__ is not None and is_out_of_memory(error.__cause__))
+    """Also follows the error's causes, because torch's pipeline stages wrap it in another error."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)

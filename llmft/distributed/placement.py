@@ -1,4 +1,4 @@
-"""Where everything goes, as a plain value.
+"""A placement says how one model is spread over the ranks and what it recomputes. It is a plain value.
 
 `layout/placer.py` and `layout/memory.py` decide it, once. `parallel/` applies it, `plan/` prices it, and `verify`
 forces its modes on a tiny model. Modules and parameters are named as in the PEFT or transformers model.
@@ -14,15 +14,15 @@ from llmft.distributed.topology import Degrees
 @dataclass(frozen=True)
 class FsdpPolicy:
     gather_dtype: torch.dtype
-    """Of trainable weights. Frozen ones are gathered as they are stored."""
+    """The dtype in which trainable weights are gathered. Frozen weights are gathered as they are stored."""
     reduce_dtype: torch.dtype
     offloads: bool
-    """Shards, gradients and optimizer state live in host memory."""
+    """Whether shards, gradients and optimizer state live in host memory."""
     keeps_base_gathered: bool
     reduces_once: bool
-    """Whole gradients add up through a step and are reduced after its last microbatch, instead of after each."""
+    """Whether unsharded gradients accumulate through a step and are reduced only after its last microbatch."""
     sums_replicas_once: bool
-    """When the shards reduce after each microbatch, the replicas still sum only after the last."""
+    """Whether the replicas all-reduce only after the last microbatch, even if the shards reduce after each one."""
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,16 @@ class FsdpUnit:
     """Parameters that are gathered together, just before one module runs."""
 
     module: str | None
-    """That module: a block or the embedding. None is the whole model."""
+    """The name of that module, which is a block or the embedding. None stands for the whole model."""
     holders: tuple[str, ...]
-    """The modules whose own parameters are in the unit."""
+    """The names of the modules that directly hold the unit's parameters."""
     holds_adapters: bool
     trains: bool
     reshards_after_forward: bool
     stays_gathered: bool
-    """For the whole run."""
+    """Whether the unit stays gathered for the whole run."""
     adapter: int | None = None
-    """Of a job's several, the one whose weights these are. The unit runs only in passes that have its examples."""
+    """In a job, the adapter whose weights these are. The unit runs only in passes that have that adapter's examples."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Stage:
     holds_head: bool = True
     parameters: tuple[str, ...] = ()
     units: tuple[FsdpUnit, ...] = ()
-    """Inner units come before those around them."""
+    """The stage's FSDP units. An inner unit comes before the units that enclose it."""
 
 
 @dataclass(frozen=True)
@@ -62,23 +62,23 @@ class Placement:
     """Small parameters outside the blocks, and a trainable tied embedding. Their gradients are summed over stages."""
     sequence_parallel: bool = False
     fsdp: FsdpPolicy | None = None
-    """None is DDP, or one process."""
+    """It is None under DDP and in a single process."""
 
     dtype: torch.dtype = torch.float32
-    """Of the matmuls."""
+    """The dtype in which matmuls run."""
     hidden_dtype: torch.dtype = torch.float32
-    """Of the hidden states that travel between stages."""
+    """The dtype of the hidden states that travel between stages."""
     hidden_size: int = 0
     fuses_kernels: bool = False
     compiles: bool = False
     offloads_activations: bool = False
 
     kept_blocks: int | None = None
-    """The last so many blocks of each stage keep their activations, and the others are recomputed. None keeps all."""
+    """How many blocks at the end of each stage keep their activations. The others are recomputed. None keeps all."""
     mlp_tiles: int = 1
-    """The parts of the tokens on which each MLP runs in turn."""
+    """The number of parts into which the tokens are split, so that each MLP runs on one part at a time."""
     microbatch_tokens: int = 2048
-    """Of the whole row, under context parallelism."""
+    """The most tokens in a training microbatch. Under context parallelism, this counts the whole row."""
     eval_microbatch_tokens: int = 2048
 
     def recomputed_blocks(self, stage: Stage) -> range:
@@ -94,6 +94,6 @@ class Placement:
         return self.stages[-1].blocks.stop
 
     def pipeline_buffer_bytes(self, stage_index: int, step_tokens: int) -> int:
-        """torch's schedule has a buffer for each microbatch of the step that comes from each neighbouring stage."""
+        """The size of the receive buffers in torch's schedule: one for each microbatch from each neighbouring stage."""
         neighbours = int(stage_index > 0) + int(stage_index < len(self.stages) - 1)
         return neighbours * step_tokens * self.hidden_size * self.hidden_dtype.itemsize

@@ -1,4 +1,4 @@
-"""Ranks, their device and their mesh. One process is the same type with every degree 1."""
+"""This process's rank, device and place in the mesh. A single process uses the same types, with every degree 1."""
 
 import json
 import math
@@ -34,7 +34,7 @@ class Degrees:
     shard: int = 1
     tensor: int = 1
     context: int = 1
-    """Not an axis of its own. Each so many neighbours among the replicas and shards split the same sequences."""
+    """This is not a mesh axis. Groups of this many neighbouring replicas or shards split the same sequences."""
 
     @property
     def data(self) -> int:
@@ -43,6 +43,7 @@ class Degrees:
 
     @property
     def head_splits(self) -> int:
+        """The number of ranks over which the attention heads are split."""
         return self.tensor * self.context
 
     @property
@@ -51,7 +52,9 @@ class Degrees:
 
     @classmethod
     def of(cls, layout: Layout, world_size: int, ranks_per_node: int | None = None) -> "Degrees":
-        tensor, pipeline = layout.tp_config.tensor_parallel_degree, layout.pp_config.pipeline_parallel_degree
+        """Works out the degrees that the layout leaves open, and checks that all of them fit the number of ranks."""
+        tensor = layout.tp_config.tensor_parallel_degree
+        pipeline = layout.pp_config.pipeline_parallel_degree
         _require_divisor("tp_config.tensor_parallel_degree", tensor, world_size)
         _require_divisor("pp_config.pipeline_parallel_degree", pipeline, world_size // tensor)
         context = layout.cp_config.context_parallel_degree
@@ -60,7 +63,8 @@ class Degrees:
         fsdp = layout.fsdp_config
         if fsdp is None or fsdp.sharding_strategy == "NO_SHARD":
             return cls(pipeline, data * context, 1, tensor, context)
-        shard, replicate = fsdp.data_parallel_shard_degree, fsdp.data_parallel_replicate_degree
+        shard = fsdp.data_parallel_shard_degree
+        replicate = fsdp.data_parallel_replicate_degree
         if shard > 0:
             _require_divisor("fsdp_config.data_parallel_shard_degree", shard, data)
             if replicate and replicate > 0 and replicate * shard != data:
@@ -91,7 +95,7 @@ def _require_divisor(key: str, degree: int, ranks: int) -> None:
 
 @dataclass(frozen=True)
 class Channel:
-    """Small JSON messages between all ranks, on the CPU. Every rank must make the same calls in the same order."""
+    """Carries small JSON messages between all ranks, on the CPU. All must make the same calls in the same order."""
 
     rank: int = 0
     group: dist.ProcessGroup | None = None
@@ -101,7 +105,7 @@ class Channel:
         return self.group.size() if self.group else 1
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, by rank, on every rank."""
+        """Gives every rank the list of all ranks' values, in the order of their ranks."""
         text = json.dumps(value).encode()
         if self.group is None:
             return [json.loads(text)]
@@ -113,21 +117,19 @@ class Channel:
         return [json.loads(padded.numpy().tobytes()) for padded in texts]
 
     def from_first(self, compute: Callable[[], Any]) -> Any:
-        """Run `compute` on rank 0 alone, and give every rank its result."""
+        """Runs `compute` on rank 0 only, and gives every rank its result."""
         return self.gather(compute() if self.rank == 0 else None)[0]
 
     def barrier(self) -> None:
         self.gather(None)
 
     def do_all_come(self, seconds: float) -> bool:
-        """A barrier with a time limit. Once that has passed, the channel is of no more use."""
+        """A barrier that returns whether all ranks arrived in time. After a timeout, the channel cannot be used."""
         if self.group is None:
             return True
-        with suppress(RuntimeError):  # a rank has gone
-            work, deadline = (
-                dist.all_reduce(torch.zeros(1), group=self.group, async_op=True),
-                time.monotonic() + seconds,
-            )
+        with suppress(RuntimeError):  # raised when another rank has exited
+            work = dist.all_reduce(torch.zeros(1), group=self.group, async_op=True)
+            deadline = time.monotonic() + seconds
             while not work.is_completed() and time.monotonic() < deadline:
                 time.sleep(0.01)
             return bool(work.is_completed() and work.wait())
@@ -146,8 +148,9 @@ class Topology:
 
     @classmethod
     def join(cls, layout: Layout) -> "Topology":
-        """Take this process's place in the job that the launcher's environment variables describe."""
-        rank, local_rank = int(os.environ.get("RANK", 0)), int(os.environ.get("LOCAL_RANK", 0))
+        """Joins the job that the launcher's environment variables describe."""
+        rank = int(os.environ.get("RANK", 0))
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
         world_size = int(os.environ.get("WORLD_SIZE", 1))
         degrees = Degrees.of(layout, world_size, int(os.environ.get("LOCAL_WORLD_SIZE", world_size)))
         device = devices.claim_device(local_rank)
@@ -163,7 +166,8 @@ class Topology:
                 backend = devices.backend_for(device)
                 dist.init_process_group(backend, rank=rank, world_size=world_size, timeout=timeout, store=store)
             mesh = init_device_mesh(device.type, tuple(getattr(degrees, axis) for axis in AXES), mesh_dim_names=AXES)
-            channel, context_group = _open_channel(rank, world_size), _context_group(degrees, timeout)
+            channel = _open_channel(rank, world_size)
+            context_group = _context_group(degrees, timeout)
         except RuntimeError as error:
             raise TrainingError(
                 f"rank {rank} could not reach all {world_size} ranks ({str(error).splitlines()[0]:.200}). Check that "
@@ -191,7 +195,6 @@ class Topology:
 
     @property
     def tensor_mesh(self) -> DeviceMesh | None:
-        """None without tensor parallelism."""
         return self.mesh["tensor"] if self.mesh is not None and self.degrees.tensor > 1 else None
 
     def index(self, axis: str) -> int:
@@ -209,15 +212,15 @@ class Topology:
         return self.mesh.get_group(axis)
 
     def use_device(self) -> None:
-        """Call this in each new thread, which would otherwise open a context on the first GPU."""
+        """Call this in each new thread, which would otherwise create a CUDA context on the first GPU."""
         devices.make_current(self.device)
 
     def new_channel(self) -> Channel:
-        """A separate channel for a background thread, so that its messages do not mix with the main thread's."""
+        """Opens a channel for a background thread, so that its messages do not mix with the main thread's."""
         return _open_channel(self.rank, self.world_size)
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
-        """The sum over all ranks, on this rank's device."""
+        """Returns the sum of `values` over all ranks, on this rank's device."""
         values = values.to(self.device)
         if self.world_size > 1:
             dist.all_reduce(values)
@@ -227,6 +230,7 @@ class Topology:
 def _context_group(degrees: Degrees, timeout: timedelta) -> dist.ProcessGroup | None:
     if degrees.context == 1:
         return None
+    # Each row lists the ranks of one group. The tensor axis varies fastest, so they lie `degrees.tensor` apart.
     ranks = torch.arange(degrees.world_size).view(-1, degrees.context, degrees.tensor).mT.reshape(-1, degrees.context)
     return dist.new_subgroups_by_enumeration(ranks.tolist(), timeout)[0]
 

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Tokens:
-    """One sequence."""
+    """One sequence of token ids, each marked as a target or not."""
 
     ids: NDArray[np.int32]
     is_target: NDArray[np.bool_]
-    """Unshifted: true where the model learns to predict this token. Never true for the first token."""
+    """True where the model learns to predict this token. The mask is not shifted, so its first entry is never true."""
     adapter: int = 0
-    """Which of a job's adapters it runs through. The engine sets this."""
+    """The index of the job's adapter that the sequence runs through. The engine sets this."""
 
     @property
     def target_count(self) -> int:
@@ -24,7 +24,7 @@ class Tokens:
 
 
 Sequences = tuple[Tokens, ...]
-"""What a row of data becomes: one sequence, or the chosen and then the rejected one of a preference pair."""
+"""What a data record becomes: one sequence, or the chosen and then the rejected sequence of a preference pair."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,11 @@ class Example:
         return sum(sequence.target_count for sequence in self.sequences)
 
     def with_answer_of(self, other: "Example", most_tokens: int) -> "Example":
-        """This example's prompt, which ends at its first target, and what follows the other's."""
-        own, theirs = self.sequences[0], other.sequences[0]
-        end, start = int(own.is_target.argmax()), int(theirs.is_target.argmax())
-        ids = np.concatenate([own.ids[:end], theirs.ids[start:]])
-        is_target = np.concatenate([own.is_target[:end], theirs.is_target[start:]])
+        """Joins this example's prompt, which ends at its first target, to the answer of `other`."""
+        prompt_source = self.sequences[0]
+        answer_source = other.sequences[0]
+        prompt_end = int(prompt_source.is_target.argmax())
+        answer_start = int(answer_source.is_target.argmax())
+        ids = np.concatenate([prompt_source.ids[:prompt_end], answer_source.ids[answer_start:]])
+        is_target = np.concatenate([prompt_source.is_target[:prompt_end], answer_source.is_target[answer_start:]])
         return Example((Tokens(ids[:most_tokens], is_target[:most_tokens]),))

@@ -1,4 +1,4 @@
-"""What goes into one forward pass, and what comes out."""
+"""The inputs and outputs of one forward pass. `engine/packing.py` builds a microbatch from examples."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -7,22 +7,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Outputs = dict[str, Tensor]
+"""A head's outputs by name, in fp32. Each has one entry for each target token of a microbatch."""
+
 
 @dataclass(frozen=True)
 class PackingRules:
-    """How the model and its layout need examples laid out."""
+    """What the model and its parallel layout require of a microbatch."""
 
     packed: bool = True
+    """Whether the sequences are concatenated into one row. Otherwise each sequence gets a padded row."""
     shares_prefixes: bool = True
     shared_token_cost: float = 0.0
     """The memory cost of a shared-prefix token, relative to an ordinary token. It is not zero, because each sequence
     copies the prefix's keys and values."""
     whole_sequences: bool = False
-    """Also run the tokens that predict no target, for a loss or a position encoding that depends on them."""
+    """Whether to also run the tokens that predict no target, for a loss or position encoding that depends on them."""
     length_multiple: int = 1
     pipeline_stages: int = 1
     most_examples: int | None = None
-    """In one microbatch."""
+    """The limit on the number of examples in one microbatch."""
 
     @property
     def same_shapes(self) -> bool:
@@ -36,29 +40,31 @@ class PackingRules:
 
 @dataclass(frozen=True)
 class Segment:
-    """A run of a packed row's tokens. It sees itself causally, and all of the segments that lead up to it."""
+    """Consecutive tokens of a packed row. They attend causally to each other, and to all of their ancestors' tokens."""
 
     length: int
     ancestors: tuple[int, ...] = ()
-    """The indices of the shared prefixes before it, first to last."""
+    """The indices of the segments that make up its shared prefix, from first to last."""
 
 
 @dataclass(frozen=True)
 class AdapterSpan:
-    """One adapter's stretch of a microbatch. The stretches follow each other, and the last takes in the padding."""
+    """One adapter's tokens in a microbatch. The spans follow each other, and the last one includes the padding."""
 
     adapter: int
     positions: int
-    """Of the flattened rows."""
+    """The number of positions that the span covers in the flattened rows."""
     predictions: int
     examples: int
 
 
 @dataclass(frozen=True)
 class WholeRow:
+    """Under context parallelism, where one rank's predictions lie among those of the whole row."""
+
     predictions: int
     own: range
-    """Which of them are this rank's. If none is, it still makes one, which is thrown away."""
+    """The indices of this rank's predictions. A rank that has none still makes one, which is thrown away."""
 
 
 @dataclass(frozen=True)
@@ -71,10 +77,10 @@ class Microbatch:
     segments: tuple[Segment, ...] | None
     sequences: int
     sequence_at: Tensor
-    """For each position of the flattened rows, the first sequence that has it; -1 for padding."""
+    """For each position of the flattened rows, the index of the first sequence that contains it, or -1 for padding."""
 
     predict_at: Tensor
-    """The flat positions whose next token is needed. In order, and never empty."""
+    """The positions in the flattened rows whose next token is predicted. They are sorted, and there is at least one."""
     labels: Tensor
     """The token that follows each of `predict_at`."""
     target_prediction: Tensor
@@ -82,21 +88,24 @@ class Microbatch:
     target_sequence: Tensor
     """For each target token, the sequence that it belongs to, counted through the examples in order."""
     examples: tuple[int, ...]
-    """The examples' places in their step. Empty in a microbatch that only keeps a rank in step with the others."""
+    """The examples' indices in their step. It is empty if the microbatch only keeps a rank in step with the others."""
     spans: tuple[AdapterSpan, ...] = ()
     part_of: "WholeRow | None" = None
     """Set under context parallelism, where the inputs, predictions and spans are only this rank's part."""
 
     def part(self, index: int, count: int) -> "Microbatch":
-        """One of `count` equal stretches of a packed row, which must still be on the host."""
+        """Returns part `index` of `count` equal parts of a packed row. The microbatch must still be on the host."""
         if count == 1:
             return self
         width = self.input_ids.shape[1] // count
-        start, stop = index * width, (index + 1) * width
+        start = index * width
+        stop = (index + 1) * width
         first, end = torch.searchsorted(self.predict_at, torch.tensor([start, stop])).tolist()
-        predict_at, labels = self.predict_at[first:end] - start, self.labels[first:end]
+        predict_at = self.predict_at[first:end] - start
+        labels = self.labels[first:end]
         if first == end:
             predict_at = labels = torch.zeros(1, dtype=torch.long)
+        # Each adapter's span is clipped to this part, and its positions and predictions are counted again.
         edges = (torch.tensor([0, *(span.positions for span in self.spans)]).cumsum(0) - start).clamp(0, width)
         sizes = zip(edges.diff().tolist(), torch.searchsorted(predict_at, edges).diff().tolist(), strict=True)
         return dataclasses.replace(
@@ -124,17 +133,13 @@ class Microbatch:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
-Outputs = dict[str, Tensor]
-"""A head's outputs by name, in fp32. Each has one entry for each target token of a microbatch."""
-
-
 @dataclass(frozen=True)
 class Continuation:
-    """One pass of generation: left-padded prompts, or each sample's latest token with the cache of those before."""
+    """The inputs of a generation pass: left-padded prompts, or each sample's latest token with the key-value cache."""
 
     input_ids: Tensor
     position_ids: Tensor
     attention_mask: Tensor | None = None
-    """Over the cached tokens too. None if nothing is padded."""
+    """The mask covers the cached tokens too. It is None if nothing is padded."""
     cache: dict[str, Any] = field(default_factory=dict)
-    """Under the name that the model gives it."""
+    """The cache, under the name of the keyword argument by which the model takes it."""

@@ -1,4 +1,4 @@
-"""What the model makes of some whole examples. This is all that an objective sees: no packing, and no ranks."""
+"""The model's outputs for some whole examples. An objective sees only these, and nothing of packing or ranks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Scores:
 
     @property
     def likeliest(self) -> Tensor | None:
-        """The token that the model would have chosen in each target's place. None in training."""
+        """The model's most likely token at each target's position. It is None in training."""
         return self.outputs["likeliest"].long() if "likeliest" in self.outputs else None
 
     @cached_property
@@ -40,29 +40,29 @@ class Scores:
 
     @cached_property
     def sequence_log_probs(self) -> Tensor:
-        """The sum over each sequence's targets, as (examples, sequences of an example), in float64."""
+        """The sum over each sequence's targets, in float64. The shape is (examples, sequences per example)."""
         sums = [part.sum() for part in self.by_sequence(self.log_probs.double())]
         return torch.stack(sums).view(len(self.examples), -1)
 
     @cached_property
     def target_counts(self) -> Tensor:
-        """Each sequence's number of targets, as (examples, sequences of an example)."""
+        """Each sequence's number of targets. The shape is (examples, sequences per example)."""
         return self._on_device(np.array(self._counts)).view(len(self.examples), -1)
 
     def value(self, name: str) -> Tensor:
-        """One of the examples' `values`, with a row for each example."""
+        """Stacks the examples' `values[name]` into a tensor with one row for each example."""
         return self._on_device(np.stack([np.asarray(example.values[name]) for example in self.examples]))
 
     def target_values(self, name: str) -> Tensor:
-        """One of the examples' `values` that has an entry for each target, flat."""
+        """Concatenates the examples' `values[name]`, which must have one entry for each target."""
         return self._on_device(np.concatenate([example.values[name] for example in self.examples]))
 
     def by_sequence(self, per_target: Tensor) -> tuple[Tensor, ...]:
-        """Cuts a flat tensor into one for each sequence."""
+        """Splits a flat tensor into one tensor for each sequence."""
         return per_target.split(self._counts)
 
     def by_example(self) -> "list[Scores]":
-        """Each example's scores alone, on the CPU."""
+        """Returns separate scores for each example, on the CPU."""
         counts = [example.target_count for example in self.examples]
         parts = {name: values.cpu().split(counts) for name, values in self.outputs.items()}
         return [

@@ -1,4 +1,8 @@
-"""The base of every part of a recipe: frozen, closed to unknown keys, and wary of what YAML does to words."""
+"""The base class of a recipe's sections, and the types of their keys.
+
+A section is frozen and refuses unknown keys. The number types refuse booleans, since YAML reads some words as booleans
+and pydantic would take those for 0 and 1.
+"""
 
 from types import NoneType
 from typing import Annotated, Any, get_args
@@ -14,16 +18,16 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_empty(cls, keys: Any) -> Any:
-        """An override merges into a map or a section, so null is the way to clear one, or to turn it off."""
+        """An override merges into a map or a section, so null is the way to clear one or to turn it off."""
         if not isinstance(keys, dict):
             return keys
-        emptied = {
+        cleared_by_null = {
             name
             for name, field in cls.model_fields.items()
             if (field.default in ({}, ()) or isinstance(field.default, Section))
             and NoneType not in get_args(field.annotation)
         }
-        return {name: value for name, value in keys.items() if value is not None or name not in emptied}
+        return {name: value for name, value in keys.items() if value is not None or name not in cleared_by_null}
 
 
 def _refuse_booleans(value: Any) -> Any:

@@ -23,7 +23,6 @@ Box = tuple[slice, ...]
 
 
 def whole(shape: tuple[int, ...]) -> Box:
-    """The box that covers all of a tensor of this shape."""
     return tuple(slice(0, size) for size in shape)
 
 
@@ -51,14 +50,16 @@ def overlap(first: Box, second: Box) -> Box | None:
 
 
 def within(outer: Box, inner: Box) -> Box:
-    """`inner` as an index into a tensor that holds only `outer`.
+    """Converts `inner` into an index for a tensor that holds only `outer`.
 
     On a rank that holds rows 4 to 7, rows 5 and 6 of the whole tensor are the local rows 1 and 2:
 
     >>> within((slice(4, 8),), (slice(5, 7),))
     (slice(1, 3, None),)
     """
-    return tuple(slice(i.start - o.start, i.stop - o.start) for o, i in zip(outer, inner, strict=True))
+    return tuple(
+        slice(side.start - origin.start, side.stop - origin.start) for origin, side in zip(outer, inner, strict=True)
+    )
 
 
 @dataclass(frozen=True)
