@@ -11,6 +11,8 @@ from torch.optim.adamw import adamw
 from llmft.config import optim as config
 from llmft.errors import RecipeError
 
+_LION_TENSORS_AT_ONCE = 64  # the update directions are a copy of the momenta, so this bounds their memory
+
 
 @dataclass(frozen=True)
 class Group:
@@ -24,6 +26,7 @@ class Group:
 
 
 def check_patterns_match(settings: config.Optimizer, trainable: Iterable[str]) -> None:
+    """Refuses a pattern in `disable_grad` or `param_groups` that matches no trainable parameter."""
     names = list(trainable)
     patterns = [("disable_grad", pattern) for pattern in settings.disable_grad]
     patterns += [("param_groups", group.param_str_match) for group in settings.param_groups]
@@ -33,7 +36,7 @@ def check_patterns_match(settings: config.Optimizer, trainable: Iterable[str]) -
 
 
 def moment_kinds(settings: config.Optimizer) -> list[str]:
-    """What the optimizer keeps for each weight, in fp32."""
+    """The names of the fp32 state tensors that the optimizer keeps for each weight."""
     kinds = ["exp_avg"] if settings.name == "decoupled_lionw" else ["exp_avg", "exp_avg_sq"]
     return [*kinds, "max_exp_avg_sq"] if settings.amsgrad else kinds
 
@@ -49,16 +52,21 @@ class Optimizer:
         overrides = [
             group.model_dump(exclude={"param_str_match"}, exclude_none=True) for group in settings.param_groups
         ]
-        # Group 0 has the defaults. A parameter joins the first of `param_groups` that matches its name, if any does.
+        # Group 0 has the defaults, and the recipe's `param_groups` follow it.
         self.groups = [Group([], **(shared | override)) for override in [{}, *overrides]]
-        self._spared: set[str] = set()
-        """By the weight decay."""
+        self._without_decay: set[str] = set()
         for name, weight in weights.items():
             if not settings.decay_norms_and_biases and (weight.ndim < 2 or re.search("bias|norm", name.lower())):
-                self._spared.add(name)
-            matches = (i + 1 for i, group in enumerate(settings.param_groups) if re.search(group.param_str_match, name))
+                self._without_decay.add(name)
             if weight.numel():
-                self.groups[next(matches, 0)].names.append(name)
+                self._group_of(name).names.append(name)
+
+    def _group_of(self, name: str) -> Group:
+        """A parameter joins the first of `param_groups` that matches its name, or else the default group."""
+        for index, group in enumerate(self._settings.param_groups, start=1):
+            if re.search(group.param_str_match, name):
+                return self.groups[index]
+        return self.groups[0]
 
     def update(self, weights: dict[str, Tensor], gradients: dict[str, Tensor], step: int, factor: float) -> None:
         """Takes optimizer step `step`, counted from 0, at `factor` times each group's learning rate.
@@ -73,7 +81,7 @@ class Optimizer:
             moments = {kind: [tensors[name] for name in group.names] for kind, tensors in self.moments.items()}
             # torch's AdamW multiplies the decay by the learning rate. The decoupled optimizers use only the schedule.
             decay = group.weight_decay * factor * (group.lr if self._settings.name == "adamw" else 1)
-            if decay and (decayed := [weights[name] for name in group.names if name not in self._spared]):
+            if decay and (decayed := [weights[name] for name in group.names if name not in self._without_decay]):
                 torch._foreach_mul_(decayed, 1 - decay)
             if self._is_lion:
                 _lion(params, grads, moments["exp_avg"], group.lr * factor, group.betas)
@@ -99,8 +107,8 @@ class Optimizer:
 def _lion(
     weights: list[Tensor], grads: list[Tensor], momenta: list[Tensor], lr: float, betas: tuple[float, float]
 ) -> None:
-    for start in range(0, len(weights), 64):  # the directions are a copy, so bound how many exist at once
-        part = slice(start, start + 64)
+    for start in range(0, len(weights), _LION_TENSORS_AT_ONCE):
+        part = slice(start, start + _LION_TENSORS_AT_ONCE)
         directions = torch._foreach_lerp(momenta[part], grads[part], 1 - betas[0])
         torch._foreach_sign_(directions)
         torch._foreach_add_(weights[part], directions, alpha=-lr)
@@ -111,7 +119,8 @@ def unscale_and_clip(
     gradients: dict[str, Tensor], loss_scale: float, norm: float, clipping: config.GradientClipping | None
 ) -> None:
     """Divides out the loss scale and clips, in place. `norm` is the global gradient norm after unscaling."""
-    tensors, factor = list(gradients.values()), 1 / loss_scale
+    tensors = list(gradients.values())
+    factor = 1 / loss_scale
     if clipping and clipping.clipping_type == "norm":
         factor *= min(clipping.clipping_threshold / (norm + 1e-6), 1.0)
     if tensors and factor != 1:

@@ -10,7 +10,11 @@ Schedule = Callable[[int], float]
 
 
 def make_schedule(settings: Scheduler, steps_in: Callable[[Duration], int]) -> Schedule:
-    warmup, end = steps_in(settings.t_warmup), steps_in(settings.t_max)
+    """`steps_in` converts a duration of the recipe into a number of optimizer steps."""
+    warmup = steps_in(settings.t_warmup)
+    end = steps_in(settings.t_max)
+    scale = max(steps_in(settings.t_scale), 1) if settings.t_scale else 1
+    cooldown = steps_in(settings.t_cooldown)
 
     def progress(step: int) -> float:
         return min((step - warmup) / (end - warmup), 1.0) if end > warmup else 0.0
@@ -24,15 +28,12 @@ def make_schedule(settings: Scheduler, steps_in: Callable[[Duration], int]) -> S
     def linear(step: int) -> float:
         return settings.alpha_i + progress(step) * (settings.alpha_f - settings.alpha_i)
 
-    scale = max(steps_in(settings.t_scale), 1) if settings.t_scale else 1
-    cooldown = steps_in(settings.t_cooldown)
-
     def inverse_square_root(step: int) -> float:
         cooldown_start = max(warmup, end - cooldown) if cooldown else math.inf
         floor = settings.alpha_f_decay
         decayed = floor + (1 - floor) / math.sqrt((min(step, cooldown_start) + scale - warmup) / scale)
-        cooled = min((step - cooldown_start) / cooldown, 1.0) if step > cooldown_start else 0.0
-        return decayed + cooled * (settings.alpha_f_cooldown - decayed)
+        cooldown_progress = min((step - cooldown_start) / cooldown, 1.0) if step > cooldown_start else 0.0
+        return decayed + cooldown_progress * (settings.alpha_f_cooldown - decayed)
 
     after_warmup = {
         "constant_with_warmup": constant,

@@ -1,1 +1,1 @@
-"""Lays a model out over the ranks."""
+"""Splits a model over the ranks, with FSDP and with tensor, pipeline and context parallelism."""

@@ -3,8 +3,8 @@
     outside attention    rank 0: the first half of the tokens, all heads     rank 1: the second half, all heads
     inside               rank 0: all tokens, the first half of the heads     rank 1: all tokens, the second half
 
-So attention sees whole sequences, and packing, shared prefixes and windows need to know nothing of it. To the weights,
-these ranks are like any others that see different tokens: FSDP shards over them, and gradients are summed over them.
+Attention therefore sees whole sequences, so packing, shared prefixes and sliding windows work unchanged. For the
+weights, these ranks are like data-parallel ranks: FSDP shards over them, and gradients are summed over them.
 """
 
 import math
@@ -22,31 +22,34 @@ KEY = "cp_config.context_parallel_degree"
 
 
 def check_heads(heads: Collection[int], tensor_degree: int, degree: int) -> None:
-    """`heads` has each layer's number of query heads. Key-value heads are repeated as needed."""
-    shared = math.gcd(*heads) // tensor_degree
-    if shared % degree:
-        works = ", ".join(str(n) for n in range(1, shared + 1) if shared % n == 0)
+    """`heads` has each layer's number of query heads. Key-value heads need no check, since they can be repeated."""
+    common = math.gcd(*heads) // tensor_degree
+    if common % degree:
+        choices = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
         whose = "that each tensor-parallel rank has" if tensor_degree > 1 else "of the model"
         raise LayoutError(
-            f"{KEY}: {degree} does not divide the {shared} attention heads {whose}. Values that work: {works}."
+            f"{KEY}: {degree} does not divide the {common} attention heads {whose}. Values that work: {choices}."
         )
 
 
 @dataclass(frozen=True)
 class Ulysses:
+    """The collectives among the `size` ranks that split one row. This rank is number `index` of them."""
+
     group: dist.ProcessGroup | None
     index: int
     size: int
 
     def to_heads(self, x: Tensor) -> Tensor:
-        """From (1, heads, own tokens, width) to (1, own heads, tokens, width)."""
-        if (copies := self.size // math.gcd(x.shape[1], self.size)) > 1:  # too few key-value heads to go round
+        """Exchanges (1, heads, local tokens, width) for (1, local heads, tokens, width)."""
+        copies = self.size // math.gcd(x.shape[1], self.size)
+        if copies > 1:  # the key-value heads cannot be divided evenly among the ranks
             x = x.repeat_interleave(copies, dim=1)
         by_receiver = x[0].unflatten(0, (self.size, -1)).transpose(1, 2)
         return _AllToAll.apply(by_receiver, self).flatten(0, 1).transpose(0, 1)[None]
 
     def to_tokens(self, x: Tensor) -> Tensor:
-        """From (1, tokens, own heads, width) to (1, own tokens, heads, width)."""
+        """Exchanges (1, tokens, local heads, width) for (1, local tokens, heads, width)."""
         by_sender = _AllToAll.apply(x[0].unflatten(0, (self.size, -1)), self)
         return by_sender.transpose(0, 1).flatten(1, 2)[None]
 
@@ -54,7 +57,7 @@ class Ulysses:
         return per_head.chunk(self.size)[self.index]
 
     def total(self, part: Tensor) -> Tensor:
-        """The sum of the ranks' parts. Each rank must go on to compute the same loss from it."""
+        """Sums the ranks' parts. Every rank must go on to compute the same loss from the sum."""
         return _Sum.apply(part, self)
 
     def all_to_all(self, sent: Tensor) -> Tensor:
@@ -67,7 +70,7 @@ class Ulysses:
 
 
 class _AllToAll(torch.autograd.Function):
-    """Row i goes to rank i, and comes from it. That is its own inverse, so backward does the same."""
+    """Sends row i to rank i, and receives row i from it. The exchange is its own inverse, so backward repeats it."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, ranks: Ulysses) -> Tensor:
@@ -80,7 +83,7 @@ class _AllToAll(torch.autograd.Function):
 
 
 class _Sum(torch.autograd.Function):
-    """Every rank has the whole loss, so its gradient is already that of the rank's own part."""
+    """An all-reduce that needs no collective in backward, because every rank computes the whole loss."""
 
     @staticmethod
     def forward(ctx: Any, part: Tensor, ranks: Ulysses) -> Tensor:

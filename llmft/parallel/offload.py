@@ -1,7 +1,7 @@
-"""Keeps what blocks save for backward in host memory, and copies it while the neighbouring block computes.
+"""Offloads the activations that blocks save for backward to host memory, copying while a neighbouring block computes.
 
 Unlike torch's `save_on_cpu`, this leaves the weights where they are, and moves storages rather than tensors. So a
-tensor comes back with its strides, which CUDA's attention insists on, and one that several layers save moves once.
+tensor comes back with its strides, which CUDA's attention requires, and one that several layers save moves only once.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from llmft.distributed.device import can_pin
 from llmft.parallel.blocks import wrap_forward
 
-_MOST_PIECES = 4
+_MOST_PIECES = 4  # a storage is split into at most this many host buffers
 
 
 def offload_activations(blocks: Sequence[nn.Module]) -> None:
@@ -28,7 +28,7 @@ def offload_activations(blocks: Sequence[nn.Module]) -> None:
         transfer = _Transfer(earlier if index else None)
         with torch.autograd.graph.saved_tensors_hooks(transfer.pack, lambda unpack: unpack()):
             output = forward(*args, **kwargs)
-        if transfer.earlier:  # its copies have had this block's forward to finish in
+        if transfer.earlier:  # the earlier block's copies have had time to finish during this block's forward
             transfer.earlier.free_device()
         is_last = index == len(blocks) - 1
         if is_last:
@@ -41,7 +41,7 @@ def offload_activations(blocks: Sequence[nn.Module]) -> None:
 
 
 def piece_sizes(size: int) -> list[int]:
-    """Pinned memory comes in powers of two, so 5 GiB in one piece would take 8. As 4 and 1, it takes 5."""
+    """Splits a size in bytes. Pinned memory comes in powers of two, so 5 GiB takes 8 in one piece, but 5 as 4 + 1."""
     pieces: list[int] = []
     while size.bit_count() > 1 and len(pieces) < _MOST_PIECES - 1:
         pieces.append(1 << (size.bit_length() - 1))
@@ -51,10 +51,9 @@ def piece_sizes(size: int) -> list[int]:
 
 @dataclass
 class _Storage:
-    """As flat bytes."""
+    """The bytes of one saved storage. The host's copy is split as `piece_sizes` says."""
 
     on_host: list[Tensor]
-    """In pieces."""
     on_device: Tensor | None
     device: torch.device
 
@@ -62,17 +61,17 @@ class _Storage:
 class _Transfer:
     """The saved tensors of one block in one pass.
 
-    Device memory is allocated and freed on the computing stream alone, and only after that stream has waited for the
+    Device memory is allocated and freed only on the compute stream, and only after that stream has waited for the
     copies. So the allocator never hands out memory that a copy is still using.
     """
 
     def __init__(self, earlier: "_Transfer | None") -> None:
         self.earlier = earlier
         self._storages: dict[tuple[int, int], _Storage] = {}
-        self._copied: Any = None
-        """The event of the latest copy."""
+        self._last_copy_event: Any = None
 
     def pack(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Starts to copy a saved tensor to the host, and returns the function that brings it back in backward."""
         is_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
         if is_weight or not tensor.numel():
             detached = tensor.detach()  # the tensor itself would keep its own graph alive
@@ -80,22 +79,22 @@ class _Transfer:
         key = (id(tensor.untyped_storage()), tensor._version)
         if key not in self._storages:
             flat = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-            sizes, pins = piece_sizes(len(flat)), can_pin(tensor.device)
-            on_host = [torch.empty(size, dtype=torch.uint8, pin_memory=pins) for size in sizes]
+            sizes = piece_sizes(len(flat))
+            pin_memory = can_pin(tensor.device)
+            on_host = [torch.empty(size, dtype=torch.uint8, pin_memory=pin_memory) for size in sizes]
             self._storages[key] = _Storage(on_host, flat, tensor.device)
             for target, source in zip(on_host, flat.split(sizes), strict=True):
                 self._copy(target, source, tensor.device)
-        storage, dtype, view = (
-            self._storages[key],
-            tensor.dtype,
-            (tensor.storage_offset(), tensor.shape, tensor.stride()),
-        )
+        # `unpack` must not refer to `tensor`, or it would keep the tensor's device memory alive.
+        storage = self._storages[key]
+        dtype = tensor.dtype
+        view = (tensor.storage_offset(), tensor.shape, tensor.stride())
 
         def unpack() -> Tensor:
-            self._request()
+            self._prefetch()
             self._wait(storage.device)
-            if self.earlier:
-                self.earlier._request()
+            if self.earlier:  # backward reaches that block next
+                self.earlier._prefetch()
             assert storage.on_device is not None
             return storage.on_device.new_empty(0, dtype=dtype).set_(storage.on_device.untyped_storage(), *view)
 
@@ -106,9 +105,10 @@ class _Transfer:
             self._wait(storage.device)
             storage.on_device = None
 
-    def _request(self) -> None:
-        """Start to bring everything back. From here on, a storage lives only as long as backward needs it."""
-        storages, self._storages = self._storages, {}
+    def _prefetch(self) -> None:
+        """Starts to copy everything back to the device. From here on, a storage lives only while backward needs it."""
+        storages = self._storages
+        self._storages = {}
         for storage in storages.values():
             sizes = list(map(len, storage.on_host))
             storage.on_device = torch.empty(sum(sizes), dtype=torch.uint8, device=storage.device)
@@ -123,12 +123,12 @@ class _Transfer:
         stream.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(stream):
             target.copy_(source, non_blocking=True)
-        self._copied = stream.record_event()
+        self._last_copy_event = stream.record_event()
 
     def _wait(self, device: torch.device) -> None:
-        if self._copied is not None and device.type == "cuda":
-            torch.cuda.current_stream(device).wait_event(self._copied)
-            self._copied = None
+        if self._last_copy_event is not None and device.type == "cuda":
+            torch.cuda.current_stream(device).wait_event(self._last_copy_event)
+            self._last_copy_event = None
 
 
 @cache

@@ -40,23 +40,23 @@ class LocalParameters:
         return {name: local(parameter) for name, parameter in self.trainable.items()}
 
     def renamed(self, new_names: dict[str, str]) -> "LocalParameters":
-        """Only the parameters that have a new name, under that name."""
+        """Returns only the parameters that `new_names` lists, under their new names."""
         by_name = {new_names[name]: parameter for name, parameter in self.by_name.items() if name in new_names}
         splits = {new_names[name]: split for name, split in self.splits.items() if name in new_names}
         on_every_stage = {new_names[name] for name in self.on_every_stage if name in new_names}
         return LocalParameters(by_name, splits, on_every_stage, self.topology)
 
     def allocate(self, offloads: bool) -> None:
-        """Give the meta parameters storage. They stay the same objects, so ties hold, and buffers are not touched."""
+        """Gives the meta parameters storage. They stay the same objects, so ties hold. Buffers are not touched."""
         for parameter in self.by_name.values():
             on_host = offloads and isinstance(parameter, DTensor)
             empty = torch.empty_like(parameter, device="cpu" if on_host else self.topology.device)
             torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))
 
     def shard(self, name: str, data: Tensor | None = None) -> Shard:
-        """Where the parameter's local part lies in the whole tensor.
+        """Describes where the parameter's local part lies in the whole tensor.
 
-        `data` stands in for the local part, for a tensor of the same layout such as an optimizer's moment.
+        `data` replaces the local part with a tensor that is split in the same way, such as an optimizer's moment.
 
         Tensor parallelism splits first, and FSDP shards what that leaves. Take a fused weight of 8 rows, with the gate
         in rows 0:4 and the up projection in rows 4:8, on two tensor-parallel ranks:
@@ -66,7 +66,8 @@ class LocalParameters:
         """
         parameter = self.by_name[name]
         data = local(parameter) if data is None else data
-        shape, offset = list(parameter.shape), [0] * parameter.ndim
+        shape = list(parameter.shape)
+        offset = [0] * parameter.ndim
         if isinstance(parameter, DTensor):
             dim = parameter.placements[-1].dim  # type: ignore[attr-defined]
             shard_size = -(-shape[dim] // self.topology.degrees.shard)  # rounded up, as FSDP does
@@ -76,18 +77,19 @@ class LocalParameters:
         if (split := self.splits.get(name)) is None:
             return Shard(tuple(shape), (Piece(held, data),) if data.numel() else (), is_owner)
 
-        ranks, size = self.topology.degrees.tensor, shape[split.dim] // split.groups
+        ranks = self.topology.degrees.tensor
+        group_size = shape[split.dim] // split.groups
         pieces = []
         for group in range(split.groups):
-            span = list(whole(tuple(shape)))
-            span[split.dim] = slice(group * size, (group + 1) * size)
-            if box := overlap(tuple(span), held):
-                # Here the group starts at `group * size`. In the whole, each group has the slices of all ranks.
-                start_in_whole = (group * ranks + self.topology.index("tensor")) * size
-                shift = start_in_whole - group * size
-                moved = list(box)
-                moved[split.dim] = slice(box[split.dim].start + shift, box[split.dim].stop + shift)
-                pieces.append(Piece(tuple(moved), data[within(held, box)]))
+            group_box = list(whole(tuple(shape)))
+            group_box[split.dim] = slice(group * group_size, (group + 1) * group_size)
+            if box := overlap(tuple(group_box), held):
+                # This rank has one slice of each group. In the whole tensor, each group has the slices of all ranks.
+                start_in_whole = (group * ranks + self.topology.index("tensor")) * group_size
+                shift = start_in_whole - group * group_size
+                box_in_whole = list(box)
+                box_in_whole[split.dim] = slice(box[split.dim].start + shift, box[split.dim].stop + shift)
+                pieces.append(Piece(tuple(box_in_whole), data[within(held, box)]))
         shape[split.dim] *= ranks
         return Shard(tuple(shape), tuple(pieces), is_owner)
 
@@ -101,7 +103,8 @@ class LocalParameters:
         for name, parameter in self.trainable.items():
             # A parameter that no token reached has a zero gradient, on any layout.
             gradient = torch.zeros_like(local(parameter)) if parameter.grad is None else local(parameter.grad)
-            gradients[name], parameter.grad = gradient.contiguous(), None
+            gradients[name] = gradient.contiguous()
+            parameter.grad = None
             for axis in self._copies_along(name, with_fsdp_replicas=False):
                 by_axis[axis].append(gradients[name])
         for axis, tensors in sorted(by_axis.items()):
@@ -124,13 +127,16 @@ class LocalParameters:
         FSDP reduces gradients over its own replicas, so the caller that sums gradients leaves those out.
         """
         is_sharded = isinstance(self.by_name[name], DTensor)
-        is_copied = {
-            "pipeline": name in self.on_every_stage,
-            "replicate": with_fsdp_replicas or not is_sharded,
-            "shard": not is_sharded,
-            "tensor": name not in self.splits,
-        }
-        return [axis for axis, copied in is_copied.items() if copied and getattr(self.topology.degrees, axis) > 1]
+        axes = []
+        if name in self.on_every_stage:
+            axes.append("pipeline")
+        if with_fsdp_replicas or not is_sharded:
+            axes.append("replicate")
+        if not is_sharded:
+            axes.append("shard")
+        if name not in self.splits:
+            axes.append("tensor")
+        return [axis for axis in axes if getattr(self.topology.degrees, axis) > 1]
 
 
 def _sum_in_buckets(tensors: list[Tensor], group: dist.ProcessGroup) -> None:

@@ -1,8 +1,8 @@
 """Cuts a model down to one stage of a pipeline.
 
 Every stage runs the model's own forward, so masks and positions are made where they are needed and only hidden states
-travel. What belongs to other stages loses its parameters: an earlier block returns the hidden states that this stage
-received, and a later one ends the pass.
+travel. The modules of other stages lose their parameters and get another forward: an earlier block returns the hidden
+states that this stage received, and a later block ends the pass.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ KEY = "pp_config.pipeline_parallel_degree"
 
 @dataclass
 class StageInput:
-    """Where the runner puts the previous stage's hidden states before each pass."""
+    """Holds the previous stage's hidden states. The runner sets them before each pass."""
 
     hidden: Tensor | None = None
 
@@ -38,10 +38,12 @@ def check_depth(blocks: int, stages: int) -> None:
 
 
 def cut_to_stage(scorer: Any, blocks: nn.ModuleList, stage: Stage, blocks_return_tuples: bool) -> StageInput:
-    """On every stage but the last, the scorer then returns hidden states instead of predictions."""
+    """Drops the other stages' modules. On every stage but the last, the scorer then returns hidden states."""
     stage_input = StageInput()
-    embedding, head = scorer.transformer.get_input_embeddings(), scorer.transformer.get_output_embeddings()
-    width, dtype = embedding.weight.shape[1], embedding.weight.dtype
+    embedding = scorer.transformer.get_input_embeddings()
+    head = scorer.transformer.get_output_embeddings()
+    width = embedding.weight.shape[1]
+    dtype = embedding.weight.dtype
 
     def receive(*args: Any, **kwargs: Any) -> Any:
         return (stage_input.hidden,) if blocks_return_tuples else stage_input.hidden
@@ -58,7 +60,8 @@ def cut_to_stage(scorer: Any, blocks: nn.ModuleList, stage: Stage, blocks_return
     if not stage.holds_embedding:
         device = "cpu" if embedding.weight.is_meta else embedding.weight.device
         _drop(embedding, embed_as_zeros)
-        if isinstance(embedding, nn.Embedding):  # Llama 4 asks where its weight is; a buffer moves with the model
+        # Llama 4 reads the device of the embedding's weight. An empty buffer has one, and moves with the model.
+        if isinstance(embedding, nn.Embedding):
             del embedding.weight
             embedding.register_buffer("weight", torch.empty(0, width, dtype=dtype, device=device), persistent=False)
     if not stage.holds_head:
@@ -68,7 +71,7 @@ def cut_to_stage(scorer: Any, blocks: nn.ModuleList, stage: Stage, blocks_return
 
 
 def _until_the_stage_ends(forward: Callable[..., Any], *args: Any) -> Any:
-    """This goes inside FSDP's hooks, which must see the pass return."""
+    """This wrapper must be inside FSDP's hooks, which need the pass to return normally."""
     try:
         return forward(*args)
     except _StageEnds as ending:
@@ -76,7 +79,7 @@ def _until_the_stage_ends(forward: Callable[..., Any], *args: Any) -> Any:
 
 
 def _drop(module: nn.Module, forward: Callable[..., Any]) -> None:
-    """Remove the module's parameters, and give it another forward."""
+    """Removes the module's parameters, and replaces its forward."""
     for part in list(module.modules()):
         for name, _ in list(part.named_parameters(recurse=False, remove_duplicate=False)):
             part.register_parameter(name, None)

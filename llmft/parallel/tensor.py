@@ -1,10 +1,10 @@
-"""Tensor and sequence parallelism, from the model's own plan.
+"""Tensor and sequence parallelism, which follow the `tp_plan` that transformers has for the model.
 
 Each rank holds plain slices of the planned weights, so PEFT's layers run unchanged: a column-split layer splits B and
 keeps A whole, and a row-split layer splits A and keeps B whole. DTensor moves the activations.
 
 Each rank's loss is its share of the whole, and each collective's backward is its exact adjoint. So one rule covers all
-gradients: a split parameter's is complete, and any other parameter's is summed over the ranks.
+gradients: a split parameter's gradient is complete, and any other parameter's gradient is summed over the ranks.
 """
 
 import math
@@ -25,6 +25,7 @@ from llmft.errors import LayoutError
 from llmft.parallel.blocks import map_hidden, wrap_forward
 
 KEY = "tp_config.tensor_parallel_degree"
+# These are the styles that a `tp_plan` can give a layer.
 _BY_COLUMN = ("colwise", "colwise_gather_output")
 _BY_ROW = ("rowwise", "rowwise_split_input")
 _LEFT_WHOLE = ("replicated_with_grad_allreduce", "replicate", "mla_kv_a_proj")
@@ -45,14 +46,15 @@ class Split:
 
 
 def check_heads(query_heads: set[int], key_value_heads: set[int], degree: int) -> None:
-    """The counts that the model's layers have."""
+    """The two sets hold the head counts that occur in the model's layers. The degree must divide them all."""
     common = math.gcd(*query_heads, *key_value_heads)
     if common % degree:
-        heads, kv_heads = (" or ".join(map(str, sorted(counts))) for counts in (query_heads, key_value_heads))
-        works = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
+        heads = " or ".join(map(str, sorted(query_heads)))
+        kv_heads = " or ".join(map(str, sorted(key_value_heads)))
+        choices = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
         raise LayoutError(
             f"{KEY}: {degree} does not divide the model's {heads} query and {kv_heads} key-value heads. "
-            f"Values that work: {works}."
+            f"Values that work: {choices}."
         )
 
 
@@ -70,14 +72,15 @@ def split_layers(
 ) -> dict[nn.Parameter, Split]:
     """Replaces the parameters that the plan splits with this rank's slices, and adds the collectives around them.
 
-    `mixers` are the classes of the parts that need all of a row's tokens even where the plan leaves them whole.
+    `mixers` names the classes of layers that need all of a row's tokens, even if the plan does not split their weights.
     """
     plan = {re.escape(pattern).replace(r"\*", r"\d+"): style for pattern, style in transformer.tp_plan.items()}
     names = {module: name for name, module in transformer.named_modules()}
     splits: dict[nn.Parameter, Split] = {}
     for block in blocks:
         for part in block.children():  # attention, MLP or norm
-            before, is_partial = len(splits), False
+            earlier_splits = len(splits)
+            is_partial = False  # whether each rank's output is only one term of a sum over the ranks
             for layer in part.modules():
                 style = next((style for pattern, style in plan.items() if re.fullmatch(pattern, names[layer])), None)
                 if names[layer].endswith(".experts"):
@@ -92,7 +95,8 @@ def split_layers(
                 map_hidden(part, partial(_join_sequence, mesh), partial(_sum_and_split_sequence, mesh))
             elif is_partial:
                 map_hidden(part, None, partial(_all_reduce, mesh))
-            elif splits_sequence and (len(splits) > before or type(part).__name__ in mixers):  # its output is whole
+            elif splits_sequence and (len(splits) > earlier_splits or type(part).__name__ in mixers):
+                # This part needs all tokens, but its output is already complete on every rank.
                 map_hidden(part, partial(_join_sequence, mesh), partial(_split_sequence, mesh))
     return splits
 
@@ -105,7 +109,7 @@ def split_sequence_through(blocks: list[nn.Module], mesh: DeviceMesh) -> None:
 
 @contextmanager
 def whole_sequences() -> Iterator[None]:
-    """Suspends sequence parallelism, since a pass of sampling has one token a row, which cannot be split."""
+    """Suspends sequence parallelism, since a decoding pass has one token in each row, which cannot be split."""
     token = _SPLITS_SEQUENCES.set(False)
     try:
         yield
@@ -117,8 +121,8 @@ def divide_rows(mesh: DeviceMesh, score: Callable[[Tensor, Tensor], Tensor], row
     """Each rank runs the output head on its share of the predictions."""
     share = -(-len(rows) // mesh.size())  # rounded up
     # The all-gather needs equal shares, so the last row is repeated as padding, which is cut off again.
-    own = (torch.arange(share, device=rows.device) + mesh.get_local_rank() * share).clamp(max=len(rows) - 1)
-    return _all_gather(mesh, 0, score(rows[own], labels[own]))[: len(rows)]
+    indices = (torch.arange(share, device=rows.device) + mesh.get_local_rank() * share).clamp(max=len(rows) - 1)
+    return _all_gather(mesh, 0, score(rows[indices], labels[indices]))[: len(rows)]
 
 
 def _split_linear(layer: Any, style: str, mesh: DeviceMesh) -> dict[nn.Parameter, Split]:
@@ -149,16 +153,17 @@ def _split_linear(layer: Any, style: str, mesh: DeviceMesh) -> dict[nn.Parameter
 
 
 def _split_experts(wrapped: Any, mesh: DeviceMesh) -> dict[nn.Parameter, Split]:
-    """Every expert is split like an MLP, so the ranks have equal work however the router chooses."""
+    """Splits every expert like an MLP, so that the ranks have equal work whichever experts the router chooses."""
     experts = wrapped.get_base_layer() if hasattr(wrapped, "get_base_layer") else wrapped
     is_plain = getattr(experts, "is_concatenated", False) and not (experts.has_bias or experts.is_transposed)
-    # Quantised, each matrix is two parameters, which keep its dimensions.
+    # A quantised matrix is two parameters, its codes and its scales. Both keep the matrix's dimensions.
     matrices = {name: re.sub("_(codes|scales)$", "", name) for name, _ in experts.named_parameters()}
     if not is_plain or set(matrices.values()) != {"gate_up_proj", "down_proj"}:
         raise LayoutError(f"{KEY}: this model's experts cannot be split, so only 1 works. Use fsdp_config instead.")
     splits: dict[nn.Parameter, Split] = {}
     for name, matrix in matrices.items():
         splits |= _split_parameter(experts, name, Split(2) if matrix == "down_proj" else Split(1, groups=2), mesh)
+    # PEFT wraps the experts once for each matrix that has LoRA. Only such a wrapper has `r`, keyed by adapter name.
     for layer in wrapped.modules():
         for adapter in vars(layer).get("r", ()):
             if layer.parameter_name == "gate_up_proj":
@@ -172,13 +177,13 @@ def _split_parameter(module: nn.Module, name: str, split: Split, mesh: DeviceMes
     parameter = module.get_parameter(name)
     size = parameter.shape[split.dim] // split.groups
     if size % mesh.size():
-        works = ", ".join(str(n) for n in range(1, mesh.size()) if size % n == 0)
-        raise LayoutError(f"{KEY}: {mesh.size()} does not divide {name}, of size {size}. Values that do: {works}.")
+        choices = ", ".join(str(n) for n in range(1, mesh.size()) if size % n == 0)
+        raise LayoutError(f"{KEY}: {mesh.size()} does not divide {name}, of size {size}. Values that do: {choices}.")
     groups = parameter.detach().unflatten(split.dim, (split.groups, size))
-    own = _local_slice(mesh, split.dim + 1, groups).flatten(split.dim, split.dim + 1)
-    local_parameter = nn.Parameter(own.clone(memory_format=torch.contiguous_format), parameter.requires_grad)
-    owner, _, attribute = name.rpartition(".")
-    setattr(module.get_submodule(owner), attribute, local_parameter)
+    local_part = _local_slice(mesh, split.dim + 1, groups).flatten(split.dim, split.dim + 1)
+    local_parameter = nn.Parameter(local_part.clone(memory_format=torch.contiguous_format), parameter.requires_grad)
+    parent_name, _, attribute = name.rpartition(".")
+    setattr(module.get_submodule(parent_name), attribute, local_parameter)
     return {local_parameter: split}
 
 
