@@ -1,4 +1,4 @@
-"""The model as it is laid out over the ranks. It scores examples, finds gradients and samples answers."""
+"""Runs the model as it is laid out over the ranks, to score examples, compute gradients and sample answers."""
 
 from llmft.engine.engine import Engine, Gradients, Loss
 

@@ -1,6 +1,7 @@
-"""From a step's examples to this rank's microbatches.
+"""Turns a step's examples into this rank's microbatches.
 
-Deals a step's examples to ranks and microbatches, so that the slowest rank finishes as early as it can.
+`deal` assigns the examples to ranks and microbatches, so that the slowest rank finishes as early as it can. Every rank
+computes the same assignment, and its `Batcher` then packs only that rank's share.
 """
 
 import heapq
@@ -17,6 +18,11 @@ from llmft.engine.packing import SHORTEST_SHARED, common_prefix, computed_tokens
 from llmft.types.examples import Example, Sequences
 from llmft.types.microbatch import Microbatch, PackingRules
 
+_PASS_OVERHEAD = 256  # the fixed cost of a pass however short it is, counted in tokens
+
+Bin = list[int]
+"""The examples of one microbatch, as their indices in the step."""
+
 
 @dataclass(frozen=True)
 class Batcher:
@@ -28,14 +34,14 @@ class Batcher:
     def batch(self, examples: Sequence[Example]) -> list[Microbatch]:
         sequences = [example.sequences for example in examples]
         bins = deal(sequences, self.topology.degrees.data, self.capacity, self.rules)[self.topology.data_rank]
-        dealt = [[sequences[place] for place in places] for places in bins]
-        shape = self._common_shape(dealt) if self.rules.same_shapes else (1, 1)
-        microbatches = [pack(own, places, self.rules, shape) for own, places in zip(dealt, bins, strict=True)]
-        microbatches = [own.part(self.topology.context_rank, self.topology.degrees.context) for own in microbatches]
+        contents = [[sequences[index] for index in indices] for indices in bins]
+        shape = self._common_shape(contents) if self.rules.same_shapes else (1, 1)
+        unsplit = [pack(content, indices, self.rules, shape) for content, indices in zip(contents, bins, strict=True)]
+        microbatches = [row.part(self.topology.context_rank, self.topology.degrees.context) for row in unsplit]
         return [microbatch.pinned() for microbatch in microbatches] if can_pin(self.topology.device) else microbatches
 
     def batches(self, steps: Iterable[Sequence[Example]]) -> Iterator[list[Microbatch]]:
-        """Each step is fetched and packed in the background while the one before it is in use."""
+        """Yields each step's microbatches. A thread fetches and packs the next step while this one is in use."""
         prepared = map(self.batch, steps)
         with ThreadPoolExecutor(1, "llmft-batches", self.topology.use_device) as pool:
             upcoming = pool.submit(next, prepared, None)
@@ -43,67 +49,67 @@ class Batcher:
                 upcoming = pool.submit(next, prepared, None)
                 yield batch
 
-    def _common_shape(self, dealt: list[list[Sequences]]) -> tuple[int, int]:
+    def _common_shape(self, contents: list[list[Sequences]]) -> tuple[int, int]:
+        """The smallest (rows, length) into which each of these microbatches fits."""
         if self.rules.packed:
-            return 1, max(computed_tokens(examples, self.rules) for examples in dealt)
-        rows = [[sequence for example in examples for sequence in example] for examples in dealt]
+            return 1, max(computed_tokens(examples, self.rules) for examples in contents)
+        rows = [[sequence for example in examples for sequence in example] for examples in contents]
         lengths = (computed_tokens([(sequence,)], self.rules) for row in rows for sequence in row)
         return max(map(len, rows)), max(lengths, default=1)
 
 
-_PASS_OVERHEAD = 256  # what a pass costs however short it is, in tokens
-
-Bin = list[int]
-"""The places, in the step, of one microbatch's examples."""
-
-
 def deal(examples: Sequence[Sequences], ranks: int, capacity: int, rules: PackingRules) -> list[list[Bin]]:
-    """For each rank, equally many microbatches of at most `capacity` computed tokens. Some may be empty.
+    """Gives each rank equally many microbatches of at most `capacity` computed tokens. Some may be empty.
 
-    One example is never split, so a preference pair that is over the capacity gets a microbatch to itself.
-    Examples of 50, 40, 30, 20, 10 and 10 tokens, for 2 ranks and a capacity of 100, are dealt as `[[[1, 2, 5]], [[0, 3,
-    4]]]`: one microbatch of 80 tokens each.
+    An example is never split, so a preference pair that is over the capacity gets a microbatch to itself.
+    With 2 ranks and a capacity of 100, examples of 50, 40, 30, 20, 10 and 10 tokens give
+    `[[[1, 2, 5]], [[0, 3, 4]]]`, which is one microbatch of 80 tokens for each rank.
     """
     sizes = [computed_tokens([example], rules) for example in examples]
-    if rules.same_shapes and not rules.packed:  # every microbatch gets the most rows, at the longest length
+    if rules.same_shapes and not rules.packed:  # every microbatch is padded to the most rows and the longest length
         most = max(capacity // max(sizes), 1)
         rules = replace(rules, most_examples=min(most, rules.most_examples or most))
-    lineup = _Lineup(examples, sizes, rules)
+    ordered = _OrderedExamples(examples, sizes, rules)
 
-    def cost(places: Bin) -> int:
-        return computed_tokens((examples[place] for place in places), rules)
+    def cost(indices: Bin) -> int:
+        return computed_tokens((examples[index] for index in indices), rules)
 
-    def fits(places: Bin, tokens: int) -> bool:
-        shared = max(sum(len(sequence.ids) - 1 for place in places for sequence in examples[place]) - tokens, 0)
+    def fits(indices: Bin, tokens: int) -> bool:
+        shared = max(sum(len(sequence.ids) - 1 for index in indices for sequence in examples[index]) - tokens, 0)
         has_room = tokens + rules.shared_token_cost * shared <= capacity
-        return len(places) <= 1 or (has_room and len(places) <= (rules.most_examples or len(places)))
+        return len(indices) <= 1 or (has_room and len(indices) <= (rules.most_examples or len(indices)))
 
+    def duration_then_bins(split: list[tuple[int, Bin]]) -> tuple[int, list[Bin]]:
+        # Under FSDP, ranks wait for each other in every round, so a round takes as long as its largest microbatch.
+        return sum(tokens for tokens, _ in split[::ranks]), [indices for _, indices in split]
+
+    @cache
     def best_split(rounds: int) -> list[tuple[int, Bin]] | None:
-        """Into `rounds` microbatches a rank, each with its tokens, largest first. None if they would not fit."""
+        """The (tokens, bin) of `rounds` microbatches for each rank, largest first. None if they would not fit."""
         fitting = []
-        for bins in (lineup.cut_into(rounds * ranks), _longest_first(sizes, rounds * ranks)):
-            by_cost = sorted(((cost(places), places) for places in bins), reverse=True)
-            if len(bins) <= rounds * ranks and all(fits(places, tokens) for tokens, places in by_cost):
+        for bins in (ordered.cut_into(rounds * ranks), _longest_first(sizes, rounds * ranks)):
+            by_cost = sorted(((cost(indices), indices) for indices in bins), reverse=True)
+            if len(bins) <= rounds * ranks and all(fits(indices, tokens) for tokens, indices in by_cost):
                 fitting.append(by_cost)
-        # Ranks wait for each other in every round under FSDP, so a round takes as long as its largest.
-        return min(fitting, key=lambda split: (sum(t for t, _ in split[::ranks]), [h for _, h in split]), default=None)
+        return min(fitting, key=duration_then_bins, default=None)
 
-    needed = len(lineup.cut(capacity))
-    at_least = math.ceil(computed_tokens(examples, rules) / capacity) if rules.packed else needed
-    fewest = max(math.ceil(min(at_least, needed) / ranks), rules.fewest_microbatches)
-    split_in = cache(best_split)
-    rounds = next(filter(split_in, count(fewest)))  # one example in each microbatch always fits
-    rounds = quickest_count(
-        rounds, rules.pipeline_stages, lambda n: split[0][0] if (split := split_in(n)) else math.inf
-    )
-    return _to_ranks([places for _, places in split_in(rounds) or ()], ranks, rounds)
+    def largest_microbatch(rounds: int) -> float:
+        split = best_split(rounds)
+        return split[0][0] if split else math.inf
+
+    greedy_count = len(ordered.cut(capacity))
+    lower_bound = math.ceil(computed_tokens(examples, rules) / capacity) if rules.packed else greedy_count
+    fewest = max(math.ceil(min(lower_bound, greedy_count) / ranks), rules.fewest_microbatches)
+    rounds = next(filter(best_split, count(fewest)))  # the search ends, since one example in each microbatch fits
+    rounds = quickest_count(rounds, rules.pipeline_stages, largest_microbatch)
+    return _to_ranks([indices for _, indices in best_split(rounds) or ()], ranks, rounds)
 
 
 def quickest_count(fewest: int, stages: int, largest_of: Callable[[int], float]) -> int:
-    """How many microbatches a rank should run, given the tokens of the largest for each count.
+    """Chooses how many microbatches a rank runs. `largest_of(count)` gives the tokens of the largest of them.
 
     A pipeline idles while it fills and drains, for as long as `stages - 1` microbatches take. More and smaller ones
-    shorten that, until each pass's overhead, repeated prefixes or padding to the longest example cost more.
+    shorten that bubble, until each pass's overhead, repeated prefixes or padding to the longest example cost more.
     """
 
     def duration(microbatches: int) -> float:
@@ -116,57 +122,68 @@ def quickest_count(fewest: int, stages: int, largest_of: Callable[[int], float])
 
 
 def _to_ranks(bins: list[Bin], ranks: int, rounds: int) -> list[list[Bin]]:
-    """Back and forth, largest first, which evens out the ranks' totals."""
+    """Hands out the bins, largest first. Every other round goes in reverse, which evens out the ranks' totals."""
     bins = bins + [[] for _ in range(ranks * rounds - len(bins))]
-    return [
-        [bins[turn * ranks + (ranks - 1 - rank if turn % 2 else rank)] for turn in range(rounds)]
-        for rank in range(ranks)
-    ]
+    by_rank: list[list[Bin]] = [[] for _ in range(ranks)]
+    for turn in range(rounds):
+        for rank in range(ranks):
+            offset = ranks - 1 - rank if turn % 2 else rank
+            by_rank[rank].append(bins[turn * ranks + offset])
+    return by_rank
 
 
 def _longest_first(sizes: list[int], bins: int) -> list[Bin]:
-    """The most even split when there is little to share."""
-    heap: list[tuple[int, int, Bin]] = [(0, index, []) for index in range(bins)]
-    for place in sorted(range(len(sizes)), key=lambda place: -sizes[place]):
-        tokens, index, places = heap[0]
-        places.append(place)
-        heapq.heapreplace(heap, (tokens + sizes[place], index, places))
-    return [places for _, _, places in heap]
+    """Puts each example, longest first, into the emptiest bin. This is the most even split if little is shared."""
+    heap: list[tuple[int, int, Bin]] = [(0, bin_number, []) for bin_number in range(bins)]
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        tokens, bin_number, indices = heap[0]
+        indices.append(index)
+        heapq.heapreplace(heap, (tokens + sizes[index], bin_number, indices))
+    return [indices for _, _, indices in heap]
 
 
-class _Lineup:
-    """The examples in an order in which neighbours go well together: by prefix when packed, by length when padded."""
+class _OrderedExamples:
+    """The examples, sorted so that neighbours batch well together: by prefix if those are shared, or else by length."""
 
     def __init__(self, examples: Sequence[Sequences], sizes: list[int], rules: PackingRules) -> None:
-        self._sizes, self._rules = sizes, rules
+        self._sizes = sizes
+        self._rules = rules
         self._saving = dict.fromkeys(range(len(examples)), 0)
+        """The tokens that each example saves by sharing a prefix with the example before it."""
         if rules.packed and rules.shares_prefixes:
             firsts = [example[0] for example in examples]
-            self._order = sorted(range(len(firsts)), key=lambda at: (firsts[at].adapter, firsts[at].ids.tobytes()))
+            self._order = sorted(range(len(firsts)), key=lambda i: (firsts[i].adapter, firsts[i].ids.tobytes()))
             for left, right in pairwise(self._order):
                 shared = min(common_prefix(firsts[left].ids, firsts[right].ids), sizes[right] - 1)
                 if shared >= SHORTEST_SHARED and firsts[left].adapter == firsts[right].adapter:
                     self._saving[right] = int(shared * (1 - rules.shared_token_cost))
         else:
-            self._order = sorted(range(len(examples)), key=lambda place: -sizes[place])
+            self._order = sorted(range(len(examples)), key=lambda index: -sizes[index])
 
     def cut(self, capacity: int) -> list[Bin]:
+        """Fills one bin after another, in order."""
         bins: list[Bin] = []
         tokens = 0
-        for place in self._order:
-            if bins:
-                tokens += self._sizes[place] - self._saving[place] if self._rules.packed else self._sizes[bins[-1][0]]
+        for index in self._order:
+            if bins and self._rules.packed:
+                tokens += self._sizes[index] - self._saving[index]
+            elif bins:  # every row is padded to the bin's first example, which is its longest
+                tokens += self._sizes[bins[-1][0]]
             if bins and tokens <= capacity and len(bins[-1]) != self._rules.most_examples:
-                bins[-1].append(place)
+                bins[-1].append(index)
             else:
-                bins.append([place])
-                tokens = self._sizes[place]
+                bins.append([index])
+                tokens = self._sizes[index]
         return bins
 
     def cut_into(self, bins: int) -> list[Bin]:
-        """With the smallest capacity that needs no more than `bins` microbatches."""
-        low, high = 1, len(self._sizes) * max(self._sizes)
+        """Cuts at the smallest capacity that needs no more than `bins` microbatches, found by bisection."""
+        low = 1
+        high = len(self._sizes) * max(self._sizes)
         while low < high:
             middle = (low + high) // 2
-            low, high = (low, middle) if len(self.cut(middle)) <= bins else (middle + 1, high)
+            if len(self.cut(middle)) <= bins:
+                high = middle
+            else:
+                low = middle + 1
         return self.cut(low)

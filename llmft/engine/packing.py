@@ -1,4 +1,4 @@
-"""Packs examples into one microbatch: a packed row in which shared prefixes stand once, or padded rows."""
+"""Packs examples into one microbatch: either a single row that holds each shared prefix once, or padded rows."""
 
 import math
 from collections import Counter
@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 from llmft.types.examples import Sequences, Tokens
 from llmft.types.microbatch import AdapterSpan, Microbatch, PackingRules, Segment
 
-SHORTEST_SHARED = 8  # a shorter run saves less than its own attention call costs
+SHORTEST_SHARED = 8  # in tokens; sharing a shorter prefix saves less than its extra attention call costs
 
 Ids = NDArray[np.int32]
 
 
 @dataclass(frozen=True)
 class _Node:
-    """Tokens `start` to `stop` of all of `members`."""
+    """A node of the prefix tree: the tokens from `start` to `stop`, which all the sequences in `members` share."""
 
     members: list[int]
     start: int
@@ -36,7 +36,7 @@ def common_prefix(first: Ids, second: Ids) -> int:
 
 
 def computed_tokens(examples: Iterable[Sequences], rules: PackingRules) -> int:
-    """The positions that a microbatch of these examples runs through the model, before rounding up."""
+    """Counts the positions that a microbatch of these examples runs through the model, before rounding up."""
     sequences = [sequence for example in examples for sequence in example]
     inputs = [_input_of(sequence, rules) for sequence in sequences]
     if not rules.packed:
@@ -51,7 +51,11 @@ def pack(
     rules: PackingRules,
     at_least: tuple[int, int] = (1, 1),
 ) -> Microbatch:
-    """`at_least` is the smallest (rows, length). With no examples, the microbatch is all padding and has no weight."""
+    """Builds the microbatch, with at least the (rows, length) of `at_least`.
+
+    `places_in_step` has each example's index in its step. With no examples, the microbatch is all padding and adds
+    nothing to the loss.
+    """
     by_adapter = sorted(zip(examples, places_in_step, strict=True), key=lambda pair: pair[0][0].adapter)
     sequences = [sequence for example, _ in by_adapter for sequence in example]
     adapters = [sequence.adapter for sequence in sequences]
@@ -64,22 +68,24 @@ def pack(
 
     ids, positions = np.zeros((2, rows * width), np.int64)
     sequence_at = np.full(rows * width, -1)
-    places = [np.empty(len(tokens), np.int64) for tokens in inputs]  # where each sequence's tokens went
+    places = [np.empty(len(tokens), np.int64) for tokens in inputs]  # each token's index in the flattened rows
     starts = np.cumsum([0, *lengths]) if rules.packed else np.arange(rows + 1) * width
     for node, start in zip(nodes, starts, strict=False):
         span = np.arange(start, start + node.stop - node.start)
         ids[span] = inputs[node.members[0]][node.start : node.stop]
-        positions[span], sequence_at[span] = np.arange(node.start, node.stop), node.members[0]
+        positions[span] = np.arange(node.start, node.stop)
+        sequence_at[span] = node.members[0]
         for member in node.members:
             places[member][node.start : node.stop] = span
 
-    segments, attention_mask = None, None
+    segments = None
+    attention_mask = None
     if rules.packed:
         padding = [Segment(width - used)] if width > used else []
         segments = (*(Segment(node.stop - node.start, node.ancestors) for node in nodes), *padding)
     else:
         is_real = (sequence_at >= 0).reshape(rows, width)
-        is_real[:, 0] = True  # a row that sees nothing would give NaN
+        is_real[:, 0] = True  # attention over a fully masked row would give NaN
         attention_mask = torch.from_numpy(is_real).long()
     predictions = _predictions(sequences, places)
     first_positions: dict[int, int] = {}
@@ -101,7 +107,9 @@ def pack(
 def _spans(
     first_positions: dict[int, int], positions: int, predict_at: torch.Tensor, examples: Sequence[Sequences]
 ) -> tuple[AdapterSpan, ...]:
-    counts, edges = Counter(example[0].adapter for example in examples), [*first_positions.values(), positions]
+    """`first_positions` says where each adapter's tokens start in the flattened rows, which have `positions` in all."""
+    counts = Counter(example[0].adapter for example in examples)
+    edges = [*first_positions.values(), positions]
     predictions = np.diff(np.searchsorted(predict_at.numpy(), edges)).tolist()
     return tuple(
         AdapterSpan(adapter, stop - start, predicted, counts[adapter])
@@ -110,14 +118,14 @@ def _spans(
 
 
 def _input_of(sequence: Tokens, rules: PackingRules) -> Ids:
-    """The last target and what follows it predict nothing, so they need not be run."""
+    """The tokens to run through the model. The last target and what follows it predict nothing, and are left out."""
     if rules.whole_sequences:
         return sequence.ids
     return sequence.ids[: len(sequence.ids) - 1 - int(sequence.is_target[::-1].argmax())]
 
 
 def _prefix_tree(inputs: list[Ids], adapters: list[int], shares: bool) -> list[_Node]:
-    """Each node is followed directly by its descendants. Inputs of different adapters share nothing.
+    """Lists the tree's nodes depth first. Inputs of different adapters share nothing.
 
     If each letter is a run of 8 tokens, the inputs `abc`, `abd` and `e` give four nodes: `ab` for inputs 0 and 1, then
     `c` and `d`, each with `ab` as its ancestor, and then `e`. That is 5 runs to compute instead of 7.
@@ -127,18 +135,19 @@ def _prefix_tree(inputs: list[Ids], adapters: list[int], shares: bool) -> list[_
     order = sorted(range(len(inputs)), key=lambda index: (adapters[index], inputs[index].tobytes()))
     common = [common_prefix(inputs[left], inputs[right]) for left, right in pairwise(order)]
     nodes: list[_Node] = []
-    # Sorted, the inputs that share a prefix are neighbours. Each entry is a range of them, with the tokens that
-    # their ancestors already cover, and those ancestors.
-    roots = [0, *accumulate(len(list(own)) for _, own in groupby(order, key=adapters.__getitem__))]
+    # After sorting, the inputs that share a prefix are neighbours. Each adapter's inputs form a separate tree.
+    adapter_edges = [0, *accumulate(len(list(group)) for _, group in groupby(order, key=adapters.__getitem__))]
+    # An entry of this stack is a range of `order`, the number of tokens that its ancestors cover, and those ancestors.
     pending: list[tuple[int, int, int, tuple[int, ...]]] = []
-    pending += reversed([(first, end, 0, ()) for first, end in pairwise(roots)])
+    pending += reversed([(first, end, 0, ()) for first, end in pairwise(adapter_edges)])
     while pending:
         first, end, depth, ancestors = pending.pop()
         is_alone = end - first == 1
         shared = len(inputs[order[first]]) if is_alone else min(common[first : end - 1])
         if shared - depth >= (1 if is_alone else SHORTEST_SHARED):
             nodes.append(_Node(order[first:end], depth, shared, ancestors))
-            depth, ancestors = shared, (*ancestors, len(nodes) - 1)
+            depth = shared
+            ancestors = (*ancestors, len(nodes) - 1)
         if not is_alone:
             forks = [first, *(index + 1 for index in range(first, end - 1) if common[index] == shared), end]
             pending += reversed([(left, right, depth, ancestors) for left, right in pairwise(forks)])
@@ -146,17 +155,18 @@ def _prefix_tree(inputs: list[Ids], adapters: list[int], shares: bool) -> list[_
 
 
 def _predictions(sequences: list[Tokens], places: list[NDArray[np.int64]]) -> dict[str, Any]:
-    """A target that several sequences share, with all that leads up to it, is predicted once."""
-    # A prediction is a place in the row and the token that follows it, here as the two halves of one integer.
+    """The microbatch's fields for its predictions. A target that sequences share, prefix and all, is predicted once."""
+    # A prediction is an index in the flattened rows and the token that follows it. Both go into one integer, as its
+    # high and low halves, so that `np.unique` can sort them and merge the duplicates.
     targets = [np.flatnonzero(sequence.is_target) for sequence in sequences]
-    keys = [
-        place[at - 1] << 32 | sequence.ids[at] for sequence, place, at in zip(sequences, places, targets, strict=True)
-    ]
+    keys = []
+    for sequence, token_places, target_indices in zip(sequences, places, targets, strict=True):
+        keys.append(token_places[target_indices - 1] << 32 | sequence.ids[target_indices])
     unique, inverse = np.unique(np.concatenate(keys), return_inverse=True) if keys else (np.zeros(1), np.zeros(0))
     unique = unique.astype(np.int64)
     return {
         "predict_at": torch.from_numpy(unique >> 32),
         "labels": torch.from_numpy(unique & 0xFFFFFFFF),
         "target_prediction": torch.from_numpy(inverse).long(),
-        "target_sequence": torch.from_numpy(np.repeat(np.arange(len(targets)), [len(at) for at in targets])).long(),
+        "target_sequence": torch.from_numpy(np.repeat(np.arange(len(targets)), list(map(len, targets)))).long(),
     }

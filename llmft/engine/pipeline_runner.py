@@ -22,9 +22,13 @@ class PipelineRunner(Runner):
         self, scorer: Scorer, topology: Topology, placement: Placement, units: FsdpUnits, stage_input: StageInput
     ) -> None:
         super().__init__(scorer, topology, placement.dtype, units)
-        self._input, self._hidden_size, self._hidden_dtype = stage_input, placement.hidden_size, placement.hidden_dtype
-        self._index, self._stages = topology.index("pipeline"), topology.degrees.pipeline
-        self._is_first, self._is_last = self._index == 0, self._index == self._stages - 1
+        self._input = stage_input
+        self._hidden_size = placement.hidden_size
+        self._hidden_dtype = placement.hidden_dtype
+        self._index = topology.index("pipeline")
+        self._stages = topology.degrees.pipeline
+        self._is_first = self._index == 0
+        self._is_last = self._index == self._stages - 1
 
     def _train(self, microbatches: Sequence[Microbatch], head: Head, loss_of: LossOf, seeds: Sequence[int]) -> None:
         remaining = iter(enumerate(microbatches))
@@ -32,15 +36,17 @@ class PipelineRunner(Runner):
         def forward(received: Tensor) -> Tensor:
             index, microbatch = next(remaining)
             output = self._through_stage(received, microbatch, head, loss_of, seeds[index])
-            output = output.reshape(1) if self._is_last else output
-            output = output if output.requires_grad else output.requires_grad_()  # a stage with nothing to train
+            if self._is_last:
+                output = output.reshape(1)
+            if not output.requires_grad:  # this stage has nothing to train
+                output.requires_grad_()
             output.register_hook(lambda _: self._before_backward(microbatches, index))
             return output
 
-        # The shapes are fixed for a schedule but change from step to step, and a schedule is cheap to make.
+        # A schedule has fixed shapes, but ours change from step to step. Making a new schedule for each step is cheap.
         hidden = self._empty_hidden(microbatches[0], "meta").requires_grad_()
         stage = PipelineStage(
-            _Calling(forward),
+            _OpaqueModule(forward),
             self._index,
             self._stages,
             self.topology.device,
@@ -49,7 +55,7 @@ class PipelineRunner(Runner):
             group=self.topology.group("pipeline"),
         )
         schedule = Schedule1F1B(stage, len(microbatches), loss_fn=lambda loss, _: loss.sum(), scale_grads=False)
-        # The schedule wants an input and a target to cut into microbatches, but `forward` has its own.
+        # The schedule requires an input and a target to split into microbatches, although `forward` uses neither.
         unused = torch.zeros(len(microbatches), device=self.topology.device)
         inputs = [unused] if self._is_first else []
         schedule.step(*inputs, target=unused if self._is_last else None, return_outputs=False)
@@ -67,7 +73,7 @@ class PipelineRunner(Runner):
     def _through_stage(
         self, received: Tensor, microbatch: Microbatch, head: Head, finish: Consume, seed: int | None
     ) -> Any:
-        """The hidden states for the next stage or, on the last, what `finish` makes of the predictions."""
+        """Returns the hidden states for the next stage or, on the last stage, the result of `finish`."""
         self._input.hidden = received
         microbatch, output = self._forward(microbatch, head, seed)
         self._input.hidden = None
@@ -77,8 +83,8 @@ class PipelineRunner(Runner):
         return torch.empty(*microbatch.input_ids.shape, self._hidden_size, dtype=self._hidden_dtype, device=device)
 
 
-class _Calling(nn.Module):
-    """Keeps the FSDP units out of the schedule's sight; it would hold every block gathered for the whole step."""
+class _OpaqueModule(nn.Module):
+    """Hides the FSDP units from the schedule, which would otherwise keep every block gathered for the whole step."""
 
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Runs a rank's microbatches forward, and in training backward, one after the other."""
+"""Runs a rank's microbatches one after the other: the forward pass and, in training, the backward pass."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -29,7 +29,7 @@ class Runner:
         self.units = units
 
     def use_adapters(self, adapters: Sequence[int]) -> None:
-        """Of a job's several adapters, those that the coming passes have examples of, on any rank."""
+        """Names the adapters of a job that have examples in the coming passes, on any rank."""
         if self.scorer.switch:
             self.scorer.switch.in_use = self.units.adapters_in_use = tuple(adapters)
 
@@ -47,8 +47,9 @@ class Runner:
         seeds: Sequence[int],
         dropout: bool = True,
     ) -> None:
-        """Adds the gradient of the summed losses. Each microbatch's dropout starts from its seed."""
+        """Accumulates the gradient of the summed losses. `seeds` has the seed of each microbatch's dropout."""
         self._set_training(dropout)
+        # Every tensor-parallel rank computes the whole loss, so each takes its share. See `parallel/tensor.py`.
         self._train(microbatches, head, lambda *scored: loss_of(*scored) / self.topology.degrees.tensor, seeds)
         head.after_passes()
 
@@ -61,14 +62,15 @@ class Runner:
 
     @torch.no_grad()
     def hidden_states(self, microbatch: Microbatch) -> HiddenStates:
-        """For a teacher, inside its student's pass. The weights stay gathered until `units.after_inference`."""
+        """Runs a teacher inside its student's pass. The weights stay gathered until `units.after_inference`."""
         states: HiddenStates = self.scorer(microbatch, None)
         return states
 
     @contextmanager
     def decoding(self, attention: str) -> Iterator[None]:
-        """For `decode`, which needs one of transformers' own attentions, since those know its caches."""
-        transformer, usual = self.scorer.transformer, self.scorer.shortcuts.attention
+        """Prepares for `decode`. `attention` must be one of transformers' implementations, which support its caches."""
+        transformer = self.scorer.transformer
+        usual = self.scorer.shortcuts.attention
         self._set_training(False)
         with ExitStack() as settings:
             if attention != usual:
@@ -82,7 +84,7 @@ class Runner:
         self.units.after_inference()
 
     def decode(self, step: Continuation) -> tuple[Tensor, dict[str, Any]]:
-        """The logits of each row's next token, and the cache."""
+        """Returns the logits of each row's next token, and the cache."""
         device = self.topology.device
         moved = {name: value.to(device) for name, value in vars(step).items() if isinstance(value, Tensor)}
         with devices.autocast(device, self.dtype):
@@ -97,7 +99,9 @@ class Runner:
 
     def _before_backward(self, microbatches: Sequence[Microbatch], index: int) -> None:
         self.units.before_backward(is_last=index == len(microbatches) - 1)
-        if self.scorer.switch:  # a pipeline has run later microbatches since, and blocks are about to be recomputed
+        # Backward may recompute blocks, which needs this microbatch's adapters. A pipeline has run later microbatches
+        # since this one's forward, so the adapters are selected again.
+        if self.scorer.switch:
             self.scorer.switch.select(microbatches[index])
 
     def _infer(self, microbatches: Sequence[Microbatch], head: Head, consume: Consume) -> None:
@@ -105,7 +109,7 @@ class Runner:
             consume(*self._forward(microbatch, head))
 
     def _forward(self, microbatch: Microbatch, head: Head, seed: int | None = None) -> tuple[Microbatch, Any]:
-        """The microbatch on the device, and the scorer's output."""
+        """Returns the microbatch after its move to the device, and the scorer's output."""
         if seed is not None:
             devices.seed(self.topology.device, seed)
         microbatch = microbatch.to(self.topology.device)

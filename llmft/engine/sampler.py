@@ -1,4 +1,4 @@
-"""The one sampler: for reinforcement learning, for samples during training, and for `eval` and `generate`.
+"""Generates text for reinforcement learning, for samples during training, and for `eval` and `generate`.
 
 With the model's key-value cache, each prompt runs once. Its cache is then copied for each of its samples, and a sample
 leaves the batch when it ends. Where the cache cannot be used, as in a pipeline, each new token runs the whole text
@@ -23,7 +23,7 @@ from llmft.model.forward.heads import LogitsHead
 from llmft.types.examples import Example, Tokens
 from llmft.types.microbatch import Continuation
 
-_MOST_ROWS_WITHOUT_CACHE = 64  # every rank holds a row of logits for each
+_MOST_ROWS_WITHOUT_CACHE = 64  # samples in one pass; every rank holds a row of logits for each of them
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Decoding:
     max_total_tokens: int | None = None
     """The limit on a prompt and its answer together."""
     temperature: float = 0.0
-    """0 is greedy."""
+    """A temperature of 0 means greedy decoding."""
     top_p: float = 1.0
     vocab_size: int | None = None
     """Only the ids below this are chosen."""
@@ -56,10 +56,10 @@ class Request:
     prompt: list[int]
     decoding: Decoding
     seeds: Sequence[int] = (0,)
-    """One for each sample that is wanted. Nothing else decides a sample's random numbers."""
+    """One seed for each sample that is wanted. Nothing else decides a sample's random numbers."""
     adapter: int = 0
     on_token: Callable[[int], None] | None = None
-    """Gets each token of the answer as it is chosen, on the ranks that work on this request."""
+    """Is called with each token of the answer as it is chosen, on the ranks that work on this request."""
 
 
 @dataclass
@@ -78,7 +78,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class CacheUse:
-    """A way to use a model's cache that has passed its check on the tiny model."""
+    """A way to use a model's key-value cache that has passed its parity check on the tiny model."""
 
     attention: str
     pads: bool
@@ -95,22 +95,22 @@ class Sampler:
     """The most tokens in the cache. Only a single sample may exceed it."""
 
     def sample(self, requests: Sequence[Request]) -> list[list[Generation]]:
-        """Each request's samples, from the weights as they are now. Every rank asks, and gets the same."""
+        """Samples from the current weights. All ranks must make the same requests, and all get the same samples."""
         groups = [_Group(request, [_Row(request, seed) for seed in request.seeds]) for request in requests]
-        alike: dict[tuple[int, Decoding], list[_Group]] = defaultdict(list)
+        by_settings: dict[tuple[int, Decoding], list[_Group]] = defaultdict(list)
         for group in sorted(groups, key=lambda group: -len(group.request.prompt)):
             if group.room:
-                alike[group.request.adapter, group.request.decoding].append(group)
-        for (adapter, _), together in alike.items():
+                by_settings[group.request.adapter, group.request.decoding].append(group)
+        for (adapter, _), compatible in by_settings.items():
             engine = self.engine.for_adapter(adapter)
             if self.cache_use:
-                self._sample_with_cache(engine, together, self.cache_use)
+                self._sample_with_cache(engine, compatible, self.cache_use)
             else:
-                _sample_without_cache(engine, [row for group in together for row in group.rows])
+                _sample_without_cache(engine, [row for group in compatible for row in group.rows])
         return [[row.generation for row in group.rows] for group in groups]
 
     def _sample_with_cache(self, engine: Engine, groups: list["_Group"], use: CacheUse) -> None:
-        """The data-parallel ranks share out the groups, which come longest prompt first."""
+        """Divides the groups, which come longest prompt first, among the data-parallel ranks."""
         topology = engine.topology
         local_groups = groups[topology.data_rank :: topology.degrees.data]
         batches = self._batches([part for group in local_groups for part in group.split(self.capacity)], use)
@@ -118,18 +118,20 @@ class Sampler:
         engine.runner.use_adapters([engine.adapter])
         with engine.runner.decoding(use.attention):
             while _needs_a_pass(engine, has_work=batch is not None):
-                if batch is None:
+                if batch is None:  # a dummy pass takes part in the other ranks' collectives
                     engine.runner.decode(Continuation(torch.zeros(1, 2, dtype=torch.long), torch.arange(2)[None]))
                     continue
                 batch.advance(engine)
-                batch = batch if batch.rows else next(batches, None)
+                if not batch.rows:
+                    batch = next(batches, None)
         by_rank = topology.channel.gather([[vars(row.generation) for row in group.rows] for group in local_groups])
-        for data_rank, found in enumerate(by_rank[:: topology.degrees.tensor]):
-            for group, generations in zip(groups[data_rank :: topology.degrees.data], found, strict=True):
+        for data_rank, results in enumerate(by_rank[:: topology.degrees.tensor]):
+            for group, generations in zip(groups[data_rank :: topology.degrees.data], results, strict=True):
                 for row, fields in zip(group.rows, generations, strict=True):
                     row.generation = Generation(**fields)
 
     def _batches(self, groups: list["_Group"], use: CacheUse) -> Iterator["_Batch"]:
+        """Joins consecutive groups while their cache fits and their prompts can be padded to one length."""
         taken: list[_Group] = []
         for group in groups:
             if taken:
@@ -146,7 +148,7 @@ class Sampler:
 
 
 class _Row:
-    """One sample while it is being written."""
+    """One sample while it is being generated."""
 
     def __init__(self, request: Request, seed: int) -> None:
         self.request = request
@@ -183,7 +185,7 @@ class _Group:
         return self.request.decoding.room_after(len(self.request.prompt))
 
     def split(self, capacity: int) -> list["_Group"]:
-        """Into parts whose cache fits. Each part runs the prompt again."""
+        """Splits the samples into groups whose cache fits. Each of those groups runs the prompt again."""
         most = max(capacity // (len(self.request.prompt) + self.room), 1)
         return [replace(self, rows=self.rows[start : start + most]) for start in range(0, len(self.rows), most)]
 
@@ -195,29 +197,29 @@ class _Batch:
         self.rows = [row for group in groups for row in group.rows]
         self._restarts_at = use.restarts_at
         self._sources = torch.tensor([index for index, group in enumerate(groups) for _ in group.rows])
-        """For each sample, its row in the pass. At first that is its prompt's."""
+        """For each sample, its row in the next pass. In the first pass, the samples of one prompt share a row."""
         self._inputs = _left_padded([group.request.prompt for group in groups])
 
     def advance(self, engine: Engine) -> None:
         """Adds one token to each sample."""
         logits, cache = engine.runner.decode(self._inputs)
         tokens = _add_tokens(self.rows, logits.float().log_softmax(-1)[self._sources], engine)
-        going_on = [index for index, row in enumerate(self.rows) if not row.has_ended]
-        kept = self._sources[going_on]
-        self.rows = [self.rows[index] for index in going_on]
+        unfinished = [index for index, row in enumerate(self.rows) if not row.has_ended]
+        kept = self._sources[unfinished]
+        self.rows = [self.rows[index] for index in unfinished]
         self._sources = torch.arange(len(kept))
         if not self.rows:
             return
-        before = self._inputs
-        positions = before.position_ids[kept, -1:] + 1
-        if int(positions[0]) == self._restarts_at:
+        previous = self._inputs
+        positions = previous.position_ids[kept, -1:] + 1
+        if int(positions[0]) == self._restarts_at:  # the cache is stale from here on, so the whole text runs again
             self._inputs = _left_padded([row.text for row in self.rows])
             return
         if not torch.equal(kept, torch.arange(len(logits))):
             for layers in cache.values():
                 layers.reorder_cache(kept.to(logits.device))
-        mask = None if before.attention_mask is None else F.pad(before.attention_mask[kept], (0, 1), value=1)
-        self._inputs = Continuation(tokens[going_on, None], positions, mask, cache)
+        mask = None if previous.attention_mask is None else F.pad(previous.attention_mask[kept], (0, 1), value=1)
+        self._inputs = Continuation(tokens[unfinished, None], positions, mask, cache)
 
 
 def _left_padded(texts: list[list[int]]) -> Continuation:
@@ -236,21 +238,22 @@ def _needs_a_pass(engine: Engine, has_work: bool) -> bool:
 
 
 def _sample_without_cache(engine: Engine, rows: list[_Row]) -> None:
-    """Every rank follows every sample, and the engine shares out the work of each pass."""
+    """Every rank tracks every sample, and the engine divides the work of each pass among the ranks."""
     while rows:
-        batch, waiting = rows[:_MOST_ROWS_WITHOUT_CACHE], rows[_MOST_ROWS_WITHOUT_CACHE:]
+        batch = rows[:_MOST_ROWS_WITHOUT_CACHE]
+        waiting = rows[_MOST_ROWS_WITHOUT_CACHE:]
         logits = engine.score([_asking_for_next(row.text) for row in batch], LogitsHead()).outputs["logits"]
         _add_tokens(batch, logits.log_softmax(-1), engine)
         rows = [row for row in batch if not row.has_ended] + waiting
 
 
 def _asking_for_next(ids: list[int]) -> Example:
-    """A placeholder target after the text makes the model predict there."""
+    """Appends a placeholder target to the text, so that the model predicts the next token."""
     return Example((Tokens(np.array([*ids, 0], np.int32), np.arange(len(ids) + 1) == len(ids)),))
 
 
 def _add_tokens(rows: list[_Row], log_probs: Tensor, engine: Engine) -> Tensor:
-    """Chooses each row's next token, and returns them."""
+    """Chooses and appends each row's next token, and returns those tokens."""
     decoding = rows[0].request.decoding
     allowed = log_probs[:, : decoding.vocab_size]
     if not decoding.temperature:
@@ -269,10 +272,11 @@ def _add_tokens(rows: list[_Row], log_probs: Tensor, engine: Engine) -> Tensor:
 
 
 def draw(logits: Tensor, generators: list[np.random.PCG64]) -> Tensor:
-    """A token for each row, from that row's generator.
+    """Samples a token for each row, with that row's generator.
 
-    The Gumbel-max trick changes its choice only at a near tie, where a cumulative sum would carry the rounding of every
-    token before. Used twice, for a block of the vocabulary and then within it, it takes few random numbers.
+    With the Gumbel-max trick, rounding changes the choice only at a near tie, whereas a cumulative sum would carry the
+    rounding errors of all earlier tokens. The trick is applied twice, to choose a block of the vocabulary and then a
+    token within it, so that it needs few random numbers.
     """
     side = math.isqrt(logits.shape[1] - 1) + 1
     blocks = F.pad(logits, (0, side * side - logits.shape[1]), value=-math.inf).view(-1, side, side)
