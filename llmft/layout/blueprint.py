@@ -36,22 +36,22 @@ from llmft.optim.optimizer import check_patterns_match
 from llmft.parallel.blocks import recompute_in_backward
 from llmft.parallel.tensor import Split
 
-_SMALLEST_FUSED_ON_CPU = 8192  # width times depth; SmolLM2-135M has twice as much
+_SMALLEST_FUSED_ON_CPU = 8192  # hidden size times layers; SmolLM2-135M has twice as much
 
 
 @dataclass(frozen=True)
 class Machine:
-    """What a model is built for: the ranks of this job, or those that `llmft plan` imagines, and their layout."""
+    """The ranks that a model is built for, and their layout. They are this job's, or those that `plan` simulates."""
 
     layout: Layout
     degrees: Degrees
     device: torch.device
     dtype: torch.dtype
     memory: int | None
-    """Each GPU's bytes, if that is known."""
+    """The memory of each GPU in bytes, if it is known."""
     tensor_mesh: DeviceMesh | None
     forced: Placement | None = None
-    """Its modes overrule what the model's size would decide. `verify` gives a tiny model the real one's."""
+    """A placement whose modes override those that the model's size implies. `verify` passes the real model's."""
 
     @classmethod
     def of(cls, layout: Layout, topology: Topology, forced: Placement | None = None) -> "Machine":
@@ -68,19 +68,21 @@ class Machine:
 
 @dataclass(frozen=True)
 class PreparedModel:
+    """A model on the meta device, with its adapters and its tensor split, that is ready to be placed."""
+
     spec: ModelSpec
     scorer: Scorer
     splits: dict[str, Split]
-    """What tensor parallelism has sliced."""
+    """The parameters that tensor parallelism has split."""
     fuses_kernels: bool
     trainable_shapes: dict[str, tuple[int, ...]]
-    """Whole shapes."""
+    """The shapes of the trainable parameters before any splitting."""
     total_parameters: int
     notices: list[str]
     initial_values: InitialValues | None
-    """None for a model that will never get weights."""
+    """It is None for a model that will never get weights."""
     frozen_but_changed: set[str]
-    """Base weights that a pretrained adapter replaces, and its weights in towers. They are saved with the trainable."""
+    """Frozen weights that checkpoints must save: those that a pretrained adapter replaces, or has in towers."""
     coverage: Coverage
     flops: FlopCount
 
@@ -96,7 +98,7 @@ class PreparedModel:
 @dataclass(frozen=True)
 class JoinedAdapter:
     solo_names: dict[str, str]
-    """What its solo run calls each of its parameters. So do its checkpoints."""
+    """Maps each parameter's name in the joint model to its name in a solo run, which its checkpoints use too."""
     trainable_parameters: int
     coverage: Coverage
     initial_values: InitialValues | None
@@ -105,7 +107,7 @@ class JoinedAdapter:
 
 @dataclass(frozen=True)
 class JointModel:
-    """One base with all of a job's adapters. `sharing.py` makes it."""
+    """One base with all of a job's adapters. `joint_model.py` builds it."""
 
     meta: MetaModel
     adapters: list[JoinedAdapter]
@@ -116,16 +118,16 @@ class JointModel:
 
 @dataclass(frozen=True)
 class Blueprint:
-    """Which model to build, and where its weights come from. How it is laid out is the `Machine`'s part."""
+    """Which model to build, and where its weights come from. The `Machine` says how it is laid out."""
 
     spec: ModelSpec
     optimizer: Optimizer | None = None
     """None builds a frozen model, as for a teacher or for inference."""
     seed: int = 0
     joint: JointModel | None = None
-    """For a job of several adapters."""
+    """It is set for a job of several adapters."""
     trained_weights: Callable[[MetaModel], SavedWeights] | None = None
-    """Opens the weights that take the place of the base's and of a new adapter's."""
+    """Opens saved weights, which replace the base's weights and a new adapter's initial values."""
 
     @classmethod
     def of(cls, recipe: Recipe, spec: ModelSpec, joint: JointModel | None = None) -> "Blueprint":
@@ -133,7 +135,10 @@ class Blueprint:
 
 
 def make_meta_model(spec: ModelSpec, optimizer: Optimizer | None, dtype: torch.dtype, with_weights: bool) -> MetaModel:
-    """The model with its adapters: frozen weights in `dtype`, trainable ones in fp32. No optimizer freezes all."""
+    """Builds the model with its adapters: frozen weights in `dtype`, trainable ones in fp32.
+
+    Without an optimizer, all weights are frozen.
+    """
     meta = build_meta_model(
         spec.base,
         spec.lora,
@@ -158,7 +163,7 @@ def make_meta_model(spec: ModelSpec, optimizer: Optimizer | None, dtype: torch.d
             parameter.requires_grad_(False)
         else:
             parameter.data = parameter.data.float()
-    # What an adapter has in a tower, as one from PEFT may, is passed on to checkpoints and exports as it is.
+    # An adapter from PEFT may have weights in a tower. Those are kept, and reach checkpoints and exports unchanged.
     unload_towers(meta.transformer, spec.towers, kept=set(trainable.values()) if spec.lora else ())
     if not any(parameter.requires_grad for parameter in meta.model.parameters()):
         raise RecipeError("optimizer.disable_grad freezes every parameter. Narrow the patterns.")
@@ -176,17 +181,17 @@ def prepare_model(blueprint: Blueprint, machine: Machine, with_weights: bool) ->
     meta = joint.meta if joint else make_meta_model(spec, blueprint.optimizer, machine.dtype, with_weights)
     shapes = {name: tuple(p.shape) for name, p in meta.model.named_parameters() if p.requires_grad}
     total = sum(parameter.numel() for parameter in meta.model.parameters())
-    coverage, flops = Coverage.of(meta.transformer, spec.towers), FlopCount.of(meta.transformer)
+    coverage = Coverage.of(meta.transformer, spec.towers)
+    flops = FlopCount.of(meta.transformer)
     notices = _quantize(meta, spec) if spec.settings.quantization else []
     if scheme := spec.base.scheme:
         kept_as = "NF4" if spec.settings.quantization else str(machine.dtype).removeprefix("torch.")
-        hint = (
-            "; model.quantization: nf4 would keep it in 4 bits"
-            if spec.lora and blueprint.optimizer and kept_as != "NF4"
-            else ""
-        )
+        hint = ""
+        if spec.lora and blueprint.optimizer and kept_as != "NF4":
+            hint = "; model.quantization: nf4 would keep it in 4 bits"
         notices.append(f"the base is an upload in {scheme.name}, and is decoded into {kept_as}{hint}")
-    values, changed = None, set[str]()
+    values = None
+    changed: set[str] = set()
     if with_weights and joint:
         values = InitialValues(spec.base, meta, blueprint.seed, None, None, spec.new_token_ids)
     elif with_weights:
@@ -209,7 +214,7 @@ def prepare_model(blueprint: Blueprint, machine: Machine, with_weights: bool) ->
             "this model's hybrid layers run as plain torch code, which is slow. Install causal-conv1d, and "
             "flash-linear-attention for DeltaNet or mamba-ssm for Mamba"
         )
-    # A compiled block cannot be traced. It fuses at least as much as the kernels that then stand in for it.
+    # A compiled block cannot be traced, so a trace uses the fused kernels instead. Compilation fuses at least as much.
     replace_forwards(meta.transformer, spec.shortcuts, kernels, is_compiled=layout.compile and with_weights)
     for layer in attention_that_keeps_scores(meta.transformer, spec.shortcuts, is_on_cuda):
         recompute_in_backward(layer)
@@ -224,7 +229,7 @@ def prepare_model(blueprint: Blueprint, machine: Machine, with_weights: bool) ->
 
 
 def initial_values_of(blueprint: Blueprint, meta: MetaModel) -> tuple[InitialValues, set[str]]:
-    """Also returns the names of the frozen weights that differ from the base's."""
+    """Returns the source of the model's first weights, and the names of frozen weights that differ from the base's."""
     spec = blueprint.spec
     if blueprint.trained_weights:
         saved = blueprint.trained_weights(meta)
@@ -237,14 +242,16 @@ def initial_values_of(blueprint: Blueprint, meta: MetaModel) -> tuple[InitialVal
 
 
 def _quantize(meta: MetaModel, spec: ModelSpec) -> list[str]:
+    """Quantises the model in place, and returns notices for the user."""
     quantize_layers(meta, spec.spares_layers)
     if spec.quantizes_experts:
         return quantize_experts(meta)
-    is_mixture = bool(fused_experts(meta.model))
-    return ["this run began with its fused experts unquantised, so they stay at their full size"] if is_mixture else []
+    if fused_experts(meta.model):
+        return ["this run began with its fused experts unquantised, so they stay at their full size"]
+    return []
 
 
 def _is_worth_compiling_on_a_cpu(spec: ModelSpec) -> bool:
     """The fused kernels take half a minute to compile, in which a toy model would have finished."""
-    text = spec.base.config.get_text_config()
-    return getattr(text, "hidden_size", 0) * getattr(text, "num_hidden_layers", 0) >= _SMALLEST_FUSED_ON_CPU
+    config = spec.base.config.get_text_config()
+    return getattr(config, "hidden_size", 0) * getattr(config, "num_hidden_layers", 0) >= _SMALLEST_FUSED_ON_CPU

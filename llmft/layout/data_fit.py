@@ -1,4 +1,4 @@
-"""Checks the data against the model, and chooses how its examples are laid out."""
+"""Checks the data against the model's vocabulary and positions, and chooses the rules for packing its examples."""
 
 import sys
 from dataclasses import replace
@@ -19,16 +19,17 @@ from llmft.types.microbatch import PackingRules
 
 def check_data_fits(spec: ModelSpec, data: Data, is_sampled: bool, is_resumed: bool) -> None:
     config = spec.base.config.get_text_config()
-    largest = max(int(examples.used_token_ids[-1]) for examples in (data.train, *data.evals.values()))
-    if largest >= spec.vocab_size:
+    largest_id = max(int(examples.used_token_ids[-1]) for examples in (data.train, *data.evals.values()))
+    if largest_id >= spec.vocab_size:
         raise ModelError(
-            f"the data has token id {largest}, but the model's embedding has {spec.vocab_size} rows. Use the "
+            f"the data has token id {largest_id}, but the model's embedding has {spec.vocab_size} rows. Use the "
             "model's own tokenizer, or set model.allow_embedding_resizing: true."
         )
-    limit, kinds = positions_of(config), {rope.get("rope_type") for rope in _ropes(config)}
-    # Plain rotary positions do run beyond the limit, so a run that has come this far may finish. Samples end at the
-    # last position, and dynamic scaling would make one example depend on those before it.
-    if not limit or (is_resumed and kinds and "dynamic" not in kinds and not is_sampled):
+    limit = positions_of(config)
+    rope_types = {rope.get("rope_type") for rope in _ropes(config)}
+    # Plain rotary positions do work beyond the limit, so a resumed run may finish. It may not if it samples, since
+    # samples end at the last position, or under dynamic scaling, which makes an example depend on those before it.
+    if not limit or (is_resumed and rope_types and "dynamic" not in rope_types and not is_sampled):
         return
     if limit < (longest := data.train.longest_sequence):
         raise RecipeError(f"max_seq_len: {beyond_positions(longest, limit)}.")
@@ -40,7 +41,7 @@ def check_data_fits(spec: ModelSpec, data: Data, is_sampled: bool, is_resumed: b
 
 
 def warn_of_too_few_positions(recipe: Recipe, config: Any) -> None:
-    """For the commands that may not have read the data. Training goes by the data's real lengths."""
+    """Warns from `max_seq_len` alone, for commands that may not have read the data. Training checks real lengths."""
     longest = max(run.length_limit_of(run.train_loader) or 0 for run in recipe.runs)
     if (limit := positions_of(config.get_text_config())) and limit < longest:
         console.warn(
@@ -54,13 +55,13 @@ def longest_sequence(data: Data) -> int:
 
 
 def most_tokens(recipe: Recipe, spec: ModelSpec) -> int:
-    """Of a sequence that training makes up, such as a prompt with its sample."""
+    """The length limit for a sequence that is made during training, such as a prompt with its sampled answer."""
     limit = recipe.length_limit_of(recipe.train_loader, *recipe.eval_loader)
     return min(filter(None, (limit, positions_of(spec.base.config.get_text_config()))), default=sys.maxsize)
 
 
 def with_sample(recipe: Recipe, spec: ModelSpec, longest_row: int) -> int:
-    """The longest sequence that a step can have. A prompt's row has one token in the answer's place."""
+    """The longest sequence that a step can have after sampling. A stored prompt ends in one placeholder token."""
     sampling = recipe.objective.sampling
     return min(longest_row - 1 + sampling.max_new_tokens, most_tokens(recipe, spec)) if sampling else longest_row
 
@@ -77,7 +78,7 @@ def original_length_of(config: Any) -> int | None:
 
 
 def packing_rules_for(recipe: Recipe, spec: ModelSpec, degrees: Degrees, longest: int) -> PackingRules:
-    has_router_loss = recipe.model.router_aux_loss_coef > 0  # it is over every token of each sequence alone
+    has_router_loss = recipe.model.router_aux_loss_coef > 0  # that loss covers every token of each sequence separately
     shares_prefixes = recipe.share_prefixes and not has_router_loss
     rules = packing_rules(spec.base.config, spec.shortcuts, shares_prefixes, degrees, longest)
     return replace(rules, whole_sequences=True) if has_router_loss else rules
@@ -86,8 +87,9 @@ def packing_rules_for(recipe: Recipe, spec: ModelSpec, degrees: Degrees, longest
 def packing_rules(
     config: Any, shortcuts: Shortcuts, shares_prefixes: bool, degrees: Degrees, longest: int
 ) -> PackingRules:
-    """What the model and the layout demand of microbatches whose sequences have up to `longest` tokens."""
-    config, packs = config.get_text_config(), shortcuts.packs
+    """Works out what the model and the layout require of microbatches whose sequences have up to `longest` tokens."""
+    config = config.get_text_config()
+    packs = shortcuts.packs
     shares = packs and shares_prefixes
     # LongRoPE switches its frequencies for a whole pass once any position in it is past the original length.
     original_length = original_length_of(config)
@@ -111,13 +113,17 @@ def packing_rules(
 
 
 def _shared_token_cost(config: Any, shortcuts: Shortcuts) -> float:
-    """A token's keys and values, over all that a block keeps of it for backward. A mixer keeps all of each copy."""
+    """The share of a token's saved activations that is copied for each sequence that shares the token.
+
+    Attention copies only the keys and values. A mixer runs on each sequence separately, so it keeps a full copy.
+    """
     if shortcuts.mixers:
         return 1.0
     return key_value_widths(config) / KEPT_WIDTHS
 
 
 def _ropes(config: Any) -> list[dict[str, Any]]:
+    """The model's RoPE settings: one for each type of layer, or one for all layers, or none."""
     parameters = getattr(config, "rope_parameters", None) or {}
     by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
     return by_layer_type or ([parameters] if parameters else [])

@@ -1,4 +1,4 @@
-"""The one way to an engine with weights, for `train`, `eval` and `generate`, and the sampler on top of it."""
+"""Loads an engine with its weights, for `train`, `eval` and `generate`, and sets up its head and its sampler."""
 
 from dataclasses import replace
 
@@ -25,7 +25,7 @@ from llmft.types.microbatch import PackingRules
 def load_engine(
     blueprint: Blueprint, machine: Machine, rules: PackingRules, topology: Topology
 ) -> tuple[PreparedModel, Engine]:
-    """Checks the layout, builds the model in it, and fills this rank's part of the weights. Collective."""
+    """Checks the layout, builds the model in it, and fills this rank's part of the weights. It is collective."""
     spec = blueprint.spec
     prove_layout(spec.tiny, spec.shortcuts, spec.head_cost, machine.layout.tp_config.sequence_parallel, topology)
     model = prepare_model(blueprint, machine, with_weights=True)
@@ -42,7 +42,8 @@ def load_engine(
 
 def load_teacher(spec: ModelSpec, machine: Machine, rules: PackingRules, topology: Topology) -> Runner:
     with about_the_teacher():
-        return load_engine(Blueprint(spec), machine, rules, topology)[1].runner
+        _, engine = load_engine(Blueprint(spec), machine, rules, topology)
+        return engine.runner
 
 
 def head_for(objective: Objective, teacher: Runner | None) -> Head:
@@ -52,7 +53,7 @@ def head_for(objective: Objective, teacher: Runner | None) -> Head:
 
 
 def find_cache_use(spec: ModelSpec, layout: Layout, topology: Topology) -> CacheUse | str:
-    """How the sampler can use the model's cache in this layout, or else why it cannot. Collective."""
+    """Returns how the sampler can use the model's cache in this layout, or else why it cannot. It is collective."""
     if keys := _keys_that_rule_out_a_cache(topology.degrees):
         return f"{' and '.join(keys)} is above 1"
     use = prove_cache(spec.tiny, spec.shortcuts, layout.tp_config.sequence_parallel, topology)
@@ -60,7 +61,7 @@ def find_cache_use(spec: ModelSpec, layout: Layout, topology: Topology) -> Cache
 
 
 def require_a_layout_that_samples(objective: Objective, degrees: Degrees) -> None:
-    """Without a cache, sampling is far too slow to train on."""
+    """Refuses to sample under a layout that has no key-value cache, since that is far too slow to train on."""
     if objective.sampling and (keys := _keys_that_rule_out_a_cache(degrees)):
         raise LayoutError(
             f"{' and '.join(keys)}: only 1 works, since objective {objective.name} samples from the model. "
@@ -73,10 +74,11 @@ def _keys_that_rule_out_a_cache(degrees: Degrees) -> list[str]:
 
 
 def sampler_for_training(engine: Engine, spec: ModelSpec, use: CacheUse | None) -> Sampler:
-    """The cache gets the memory that a training microbatch's activations take, which is free while it samples."""
+    """Sizes the cache to the memory of a training microbatch's activations, which is free during sampling."""
     placement = engine.placement
-    recomputed = placement.recomputed_count  # such a block keeps only its input
+    # The sizes here are in multiples of the hidden size. A recomputed block keeps only its input, which counts as 1.
+    recomputed = placement.recomputed_count
     free = placement.microbatch_tokens * (KEPT_WIDTHS * (placement.block_count - recomputed + 1) + recomputed)
-    cached = placement.block_count * key_value_widths(spec.base.config.get_text_config())
+    cache_per_token = placement.block_count * key_value_widths(spec.base.config.get_text_config())
     # Half is for the cache. The rest is for its copies as it grows, the logits, and one block of the prompts' pass.
-    return Sampler(engine, use, capacity=int(free / 2 / max(cached, KEPT_WIDTHS)))
+    return Sampler(engine, use, capacity=int(free / 2 / max(cache_per_token, KEPT_WIDTHS)))

@@ -1,4 +1,4 @@
-"""Builds one model for several adapters, and tries on a tiny copy whether their examples can share a microbatch."""
+"""Builds one model for several adapters, and checks on a tiny copy whether their examples can share a microbatch."""
 
 import copy
 import re
@@ -29,33 +29,41 @@ _TOLERANCE = 2e-2  # on log-probabilities; the wrong adapter moves them by ten t
 
 
 def join_adapters(runs: dict[str, tuple[Recipe, ModelSpec]], dtype: torch.dtype, with_weights: bool) -> JointModel:
-    """Each adapter is first built as its solo run builds it, which settles its parameters and how they start."""
+    """Builds the joint model from each adapter's recipe and spec.
+
+    Each adapter is first built as in its solo run, which determines its parameters' names and initial values.
+    """
     spec = _common_spec({name: spec for name, (_, spec) in runs.items()})
+    # Adapters that have the same spec and freeze the same parameters share one solo model.
     solos: list[tuple[MetaModel, Coverage]] = []
-    keys = [(id(own_spec), recipe.optimizer.disable_grad) for recipe, own_spec in runs.values()]
-    for key, (recipe, own_spec) in zip(keys, runs.values(), strict=True):
-        earlier = keys.index(key)
-        solos.append(solos[earlier] if earlier < len(solos) else _solo_model(recipe, own_spec, dtype, with_weights))
+    keys = [(id(solo_spec), recipe.optimizer.disable_grad) for recipe, solo_spec in runs.values()]
+    for key, (recipe, solo_spec) in zip(keys, runs.values(), strict=True):
+        first_match = keys.index(key)
+        if first_match < len(solos):
+            solos.append(solos[first_match])
+        else:
+            solos.append(_solo_model(recipe, solo_spec, dtype, with_weights))
     configs: list[Any] = [copy.copy(solo.model.peft_config[ADAPTER]) for solo, _ in solos]  # type: ignore[index]
     for config, (recipe, _) in zip(configs, runs.values(), strict=True):
-        if not recipe.objective.uses_dropout:  # the others in its microbatches may use theirs
+        if not recipe.objective.uses_dropout:  # the pass may still run with dropout, for the other adapters in it
             config.lora_dropout = 0.0
     meta = _joint_model(spec, configs, dtype, with_weights)
 
     adapters = []
-    for index, (name, (recipe, own_spec)) in enumerate(runs.items()):
+    for index, (name, (recipe, solo_spec)) in enumerate(runs.items()):
         solo, coverage = solos[index]
         try:
             solo_names = adopt_solo_parameters(meta.model, index, solo.model)
         except RecipeError as error:
             raise RecipeError(f"adapter {name}: {error}") from None
-        values, changed = (
-            initial_values_of(Blueprint.of(recipe, own_spec), solo) if with_weights else (None, set[str]())
-        )
+        values = None
+        changed: set[str] = set()
+        if with_weights:
+            values, changed = initial_values_of(Blueprint.of(recipe, solo_spec), solo)
         trainable = {name: parameter for name, parameter in solo.model.named_parameters() if parameter.requires_grad}
-        if of_the_base := sorted({*changed, *trainable} - set(solo_names.values())):
+        if base_weights := sorted({*changed, *trainable} - set(solo_names.values())):
             raise RecipeError(
-                f"adapter {name}: it changes {of_the_base[0]}, which belongs to the base that all adapters share. "
+                f"adapter {name}: it changes {base_weights[0]}, which belongs to the base that all adapters share. "
                 "Give it a job of its own."
             )
         count = sum(parameter.numel() for parameter in trainable.values())
@@ -71,6 +79,7 @@ def join_adapters(runs: dict[str, tuple[Recipe, ModelSpec]], dtype: torch.dtype,
 
 
 def _common_spec(specs: dict[str, ModelSpec]) -> ModelSpec:
+    """Returns the first adapter's spec, after checking that all the adapters can share its base."""
     (first_name, first), *others = specs.items()
     for name, spec in others:
         problem = None
@@ -98,24 +107,26 @@ def _solo_model(recipe: Recipe, spec: ModelSpec, dtype: torch.dtype, with_weight
 def _joint_model(spec: ModelSpec, configs: Sequence[LoraConfig], dtype: torch.dtype, with_weights: bool) -> MetaModel:
     options: dict[str, Any] = {"vocab_size": spec.vocab_size, "attention": spec.shortcuts.attention}
     plain = build_meta_model(spec.base, None, dtype=dtype, with_weights=with_weights, towers=spec.towers, **options)
+    # Adding adapters renames the base's tensors, so their origins are carried over by the tensors' identity.
     origins = {id(tensor): plain.origins[name] for name, tensor in plain.model.state_dict(keep_vars=True).items()}
     with torch.device("meta"):
         model = add_all(plain.transformer, configs)
-    of_adapters = {parameter for name, parameter in model.named_parameters() if adapter_in(name) is not None}
+    adapter_parameters = {parameter for name, parameter in model.named_parameters() if adapter_in(name) is not None}
     tensors = model.state_dict(keep_vars=True).items()
     by_name = {name: origins[id(tensor)] for name, tensor in tensors if id(tensor) in origins}
-    unload_towers(plain.transformer, spec.towers, kept=of_adapters)
+    unload_towers(plain.transformer, spec.towers, kept=adapter_parameters)
     return MetaModel(model, plain.transformer, by_name, plain.weights)
 
 
 def _tells_tokens_apart(tiny: TinyModel, spec: ModelSpec, configs: Sequence[LoraConfig]) -> bool:
     """Whether sequences of different adapters get the same scores in one microbatch as each does alone."""
     distinct = list({repr(config_as_json(small)): small for small in map(_for_a_tiny_model, configs)}.values())
-    distinct *= 2 if len(distinct) == 1 else 1
+    if len(distinct) == 1:  # the check needs two adapters
+        distinct *= 2
     rules = PackingRules(packed=spec.shortcuts.packs, length_multiple=8)
 
     def trial(tried: TinyModel) -> bool:
-        # The configs name this model's layers, which the model that a failure is checked against need not have.
+        # The configs name this model's layers. A failure is checked again on a plain Llama, which may not have them.
         adapters = distinct if tried is tiny else [LoraConfig(r=2, target_modules=["q_proj"]) for _ in range(2)]
         sequences = tried.example.sequences
         examples = [(replace(sequences[index % len(sequences)], adapter=index),) for index in range(len(adapters))]
@@ -134,10 +145,15 @@ def _tells_tokens_apart(tiny: TinyModel, spec: ModelSpec, configs: Sequence[Lora
 
 
 def _for_a_tiny_model(config: LoraConfig) -> LoraConfig:
-    """The same kinds of layer. Ranks and scales make no difference, so a sweep over them needs only one trial."""
+    """Keeps the kinds of adapted layer. LoRA ranks and scales do not matter, so a sweep over them needs one check."""
     small = copy.deepcopy(config)
-    small.r, small.lora_alpha, small.lora_dropout, small.init_lora_weights = 2, 2, 0.0, True
-    small.rank_pattern, small.alpha_pattern, small.use_rslora = {}, {}, False
+    small.r = 2
+    small.lora_alpha = 2
+    small.lora_dropout = 0.0
+    small.init_lora_weights = True
+    small.rank_pattern = {}
+    small.alpha_pattern = {}
+    small.use_rslora = False
     if isinstance(tables := small.trainable_token_indices, dict):
         small.trainable_token_indices = {table: [3, 5] for table in tables}
     elif tables:
@@ -146,6 +162,7 @@ def _for_a_tiny_model(config: LoraConfig) -> LoraConfig:
 
 
 def _add_random(model: Any, configs: Sequence[LoraConfig]) -> nn.Module:
+    """Adds the adapters with random weights, since a new adapter would not change the model's output."""
     adapted = add_all(model, configs)
     for name, parameter in adapted.named_parameters():
         if adapter_in(name) is not None:

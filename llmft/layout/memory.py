@@ -28,54 +28,60 @@ from llmft.types.microbatch import PackingRules
 KEPT_WIDTHS = 20  # roughly what a block keeps of each token for backward, in hidden sizes
 USABLE_SHARE = 0.85  # of a GPU; the rest is for fragmentation, the CUDA context and NCCL
 MLP_TILES = 8
-_MLP_TENSORS = 7  # of its inner width, at the peak of a gated MLP's backward
+_MLP_TENSORS = 7  # how many tensors of its inner width a gated MLP holds at the peak of its backward
 _MOST_GPU_TOKENS = 16384  # a larger microbatch is no faster
-_AVAILABLE_SHARE = 0.95  # of what other programs have left
+_AVAILABLE_SHARE = 0.95  # of the GPU memory that other programs have left
 _CPU_ACTIVATION_BYTES = 3584 << 20
 _CPU_ACTIVATION_SHARE = 0.5  # of the machine's memory, before `auto` recomputes on a CPU
-_MOST_CPU_TOKENS = 4096  # a CPU multiplies no faster beyond 1,000 or so, but each microbatch repeats a shared prefix
+# A CPU is no faster beyond 1,000 tokens or so. The limit is higher because each microbatch repeats a shared prefix.
+_MOST_CPU_TOKENS = 4096
 
 Headroom = Callable[[Placement, int], float]
-"""The bytes left on the fullest GPU when a microbatch holds so many tokens. 0 is between steps.
+"""Gives the bytes left on the fullest GPU when a microbatch holds so many tokens. 0 tokens means between steps.
 
-Training measures that with trial passes, and `llmft plan` works it out.
+Training measures the headroom with trial passes, and `llmft plan` calculates it.
 """
 
 
 @dataclass(frozen=True)
 class LargestStep:
-    """The most that a rank can be dealt."""
+    """The most work that one rank can get in a step."""
 
     lengths: tuple[int, ...]
-    """Of the sequences of its longest example, which is never split."""
+    """The lengths of the sequences in the longest example, which is never split."""
     examples: int
     fewest_microbatches: int
 
     def fullest_microbatch(self, tokens: int) -> list[tuple[int, ...]]:
-        """Each example's lengths. With a longest example of (30, 20), 120 tokens are (30, 20), (30, 20) and (20,)."""
-        whole, rest = divmod(tokens, sum(self.lengths))
-        return [self.lengths] * whole + ([(rest,)] if rest > 1 else [])
+        """Fills a microbatch of `tokens` with copies of the longest example, and returns each example's lengths.
+
+        With a longest example of (30, 20), 120 tokens give (30, 20), (30, 20) and (20,).
+        """
+        copies, rest = divmod(tokens, sum(self.lengths))
+        return [self.lengths] * copies + ([(rest,)] if rest > 1 else [])
 
 
 def longest_example(data: ExampleSet, rules: PackingRules) -> tuple[int, ...]:
     """The lengths of unrelated sequences that take as much memory as the data's costliest example."""
-    longest, sequences = data.longest_sequence, len(data[0])
+    longest = data.longest_sequence
+    sequences = len(data[0])
     if sequences == 1 or not (rules.packed and rules.shares_prefixes):
         return (longest,) * sequences
-    most = 0  # a pair's prompt is computed once, which halves a pair with a long one
+    # A pair's prompt is computed only once, which nearly halves the cost of a pair with a long prompt.
+    highest_cost = 0
     for index in np.argsort(-data.lengths):
-        if data.lengths[index] <= most:
+        if data.lengths[index] <= highest_cost:
             break
-        computed = computed_tokens([data[index]], rules) + sequences  # each one's last token is not computed
-        most = max(most, computed + int(rules.shared_token_cost * (data.lengths[index] - computed)))
-    return longest, max(most - longest, 2)
+        computed = computed_tokens([data[index]], rules) + sequences  # add back each sequence's last token
+        highest_cost = max(highest_cost, computed + int(rules.shared_token_cost * (data.lengths[index] - computed)))
+    return longest, max(highest_cost - longest, 2)
 
 
 def checkpoint_bytes(recipe: Recipe, trainable_parameters: int) -> int:
-    tensors = (
-        1 if recipe.save_weights_only else 1 + len(moment_kinds(recipe.optimizer)) + recipe.objective.uses_start_weights
-    )
-    return 4 * tensors * trainable_parameters
+    fp32_copies = 1
+    if not recipe.save_weights_only:
+        fp32_copies += len(moment_kinds(recipe.optimizer)) + recipe.objective.uses_start_weights
+    return 4 * fp32_copies * trainable_parameters
 
 
 def fit_to_memory(
@@ -86,14 +92,14 @@ def fit_to_memory(
     is_gpu: bool,
     headroom: Headroom | None,
 ) -> Placement:
-    """On a GPU of unknown size, `headroom` is None."""
-    mode, size, seq_len = (
-        recipe.recomputation(is_gpu),
-        recipe.device_train_microbatch_size,
-        recipe.seq_len_of(recipe.train_loader),
-    )
-    longest, most_examples = sum(step.lengths), math.ceil(step.examples / step.fewest_microbatches)
-    config, context = spec.base.config, placement.degrees.context
+    """Decides the recomputation, MLP tiles and microbatch sizes. On a GPU of unknown size, `headroom` is None."""
+    mode = recipe.recomputation(is_gpu)
+    size = recipe.device_train_microbatch_size
+    seq_len = recipe.seq_len_of(recipe.train_loader)
+    longest = sum(step.lengths)
+    most_examples = math.ceil(step.examples / step.fewest_microbatches)
+    config = spec.base.config
+    context = placement.degrees.context
     tokens = longest if is_gpu else max(cpu_tokens(config, 0) * context, longest)
     if size != "auto":
         tokens = size * seq_len
@@ -108,7 +114,7 @@ def fit_to_memory(
     elif mode == "auto" and headroom:
         placement = _recomputing_what_it_must(placement, headroom, max(min(tokens, most_examples * longest), longest))
 
-    # Offloaded activations look free to a GPU, and would fill the host.
+    # Offloaded activations take no GPU memory, so a microbatch that grew to fill the GPU would fill the host instead.
     if size == "auto" and is_gpu and headroom and not placement.offloads_activations:
         most = min(most_examples, _MOST_GPU_TOKENS * context // longest)
         tokens *= max(largest_that_fits(lambda examples: headroom(placement, examples * longest), most), 1)
@@ -117,27 +123,28 @@ def fit_to_memory(
 
 
 def may_need_tiles(tokens: int, is_gpu: bool) -> bool:
-    """Only for an example that is longer than any automatic microbatch."""
+    """MLPs are tiled only for an example that is longer than any automatic microbatch."""
     return tokens > (_MOST_GPU_TOKENS if is_gpu else _MOST_CPU_TOKENS)
 
 
 def _needs_tiles(placement: Placement, spec: ModelSpec, tokens: int, is_gpu: bool, headroom: Headroom | None) -> bool:
-    """They cost time, so a GPU goes without them if it has room for a whole MLP's activations and their gradients."""
+    """Tiles cost time, so a GPU goes without them if it has room for a whole MLP's activations and their gradients."""
     if not may_need_tiles(tokens, is_gpu) or not spec.can_tile_mlps:
         return False
     if headroom is None:
         return True
-    own_tokens = tokens // placement.degrees.head_splits
-    whole = _MLP_TENSORS * _mlp_width(spec.base.config.get_text_config()) * own_tokens * placement.dtype.itemsize
-    return headroom(replace(placement, kept_blocks=0, mlp_tiles=MLP_TILES), tokens) < whole
+    local_tokens = tokens // placement.degrees.head_splits
+    width = _mlp_width(spec.base.config.get_text_config())
+    untiled_bytes = _MLP_TENSORS * width * local_tokens * placement.dtype.itemsize
+    return headroom(replace(placement, kept_blocks=0, mlp_tiles=MLP_TILES), tokens) < untiled_bytes
 
 
 def _mlp_width(config: PreTrainedConfig) -> int:
-    """What one token becomes inside an MLP. In a mixture of experts, each chosen expert also gets a copy of it."""
-    dense = max(own or 4 * config.hidden_size for own in per_layer(config, "intermediate_size"))
-    chosen = getattr(config, "num_experts_per_tok", None) or 0
-    of_an_expert = getattr(config, "moe_intermediate_size", None) or dense
-    return int(max(dense, chosen * (of_an_expert + config.hidden_size)))
+    """The width of one token inside an MLP. In an MoE layer, each chosen expert also gets a copy of the token."""
+    dense_width = max(size or 4 * config.hidden_size for size in per_layer(config, "intermediate_size"))
+    top_k = getattr(config, "num_experts_per_tok", None) or 0
+    expert_width = getattr(config, "moe_intermediate_size", None) or dense_width
+    return int(max(dense_width, top_k * (expert_width + config.hidden_size)))
 
 
 def _recomputing_what_it_must(placement: Placement, headroom: Headroom, tokens: int) -> Placement:
@@ -147,25 +154,27 @@ def _recomputing_what_it_must(placement: Placement, headroom: Headroom, tokens: 
 
 
 def largest_that_fits(headroom_at: Callable[[int], float], most: int) -> int:
-    """The largest size from 0 to `most` that leaves any headroom. It grows by extrapolation, at most doubling.
+    """Finds the largest size from 0 to `most` that leaves any headroom. It extrapolates, and at most doubles each time.
 
     Only sizes that are predicted to fit are tried: running out of memory would leave ranks at different collectives.
-    With 100 bytes free and 8 taken by each, it tries 0, 1, 2, 4, 8 and 12.
+    If 100 bytes are free and each unit of size takes 8, it tries 0, 1, 2, 4, 8 and 12.
     """
-    size, headroom = 0, headroom_at(0)
-    trial = min(most, 1) if headroom > 0 else 0
-    while trial > size:
-        left = headroom_at(trial)
-        if left < 0:
+    size = 0
+    headroom = headroom_at(0)
+    candidate = min(most, 1) if headroom > 0 else 0
+    while candidate > size:
+        remaining = headroom_at(candidate)
+        if remaining < 0:
             break
-        each = max((headroom - left) / (trial - size), 1.0)
-        size, headroom = trial, left
-        trial = min(size + int(headroom / each), 2 * size, most)
+        bytes_per_unit = max((headroom - remaining) / (candidate - size), 1.0)
+        size = candidate
+        headroom = remaining
+        candidate = min(size + int(headroom / bytes_per_unit), 2 * size, most)
     return size
 
 
 def measured_headroom(engine: Engine, step: LargestStep, memory: int, head: Head) -> Headroom:
-    """By trial passes of the worst case, in which every token is a target and nothing is shared. Collective."""
+    """Measures with passes of the worst case, where every token is a target and nothing is shared. It is collective."""
     usable = min(USABLE_SHARE * memory, _AVAILABLE_SHARE * devices.available_memory(engine.topology.device))
     stage_index = engine.topology.index("pipeline")
     usable -= engine.placement.pipeline_buffer_bytes(
@@ -185,7 +194,7 @@ def measured_headroom(engine: Engine, step: LargestStep, memory: int, head: Head
 
 
 def cpu_tokens(config: PreTrainedConfig, longest: int) -> int:
-    """From the model's shape, never from free memory."""
+    """The tokens in a microbatch on a CPU. This follows from the model's shape, and never from the free memory."""
     token_bytes = _kept_bytes(config) * getattr(config.get_text_config(), "num_hidden_layers", 1)
     return max(min(_CPU_ACTIVATION_BYTES // token_bytes // 256 * 256, _MOST_CPU_TOKENS), longest)
 
@@ -195,13 +204,14 @@ def _cpu_kept_blocks(config: PreTrainedConfig, tokens: int, ranks: int) -> int:
 
 
 def _kept_bytes(config: PreTrainedConfig) -> int:
-    """By one block, of one token, in fp32."""
+    """The bytes that one block keeps of one token for backward, in fp32."""
     return KEPT_WIDTHS * 4 * getattr(config.get_text_config(), "hidden_size", 1)
 
 
 def key_value_widths(config: PreTrainedConfig) -> float:
-    """A token's keys and values in one block, in hidden sizes."""
+    """The size of a token's keys and values in one block, in multiples of the hidden size."""
     heads = max(count or 1 for count in per_layer(config, "num_attention_heads"))
     key_value_heads = max(count or heads for count in per_layer(config, "num_key_value_heads"))
-    hidden, head_dim = getattr(config, "hidden_size", None), max(size or 0 for size in per_layer(config, "head_dim"))
+    hidden = getattr(config, "hidden_size", None)
+    head_dim = max(size or 0 for size in per_layer(config, "head_dim"))
     return 2 * key_value_heads * (head_dim / hidden if hidden and head_dim else 1 / heads)

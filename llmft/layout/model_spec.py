@@ -1,4 +1,4 @@
-"""All that is decided about a model from its config alone, and the layouts that its config rules out."""
+"""Decides everything about a model that follows from its config alone, and refuses the layouts that it rules out."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -43,11 +43,11 @@ class ModelSpec:
     tiny: TinyModel | None
     shortcuts: Shortcuts
     head_cost: float
-    """The time of the output head, in blocks. Only a pipeline needs it."""
+    """The output head's time in units of one block's time. Only a pipeline needs it."""
     quantizes_experts: bool
-    """Whether QLoRA covers the fused experts. A run that began without that goes on without it."""
+    """Whether QLoRA quantises the fused experts. A run that began without that continues without it."""
     spares_layers: bool = True
-    """Whether QLoRA leaves out what a 4-bit upload has in 16 bits. That too stays as the run began."""
+    """Whether QLoRA skips the layers that a 4-bit upload keeps in 16 bits. This too stays as the run began."""
 
     @property
     def blocks_return_tuples(self) -> bool:
@@ -71,9 +71,10 @@ def specify_model(
     checkpoint: Checkpoint | None = None,
     takes_stored_adapter: bool = False,
 ) -> ModelSpec:
-    """`checkpoint` is the one that the run starts from. The model gets a place for all that it holds.
+    """Resolves the model's class, vocabulary size and LoRA targets, and the optimisations that hold for it.
 
-    With `takes_stored_adapter`, the checkpoint's adapter stands in for one that `settings` do not name.
+    `checkpoint` is the one that the run starts from, and the model gets a parameter for every weight in it. With
+    `takes_stored_adapter`, the checkpoint's adapter is used if `settings` name none.
     """
     lora = lora_config(settings)
     adapter = adapter_repository(settings)
@@ -82,7 +83,8 @@ def specify_model(
     plain = empty_base(base)
     check_degrees(settings, base, plain, degrees)
 
-    rows, new_ids = plain.get_input_embeddings().weight.shape[0], list(new_token_ids or [])
+    rows = plain.get_input_embeddings().weight.shape[0]
+    new_ids = list(new_token_ids or [])
     if settings.allow_embedding_resizing:
         new_ids = sorted({*new_ids, *range(rows, tokenizer_size)})
     grown_for_adapter = range(rows, embedding_rows(adapter, lora, plain)) if adapter and lora else ()
@@ -108,19 +110,21 @@ def specify_model(
     for notice in notices:
         console.notice(notice)
     cost = head_cost(plain) if degrees.pipeline > 1 else 0.0
-    earlier = checkpoint.identity.base if checkpoint and checkpoint.identity.base.quantization else None
-    quantizes_experts, spares_layers = (earlier.quantizes_experts, earlier.spares_layers) if earlier else (True, True)
+    quantized_base = checkpoint.identity.base if checkpoint and checkpoint.identity.base.quantization else None
+    quantizes_experts = quantized_base.quantizes_experts if quantized_base else True
+    spares_layers = quantized_base.spares_layers if quantized_base else True
     vocab_size = max(rows, max(new_ids, default=0) + 1)
     return ModelSpec(settings, base, lora, vocab_size, new_ids, tiny, shortcuts, cost, quantizes_experts, spares_layers)
 
 
 def check_degrees(settings: Model, base: Base, plain: PreTrainedModel, degrees: Degrees) -> None:
-    """`plain` is the base on the meta device."""
-    text = base.config.get_text_config()
-    heads = {count or 1 for count in per_layer(text, "num_attention_heads")}
+    """Refuses parallel degrees that the model's shape rules out. `plain` is the base model on the meta device."""
+    config = base.config.get_text_config()
+    heads = {count or 1 for count in per_layer(config, "num_attention_heads")}
     if degrees.tensor > 1:
         tensor.check_plan(plain)
-        tensor.check_heads(heads, set(filter(None, per_layer(text, "num_key_value_heads"))) or heads, degrees.tensor)
+        key_value_heads = set(filter(None, per_layer(config, "num_key_value_heads"))) or heads
+        tensor.check_heads(heads, key_value_heads, degrees.tensor)
     if degrees.context > 1:
         context.check_heads(heads, degrees.tensor, degrees.context)
     if degrees.pipeline > 1:
@@ -129,7 +133,7 @@ def check_degrees(settings: Model, base: Base, plain: PreTrainedModel, degrees: 
 
 
 def assumed_token_ids(recipe: Recipe, base: Base) -> list[int]:
-    """The ids of `tokenizer.add_tokens` where the tokenizer is not read: every one is taken to need a new row."""
+    """Guesses the ids of `tokenizer.add_tokens` without reading the tokenizer, by assuming that each token is new."""
     rows = base.config.get_text_config().vocab_size
     return list(range(rows, rows + len(recipe.tokenizer.add_tokens)))
 
@@ -146,6 +150,7 @@ def _check_runs_on_text(base: Base, tiny: TinyModel | None) -> None:
 
 
 def check_splits_by_heads(base: Base, shortcuts: Shortcuts, degrees: Degrees) -> None:
+    """Refuses context parallelism unless all mixing between tokens goes through llmft's packed attention."""
     if degrees.context == 1:
         return
     start = f"{context.KEY}: only 1 works for this {base.config.model_type} model"

@@ -26,13 +26,13 @@ from llmft.types.microbatch import PackingRules
 
 
 def split_layers(scorer: Scorer, mesh: DeviceMesh | None, sequence_parallel: bool) -> dict[str, tensor.Split]:
-    """Tensor parallelism. It comes before the placement, which goes by the sizes that a rank really holds."""
+    """Applies tensor parallelism. This comes before the placement, which depends on the sizes that a rank holds."""
     if mesh is None:
         return {}
     blocks = list(block_list(scorer.transformer))
-    shrunk = tensor.split_layers(scorer.transformer, blocks, scorer.shortcuts.mixers, mesh, sequence_parallel)
+    splits = tensor.split_layers(scorer.transformer, blocks, scorer.shortcuts.mixers, mesh, sequence_parallel)
     scorer.divide_rows = partial(tensor.divide_rows, mesh)
-    return {name: shrunk[parameter] for name, parameter in scorer.model.named_parameters() if parameter in shrunk}
+    return {name: splits[parameter] for name, parameter in scorer.model.named_parameters() if parameter in splits}
 
 
 def parallelize(
@@ -44,11 +44,12 @@ def parallelize(
     blocks_return_tuples: bool = False,
     solo_names: Sequence[dict[str, str]] = (),
 ) -> Engine:
-    """Pipeline, sequence parallelism, compilation, recomputation, offloading and FSDP, each around the one before.
+    """Applies the pipeline split, sequence parallelism, compilation, recomputation, offloading and FSDP, in that order.
 
-    In a job, `solo_names` gives what each adapter's parameters are called in its checkpoints.
+    Each wraps the ones before it. In a job, `solo_names` has the names of each adapter's parameters in its checkpoints.
     """
-    stage, all_blocks = placement.stages[topology.index("pipeline")], block_list(scorer.transformer)
+    stage = placement.stages[topology.index("pipeline")]
+    all_blocks = block_list(scorer.transformer)
     blocks: list[nn.Module] = [all_blocks[index] for index in stage.blocks]
     if topology.context_group:
         scorer.context_ranks = Ulysses(topology.context_group, topology.context_rank, topology.degrees.context)
@@ -71,13 +72,12 @@ def parallelize(
     if stage_input:
         runner = PipelineRunner(scorer, topology, placement, units, stage_input)
     parameters = LocalParameters(dict(scorer.model.named_parameters()), splits, set(placement.on_every_stage), topology)
-    return Engine(
-        scorer, runner, parameters, placement, rules, recomputation, tuple(map(parameters.renamed, solo_names))
-    )
+    by_adapter = tuple(map(parameters.renamed, solo_names))
+    return Engine(scorer, runner, parameters, placement, rules, recomputation, by_adapter)
 
 
 def unsplit_engine(scorer: Scorer, rules: PackingRules, device: torch.device) -> Engine:
-    """For scoring with a whole model that already has its weights, in this process and in the model's own type."""
+    """Makes an engine that scores with a whole, already loaded model, in this process and in the model's dtype."""
     topology = Topology(device=device)
     parameters = LocalParameters(dict(scorer.model.named_parameters()), {}, set(), topology)
     runner = Runner(scorer, topology, torch.float32, FsdpUnits())
@@ -85,16 +85,22 @@ def unsplit_engine(scorer: Scorer, rules: PackingRules, device: torch.device) ->
 
 
 def load_weights(engine: Engine, values: InitialValues, by_adapter: Sequence[InitialValues | None] = ()) -> None:
-    """With several adapters, `values` are the base's, and each adapter starts as in its solo run. Collective."""
-    parameters, model, device = engine.parameters, engine.scorer.model, engine.topology.device
+    """Allocates and fills this rank's part of the weights. It is collective.
+
+    With several adapters, `values` fills only the base, and `by_adapter` starts each adapter as in its solo run.
+    """
+    parameters = engine.parameters
+    model = engine.scorer.model
+    device = engine.topology.device
     parameters.allocate(offloads=bool(engine.placement.fsdp and engine.placement.fsdp.offloads))
     values.fill({name: parameters.shard(name) for name in parameters.by_name if adapter_in(name) is None}, device)
-    for own, own_values in zip(engine.by_adapter, by_adapter, strict=False):
-        assert own_values is not None
-        own_values.fill({name: own.shard(name) for name in own.by_name}, device)
+    for adapter, adapter_values in zip(engine.by_adapter, by_adapter, strict=False):
+        assert adapter_values is not None
+        adapter_values.fill({name: adapter.shard(name) for name in adapter.by_name}, device)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
-    left = [name for name, own in (*model.named_parameters(), *model.named_buffers()) if local(own).is_meta]
-    assert not left, f"still on meta: {left}"
-    engine.topology.channel.barrier()  # ranks download and read at different speeds, which is no hung step
+    unfilled = [name for name, value in (*model.named_parameters(), *model.named_buffers()) if local(value).is_meta]
+    assert not unfilled, f"still on meta: {unfilled}"
+    # Ranks download and read at different speeds. They wait here, so that the delay is not taken for a hung step.
+    engine.topology.channel.barrier()

@@ -18,20 +18,20 @@ from llmft.model.adapters.multi_lora import adapter_in
 from llmft.model.forward.scorer import Scorer
 from llmft.model.loading.structure import block_list
 
-_BASE_SHARE = 0.3  # of a GPU, for the gathered base to count as clearly fitting
-_TRAINABLE_SHARE = 0.1  # of a GPU, for whole trainable weights and gradients to be kept through a step
+_BASE_SHARE = 0.3  # of a GPU; a frozen base that takes no more clearly fits, and stays gathered
+_TRAINABLE_SHARE = 0.1  # of a GPU; unsharded trainable weights and gradients that take no more are kept through a step
 _TRAINABLE_BYTES_ON_CPU = 256 << 20
 
 
 def place(model: PreparedModel, machine: Machine) -> Placement:
-    """Decides all but what depends on the data, which `sizing.fit_to_memory` adds."""
+    """Decides everything that does not depend on the data. `memory.fit_to_memory` adds the rest."""
     layout = machine.layout
     config = layout.fsdp_config
     has_frozen_base = model.spec.lora is not None or not model.trainable_shapes
     placement = replace(
         place_stages(model.scorer, machine.degrees, model.spec.head_cost, layout.tp_config.sequence_parallel),
         dtype=machine.dtype,
-        hidden_dtype=machine.dtype if has_frozen_base else torch.float32,  # that of the embedding
+        hidden_dtype=machine.dtype if has_frozen_base else torch.float32,  # the dtype of the embedding's output
         fuses_kernels=model.fuses_kernels,
         compiles=layout.compile,
         offloads_activations=bool(config and config.activation_cpu_offload),
@@ -67,21 +67,22 @@ def _fsdp_policy(
     else:
         gather = torch.float32 if mode == "FULL" else machine.dtype
         reduce = machine.dtype if mode == "PURE" else torch.float32
-    if has_frozen_base:  # adapters are small, and gathering them in the type of their gradients' sum lets that sum wait
+    # Adapters are small, so they are gathered in the reduction's dtype, which lets the reduction wait.
+    if has_frozen_base:
         gather = reduce
 
-    frozen = max(sum(p.nbytes for p in parameters if not p.requires_grad) for parameters in by_stage)
-    trainable = max(sum(p.nbytes for p in parameters if p.requires_grad) for parameters in by_stage)
+    frozen_bytes = max(sum(p.nbytes for p in parameters if not p.requires_grad) for parameters in by_stage)
+    trainable_bytes = max(sum(p.nbytes for p in parameters if p.requires_grad) for parameters in by_stage)
     budget = _TRAINABLE_SHARE * machine.memory if machine.memory else _TRAINABLE_BYTES_ON_CPU
-    # Gradients that wait for the step's end add up in the type of the reduction, and 16 bits would lose small terms.
+    # Gradients that wait for the step's end accumulate in the reduction's dtype, and 16 bits would lose small terms.
     may_wait = reduce == torch.float32
     return FsdpPolicy(
         gather_dtype=gather,
         reduce_dtype=reduce,
         offloads=config.cpu_offload,
-        keeps_base_gathered=has_frozen_base and keeps_base_gathered(config, frozen, machine.memory),
-        # FSDP cannot reduce gradients that it has accumulated in one type together with an unused weight's in another.
-        reduces_once=may_wait and gather == reduce and 2 * trainable <= budget,
+        keeps_base_gathered=has_frozen_base and keeps_base_gathered(config, frozen_bytes, machine.memory),
+        # FSDP cannot reduce gradients that it has accumulated in one dtype together with an unused weight's in another.
+        reduces_once=may_wait and gather == reduce and 2 * trainable_bytes <= budget,
         sums_replicas_once=may_wait,
     )
 
@@ -89,7 +90,7 @@ def _fsdp_policy(
 def _fsdp_units(
     scorer: Scorer, stage: Stage, policy: FsdpPolicy, reshards: bool, has_frozen_base: bool
 ) -> tuple[FsdpUnit, ...]:
-    """For each block, and then for the rest: a unit for each adapter that it has, and one of all else."""
+    """Each block, and then the rest of the model, gets one unit for each adapter and one for its other weights."""
     modules = modules_of(scorer, stage)
     names = {module: name for name, module in reversed(modules.items())}
     uses = Counter(parameter for module in modules.values() for parameter in module.parameters(recurse=False))
@@ -101,7 +102,8 @@ def _fsdp_units(
         by_adapter = defaultdict(list)
         for holder in adapters:
             by_adapter[adapter_in(names[holder])].append(holder)
-        return [*(unit(outer, own, True) for own in by_adapter.values()), unit(outer, others, False)]
+        adapter_units = [unit(outer, group, holds_adapters=True) for group in by_adapter.values()]
+        return [*adapter_units, unit(outer, others, holds_adapters=False)]
 
     def unit(outer: nn.Module | None, holders: list[nn.Module], holds_adapters: bool) -> FsdpUnit:
         trains = any(p.requires_grad for holder in holders for p in holder.parameters(recurse=False))
@@ -112,23 +114,28 @@ def _fsdp_units(
             holders=tuple(names[holder] for holder in holders),
             holds_adapters=holds_adapters,
             trains=trains,
-            reshards_after_forward=reshards and outer is not None and not is_held,  # backward starts at the head
+            # The outermost unit holds the head, where backward starts, so it is not resharded after forward.
+            reshards_after_forward=reshards and outer is not None and not is_held,
             stays_gathered=stays_gathered,
             adapter=adapter_in(names[holders[0]]) if holds_adapters else None,
         )
 
-    blocks, embedding = block_list(scorer.transformer), embedding_and_head(scorer)[0]
+    blocks = block_list(scorer.transformer)
+    embedding, _ = embedding_and_head(scorer)
     candidates = [blocks[index] for index in stage.blocks]
     # A frozen embedding is needed for one look-up, so it need not stay gathered with the head.
     if stage.holds_embedding and not any(parameter.requires_grad for parameter in embedding.parameters()):
         candidates.insert(0, embedding)
     # A parameter belongs to one unit, so whatever shares weights with another part stays with the rest.
-    apart = [module for module in candidates if all(uses[parameter] == 1 for parameter in module.parameters())]
-    inside = {member for module in apart for member in module.modules()}
-    rest = [module for module in dict.fromkeys(modules.values()) if module not in inside]
-    return (*(own for module in apart for own in units_of(module, list(module.modules()))), *units_of(None, rest))
+    separate = [module for module in candidates if all(uses[parameter] == 1 for parameter in module.parameters())]
+    in_separate_units = {member for module in separate for member in module.modules()}
+    rest = [module for module in dict.fromkeys(modules.values()) if module not in in_separate_units]
+    units = []
+    for module in separate:
+        units += units_of(module, list(module.modules()))
+    return (*units, *units_of(None, rest))
 
 
 def _is_trainable_leaf(module: nn.Module) -> bool:
-    own = list(module.parameters(recurse=False))
-    return len(own) == len(list(module.parameters())) and all(parameter.requires_grad for parameter in own)
+    direct = list(module.parameters(recurse=False))
+    return len(direct) == len(list(module.parameters())) and all(parameter.requires_grad for parameter in direct)

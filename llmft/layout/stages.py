@@ -15,18 +15,19 @@ _MATMUL_SHARE = 0.75  # of a block's time; the rest is attention and element-wis
 
 
 def place_stages(scorer: Scorer, degrees: Degrees, head_cost: float, sequence_parallel: bool) -> Placement:
-    """The placement with no FSDP, in fp32."""
+    """Returns a placement that has only its stages decided. It has no FSDP, and computes in fp32."""
     blocks = block_list(scorer.transformer)
     embedding, head = (set(table.parameters()) for table in embedding_and_head(scorer))
     is_tied_and_trained = any(parameter.requires_grad for parameter in embedding & head)
     stages = []
-    for index, own_blocks in enumerate(stage_blocks(len(blocks), degrees.pipeline, head_cost)):
-        is_first, is_last = index == 0, index == degrees.pipeline - 1
-        stage = Stage(own_blocks, is_first or is_tied_and_trained, is_last or is_tied_and_trained)
-        first_names: dict[nn.Parameter, str] = {}
-        for name, module in modules_of(scorer, stage).items():
-            for own_name, parameter in module.named_parameters(name, recurse=False):
-                first_names.setdefault(parameter, own_name)
+    for index, block_range in enumerate(stage_blocks(len(blocks), degrees.pipeline, head_cost)):
+        holds_embedding = index == 0 or is_tied_and_trained
+        holds_head = index == degrees.pipeline - 1 or is_tied_and_trained
+        stage = Stage(block_range, holds_embedding, holds_head)
+        first_names: dict[nn.Parameter, str] = {}  # a tied parameter is listed once, under its first name
+        for module_name, module in modules_of(scorer, stage).items():
+            for name, parameter in module.named_parameters(module_name, recurse=False):
+                first_names.setdefault(parameter, name)
         stages.append(replace(stage, parameters=tuple(first_names.values())))
 
     on_one_stage = {*blocks.parameters(), *(() if is_tied_and_trained else embedding | head)}
@@ -37,7 +38,7 @@ def place_stages(scorer: Scorer, degrees: Degrees, head_cost: float, sequence_pa
 
 
 def stage_blocks(blocks: int, stages: int, head_cost: float) -> list[range]:
-    """Each stage's blocks, so that the stages take equally long with the head on the last. Each gets at least one.
+    """Divides the blocks so that the stages take equally long, with the head on the last. Each gets at least one.
 
     32 blocks in 4 stages, with a head worth 1.8 blocks, are split 8, 9, 8 and 7.
     """
@@ -47,11 +48,12 @@ def stage_blocks(blocks: int, stages: int, head_cost: float) -> list[range]:
 
 
 def head_cost(transformer: Any) -> float:
-    """The time of the output head, in blocks, from the weights that a token meets in each."""
-    blocks, chosen = block_list(transformer), getattr(transformer.config.get_text_config(), "num_experts_per_tok", None)
-    # Fused experts have three dimensions, and a token meets only the chosen ones.
-    met = sum(p.numel() * (chosen / len(p) if chosen and p.ndim == 3 else 1) for p in blocks.parameters())
-    return _MATMUL_SHARE * transformer.get_output_embeddings().weight.numel() * len(blocks) / max(met, 1)
+    """Estimates the output head's time in units of one block's time, from the weights that a token uses in each."""
+    blocks = block_list(transformer)
+    top_k = getattr(transformer.config.get_text_config(), "num_experts_per_tok", None)
+    # Fused experts have three dimensions, and a token uses only `top_k` of the experts.
+    active_weights = sum(p.numel() * (top_k / len(p) if top_k and p.ndim == 3 else 1) for p in blocks.parameters())
+    return _MATMUL_SHARE * transformer.get_output_embeddings().weight.numel() * len(blocks) / max(active_weights, 1)
 
 
 def embedding_and_head(scorer: Scorer) -> tuple[Any, Any]:
@@ -59,7 +61,7 @@ def embedding_and_head(scorer: Scorer) -> tuple[Any, Any]:
 
 
 def modules_of(scorer: Scorer, stage: Stage) -> dict[str, nn.Module]:
-    """By name, the modules that keep their parameters on this stage. One that has two names is listed twice."""
+    """The modules that keep their parameters on this stage, by name. A module that has two names is listed twice."""
     embedding, head = embedding_and_head(scorer)
     elsewhere = [block for index, block in enumerate(block_list(scorer.transformer)) if index not in stage.blocks]
     if not stage.holds_embedding:

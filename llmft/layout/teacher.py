@@ -1,4 +1,4 @@
-"""A teacher for distillation: a second model, frozen, and laid out and quantised like the base."""
+"""Specifies the teacher for distillation: a second, frozen model that is laid out and quantised like the base."""
 
 import os
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 def specify_teacher(
     recipe: Recipe, student: ModelSpec, degrees: Degrees, tokenizer: HfTokenizer | None
 ) -> tuple[ModelSpec, ModelSpec | None]:
-    """Also returns the student's spec, since both run the same microbatches: padded ones, if either must."""
+    """Returns the student's spec and the teacher's. They share microbatches, so both use padded rows if either must."""
     if recipe.objective.teaching is None:
         return student, None
     require_no_pipeline_for_teacher(recipe, degrees)
@@ -31,7 +31,7 @@ def specify_teacher(
     with about_the_teacher():
         _refuse_an_adapter(settings)
         base = Base.find(settings)
-        if tokenizer:  # a plan can do without
+        if tokenizer:  # `llmft plan` may run without a tokenizer
             _require_same_vocabulary(recipe, base, student, tokenizer)
         spec = specify_model(settings, base, degrees)
     for role, checked in (("student", student), ("teacher", spec)):
@@ -41,7 +41,8 @@ def specify_teacher(
                 f"{KEY}: the head of the {role}, a {kind} model, cannot run in chunks, as distilling needs."
             )
     if student.shortcuts.packs != spec.shortcuts.packs:
-        student, spec = _padded(student), _padded(spec)
+        student = _padded(student)
+        spec = _padded(spec)
     return student, spec
 
 
@@ -56,13 +57,14 @@ def teacher_settings(recipe: Recipe) -> Model:
     assert teaching is not None
     shared = recipe.model.model_dump(include={"trust_remote_code", "use_auth_token"})
     settings = Model(pretrained_model_name_or_path=teaching.teacher, revision=teaching.revision, **shared)
-    # A recipe may not quantise a model that has no adapters, since nothing could be trained. A teacher may be so.
+    # Validation refuses to quantise a model without adapters, since nothing could be trained. A teacher is not trained,
+    # so the key is set on a copy, which is not validated.
     return settings.model_copy(update={"quantization": recipe.model.quantization})
 
 
 @contextmanager
 def about_the_teacher() -> Iterator[None]:
-    """The code that loads a model speaks of the base, so its messages get the teacher's key."""
+    """Marks messages and errors as being about the teacher, since the code that loads a model speaks of the base."""
     try:
         with console.about("the teacher"):
             yield
@@ -83,21 +85,22 @@ def _refuse_an_adapter(model: Model) -> None:
 
 
 def _require_same_vocabulary(recipe: Recipe, base: Base, student: ModelSpec, tokenizer: HfTokenizer) -> None:
-    rows, fix = base.config.get_text_config().vocab_size, "Name a teacher with the student's vocabulary."
-    has_tokenizer, ours = bool(base.repository.find_first(*_TOKENIZER_FILES)), tokenizer.get_vocab()
+    rows = base.config.get_text_config().vocab_size
+    fix = "Name a teacher with the student's vocabulary."
+    has_tokenizer = bool(base.repository.find_first(*_TOKENIZER_FILES))
+    student_vocab = tokenizer.get_vocab()
     as_base = recipe.model_copy(update={"model": teacher_settings(recipe), "tokenizer": Tokenizer()})
-    theirs = load_tokenizer(as_base).tokenizer.get_vocab() if has_tokenizer else ours
-    if differing := ours.items() ^ theirs.items():
+    teacher_vocab = load_tokenizer(as_base).tokenizer.get_vocab() if has_tokenizer else student_vocab
+    if differing := student_vocab.items() ^ teacher_vocab.items():
         token = min(differing, key=lambda item: item[1])[0]
-        here, there = (
-            f"token {vocabulary[token]}" if token in vocabulary else "missing" for vocabulary in (ours, theirs)
-        )
+        in_student = f"token {student_vocab[token]}" if token in student_vocab else "missing"
+        in_teacher = f"token {teacher_vocab[token]}" if token in teacher_vocab else "missing"
         raise ModelError(
-            f"it has another vocabulary: {token!r} is {here} in the student's, and {there} in its own. {fix}"
+            f"it has another vocabulary: {token!r} is {in_student} in the student's, and {in_teacher} in its own. {fix}"
         )
     if rows != student.vocab_size:
-        # Rows beyond the tokenizer's are only padding, in which the sizes of one family often differ.
-        if not has_tokenizer or min(rows, student.vocab_size) < len(ours):
+        # Embedding rows beyond the tokenizer's size are only padding, which often differs among one family's models.
+        if not has_tokenizer or min(rows, student.vocab_size) < len(student_vocab):
             raise ModelError(f"its vocabulary has {rows:,} tokens, and the student's {student.vocab_size:,}. {fix}")
         console.notice(
             f"its embedding is padded to another size, so {min(rows, student.vocab_size):,} tokens are compared"

@@ -1,4 +1,7 @@
-"""Parity checks: each optimisation, and each layout, is tried on a tiny copy of the model against its own forward."""
+"""Parity checks: each optimisation and each layout runs on a tiny copy of the model, and must match its plain forward.
+
+An optimisation that fails its check is left out. A layout that fails is refused.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -28,23 +31,23 @@ from llmft.types.microbatch import PackingRules
 _CPU = torch.device("cpu")
 
 Trial = Callable[[TinyModel], bool]
-"""Runs something on a tiny model, and returns whether that gave the model's own results."""
+"""One parity check. It runs on a tiny model, and returns whether the results match that model's plain forward."""
 
 
 @dataclass(frozen=True)
 class Outcome:
     problem: str | None
-    """Why the trial failed, or None if it passed."""
+    """Why the check failed, or None if it passed."""
 
     def __bool__(self) -> bool:
         return self.problem is None
 
 
 def run_trial(subject: str, trial: Trial, tiny: TinyModel) -> Outcome:
-    """`subject` names what is tried, for a message. Collective, if the trial is.
+    """Runs a parity check, which `subject` names in messages. This is collective if the check is.
 
     A model's code may fail in any way on a path that it was not written for, so the kind of error does not show whose
-    fault it is. A plain Llama does: everything works on one, so a trial that fails there too has met a bug in llmft.
+    fault it is. Everything works on a plain Llama, so a check that fails there too has found a bug in llmft.
     """
     outcome = _attempt(trial, tiny)
     if not outcome and not (control := _attempt(trial, plain_llama(tiny.head_splits))):
@@ -63,7 +66,7 @@ def _attempt(trial: Trial, tiny: TinyModel) -> Outcome:
         raise
     except Exception as error:
         if isinstance(error, torch.distributed.DistError) or devices.is_out_of_memory(error):
-            raise  # the machine's fault, which says nothing about the model
+            raise  # a fault of the hardware or the network says nothing about the model
         first_line = str(error).partition("\n")[0]
         return Outcome(f"{type(error).__name__}: {first_line:.150}")
 
@@ -83,7 +86,7 @@ def for_tiny(tiny: TinyModel, shortcuts: Shortcuts) -> Shortcuts:
 
 
 def prove_shortcuts(config: PreTrainedConfig, tiny: TinyModel | None) -> tuple[Shortcuts, list[str]]:
-    """The optimisations that hold, and a notice for each one that does not."""
+    """Returns the optimisations that pass their checks, and a notice for each one that does not."""
     kind = config.model_type
     if tiny is None:
         notice = f"no shortcut could be tried on this {kind} model: it runs padded, with full logits"
@@ -99,29 +102,30 @@ def prove_shortcuts(config: PreTrainedConfig, tiny: TinyModel | None) -> tuple[S
 
     # Something fails, so the optimisations are added one by one.
     notices = []
-    found = Shortcuts(PACKED, mixers=mixers)
-    if not (packing := run_trial("packing", _scoring_with(found), tiny)):
-        # An attention layer may go by a token's place in the row, as Llama 4's does, or have a convolution inside.
+    proven = Shortcuts(PACKED, mixers=mixers)
+    if not (packing := run_trial("packing", _scoring_with(proven), tiny)):
+        # An attention layer may depend on a token's index in the row, as Llama 4's does, or contain a convolution.
+        # Such a layer can still run on one sequence at a time, like a mixer. Padded rows are the last resort.
         slower = [Shortcuts(PACKED, mixers=mixers | tiny.observed.attentions), Shortcuts("sdpa", mixers=mixers)]
         passing = (shortcuts for shortcuts in slower if _attempt(_scoring_with(shortcuts), tiny))
-        found = next(passing, Shortcuts("eager", mixers=mixers))
-    if not found.packs:
+        proven = next(passing, Shortcuts("eager", mixers=mixers))
+    if not proven.packs:
         notices.append(
             f"this {kind} model cannot keep packed examples apart, so it runs on padded rows ({packing.problem})"
         )
     if not head:
         notices.append(head_notice)
-    elif chunks := run_trial("the head in chunks", _scoring_with(replace(found, head=head)), tiny):
-        found = replace(found, head=head)
+    elif chunks := run_trial("the head in chunks", _scoring_with(replace(proven, head=head)), tiny):
+        proven = replace(proven, head=head)
     else:
         notices.append(f"{head_notice} ({chunks.problem})")
-    if layers := run_trial("llmft's own layers", _scoring_with(replace(found, replaces_layers=True)), tiny):
-        found = replace(found, replaces_layers=True)
+    if layers := run_trial("llmft's own layers", _scoring_with(replace(proven, replaces_layers=True)), tiny):
+        proven = replace(proven, replaces_layers=True)
     else:
         notices.append(
             f"this {kind} model's layers run as transformers has them, without fused kernels ({layers.problem})"
         )
-    return found, notices
+    return proven, notices
 
 
 def _scoring_with(shortcuts: Shortcuts) -> Trial:
@@ -148,7 +152,7 @@ def prove_tiles(tiny: TinyModel | None, shortcuts: Shortcuts) -> bool:
 def prove_cache(
     tiny: TinyModel | None, shortcuts: Shortcuts, sequence_parallel: bool, topology: Topology
 ) -> CacheUse | str:
-    """The fastest way to use the model's key-value cache that gives its own results, or else why none does.
+    """Returns the fastest way to use the key-value cache that matches the plain forward, or else why none does.
 
     Under tensor parallelism the tiny model is split too, which makes this collective.
     """
@@ -175,17 +179,16 @@ def prove_cache(
 
 
 def _samples_match(tiny: TinyModel, sampler: Sampler) -> bool:
-    """With prompts of different lengths, several samples of one, and samples that end at different times."""
+    """Covers prompts of different lengths, several samples of one prompt, and samples that end at different times."""
     first, _, third = (sequence.ids.tolist() for sequence in tiny.example.sequences)
     decoding = Decoding((), max_new_tokens=5, max_total_tokens=16, temperature=1.0)
     requests = [Request(first[:13], decoding, seeds=(0, 1)), Request(third[:4], decoding, seeds=(2,))]
     groups = zip(requests, sampler.sample(requests), strict=True)
     samples = [(request.prompt, generation) for request, group in groups for generation in group]
     expected = tiny.log_probs_of([prompt + generation.ids for prompt, generation in samples])
-    gaps = [
-        torch.tensor(generation.log_probs) - plain[len(prompt) - 1 :]
-        for (prompt, generation), plain in zip(samples, expected, strict=True)
-    ]
+    gaps = []
+    for (prompt, generation), plain in zip(samples, expected, strict=True):
+        gaps.append(torch.tensor(generation.log_probs) - plain[len(prompt) - 1 :])
     return tiny.is_only_rounding(torch.cat(gaps))
 
 
@@ -197,7 +200,7 @@ def keys_that_split_the_model(degrees: Degrees) -> list[str]:
 def prove_layout(
     tiny: TinyModel | None, shortcuts: Shortcuts, head_cost: float, sequence_parallel: bool, topology: Topology
 ) -> None:
-    """Some layouts reach into the model, so its tiny copy runs under them first. Collective."""
+    """Checks tensor, pipeline and context parallelism, which change the model's forward. It is collective."""
     if not (keys := keys_that_split_the_model(topology.degrees)):
         return
     refusal = f"{' and '.join(keys)}: only 1 works for this model, since a tiny copy of it"
@@ -212,7 +215,7 @@ def prove_layout(
             engine = _split_engine(tiny, shortcuts, head_cost, sequence_parallel, topology)
             return tiny.matches(engine.score([tiny.example]))
 
-    # If a stage first failed inside the pipeline, the other stages would wait for it.
+    # Each stage first runs alone, because if one failed inside the pipeline, the other stages would wait for it.
     if topology.degrees.pipeline > 1:
         problems = topology.channel.gather(run_trial("a pipeline's stage", stage_alone, tiny).problem)
         if problem := next(filter(None, problems), None):
@@ -221,8 +224,9 @@ def prove_layout(
                 "Use fsdp_config instead."
             )
     if not (outcome := run_trial("this layout", whole_model, tiny)):
-        without_sequences = "Try it without tp_config.sequence_parallel, or use fsdp_config."
-        fix = without_sequences if sequence_parallel else "Use fsdp_config instead."
+        fix = "Use fsdp_config instead."
+        if sequence_parallel:
+            fix = "Try it without tp_config.sequence_parallel, or use fsdp_config."
         raise LayoutError(f"{refusal} fails when split ({outcome.problem}). {fix}")
 
 
