@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from llmft.config.parallel import Layout
 from llmft.distributed import device as devices
-from llmft.errors import LayoutError, TrainingError
+from llmft.errors import LayoutError, TrainingError, first_line
 
 AXES = ("pipeline", "replicate", "shard", "tensor")
 # The other ranks may wait this long while one downloads, tokenises or exports. The watchdog notices a frozen rank.
@@ -170,7 +170,7 @@ class Topology:
             context_group = _context_group(degrees, timeout)
         except RuntimeError as error:
             raise TrainingError(
-                f"rank {rank} could not reach all {world_size} ranks ({str(error).splitlines()[0]:.200}). Check that "
+                f"rank {rank} could not reach all {world_size} ranks ({first_line(error):.200}). Check that "
                 "every node has started, and set GLOO_SOCKET_IFNAME to the network interface that they share."
             ) from None
         for group in mesh.get_all_groups():

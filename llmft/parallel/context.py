@@ -53,7 +53,7 @@ class Ulysses:
         by_sender = _AllToAll.apply(x[0].unflatten(0, (self.size, -1)), self)
         return by_sender.transpose(0, 1).flatten(1, 2)[None]
 
-    def own_heads(self, per_head: Tensor) -> Tensor:
+    def local_heads(self, per_head: Tensor) -> Tensor:
         return per_head.chunk(self.size)[self.index]
 
     def total(self, part: Tensor) -> Tensor:

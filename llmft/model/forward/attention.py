@@ -35,7 +35,7 @@ class ContextRanks(Protocol):
 
     def to_tokens(self, x: Tensor) -> Tensor: ...
 
-    def own_heads(self, per_head: Tensor) -> Tensor: ...
+    def local_heads(self, per_head: Tensor) -> Tensor: ...
 
     def total(self, part: Tensor) -> Tensor: ...
 
@@ -147,7 +147,7 @@ def packed_attention(
     settings = (attention_mask, dropout, scaling or query.shape[3] ** -0.5, softcap, sliding_window)
     if (ranks := attention_mask.ranks) is None:
         return _attend(query, key, value, s_aux, *settings), None
-    sinks = None if s_aux is None else ranks.own_heads(s_aux)
+    sinks = None if s_aux is None else ranks.local_heads(s_aux)
     output = _attend(ranks.to_heads(query), ranks.to_heads(key), ranks.to_heads(value), sinks, *settings)
     return ranks.to_tokens(output), None
 
