@@ -1,1 +1,1 @@
-"""From a recipe to a task: the only place that knows the build order."""
+"""Builds the tasks of a job from its recipe. `job.py` holds the order in which that is done."""

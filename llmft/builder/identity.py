@@ -1,4 +1,4 @@
-"""What makes a run this run."""
+"""Works out a run's identity: the base, adapter, data and settings that its checkpoints record and a resume checks."""
 
 import hashlib
 import os
@@ -29,8 +29,9 @@ def identify(
     run_id: str | None,
     channel: Channel,
 ) -> RunIdentity:
-    """The first rank fetches the weights of the base and the teacher here, to take their fingerprints. Collective."""
-    base, settings = spec.base, recipe.model
+    """Collective. The first rank fetches the weights of the base and the teacher here, to take their fingerprints."""
+    base = spec.base
+    settings = recipe.model
     run_id = run_id or channel.from_first(lambda: secrets.token_hex(8))
     unresolved = {
         key: value for key, value in leaves(resolve_the_rest(recipe.written)) if isinstance(value, Unresolved)
@@ -81,10 +82,12 @@ def identify(
 
 
 def _eval_fingerprint(data: Data, most_examples: int | None) -> str:
-    deciding = [(data.evals[label], weight) for label, weight in data.eval_weights.items()]
-    parts = [
-        (examples.select(np.arange(len(examples))[:most_examples]).fingerprint, weight) for examples, weight in deciding
-    ]
+    """Identifies the examples, and the weights of their sets, that make up the eval loss."""
+    parts = []
+    for label, weight in data.eval_weights.items():
+        examples = data.evals[label]
+        evaluated = examples.select(np.arange(len(examples))[:most_examples])
+        parts.append((evaluated.fingerprint, weight))
     if len(parts) > 1:
         return hashlib.sha256(str(parts).encode()).hexdigest()
     return parts[0][0] if parts else ""

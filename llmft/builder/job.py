@@ -1,4 +1,7 @@
-"""Builds a job from a recipe, and trains it. A solo run is a job of one task, whose name is empty."""
+"""Builds a job from a recipe, and trains it. `build_job` shows the order in which everything is built.
+
+A job has a task for each adapter, and they all share one engine. A solo run is a job of one task, whose name is empty.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -49,7 +52,7 @@ class Job:
 
 
 def train(recipe: Recipe, topology: Topology, forced: Placement | None = None) -> str:
-    """Returns the checkpoint that the job stands for. `forced` is as in `Machine`."""
+    """Trains the recipe, and returns the path of the checkpoint that is its result. See `Machine` for `forced`."""
     with build_job(recipe, topology, forced) as job:
         job.run()
         winner = _rank_adapters(recipe, job, topology) if recipe.adapter_recipes else job.tasks[0]
@@ -60,9 +63,9 @@ def train(recipe: Recipe, topology: Topology, forced: Placement | None = None) -
 
 
 def _rank_adapters(recipe: Recipe, job: Job, topology: Topology) -> Task:
-    """Returns the one with the lowest eval loss, unless any has failed."""
+    """Reports the ranking, and returns the task with the lowest eval loss. Raises if any adapter has failed."""
     standings = ranking.rank(job.tasks, recipe.adapters or {}, job.folder)
-    title = job.tasks[0].checkpoints.identity.run_name  # which holds nothing from the environment
+    title = job.tasks[0].checkpoints.identity.run_name  # unlike the recipe's, it has no environment variable's value
     on_first_rank(topology.channel, lambda: ranking.write_files(standings, job.folder, title))
     ranking.print_table(standings, recipe.sweep, job.folder, recipe.run_name)
     if failed := [task.name for task in job.tasks if task.failure]:
@@ -75,19 +78,21 @@ def _rank_adapters(recipe: Recipe, job: Job, topology: Topology) -> Task:
 
 @contextmanager
 def build_job(recipe: Recipe, topology: Topology, forced: Placement | None = None) -> Iterator[Job]:
-    """The folders are the job's, and its hooks are open, until the block ends. Collective."""
+    """The job holds its folders, and its hooks stay open, until the block ends. Collective."""
     check_logins(recipe, topology)
     with ExitStack() as claims:
         folder = claims.enter_context(_claimed_root(recipe, topology))
         halving = Halving(recipe.sweep.halve_at, folder, topology.channel) if recipe.sweep else None
         runs = _specify_runs(recipe, folder, claims, topology)
 
-        # The keys of the base and of the layout are the same in every run, so any one speaks for the job.
+        # Every run has the same base and layout, so any of them can stand for the job. The one with the strictest
+        # packing rules is chosen, since the runs share microbatches.
         strictest = max(runs.values(), key=lambda run: run.rules.most_examples == 1)
         machine = Machine.of(strictest.recipe.layout, topology, forced)
         joint = None
         if recipe.adapter_recipes:
-            joint = join_adapters({name: (run.recipe, run.spec) for name, run in runs.items()}, machine.dtype, True)
+            adapters = {name: (run.recipe, run.spec) for name, run in runs.items()}
+            joint = join_adapters(adapters, machine.dtype, with_weights=True)
         blueprint = Blueprint.of(strictest.recipe, strictest.spec, joint)
         model, engine = load_engine(blueprint, machine, strictest.rules, topology)
         parts = dict(zip(runs, joint.adapters, strict=True)) if joint else {"": model}
@@ -97,9 +102,11 @@ def build_job(recipe: Recipe, topology: Topology, forced: Placement | None = Non
             print_job_summary(recipe, runs, joint, engine)
         else:
             print_summary(strictest, model, engine)
-        taken = 0
+        reserved_bytes = 0
         for name, run in runs.items():
-            taken += check_space(run, checkpoint_bytes(run.recipe, parts[name].trainable_parameters), taken)
+            reserved_bytes += check_space(
+                run, checkpoint_bytes(run.recipe, parts[name].trainable_parameters), reserved_bytes
+            )
 
         def start_one(name: str) -> None:
             run = runs[name]
@@ -115,9 +122,11 @@ def build_job(recipe: Recipe, topology: Topology, forced: Placement | None = Non
 
 @contextmanager
 def _claimed_root(recipe: Recipe, topology: Topology) -> Iterator[RunFolder]:
-    """A solo run's folder, or the one that holds a folder for each adapter."""
+    """Claims `save_folder`: a solo run's folder, or the one that holds a run folder for each adapter of a job."""
     names = [ranking.NAME] if recipe.adapter_recipes else []
-    with claimed(recipe.save_folder, topology, *names, *[VERDICTS] if recipe.sweep else []) as folder:
+    if recipe.sweep:
+        names.append(VERDICTS)
+    with claimed(recipe.save_folder, topology, *names) as folder:
         if recipe.adapter_recipes:
             on_first_rank(topology.channel, lambda: _require_a_job_folder(folder))
         if recipe.sweep:
@@ -127,7 +136,7 @@ def _claimed_root(recipe: Recipe, topology: Topology) -> Iterator[RunFolder]:
 
 
 def _specify_runs(recipe: Recipe, root: RunFolder, claims: ExitStack, topology: Topology) -> dict[str, RunSpec]:
-    """Everything about each task that can be known before weights load. `claims` holds the adapters' folders."""
+    """Resolves all that can be known about each task before weights load. `claims` holds the adapters' folders."""
     recipes = recipe.adapter_recipes or {"": recipe}
     folders: dict[str, RunFolder] = {}
     starts: dict[str, Start] = {}
@@ -138,7 +147,7 @@ def _specify_runs(recipe: Recipe, root: RunFolder, claims: ExitStack, topology: 
         starts[name] = find_start(recipes[name], folders[name], topology.channel)
 
     def specify_one(name: str) -> None:
-        start = _in_step(starts[name], leader, is_sweep=recipe.sweep is not None)
+        start = _aligned_with_leader(starts[name], leader, is_sweep=recipe.sweep is not None)
         run = specify_run(start, base, folders[name], topology, [*runs.values()])
         runs[name] = _with_a_loss_to_rank_by(run, is_sweep=recipe.sweep is not None) if name else run
 
@@ -151,8 +160,11 @@ def _specify_runs(recipe: Recipe, root: RunFolder, claims: ExitStack, topology: 
     return runs
 
 
-def _in_step(start: Start, leader: Start, is_sweep: bool) -> Start:
-    """An adapter that joins a job in progress gets its base. In a sweep it gets all its defaults, to be comparable."""
+def _aligned_with_leader(start: Start, leader: Start, is_sweep: bool) -> Start:
+    """Gives an adapter the base model and the precision of the leader, which is a resumed adapter if there is one.
+
+    A new adapter that joins a sweep in progress also gets all of the leader's defaults, so that the two are comparable.
+    """
     if start is leader:
         return start
     recipe = start.recipe
@@ -163,8 +175,9 @@ def _in_step(start: Start, leader: Start, is_sweep: bool) -> Start:
 
 
 def _with_a_loss_to_rank_by(run: RunSpec, is_sweep: bool) -> RunSpec:
-    """An adapter whose eval loss no longer holds, as after an edit of the eval file, starts with an evaluation."""
-    resumed, progress = run.start.resumed, run.progress
+    """Makes an adapter start with an evaluation if its eval loss is out of date, as after an edit of the eval file."""
+    resumed = run.start.resumed
+    progress = run.progress
     if not (resumed and run.data.evals) or progress.current_eval_loss is not None:
         return run
     is_forgotten = resumed.progress.current_eval_loss is not None
@@ -182,15 +195,18 @@ def _require_a_job_folder(folder: RunFolder) -> None:
 
 
 def _for_each(names: Collection[str], work: Callable[[str], None]) -> None:
-    """An error names its adapter. A remark is made once, and names its adapters unless it is about them all."""
+    """Calls `work` with each adapter's name. An error's message says which adapter it is about.
+
+    A notice or warning is printed once, with the names of the adapters that gave it, unless they all did.
+    """
     if "" in names:
         work("")
         return
     remarks: dict[tuple[str, str], list[str]] = defaultdict(list)
-    done = 0
+    started_count = 0
     try:
         for name in names:
-            done += 1
+            started_count += 1
             with console.remarks_to(lambda *remark, name=name: remarks[remark].append(name)):
                 work(name)
     except Interrupted:
@@ -200,10 +216,14 @@ def _for_each(names: Collection[str], work: Callable[[str], None]) -> None:
         raise
     finally:
         for (label, text), about in remarks.items():
-            console.remark(label, text if len(set(about)) == done else f"{', '.join(dict.fromkeys(about))}: {text}")
+            if len(set(about)) == started_count:
+                console.remark(label, text)
+            else:
+                console.remark(label, f"{', '.join(dict.fromkeys(about))}: {text}")
 
 
 def _check_comparable(runs: dict[str, RunSpec]) -> None:
+    """Refuses a sweep whose eval losses cannot be compared. It only warns if the resumed runs differ already."""
     if not all(run.data.evals for run in runs.values()):
         raise RecipeError("sweep: it ranks by eval loss. Add eval_loader, or train_loader.dataset.eval_fraction.")
     if not (problem := _why_not_comparable(list(runs.values()))):
@@ -220,10 +240,11 @@ def _why_not_comparable(runs: list[RunSpec]) -> str | None:
             "the seed, and an eval_loader is formatted as the training data is. Give an eval_loader that has its own "
             "values for such keys."
         )
-    # Under rewards, the eval loss is minus the reward, whatever the objective's other keys are.
-    scales = {
-        repr(own.rewards) if (own := run.objective.sampling) and own.rewards else repr(run.objective) for run in runs
-    }
+    scales = set()
+    for run in runs:
+        sampling = run.objective.sampling
+        # With rewards, the eval loss is minus the reward, whatever the objective's other keys are.
+        scales.add(repr(sampling.rewards if sampling and sampling.rewards else run.objective))
     if len(scales) > 1:
         return (
             "sweep.grid changes the objective, so its eval losses are on different scales, and cannot rank the "
@@ -235,17 +256,17 @@ def _why_not_comparable(runs: list[RunSpec]) -> str | None:
 def _make_tasks(
     runs: dict[str, RunSpec], parts: Mapping[str, JoinedAdapter | PreparedModel], engine: Engine, machine: Machine
 ) -> dict[str, Task]:
-    """Whatever else takes memory on the device is made first, so that microbatches are sized to what is left."""
+    """Teachers and optimizer states are allocated first, so that microbatches are sized to the memory that is left."""
     teachers: dict[str, Runner] = {}
-    held = []
+    allocations = []
     for run, parameters in zip(runs.values(), engine.by_adapter, strict=True):
         name = run.teacher.base.name if run.teacher else ""
         if run.teacher and name not in teachers:
             teachers[name] = load_teacher(run.teacher, machine, engine.rules, engine.topology)
-        held.append(Allocations.of(run, parameters, teachers.get(name)))
-    size_engine(list(runs.values()), held, engine, machine)
+        allocations.append(Allocations.of(run, parameters, teachers.get(name)))
+    size_engine(list(runs.values()), allocations, engine, machine)
     bars = Bars(next(iter(runs.values())).recipe.progress_bar)
     return {
-        name: make_task(run, engine.for_adapter(index), held[index], parts[name].frozen_but_changed, bars, name)
+        name: make_task(run, engine.for_adapter(index), allocations[index], parts[name].frozen_but_changed, bars, name)
         for index, (name, run) in enumerate(runs.items())
     }

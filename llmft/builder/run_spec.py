@@ -1,4 +1,4 @@
-"""Settles all that can be known about a run before its weights load, so that it fails as early as it can."""
+"""Resolves all that can be known about a run before its weights load, so that a mistake is found as early as can be."""
 
 import copy
 import math
@@ -48,8 +48,11 @@ from llmft.training.updater import first_loss_scale
 from llmft.types.microbatch import PackingRules
 
 _INTERVALS = (
-    *("save_interval", "eval_interval", "console_log_interval"),
-    *("callbacks.hf_checkpointer.save_interval", "callbacks.generate_callback.interval"),
+    "save_interval",
+    "eval_interval",
+    "console_log_interval",
+    "callbacks.hf_checkpointer.save_interval",
+    "callbacks.generate_callback.interval",
 )
 
 
@@ -64,7 +67,7 @@ class RunSpec:
     spec: ModelSpec
     meta: MetaModel
     model_key: Any
-    """All that `spec` and `meta` depend on."""
+    """Everything that `spec` and `meta` depend on. Adapters of a job that have the same key share both."""
     rules: PackingRules
     identity: RunIdentity
     progress: Progress
@@ -72,25 +75,27 @@ class RunSpec:
     total_steps: int
     objective: Objective
     callbacks: dict[str, Callback]
-    """The user's own."""
+    """The user's plug-in callbacks, by name."""
     rewards: list[RewardFunction]
     teacher: ModelSpec | None
     cache_use: CacheUse | None
 
     @property
     def kept_until_step(self) -> int:
-        """The last step of the folder's past that is this run's too."""
+        """The last step of the run folder's history that belongs to this run."""
         return self.progress.step if self.start.is_in_folder else 0
 
     @property
     def saves_left(self) -> int:
         interval = self.order.about_steps_in(self.recipe.save_interval, self.total_steps) or self.total_steps
         steps_done = min(self.progress.step, self.total_steps)
-        return 0 if steps_done == self.total_steps else math.ceil(self.total_steps / interval) - steps_done // interval
+        if steps_done == self.total_steps:
+            return 0
+        return math.ceil(self.total_steps / interval) - steps_done // interval
 
 
 def check_logins(recipe: Recipe, topology: Topology) -> None:
-    """The first thing that a start does. From here on, only the first rank shows transformers' warnings."""
+    """Checks the loggers, as the first thing in a start. From here on only rank 0 shows transformers' warnings."""
     if topology.is_first:
         for run in recipe.runs:
             check_loggers(run.loggers)
@@ -100,7 +105,7 @@ def check_logins(recipe: Recipe, topology: Topology) -> None:
 
 @contextmanager
 def claimed(path: str, topology: Topology, *names: str) -> Iterator[RunFolder]:
-    """`names` are those of the files that will be written there, besides a run's own. Collective."""
+    """Locks a folder until the block ends. `names` are the files to be written besides the usual ones. Collective."""
     folder = RunFolder(path, topology)
     try:
         folder.claim()
@@ -113,26 +118,32 @@ def claimed(path: str, topology: Topology, *names: str) -> Iterator[RunFolder]:
 def specify_run(
     start: resume.Start, base: Base, folder: RunFolder, topology: Topology, others: Sequence[RunSpec] = ()
 ) -> RunSpec:
-    """`others` are the job's earlier adapters. One with the same model spares working that out again. Collective."""
-    recipe, checkpoint, channel = start.recipe, start.checkpoint, topology.channel
-    objective, callbacks = recipe.objective.for_a_run(), _make_callbacks(recipe)
-    rewards = (
-        [RewardFunction(name, recipe.dist_timeout) for name in objective.sampling.rewards] if objective.sampling else []
-    )
+    """Prepares the data, describes the model without its weights, and checks both against any checkpoint. Collective.
+
+    `others` are the job's earlier adapters. If one of them has the same model, its description is reused.
+    """
+    recipe = start.recipe
+    checkpoint = start.checkpoint
+    channel = topology.channel
+    objective = recipe.objective.for_a_run()
+    callbacks = _make_callbacks(recipe)
+    reward_names = objective.sampling.rewards if objective.sampling else {}
+    rewards = [RewardFunction(name, recipe.dist_timeout) for name in reward_names]
     on_first_rank(channel, lambda: _require_own_logs(start, folder))
     earlier = start.resumed.identity if start.resumed else None
 
     loaded = load_tokenizer(recipe, start.tokenizer_files)
     data = _prepare_data(start, loaded.tokenizer, base, topology)
-    if data.objective is not recipe.objective:  # its settings depend on the data
-        recipe, objective = recipe.model_copy(update={"objective": data.objective}), data.objective
+    if data.objective is not recipe.objective:  # the objective has taken settings from the data
+        objective = data.objective
+        recipe = recipe.model_copy(update={"objective": objective})
     fingerprints = str([examples.fingerprint for examples in (data.train, *data.evals.values())])
     if len(set(channel.gather(fingerprints))) > 1:
         raise DataError("the nodes read different data. Give every node the same files.")
     order = StepOrder.of(recipe, data.train.lengths, data.train.mixture, data.train.runs)
 
-    vocabulary = len(loaded.tokenizer), loaded.new_token_ids
-    patterns = recipe.optimizer.disable_grad, [group.param_str_match for group in recipe.optimizer.param_groups]
+    vocabulary = (len(loaded.tokenizer), loaded.new_token_ids)
+    patterns = (recipe.optimizer.disable_grad, [group.param_str_match for group in recipe.optimizer.param_groups])
     model_key = (
         recipe.model,
         objective.teaching,
@@ -143,23 +154,28 @@ def specify_run(
     )
     alike = next((other for other in others if other.model_key == model_key), None)
     if alike:
-        spec, teacher = alike.spec, alike.teacher
+        spec = alike.spec
+        teacher = alike.teacher
     else:
         spec = specify_model(recipe.model, base, topology.degrees, *vocabulary, checkpoint)
         spec, teacher = specify_teacher(recipe, spec, topology.degrees, loaded.tokenizer)
     rules = _packing_rules(start, spec, data, topology)
     if teacher:
         with about_the_teacher():
-            rules = max(rules, _packing_rules(start, teacher, data, topology), key=lambda own: own.most_examples == 1)
+            teacher_rules = _packing_rules(start, teacher, data, topology)
+        if teacher_rules.most_examples == 1 and rules.most_examples != 1:  # the stricter rules hold for both
+            rules = teacher_rules
     cache_use = _cache_use(recipe, spec, rules, topology)
     dtype = devices.compute_dtype(recipe.precision, topology.device)
     devices.advise_fp16(recipe.precision, topology.device, "precision: amp_fp16")
-    # Without weights, so that a wrong name costs no download.
+    # The model is built without its weights, so that a wrong name in the recipe costs no download.
     meta = alike.meta if alike else make_meta_model(spec, recipe.optimizer, dtype, with_weights=False)
     if not alike and not start.resumed:
-        trained = train_untrained_tokens(spec, meta, loaded.tokenizer, data, start.initial_weights, channel)
-        if trained is not spec:
-            spec, meta = trained, make_meta_model(trained, recipe.optimizer, dtype, with_weights=False)
+        spec_with_tokens = train_untrained_tokens(spec, meta, loaded.tokenizer, data, start.initial_weights, channel)
+        if spec_with_tokens is not spec:
+            spec = spec_with_tokens
+            meta = make_meta_model(spec, recipe.optimizer, dtype, with_weights=False)
+
     run_id = earlier.run_id if earlier and start.is_in_folder else None  # a branch into another folder is a new run
     identity = identify(recipe, spec, meta, data, teacher, run_id, channel)
     channel.from_first(lambda: prefetch_base_files(base.repository))
@@ -198,15 +214,18 @@ def specify_run(
 
 def _require_own_logs(start: resume.Start, folder: RunFolder) -> None:
     resumed = start.resumed if start.is_in_folder else None
-    for kind in (MetricsFile, SamplesFile) if start.recipe.objective.sampling else (MetricsFile,):
-        kind(folder, resumed.identity.run_id if resumed else "", resumed.progress if resumed else None).require_own()
+    run_id = resumed.identity.run_id if resumed else ""
+    progress = resumed.progress if resumed else None
+    MetricsFile(folder, run_id, progress).require_own()
+    if start.recipe.objective.sampling:
+        SamplesFile(folder, run_id, progress).require_own()
 
 
 def _prepare_data(start: resume.Start, tokenizer: HfTokenizer, base: Base, topology: Topology) -> Data:
     earlier = start.resumed.identity if start.resumed else None
-    day = (earlier and PromptFormat.from_json(earlier.prompt_format).date) or topology.channel.from_first(
-        lambda: str(date.today())
-    )
+    # A chat template may write today's date, so a resumed run keeps the date that it began with.
+    saved_day = PromptFormat.from_json(earlier.prompt_format).date if earlier else None
+    day = saved_day or topology.channel.from_first(lambda: str(date.today()))
     positions = data_fit.positions_of(base.config.get_text_config())
     try:
         data = prepare_data(
@@ -227,8 +246,9 @@ def _prepare_data(start: resume.Start, tokenizer: HfTokenizer, base: Base, topol
 
 
 def _refuse_bare_times(start: resume.Start, order: StepOrder, total_steps: int) -> None:
-    """A number without a unit counts epochs. One that is beyond the run's end was surely meant as steps."""
-    for key in _INTERVALS if start.resumed else (*_INTERVALS, "scheduler.t_warmup"):
+    """A number without a unit counts epochs. If that lies beyond the run's end, the user surely meant steps."""
+    keys = _INTERVALS if start.resumed else (*_INTERVALS, "scheduler.t_warmup")
+    for key in keys:
         number = str(start.recipe.stated.get(key))
         if number.isdecimal() and int(number) > 1 and order.steps_in(parse_duration(number)) > total_steps:
             raise RecipeError(
@@ -245,28 +265,33 @@ def _packing_rules(start: resume.Start, spec: ModelSpec, data: Data, topology: T
 
 
 def _cache_use(recipe: Recipe, spec: ModelSpec, rules: PackingRules, topology: Topology) -> CacheUse | None:
-    """None if the run does not sample, or if it only prints a few samples and must do without the cache."""
+    """Returns how the sampler uses the model's key-value cache.
+
+    It is None if the run does not sample, or if it only prints a few samples and must do without the cache.
+    """
     objective = recipe.objective
     if not (objective.sampling or recipe.callbacks.generate_callback):
         return None
     require_a_layout_that_samples(objective, topology.degrees)
-    start = f"objective {objective.name} samples from the model"
+    prefix = f"objective {objective.name} samples from the model"
     if objective.sampling and rules.most_examples == 1:
         raise LayoutError(
-            f"max_seq_len: {start}, whose positions all change once a text passes its original length. Lower "
+            f"max_seq_len: {prefix}, whose positions all change once a text passes its original length. Lower "
             "max_seq_len to the config's original_max_position_embeddings."
         )
     use = find_cache_use(spec, recipe.layout, topology)
     if isinstance(use, str) and objective.sampling:
         kind = spec.base.config.model_type
-        raise LayoutError(f"{start}, but a tiny copy of this {kind} model fails with its cache in this layout ({use}).")
+        raise LayoutError(
+            f"{prefix}, but a tiny copy of this {kind} model fails with its cache in this layout ({use})."
+        )
     return None if isinstance(use, str) else use
 
 
 def _make_callbacks(recipe: Recipe) -> dict[str, Callback]:
     callbacks = {}
     for name, arguments in recipe.plugin_callbacks.items():
-        kind = plugin_class(name, "callbacks", Callback)
+        callback_class = plugin_class(name, "callbacks", Callback)
         with blamed_on(name, "its constructor, which gets the keys under its name", RecipeError):
-            callbacks[name] = kind(**copy.deepcopy(arguments))
+            callbacks[name] = callback_class(**copy.deepcopy(arguments))
     return callbacks

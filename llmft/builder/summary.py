@@ -1,4 +1,4 @@
-"""What a run says about itself before its first step."""
+"""Prints what a run is about to do, and remarks on doubtful settings, before the first step."""
 
 from llmft.builder.run_spec import RunSpec
 from llmft.config.durations import Duration
@@ -15,7 +15,8 @@ from llmft.model.loading.architectures import has_two_classes
 
 
 def describe_layout(placement: Placement, fsdp: Fsdp | None) -> str:
-    degrees, parts = placement.degrees, []
+    degrees = placement.degrees
+    parts = []
     if fsdp and degrees.shard > 1:
         copies = f" x {degrees.replicate} replicas (HSDP)" if degrees.replicate > 1 else ""
         parts.append(f"FSDP {fsdp.sharding_strategy} over {degrees.shard} ranks{copies}")
@@ -41,27 +42,35 @@ def describe_reduction(placement: Placement) -> str:
 
 
 def print_summary(run: RunSpec, model: PreparedModel, engine: Engine) -> None:
-    recipe, data, order, steps, lora = run.recipe, run.data, run.order, run.total_steps, model.spec.lora
-    trainable, total = model.trainable_parameters, model.total_parameters
+    recipe = run.recipe
+    data = run.data
+    order = run.order
+    lora = model.spec.lora
+    trainable = model.trainable_parameters
+    total = model.total_parameters
     method = f"{_lora_kind(recipe)} r={lora.r}" if lora else "full fine-tune"
-    _print_rows(
-        {
-            "Model": f"{recipe.model.pretrained_model_name_or_path}, {method}, {recipe.objective.title}",
-            **({"Teacher": run.teacher.base.name} if run.teacher else {}),
-            "Trainable": f"{trainable:,} of {total:,} parameters ({trainable / total:.2%})",
-            **_what_is_trained(model),
-            "Layout": _layout_in_full(recipe, engine),
-            "Train data": data.train.brief_summary(),
-            **({"Labels": labels} if (labels := describe_labels(data)) else {}),
-            **{f"  {label}": share for label, share in describe_shares(data.train, order, steps).items()},
-            **{f"Eval {'data' if name == 'eval' else name}": own.brief_summary() for name, own in data.evals.items()},
-            "Steps": f"{steps:,} of {order.step_size} {_step_unit(run)} ({order.steps_per_epoch:,} an epoch), in "
-            f"{_microbatches(engine)}",
-            "Optimizer": _optimization(run),
-            **_when(run),
-            "Run folder": recipe.save_folder,
-        }
+
+    rows = {"Model": f"{recipe.model.pretrained_model_name_or_path}, {method}, {recipe.objective.title}"}
+    if run.teacher:
+        rows["Teacher"] = run.teacher.base.name
+    rows["Trainable"] = f"{trainable:,} of {total:,} parameters ({trainable / total:.2%})"
+    rows |= _what_is_trained(model)
+    rows["Layout"] = _layout_in_full(recipe, engine)
+    rows["Train data"] = data.train.brief_summary()
+    if labels := describe_labels(data):
+        rows["Labels"] = labels
+    for label, share in describe_shares(data.train, order, run.total_steps).items():
+        rows[f"  {label}"] = share
+    for label, examples in data.evals.items():
+        rows[f"Eval {'data' if label == 'eval' else label}"] = examples.brief_summary()
+    rows["Steps"] = (
+        f"{run.total_steps:,} of {order.step_size} {_step_unit(run)} ({order.steps_per_epoch:,} an epoch), in "
+        f"{_microbatches(engine)}"
     )
+    rows["Optimizer"] = _optimization(run)
+    rows |= _intervals(run)
+    rows["Run folder"] = recipe.save_folder
+    _print_rows(rows)
 
 
 def print_job_summary(recipe: Recipe, runs: dict[str, RunSpec], joint: JointModel, engine: Engine) -> None:
@@ -82,13 +91,41 @@ def print_job_summary(recipe: Recipe, runs: dict[str, RunSpec], joint: JointMode
             f"{' '.join(adapter.coverage.adapted)} ({adapter.trainable_parameters:,} parameters); "
             f"{run.total_steps:,} steps of {run.order.step_size} from {len(run.data.train):,} examples"
         )
-        details = [_optimization(run), *(f"{action.lower()} {when}" for action, when in _when(run).items())]
+        details = [_optimization(run), *(f"{action.lower()} {when}" for action, when in _intervals(run).items())]
         rows += [[f"  {name}", what], ["", "; ".join(filter(None, [*details, describe_labels(run.data)]))]]
     console.say(console.table(rows, "ll"))
 
 
+def remark_on_settings(run: RunSpec, placement: Placement) -> None:
+    """Points out settings that have no effect, or probably not the intended one."""
+    recipe = run.recipe
+    data = run.data
+    lora = run.spec.lora
+    fsdp = recipe.fsdp_config
+    objective = recipe.objective
+    if fsdp and fsdp.keep_base_gathered is True and not lora:
+        console.notice("fsdp_config.keep_base_gathered has no effect: a full fine-tune has no frozen base")
+    if fsdp and "HYBRID" in fsdp.sharding_strategy and placement.degrees.replicate == 1:
+        console.notice("fsdp_config: there is one replica; set data_parallel_replicate_degree for more on one node")
+    if lora and lora.lora_dropout and not objective.uses_dropout:
+        console.notice(f"lora_dropout has no effect: {objective.title} trains without dropout")
+    if sampling := objective.sampling:
+        room = most_tokens(recipe, run.spec) - (data.train.longest_sequence - 1)
+        if room < sampling.max_new_tokens:
+            console.notice(f"max_seq_len leaves {room:,} tokens after the longest prompt, so such samples end there")
+        if placement.fsdp and not placement.fsdp.keeps_base_gathered:
+            remedy = "; fsdp_config.keep_base_gathered: true avoids that, if the base fits" if lora else ""
+            console.notice(f"sampling gathers the whole model for each new token, which is slow{remedy}")
+    if not data.evals and recipe.eval_first:
+        console.notice("eval_first has no effect without eval_loader or train_loader.dataset.eval_fraction")
+    if run.order.steps_in(recipe.scheduler.t_warmup, run.total_steps) >= run.total_steps:
+        console.warn("scheduler.t_warmup is as long as the whole run, so the learning rate never reaches optimizer.lr")
+
+
 def _optimization(run: RunSpec) -> str:
-    optimizer, scheduler, clipping = run.recipe.optimizer, run.recipe.scheduler, run.recipe.algorithms.gradient_clipping
+    optimizer = run.recipe.optimizer
+    scheduler = run.recipe.scheduler
+    clipping = run.recipe.algorithms.gradient_clipping
     parts = [optimizer.name, f"lr {optimizer.lr:g}", scheduler.name.removesuffix("_with_warmup")]
     if warmup := run.order.steps_in(scheduler.t_warmup, run.total_steps):
         parts[-1] += f" after {warmup:,} steps of warm-up"
@@ -100,7 +137,7 @@ def _optimization(run: RunSpec) -> str:
     return ", ".join(parts)
 
 
-def _when(run: RunSpec) -> dict[str, str]:
+def _intervals(run: RunSpec) -> dict[str, str]:
     recipe = run.recipe
 
     def every(interval: Duration) -> str:
@@ -136,52 +173,38 @@ def _microbatches(engine: Engine) -> str:
 def _layout_in_full(recipe: Recipe, engine: Engine) -> str:
     placement = engine.placement
     may_recompute = recipe.recomputation(Machine.of(recipe.layout, engine.topology).is_gpu)
-    options = {
-        engine.topology.device.type: True,
-        str(placement.dtype).removeprefix("torch."): True,
-        describe_reduction(placement): placement.fsdp,
-        "base kept gathered": placement.fsdp and placement.fsdp.keeps_base_gathered,
-        "CPU offload": placement.fsdp and placement.fsdp.offloads,
-        f"activation checkpointing in {placement.recomputed_count} of {placement.block_count} blocks": may_recompute,
-        f"MLPs in {placement.mlp_tiles} tiles": placement.mlp_tiles > 1,
-        "activation offload": placement.offloads_activations,
-        "compiled": placement.compiles,
-        "fused kernels": placement.fuses_kernels,
-        "portable kernels": recipe.kernels == "portable",
-    }
-    layout = describe_layout(placement, recipe.fsdp_config)
-    return ", ".join([layout, *(text for text, is_on in options.items() if is_on)])
-
-
-def remark_on_settings(run: RunSpec, placement: Placement) -> None:
-    """Those that have no effect, or probably not the intended one."""
-    recipe, data, order, steps = run.recipe, run.data, run.order, run.total_steps
-    lora, fsdp, objective = run.spec.lora, recipe.fsdp_config, recipe.objective
-    if fsdp and fsdp.keep_base_gathered is True and not lora:
-        console.notice("fsdp_config.keep_base_gathered has no effect: a full fine-tune has no frozen base")
-    if fsdp and "HYBRID" in fsdp.sharding_strategy and placement.degrees.replicate == 1:
-        console.notice("fsdp_config: there is one replica; set data_parallel_replicate_degree for more on one node")
-    if lora and lora.lora_dropout and not objective.uses_dropout:
-        console.notice(f"lora_dropout has no effect: {objective.title} trains without dropout")
-    if sampling := objective.sampling:
-        room = most_tokens(recipe, run.spec) - (data.train.longest_sequence - 1)
-        if room < sampling.max_new_tokens:
-            console.notice(f"max_seq_len leaves {room:,} tokens after the longest prompt, so such samples end there")
-        if placement.fsdp and not placement.fsdp.keeps_base_gathered:
-            remedy = "; fsdp_config.keep_base_gathered: true avoids that, if the base fits" if lora else ""
-            console.notice(f"sampling gathers the whole model for each new token, which is slow{remedy}")
-    if not data.evals and recipe.eval_first:
-        console.notice("eval_first has no effect without eval_loader or train_loader.dataset.eval_fraction")
-    if order.steps_in(recipe.scheduler.t_warmup, steps) >= steps:
-        console.warn("scheduler.t_warmup is as long as the whole run, so the learning rate never reaches optimizer.lr")
+    parts = [
+        describe_layout(placement, recipe.fsdp_config),
+        engine.topology.device.type,
+        str(placement.dtype).removeprefix("torch."),
+    ]
+    if placement.fsdp:
+        parts.append(describe_reduction(placement))
+        if placement.fsdp.keeps_base_gathered:
+            parts.append("base kept gathered")
+        if placement.fsdp.offloads:
+            parts.append("CPU offload")
+    if may_recompute:
+        parts.append(f"activation checkpointing in {placement.recomputed_count} of {placement.block_count} blocks")
+    if placement.mlp_tiles > 1:
+        parts.append(f"MLPs in {placement.mlp_tiles} tiles")
+    if placement.offloads_activations:
+        parts.append("activation offload")
+    if placement.compiles:
+        parts.append("compiled")
+    if placement.fuses_kernels:
+        parts.append("fused kernels")
+    if recipe.kernels == "portable":
+        parts.append("portable kernels")
+    return ", ".join(parts)
 
 
 def _what_is_trained(model: PreparedModel) -> dict[str, str]:
     spec = model.spec
-    # The class for a language model alone has no towers, but the base's files do.
+    # A multimodal base may be loaded as its language model alone. That class has no towers, but the base's files do.
     towers = OtherClass(spec.base).towers if has_two_classes(spec.base.config) and not spec.towers else spec.towers
-    left = [f"towers ({', '.join(name.rpartition('.')[2] for name in towers)})"] if towers else []
-    rows = {"Not trained": left}
+    tower_part = [f"towers ({', '.join(name.rpartition('.')[2] for name in towers)})"] if towers else []
+    rows = {"Not trained": tower_part}
     if spec.lora:
-        rows = {"Adapted": list(model.coverage.adapted), "Not adapted": [*model.coverage.not_adapted, *left]}
+        rows = {"Adapted": list(model.coverage.adapted), "Not adapted": [*model.coverage.not_adapted, *tower_part]}
     return {name: ", ".join(kinds) for name, kinds in rows.items() if kinds}

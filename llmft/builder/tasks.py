@@ -1,6 +1,7 @@
-"""Makes the task of a settled run, on an engine that has its weights.
+"""Turns a `RunSpec` into a `Task`, on an engine whose weights are loaded.
 
-The hooks that a recipe asks for, in the order in which they run after a step.
+The parts are in the order in which `job.py` uses them: allocate the optimizer, size the microbatches to the memory that
+is left, make the task and its hooks, check the disk space, and restore the checkpoint.
 """
 
 import math
@@ -26,7 +27,6 @@ from llmft.export.exporter import export_hf
 from llmft.io.user_code import is_built_in
 from llmft.layout import data_fit
 from llmft.layout.blueprint import Machine
-from llmft.layout.data_fit import most_tokens
 from llmft.layout.engine_loader import head_for, sampler_for_training
 from llmft.layout.memory import LargestStep, fit_to_memory, longest_example, measured_headroom
 from llmft.model.flops import FlopCount
@@ -42,14 +42,14 @@ from llmft.training.evaluator import Evaluator
 from llmft.training.feeds import DatasetFeed, RolloutFeed
 from llmft.training.hooks.display import Bars, Display
 from llmft.training.hooks.evaluation import BestCheckpoint, EarlyStopping, Evaluation
-from llmft.training.hooks.finish import ClosingWords, Releasing
-from llmft.training.hooks.generate_callback import Samples
+from llmft.training.hooks.finish import FinalSummary, ReleaseAdapter
+from llmft.training.hooks.generate_callback import SampleAnswers
 from llmft.training.hooks.monitors import Monitors
 from llmft.training.hooks.plugin import Plugin
 from llmft.training.hooks.run_logs import MetricsFile, SamplesFile
-from llmft.training.hooks.saves import Exporting, Saving, TakingOver
+from llmft.training.hooks.saves import FolderTakeover, PeriodicExport, PeriodicSave
 from llmft.training.loggers import make_loggers
-from llmft.training.policy import Policy, fill_in, find_unscored
+from llmft.training.policy import Policy, fill_in_reference, find_unscored
 from llmft.training.task import Hook, Task
 from llmft.training.updater import Updater
 from llmft.types.microbatch import PackingRules
@@ -65,23 +65,23 @@ class Allocations:
 
     @classmethod
     def of(cls, run: RunSpec, parameters: LocalParameters, teacher: Runner | None) -> "Allocations":
-        weights, objective = parameters.weights, run.objective
-        kept = {name: torch.empty_like(own) for name, own in weights.items()} if objective.uses_start_weights else {}
-        return cls(Optimizer(run.recipe.optimizer, weights), kept, head_for(objective, teacher))
+        weights = parameters.weights
+        start_weights = {}
+        if run.objective.uses_start_weights:
+            start_weights = {name: torch.empty_like(weight) for name, weight in weights.items()}
+        return cls(Optimizer(run.recipe.optimizer, weights), start_weights, head_for(run.objective, teacher))
 
 
-def size_engine(runs: Sequence[RunSpec], held: Sequence[Allocations], engine: Engine, machine: Machine) -> None:
-    """For steps that hold all of these runs' examples."""
-    head = max(
-        (allocated.head for allocated in held), key=lambda head: not isinstance(head, TokenHead)
-    )  # the costliest
+def size_engine(runs: Sequence[RunSpec], allocations: Sequence[Allocations], engine: Engine, machine: Machine) -> None:
+    """Fits the microbatch size and the recomputation to memory, for steps that hold all of these runs' examples."""
+    heads = [allocated.head for allocated in allocations]
+    head = max(heads, key=lambda head: not isinstance(head, TokenHead))  # any other kind of head takes more memory
     recipe = max((run.recipe for run in runs), key=lambda recipe: recipe.seq_len_of(recipe.train_loader))
     forced = machine.forced
     lengths = max((_longest_example(run, engine.rules) for run in runs), key=sum)
-    examples = math.ceil(
-        sum(run.order.step_size * run.objective.examples_per_row for run in runs) / machine.degrees.data
-    )
-    step = LargestStep(lengths, examples, engine.rules.fewest_microbatches)
+    step_examples = sum(run.order.step_size * run.objective.examples_per_row for run in runs)
+    examples_per_rank = math.ceil(step_examples / machine.degrees.data)
+    step = LargestStep(lengths, examples_per_rank, engine.rules.fewest_microbatches)
     headroom = measured_headroom(engine, step, machine.memory, head) if machine.memory and not forced else None
     placement = fit_to_memory(engine.placement, recipe, runs[0].spec, step, machine.is_gpu, headroom)
     if forced:
@@ -90,17 +90,21 @@ def size_engine(runs: Sequence[RunSpec], held: Sequence[Allocations], engine: En
 
 
 def _longest_example(run: RunSpec, rules: PackingRules) -> tuple[int, ...]:
-    return tuple(data_fit.with_sample(run.recipe, run.spec, own) for own in longest_example(run.data.train, rules))
+    lengths = longest_example(run.data.train, rules)
+    return tuple(data_fit.with_sample(run.recipe, run.spec, length) for length in lengths)
 
 
 def make_task(
-    run: RunSpec, engine: Engine, held: Allocations, frozen_but_changed: set[str], bars: Bars, name: str = ""
+    run: RunSpec, engine: Engine, allocations: Allocations, frozen_but_changed: set[str], bars: Bars, name: str = ""
 ) -> Task:
-    """`name` is the adapter's, in a job of several. Collective."""
-    recipe, order, total_steps, objective = run.recipe, run.order, run.total_steps, run.objective
-    optimizer = held.optimizer
+    """`name` is the adapter's name in a job of several adapters. Collective."""
+    recipe = run.recipe
+    order = run.order
+    total_steps = run.total_steps
+    objective = run.objective
+    optimizer = allocations.optimizer
     schedule = make_schedule(recipe.scheduler, lambda duration: order.steps_in(duration, total_steps))
-    updater = Updater(engine, objective, optimizer, schedule, recipe.algorithms.gradient_clipping, held.head)
+    updater = Updater(engine, objective, optimizer, schedule, recipe.algorithms.gradient_clipping, allocations.head)
     loaded_name = resume.name_in_folder(recipe.load_path, run.folder)
     checkpoints = Checkpoints(
         saver=Saver(run.folder, engine.topology, recipe.save_num_checkpoints_to_keep, loaded_name),
@@ -111,11 +115,11 @@ def make_task(
         tokenizer_files=run.tokenizer_files,
         frozen_but_changed=set(frozen_but_changed),
         saves_weights_only=recipe.save_weights_only,
-        start_weights=held.start_weights,
+        start_weights=allocations.start_weights,
         autosave_seconds=60 * recipe.autosave_minutes or math.inf,
     )
     source, eval_sources = make_sources(run.data.train, run.data.evals, objective.uses_reference)
-    policy = Policy(engine, data_fit.most_tokens(recipe, run.spec), held.start_weights, held.head)
+    policy = Policy(engine, data_fit.most_tokens(recipe, run.spec), allocations.start_weights, allocations.head)
     sampler = sampler_for_training(engine, run.spec, run.cache_use)
     rollouts = _rollouts(run, sampler)
     task = Task(
@@ -146,7 +150,7 @@ def _rollouts(run: RunSpec, sampler: Sampler) -> Rollouts | None:
         max_new_tokens=sampling.max_new_tokens,
         max_total_tokens=data_fit.most_tokens(run.recipe, run.spec),
         temperature=sampling.temperature,
-        # A teacher's embedding may be padded less than the student's, and it cannot read an id that it has no row for.
+        # The teacher's embedding may have less padding than the student's, so only ids that it has are sampled.
         vocab_size=run.teacher.vocab_size if run.teacher else None,
     )
     columns = column_names([run.data.train, *run.data.evals.values()])
@@ -154,8 +158,63 @@ def _rollouts(run: RunSpec, sampler: Sampler) -> Rollouts | None:
     return Rollouts(sampler, sampling.per_prompt, decoding, run.tokenizer, rewarder)
 
 
+def make_hooks(run: RunSpec, task: Task, bars: Bars) -> list[Hook]:
+    """Returns the hooks that the recipe asks for, in the order in which they run after a step."""
+    recipe = run.recipe
+    folder = run.folder
+    kept_until_step = run.kept_until_step
+    callbacks = recipe.callbacks
+    is_first = task.engine.topology.is_first
+    # The plot goes into the model card, so its title leaves out a run name that comes from the environment.
+    public_name = recipe.run_name if run.identity.run_name == recipe.run_name else ""
+    title = " ".join(filter(None, [public_name, task.name]))
+    resumed = task.progress if run.start.is_in_folder else None
+    metrics_file = MetricsFile(folder, run.identity.run_id, resumed, title) if is_first else None
+    hooks: list[Hook] = [ReleaseAdapter() if task.name else _final_summary(run)]
+
+    # Hooks that add to a step's metrics, or that stop a run by them, go here: before the loggers and the evaluation.
+    peak_flops = devices.peak_flops(task.engine.topology.device, task.engine.placement.dtype)
+    hooks.append(Monitors(callbacks, FlopCount.of(run.meta.transformer), peak_flops))
+    if isinstance(objective := run.objective, Plugged):
+        hooks.append(Plugin(objective.name, objective.plugin, objective.model_extra or {}, folder.path))
+    for name, callback in run.callbacks.items():
+        hooks.append(Plugin(name, callback, recipe.plugin_callbacks[name], folder.path))
+
+    hooks.append(FolderTakeover(folder, kept_until_step))
+    if metrics_file:
+        hooks.append(metrics_file)
+        if run.objective.sampling:
+            hooks.append(SamplesFile(folder, run.identity.run_id, resumed))
+        hooks += make_loggers(recipe, kept_until_step, metrics_file.lines)
+        hooks.append(Display(bars, recipe.log_to_console, recipe.console_log_interval))
+
+    # The evaluation decides whether the run ends with this step, so it comes before anything else that may be due.
+    hooks.append(Evaluation(recipe.eval_interval, recipe.eval_first))
+    hooks.append(EarlyStopping(callbacks.early_stopper))
+    if sampling := callbacks.generate_callback:
+        interval = sampling.interval or recipe.eval_interval
+        longest = data_fit.most_tokens(recipe, run.spec)
+        hooks.append(SampleAnswers(sampling, interval, longest, run.tokenizer, run.data.prompt_format, task))
+    hooks += [BestCheckpoint(recipe.keeps_best), PeriodicSave(recipe.save_interval)]
+    if callbacks.hf_checkpointer:
+        export = partial(export_hf, trust_remote_code=recipe.trusts_remote_code)
+        hooks.append(PeriodicExport(callbacks.hf_checkpointer, export, metrics_file, recipe.run_name))
+    return hooks
+
+
+def _final_summary(run: RunSpec) -> FinalSummary:
+    recipe = run.recipe
+    loaders = recipe.eval_loader or [recipe.train_loader]
+    sources = [source for loader in loaders for source in loader.dataset.sources]
+    function_names = [source.preprocessing_fn for source in sources if isinstance(source.preprocessing_fn, str)]
+    if run.objective.sampling:
+        function_names += run.objective.sampling.rewards
+    has_code = isinstance(run.objective, Plugged) or not all(map(is_built_in, function_names))
+    return FinalSummary(run.folder.path, recipe.run_name, run.progress.step, recipe.trusts_remote_code, has_code)
+
+
 def check_space(run: RunSpec, checkpoint_size: int, taken: int = 0) -> int:
-    """Returns the bytes that the run will take. `taken` is what the job's other adapters will."""
+    """Checks the disk space, and returns the bytes that this run needs. The job's other adapters need `taken`."""
     recipe = run.recipe
     needs = SpaceNeeds(
         checkpoint_size,
@@ -169,26 +228,30 @@ def check_space(run: RunSpec, checkpoint_size: int, taken: int = 0) -> int:
 
 
 def restore(run: RunSpec, task: Task) -> None:
-    """First the weights of step 0, which score the reference, and then the state to continue from."""
-    recipe, resumed, initial, checkpoints = run.recipe, run.start.resumed, run.start.initial_weights, task.checkpoints
+    """Loads the weights of step 0 and computes the reference scores with them, then loads the state to resume from."""
+    recipe = run.recipe
+    resumed = run.start.resumed
+    initial = run.start.initial_weights
+    checkpoints = task.checkpoints
     if resumed:
         task.restore_tensors(resumed)
     remaining_steps = map(task.order.indices, range(task.progress.step, task.total_steps))
     unscored = find_unscored(task.source, task.eval_sources.values(), remaining_steps)
-    if unscored and resumed and recipe.load_path and recipe.load_weights_only:  # it goes further than was planned
+    if unscored and resumed and recipe.load_path and recipe.load_weights_only:
+        # The run now goes further than first planned, so it needs the weights of step 0 again.
         initial = resume.open_initial_weights(recipe.load_path, task.engine.topology.channel)
     if initial:
         checkpoints.restore_weights(initial)
     task.policy.keep_as_start()
     if unscored:
-        fill_in(task.engine, task.source, unscored)
+        fill_in_reference(task.engine, task.source, unscored)
     if resumed:
         checkpoints.restore(resumed, task.progress)
 
 
 @contextmanager
 def open_hooks(tasks: Sequence[Task]) -> Iterator[None]:
-    """Closes them when the block ends, however it ends."""
+    """Closes the tasks' hooks when the block ends, however it ends."""
     has_failed = True
     try:
         yield
@@ -200,49 +263,3 @@ def open_hooks(tasks: Sequence[Task]) -> Iterator[None]:
         for task in tasks:
             for hook in reversed(task.hooks):
                 hook.close(has_failed or task.failure is not None)
-
-
-def make_hooks(run: RunSpec, task: Task, bars: Bars) -> list[Hook]:
-    recipe, folder, kept_until_step = run.recipe, run.folder, run.kept_until_step
-    callbacks, is_first = recipe.callbacks, task.engine.topology.is_first
-    # The plot goes into the model card, so a name from the environment stays out of it.
-    title = " ".join(filter(None, [recipe.run_name if run.identity.run_name == recipe.run_name else "", task.name]))
-    resumed = task.progress if run.start.is_in_folder else None
-    metrics_file = MetricsFile(folder, run.identity.run_id, resumed, title) if is_first else None
-    hooks: list[Hook] = [Releasing() if task.name else _closing_words(run)]
-
-    # Hooks that add to a step's metrics, or that stop a run by them, go here: before the loggers and the evaluation.
-    peak_flops = devices.peak_flops(task.engine.topology.device, task.engine.placement.dtype)
-    hooks.append(Monitors(callbacks, FlopCount.of(run.meta.transformer), peak_flops))
-    if isinstance(objective := run.objective, Plugged):
-        hooks.append(Plugin(objective.name, objective.plugin, objective.model_extra or {}, folder.path))
-    hooks += [Plugin(name, own, recipe.plugin_callbacks[name], folder.path) for name, own in run.callbacks.items()]
-
-    hooks.append(TakingOver(folder, kept_until_step))
-    if metrics_file:
-        hooks.append(metrics_file)
-        if run.objective.sampling:
-            hooks.append(SamplesFile(folder, run.identity.run_id, resumed))
-        hooks += make_loggers(recipe, kept_until_step, metrics_file.lines)
-        hooks.append(Display(bars, recipe.log_to_console, recipe.console_log_interval))
-
-    # Whether the run ends with this step depends on its evaluation, so that comes before all else that may be due.
-    hooks.append(Evaluation(recipe.eval_interval, recipe.eval_first))
-    hooks.append(EarlyStopping(callbacks.early_stopper))
-    if sampling := callbacks.generate_callback:
-        interval, longest = sampling.interval or recipe.eval_interval, most_tokens(recipe, run.spec)
-        hooks.append(Samples(sampling, interval, longest, run.tokenizer, run.data.prompt_format, task))
-    hooks += [BestCheckpoint(recipe.keeps_best), Saving(recipe.save_interval)]
-    if callbacks.hf_checkpointer:
-        export = partial(export_hf, trust_remote_code=recipe.trusts_remote_code)
-        hooks.append(Exporting(callbacks.hf_checkpointer, export, metrics_file, recipe.run_name))
-    return hooks
-
-
-def _closing_words(run: RunSpec) -> ClosingWords:
-    recipe = run.recipe
-    sources = [source for loader in recipe.eval_loader or [recipe.train_loader] for source in loader.dataset.sources]
-    names = [source.preprocessing_fn for source in sources if isinstance(source.preprocessing_fn, str)]
-    names += run.objective.sampling.rewards if run.objective.sampling else ()
-    has_code = isinstance(run.objective, Plugged) or not all(map(is_built_in, names))
-    return ClosingWords(run.folder.path, recipe.run_name, run.progress.step, recipe.trusts_remote_code, has_code)

@@ -1,6 +1,7 @@
-"""Finds the tokens that the data uses and pretraining never saw, such as a base model's chat tokens, and trains them.
+"""Finds tokens that the data uses but pretraining never saw, such as a base model's chat tokens, and trains them.
 
-Their rows are noise. While those are frozen, the model can neither read such a token nor write it to end its answer.
+Their rows in the embedding and the head are noise. While LoRA keeps those rows frozen, the model can neither read such
+a token nor write it to end its answer.
 """
 
 import copy
@@ -30,12 +31,16 @@ def added_tokens_in(data: Data, tokenizer: HfTokenizer) -> list[int]:
 def train_untrained_tokens(
     spec: ModelSpec, meta: MetaModel, tokenizer: HfTokenizer, data: Data, initial: Checkpoint | None, channel: Channel
 ) -> ModelSpec:
-    """Returns `spec` itself if nothing has to change. `initial` has the weights of step 0. Collective."""
+    """Returns a `spec` whose adapter also trains those tokens' rows, or `spec` itself if nothing has to change.
+
+    `initial` is the checkpoint that gives the weights of step 0, if there is one. Collective.
+    """
     if not spec.lora or not spec.base.pretrained or not added_tokens_in(data, tokenizer):
         return spec
     plain = empty_base(spec.base)
     names = {module: name for name, module in plain.named_modules()}
-    embedding, head = plain.get_input_embeddings(), plain.get_output_embeddings()
+    embedding = plain.get_input_embeddings()
+    head = plain.get_output_embeddings()
     layers = [names[table].rpartition(".")[2] for table in (embedding, head)]
     trainable = [
         name for name, p in meta.model.named_parameters() if p.requires_grad and "trainable_tokens" not in name
@@ -48,13 +53,19 @@ def train_untrained_tokens(
     # The model reads a token by its row in the embedding, and writes it by its row in the head.
     used = [index for index in added_tokens_in(data, tokenizer) if index not in spec.new_token_ids]
     written = sorted(set(used) & set(data.train.target_token_ids.tolist()))
-    frozen = [*[(embedding, used)] * (not trains_embedding), *[(head, written)] * (not trains_head)]
+    frozen = []
+    if not trains_embedding:
+        frozen.append((embedding, used))
+    if not trains_head:
+        frozen.append((head, written))
 
     def find() -> list[int]:
-        weights, found = BaseWeights(spec.base.files, plain), set()
+        weights = BaseWeights(spec.base.files, plain)
+        found = set()
         for table, suspects in frozen:
             aliases = (name for name, p in plain.named_parameters(remove_duplicate=False) if p is table.weight)
             name = next(name for name in aliases if name in weights)
+            # The last added tokens that the data does not use, and the table's padding, serve as untrained examples.
             unused = [index for index in tokenizer.added_tokens_decoder if index not in used][-32:]
             unused += range(len(tokenizer), weights.shapes[name][0])[:32]
             found.update(_untrained_rows(weights, name, suspects, unused))
@@ -84,15 +95,17 @@ def train_untrained_tokens(
 
 
 def _untrained_rows(weights: BaseWeights, name: str, suspects: list[int], unused: list[int]) -> list[int]:
-    """Those of `suspects` whose rows in this table are blank, or are like the rows of `unused` tokens."""
+    """Returns the `suspects` whose rows in this table are nearly zero, or resemble the rows of `unused` tokens."""
     rows, width = weights.shapes[name]
 
     def read(indices: list[int]) -> torch.Tensor:
         parts = [weights.read(name, (slice(i, i + 1), slice(0, width))) for i in indices if i < rows]
         return torch.cat([torch.empty(0, width), *parts]).float()
 
-    own, ordinary = read(suspects), read(list(range(0, rows, max(rows // 64, 1))))
-    is_blank = own.norm(dim=1) < 0.05 * ordinary.norm(dim=1).median()
-    # Rows that never got a gradient of their own drift together: 0.9998 in SmolLM2, 0.993 after its chat training.
-    is_like_unused = (F.normalize(own) @ F.normalize(read(unused)).T > 0.998).any(dim=1)
+    suspect_rows = read(suspects)
+    ordinary_rows = read(list(range(0, rows, max(rows // 64, 1))))
+    is_blank = suspect_rows.norm(dim=1) < 0.05 * ordinary_rows.norm(dim=1).median()
+    # The rows of tokens that never occur drift together. In SmolLM2 their cosine similarity is 0.9998, and it is
+    # 0.993 after its chat training.
+    is_like_unused = (F.normalize(suspect_rows) @ F.normalize(read(unused)).T > 0.998).any(dim=1)
     return [index for index, flag in zip(suspects, is_blank | is_like_unused, strict=False) if flag]

@@ -17,7 +17,7 @@ from llmft.io import stalls
 from llmft.optim.optimizer import Optimizer
 from llmft.types.shards import Shard
 
-HOOKS = "hooks/"
+HOOKS = "hooks/"  # the prefix of the hooks' tensors in a checkpoint
 
 
 class Saved(NamedTuple):
@@ -34,6 +34,7 @@ class Checkpoints:
     recipe_keys: dict[str, Any]
     tokenizer_files: dict[str, bytes]
     frozen_but_changed: set[str]
+    """The names of frozen weights that differ from the base model's, and so must be saved too."""
     saves_weights_only: bool
     start_weights: dict[str, Tensor]
     autosave_seconds: float = math.inf
@@ -49,7 +50,7 @@ class Checkpoints:
 
     @property
     def is_overdue(self) -> bool:
-        """By this rank's clock."""
+        """Whether an autosave is due by this rank's clock. The ranks may disagree."""
         return time.monotonic() - self._saved_at >= self.autosave_seconds
 
     def holds(self, progress: Progress) -> bool:
@@ -64,26 +65,34 @@ class Checkpoints:
         is_autosave: bool,
         is_breaking_off: bool,
     ) -> None:
-        """`others` are whole tensors that are the same on every rank. Collective."""
+        """Starts a save. `others` are unsharded tensors that are the same on every rank. Collective."""
         self.wait()
-        tensors, topology, parameters = self._weights(), self.engine.topology, self.engine.parameters
+        topology = self.engine.topology
+        parameters = self.engine.parameters
+        tensors = self._weights()
         if not self.saves_weights_only:
             tensors |= self._moments() | self._start_weights()
             tensors |= {name: Shard.of_whole(tensor, topology.is_first) for name, tensor in others.items()}
-        # Over the channel, since after a crash the devices' own groups may be in the middle of a collective.
+        # The ranks agree over the channel, since after a crash the devices' process groups may be inside a collective.
         with stalls.watched("checking its weights"):
             is_finite = math.isfinite(parameters.squared_norm(parameters.weights).item())
         if not all(topology.channel.gather(is_finite)):
             raise TaskFailure(f"the weights are not finite after step {progress.step}. Lower optimizer.lr.")
         state = TrainState(self.identity, progress, self.recipe_keys, self.tokenizer_files, tensors)
-        is_again = self.latest is not None and self.latest.progress.step == progress.step
+        is_same_step = self.latest is not None and self.latest.progress.step == progress.step
         path = self.saver.save(
-            state, before_manifest, is_autosave=is_autosave, is_breaking_off=is_breaking_off, has_same_weights=is_again
+            state,
+            before_manifest,
+            is_autosave=is_autosave,
+            is_breaking_off=is_breaking_off,
+            has_same_weights=is_same_step,
         )
-        self._before_latest, self.latest, self._saved_at = self.latest, Saved(path, progress), time.monotonic()
+        self._before_latest = self.latest
+        self.latest = Saved(path, progress)
+        self._saved_at = time.monotonic()
 
     def wait(self) -> None:
-        """Returns when `latest` is whole. If its save has failed, raises, and the one before it is `latest` again."""
+        """Waits until `latest` is complete. If its save has failed, this raises, and `latest` goes back by one."""
         try:
             self.saver.wait()
         except BaseException:
@@ -91,7 +100,7 @@ class Checkpoints:
             raise
 
     def restore(self, checkpoint: Checkpoint, progress: Progress) -> None:
-        """The weights and the optimizer's state. Nothing is saved again until the task has gone beyond `progress`."""
+        """Loads the weights and the optimizer's state. Nothing is saved again until the task is beyond `progress`."""
         self.restore_weights(checkpoint)
         for name, shard in self._moments().items():
             if name not in checkpoint.shapes:

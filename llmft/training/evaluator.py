@@ -1,6 +1,6 @@
-"""The one evaluator: an objective over an eval set, for training's evaluations and for `llmft eval`.
+"""Evaluates an objective on an eval set. Training's evaluations and `llmft eval` both use this.
 
-Every example is counted once on any layout, and gets a result of its own.
+Every example is counted exactly once on any layout, and gets a result of its own.
 """
 
 import math
@@ -25,11 +25,11 @@ from llmft.types.scores import Scores
 @dataclass(frozen=True)
 class ExampleResult:
     index: int
-    """The example's place in its eval set."""
+    """The example's index in its eval set."""
     example: Example
     """If the row is only a prompt, this has the model's greedy answer, and the values `completion` and `reward`."""
     scores: Scores | None
-    """Of this example alone, on the CPU. None if it is judged by rewards, which need no scores."""
+    """The scores of this example alone, on the CPU. None if it is judged by rewards, which need no scores."""
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Evaluator:
     policy: Scoring
     topology: Topology
     rollouts: Rollouts | None = None
-    """For an objective whose rows are prompts."""
+    """Answers the prompts, if the objective's rows are only prompts."""
     most_examples: int | None = None
 
     def indices_of(self, source: ExampleSource) -> NDArray[np.int64]:
@@ -56,13 +56,13 @@ class Evaluator:
                 sums, weight = _reward_sums(examples)
             else:
                 scores = self.policy.score(examples)
-                # A plug-in may fail on one rank only.
+                # A plug-in may fail on one rank only, and then every rank must raise its error.
                 sums, weight = on_every_rank(self.topology.channel, partial(self._sums, scores), TaskFailure)[0]
             totals = {name: total + sums[name] for name, total in totals.items()}
             total_weight += weight
             if on_result:
-                each = scores.by_example() if scores else [None] * len(examples)
-                for result in map(ExampleResult, indices, examples, each):
+                example_scores = scores.by_example() if scores else [None] * len(examples)
+                for result in map(ExampleResult, indices, examples, example_scores):
                     on_result(result)
         return {name: total / total_weight if total_weight else math.nan for name, total in totals.items()}
 
@@ -71,7 +71,11 @@ class Evaluator:
         return bool(self.objective.sampling and self.objective.sampling.rewards)
 
     def _batches(self, source: ExampleSource, step: int) -> Iterator[tuple[list[int], list[Example]]]:
-        """An objective may take statistics over a part, so parts are the same on every layout. Batches need not be."""
+        """Yields each batch's indices and examples.
+
+        The set is cut into parts, and each part into batches. An objective may take statistics over a part, so the
+        parts are the same on every layout. The batches need not be.
+        """
         size = SCORED_PER_RANK * self.topology.degrees.data
         for part in source.in_parts(self.indices_of(source)):
             indices = part.tolist()
@@ -89,6 +93,6 @@ class Evaluator:
 
 
 def _reward_sums(examples: list[Example]) -> tuple[dict[str, float], float]:
-    """The loss is minus the reward, for all that picks the lowest eval loss."""
+    """Returns the sums and their weight. The loss is minus the reward, so the lowest eval loss is still the best."""
     rewards = [reward for example in examples if (reward := example.values["reward"]) is not None]
     return {"loss": 0.0 - sum(rewards), "reward": sum(rewards)}, len(rewards)

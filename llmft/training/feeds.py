@@ -14,7 +14,7 @@ from llmft.types.examples import Example
 class StepData:
     examples: list[Example]
     metrics: dict[str, Any] = field(default_factory=dict)
-    """These join the step's line of `metrics.jsonl`."""
+    """Extra metrics for the step's line of `metrics.jsonl`."""
     samples: list[dict[str, Any]] = field(default_factory=list)
     """The step's lines of `samples.jsonl`."""
 
@@ -27,11 +27,11 @@ class Feed(ABC):
     order: StepOrder
 
     depends_on_weights: ClassVar[bool] = False
-    """If it does not, a step is read in the background while the one before it runs. If it does, it is collective."""
+    """If true, `step` is collective. If false, each step is read in the background while the previous one runs."""
 
     @abstractmethod
     def step(self, step: int) -> StepData:
-        """What to train on after so many steps."""
+        """Returns the data to train on once `step` steps have been taken."""
 
 
 class DatasetFeed(Feed):

@@ -1,8 +1,8 @@
-"""A sweep's successive halving: at each of some times, the worse half of the adapters stops.
+"""Successive halving for a sweep: at each time in `sweep.halve_at`, the worse half of the adapters stops.
 
-An adapter that reaches such a time waits until all others have. The verdicts are then written to `sweep.json` before
-anyone goes on, so a resumed job follows them, whichever checkpoint each adapter comes back from. A failure
-is no verdict: an adapter that has failed is judged once a resumed job has brought it that far.
+An adapter that reaches such a time waits until all the others have. The verdicts are then written to `sweep.json`
+before any adapter goes on, so a resumed job follows them, whichever checkpoint each adapter comes back from. An adapter
+that has failed gets no verdict. It is judged once a resumed job has brought it that far.
 """
 
 import math
@@ -19,7 +19,7 @@ from llmft.io import console
 from llmft.training.task import Cutoff, Task
 
 NAME = "sweep.json"
-_ONLY_ROUNDING = 2e-5
+_ROUNDING_TOLERANCE = 2e-5
 
 
 class Verdict(BaseModel):
@@ -42,23 +42,28 @@ def read_verdicts(folder: RunFolder) -> Verdicts:
         verdicts = Verdicts.model_validate_json(folder.read_file(NAME) or b'{"halvings": []}')
     except ValidationError:
         raise CheckpointError(f"{folder.record.path_of(NAME)} is damaged. Restore it, or remove it.") from None
-    # A loser without a loss may only have failed, so it is judged again.
+    # An adapter that was stopped without a loss may only have failed, so it is judged again.
     for halving in verdicts.halvings:
-        for run_id in [run_id for run_id, own in halving.items() if own.eval_loss is None and not own.goes_on]:
-            del halving[run_id]
+        for run_id, verdict in list(halving.items()):
+            if verdict.eval_loss is None and not verdict.goes_on:
+                del halving[run_id]
     return verdicts
 
 
 def best_first(losses: Sequence[float | None]) -> list[int]:
-    """Their indices. Losses that differ only by rounding keep their order, so that no layout changes the ranking."""
+    """Returns the losses' indices, lowest loss first. Missing and non-finite losses come last.
+
+    Losses that differ only by rounding keep their order, so that the ranking does not depend on the layout.
+    """
     finite = {index: loss for index, loss in enumerate(losses) if loss is not None and math.isfinite(loss)}
     ties: list[list[int]] = []
     for index in sorted(finite, key=finite.__getitem__):
-        if ties and math.isclose(finite[index], finite[ties[-1][-1]], rel_tol=_ONLY_ROUNDING):
+        if ties and math.isclose(finite[index], finite[ties[-1][-1]], rel_tol=_ROUNDING_TOLERANCE):
             ties[-1].append(index)
         else:
             ties.append([index])
-    return [index for tied in ties for index in sorted(tied)] + [i for i in range(len(losses)) if i not in finite]
+    ranked = [index for tied in ties for index in sorted(tied)]
+    return ranked + [index for index in range(len(losses)) if index not in finite]
 
 
 class Halving:
@@ -74,7 +79,10 @@ class Halving:
         """For each task, the step of each halving."""
 
     def enter(self, task: Task, earlier_fingerprint: str | None) -> None:
-        """`earlier_fingerprint` is that of the eval data in the task's checkpoint, for verdicts that name none."""
+        """Adds a task to the sweep, and applies the verdicts that it already has.
+
+        `earlier_fingerprint` is that of the eval data in the task's checkpoint. It is used for verdicts without one.
+        """
         steps = sorted(max(task.order.steps_in(time, task.total_steps), 1) for time in self._times)
         if steps and steps[-1] >= task.total_steps:
             console.notice(f"sweep.halve_at: step {steps[-1]:,} is not before the end, so that halving stops nothing")
@@ -84,12 +92,13 @@ class Halving:
                 _carry_out(verdict, task)
                 if verdict.step != step:
                     console.notice(f"sweep.halve_at: the halving at step {verdict.step:,} stands, and is not repeated")
-        self._steps[task] = task.ranked_at = steps
+        self._steps[task] = steps
+        task.ranked_at = steps
 
     def __call__(self, running: Sequence[Task]) -> list[Task]:
-        """The tasks that take the next step. Deciding a halving may end some. Collective."""
+        """Returns the tasks that take the next step. Collective."""
         free = [task for task in running if not task.is_done and not self._must_wait(task)]
-        return [task for task in free if not task.is_done]
+        return [task for task in free if not task.is_done]  # `_must_wait` may have decided a halving that ended some
 
     def _must_wait(self, task: Task) -> bool:
         return any(
@@ -102,27 +111,32 @@ class Halving:
         return _run_id(task) not in self._halvings[index] and all(verdict.goes_on for verdict in earlier)
 
     def _decide(self, index: int) -> bool:
-        """False while some adapter is still on its way. One that joins later is ranked with those already judged."""
+        """Decides a halving, or returns False if some adapter has not reached it yet.
+
+        An adapter that joins the sweep later is ranked together with those that were already judged.
+        """
         verdicts = self._halvings[index]
         due_at = {task: steps[index] for task, steps in self._steps.items()}
-        new = [task for task in due_at if self._is_to_be_judged(task, index)]
-        if not all(task.is_done or task.progress.step >= due_at[task] for task in new):
+        unjudged = [task for task in due_at if self._is_to_be_judged(task, index)]
+        if not all(task.is_done or task.progress.step >= due_at[task] for task in unjudged):
             return False
-        losses = {task: _loss_of(task) for task in new}
+        losses = {task: _loss_of(task) for task in unjudged}
         for task in due_at:
             verdict = verdicts.get(_run_id(task))
-            if verdict and verdict.eval_fingerprint in {_fingerprint(other) for other in new}:
+            if verdict and verdict.eval_fingerprint in {_fingerprint(other) for other in unjudged}:
                 losses[task] = verdict.eval_loss
         if outdated := [task.name for task in due_at if _run_id(task) in verdicts and task not in losses]:
             console.notice(
                 f"the eval data has changed since halving {index + 1} judged {', '.join(outdated)}, so new settings "
                 "are compared only with each other there. The final ranking has all of them on today's data"
             )
-        # One that has failed counts as the worst, so that it pushes no other out.
-        field, stopped = [task for task in due_at if task in losses], []
-        kept = math.ceil(len(field) / 2)
-        for place, task in enumerate(field[at] for at in best_first([losses[task] for task in field])):
-            if task in new and not task.failure:
+        # A task that has failed counts as the worst, so that it pushes no other task out.
+        contenders = [task for task in due_at if task in losses]
+        kept = math.ceil(len(contenders) / 2)
+        stopped = []
+        for place, position in enumerate(best_first([losses[task] for task in contenders])):
+            task = contenders[position]
+            if task in unjudged and not task.failure:
                 if place >= kept and not task.is_done:
                     stopped.append(task.name)
                 verdicts[_run_id(task)] = Verdict(

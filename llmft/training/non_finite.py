@@ -1,4 +1,4 @@
-"""Finds the rows behind a loss that is not finite, and names them."""
+"""Finds the data rows that make a loss NaN or infinite, and names them for the user."""
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -11,7 +11,7 @@ _MOST_NAMED = 64
 
 
 def rows_to_blame(engine: Engine, source: ExampleSource, indices: Sequence[int]) -> list[int]:
-    """The examples whose scores are not finite. Collective."""
+    """Returns the indices of the examples whose scores are not finite. Collective."""
 
     def failing(tried: Sequence[int]) -> list[int]:
         is_finite = engine.score(source.take(tried)).sequence_log_probs.isfinite().all(1).tolist()
@@ -20,7 +20,8 @@ def rows_to_blame(engine: Engine, source: ExampleSource, indices: Sequence[int])
     suspects = failing(indices)
     if len(suspects) > _MOST_TRIED_ALONE:
         return suspects
-    return [index for index in suspects if failing([index])]  # NaN may spread to the rest of a microbatch
+    # NaN may spread to the rest of a microbatch, so each suspect is scored again alone.
+    return [index for index in suspects if failing([index])]
 
 
 def describe_step(source: ExampleSource, indices: Sequence[int], culprits: Sequence[int]) -> str:
@@ -33,9 +34,12 @@ def describe_step(source: ExampleSource, indices: Sequence[int], culprits: Seque
 
 
 def name_rows(source: ExampleSource, indices: Iterable[int]) -> str:
-    """As in `a.jsonl, line 3, line 7; b.csv, line 2`."""
+    """Lists the rows by file, as in `a.jsonl, line 3, line 7; b.csv, line 2`."""
     ordered = sorted(indices)
     places = [source.data.place(index).rpartition(", ") for index in ordered[:_MOST_NAMED]]
-    by_file = groupby(places, key=lambda place: place[0])
-    text = "; ".join(", ".join(filter(None, [file, *(line for _, _, line in own)])) for file, own in by_file)
+    by_file = []
+    for file, file_places in groupby(places, key=lambda place: place[0]):
+        lines = [line for _, _, line in file_places]
+        by_file.append(", ".join(filter(None, [file, *lines])))
+    text = "; ".join(by_file)
     return text if len(ordered) <= _MOST_NAMED else f"{text} and {len(ordered) - _MOST_NAMED:,} more"

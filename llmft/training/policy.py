@@ -1,9 +1,10 @@
-"""The model that a task trains, as its objective may use it: with today's weights, or with those of step 0.
+"""The policy, which is the model being trained, and its reference, which is the same model at step 0.
 
-Scores the examples with the weights of step 0, for an objective that compares the policy with them.
+Objectives compare the two in one of two ways, and neither needs a second model under any layout:
 
-That happens once, before training, and the scores are saved with the run. So there is no second model under any layout,
-and later epochs make no reference passes.
+- Examples that are known in advance, as in DPO, get their reference scores once, before training. The scores are saved
+  with the run, so later epochs make no reference passes. See `find_unscored` and `fill_in_reference`.
+- For new sequences, as in KTO and GRPO, `Policy.score_at_start` swaps in a copy of the trainable weights of step 0.
 """
 
 from collections.abc import Iterable, Sequence
@@ -23,13 +24,20 @@ from llmft.model.forward.heads import Head
 from llmft.types.examples import Example
 from llmft.types.scores import Scores
 
+_EXAMPLES_RESCORED = 4
+
+Unscored = dict[ExampleSource, NDArray[np.int64]]
+"""The indices of the examples that have no reference score yet, by data set."""
+
 
 @dataclass(frozen=True)
 class Policy:
+    """Scores examples for an objective, with the current weights or with those of step 0."""
+
     engine: Engine
     most_tokens: int
     start_weights: dict[str, Tensor]
-    """This rank's parts of the trainable weights of step 0, if the objective uses them. The frozen ones are shared."""
+    """This rank's shards of the trainable weights of step 0, if the objective uses them. Frozen ones need no copy."""
     head: Head
 
     def score(self, examples: Sequence[Example]) -> Scores:
@@ -48,7 +56,7 @@ class Policy:
             kept.copy_(weights[name])
 
     def _swap_weights(self) -> None:
-        """Between passes, FSDP holds no gathered copy of a trainable weight that this could leave stale."""
+        """This is safe between passes, when FSDP holds no gathered copy of a trainable weight that could go stale."""
         synchronize(self.engine.topology.device)  # FSDP may still be reading the weights on a stream of its own
         with self.engine.changing_weights():
             for name, weight in self.engine.parameters.weights.items():
@@ -57,26 +65,24 @@ class Policy:
                 self.start_weights[name].copy_(current)
 
 
-Unscored = dict[ExampleSource, NDArray[np.int64]]
-_EXAMPLES_RESCORED = 4
-
-
 def find_unscored(train: ExampleSource, evals: Iterable[ExampleSource], steps: Iterable[NDArray[np.int64]]) -> Unscored:
-    """The examples, of these steps and of evaluation, that still need a reference score."""
+    """Returns the examples of these training steps, and of the eval sets, that still need a reference score."""
     if train.reference is None:
         return {}
-    is_used = {train: np.zeros(len(train), bool)} | {held: np.ones(len(held), bool) for held in evals}
+    is_used = {train: np.zeros(len(train), bool)}
+    is_used |= {source: np.ones(len(source), bool) for source in evals}
     for indices in steps:
         is_used[train][indices] = True
     unscored = {source: np.flatnonzero(used & ~_is_scored(source)) for source, used in is_used.items()}
     return {source: indices for source, indices in unscored.items() if len(indices)}
 
 
-def fill_in(engine: Engine, train: ExampleSource, unscored: Unscored) -> None:
-    """The engine must hold the weights of step 0. Collective."""
+def fill_in_reference(engine: Engine, train: ExampleSource, unscored: Unscored) -> None:
+    """Computes the missing reference scores. The engine must hold the weights of step 0. Collective."""
     noun = "pairs" if len(train.data[0]) == 2 else "examples"
     console.say(f"Scoring {sum(map(len, unscored.values())):,} {noun} with the reference model")
     # A resumed run that needs more scores must get them from the weights that gave it the earlier ones.
+    # Scoring a few known examples again shows whether these are those weights.
     known = np.flatnonzero(_is_scored(train))[:_EXAMPLES_RESCORED]
     tolerance = 1e-3 if engine.placement.dtype == torch.float32 else 2e-2
     if len(known) and not torch.allclose(_score(engine, train, known), _reference(train)[known], tolerance):

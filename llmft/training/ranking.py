@@ -1,4 +1,4 @@
-"""How a job of several adapters ends: a ranked table, `summary.json`, one plot, and what to do next."""
+"""Reports the end of a job of several adapters: a ranked table, `summary.json`, one plot, and what to do next."""
 
 import json
 import math
@@ -24,16 +24,17 @@ class Standing:
     task: Task
     overrides: Overrides
     eval_loss: float | None
-    """Of `source`."""
+    """The eval loss of `source`."""
     source: str
     """What to export: the adapter's run folder or, with `save_best`, its best checkpoint."""
 
 
 def rank(tasks: Sequence[Task], overrides: Mapping[str, Overrides | None], folder: RunFolder) -> list[Standing]:
-    """Best first. A sweep's losers follow those that went on, and adapters with no eval loss come last."""
+    """Ranks the adapters, best first. Those that a halving stopped follow the rest, and those with no loss are last."""
     standings = []
     for task in sorted(tasks, key=lambda task: bool(task.failure)):
-        progress, source = task.progress, storage.join(folder.path, task.name)
+        progress = task.progress
+        source = storage.join(folder.path, task.name)
         loss = progress.current_eval_loss
         if progress.best_step and progress.best_epoch is not None and progress.best_step != progress.step:
             loss = progress.best_eval_loss
@@ -41,7 +42,7 @@ def rank(tasks: Sequence[Task], overrides: Mapping[str, Overrides | None], folde
         is_known = not task.failure and loss is not None and math.isfinite(loss)
         standings.append(Standing(task, overrides[task.name] or {}, loss if is_known else None, source))
     by_loss = [standings[index] for index in best_first([standing.eval_loss for standing in standings])]
-    return sorted(by_loss, key=lambda own: (own.eval_loss is None, _has_lost(own.task)))
+    return sorted(by_loss, key=lambda standing: (standing.eval_loss is None, _has_lost(standing.task)))
 
 
 def _has_lost(task: Task) -> bool:
@@ -49,13 +50,17 @@ def _has_lost(task: Task) -> bool:
 
 
 def write_files(standings: list[Standing], folder: RunFolder, title: str) -> None:
-    """On the first rank."""
-    rows = [(own.task.name, own.overrides, own.task.progress.step, own.eval_loss) for own in standings]
-    summary = [dict(zip(_COLUMNS, row, strict=True)) for row in rows]
+    """Writes `summary.json` and the plot of every adapter's losses. Only the first rank calls this."""
+    summary = []
+    curves = {}
+    for standing in standings:
+        task = standing.task
+        row = (task.name, standing.overrides, task.progress.step, standing.eval_loss)
+        summary.append(dict(zip(_COLUMNS, row, strict=True)))
+        for hook in task.hooks:
+            if isinstance(hook, MetricsFile):
+                curves[task.name] = hook.lines
     folder.write_file(NAME, json.dumps(summary, indent=1).encode())
-    curves = {
-        own.task.name: hook.lines for own in standings for hook in own.task.hooks if isinstance(hook, MetricsFile)
-    }
     folder.write_file(loss_plot.NAME, loss_plot.draw_together(curves, title))
 
 
@@ -73,10 +78,11 @@ def print_table(standings: list[Standing], sweep: Sweep | None, folder: RunFolde
     if sweep:
         settings = " ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in best.overrides.items())
         console.say(f"Winner      {settings}")
-    source, out = shlex.quote(best.source), shlex.quote(f"{run_name}-hf" if sweep else f"{best.task.name}-hf")
+    source = shlex.quote(best.source)
+    out = shlex.quote(f"{run_name}-hf" if sweep else f"{best.task.name}-hf")
     console.say(console.labelled("Try it" if sweep else "Try one", f"llmft generate {source}"))
     console.say(f"Export it   llmft export-hf {source} {out}")
-    lowest = standings[best_first([own.eval_loss for own in standings])[0]]
+    lowest = standings[best_first([standing.eval_loss for standing in standings])[0]]
     if _has_lost(lowest.task) and lowest is not best:
         console.notice(
             f"{lowest.task.name} had a lower eval loss when it was stopped than the winner has at its end, so the "

@@ -1,4 +1,4 @@
-"""Takes a step of each of some tasks. Their examples share microbatches wherever the engine allows it."""
+"""Takes one step of several tasks at once. Their examples share microbatches wherever the engine allows it."""
 
 import time
 from collections import defaultdict
@@ -17,12 +17,15 @@ _Steps = tuple[tuple[Task, int], ...]
 
 class _Prepared(NamedTuple):
     data: list[StepData]
-    """Each task's."""
+    """One item for each task."""
     microbatches: list[Microbatch]
 
 
 class Stepper:
-    """Reads and packs the next step while this one runs, unless its examples are samples from the updated weights."""
+    """Takes steps, and reads and packs the next step in a background thread while the current one runs.
+
+    A step whose examples are sampled from the model cannot be read ahead, since it needs the updated weights.
+    """
 
     def __init__(self) -> None:
         self._background = ThreadPoolExecutor(1, "llmft-steps")
@@ -35,25 +38,28 @@ class Stepper:
         self._background.shutdown(cancel_futures=True)
 
     def step(self, tasks: Sequence[Task], flags: Callable[[], list[bool]]) -> list[bool]:
-        """Leaves each task's line in its `unlogged`, unless it fails. Collective.
+        """Takes a step of each task, and leaves its metrics in `task.unlogged` unless the task fails. Collective.
 
-        Returns, for each of `flags`, whether any rank has raised it. They are read as late as can be.
+        Returns, for each of `flags`, whether any rank has raised it. The flags are read as late as possible.
         """
-        started, foreseen, self._upcoming = time.perf_counter(), self._upcoming, {}
+        started = time.perf_counter()
+        prefetched = self._upcoming
+        self._upcoming = {}
         by_kind: dict[Hashable, list[Task]] = defaultdict(list)
         for task in tasks:
             by_kind[task.engine.pass_kind(task.objective, task.updater.head)].append(task)
         raised = [False] * len(flags())
         try:
-            for together in by_kind.values():
-                if any(task.feed.depends_on_weights for task in together):
-                    sampled = _read_now(together)
-                    if not (together := list(sampled)):
+            for group in by_kind.values():
+                if any(task.feed.depends_on_weights for task in group):
+                    sampled = _read_now(group)
+                    group = list(sampled)
+                    if not group:
                         continue
-                    prepared = _pack(together, list(sampled.values()))
+                    prepared = _pack(group, list(sampled.values()))
                 else:
-                    prepared = self._read(tuple((task, task.progress.step) for task in together), foreseen)
-                raised = list(map(max, raised, _step_together(together, prepared, flags)))
+                    prepared = self._read(tuple((task, task.progress.step) for task in group), prefetched)
+                raised = list(map(max, raised, _step_together(group, prepared, flags)))
         finally:  # after a crash, the steps that were taken are still logged and saved
             seconds = time.perf_counter() - started
             for task in tasks:
@@ -61,16 +67,16 @@ class Stepper:
                     task.unlogged["step_seconds"] = seconds
         return raised
 
-    def _read(self, steps: _Steps, foreseen: dict[_Steps, Future[_Prepared]]) -> _Prepared:
-        prepared = (foreseen.pop(steps, None) or self._background.submit(_prepare, steps)).result()
-        # A task may also stop early, or have to wait. The next step is then prepared again.
+    def _read(self, steps: _Steps, prefetched: dict[_Steps, Future[_Prepared]]) -> _Prepared:
+        prepared = (prefetched.pop(steps, None) or self._background.submit(_prepare, steps)).result()
+        # This assumes that the same tasks go on. If one stops early or has to wait, the next step is prepared again.
         if following := tuple((task, step + 1) for task, step in steps if step + 1 < task.total_steps):
             self._upcoming[following] = self._background.submit(_prepare, following)
         return prepared
 
 
 def _read_now(tasks: list[Task]) -> dict[Task, StepData]:
-    """A task whose feed fails, as when a reward does, is left out."""
+    """Reads each task's step in this thread. A task whose feed fails, as when a reward function raises, is left out."""
     data = {}
     for task in tasks:
         with task.on_its_own():
@@ -79,7 +85,8 @@ def _read_now(tasks: list[Task]) -> dict[Task, StepData]:
 
 
 def _prepare(steps: _Steps) -> _Prepared:
-    steps[0][0].engine.topology.use_device()
+    first_task, _ = steps[0]
+    first_task.engine.topology.use_device()  # without this, the background thread would use the first GPU
     return _pack([task for task, _ in steps], [task.feed.step(step) for task, step in steps])
 
 
@@ -89,15 +96,17 @@ def _pack(tasks: list[Task], data: list[StepData]) -> _Prepared:
 
 
 def _step_together(tasks: list[Task], prepared: _Prepared, flags: Callable[[], list[bool]]) -> list[bool]:
+    """Computes all the tasks' gradients in shared passes, and updates each task. Returns the flags of all ranks."""
     data = [
         replace(step, examples=task.objective.annotated(step.examples, task.policy))
         for task, step in zip(tasks, prepared.data, strict=True)
     ]
     losses = [task.updater.loss(step.examples, task.progress) for task, step in zip(tasks, data, strict=True)]
-    found = tasks[0].engine.gradients(prepared.microbatches, losses, flags())
-    for task, step, gradients in zip(tasks, data, found, strict=True):
-        # Some kernels let NaN spread to a microbatch's other examples, so a task is judged only by a pass of its own.
-        is_its_own = gradients.is_finite or gradients.failure or len(tasks) == 1
+    all_gradients = tasks[0].engine.gradients(prepared.microbatches, losses, flags())
+    for task, step, gradients in zip(tasks, data, all_gradients, strict=True):
+        # Some kernels let NaN spread to a microbatch's other examples. So a task whose gradients are not finite after
+        # a shared pass computes them again, alone.
+        is_conclusive = gradients.is_finite or gradients.failure or len(tasks) == 1
         with task.on_its_own():
-            task.step(step, gradients if is_its_own else None)
-    return found[0].flags
+            task.step(step, gradients if is_conclusive else None)
+    return all_gradients[0].flags

@@ -1,4 +1,7 @@
-"""A task is one thing that is being trained, with all that belongs to it. Its hooks do whatever is not a step."""
+"""A task is one model or adapter being trained, with its objective, data, optimizer, progress and checkpoints.
+
+Everything besides the step itself, such as evaluating, logging and saving at intervals, is done by the task's hooks.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -26,6 +29,9 @@ from llmft.training.policy import Policy
 from llmft.training.updater import Update, Updater
 from llmft.types.shards import Shard
 
+_COUNTERS = {"ba": "step", "sp": "examples", "tok": "tokens"}
+"""The field of `Progress` that each unit of a duration counts."""
+
 Metrics = dict[str, Any]
 EvalResults = dict[str, dict[str, float]]
 """Each eval set's metrics, by its label."""
@@ -35,7 +41,7 @@ class Answer(NamedTuple):
     prompt: str
     text: str
     expected: str | None
-    """The data's, if the prompt is from the data."""
+    """The answer in the data, if the prompt comes from the data."""
 
 
 class Cutoff(NamedTuple):
@@ -45,31 +51,29 @@ class Cutoff(NamedTuple):
     reason: str
 
 
-_COUNTERS = {"ba": "step", "sp": "examples", "tok": "tokens"}
-
-
 class Hook:
-    """Override what you need. A hook that asks the engine for anything must do so on every rank, at the same time.
+    """Something that a task does besides its steps. A subclass overrides the methods that it needs.
 
-    An error in a hook ends its task, which is saved first.
+    A hook that calls the engine must do so on every rank, at the same point. An error in a hook ends its task, which is
+    saved first.
     """
 
     is_local: ClassVar[bool] = False
-    """Whether it never waits for another rank. It may then run on one rank only, and fail on one rank only."""
+    """Whether the hook never waits for another rank. Such a hook may run on one rank only, and fail on one only."""
     sees_extra_evaluations: ClassVar[bool] = True
-    """Whether it also hears of the evaluations that only a scheduler has asked for."""
+    """Whether `after_evaluation` is also called for evaluations that only a scheduler has asked for."""
 
     def before_training(self, task: "Task") -> None:
-        """Also after a resume. Open files and connections here, but destroy nothing: the start may still fail."""
+        """Also runs on a resume. Open files and connections here, but destroy nothing: the start may still fail."""
 
     def after_step(self, task: "Task", metrics: Metrics) -> None:
-        """`metrics` is the step's line of `metrics.jsonl`. What a hook adds to it is seen by the hooks after it.
+        """Records a step. It is called even if an earlier hook has failed.
 
-        This is for recording the step. It is called even if an earlier hook has failed.
+        `metrics` is the step's line of `metrics.jsonl`. Later hooks see whatever this one adds to it.
         """
 
     def between_steps(self, task: "Task") -> None:
-        """For what is due now and may take long, such as an evaluation. A task that is ending has begun to save."""
+        """Does slow work that is due, such as an evaluation. A task that is ending has already begun to save."""
 
     def after_evaluation(self, task: "Task", results: EvalResults) -> None:
         pass
@@ -78,34 +82,34 @@ class Hook:
         pass
 
     def reason_to_stop(self, task: "Task") -> str | None:
-        """Why the task should end early, for the user to read, or None. It must be the same on every rank."""
+        """Tells the user why the task should end early, or returns None. It must be the same on every rank."""
         return None
 
     def state(self) -> dict[str, Tensor]:
-        """Tensors to save with each checkpoint, from the first rank.
+        """Returns tensors to save with each checkpoint. The first rank's values are the ones saved.
 
         Their names are part of the checkpoint, so they must stay the same, and differ from every other hook's.
         """
         return {}
 
     def load_state(self, saved: dict[str, Tensor]) -> None:
-        """On a resume, with those of its tensors that the checkpoint has. By default they are overwritten in place."""
+        """On a resume, gets those tensors of `state` that the checkpoint has. By default they are copied in place."""
         for name, tensor in self.state().items():
             if name in saved:
                 tensor.copy_(saved[name])
 
     def before_save(self, task: "Task") -> Callable[[], None] | None:
-        """May return work that must be done before the checkpoint counts as whole. Another thread will do it."""
+        """May return work that must be done before the checkpoint counts as complete. Another thread runs it."""
         return None
 
     def after_training(self, task: "Task") -> None:
-        """At the end, or on a signal, once the checkpoint is whole. The hooks run in reverse order."""
+        """Runs at the end or after a signal, once the checkpoint is complete. The hooks run in reverse order."""
 
     def after_failure(self, task: "Task") -> None:
-        """In place of `after_training`, for a task that has failed."""
+        """Runs in place of `after_training` if the task has failed."""
 
     def close(self, has_failed: bool) -> None:
-        """Always, and last. Release what the hook holds, and ask nothing of the other ranks."""
+        """Always runs, and runs last. Release what the hook holds, and do not wait for other ranks."""
 
 
 @dataclass(eq=False)
@@ -115,7 +119,7 @@ class Task:
     objective: Objective
     feed: Feed
     eval_sources: dict[str, ExampleSource]
-    """By label."""
+    """The eval sets, by label."""
     evaluator: Evaluator
     total_steps: int
     updater: Updater
@@ -123,22 +127,22 @@ class Task:
     progress: Progress
     policy: Policy
     eval_weights: dict[str, float] = field(default_factory=dict)
-    """The shares of the eval sets in the eval loss that decides what is best, by label."""
+    """Each eval set's weight in the eval loss that picks the best checkpoint, by label."""
     hooks: list[Hook] = field(default_factory=list)
     most_skipped_steps: int = 0
     stop_signal: int = 0
     """The signal that some rank had received by the last step. All ranks learn of it at the same step."""
     name: str = ""
-    """In a job of several adapters."""
+    """The adapter's name in a job of several adapters. It is empty in a solo run."""
     failure: Failure | None = None
-    """The error that has ended it. It is the same on every rank."""
+    """The error that has ended the task. It is the same on every rank."""
     ranked_at: Collection[int] | None = None
-    """The steps after which a scheduler needs its eval loss. It then also needs that of the last step."""
+    """The steps after which a scheduler needs the eval loss. If this is set, the last step is evaluated too."""
     cutoff: Cutoff | None = None
     last_samples: list[dict[str, Any]] = field(default_factory=list)
     """The last step's lines of `samples.jsonl`."""
     sequence_lengths: list[int] = field(default_factory=list)
-    """Of the last step."""
+    """The length of each sequence of the last step."""
     unlogged: Metrics | None = None
     """The last step's line of `metrics.jsonl`, until `log_step` gives it to the hooks."""
 
@@ -159,7 +163,7 @@ class Task:
 
     @property
     def is_cut_short(self) -> bool:
-        """Whether a scheduler has ended it."""
+        """Whether a scheduler has ended the task."""
         return self.cutoff is not None and self.progress.step >= self.cutoff.step
 
     @property
@@ -170,18 +174,23 @@ class Task:
 
     @property
     def is_finished(self) -> bool:
+        """Whether the task has taken its last step, or has stopped early."""
         return bool(self.progress.step >= self.total_steps or self.reason_to_stop)
 
     @property
     def is_done(self) -> bool:
+        """Whether the task has finished or failed."""
         return self.is_finished or self.failure is not None
 
     @contextmanager
     def on_its_own(self, is_local: bool = False) -> Iterator[None]:
-        """An error in the block ends only this task, if all ranks can know of it. In a job, remarks get its name.
+        """Makes an error in the block end only this task, provided that every rank can learn of the error.
 
-        They can if they have all raised it. With `is_local`, the block waits for no other rank, so an error can be kept
-        for `share_failure`. Any other error may have left the ranks in different collectives, and is passed on.
+        That is so if all ranks have raised it. It is also so with `is_local`, which promises that the block waits for
+        no other rank: the error is then kept for `share_failure`. Any other error may have left the ranks in different
+        collectives, so it is raised again.
+
+        In a job, the block's notices and warnings start with the task's name.
         """
         topology = self.engine.topology
         is_alone = topology.world_size == 1
@@ -201,14 +210,16 @@ class Task:
             self.share_failure()
 
     def tell_hooks(self, call: Callable[[Hook], object], hooks: Iterable[Hook] | None = None) -> None:
-        """Every hook hears of it, even if one of them fails. Collective."""
+        """Calls every hook, even if one of them fails. Collective."""
         for hook in self.hooks if hooks is None else hooks:
             with self.on_its_own(hook.is_local):
                 call(hook)
 
     def run_hooks(self, call: Callable[[Hook], object], hooks: Iterable[Hook] | None = None) -> None:
-        """Until the task fails. Collective."""
-        self.tell_hooks(call, (hook for hook in (self.hooks if hooks is None else hooks) if not self.failure))
+        """Calls the hooks in turn, and stops as soon as the task has failed. Collective."""
+        if hooks is None:
+            hooks = self.hooks
+        self.tell_hooks(call, (hook for hook in hooks if not self.failure))  # lazy, so it sees each new failure
 
     @property
     def has_news(self) -> bool:
@@ -216,27 +227,31 @@ class Task:
         return self._local_failure is not None or self.checkpoints.is_overdue
 
     def share_failure(self) -> None:
-        """Collective."""
-        own, self._local_failure = self._local_failure, None
-        for fields in filter(None, self.engine.topology.channel.gather(own and asdict(own))):
+        """Turns a failure that only some ranks know of into the task's `failure` on every rank. Collective."""
+        local_failure = self._local_failure
+        self._local_failure = None
+        by_rank = self.engine.topology.channel.gather(asdict(local_failure) if local_failure else None)
+        for fields in filter(None, by_rank):
             self.failure = self.failure or Failure(**fields)
 
     def autosave(self) -> None:
-        """Collective."""
+        """Saves if an autosave is due by any rank's clock. Collective."""
         if any(self.engine.topology.channel.gather(self.checkpoints.is_overdue)):
             with self.on_its_own():
                 self.save(is_autosave=True)
 
     def step(self, data: StepData, gradients: Gradients | None) -> None:
-        """`gradients` are those of `updater.loss`, if they have been found already."""
-        before = self._before_step = self.progress
+        """Updates the weights and the progress. `gradients` are those of `updater.loss`, if already computed."""
+        before = self.progress
+        self._before_step = before
         examples = data.examples
         self.last_samples = data.samples
         update = self.updater.update(examples, before, gradients)
         self.sequence_lengths = [len(sequence.ids) for example in examples for sequence in example.sequences]
         skipped = {} if update.is_applied else self._skip(update)
-        rows = len(self.order.indices(before.step))  # an objective that samples has several examples for each
-        tokens, position = sum(example.token_count for example in examples), self.order.position(before.step + 1)
+        rows = len(self.order.indices(before.step))  # an objective that samples has several examples for each row
+        tokens = sum(example.token_count for example in examples)
+        position = self.order.position(before.step + 1)
         self.record(
             step=before.step + 1,
             epoch=position.epoch,
@@ -262,13 +277,15 @@ class Task:
             self.checkpoints.saver.check()  # a save may have failed in the background
 
     def log_step(self) -> None:
-        metrics, self.unlogged = self.unlogged, None
+        metrics = self.unlogged
+        self.unlogged = None
         if metrics is not None:
             self.tell_hooks(lambda hook: hook.after_step(self, metrics))
 
     def _skip(self, update: Update) -> Metrics:
-        """For a step that is not finite: raises, or counts it as skipped and returns what its line gains."""
-        indices, count = self.order.indices(self.progress.step).tolist(), self.progress.skipped_steps + 1
+        """Counts a non-finite step as skipped, and returns its extra metrics. Raises if no more skips are allowed."""
+        indices = self.order.indices(self.progress.step).tolist()
+        count = self.progress.skipped_steps + 1
         culprits = rows_to_blame(self.engine, self.source, indices)
         problem = (
             f"the loss is {update.metrics['loss']:.4g} and the gradient norm {update.metrics['grad_norm']:.4g} at step "
@@ -285,33 +302,40 @@ class Task:
         return {"skipped": True, "rows": [self.source.data.place(index) for index in indices]}
 
     def is_due(self, interval: Duration) -> bool:
-        """Whether the last step crossed a multiple of the interval, or ended the run. An interval of 0 never is."""
+        """Whether the last step crossed a multiple of the interval, or ended the run. An interval of 0 is never due."""
         if not interval.amount:
             return False
+        if self.is_finished:
+            return True
+        every: float
         if interval.unit == "ep":
-            counts = (self.order.examples_before(own.step) for own in (self._before_step, self.progress))
-            return self.is_finished or len({count // self.order.examples_in(interval.amount) for count in counts}) > 1
-        if interval.unit == "dur":
-            counter, every = "step", float(math.ceil(interval.amount * self.total_steps))
+            before = self.order.examples_before(self._before_step.step)
+            now = self.order.examples_before(self.progress.step)
+            every = self.order.examples_in(interval.amount)
+        elif interval.unit == "dur":
+            before = self._before_step.step
+            now = self.progress.step
+            every = float(math.ceil(interval.amount * self.total_steps))
         else:
-            counter, every = _COUNTERS[interval.unit], interval.amount
-        before, now = getattr(self._before_step, counter), getattr(self.progress, counter)
-        return self.is_finished or before // every != now // every
+            before = getattr(self._before_step, _COUNTERS[interval.unit])
+            now = getattr(self.progress, _COUNTERS[interval.unit])
+            every = interval.amount
+        return before // every != now // every
 
     def record(self, **changes: object) -> None:
-        """Change fields of `progress`, which every checkpoint holds."""
+        """Changes fields of `progress`, which every checkpoint holds."""
         self.progress = self.progress.model_copy(update=changes)
 
     @property
     def is_worth_saving(self) -> bool:
-        """Whether it has been trained, and its weights are sound."""
+        """Whether the task has taken a step, and its weights have neither diverged nor been left half updated."""
         return self.progress.step > 0 and not (self._has_diverged or self.engine.has_torn_weights)
 
-    def save_for_good(self) -> None:
-        """On the way out, whatever the reason is. Returns once the checkpoint is whole, or has failed. Collective."""
+    def save_on_exit(self) -> None:
+        """Saves as the task ends, for any reason. Returns once the checkpoint is complete or has failed. Collective."""
         self._is_ending = True
         with self.on_its_own():
-            self.checkpoints.wait()  # if that save has failed, the next is a second try
+            self.checkpoints.wait()  # if a save that was under way has failed, the one below is a second try
         with self.on_its_own():
             try:
                 if self.is_worth_saving:
@@ -321,9 +345,10 @@ class Task:
                 self._why_not_saved = str(error)
                 raise
 
-    def what_stands(self) -> str:
-        """For the user, after a failure. No save may be under way."""
-        step, latest = self.progress.step, self.checkpoints.latest
+    def describe_saved_state(self) -> str:
+        """Tells the user, after a failure, what is saved and how to continue. No save may be under way."""
+        step = self.progress.step
+        latest = self.checkpoints.latest
         if latest and latest.progress.step == step:
             text = f"Step {step} is saved in {latest.path}."
         else:
@@ -360,12 +385,12 @@ class Task:
         )
 
     def reference_scores(self) -> dict[str, Tensor]:
-        """By their names in a checkpoint."""
+        """Returns each data set's reference scores, under the name that they have in a checkpoint."""
         sources = (self.source, *self.eval_sources.values())
-        return {f"objective/{own.name}": own.reference for own in sources if own.reference is not None}
+        return {f"objective/{source.name}": source.reference for source in sources if source.reference is not None}
 
     def restore_tensors(self, checkpoint: Checkpoint) -> None:
-        """The reference scores and the hooks' state. An eval set or a hook may be a new one, and then has none."""
+        """Loads the reference scores and the hooks' state. The checkpoint has none for a new eval set or a new hook."""
         for name, tensor in self.reference_scores().items():
             if name in checkpoint.shapes:
                 checkpoint.read_into(name, Shard.of_whole(tensor))

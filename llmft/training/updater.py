@@ -19,7 +19,7 @@ from llmft.optim.optimizer import Optimizer, unscale_and_clip
 from llmft.optim.schedule import Schedule
 from llmft.types.examples import Example
 
-_STEPS_BEFORE_GROWTH = 2000
+_STEPS_BEFORE_GROWTH = 2000  # fp16's loss scale doubles after this many steps without an overflow
 _SMALLEST_LOSS_SCALE = 2.0**-6
 
 
@@ -31,9 +31,9 @@ def first_loss_scale(dtype: torch.dtype) -> float:
 class Update:
     metrics: dict[str, float]
     is_applied: bool
-    """False if the loss or the gradient is not finite. The weights and the optimizer's state are then as they were."""
+    """False if the loss or the gradient is not finite. The weights and the optimizer's state are then unchanged."""
     loss_scale: float
-    """For the next step."""
+    """The loss scale for the next step."""
     steps_at_loss_scale: int
 
 
@@ -56,26 +56,31 @@ class Updater:
         return Loss(self.objective, examples, (progress.rng_seed, progress.step), scale, self.engine.adapter, self.head)
 
     def update(self, examples: Sequence[Example], progress: Progress, gradients: Gradients | None = None) -> Update:
-        """Without `gradients`, it finds them in passes of this task's own."""
-        is_scaled, wanted = self._is_scaled, self.loss(examples, progress)
-        scale, steps_at_scale = wanted.scale, progress.steps_at_loss_scale if is_scaled else 0
-        factor = self.schedule(progress.step)
-        lr = self.optimizer.groups[0].lr * factor
+        """Updates the weights. If `gradients` is None, they are computed here, in passes that no other task shares."""
+        is_scaled = self._is_scaled
+        request = self.loss(examples, progress)
+        scale = request.scale
+        steps_at_scale = progress.steps_at_loss_scale if is_scaled else 0
+        lr_factor = self.schedule(progress.step)
+        lr = self.optimizer.groups[0].lr * lr_factor
         while True:
             if gradients is None:
-                microbatches = self.engine.batch({wanted.adapter: examples})
-                (gradients,) = self.engine.gradients(microbatches, [replace(wanted, scale=scale)])
+                microbatches = self.engine.batch({request.adapter: examples})
+                (gradients,) = self.engine.gradients(microbatches, [replace(request, scale=scale)])
             if gradients.failure:
                 raise TaskFailure(gradients.failure)
-            loss, norm = gradients.metrics["loss"], gradients.norm
+            loss = gradients.metrics["loss"]
+            norm = gradients.norm
             if gradients.is_finite:
                 break
             if not is_scaled or not math.isfinite(loss) or scale <= _SMALLEST_LOSS_SCALE:
                 metrics = gradients.metrics | {"grad_norm": norm, "lr": lr}
                 return Update(metrics, False, progress.loss_scale, progress.steps_at_loss_scale)
-            gradients.by_name.clear()  # the caller may still hold it
+            # fp16 overflowed. The step is repeated at half the scale, so that no example is skipped.
+            gradients.by_name.clear()  # frees the tensors, although the caller may still hold `gradients`
             gradients = None
-            scale, steps_at_scale = scale / 2, 0  # fp16 overflowed: do the step again, so that no example is skipped
+            scale /= 2
+            steps_at_scale = 0
 
         if norm and not self._has_checked_reach:
             self._has_checked_reach = True
@@ -83,26 +88,29 @@ class Updater:
         unscale_and_clip(gradients.by_name, scale, norm, self.clipping)
         updates_so_far = progress.step - progress.skipped_steps
         with self.engine.changing_weights():
-            self.optimizer.update(self.engine.parameters.weights, gradients.by_name, updates_so_far, factor)
+            self.optimizer.update(self.engine.parameters.weights, gradients.by_name, updates_so_far, lr_factor)
         metrics = gradients.metrics | {"grad_norm": norm}
         if is_scaled:
             metrics["loss_scale"] = scale
             steps_at_scale += 1
             if steps_at_scale == _STEPS_BEFORE_GROWTH:
-                scale, steps_at_scale = scale * 2, 0
+                scale *= 2
+                steps_at_scale = 0
         return Update(metrics | {"lr": lr}, True, scale, steps_at_scale)
 
 
 def _warn_of_unreached_weights(gradients: dict[str, torch.Tensor], channel: Channel) -> None:
-    """A kernel that reads a layer's raw weight bypasses its adapter, and so does a layer that only ranks or selects.
+    """Warns of trainable layers whose gradient is all zeros. Collective.
 
-    It goes by the gradients' values, which are the same on every layout. Collective.
+    A kernel that reads a layer's raw weight bypasses its adapter, and a layer that only ranks or selects gets no
+    gradient either. The check goes by the gradients' values, since those are the same on every layout.
     """
     has_gradient: dict[str, bool] = {}
     for on_rank in channel.gather({name: bool(gradient.any()) for name, gradient in gradients.items()}):
         for name, is_reached in on_rank.items():
-            if ".trainable_tokens_" not in name:  # a step need not have the new tokens
-                layer = re.sub(r"^base_model\.model\.|\.lora_\w+\..*", "", name)  # while B is zero, A's gradient is too
+            if ".trainable_tokens_" not in name:  # the new tokens need not occur in this step
+                # LoRA's A and B count as one layer, because A's gradient is zero while B is zero.
+                layer = re.sub(r"^base_model\.model\.|\.lora_\w+\..*", "", name)
                 has_gradient[layer] = has_gradient.get(layer, False) or is_reached
     if unreached := [layer for layer, is_reached in has_gradient.items() if not is_reached]:
         kinds = list(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "*", layer) for layer in unreached))

@@ -1,1 +1,1 @@
-"""All that happens around a step, one hook to a file. `builder/tasks.py` puts them in order."""
+"""The hooks, which do everything that happens around a step. `builder/tasks.py` puts them in order."""

@@ -1,4 +1,4 @@
-"""A run's progress for a person: a bar on a terminal, plain lines anywhere else."""
+"""Shows a run's progress to the user: as a bar on a terminal, and as plain lines anywhere else."""
 
 import sys
 from collections import deque
@@ -27,8 +27,9 @@ class Bars:
         if self._progress is None:
             self._progress = make_bars(is_result=True)
             self._progress.start()
-        step, title_text = task.progress.step, task.name or "step"
-        self._rows[task] = self._progress.add_task("", total=task.total_steps, completed=step, title=title_text)
+        step = task.progress.step
+        title = task.name or "step"
+        self._rows[task] = self._progress.add_task("", total=task.total_steps, completed=step, title=title)
         self._unfinished.add(task)
 
     def show(self, task: Task, text: str) -> None:
@@ -50,9 +51,12 @@ class Display(Hook):
     is_local = True
 
     def __init__(self, bars: Bars, prints_lines: bool, line_interval: Duration) -> None:
-        self._bars, self._prints_lines, self._line_interval = bars, prints_lines, line_interval
-        self._recent: deque[tuple[int, float]] = deque(maxlen=20)
-        self._quality = self._last_eval = ""
+        self._bars = bars
+        self._prints_lines = prints_lines
+        self._line_interval = line_interval
+        self._recent: deque[tuple[int, float]] = deque(maxlen=20)  # the tokens and seconds of the last steps
+        self._quality = ""
+        self._last_eval = ""
 
     def before_training(self, task: Task) -> None:
         if self._bars.is_shown and (task.name or task.progress.step < task.total_steps):
@@ -64,10 +68,12 @@ class Display(Hook):
         step = metrics["step"]
         left = timedelta(seconds=round(seconds / len(self._recent) * (task.total_steps - step)))
         quality = f"loss {metrics['loss']:.4f}"
-        for name in ["reward"] if "reward" in metrics else task.objective.train_metrics[1:2]:
+        second_metric = ["reward"] if "reward" in metrics else task.objective.train_metrics[1:2]
+        for name in second_metric:
             if metrics[name] is not None:
                 quality += f"  {_in_words(name)} {metrics[name]:.2f}"
-        self._quality, speed = quality, f"{tokens / seconds:,.0f} tokens/s  {left} left"
+        self._quality = quality
+        speed = f"{tokens / seconds:,.0f} tokens/s  {left} left"
         if self._bars.is_shown:
             self._bars.show(task, f"{quality}  {self._last_eval}{left} left" if task.name else f"{quality}  {speed}")
         elif task.is_due(self._line_interval):

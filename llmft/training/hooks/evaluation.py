@@ -1,8 +1,8 @@
-"""Evaluates a task when that is due, and tells its other hooks.
+"""The hooks that evaluate during training, and that act on the eval loss.
 
-Notes the lowest eval loss and, with `save_best` or early stopping, saves the step that reached it.
-
-Ends a task whose eval loss no longer falls.
+`Evaluation` evaluates when that is due, and tells the task's other hooks. `BestCheckpoint` notes the lowest eval loss
+and, with `save_best` or early stopping, saves the step that reached it. `EarlyStopping` ends a task whose eval loss no
+longer falls.
 """
 
 import math
@@ -28,7 +28,7 @@ class Evaluation(Hook):
             self.evaluate(task, task.hooks)
 
     def after_step(self, task: Task, metrics: Metrics) -> None:
-        # Checkpoints hold this, so an evaluation that fails or is killed is done when the run resumes.
+        # Checkpoints hold this flag, so an evaluation that fails or is killed is done when the run resumes.
         task.record(eval_is_due=bool(task.eval_sources) and task.is_due(self.interval))
 
     def between_steps(self, task: Task) -> None:
@@ -68,8 +68,10 @@ class BestCheckpoint(Hook):
     saves: bool
 
     def after_evaluation(self, task: Task, results: EvalResults) -> None:
-        loss, progress = task.progress.eval_loss, task.progress
-        if loss is not None and loss < (math.inf if progress.best_eval_loss is None else progress.best_eval_loss):
+        progress = task.progress
+        loss = progress.eval_loss
+        best_loss = math.inf if progress.best_eval_loss is None else progress.best_eval_loss
+        if loss is not None and loss < best_loss:
             task.record(best_eval_loss=loss)
             if self.saves and progress.step:
                 task.record(best_step=progress.step, best_epoch=progress.epoch)
@@ -84,12 +86,13 @@ class EarlyStopping(Hook):
     """Its state is `eval_loss_to_beat` and `evals_since_best` of the task's progress."""
 
     settings: EarlyStopper | None
-    """Without settings it only counts, so that a resumed run can turn it on."""
+    """Without settings the hook only counts, so that a resumed run can turn early stopping on."""
 
-    sees_extra_evaluations = False  # a solo run has none of them, so they must not use up any patience
+    sees_extra_evaluations = False  # a solo run has no such evaluations, so they must not use up the patience
 
     def after_evaluation(self, task: Task, results: EvalResults) -> None:
-        loss, to_beat = task.progress.eval_loss, task.progress.eval_loss_to_beat
+        loss = task.progress.eval_loss
+        to_beat = task.progress.eval_loss_to_beat
         smallest_gain = self.settings.min_delta if self.settings else 0.0
         if loss is not None and math.isfinite(loss) and (to_beat is None or loss < to_beat - smallest_gain):
             task.record(eval_loss_to_beat=loss, evals_since_best=0)

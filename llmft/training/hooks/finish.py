@@ -1,7 +1,4 @@
-"""Says where a finished run's results are, and what to do next.
-
-Frees the memory of an adapter that has ended, while the job's others train on.
-"""
+"""The hooks that act when a task ends. A solo run gets `FinalSummary`, and a job's adapter gets `ReleaseAdapter`."""
 
 import shlex
 from dataclasses import dataclass
@@ -13,7 +10,9 @@ from llmft.training.task import Hook, Task
 
 
 @dataclass
-class ClosingWords(Hook):
+class FinalSummary(Hook):
+    """Says where a finished run's results are, and what to do next."""
+
     is_local = True
 
     folder: str
@@ -21,10 +20,11 @@ class ClosingWords(Hook):
     start_step: int
     model_has_code: bool
     evaluation_has_code: bool
-    """A run's folder cannot vouch for the user's code, so the commands that need such code are shown with the flag."""
+    """A run's folder cannot vouch for the user's code, so commands that need such code are shown with `TRUST_FLAG`."""
 
     def after_training(self, task: Task) -> None:
-        progress, checkpoint = task.progress, task.checkpoints.latest_path
+        progress = task.progress
+        checkpoint = task.checkpoints.latest_path
         if not task.is_done:  # a signal has stopped it
             return
         if task.reason_to_stop and (progress.step < task.total_steps or progress.step == self.start_step):
@@ -54,13 +54,16 @@ class ClosingWords(Hook):
         console.say(f"Export it   llmft export-hf {model} {shlex.quote(self.run_name + '-hf')}")
 
 
-class Releasing(Hook):
-    """It must be the first of a task's hooks, so that it is the last to run at the end."""
+class ReleaseAdapter(Hook):
+    """Frees the memory of an adapter that has ended, while the job's other adapters train on.
+
+    It must be the first of a task's hooks, so that it is the last to run at the end.
+    """
 
     _is_released = False
 
     def after_training(self, task: Task) -> None:
-        if self._is_released:  # an earlier hook's failure on another rank has become known since
+        if self._is_released:  # `after_failure` follows if another rank reports a hook's failure afterwards
             return
         self._is_released = True
         task.updater.optimizer.moments.clear()

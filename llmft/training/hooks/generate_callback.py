@@ -1,4 +1,4 @@
-"""The `generate_callback` callback: greedy answers during training."""
+"""The recipe's `generate_callback`, which shows the model's greedy answers to a few prompts during training."""
 
 import numpy as np
 
@@ -12,10 +12,10 @@ from llmft.errors import RecipeError
 from llmft.training.task import Answer, Hook, Task
 from llmft.types.examples import Example
 
-_DEFAULT_PROMPTS = 2
+_DEFAULT_PROMPTS = 2  # taken from the first eval set, if the recipe lists no prompts
 
 
-class Samples(Hook):
+class SampleAnswers(Hook):
     def __init__(
         self,
         settings: GenerateCallback,
@@ -36,13 +36,14 @@ class Samples(Hook):
                 raise RecipeError(f"callbacks.generate_callback.prompts: {error}") from None
             self._expected: list[str | None] = [None] * len(conversations)
         else:
-            held = next(iter(task.eval_sources.values()))
-            examples = held.take(range(min(_DEFAULT_PROMPTS, len(held))))
+            eval_source = next(iter(task.eval_sources.values()))
+            examples = eval_source.take(range(min(_DEFAULT_PROMPTS, len(eval_source))))
             sequences = [example.sequences[0] for example in examples]
             self._prompts = [sequence.ids[: sequence.is_target.argmax()].tolist() for sequence in sequences]
             self._expected = list(map(self._first_answer, examples))
 
     def _first_answer(self, example: Example) -> str | None:
+        """Returns the data's answer to the example's first prompt, or None if it has none or is labelled false."""
         if "columns" in example.values:  # the row is only a prompt
             response = example.values["columns"].get("response")
             return None if response is None else str(response)

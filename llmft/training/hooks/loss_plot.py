@@ -1,4 +1,4 @@
-"""`loss.png`: training and eval loss above the learning rate."""
+"""Draws `loss.png`: the training and eval losses, above the learning rate."""
 
 import io
 import warnings
@@ -7,10 +7,10 @@ from typing import Any
 from llmft.io.console import printable
 
 NAME = "loss.png"
-_COLOURS = 10  # that matplotlib tells apart
+_COLOURS = 10  # the number of distinct colours in matplotlib's default cycle
 
 Lines = list[dict[str, Any]]
-"""Those of a `metrics.jsonl`."""
+"""The lines of a `metrics.jsonl`."""
 
 
 def draw(lines: Lines, title: str) -> bytes:
@@ -30,10 +30,11 @@ def draw(lines: Lines, title: str) -> bytes:
 
 
 def draw_together(lines_by_adapter: dict[str, Lines], title: str) -> bytes:
-    """Every adapter's training loss above its eval loss. The first ten have a colour and a name; the rest are grey."""
+    """Draws all adapters' training losses above their eval losses. Ten get a colour and a name; the rest are grey."""
     figure = _figure()
     has_evals = any(map(_eval_labels, lines_by_adapter.values()))
-    panels, curves = figure.subplots(2 if has_evals else 1, sharex=True, squeeze=False)[:, 0], []
+    panels = figure.subplots(2 if has_evals else 1, sharex=True, squeeze=False)[:, 0]
+    curves = []
     for place, lines in enumerate(lines_by_adapter.values()):
         style = {"color": f"C{place}" if place < _COLOURS else "lightgray", "zorder": 100 - place, "linewidth": 1}
         curves += panels[0].plot(*_series(lines, "loss"), **style)
@@ -43,7 +44,7 @@ def draw_together(lines_by_adapter: dict[str, Lines], title: str) -> bytes:
     for panel, name in zip(panels, ("training loss", "eval loss"), strict=False):
         panel.set_ylabel(name)
         lowest, highest = panel.dataLim.intervaly
-        if highest > 10 * lowest > 0:  # one that has diverged would flatten the others
+        if highest > 10 * lowest > 0:  # on a linear scale, an adapter that has diverged would flatten the other curves
             panel.set_yscale("log")
     panels[-1].set_xlabel("step")
     names = [name if len(name) <= 32 else f"...{name[-29:]}" for name in lines_by_adapter]
@@ -68,7 +69,7 @@ def _figure() -> Any:
 
 
 def _add_legend(owner: Any, curves: list[Any], names: list[str], **options: Any) -> None:
-    # Set afterwards, or matplotlib would read a name with two $ as a formula, and hide one that starts with _.
+    # The names are set afterwards, or matplotlib would read one with two $ as a formula, and hide one starting with _.
     legend = owner.legend(curves, ["-"] * len(curves), **options)
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set(text=printable(name), parse_math=False)

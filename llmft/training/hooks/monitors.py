@@ -1,4 +1,4 @@
-"""The extra columns that llm-foundry's monitors add to a step's line, under the names that it gives them."""
+"""Adds the metrics of llm-foundry's monitors to each step's line, under the names that llm-foundry gives them."""
 
 from collections import deque
 
@@ -11,17 +11,22 @@ _SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400}
 
 class Monitors(Hook):
     def __init__(self, callbacks: Callbacks, flops: FlopCount, peak_flops: float | None) -> None:
-        """`peak_flops` is one device's, if it is known."""
-        self._callbacks, self._flops = callbacks, flops
+        """`peak_flops` is the peak rate of one device, if that is known."""
+        self._callbacks = callbacks
+        self._flops = flops
         self._peak_flops = (callbacks.speed_monitor and callbacks.speed_monitor.gpu_flops_available) or peak_flops
         window_size = callbacks.speed_monitor.window_size if callbacks.speed_monitor else 1
         self._window: deque[Metrics] = deque(maxlen=window_size)
-        self._steps, self._seconds, self._timed_seconds = 0, 0.0, 0.0
+        self._steps = 0
+        self._seconds = 0.0
+        self._timed_seconds = 0.0  # without the first steps, which the runtime estimator skips
 
     def after_step(self, task: Task, metrics: Metrics) -> None:
-        callbacks, updater = self._callbacks, task.updater
+        callbacks = self._callbacks
+        updater = task.updater
         self._window.append(metrics)
-        self._steps, self._seconds = self._steps + 1, self._seconds + metrics["step_seconds"]
+        self._steps += 1
+        self._seconds += metrics["step_seconds"]
         if self._peak_flops:
             possible = self._peak_flops * task.engine.placement.degrees.world_size * metrics["step_seconds"]
             done = self._flops.total(task.sequence_lengths, metrics["target_tokens"])

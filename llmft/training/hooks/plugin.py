@@ -1,4 +1,4 @@
-"""Runs the user's own callback, or objective, as a hook. It sees only `llmft.plugins`, never the task."""
+"""Runs the user's callback or objective as a hook. The user's code sees only `llmft.plugins`, never the task."""
 
 import copy
 import hashlib
@@ -20,6 +20,8 @@ from llmft.training.task import EvalResults, Hook, Metrics, Task
 
 @dataclass
 class RunView:
+    """What a plug-in sees of the run."""
+
     step: int
     total_steps: int
     folder: str
@@ -32,9 +34,11 @@ class RunView:
 
 class Plugin(Hook):
     def __init__(self, name: str, callback: Callback, arguments: dict[str, Any], folder: str) -> None:
-        self._name, self._callback, self._folder = name, callback, folder
-        # A stop stands after a resume, as early stopping does, until the recipe gives the plug-in other arguments.
-        self._settings = hashlib.sha256(json.dumps(arguments, sort_keys=True, default=str).encode()).hexdigest()
+        self._name = name
+        self._callback = callback
+        self._folder = folder
+        # Like early stopping, a plug-in's stop still holds after a resume, until the recipe changes its arguments.
+        self._arguments_digest = hashlib.sha256(json.dumps(arguments, sort_keys=True, default=str).encode()).hexdigest()
         self._reason: str | None = None
         self._state: dict[str, Any] | None = None
         self._is_state_current = True
@@ -61,7 +65,7 @@ class Plugin(Hook):
         return self._reason and f"{self._name} stopped it: {self._reason.rstrip('.')}"
 
     def before_save(self, task: Task) -> None:
-        """If the plug-in cannot give its state, the weights are saved all the same, with its last state."""
+        """If the plug-in cannot give its state, the weights are still saved, with the last state that it gave."""
         self._is_state_current = False
         try:
             self._state = on_every_rank(task.engine.topology.channel, self._checked_state)[0]
@@ -80,15 +84,15 @@ class Plugin(Hook):
     def state(self) -> dict[str, Tensor]:
         saved = {"state": self._state, "is_current": self._is_state_current, "reason": self._reason}
         # Arguments may be secrets, so even their digest is stored only when it is needed.
-        text = json.dumps(saved | {"settings": self._reason and self._settings})
+        text = json.dumps(saved | {"settings": self._reason and self._arguments_digest})
         return {f"plugins/{self._name}": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
 
     def load_state(self, saved: dict[str, Tensor]) -> None:
         for tensor in saved.values():
-            found = json.loads(tensor.numpy().tobytes())
-            self._reason = found["reason"] if found["settings"] == self._settings else None
-            self._state = found["state"]
-            if not found.get("is_current", True):
+            stored = json.loads(tensor.numpy().tobytes())
+            self._reason = stored["reason"] if stored["settings"] == self._arguments_digest else None
+            self._state = stored["state"]
+            if not stored.get("is_current", True):
                 start = "starts afresh" if self._state is None else "continues from an earlier state"
                 console.warn(f"the plug-in {self._name} {start}, since its state_dict failed at the last save")
             if self._state is not None:
@@ -96,7 +100,7 @@ class Plugin(Hook):
                     self._callback.load_state_dict(copy.deepcopy(self._state))
 
     def _call(self, task: Task, method: str, call: Callable[[RunView], object]) -> None:
-        """An error or a stop on one rank reaches them all."""
+        """Calls the plug-in on every rank. An error or a request to stop on one rank reaches them all."""
         topology = task.engine.topology
         run = RunView(task.progress.step, task.total_steps, self._folder, topology.is_first)
 
@@ -105,7 +109,7 @@ class Plugin(Hook):
                 call(run)
             return run.reasons
 
-        reasons = [reason for own in on_every_rank(topology.channel, on_this_rank) for reason in own]
+        reasons = [reason for rank_reasons in on_every_rank(topology.channel, on_this_rank) for reason in rank_reasons]
         if reasons and not self._reason:
             self._reason = console.without_secrets(reasons[0]) or "it gave no reason"
 
@@ -115,7 +119,9 @@ def _plain(value: Any) -> Any:
 
 
 def _with_lists(value: Any) -> Any:
-    """As JSON gives it back, except that keys stay as they are."""
+    """Returns the value as a round trip through JSON would, except that the keys of dicts stay as they are."""
     if isinstance(value, dict):
         return {key: _with_lists(item) for key, item in value.items()}
-    return [_with_lists(item) for item in value] if isinstance(value, list | tuple) else json.loads(json.dumps(value))
+    if isinstance(value, list | tuple):
+        return [_with_lists(item) for item in value]
+    return json.loads(json.dumps(value))

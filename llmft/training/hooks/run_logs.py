@@ -1,4 +1,4 @@
-"""`metrics.jsonl` and `samples.jsonl`, which have each step once however often the run was resumed."""
+"""Writes `metrics.jsonl` and `samples.jsonl`. They hold each step once, however often the run was resumed."""
 
 from collections.abc import Callable, Iterable
 from typing import ClassVar
@@ -20,30 +20,32 @@ def logged_run(folder: RunFolder) -> str | None:
 
 
 def evaluation_lines(step: int, results: EvalResults) -> list[Metrics]:
-    """One for each eval set. The set without a label of its own has no `eval_label`."""
-    return [
-        {"step": step}
-        | ({} if label == "eval" else {"eval_label": label})
-        | {f"eval_{name}": value for name, value in metrics.items()}
-        for label, metrics in results.items()
-    ]
+    """Returns a line for each eval set. The set that has no label of its own gets no `eval_label`."""
+    lines = []
+    for label, metrics in results.items():
+        line: Metrics = {"step": step}
+        if label != "eval":
+            line["eval_label"] = label
+        lines.append(line | {f"eval_{name}": value for name, value in metrics.items()})
+    return lines
 
 
 class RunLog(Hook):
-    """The file changes only once the first step has worked, since a start that fails must change nothing."""
+    """A log in the run folder. It changes only after the first step, since a start that fails must change nothing."""
 
     is_local = True
     name: ClassVar[str]
     telling_keys: ClassVar[tuple[str, ...]]
 
     def __init__(self, folder: RunFolder, run_id: str, resumed: Progress | None) -> None:
-        """`resumed` is where the run goes on from, if the folder's past is this run's."""
-        self._folder, self._resumed = folder, resumed
+        """`resumed` is the progress that the run continues from, if the folder's history belongs to this run."""
+        self._folder = folder
+        self._resumed = resumed
         self._log = Log(folder.record, self.name, {_RUN: run_id}, self.telling_keys)
         self._waiting: list[Values] = []
 
     def require_own(self) -> None:
-        """Before the weights load."""
+        """Refuses an existing file that this run may not continue or replace. It is called before the weights load."""
         try:
             with self._folder.refusing_foreign_files():
                 if self._resumed:
@@ -66,11 +68,12 @@ class RunLog(Hook):
         self._folder.require_claim()
         if not self._log.is_open:
             self._log.open(self._stays if self._resumed else None)
-        waiting, self._waiting = self._waiting, []
+        waiting = self._waiting
+        self._waiting = []
         self._log.append(waiting)
 
     def _stays(self, line: Values) -> bool:
-        """The lines that go are those of the steps, and of an evaluation, that are about to be done again."""
+        """Whether a resume keeps this line. It drops those of the steps and the evaluation that it will repeat."""
         assert self._resumed is not None
         if not isinstance(step := line.get("step"), int):
             return True
@@ -79,7 +82,7 @@ class RunLog(Hook):
 
 
 class MetricsFile(RunLog):
-    """One line for each step and each evaluation. It also draws `loss.png`."""
+    """Writes a line for each step and each evaluation. It also draws `loss.png`."""
 
     name = "metrics.jsonl"
     telling_keys = ("step", "loss")
@@ -123,7 +126,7 @@ class MetricsFile(RunLog):
 
 
 class SamplesFile(RunLog):
-    """One line for each sample that was trained on. It can grow large, so it is never held in memory."""
+    """Writes a line for each sample that was trained on. The file can grow large, so it is never held in memory."""
 
     name = "samples.jsonl"
     telling_keys = ("step", "completion_ids")

@@ -1,9 +1,4 @@
-"""Makes the run folder this run's, but only once its first step has worked. A start that fails changes nothing.
-
-Saves at an interval. The loop itself saves at the end, and when too much time has passed.
-
-The `hf_checkpointer` callback: exports during training.
-"""
+"""The hooks that manage what a run stores: they take over the run folder, and save and export at intervals."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,8 +16,11 @@ from llmft.training.task import EvalResults, Hook, Metrics, Task
 
 
 @dataclass
-class TakingOver(Hook):
-    """It comes before the hooks that write to the folder."""
+class FolderTakeover(Hook):
+    """Makes the run folder this run's once the first step has worked, so that a start that fails changes nothing.
+
+    It must come before the hooks that write to the folder.
+    """
 
     folder: RunFolder
     kept_until_step: int
@@ -45,7 +43,9 @@ class TakingOver(Hook):
 
 
 @dataclass
-class Saving(Hook):
+class PeriodicSave(Hook):
+    """Saves at an interval. The loop itself saves at the end, and when too much time has passed without a save."""
+
     interval: Duration
 
     def between_steps(self, task: Task) -> None:
@@ -54,11 +54,13 @@ class Saving(Hook):
 
 
 @dataclass
-class Exporting(Hook):
+class PeriodicExport(Hook):
+    """The recipe's `hf_checkpointer` callback, which exports the model during training."""
+
     settings: HfCheckpointer
     export_hf: Callable[..., Any]
     metrics_file: MetricsFile | None
-    """On the first rank. It draws the plot that the model card shows."""
+    """Draws the plot that the model card shows. Only the first rank has one."""
     run_name: str
 
     def after_step(self, task: Task, metrics: Metrics) -> None:
@@ -68,7 +70,7 @@ class Exporting(Hook):
         self._note_if_due(task)  # the evaluation may have ended the run
 
     def _note_if_due(self, task: Task) -> None:
-        """Checkpoints hold this, so an export that a failure has prevented is made when the run resumes."""
+        """Checkpoints hold this flag, so an export that a failure has prevented is made when the run resumes."""
         if task.is_due(self.settings.save_interval):
             task.record(export_is_due=True)
 
@@ -81,7 +83,9 @@ class Exporting(Hook):
             task.save()
 
     def _export(self, task: Task) -> None:
-        settings, identity, progress = self.settings, task.checkpoints.identity, task.progress
+        settings = self.settings
+        identity = task.checkpoints.identity
+        progress = task.progress
         out = storage.join(settings.save_folder, "huggingface", settings.huggingface_folder_name)
         for name, value in {"run_name": self.run_name, "batch": progress.step, "epoch": progress.epoch}.items():
             out = out.replace(f"{{{name}}}", str(value))

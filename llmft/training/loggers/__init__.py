@@ -13,7 +13,7 @@ from llmft.training.task import Metrics
 
 
 def check_loggers(settings: Loggers) -> None:
-    """Before anything loads."""
+    """Refuses a logger whose package or login is missing. It is called before anything loads."""
     for name in ("tensorboard", "mlflow"):
         if getattr(settings, name) and not importlib.util.find_spec(name):
             raise RecipeError(f"loggers.{name}: its package is not installed. Run: pip install 'llmft[{name}]'")
@@ -21,11 +21,13 @@ def check_loggers(settings: Loggers) -> None:
 
 
 def make_loggers(recipe: Recipe, kept_until_step: int, earlier_lines: list[Metrics]) -> list[Logger]:
-    """`kept_until_step` is the last step of the run folder's past that is this run's too.
+    """Returns the loggers that the recipe asks for.
 
-    `earlier_lines` are those steps' metrics. The list need not be filled until training starts.
+    `kept_until_step` is the last step of the run folder's history that belongs to this run. `earlier_lines` holds the
+    metrics up to that step, and need not be filled until training starts.
     """
-    settings, loggers = recipe.loggers, list[Logger]()
+    settings = recipe.loggers
+    loggers: list[Logger] = []
     if settings.wandb:
         loggers.append(WandbLogger(settings.wandb, recipe.written, recipe.save_folder, recipe.run_name))
     if settings.tensorboard:

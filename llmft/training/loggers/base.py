@@ -1,4 +1,4 @@
-"""What all loggers share: the lines that they get, and that a failure is only a warning."""
+"""The base class of the loggers. It hands them their lines, and turns their failures into a warning."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,17 +11,17 @@ from llmft.training.task import Answer, EvalResults, Hook, Metrics, Task
 
 
 class Logger(Hook):
-    """A subclass has `start`, `log` and `finish`. An outage may end, so each line is tried whatever went before."""
+    """A subclass defines `start`, `log` and `finish`. Each line is tried even after a failure, since outages end."""
 
     is_local = True
     title: ClassVar[str]
     _has_warned = False
 
     def start(self, task: Task) -> None:
-        """It may still refuse the run, with a `RecipeError`."""
+        """Runs before training. It may still refuse the run by raising a `RecipeError`."""
 
     def log(self, line: Metrics) -> None:
-        """A line of `metrics.jsonl`, or sample answers. It has `step`."""
+        """Sends a line of `metrics.jsonl`, or a line of sample answers. Every line has the key `step`."""
 
     def finish(self, has_failed: bool) -> None:
         pass
@@ -69,15 +69,15 @@ class Logger(Hook):
 
 
 def with_label_in_names(line: Metrics) -> Metrics:
-    """So that each eval set has curves of its own."""
+    """Prefixes the metrics' names with the eval set's label, so that each eval set gets its item curves."""
     prefix = f"{line['eval_label']}/" if "eval_label" in line else ""
     return {name if name == "step" else prefix + name: value for name, value in line.items()}
 
 
 def numbers_in(line: Metrics) -> dict[str, float]:
-    """Without the step. A map becomes several, as in `examples_by_source/chat`."""
+    """Returns the line's numbers, except the step. A dict is flattened, as in `examples_by_source/chat`."""
     flat: dict[str, float] = {}
     for name, value in line.items():
-        items = {f"{name}/{key}": own for key, own in value.items()} if isinstance(value, dict) else {name: value}
-        flat |= {key: float(own) for key, own in items.items() if isinstance(own, int | float) and key != "step"}
+        items = {f"{name}/{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+        flat |= {key: float(item) for key, item in items.items() if isinstance(item, int | float) and key != "step"}
     return flat

@@ -1,4 +1,4 @@
-"""MLflow. A thread does all the talking, since its client tries for minutes to reach a server that is down."""
+"""Logs to MLflow. A background thread makes every request, since the client retries a dead server for minutes."""
 
 import fnmatch
 import math
@@ -15,22 +15,27 @@ from llmft.training.loggers.base import Logger, numbers_in, with_label_in_names
 from llmft.training.task import Metrics, Task
 
 _RUN_TAG = "llmft.run_id"
-_SECONDS_AFTER_A_STOP, _SECONDS_AT_THE_END, _LONGEST_PAUSE = 10, 60, 60
-_ONLY_ROUNDING = 1e-4
-_CONNECTING = threading.Lock()  # a job's adapters would all create the database, and the experiment
+_SECONDS_AT_THE_END = 60  # how long a finished run waits for its last lines to be sent
+_SECONDS_AFTER_A_STOP = 10  # the same wait after a failure or a signal
+_LONGEST_PAUSE = 60  # in seconds, between tries during an outage
+_ROUNDING_TOLERANCE = 1e-4
+_CONNECTING = threading.Lock()  # without it, each adapter of a job would create the database and the experiment
 
 
 class MlflowLogger(Logger):
-    """Nothing waits for it but the end. What an outage or a kill has kept from the server is sent later."""
+    """Training waits for the server only at the end. Lines that an outage or a kill has held back are sent later."""
 
     title = "MLflow"
 
     def __init__(self, settings: Mlflow, recipe_keys: dict[str, Any], run_name: str, earlier: list[Metrics]) -> None:
-        self._settings, self._recipe_keys, self._run_name, self._earlier = settings, recipe_keys, run_name, earlier
+        self._settings = settings
+        self._recipe_keys = recipe_keys
+        self._run_name = run_name
+        self._earlier = earlier
         self._lines: queue.SimpleQueue[tuple[Metrics, int] | None] = queue.SimpleQueue()
-        """Each with its time in milliseconds. None only wakes the thread."""
+        """The lines to send, each with its time in milliseconds. None only wakes the thread."""
         self._thread: threading.Thread | None = None
-        self._status = "KILLED"  # by a signal
+        self._status = "KILLED"  # this stays if a signal stops the run
         self._is_ending = threading.Event()
 
     def start(self, task: Task) -> None:
@@ -62,7 +67,8 @@ class MlflowLogger(Logger):
     def _send_all(self, run: "_Run") -> None:
         pause = 0.0
         while True:
-            is_last, has_worked = self._is_ending.is_set(), False
+            is_last = self._is_ending.is_set()
+            has_worked = False
             with self.guarded():
                 run.connect()
                 while not self._lines.empty():
@@ -82,12 +88,15 @@ class MlflowLogger(Logger):
 
 
 class _Run:
-    """The one that `MLFLOW_RUN_ID` names, or the one with these tags' `llmft.run_id`, or a new one."""
+    """A run on the server: the one that `MLFLOW_RUN_ID` names, or the one with our `llmft.run_id` tag, or a new one."""
 
     def __init__(
         self, settings: Mlflow, name: str, tags: dict[str, Any], keys: dict[str, Any], step: int, is_adapter: bool
     ) -> None:
-        self._settings, self._name, self._step, self._is_adapter = settings, name, step, is_adapter
+        self._settings = settings
+        self._name = name
+        self._step = step
+        self._is_adapter = is_adapter
         self._tags = {key: str(value) for key, value in tags.items()}
         chosen = [(key, value) for key, value in leaves(keys) if not _matches(key, settings.ignore_hyperparameters)]
         self._parameters = {_as_a_key(key): str(value)[:500] for key, value in chosen}
@@ -106,19 +115,22 @@ class _Run:
 
         with _CONNECTING:
             self._client = MlflowClient(self._settings.tracking_uri)
-            found = self._find_or_create()
-        run_id = found.info.run_id
+            server_run = self._find_or_create()
+        run_id = server_run.info.run_id
         self._client.update_run(run_id, status="RUNNING")
-        self._log_settings(found)
-        for key in filter(_is_a_loss, found.data.metrics):
-            self._sent_before |= {(key, own.step): own.value for own in self._client.get_metric_history(run_id, key)}
-        if self._sent_before or not found.data.metrics:  # or else there is no telling which lines have arrived
+        self._log_settings(server_run)
+        for key in filter(_is_a_loss, server_run.data.metrics):
+            history = self._client.get_metric_history(run_id, key)
+            self._sent_before |= {(key, metric.step): metric.value for metric in history}
+        # If the server has metrics but no losses, there is no telling which of the earlier lines have arrived.
+        if self._sent_before or not server_run.data.metrics:
             for line in self.earlier:
                 self.add(line, int(time.time() * 1000))
         self._id = run_id
 
     def _find_or_create(self) -> Any:
-        client, tags = self._client, self._tags
+        client = self._client
+        tags = self._tags
         given = client.get_run(os.environ["MLFLOW_RUN_ID"]) if os.environ.get("MLFLOW_RUN_ID") else None
         if given and not self._is_adapter:
             return given
@@ -141,11 +153,12 @@ class _Run:
         experiment = self._client.get_experiment_by_name(title)
         return str(experiment.experiment_id if experiment else self._client.create_experiment(title))
 
-    def _log_settings(self, found: Any) -> None:
+    def _log_settings(self, server_run: Any) -> None:
         """MLflow cannot change a parameter, so one that a resume changes is logged again, as `KEY.from_step_N`."""
         from mlflow.entities import Param, RunTag
 
-        logged, new = found.data.params, {}
+        logged = server_run.data.params
+        new = {}
         for key, value in self._parameters.items():
             later = [name for name in logged if re.fullmatch(rf"{re.escape(key)}\.from_step_\d+", name)]
             current = max(later, key=lambda name: int(name.rpartition("_")[2]), default=key)
@@ -153,23 +166,23 @@ class _Run:
             if logged.get(current) != value and name not in logged:
                 new[name] = value
         tags = [RunTag(*tag) for tag in self._tags.items()]
-        self._client.log_batch(
-            found.info.run_id, params=[Param(*own) for own in new.items()], tags=tags, synchronous=True
-        )
+        params = [Param(*parameter) for parameter in new.items()]
+        self._client.log_batch(server_run.info.run_id, params=params, tags=tags, synchronous=True)
 
     def add(self, line: Metrics, time_ms: int) -> None:
         from mlflow.entities import Metric
 
-        settings, step = self._settings, line["step"]
-        kept = {name: own for name, own in numbers_in(line).items() if not _matches(name, settings.ignore_metrics)}
-        numbers = {_as_a_key(settings.rename_metrics.get(name, name)): own for name, own in kept.items()}
-        # MLflow cannot take a value back, so a step that a resume repeats is sent again only if it came out otherwise.
-        before = [(self._sent_before.get((key, step)), own) for key, own in numbers.items() if _is_a_loss(key)]
-        if not any(then is not None and math.isclose(then, now, rel_tol=_ONLY_ROUNDING) for then, now in before):
-            self._pending += [Metric(key, own, time_ms, step) for key, own in numbers.items()]
+        settings = self._settings
+        step = line["step"]
+        kept = {name: value for name, value in numbers_in(line).items() if not _matches(name, settings.ignore_metrics)}
+        numbers = {_as_a_key(settings.rename_metrics.get(name, name)): value for name, value in kept.items()}
+        # MLflow cannot take a value back, so a step that a resume repeats is sent again only if its loss differs.
+        before = [(self._sent_before.get((key, step)), value) for key, value in numbers.items() if _is_a_loss(key)]
+        if not any(then is not None and math.isclose(then, now, rel_tol=_ROUNDING_TOLERANCE) for then, now in before):
+            self._pending += [Metric(key, value, time_ms, step) for key, value in numbers.items()]
 
     def send(self) -> None:
-        """After an outage the same metrics are sent again. Those that the server refuses as such are given up."""
+        """Sends the pending metrics. They are kept for another try, unless the server refuses them as invalid."""
         from mlflow.exceptions import MlflowException
 
         try:
@@ -194,5 +207,5 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
 
 
 def _as_a_key(name: str) -> str:
-    """MLflow allows few other characters, and a data set's label may have any."""
+    """Replaces the characters that MLflow forbids in a key, since a data set's label may contain any."""
     return re.sub(r"[^\w\-. /]|\.\.|(?<![^/])[./]", "_", name)[:250]

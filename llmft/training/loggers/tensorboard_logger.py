@@ -1,4 +1,4 @@
-"""TensorBoard's event files. Each start writes one of its own, which hides any later steps of the earlier ones."""
+"""Logs to TensorBoard. Each start writes a new event file, which hides any later steps in the earlier files."""
 
 import tempfile
 import textwrap
@@ -18,10 +18,12 @@ class TensorBoardLogger(Logger):
     title = "TensorBoard"
 
     def __init__(self, settings: TensorBoard, save_folder: str, run_name: str, kept_until_step: int) -> None:
-        self._log_dir, self._run_name, self._kept_until_step = settings.log_dir, run_name, kept_until_step
+        self._log_dir = settings.log_dir
+        self._run_name = run_name
+        self._kept_until_step = kept_until_step
         self._folder = storage.join(save_folder, "tensorboard")
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
-        """For S3, which cannot append to a file."""
+        """A local folder for the event file, which each flush uploads, since S3 cannot append to a file."""
         self._writer: Any = None
 
     def start(self, task: Task) -> None:
@@ -29,11 +31,11 @@ class TensorBoardLogger(Logger):
             self._folder = storage.join(storage.normalize(self._log_dir), *filter(None, [self._run_name, task.name]))
 
     def log(self, line: Metrics) -> None:
-        self._writer = self._writer or self._open()  # only now, since a start that fails changes nothing
+        self._writer = self._writer or self._open()  # opened late, since a start that fails must change nothing
         for name, number in numbers_in(line).items():
             self._writer.add_scalar(name, number, line["step"])
         for name, text in line.items():
-            if name.startswith("samples/"):  # as a block of code, or it would be shown as Markdown
+            if name.startswith("samples/"):  # indented as a code block, or the text would be rendered as Markdown
                 self._writer.add_text(name, textwrap.indent(text, "    "), line["step"])
 
     def before_save(self, task: Task) -> Callable[[], None]:
@@ -62,5 +64,6 @@ class TensorBoardLogger(Logger):
     def _flush(self) -> None:
         if self._writer:
             self._writer.flush()
-        for file in Path(self._scratch.name).iterdir() if self._scratch else ():
-            storage.write_bytes(storage.join(self._folder, file.name), file.read_bytes())
+        if self._scratch:
+            for file in Path(self._scratch.name).iterdir():
+                storage.write_bytes(storage.join(self._folder, file.name), file.read_bytes())

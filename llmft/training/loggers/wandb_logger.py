@@ -1,4 +1,4 @@
-"""Weights & Biases. A missing key stops a run before it starts; after that, nothing here can stop it."""
+"""Logs to Weights & Biases. A missing API key stops a run before it starts; after that, nothing here can stop it."""
 
 import os
 import time
@@ -21,8 +21,8 @@ def check_login(settings: Wandb | None) -> None:
         return
     import wandb
 
-    known = wandb.setup().settings
-    if settings.init_kwargs.get("mode", known.mode) in ("offline", "disabled", "dryrun"):
+    wandb_settings = wandb.setup().settings
+    if settings.init_kwargs.get("mode", wandb_settings.mode) in ("offline", "disabled", "dryrun"):
         return
     if not wandb.login(prompt=False, verify=False):
         raise RecipeError(
@@ -34,7 +34,9 @@ class WandbLogger(Logger):
     title = "wandb"
 
     def __init__(self, settings: Wandb, recipe_keys: dict[str, Any], save_folder: str, run_name: str) -> None:
-        self._settings, self._recipe_keys, self._save_folder = settings, recipe_keys, save_folder
+        self._settings = settings
+        self._recipe_keys = recipe_keys
+        self._save_folder = save_folder
         self._run_name = run_name
         self._run: Any = None
         self._next_try = 0.0
@@ -49,7 +51,9 @@ class WandbLogger(Logger):
         import wandb
 
         self._next_try = time.monotonic() + _SECONDS_BETWEEN_TRIES
-        settings, save_folder, identity = self._settings, self._save_folder, task.checkpoints.identity
+        settings = self._settings
+        save_folder = self._save_folder
+        identity = task.checkpoints.identity
         is_local = not storage.is_remote(save_folder) and "WANDB_DIR" not in os.environ
         arguments: dict[str, Any] = {
             "project": settings.project or os.environ.get("WANDB_PROJECT", "llmft"),
@@ -64,16 +68,18 @@ class WandbLogger(Logger):
         }
         arguments |= settings.init_kwargs
         if task.name:  # one of a job's several adapters, which all log from this process
-            own = {"name": f"{arguments['name']}-{task.name}", "group": arguments["group"] or self._run_name}
-            own["id"] = identity.run_id if arguments["id"] == identity.run_id else f"{arguments['id']}-{task.name}"
-            arguments |= own | {"reinit": "create_new"}
+            arguments["name"] = f"{arguments['name']}-{task.name}"
+            arguments["group"] = arguments["group"] or self._run_name
+            if arguments["id"] != identity.run_id:
+                arguments["id"] = f"{arguments['id']}-{task.name}"
+            arguments["reinit"] = "create_new"
         try:
-            # Its metadata would hold the command line, where an override may give a token.
+            # wandb's metadata would hold the command line, where an override may give a token.
             client = {"console": "off", "quiet": True, "x_disable_meta": True}
             client |= settings.init_kwargs.get("settings", {})
             arguments["settings"] = client
             self._run = wandb.init(**arguments)
-            # wandb drops rows whose own counter goes back, as steps do after a resume; so ours is a plain column.
+            # wandb drops rows whose step goes back, as it may after a resume. So our step is an ordinary column.
             self._run.define_metric("*", step_metric="step")
         except (TypeError, ValidationError, wandb.errors.UsageError) as error:
             raise RecipeError(f"loggers.wandb: {error}") from None
