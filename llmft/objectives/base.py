@@ -1,7 +1,7 @@
-"""What an objective is.
+"""The base class of the objectives, and the types through which they ask for data, samples and a teacher.
 
-Objectives are also the recipe's `objective` section, and a recipe is checked before torch is imported, which takes
-seconds. So their files use the methods of tensors, or import torch inside a function.
+An objective is also the recipe's `objective` section, and a recipe is checked before torch is imported, which takes
+seconds. So the objectives' files use the methods of tensors, or import torch inside a function.
 """
 
 from abc import abstractmethod
@@ -43,18 +43,19 @@ class Sampling:
     per_prompt: int
     max_new_tokens: int
     temperature: float = 1.0
-    """Also of the log-probabilities that the objective gets."""
+    """The temperature of sampling. It also applies to the log-probabilities that the objective gets."""
     rewards: Mapping[str, float] = field(default_factory=dict)
-    """Weights by `module:function`. Each example gets the weighted sum as its value `reward`."""
+    """Each reward function's weight, by `module:function`. An example gets the weighted sum as its value `reward`."""
 
 
 @dataclass(frozen=True)
 class Teaching:
-    """Gives the output `divergences`."""
+    """Asks for a teacher. The scores then have the output `divergences`, the KL divergence at each target token."""
 
     teacher: str
     revision: str | None
     reverses: bool
+    """Whether the divergence is the reverse KL."""
 
 
 class Scoring(Protocol):
@@ -62,13 +63,13 @@ class Scoring(Protocol):
 
     @property
     def most_tokens(self) -> int:
-        """Of a sequence."""
+        """The most tokens that a sequence may have."""
 
     def score(self, examples: "Sequence[Example]") -> "Scores":
-        """With the weights as they are now, without gradients or dropout."""
+        """Scores the examples with the current weights, without gradients or dropout."""
 
     def score_at_start(self, examples: "Sequence[Example]") -> "Scores":
-        """The same with the weights of step 0. It needs `uses_start_weights`."""
+        """Scores them with the weights of step 0. The objective must set `uses_start_weights`."""
 
 
 class Objective(Section):
@@ -78,18 +79,18 @@ class Objective(Section):
 
     rows: ClassVar[RowKind] = RowKind.SINGLE
     learning_rate: ClassVar[float] = 2e-5
-    """The default for a full fine-tune with AdamW."""
+    """The default learning rate for a full fine-tune with AdamW."""
     train_metrics: ClassVar[tuple[str, ...]] = ("loss",)
     """The keys of `sums` that are logged for a step, `loss` first. The second, if any, is also shown on screen."""
     eval_metrics: ClassVar[tuple[str, ...]] = ("loss",)
     uses_dropout: ClassVar[bool] = True
-    """False turns all dropout off, as a comparison with the reference, or between two answers, needs."""
+    """False turns all dropout off. A comparison with the reference, or between two answers, needs that."""
     uses_reference: ClassVar[bool] = False
     """Each example gets the value `reference`: its sequences' log-probabilities under the weights of step 0."""
     uses_start_weights: ClassVar[bool] = False
     """Keeps a copy of the trainable weights of step 0, for sequences that are not known before training."""
     uses_router_losses: ClassVar[bool] = False
-    """`sums` adds the output `router_losses`. Otherwise `model.router_aux_loss_coef` is refused."""
+    """Whether `sums` adds the output `router_losses`. If it does not, `model.router_aux_loss_coef` is refused."""
     smallest_step: ClassVar[int] = 1
     """The fewest rows that `global_train_batch_size` may ask for. An epoch's last step can still have fewer."""
 
@@ -110,17 +111,17 @@ class Objective(Section):
         return self.sampling.per_prompt if self.sampling else 1
 
     def for_a_run(self) -> Self:
-        """One that has state gives each run a copy of its own."""
+        """Returns the objective for one run to use. An objective that has state returns a fresh copy."""
         return self
 
     def for_labels(self, true: float, false: float) -> Self:
-        """With the settings that depend on how many of the labelled rows that training draws are true and false."""
+        """Returns the objective with any settings that depend on how many true and false rows training draws."""
         return self
 
     def annotate(self, examples: "Sequence[Example]", policy: Scoring) -> list[dict[str, Any]]:
-        """More values for each example, for `scores.value`. Every rank calls this with all of a step's examples.
+        """Returns extra values for each example, for `scores.value`. Every rank calls it with all of a step's examples.
 
-        A statistic over the step belongs here, since `sums` sees only a part of it.
+        A statistic over the step belongs here, since `sums` sees only a part of the step.
         """
         return [{} for _ in examples]
 
@@ -130,16 +131,20 @@ class Objective(Section):
         return [replace(example, values={**example.values, **values}) for example, values in added]
 
     def weight(self, examples: "Sequence[Example]") -> float:
-        """What the sums over these examples are divided by."""
+        """Returns what the sums over these examples are divided by."""
         return len(examples)
 
     @abstractmethod
     def sums(self, scores: "Scores") -> dict[str, "Tensor"]:
-        """Each metric summed, not averaged, over these examples: one or more of a step's, however it was laid out."""
+        """Returns each metric summed, not averaged, over these examples, which may be any part of a step."""
 
 
 def count_right(margins: "Tensor") -> "Tensor":
-    """Margins over a reference that are only rounding count as half right, so step 1 reads 0.5 on every layout."""
+    """Counts the positive margins.
+
+    At step 1 the policy equals its reference, so the margins are only rounding errors. Those count as half right, so
+    that the accuracy reads 0.5 on every layout.
+    """
     return (margins > 0).double().masked_fill(margins.abs() < 1e-4, 0.5).sum()
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from llmft.types.examples import Example
     from llmft.types.scores import Scores
 
-_NEW_TOKENS = 256
+_DEFAULT_NEW_TOKENS = 256
 
 
 class Distill(Objective):
@@ -26,12 +26,12 @@ class Distill(Objective):
     """The teacher's branch, tag or commit on the Hub."""
     on_policy: bool = False
     """Minimise the reverse KL on the student's own samples, instead of the KL on the data's answers."""
-    max_new_tokens: Count = _NEW_TOKENS
+    max_new_tokens: Count = _DEFAULT_NEW_TOKENS
     """The longest sample, with `on_policy`."""
 
     @model_validator(mode="after")
     def _samples_if_limited(self) -> Self:
-        if self.max_new_tokens != _NEW_TOKENS and not self.on_policy:
+        if self.max_new_tokens != _DEFAULT_NEW_TOKENS and not self.on_policy:
             raise ValueError("max_new_tokens has no effect without on_policy: true; remove it")
         return self
 
@@ -41,7 +41,7 @@ class Distill(Objective):
 
     @property
     def uses_dropout(self) -> bool:  # type: ignore[override]
-        return not self.on_policy  # the samples come from the model without it
+        return not self.on_policy  # the samples are drawn without dropout
 
     @property
     def sampling(self) -> Sampling | None:

@@ -29,7 +29,7 @@ class Dpo(Objective):
     learning_rate = 1e-6
     train_metrics = eval_metrics = ("loss", "reward_accuracy", "reward_margin")
     uses_reference = True
-    uses_dropout = False  # the reference has none, so the policy would differ from it before any update
+    uses_dropout = False  # the reference has no dropout, so the policy would differ from it before any update
 
     @model_validator(mode="after")
     def _keeps_the_preferences(self) -> Self:

@@ -1,6 +1,6 @@
-"""Group relative policy optimisation (Shao et al., 2024): sample, score, and take one step.
+"""Group relative policy optimisation (Shao et al., 2024): sample answers, reward them, and take one step.
 
-With one step for each batch of samples, the policy is the one that sampled, so there is no ratio to clip.
+Each batch of samples is used for one step only, so the policy is the one that sampled, and there is no ratio to clip.
 """
 
 import statistics
@@ -18,14 +18,16 @@ if TYPE_CHECKING:
     from llmft.types.examples import Example
     from llmft.types.scores import Scores
 
-_SMALLEST_SPREAD = 1e-4
+_SMALLEST_SPREAD = 1e-4  # added to a group's standard deviation, which is 0 if its rewards are all equal
 
 
 def _with_weights(rewards: Any) -> Any:
-    """From one name, a list of names or of `name: weight`, or a map of weights."""
+    """Reads `rewards` as a map of weights. It may be one name, a list of names or of `name: weight`, or a map."""
     weights: dict[Any, Any] = {}
-    for item in rewards if isinstance(rewards, list | tuple) else [rewards]:
-        for name, weight in item.items() if isinstance(item, dict) else [(item, 1.0)]:
+    items = rewards if isinstance(rewards, list | tuple) else [rewards]
+    for item in items:
+        pairs = item.items() if isinstance(item, dict) else [(item, 1.0)]
+        for name, weight in pairs:
             if not (isinstance(name, str) and all(name.partition(":"))):
                 raise ValueError(
                     f"{name!r} is not module:function. Write a name such as llmft.rewards:exact_match, and give it a "
@@ -60,7 +62,7 @@ class Grpo(Objective):
     rows = RowKind.PROMPT
     learning_rate = 1e-6
     eval_metrics = ("loss", "reward")
-    uses_dropout = False  # the samples come from the model without it
+    uses_dropout = False  # the samples are drawn without dropout
 
     @property
     def train_metrics(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -75,15 +77,15 @@ class Grpo(Objective):
         return Sampling(self.samples_per_prompt, self.max_new_tokens, self.temperature, self.rewards)
 
     def annotate(self, examples: "Sequence[Example]", policy: Scoring) -> list[dict[str, Any]]:
-        """A group's samples follow each other."""
+        """Gives each sample its advantage within its group. A group's samples are consecutive in `examples`."""
         values: list[dict[str, Any]] = []
         for start in range(0, len(examples), self.samples_per_prompt):
             rewards = [example.values["reward"] for example in examples[start : start + self.samples_per_prompt]]
             values += [{"advantage": advantage} for advantage in _advantages(rewards)]
         if self.beta:
             scores = policy.score_at_start(examples)
-            for own, reference in zip(values, scores.by_sequence(scores.log_probs.cpu()), strict=True):
-                own["reference"] = reference.numpy()
+            for example_values, reference in zip(values, scores.by_sequence(scores.log_probs.cpu()), strict=True):
+                example_values["reference"] = reference.numpy()
         return values
 
     def weight(self, examples: "Sequence[Example]") -> float:
@@ -94,14 +96,15 @@ class Grpo(Objective):
         if not self.beta:
             return {"loss": loss}
         gaps = (scores.target_values("reference") - scores.log_probs).double()
-        kl = (gaps.expm1() - gaps).sum()  # Schulman's estimate, which is never negative
+        kl = (gaps.expm1() - gaps).sum()  # Schulman's estimator of the KL, which is never negative
         return {"loss": loss + self.beta * kl, "kl": kl}
 
 
 def _advantages(rewards: list[float | None]) -> list[float]:
-    """A sample that no reward applies to is neither better nor worse than the others."""
+    """Standardises a group's rewards. A sample that no reward applies to is neither better nor worse than the rest."""
     given = [reward for reward in rewards if reward is not None]
     if len(given) < 2:
         return [0.0] * len(rewards)
-    mean, spread = statistics.mean(given), statistics.stdev(given) + _SMALLEST_SPREAD
+    mean = statistics.mean(given)
+    spread = statistics.stdev(given) + _SMALLEST_SPREAD
     return [0.0 if reward is None else (reward - mean) / spread for reward in rewards]

@@ -44,10 +44,13 @@ class Kto(Objective):
         return self.model_copy(update={"desirable_weight": most / true, "undesirable_weight": most / false})
 
     def annotate(self, examples: "Sequence[Example]", policy: Scoring) -> list[dict[str, Any]]:
-        """The baseline is the mean log-ratio of each prompt with the next example's answer, over the whole step."""
+        """Gives each example its reference score and the step's baseline, which is KTO's estimate of the KL.
+
+        The baseline is the mean log-ratio of each prompt with the next example's answer, over the whole step.
+        """
         following = [*examples[1:], examples[0]]
         pairs = zip(examples, following, strict=True)
-        mismatched = [own.with_answer_of(other, policy.most_tokens) for own, other in pairs]
+        mismatched = [example.with_answer_of(other, policy.most_tokens) for example, other in pairs]
         references = policy.score_at_start([*examples, *mismatched]).sequence_log_probs[:, 0]
         log_ratios = policy.score(mismatched).sequence_log_probs[:, 0] - references[len(examples) :]
         baseline = log_ratios.mean().clamp(min=0).item() if len(examples) > 1 else 0.0  # one row has no other answer
@@ -55,7 +58,8 @@ class Kto(Objective):
 
     def sums(self, scores: "Scores") -> dict[str, "Tensor"]:
         log_ratios = scores.sequence_log_probs[:, 0] - scores.value("reference")
-        is_good, baseline = scores.value("label"), scores.value("baseline")
+        is_good = scores.value("label")
+        baseline = scores.value("baseline")
         gains = self.beta * (log_ratios - baseline).where(is_good, baseline - log_ratios)
         shortfalls = 1 - gains.sigmoid()
         losses = (self.desirable_weight * shortfalls).where(is_good, self.undesirable_weight * shortfalls)

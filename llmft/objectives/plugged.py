@@ -1,4 +1,4 @@
-"""The user's own objective, named as `module:Class`. Reading a recipe does not import it; only using it does."""
+"""Wraps the user's objective, named as `module:Class`. It is imported when it is used, not when a recipe is read."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -20,13 +20,15 @@ if TYPE_CHECKING:
 
 
 def plugin_class(name: str, key: str, base: type[plugins.Callback]) -> Any:
-    found = import_named(name, key, "class")
-    if not (isinstance(found, type) and issubclass(found, base)):
+    imported = import_named(name, key, "class")
+    if not (isinstance(imported, type) and issubclass(imported, base)):
         raise RecipeError(f"{key}: {name} must be a subclass of llmft.plugins.{base.__name__}.")
-    return found
+    return imported
 
 
 def blamed_on(name: str, method: str, kind: type[LlmftError] = TaskFailure) -> AbstractContextManager[None]:
+    """Turns an error in the block into one of type `kind`, which names the plug-in and its method."""
+
     def failure(error: BaseException) -> BaseException:
         if method == "sums" and isinstance(error, RuntimeError) and "out of memory" in str(error):
             return error  # the microbatch is too large, which is no fault of the plug-in's
@@ -40,10 +42,12 @@ class Plugged(Objective):
 
     @cached_property
     def _class(self) -> type[plugins.Objective]:
-        found: type[plugins.Objective] = plugin_class(self.name, "objective.name", plugins.Objective)
-        if found.rows not in ("single", "pair", "labelled"):
-            raise RecipeError(f"objective.name: {self.name} has rows = {found.rows!r}. Use single, pair or labelled.")
-        return found
+        imported: type[plugins.Objective] = plugin_class(self.name, "objective.name", plugins.Objective)
+        if imported.rows not in ("single", "pair", "labelled"):
+            raise RecipeError(
+                f"objective.name: {self.name} has rows = {imported.rows!r}. Use single, pair or labelled."
+            )
+        return imported
 
     @cached_property
     def plugin(self) -> plugins.Objective:
@@ -52,7 +56,7 @@ class Plugged(Objective):
 
     def for_a_run(self) -> Self:
         fresh = self.model_validate(self.model_dump())
-        assert fresh.plugin is not None  # made now, so that a wrong argument is refused before weights load
+        assert fresh.plugin is not None  # this builds it now, so that a wrong argument is refused before weights load
         return fresh
 
     @property

@@ -1,4 +1,4 @@
-"""Supervised fine-tuning: the cross-entropy of the target tokens, as a mean over all of a step's."""
+"""Supervised fine-tuning: the cross-entropy of the target tokens, averaged over all the targets of a step."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
@@ -23,8 +23,10 @@ class Sft(Objective):
         return sum(example.target_count for example in examples)
 
     def sums(self, scores: "Scores") -> dict[str, "Tensor"]:
-        if scores.likeliest is not None:  # an evaluation, which sums many microbatches' worth at once
+        if scores.likeliest is not None:  # an evaluation, which sums many microbatches at once, and so uses float64
             is_right = scores.likeliest == scores.labels
             return {"loss": -scores.log_probs.double().sum(), "token_accuracy": is_right.sum()}
         loss = -scores.log_probs.sum()
-        return {"loss": loss + scores.outputs["router_losses"].sum() if "router_losses" in scores.outputs else loss}
+        if "router_losses" in scores.outputs:
+            loss = loss + scores.outputs["router_losses"].sum()
+        return {"loss": loss}

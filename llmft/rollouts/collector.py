@@ -1,4 +1,4 @@
-"""For an objective that trains on the model's own answers: from prompts to samples, their rewards, and examples.
+"""Turns prompts into samples, rewards and examples, for an objective that trains on the model's own answers.
 
 A sample stays token ids throughout. Its text is made only for the rewards and the log, and is never tokenised again.
 """
@@ -21,9 +21,10 @@ from llmft.types.examples import Example, Tokens
 @dataclass(frozen=True)
 class Rollout:
     examples: list[Example]
-    """Group by group. Each has the values `completion` and `reward`, which is None if no reward applies."""
+    """The samples, group by group. Each has the values `completion` and `reward`, which is None if no reward applies.
+    """
     lines: list[dict[str, Any]]
-    """For `samples.jsonl`."""
+    """A line of `samples.jsonl` for each sample."""
     metrics: dict[str, Any]
 
 
@@ -36,16 +37,16 @@ class Rollouts:
     rewarder: Rewarder
 
     def roll_out(self, source: ExampleSource, indices: Sequence[int], step: int, seed: int | None) -> Rollout:
-        """Samples after `step` steps of training. Without a seed, each prompt gets one greedy answer. Collective."""
+        """Samples answers after `step` training steps. Without a seed, each row gets one greedy answer. Collective."""
         rows = source.take(indices)
-        prompts = [row.sequences[0].ids[:-1].tolist() for row in rows]  # the last token only holds the answer's place
+        prompts = [row.sequences[0].ids[:-1].tolist() for row in rows]  # the last token is a placeholder for the answer
         count = 1 if seed is None else self.samples_per_prompt
         decoding = replace(self.decoding, temperature=0.0) if seed is None else self.decoding
         requests = [
             Request(
                 prompt,
                 decoding,
-                seeds=[seed_of(seed, step, int(index), place) for place in range(count)],
+                seeds=[seed_of(seed, step, int(index), sample) for sample in range(count)],
                 adapter=self.sampler.engine.adapter,
             )
             for prompt, index in zip(prompts, indices, strict=True)
@@ -57,14 +58,17 @@ class Rollouts:
         places = [f"{source.data.place(int(index))} {when}" for index in indices]
         rewarded = self.rewarder.reward(list(map(Group, rows, answers, texts, places)), step)
 
-        examples, lines = [], []
-        for prompt, own_answers, own_texts, own in zip(prompts, answers, texts, rewarded, strict=True):
-            for place, (ids, text, reward) in enumerate(zip(own_answers, own_texts, own.totals, strict=True)):
-                tokens = Tokens(np.array(prompt + ids, np.int32), np.arange(len(prompt) + len(ids)) >= len(prompt))
+        examples = []
+        lines = []
+        for prompt, group_answers, group_texts, rewards in zip(prompts, answers, texts, rewarded, strict=True):
+            for sample, (ids, text, reward) in enumerate(zip(group_answers, group_texts, rewards.totals, strict=True)):
+                is_target = np.arange(len(prompt) + len(ids)) >= len(prompt)
+                tokens = Tokens(np.array(prompt + ids, np.int32), is_target)
                 examples.append(Example((tokens,), {"reward": reward, "completion": text}))
                 line = {"step": step + 1, "prompt_ids": prompt, "completion_ids": ids, "completion": text}
                 line["reward"] = reward
-                lines.append(line | {name: values[place] for name, values in own.columns.items() if name not in line})
+                extras = {name: values[sample] for name, values in rewards.columns.items() if name not in line}
+                lines.append(line | extras)
         lengths = _length_metrics([generation for group in groups for generation in group])
         return Rollout(examples, lines, self.rewarder.metrics(rewarded) | lengths)
 

@@ -1,4 +1,4 @@
-"""Calls the user's reward functions as TRL does, one group of samples at a time, and distrusts what they return."""
+"""Calls the user's reward functions as TRL does, one group of samples at a time, and checks what they return."""
 
 import asyncio
 import copy
@@ -14,30 +14,31 @@ from typing import Any
 from llmft.io.user_code import calling, describe, import_named
 
 LARGEST_VALUE = 1e30
-"""Sums and squares of larger ones could overflow."""
+"""The limit on a reward's magnitude. Sums and squares of larger values could overflow."""
 
 
 class RewardFault(Exception):
-    """Continues a sentence that starts with the reward's name."""
+    """A reward function has failed. The message continues a sentence that starts with the function's name."""
 
 
 class _TimedOut(BaseException):
-    """Not an `Exception`, which a reward may catch."""
+    """This is not an `Exception`, since a reward function may catch those."""
 
 
 class RewardFunction:
     def __init__(self, name: str, timeout: float) -> None:
-        self.name, self._timeout = name, timeout
+        self.name = name
+        self._timeout = timeout
         self._function: Callable[..., Any] = import_named(name, "objective.rewards")
         parameters = inspect.signature(self._function).parameters
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
         self._takes = None if takes_any else set(parameters)
 
     def __call__(self, arguments: Mapping[str, Any]) -> list[float | None]:
-        """None means that the reward does not apply to that sample. Raises `RewardFault`."""
-        own = {name: value for name, value in arguments.items() if self._takes is None or name in self._takes}
+        """Returns each sample's reward, or None where the function does not apply. Raises `RewardFault`."""
+        accepted = {name: value for name, value in arguments.items() if self._takes is None or name in self._takes}
         with calling(self._fault), _time_limit(self._timeout):
-            result = self._function(**copy.deepcopy(own))  # a reward that edits its arguments affects no other
+            result = self._function(**copy.deepcopy(accepted))  # a copy, so that a function's edits reach no other
             if inspect.iscoroutine(result):
                 result = _event_loop().run_until_complete(result)
             return _checked(result, len(arguments["completions"]))
@@ -55,7 +56,7 @@ class RewardFunction:
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for the whole run, since a reward's client or semaphore belongs to the loop that first used it."""
+    """One loop serves the whole run, since a reward's client or semaphore belongs to the loop that first used it."""
     return asyncio.new_event_loop()
 
 
@@ -79,11 +80,16 @@ def _checked(result: Any, count: int) -> list[float | None]:
 
 @contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
-    """The reward stays in the main thread, and SIGALRM stays free, since many checkers of maths set an alarm."""
+    """Raises `_TimedOut` inside the block once `seconds` have passed.
+
+    Many checkers of maths set an alarm, so the reward must stay in the main thread, and SIGALRM must stay free. A
+    watcher thread therefore interrupts it with SIGUSR2.
+    """
     if threading.current_thread() is not threading.main_thread():  # Python delivers signals only there
         yield
         return
-    has_returned, main = threading.Event(), threading.get_ident()
+    has_returned = threading.Event()
+    main_thread = threading.get_ident()
 
     def interrupt(number: int, frame: Any) -> None:
         if not has_returned.is_set():
@@ -91,11 +97,12 @@ def _time_limit(seconds: float) -> Iterator[None]:
 
     def watch() -> None:
         wait = seconds
-        while not has_returned.wait(wait):  # again and again, for a reward with a bare `except`
-            signal.pthread_kill(main, signal.SIGUSR2)
+        while not has_returned.wait(wait):  # repeated, since a bare `except` in the reward may swallow the error
+            signal.pthread_kill(main_thread, signal.SIGUSR2)
             wait = 0.01
 
-    previous, watcher = signal.signal(signal.SIGUSR2, interrupt), threading.Thread(target=watch, daemon=True)
+    previous = signal.signal(signal.SIGUSR2, interrupt)
+    watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
     try:
         yield

@@ -17,28 +17,34 @@ from llmft.types.examples import Example
 
 
 class Group(NamedTuple):
+    """One prompt's row, with its samples as token ids and as text."""
+
     row: Example
     answers: list[list[int]]
     texts: list[str]
     place: str
-    """The row's, for a message."""
+    """The row's file and line, and the step, for an error message."""
 
 
 class Rewarded(NamedTuple):
-    """For one group. Lists have an item for each sample."""
+    """The rewards of one group. Each list has an item for each sample."""
 
     totals: list[float | None]
-    """None if no reward applies."""
+    """The weighted sum of the sample's rewards, or None if no reward applies."""
     by_function: dict[str, list[float | None]]
     metrics: dict[str, float | None]
-    """From the rewards' calls of `log_metric`. None stands for what is not finite."""
+    """What the reward functions gave to `log_metric`. None stands for a value that is not finite."""
     columns: dict[str, list[Any]]
-    """From their calls of `log_extra`."""
+    """What the reward functions gave to `log_extra`."""
 
 
 def column_names(sets: Iterable[ExampleSet]) -> list[str]:
-    """Of all rows, so that a reward's arguments do not depend on which rows share a step."""
-    return list({name: None for held in sets for index in range(len(held)) for name in held.values(index)["columns"]})
+    """Returns the columns of all rows, so that a reward's arguments do not depend on which rows share a step."""
+    names: dict[str, None] = {}
+    for examples in sets:
+        for index in range(len(examples)):
+            names |= dict.fromkeys(examples.values(index)["columns"])
+    return list(names)
 
 
 @dataclass(frozen=True)
@@ -50,37 +56,41 @@ class Rewarder:
     channel: Channel
 
     def reward(self, groups: Sequence[Group], step: int) -> list[Rewarded]:
-        """Collective."""
-        rank, ranks = self.channel.rank, self.channel.size
+        """The ranks take the groups in turn, and then exchange their results. Collective."""
+        rank = self.channel.rank
+        ranks = self.channel.size
         by_rank = on_every_rank(self.channel, lambda: [self._reward(group, step) for group in groups[rank::ranks]])
-        return [Rewarded(*by_rank[at % ranks][at // ranks]) for at in range(len(groups))]
+        return [Rewarded(*by_rank[index % ranks][index // ranks]) for index in range(len(groups))]
 
     def _reward(self, group: Group, step: int) -> Rewarded:
-        found, count = Rewarded([], {}, {}, {}), len(group.texts)
+        rewarded = Rewarded(totals=[], by_function={}, metrics={}, columns={})
+        count = len(group.texts)
 
         def log_metric(name: str, value: float) -> None:
-            found.metrics[str(name)] = float(value) if abs(float(value)) <= LARGEST_VALUE else None
+            rewarded.metrics[str(name)] = float(value) if abs(float(value)) <= LARGEST_VALUE else None
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
             if len(values) != count:
                 raise ValueError(f"log_extra got {len(values)} values for {count} completions")
-            found.columns[str(column)] = json.loads(json.dumps(list(values), default=str))
+            rewarded.columns[str(column)] = json.loads(json.dumps(list(values), default=str))
 
         arguments = self._arguments(group, step) | {"log_metric": log_metric, "log_extra": log_extra}
         for function in self.functions:
             try:
-                found.by_function[function.name] = function(arguments)
+                rewarded.by_function[function.name] = function(arguments)
             except RewardFault as fault:
                 raise TaskFailure(f"the reward {function.name} {fault}, for {group.place}.") from None
-        for at in range(count):
-            given = {name: own[at] for name, own in found.by_function.items()}
+        for sample in range(count):
+            given = {name: values[sample] for name, values in rewarded.by_function.items()}
             terms = [self.weights[name] * value for name, value in given.items() if value is not None]
-            found.totals.append(sum(terms) if terms else None)
-        return found
+            rewarded.totals.append(sum(terms) if terms else None)
+        return rewarded
 
     def _arguments(self, group: Group, step: int) -> dict[str, Any]:
-        """A column that only other rows have is None, as it would be in a table."""
-        prompt, columns, count = group.row.values["prompt"], group.row.values["columns"], len(group.texts)
+        """Returns a reward function's arguments. A column that only other rows have is None, as in a table."""
+        prompt = group.row.values["prompt"]
+        columns = group.row.values["columns"]
+        count = len(group.texts)
         as_messages = [[{"role": "assistant", "content": text}] for text in group.texts]
         return {name: [columns.get(name)] * count for name in self.columns} | {
             "prompts": [prompt] * count,
