@@ -1,4 +1,8 @@
-"""`llmft eval`: the trained model beside its base, on the same examples, by the evaluator that training uses."""
+"""`llmft eval`: measures the trained model and its base on the same examples, with the evaluator that training uses.
+
+Only one model is loaded at a time. The model of step 0 goes first, if the objective compares with it and it is not the
+base. Then comes the base, and then the trained model.
+"""
 
 import hashlib
 import json
@@ -38,11 +42,11 @@ from llmft.training.evaluator import Evaluator, ExampleResult
 from llmft.types.examples import Example
 from llmft.types.scores import Scores
 
-START_WEIGHTS = "objective/start/"
+START_WEIGHTS = "objective/start/"  # the prefix of the weights of step 0 in a checkpoint
 
 
 def evaluate(options: EvalOptions, topology: Topology) -> None:
-    """The whole command. Collective."""
+    """Runs the whole command. Collective."""
     with redirect_stdout(sys.stderr) if options.as_json else nullcontext():
         report = _Comparison(options, topology).run()
     console.say(json.dumps(report.as_json(), indent=2) if options.as_json else report.as_text())
@@ -54,7 +58,7 @@ def evaluate(options: EvalOptions, topology: Topology) -> None:
 
 @dataclass
 class _Policy:
-    """Only one model is loaded at a time. So the model of step 0 goes first, and its scores are kept for the others."""
+    """Scores for an objective. The model of step 0 is evaluated first, and its scores are kept for the later models."""
 
     model: LoadedModel
     head: Head
@@ -66,9 +70,8 @@ class _Policy:
         return self.model.engine.score(examples, self.head)
 
     def score_at_start(self, examples: Sequence[Example]) -> Scores:
-        key = hashlib.sha256(
-            b"".join(part.ids.tobytes() for example in examples for part in example.sequences)
-        ).digest()
+        token_bytes = b"".join(sequence.ids.tobytes() for example in examples for sequence in example.sequences)
+        key = hashlib.sha256(token_bytes).digest()
         if self.is_start:
             self.start_scores[key] = self.score(examples)
         return self.start_scores[key]
@@ -76,7 +79,7 @@ class _Policy:
 
 @dataclass
 class _Pass:
-    """One objective over the eval sets, as it reads them."""
+    """One objective, with the eval sets as that objective reads them."""
 
     objective: Objective
     sources: dict[str, ExampleSource]
@@ -85,7 +88,8 @@ class _Pass:
     @classmethod
     def of(cls, objective: Objective, sets: dict[str, ExampleSet]) -> "_Pass":
         sources = {
-            label: ExampleSource(held, held.fingerprint, objective.uses_reference) for label, held in sets.items()
+            label: ExampleSource(examples, examples.fingerprint, objective.uses_reference)
+            for label, examples in sets.items()
         }
         return cls(objective, sources)
 
@@ -120,9 +124,8 @@ class _Comparison:
             )
         models["trained"] = source.trained_model
 
-        first = passes[0].sources
-        results = {label: SetResults(held.data.place) for label, held in first.items()}
-        needs_teacher = any(one.objective.teaching for one in passes)
+        results = {label: SetResults(eval_set.data.place) for label, eval_set in passes[0].sources.items()}
+        needs_teacher = any(eval_pass.objective.teaching for eval_pass in passes)
         for name, blueprint_for in models.items():
 
             def describe(
@@ -132,10 +135,9 @@ class _Comparison:
                 return self._with_teacher(blueprint, degrees) if needs_teacher else (blueprint, None)
 
             model = loader.load(describe)
-            for label in first:
-                measured, *others = (
-                    self._measure(model, name, one, label, blueprint_for == self._start) for one in passes
-                )
+            is_start = blueprint_for == self._start
+            for label in results:
+                measured, *others = (self._measure(model, name, eval_pass, label, is_start) for eval_pass in passes)
                 for other in others:
                     measured.metrics.update(other.metrics)
                 if name != "start":
@@ -145,7 +147,7 @@ class _Comparison:
         return Report(source.checkpoint.path if source.checkpoint else self._options.source, results)
 
     def _passes(self) -> list[_Pass]:
-        """As a rule one pass gives both the objective's own metrics, and the loss and accuracy of the answers."""
+        """As a rule, one pass gives both the objective's metrics and the loss and accuracy of the answers."""
         recipe = self._recipe
         sampling = recipe.objective.sampling if not isinstance(recipe.objective, Plugged) else None
         if sampling and sampling.rewards:
@@ -156,44 +158,47 @@ class _Comparison:
             return self._passes_of_on_policy_distillation()
         rows = self._source.prompt_format.row_kind if isinstance(recipe.objective, Plugged) else recipe.objective.rows
         sets = self._sets(eval_sets.with_objective_for(rows, recipe))
-        return [self._own_pass(sets) or _Pass.of(Sft(), sets)]
+        return [self._objective_pass(sets) or _Pass.of(Sft(), sets)]
 
     def _passes_of_on_policy_distillation(self) -> list[_Pass]:
-        """Its own metric is on the model's answers. If the eval set has answers too, those get a pass of their own."""
+        """The objective's metric is on the model's answers. If the eval set has answers too, they get another pass."""
         recipe = self._recipe
-        own_pass = self._own_pass(self._sets(recipe, is_shown=not recipe.eval_loader))
-        if own_pass and not recipe.eval_loader:
-            return [own_pass]
+        objective_pass = self._objective_pass(self._sets(recipe, is_shown=not recipe.eval_loader))
+        if objective_pass and not recipe.eval_loader:
+            return [objective_pass]
         if not recipe.eval_loader:
             raise RecipeError(f"this run's rows are prompts, so it has no eval set with answers. {eval_sets.NAME_ONE}")
         try:
             with_answers = _Pass.of(Sft(), self._sets(eval_sets.with_objective_for(RowKind.SINGLE, recipe)))
         except DataError:
-            if own_pass:
-                return [own_pass]
+            if objective_pass:
+                return [objective_pass]
             raise
-        return [with_answers, own_pass] if own_pass else [with_answers]
+        return [with_answers, objective_pass] if objective_pass else [with_answers]
 
     def _sets(self, recipe: Recipe, is_shown: bool = True) -> dict[str, ExampleSet]:
         return eval_sets.prepare(recipe, self._source, self._topology, is_shown)
 
-    def _own_pass(self, sets: dict[str, ExampleSet]) -> _Pass | None:
-        """None if the objective's metrics cannot be had here. A run stays usable without its plug-in or its teacher."""
+    def _objective_pass(self, sets: dict[str, ExampleSet]) -> _Pass | None:
+        """Returns the pass of the run's objective, or None if its metrics cannot be computed here.
+
+        That is only a notice, so that a run can still be evaluated without its plug-in or its teacher.
+        """
         checkpoint = self._source.checkpoint
         if checkpoint is None:  # an export does not record its objective's settings
             return None
         try:
             objective = self._recipe.objective.for_a_run()
             _require_no_state(objective)
-            own_pass = _Pass.of(objective, sets)
+            objective_pass = _Pass.of(objective, sets)
             if objective.teaching:
                 with console.remarks_to(lambda *remark: None):
                     self._with_teacher(self._source.base_model(Degrees()), Degrees())
-            self._start = self._model_of_step_0(own_pass)
+            self._start = self._model_of_step_0(objective_pass)
         except LlmftError as error:
             console.notice(f"the metrics of {self._recipe.objective.title} are left out: {error}")
             return None
-        return own_pass
+        return objective_pass
 
     def _with_teacher(self, blueprint: Blueprint, degrees: Degrees) -> tuple[Blueprint, ModelSpec | None]:
         assert self._source.checkpoint is not None
@@ -204,17 +209,17 @@ class _Comparison:
             raise ModelError(f"objective.teacher: {teacher.base.name} has other weights than in training.")
         return replace(blueprint, spec=student), teacher
 
-    def _model_of_step_0(self, own_pass: _Pass) -> Callable[[Degrees], Blueprint] | None:
-        """None if the objective needs none, or if the checkpoint has its scores of these very examples."""
+    def _model_of_step_0(self, objective_pass: _Pass) -> Callable[[Degrees], Blueprint] | None:
+        """Returns None if the objective needs no such model, or if the checkpoint has its scores of these examples."""
         source = self._source
         checkpoint = source.checkpoint
         assert checkpoint is not None
-        is_needed = own_pass.objective.uses_start_weights
-        for held in own_pass.sources.values():
-            if held.reference is not None:
-                if (name := f"objective/{held.name}") in checkpoint.shapes:
-                    held.reference.copy_(checkpoint.read(name))
-                is_needed |= bool(held.reference[: self._recipe.most_eval_examples].isnan().any())
+        is_needed = objective_pass.objective.uses_start_weights
+        for eval_set in objective_pass.sources.values():
+            if eval_set.reference is not None:
+                if (name := f"objective/{eval_set.name}") in checkpoint.shapes:
+                    eval_set.reference.copy_(checkpoint.read(name))
+                is_needed |= bool(eval_set.reference[: self._recipe.most_eval_examples].isnan().any())
         if not is_needed:
             return None
         if any(name.startswith(START_WEIGHTS) for name in checkpoint.shapes):
@@ -226,19 +231,20 @@ class _Comparison:
             )
         return source.base_model
 
-    def _measure(self, model: LoadedModel, name: str, one: _Pass, label: str, is_start: bool) -> Measured:
-        objective = one.objective
-        held = one.sources[label]
+    def _measure(self, model: LoadedModel, name: str, eval_pass: _Pass, label: str, is_start: bool) -> Measured:
+        objective = eval_pass.objective
+        eval_set = eval_pass.sources[label]
         tokenizer = self._source.tokenizer
         longest = most_tokens(self._recipe, model.spec)
-        policy = _Policy(model, head_for(objective, model.teacher), longest, one.start_scores, is_start)
-        step = self._source.checkpoint.progress.step if self._source.checkpoint else 1  # to a reward, the run ends here
-        rollouts = self._rollouts(model, objective, held, step)
+        policy = _Policy(model, head_for(objective, model.teacher), longest, eval_pass.start_scores, is_start)
+        # Reward functions are told that this is the run's last step.
+        step = self._source.checkpoint.progress.step if self._source.checkpoint else 1
+        rollouts = self._rollouts(model, objective, eval_set, step)
         evaluator = Evaluator(objective, policy, model.engine.topology, rollouts, self._recipe.most_eval_examples)
-        indices = evaluator.indices_of(held)
-        if is_start and held.reference is not None:
-            for part in held.in_parts(indices):
-                held.reference[part] = policy.score(held.take(part)).sequence_log_probs.float().cpu()
+        indices = evaluator.indices_of(eval_set)
+        if is_start and eval_set.reference is not None:
+            for part in eval_set.in_parts(indices):
+                eval_set.reference[part] = policy.score(eval_set.take(part)).sequence_log_probs.float().cpu()
 
         results: list[ExampleResult] = []
         with showing_progress(f"{name}, {'answering' if rollouts else 'scoring'}", len(indices)) as advance:
@@ -247,15 +253,16 @@ class _Comparison:
                 results.append(result)
                 advance(1)
 
-            totals = evaluator.evaluate(held, step, keep)
+            totals = evaluator.evaluate(eval_set, step, keep)
         if objective.sampling and objective.sampling.rewards:
             return Measured({"reward": totals["reward"]}, report.describe_samples(results, tokenizer))
-        own_metrics = {} if isinstance(objective, Sft) else _renamed(totals, objective)
+        objective_metrics = {} if isinstance(objective, Sft) else _renamed(totals, objective)
         if rollouts:
-            return Measured(own_metrics, report.describe_samples(results, tokenizer))
+            return Measured(objective_metrics, report.describe_samples(results, tokenizer))
 
         # An answer that is labelled false should not be likely, so it is left out of the loss and the accuracy.
-        if not (results := [result for result in results if result.example.values.get("label", True)]):
+        results = [result for result in results if result.example.values.get("label", True)]
+        if not results:
             raise RecipeError(f"the eval set has no answer that is labelled true. {eval_sets.NAME_ONE}")
         measured = report.measure_answers(results)
         if self._recipe.eval_exact_match and name != "start":
@@ -264,27 +271,29 @@ class _Comparison:
             answers = report.last_answers(model, tokenizer, results, self._options.max_new_tokens, f"{name}, answering")
             for described, answer in zip(measured.examples.values(), answers, strict=True):
                 described.update(answer)
-        return Measured(
-            measured.metrics | {key: value for key, value in own_metrics.items() if key not in measured.metrics},
-            measured.examples,
-        )
+        extra_metrics = {key: value for key, value in objective_metrics.items() if key not in measured.metrics}
+        return Measured(measured.metrics | extra_metrics, measured.examples)
 
-    def _rollouts(self, model: LoadedModel, objective: Objective, held: ExampleSource, step: int) -> Rollouts | None:
+    def _rollouts(
+        self, model: LoadedModel, objective: Objective, eval_set: ExampleSource, step: int
+    ) -> Rollouts | None:
         if not (sampling := objective.sampling):
             return None
         functions = [RewardFunction(name, self._recipe.dist_timeout) for name in sampling.rewards]
-        rewarder = Rewarder(functions, sampling.rewards, column_names([held.data]), step, model.engine.topology.channel)
+        rewarder = Rewarder(
+            functions, sampling.rewards, column_names([eval_set.data]), step, model.engine.topology.channel
+        )
         decoding = replace(
             model.decoding(sampling.max_new_tokens), max_total_tokens=most_tokens(self._recipe, model.spec)
         )
-        if model.teacher:  # it cannot read an id that it has no row for
-            rows = model.teacher.scorer.transformer.config.get_text_config().vocab_size
-            decoding = replace(decoding, vocab_size=rows)
+        if model.teacher:  # sample only ids that the teacher's embedding has
+            vocab_size = model.teacher.scorer.transformer.config.get_text_config().vocab_size
+            decoding = replace(decoding, vocab_size=vocab_size)
         return Rollouts(model.sampler, sampling.per_prompt, decoding, self._source.tokenizer, rewarder)
 
 
 def _renamed(totals: dict[str, float], objective: Objective) -> dict[str, float]:
-    """`loss` is the cross-entropy of the answers here, so the objective's own becomes `dpo_loss`, for example."""
+    """Renames the objective's loss, for example to `dpo_loss`, since `loss` here is the answers' cross-entropy."""
     prefix = "objective" if isinstance(objective, Plugged) else objective.name
     return {f"{prefix}_loss" if name == "loss" else name: value for name, value in totals.items()}
 

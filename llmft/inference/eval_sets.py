@@ -1,4 +1,4 @@
-"""Finds the examples that `llmft eval` uses, read as the run read its own, and never ones that it trained on."""
+"""Finds the examples for `llmft eval`. They are read as the run read its data, and exclude the rows it trained on."""
 
 import copy
 import json
@@ -35,24 +35,27 @@ _FIX = "or name an eval set, as in: eval_loader.dataset.path=test.jsonl"
 
 
 def recipe_for(source: ModelSource, options: EvalOptions) -> Recipe:
-    """The run's recipe, as far as it is known, with the command's overrides."""
+    """Returns the run's recipe, as far as it is known, with the command's overrides."""
     recipe = _with_overrides(source, options.source, options.overrides)
-    if not source.is_the_users_word:
+    if not source.is_recipe_trusted:
         _refuse_pickles(recipe, options.overrides)
-    for loader in recipe.eval_loader or [recipe.train_loader] if options.output else ():
-        for dataset in loader.dataset.sources:
-            require_no_input(str(options.output), [*(dataset.path or ()), *filter(None, [dataset.hf_name])])
+    if options.output:
+        for loader in recipe.eval_loader or [recipe.train_loader]:
+            for dataset in loader.dataset.sources:
+                require_no_input(options.output, [*(dataset.path or ()), *filter(None, [dataset.hf_name])])
     return recipe
 
 
 def _with_overrides(source: ModelSource, path: str, overrides: Sequence[str]) -> Recipe:
-    """A new eval file is read as the training file was."""
-    keys, checkpoint = copy.deepcopy(source.recipe_keys), source.checkpoint
+    """Applies the overrides. A new eval file that they name is read as the training file was."""
+    keys = copy.deepcopy(source.recipe_keys)
+    checkpoint = source.checkpoint
     settings = checkpoint.identity.settings if checkpoint else {}
     keys.setdefault("model", {}).setdefault("pretrained_model_name_or_path", literal(path))
     dataset = keys.setdefault("train_loader", {}).setdefault("dataset", {})
     if not (dataset.get("path") or dataset.get("hf_name") or dataset.get("mix")):
-        dataset["path"] = literal(path)  # an export does not say where its training data was, and it is not read
+        # An export does not say where its training data was. This placeholder is never read.
+        dataset["path"] = literal(path)
     if any(override.startswith("eval_loader") for override in overrides) and not keys.get("eval_loader"):
         for section in written_sections(keys):
             section.pop("eval_fraction", None)
@@ -63,9 +66,11 @@ def _with_overrides(source: ModelSource, path: str, overrides: Sequence[str]) ->
             if name.rpartition(".")[2] in FORMAT_KEYS or name.startswith("objective.")
         }
         _remark_on_preprocessing(dataset.get("preprocessing_fn"), overrides)
-    named = BY_NAME.get((keys.get("objective") or {}).get("name", ""))
+    objective_class = BY_NAME.get((keys.get("objective") or {}).get("name", ""))
     is_incomplete = (
-        named and source.checkpoint is None and any(own.is_required() for own in named.model_fields.values())
+        objective_class
+        and checkpoint is None
+        and any(field.is_required() for field in objective_class.model_fields.values())
     )
     if is_incomplete and not any(override.startswith("objective.") for override in overrides):
         del keys["objective"]  # an export records only the name, without a teacher or rewards
@@ -78,7 +83,7 @@ def _with_overrides(source: ModelSource, path: str, overrides: Sequence[str]) ->
 
 
 def _remark_on_preprocessing(function: Any, overrides: Sequence[str]) -> None:
-    """The new file may already have the columns that training's function makes."""
+    """Training's `preprocessing_fn` is not applied, since the new file may already have the columns that it makes."""
     key = "eval_loader.dataset.preprocessing_fn"
     if function and not any(override.startswith(key) for override in overrides):
         value = function if isinstance(function, str) else json.dumps(function)
@@ -89,21 +94,22 @@ def _remark_on_preprocessing(function: Any, overrides: Sequence[str]) -> None:
 
 
 def _refuse_pickles(recipe: Recipe, overrides: Sequence[str]) -> None:
-    """This builder of `datasets` unpickles its files, and so runs whatever code they hold."""
+    """The `pandas` builder of `datasets` unpickles its files, and so runs whatever code they hold."""
     sources = [source for loader in recipe.eval_loader or [recipe.train_loader] for source in loader.dataset.sources]
-    if any(own.hf_name == "pandas" for own in sources) and not any("pandas" in own for own in overrides):
+    reads_pickles = any(source.hf_name == "pandas" for source in sources)
+    if reads_pickles and not any("pandas" in override for override in overrides):
         raise RecipeError(f"this run's data is in pickles, which can hold code. If you trust them, add {TRUST_FLAG}.")
 
 
 def with_objective_for(rows: RowKind, recipe: Recipe) -> Recipe:
-    """For reading such rows without the code of a plug-in."""
+    """Returns the recipe with a built-in objective that reads this kind of row, so that no plug-in is imported."""
     if not isinstance(recipe.objective, Plugged) and recipe.objective.rows == rows:
         return recipe
     return recipe.model_copy(update={"objective": BY_NAME[first_name_for(rows)].model_validate({})})
 
 
 def prepare(recipe: Recipe, source: ModelSource, topology: Topology, is_shown: bool = True) -> dict[str, ExampleSet]:
-    """The eval sets by label. Collective."""
+    """Returns the eval sets by label. Collective."""
     if not (recipe.eval_loader or recipe.train_loader.dataset.holds_out):
         raise RecipeError(f"there is no eval set. {NAME_ONE}")
     day = source.prompt_format.day
@@ -112,7 +118,8 @@ def prepare(recipe: Recipe, source: ModelSource, topology: Topology, is_shown: b
         sets, notices = prepare_eval_sets(recipe, source.tokenizer, day, once_per_node)
     else:
         data = _held_out(recipe, source, lambda read: prepare_data(read, source.tokenizer, day, once_per_node))
-        sets, notices = data.evals, data.notices
+        sets = data.evals
+        notices = data.notices
     if is_shown:
         for notice in notices:
             console.notice(notice)
@@ -132,7 +139,7 @@ def _held_out(recipe: Recipe, source: ModelSource, data_of: Callable[[Recipe], D
         as_trained = data_of(_as_in_training(checkpoint, recipe))
         is_restored = as_trained.train.fingerprint == checkpoint.identity.data_fingerprint
         trained_on = _rows(as_trained.train)
-        if not is_restored or any(trained_on & _rows(held) for held in data.evals.values()):
+        if not is_restored or any(trained_on & _rows(examples) for examples in data.evals.values()):
             raise DataError(
                 "train_loader.dataset.eval_fraction: the data, the share or the seed is not as in training, so the "
                 f"rows that are held out now may have been trained on. Restore it, {_FIX}."
@@ -142,21 +149,24 @@ def _held_out(recipe: Recipe, source: ModelSource, data_of: Callable[[Recipe], D
 
 
 def _as_in_training(checkpoint: Checkpoint, today: Recipe) -> Recipe:
-    """The checkpoint's recipe, with the files where they are today."""
+    """Returns the checkpoint's recipe, but with the data files where today's recipe has them."""
     recipe = with_settings(recipe_from_keys(checkpoint.recipe), checkpoint.identity.settings, checkpoint.recipe)
-    if isinstance(recipe.objective, Plugged):  # its code is not to be imported
+    if isinstance(recipe.objective, Plugged):  # a checkpoint's plug-in must not be imported
         recipe = recipe.model_copy(update={"objective": today.objective})
-    dataset, now = recipe.train_loader.dataset, today.train_loader.dataset
-    update = now.model_dump(include=WHERE_KEYS)
+    dataset = recipe.train_loader.dataset
+    current_dataset = today.train_loader.dataset
+    update = current_dataset.model_dump(include=WHERE_KEYS)
     if dataset.mix:
-        sources = zip(dataset.mix, now.sources, strict=False)
-        update["mix"] = tuple(then.model_copy(update=own.model_dump(include=WHERE_KEYS)) for then, own in sources)
-    elif now.mix:
+        sources = zip(dataset.mix, current_dataset.sources, strict=False)
+        update["mix"] = tuple(
+            saved.model_copy(update=current.model_dump(include=WHERE_KEYS)) for saved, current in sources
+        )
+    elif current_dataset.mix:
         return recipe
     loader = recipe.train_loader.model_copy(update={"dataset": dataset.model_copy(update=update)})
     return recipe.model_copy(update={"train_loader": loader})
 
 
 def _rows(examples: ExampleSet) -> set[str]:
-    """By place. The pieces of a document count as one row, since another max_seq_len cuts it elsewhere."""
+    """Returns the rows' places. A document's pieces count as one row, since another max_seq_len cuts it elsewhere."""
     return {re.sub(r" \(piece \d+\)$", "", examples.place(index)) for index in range(len(examples))}

@@ -1,7 +1,4 @@
-"""`llmft generate`, for one prompt or a conversation.
-
-`llmft generate --input FILE --output FILE`: answers a whole file.
-"""
+"""`llmft generate`. `answer_or_chat` answers one prompt or holds a conversation, and `answer_file` answers a file."""
 
 import hashlib
 import itertools
@@ -39,13 +36,15 @@ from llmft.io.progress import showing_progress
 from llmft.io.user_code import TRUST_FLAG
 from llmft.model.loading.initial_values import seed_of
 
+_ROWS_AT_ONCE = 64  # so many rows are sorted into batches by length together; an interruption loses their answers
+
 
 def answer_or_chat(options: GenerateOptions, topology: Topology) -> None:
-    """The first rank reads and prints. Collective."""
+    """Only the first rank reads from the terminal and prints. Collective."""
     source = ModelSource.of(options)
     model = ModelLoader(source, options.layout, topology).load_trained()
     decoding = model.decoding(options.max_new_tokens, options.temperature, options.top_p)
-    numbers = itertools.count()
+    answer_numbers = itertools.count()
 
     def answer(messages: list[Message]) -> str:
         try:
@@ -58,10 +57,9 @@ def answer_or_chat(options: GenerateOptions, topology: Topology) -> None:
                 "for an answer. Shorten it."
             )
         printer = _Printer(source.tokenizer)
-        seeds = [seed_of(options.seed, next(numbers))]
-        (generation,) = model.answer(
-            [Request(ids, decoding, seeds, on_token=printer.add if topology.is_first else None)]
-        )
+        seeds = [seed_of(options.seed, next(answer_numbers))]
+        request = Request(ids, decoding, seeds, on_token=printer.add if topology.is_first else None)
+        (generation,) = model.answer([request])
         if topology.is_first:
             printer.end()
         if generation.finish_reason == "length":
@@ -75,14 +73,16 @@ def answer_or_chat(options: GenerateOptions, topology: Topology) -> None:
         return
 
     remembers = source.prompt_format.kind == "chat"
-    start = "Type a message. An empty line starts a new conversation." if remembers else "Type a prompt."
-    console.say(f"{start} Ctrl-D ends.")
+    instructions = "Type a message. An empty line starts a new conversation." if remembers else "Type a prompt."
+    console.say(f"{instructions} Ctrl-D ends.")
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
     history: list[Message] = []
     while (text := topology.channel.from_first(_read_line)) is not None:
-        history = [*(history if remembers else []), {"role": "user", "content": text}] if text.strip() else []
-        if history:
+        if not remembers or not text.strip():
+            history = []
+        if text.strip():
+            history = [*history, {"role": "user", "content": text}]
             history.append({"role": "assistant", "content": answer(history)})
     console.say("")
 
@@ -102,12 +102,10 @@ class _Printer(TextStreamer):
         print(console.printable(text), end="\n" if stream_end else "", flush=True)
 
 
-_ROWS_AT_ONCE = 64  # they are sorted into batches by length, and an interruption loses their work
-
-
 def answer_file(options: GenerateOptions, topology: Topology) -> None:
     """Every rank reads the input, and the first writes the output. Collective."""
-    input_path, output_path = options.input, options.output
+    input_path = options.input
+    output_path = options.output
     assert input_path and output_path
     source = ModelSource.of(options)
     dataset = _dataset_keys(source, input_path, options.overrides)
@@ -138,7 +136,7 @@ def answer_file(options: GenerateOptions, topology: Topology) -> None:
         if done:
             console.notice(f"continuing after the {done:,} predictions that {output_path} has")
         rows = islice(enumerate(prompts.rows(Tally())), done, None)
-        cut = 0
+        cut_count = 0
         with showing_progress("answering", total, done) as advance:
             while part := dict(islice(rows, _ROWS_AT_ONCE)):
                 requests = {
@@ -150,17 +148,17 @@ def answer_file(options: GenerateOptions, topology: Topology) -> None:
                 texts = {number: source.tokenizer.decode(answer.answer_ids) for number, answer in answers.items()}
                 for output in outputs:
                     output.append([(row, texts.get(number)) for number, row in part.items()])
-                cut += sum(answer.finish_reason == "length" for answer in answers.values())
+                cut_count += sum(answer.finish_reason == "length" for answer in answers.values())
                 advance(len(part))
-    if cut:
+    if cut_count:
         console.notice(
-            f"{cut:,} answers were cut off, by --max-new-tokens {options.max_new_tokens} or the model's positions"
+            f"{cut_count:,} answers were cut off, by --max-new-tokens {options.max_new_tokens} or the model's positions"
         )
     console.say(f"Wrote {total:,} predictions to {output_path}")
 
 
 def _settings(source: ModelSource, dataset: Dataset, options: GenerateOptions, topology: Topology) -> dict[str, Any]:
-    """All that the answers depend on. The prompts' form is a digest, since a system message may be private."""
+    """Returns all that the answers depend on. The prompt format is hashed, since a system message may be private."""
     reading = dataset.model_dump(mode="json", exclude={"path"}, exclude_defaults=True)
     form = json.dumps([reading, source.prompt_format.to_json()], sort_keys=True)
     return {
@@ -173,8 +171,10 @@ def _settings(source: ModelSource, dataset: Dataset, options: GenerateOptions, t
 
 
 def _check(prompts: PromptFile, name: str) -> tuple[int, PromptRow]:
-    """Reads the whole file before the model loads. Returns the number of rows, and the longest."""
-    tally, total, longest = Tally(), 0, None
+    """Reads the whole file before the model loads. Returns the number of rows, and the longest row."""
+    tally = Tally()
+    total = 0
+    longest = None
     for row in prompts.rows(tally):
         total += 1
         if longest is None or len(row.ids or ()) > len(longest.ids or ()):
@@ -189,8 +189,9 @@ def _check(prompts: PromptFile, name: str) -> tuple[int, PromptRow]:
 
 
 def _dataset_keys(source: ModelSource, path: str, overrides: Sequence[str]) -> Dataset:
-    """The file is read as the training data was."""
-    if stray := next((own for own in overrides if not (own.startswith(f"{KEY}.") and "=" in own)), None):
+    """Returns the settings for reading the input file, which is read as the training data was."""
+    strays = (override for override in overrides if not (override.startswith(f"{KEY}.") and "=" in override))
+    if stray := next(strays, None):
         raise RecipeError(
             f"'{stray:.80}' cannot go with --input, which holds the prompts. What may follow SOURCE is how to read "
             f"that file, as in {KEY}.columns.prompt=question."
@@ -203,10 +204,10 @@ def _dataset_keys(source: ModelSource, path: str, overrides: Sequence[str]) -> D
     }
     keys |= {"path": yaml_parsing.literal(path)}
     function = written_sections(source.recipe_keys)[0].get("preprocessing_fn")
-    if isinstance(function, dict) or (function and source.is_the_users_word):
+    if isinstance(function, dict) or (function and source.is_recipe_trusted):
         keys["preprocessing_fn"] = function
-    elif function and not any(own.startswith(f"{KEY}.preprocessing_fn=") for own in overrides):
-        console.notice(  # a checkpoint may come from anyone
+    elif function and not any(override.startswith(f"{KEY}.preprocessing_fn=") for override in overrides):
+        console.notice(  # a checkpoint may come from anyone, so its code is not trusted
             f"training's preprocessing_fn is not imported on a checkpoint's word. If these rows need it, add "
             f"{TRUST_FLAG} or {KEY}.preprocessing_fn={function}"
         )

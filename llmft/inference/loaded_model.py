@@ -22,11 +22,11 @@ from llmft.layout.engine_loader import find_cache_use, load_engine, load_teacher
 from llmft.layout.model_spec import ModelSpec
 from llmft.model.loading.meta_model import empty_base
 
-_CACHE_TOKENS = 32768  # in a batch's cache, if every answer runs to its limit
-_WEIGHTS_SHARE = 0.7  # of a GPU; the rest is for the cache and the activations
+_CACHE_TOKENS = 32768  # the most tokens in a batch's key-value cache, if every answer runs to its limit
+_WEIGHTS_SHARE = 0.7  # the share of a GPU that weights may fill; the rest is for the cache and the activations
 
 Describe = Callable[[Degrees], tuple[Blueprint, ModelSpec | None]]
-"""Gives the model to load in such a layout, and its teacher if it needs one."""
+"""Returns the model to load in a layout with these degrees, and its teacher if it needs one."""
 
 
 @dataclass
@@ -43,7 +43,7 @@ class LoadedModel:
 
     @cached_property
     def sampler(self) -> Sampler:
-        """Collective, when it is first used."""
+        """The first use of this property is collective."""
         use = find_cache_use(self.spec, self.layout, self.engine.topology)
         if isinstance(use, str):
             console.notice(f"this model's cache cannot be used ({use}), so each new token runs the whole text again")
@@ -54,12 +54,12 @@ class LoadedModel:
         return Decoding(self.stop_token_ids, max_new_tokens, self.positions, temperature, top_p)
 
     def answer(self, requests: Sequence[Request]) -> list[Generation]:
-        """For requests that want one sample each. Collective."""
+        """Returns one answer for each request, which must ask for one sample. Collective."""
         return [generation for (generation,) in self.sampler.sample(requests)]
 
 
 class ModelLoader:
-    """Over several ranks it prefers tensor parallelism, since FSDP gathers the whole model for each new token."""
+    """On several ranks this prefers tensor parallelism, since FSDP gathers the whole model for each new token."""
 
     def __init__(self, source: ModelSource, layout: Layout, topology: Topology) -> None:
         devices.advise_fp16(layout.precision, topology.device, "--precision fp16")
@@ -67,11 +67,11 @@ class ModelLoader:
         self._choices = [(layout, topology)]
         if topology.world_size > 1:
             split = TensorParallel(tensor_parallel_degree=topology.world_size)
-            by_tensors = layout.model_copy(update={"fsdp_config": None, "tp_config": split})
-            self._choices.insert(0, (by_tensors, Topology.join(by_tensors)))
+            tensor_layout = layout.model_copy(update={"fsdp_config": None, "tp_config": split})
+            self._choices.insert(0, (tensor_layout, Topology.join(tensor_layout)))
 
     def load(self, describe: Describe) -> LoadedModel:
-        """Collective."""
+        """Loads the model in the first layout that works for it. Collective."""
         *preferred, last_resort = self._choices
         for layout, topology in preferred:
             with suppress(LayoutError):  # every rank raises it, before any weights load
@@ -94,7 +94,7 @@ class ModelLoader:
 
 @contextmanager
 def _without_notices() -> Iterator[None]:
-    """Those of building a model are about training's speed and memory. Its warnings are passed on."""
+    """Drops the notices of building a model, which are about training's speed and memory. Warnings are passed on."""
     remarks: list[tuple[str, str]] = []
     try:
         with console.remarks_to(lambda label, text: remarks.append((label, text))):
@@ -106,13 +106,13 @@ def _without_notices() -> Iterator[None]:
 
 
 def ranks_needed(options: Options) -> int:
-    """One, unless there are several GPUs and the weights do not clearly fit on one of them."""
+    """Returns 1, unless there are several GPUs and the weights do not clearly fit on one. Then it uses them all."""
     if (gpus := devices.visible_gpus()) < 2:
         return 1
     with _without_notices():
         source = ModelSource.of(options)
     device = devices.claim_device(0)
-    bytes_each = 0.6 if source.quantization else devices.compute_dtype(options.precision, device).itemsize
-    weights = bytes_each * sum(parameter.numel() for parameter in empty_base(source.own_base).parameters())
+    bytes_per_weight = 0.6 if source.quantization else devices.compute_dtype(options.precision, device).itemsize
+    weight_count = sum(parameter.numel() for parameter in empty_base(source.underlying_base).parameters())
     memory = devices.dedicated_memory(device)
-    return gpus if memory and weights > _WEIGHTS_SHARE * memory else 1
+    return gpus if memory and bytes_per_weight * weight_count > _WEIGHTS_SHARE * memory else 1

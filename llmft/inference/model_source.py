@@ -1,4 +1,4 @@
-"""A trained model to try out: a checkpoint over its base, or an exported folder."""
+"""Finds the trained model that a command names: a checkpoint on top of its base, or an exported folder."""
 
 import hashlib
 import json
@@ -48,8 +48,8 @@ class ModelSource:
     checkpoint: Checkpoint | None = None
     folder: Path | None = None
     trust_remote_code: bool = False
-    is_the_users_word: bool = False
-    """Whether `recipe_keys` are from the user's own recipe, or the user has said to trust them."""
+    is_recipe_trusted: bool = False
+    """Whether `recipe_keys` come from the user's own recipe file, or the user has said to trust them."""
 
     @classmethod
     def of(cls, options: Options) -> "ModelSource":
@@ -60,9 +60,9 @@ class ModelSource:
     def at(
         cls, source: str, overrides: Sequence[str] = (), best: bool = False, is_trusted: bool = False
     ) -> "ModelSource":
-        """Code runs only on the user's word: `is_trusted`, the overrides, or a recipe as the source."""
+        """Code may run only if the user vouches for it: by `is_trusted`, in an override, or in a recipe as `source`."""
         trust_names_in(overrides)
-        given = yaml_parsing.apply_overrides({}, [own for own in overrides if own.startswith("model.")])
+        given = yaml_parsing.apply_overrides({}, _model_overrides(overrides))
         is_trusted = is_trusted or yaml_parsing.select(given, "model.trust_remote_code") is True
         if is_trusted:
             trust_every_name()
@@ -75,9 +75,10 @@ class ModelSource:
                 )
             return cls._exported(folder, overrides, is_trusted)
         written = recipe_at(source)
-        recipe = written and recipe_from_keys(written.as_given, overrides) if overrides else written
+        recipe = recipe_from_keys(written.as_given, overrides) if written and overrides else written
         checkpoint = checkpoint_of(recipe.save_folder if recipe and overrides else source, best)
-        identity, base = checkpoint.identity, base_of(checkpoint, recipe, is_trusted)
+        identity = checkpoint.identity
+        base = base_of(checkpoint, recipe, is_trusted)
         require_no_code(identity.lora or {}, checkpoint.path)
         return cls(
             tokenizer=tokenizer_from_files(checkpoint.tokenizer_files, base.trust_remote_code),
@@ -87,22 +88,24 @@ class ModelSource:
             base=class_that_fits(base, checkpoint.weight_shapes),
             checkpoint=checkpoint,
             trust_remote_code=base.trust_remote_code,
-            is_the_users_word=is_trusted or written is not None,
+            is_recipe_trusted=is_trusted or written is not None,
         )
 
     @classmethod
     def _exported(cls, folder: Path, overrides: Sequence[str], trust: bool) -> "ModelSource":
         usage = read_usage(folder)
         keys = yaml_parsing.literal(usage.get("recipe", {}))
-        model = yaml_parsing.apply_overrides(keys, [o for o in overrides if o.startswith("model.")]).get("model") or {}
+        model = yaml_parsing.apply_overrides(keys, _model_overrides(overrides)).get("model") or {}
         adapter = folder / "adapter_config.json"
         name = model.get("pretrained_model_name_or_path")
-        if adapter.is_file() and not name:
-            name = yaml_parsing.literal(json.loads(adapter.read_text()).get("base_model_name_or_path"))
-        if adapter.is_file() and not name:
-            raise ModelError(f"{adapter} names no base model. Write its id or folder there as base_model_name_or_path.")
         if adapter.is_file():
-            require_no_code(json.loads(adapter.read_text()), str(adapter))
+            adapter_config = json.loads(adapter.read_text())
+            name = name or yaml_parsing.literal(adapter_config.get("base_model_name_or_path"))
+            if not name:
+                raise ModelError(
+                    f"{adapter} names no base model. Write its id or folder there as base_model_name_or_path."
+                )
+            require_no_code(adapter_config, str(adapter))
         model |= {"trust_remote_code": trust}
         try:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
@@ -112,9 +115,11 @@ class ModelSource:
             raise ModelError(f"{folder} has no tokenizer that loads: {str(error).splitlines()[0]}") from None
         generation = folder / "generation_config.json"
         stops = json.loads(generation.read_text()).get("eos_token_id") if generation.is_file() else None
-        stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
+        if not isinstance(stops, list):
+            stops = [] if stops is None else [stops]
         prompt_format = usage.get("prompt_format") or {"kind": "chat" if tokenizer.chat_template else "plain"}
-        needs_base = adapter.is_file() or bool(name and overrides)  # a merged model does only to be compared with it
+        # A merged model needs its base only in order to be compared with it.
+        needs_base = adapter.is_file() or bool(name and overrides)
         base = Base.find(model_from_keys(model | {"pretrained_model_name_or_path": name})) if needs_base else None
         if base and adapter.is_file():
             base = class_that_fits(base, saved_tensor_names(Repository(str(folder), "SOURCE")))
@@ -126,22 +131,22 @@ class ModelSource:
             base=base,
             folder=folder,
             trust_remote_code=trust,
-            is_the_users_word=trust,
+            is_recipe_trusted=trust,
         )
 
     @property
     def description(self) -> str:
-        """It differs between any two sets of weights, and is the same for a copy."""
+        """A name that differs between any two sets of weights, and is the same for a copy."""
         if checkpoint := self.checkpoint:  # a run that was rolled back has other weights at the same step
             name = f"step {checkpoint.progress.step} of the run {checkpoint.identity.run_id}"
             files = read_manifest(checkpoint.path).files
-            marks = sorted(record.sha256 for file, record in files.items() if file.startswith("model-"))
+            digests = sorted(record.sha256 for file, record in files.items() if file.startswith("model-"))
         else:
             assert self.folder is not None
             name = "an export"
             paths = [*self.folder.glob("*.safetensors"), *self.folder.glob("*.bin")]
-            marks = sorted(storage.sha256(str(path)) for path in paths)
-        return f"{name} (weights {hashlib.sha256(str(marks).encode()).hexdigest()[:8]})"
+            digests = sorted(storage.sha256(str(path)) for path in paths)
+        return f"{name} (weights {hashlib.sha256(str(digests).encode()).hexdigest()[:8]})"
 
     @property
     def stop_token_ids(self) -> tuple[int, ...]:
@@ -152,8 +157,8 @@ class ModelSource:
         return self.checkpoint.identity.base.quantization if self.checkpoint else None
 
     @cached_property
-    def own_base(self) -> Base:
-        """The base under the trained weights. A merged export is its own."""
+    def underlying_base(self) -> Base:
+        """The base model under the trained weights. A merged export is its own base."""
         if self.checkpoint or self._adapter:
             assert self.base is not None
             return self.base
@@ -169,21 +174,21 @@ class ModelSource:
 
     @property
     def began_as_its_base(self) -> bool:
-        """Whether the run's model gave the base's own results at step 0."""
+        """Whether the run's model gave the same results as its base at step 0."""
         assert self.checkpoint is not None
         starts = ("load_path", "model.pretrained_lora_id_or_path")
         lora = self.checkpoint.identity.lora or {}
         is_continued = any(yaml_parsing.select(self.checkpoint.recipe, key) for key in starts)
-        return self.own_base.pretrained and not is_continued and lora.get("init_lora_weights") is not False
+        return self.underlying_base.pretrained and not is_continued and lora.get("init_lora_weights") is not False
 
     def base_model(self, degrees: Degrees) -> Blueprint:
-        """As the run saw it: in 4 bits for QLoRA, and with rows for any new tokens."""
+        """Describes the base as the run saw it: in 4 bits for QLoRA, and with embedding rows for any new tokens."""
         assert self.base is not None
         return Blueprint(self._spec(self.base, degrees, with_adapter=False))
 
     def trained_model(self, degrees: Degrees, prefix: str = WEIGHTS) -> Blueprint:
-        """A checkpoint's tensors whose names have `prefix` take the place of its weights, where it has such."""
-        spec = self._spec(self.own_base, degrees, with_adapter=True)
+        """Describes the trained model. Where a checkpoint has a weight under `prefix`, that one is used instead."""
+        spec = self._spec(self.underlying_base, degrees, with_adapter=True)
         if self.checkpoint is None:
             return Blueprint(spec)
         weights = partial(_CheckpointWeights, self.checkpoint, prefix)
@@ -207,9 +212,13 @@ class ModelSource:
         return replace(spec, vocab_size=max(spec.vocab_size, self.vocab_size)) if self.checkpoint else spec
 
 
+def _model_overrides(overrides: Sequence[str]) -> list[str]:
+    return [override for override in overrides if override.startswith("model.")]
+
+
 @dataclass(frozen=True)
 class _CheckpointWeights:
-    """They are rounded as an export rounds them, so that both give the same answers."""
+    """A checkpoint's weights, rounded as an export rounds them, so that both give the same answers."""
 
     checkpoint: Checkpoint
     prefix: str

@@ -1,4 +1,4 @@
-"""What the user has asked of `eval` or `generate`, in a form that can be sent to other ranks. It needs no torch."""
+"""The options of `eval` and `generate`, in a form that can be sent to other ranks. This module needs no torch."""
 
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ class Options(BaseModel):
 
     @property
     def layout(self) -> Layout:
-        """FSDP works for every model. `ModelLoader` moves on to tensor parallelism where the model allows it."""
+        """FSDP works for every model. `ModelLoader` uses tensor parallelism instead where the model allows it."""
         return Layout(precision=self.precision, kernels="unfused", fsdp_config=Fsdp())
 
     def vouch_for_its_code(self) -> None:

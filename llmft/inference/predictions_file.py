@@ -1,4 +1,8 @@
-"""The files of `--output`. That of `generate` is a log, which a command with the same model and settings continues."""
+"""Guards the file that `--output` names.
+
+The output of `generate` is a log, which a later command with the same model and settings continues. The output of
+`eval` is replaced whole.
+"""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -23,7 +27,7 @@ class PredictionsFile:
     @classmethod
     @contextmanager
     def claimed(cls, path: str, settings: dict[str, Any]) -> Iterator["PredictionsFile"]:
-        """No other command can write it until the block ends."""
+        """Locks the file, so that no other command can write it until the block ends."""
         if "://" in path:
             raise StorageError(f"--output: {path} is not a local file. Write one, and upload it afterwards.")
         with closing(Log(*Record.beside(path), settings, [COLUMN])) as log:
@@ -35,7 +39,7 @@ class PredictionsFile:
                 raise StorageError(f"--output: {error} So it cannot be continued. {_START_ANEW}") from None
 
     def count_done(self, rows: Iterator[PromptRow]) -> int:
-        """How many of these rows it has answered. A line may have gained columns, such as a grade."""
+        """Returns how many of these rows the file has answered. A line may have gained columns, such as a grade."""
         count = 0
         for line in self._log.lines():
             row = next(rows, None)
@@ -59,7 +63,7 @@ class PredictionsFile:
 
 
 def require_replaceable(path: str) -> None:
-    """`eval --output` replaces only an earlier file of its own, since a slip of the hand could name the data."""
+    """Lets `eval --output` replace only a file that `eval` wrote, since a slip of the hand could name the data."""
     record, name = Record.beside(path)
     if not storage.is_remote(path) and not storage.is_folder(record.folder or "."):
         raise StorageError(f"--output: the folder of {path} does not exist. Make it first.")

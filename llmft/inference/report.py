@@ -1,6 +1,7 @@
-"""What `llmft eval` makes of the evaluator's results for one model: loss, accuracy, exact matches and answers.
+"""Turns the evaluator's results into the report of `llmft eval`.
 
-What `llmft eval` has found: as a table, as JSON, and example by example.
+The functions at the top measure one model: its loss, accuracy, exact matches and greedy answers. `Report` then shows
+all the models as a table or as JSON, and the trained one example by example.
 """
 
 import math
@@ -23,7 +24,8 @@ from llmft.io.records import Record
 from llmft.training.evaluator import ExampleResult
 from llmft.types.examples import Tokens
 
-_ANSWERS_AT_ONCE = 64  # between updates of the progress bar
+_ANSWERS_AT_ONCE = 64  # so many answers are generated between updates of the progress bar
+_SHARES = ("accuracy", "prefers_chosen", "exact_match")  # metrics whose names end like this are shown as percentages
 
 
 class Measured(NamedTuple):
@@ -33,7 +35,7 @@ class Measured(NamedTuple):
 
 
 class _Answer(NamedTuple):
-    """The first sequence of an example, which of a preference pair is the chosen one, with its targets' scores."""
+    """An example's first sequence, with the scores of its targets. In a preference pair it is the chosen answer."""
 
     tokens: Tokens
     log_probs: Tensor
@@ -48,7 +50,7 @@ class _Answer(NamedTuple):
 
 
 def measure_answers(results: Sequence[ExampleResult]) -> Measured:
-    """For preference pairs: of the chosen answers, and how often they are the likelier per token."""
+    """Measures the data's answers. For pairs it measures the chosen ones, and how often they are likelier per token."""
     answers = [_Answer.of(result) for result in results]
     loss = -torch.cat([answer.log_probs for answer in answers]).mean().item()
     is_right = [answer.likeliest.numpy() == answer.tokens.ids[answer.tokens.is_target] for answer in answers]
@@ -58,14 +60,15 @@ def measure_answers(results: Sequence[ExampleResult]) -> Measured:
         "token_accuracy": float(np.concatenate(is_right).mean()),
     }
     if len(results[0].example.sequences) == 2:
-        means = torch.cat([r.scores.sequence_log_probs / r.scores.target_counts for r in results if r.scores])
+        pair_scores = [result.scores for result in results if result.scores]
+        means = torch.cat([scores.sequence_log_probs / scores.target_counts for scores in pair_scores])
         metrics["prefers_chosen"] = (means[:, 0] > means[:, 1]).double().mean().item()
     losses = (-answer.log_probs.mean().item() for answer in answers)
     return Measured(metrics, {result.index: {"loss": loss} for result, loss in zip(results, losses, strict=True)})
 
 
 def describe_samples(results: Sequence[ExampleResult], tokenizer: HfTokenizer) -> dict[int, dict[str, Any]]:
-    """For rows that are only prompts: each greedy answer, with its reward or its divergence from the teacher."""
+    """Describes the greedy answer to each row that is only a prompt, with its reward or divergence from the teacher."""
     described = {}
     for result in results:
         tokens = result.example.sequences[0]
@@ -80,11 +83,11 @@ def describe_samples(results: Sequence[ExampleResult], tokenizer: HfTokenizer) -
 
 
 def last_answers(
-    model: LoadedModel, tokenizer: HfTokenizer, results: Sequence[ExampleResult], max_new_tokens: int, doing: str
+    model: LoadedModel, tokenizer: HfTokenizer, results: Sequence[ExampleResult], max_new_tokens: int, title: str
 ) -> Iterator[dict[str, Any]]:
-    """Each example's prompt and last answer as text, and what the model answers greedily."""
+    """Yields each example's prompt and last answer as text, with the model's greedy answer."""
     cases = [_last_answer(result.example.sequences[0]) for result in results]
-    predictions = _greedy(model, [prompt for prompt, _ in cases], max_new_tokens, doing)
+    predictions = _greedy(model, [prompt for prompt, _ in cases], max_new_tokens, title)
     for (prompt, wanted), predicted in zip(cases, predictions, strict=True):
         expected = tokenizer.decode(wanted[:-1] if wanted[-1] in model.stop_token_ids else wanted)
         prediction = tokenizer.decode(predicted)
@@ -96,40 +99,41 @@ def last_answers(
         }
 
 
-def exact_match(model: LoadedModel, tokenizer: HfTokenizer, results: Sequence[ExampleResult], doing: str) -> float:
-    """The share of last answers that greedy decoding reproduces, apart from white space at the ends.
+def exact_match(model: LoadedModel, tokenizer: HfTokenizer, results: Sequence[ExampleResult], title: str) -> float:
+    """Returns the share of last answers that greedy decoding reproduces, apart from white space at the ends.
 
-    Scoring has shown where greedy decoding first leaves each answer. That settles most; only the rest are generated.
+    Scoring has already shown where greedy decoding first departs from each answer. That decides most examples, so only
+    the rest are generated.
     """
 
     def text(ids: list[int]) -> str:
         return str(tokenizer.decode(ids).strip())
 
     matches = 0
-    unsettled = []
+    undecided = []
     for scored in map(_Answer.of, results):
         prompt, answer = _last_answer(scored.tokens)
-        chosen = scored.likeliest[-len(answer) :].tolist()
+        greedy_ids = scored.likeliest[-len(answer) :].tolist()
         wanted = answer[:-1] if answer[-1] in model.stop_token_ids else answer
-        fork = next((at for at, token in enumerate(answer) if chosen[at] != token), len(answer) - 1)
-        if chosen[fork] in model.stop_token_ids:
-            matches += text(chosen[:fork]) == text(wanted)
-        elif text(wanted).startswith(text(chosen[: fork + 1]).rstrip("\ufffd")):
-            # This may yet become the same text in other tokens.
-            unsettled.append((prompt, chosen[: fork + 1], wanted))
-    if unsettled:
-        longest = max(len(wanted) for _, _, wanted in unsettled) + 8  # an answer that runs on further is wrong already
-        rests = _greedy(model, [prompt + begun for prompt, begun, _ in unsettled], longest, doing)
+        fork = next((index for index, token in enumerate(answer) if greedy_ids[index] != token), len(answer) - 1)
+        if greedy_ids[fork] in model.stop_token_ids:
+            matches += text(greedy_ids[:fork]) == text(wanted)
+        elif text(wanted).startswith(text(greedy_ids[: fork + 1]).rstrip("\ufffd")):
+            # The model may yet write the same text with other tokens.
+            undecided.append((prompt, greedy_ids[: fork + 1], wanted))
+    if undecided:
+        longest = max(len(wanted) for _, _, wanted in undecided) + 8  # an answer that runs on further is wrong already
+        rests = _greedy(model, [prompt + begun for prompt, begun, _ in undecided], longest, title)
         matches += sum(
-            text(begun + rest) == text(wanted) for (_, begun, wanted), rest in zip(unsettled, rests, strict=True)
+            text(begun + rest) == text(wanted) for (_, begun, wanted), rest in zip(undecided, rests, strict=True)
         )
     return matches / len(results)
 
 
-def _greedy(model: LoadedModel, prompts: list[list[int]], max_new_tokens: int, doing: str) -> list[list[int]]:
+def _greedy(model: LoadedModel, prompts: list[list[int]], max_new_tokens: int, title: str) -> list[list[int]]:
     decoding = model.decoding(max_new_tokens)
     answers = []
-    with showing_progress(doing, len(prompts)) as advance:
+    with showing_progress(title, len(prompts)) as advance:
         for start in range(0, len(prompts), _ANSWERS_AT_ONCE):
             requests = [Request(prompt, decoding) for prompt in prompts[start : start + _ANSWERS_AT_ONCE]]
             answers += [generation.answer_ids for generation in model.answer(requests)]
@@ -138,13 +142,10 @@ def _greedy(model: LoadedModel, prompts: list[list[int]], max_new_tokens: int, d
 
 
 def _last_answer(sequence: Tokens) -> tuple[list[int], list[int]]:
-    """The tokens before the last stretch of targets, and that stretch."""
+    """Returns the tokens before the last run of targets, and the tokens of that run."""
     stop = int(np.flatnonzero(sequence.is_target)[-1]) + 1
     start = int(np.flatnonzero(~sequence.is_target[:stop])[-1]) + 1
     return sequence.ids[:start].tolist(), sequence.ids[start:stop].tolist()
-
-
-_SHARES = ("accuracy", "prefers_chosen", "exact_match")
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,7 @@ class SetResults:
     place_of: Callable[[int], str]
     """Gives an example's file and line."""
     by_model: dict[str, Measured] = field(default_factory=dict)
-    """`trained`, and before that `base` if it is known."""
+    """The results of `base`, if the base is known, and then those of `trained`."""
 
     @property
     def examples(self) -> dict[int, dict[str, Any]]:
@@ -177,20 +178,20 @@ class Report:
     def as_json(self) -> dict[str, Any]:
         sets = {
             label: {"examples": len(results.examples), "base": None}
-            | {name: without_nan(own.metrics) for name, own in results.by_model.items()}
+            | {name: without_nan(measured.metrics) for name, measured in results.by_model.items()}
             for label, results in self.sets.items()
         }
         return {"model": self.model, "sets": sets}
 
     def examples(self) -> Iterator[dict[str, Any]]:
-        """The trained model's, set by set, the worst first."""
+        """Yields the trained model's result for each example, set by set, the worst first."""
         for label, results in self.sets.items():
             for index, example in sorted(results.examples.items(), key=lambda item: _badness(item[1]), reverse=True):
                 yield {"set": label, "row": results.place_of(index), **example}
 
 
 def write_examples(report: Report, path: str) -> None:
-    require_replaceable(path)  # once more, since much time may have passed
+    require_replaceable(path)  # checked again, since the evaluation may have taken long
     record, name = Record.beside(path)
     record.write(name, b"".join(map(json_line, report.examples())), EVAL_SETTINGS)
 

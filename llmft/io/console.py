@@ -1,4 +1,4 @@
-"""What llmft says to the user. Only the first rank speaks, so that nothing is printed once per rank."""
+"""Prints llmft's messages to the user. Only the first rank prints, so that nothing appears once per rank."""
 
 import io
 import os
@@ -21,7 +21,7 @@ def is_first_rank() -> bool:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that text from a data file or a model cannot drive the terminal."""
+    """Escapes control characters, so that text from a data file or a model cannot control the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
@@ -31,7 +31,7 @@ def keep_secret(keys_by_value: dict[str, str]) -> None:
 
 
 def without_secrets(text: str) -> str:
-    """For a message that may quote a library or the user's code, which may in turn quote a setting."""
+    """Hides secrets in a message that may quote a library or the user's code, which may in turn quote a setting."""
     for value in sorted(_secrets, key=len, reverse=True):
         text = text.replace(value, f"<{_secrets[value]}>")
     return without_credentials(text)
@@ -80,12 +80,12 @@ def labelled(label: str, *lines: str) -> str:
 
 
 def notice(text: str) -> None:
-    """Something was changed, left out or done another way than the user may expect."""
+    """Says that something was changed, left out or done another way than the user may expect."""
     remark("notice", text)
 
 
 def warn(text: str) -> None:
-    """Something is probably wrong, but the run can go on."""
+    """Says that something is probably wrong, although the run can go on."""
     remark("warning", text)
 
 
@@ -99,7 +99,7 @@ def remark(label: str, text: str) -> None:
 
 @contextmanager
 def remarks_to(listener: Callable[[str, str], object] | None) -> Iterator[None]:
-    """This thread's notices and warnings go to `listener(label, text)`, which may print them with `remark`."""
+    """Sends this thread's notices and warnings to `listener(label, text)`, which may print them with `remark`."""
     token = _LISTENER.set(listener)
     try:
         yield
@@ -113,14 +113,14 @@ def about(adapter: str) -> AbstractContextManager[None]:
 
 
 def report(error: BaseException) -> None:
-    """The last words of a command that did not finish."""
+    """Prints the error that has ended a command."""
     label = "stopped" if getattr(error, "exit_status", 1) > 128 else "error"
     show_cursor = "\x1b[?25h" if sys.stderr and sys.stderr.isatty() else ""  # a progress bar may have been cut off
     _to_stderr(f"{show_cursor}{label}: {printable(str(error))}")
 
 
 def _to_stderr(line: str) -> None:
-    with suppress(OSError):  # if nobody can read it, the exit status must still be the command's own
+    with suppress(OSError):  # even if nobody reads stderr, the exit status must still be the command's own
         print(without_secrets(line), file=sys.stderr, flush=True)
 
 

@@ -1,6 +1,6 @@
-"""Puts a failure of the Hugging Face Hub into words: what went wrong, and the fix.
+"""Explains a failure of the Hugging Face Hub: what went wrong, and how to fix it.
 
-Each function returns the end of a message. The caller starts it with the recipe key or option that is at fault.
+Each `explain_` function returns the end of a message. The caller starts it with the recipe key or option at fault.
 """
 
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
@@ -10,10 +10,10 @@ LOG_IN_TO_WRITE = "Run `hf auth login` with a write token, or set HF_TOKEN to on
 
 
 def explain_download(error: BaseException, page: str, revision_key: str, other_fix: str) -> str:
-    """Why a model, tokenizer or data set did not load.
+    """Says why a model, tokenizer or data set did not load.
 
-    `page` is its address on the Hub: `org/name`, or `datasets/org/name`. If the Hub did not refuse it, the result is
-    the error's own text, followed by `other_fix`.
+    `page` is its address on the Hub: `org/name`, or `datasets/org/name`. If the Hub did not refuse the request, the
+    result is the error's own text, followed by `other_fix`.
     """
     for cause in _causes(error):
         if isinstance(cause, GatedRepoError):
@@ -29,7 +29,7 @@ def explain_download(error: BaseException, page: str, revision_key: str, other_f
 
 
 def find_outage(error: BaseException) -> BaseException | None:
-    """The error behind this one which shows that the Hub gave no answer. `datasets` reports that as a missing file."""
+    """Returns the cause that shows that the Hub gave no answer, if any. `datasets` reports that as a missing file."""
     for cause in _causes(error):
         if isinstance(cause, HfHubHTTPError) and (cause.response.status_code == 429 or cause.response.is_server_error):
             return cause
@@ -37,7 +37,7 @@ def find_outage(error: BaseException) -> BaseException | None:
 
 
 def explain_outage(error: BaseException) -> str:
-    """For a file that the client found neither on the Hub nor in its cache, because the Hub gave no answer."""
+    """Says why a file that is not in the cache could not be fetched, when the Hub gave no answer."""
     cause = error if isinstance(error, HfHubHTTPError) else error.__cause__ or error
     if isinstance(cause, HfHubHTTPError):
         return f"it answers with status {cause.response.status_code}. Try again later, or name a local folder."
@@ -45,7 +45,7 @@ def explain_outage(error: BaseException) -> str:
 
 
 def explain_upload(error: BaseException, endpoint: str) -> str:
-    """Why a push to the Hub at `endpoint` failed."""
+    """Says why a push to the Hub at `endpoint` failed."""
     if isinstance(error, HfHubHTTPError):
         if error.response.status_code == 401:
             return f"the Hub does not accept the token. {LOG_IN_TO_WRITE}"
@@ -56,7 +56,7 @@ def explain_upload(error: BaseException, endpoint: str) -> str:
 
 
 def _causes(error: BaseException) -> list[BaseException]:
-    """The error and those behind it, since transformers and datasets wrap the Hub's errors in their own."""
+    """Returns the error and its chain of causes, since transformers and datasets wrap the Hub's errors in theirs."""
     causes = [error]
     while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
         causes.append(cause)

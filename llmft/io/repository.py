@@ -22,7 +22,7 @@ class Repository:
     name: str
     """A Hub id or a folder."""
     key: str
-    """The recipe key that named it, for messages."""
+    """The recipe key that named the repository, for messages."""
     revision: str | None = None
     token: bool | str | None = None
 
@@ -31,10 +31,11 @@ class Repository:
         return Path(self.name).is_dir()
 
     def find(self, filename: str) -> Path | None:
-        """The file on this machine, downloaded if need be; None if the repository has no such file."""
+        """Returns the file's local path, after a download if need be, or None if the repository has no such file."""
         if self.is_local:
-            return path if (path := Path(self.name, filename)).is_file() else None
-        with self._explained():
+            path = Path(self.name, filename)
+            return path if path.is_file() else None
+        with self._explaining_errors():
             if self._is_pinned and self._is_known_to_lack(filename):
                 return None
             try:
@@ -43,9 +44,8 @@ class Repository:
                 return None
             except LocalEntryNotFoundError as error:
                 # A mirror's 404 may lack the header by which the client knows that the file is missing.
-                is_not_found = (
-                    isinstance(cause := error.__cause__, HfHubHTTPError) and cause.response.status_code == 404
-                )
+                cause = error.__cause__
+                is_not_found = isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404
                 if is_not_found or self._is_known_to_lack(filename):
                     return None
                 raise HubUnreachable(
@@ -54,7 +54,7 @@ class Repository:
                 ) from None
 
     def find_first(self, *filenames: str) -> Path | None:
-        """One of several forms of a file. Without the Hub, whichever is in the cache will do."""
+        """Returns the first of these files that exists. If the Hub cannot be reached, any one in the cache will do."""
         try:
             return next(filter(None, map(self.find, filenames)), None)
         except HubUnreachable:
@@ -73,6 +73,7 @@ class Repository:
 
     @property
     def _is_pinned(self) -> bool:
+        """Whether the revision is a commit hash, whose files can never change."""
         return bool(re.fullmatch(r"[0-9a-f]{40}", self.revision or ""))
 
     def _is_known_to_lack(self, filename: str) -> bool:
@@ -80,7 +81,7 @@ class Repository:
         return not isinstance(try_to_load_from_cache(self.name, filename, revision=self.revision), str | None)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError, HfHubHTTPError) as error:

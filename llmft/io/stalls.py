@@ -1,4 +1,4 @@
-"""Marks work that other ranks wait for without a time limit of their own, so that the watchdog can tell if it hangs."""
+"""Marks work that other ranks wait for with no time limit, such as a write, so that the watchdog sees if it hangs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 class Work:
     description: str
     seconds: float = 0.0
-    """How long it has taken. The watchdog counts this."""
+    """How long the work has taken so far. The watchdog keeps this count."""
 
 
 _under_way: set[Work] = set()

@@ -1,7 +1,7 @@
-"""The user's own functions and classes: which of them may be imported, and how they are called.
+"""Decides which of the user's functions and classes may be imported, and guards each call of them.
 
 Only a recipe file that the user names, or the command line, can vouch for code. A checkpoint or an export may come from
-anyone, and the recipe inside it vouches for nothing.
+anyone, so the recipe inside it vouches for nothing.
 """
 
 import importlib
@@ -28,7 +28,7 @@ _trusted: set[str] = set()
 
 
 def trust_names_in(texts: Iterable[str]) -> None:
-    """Allows each `module:attribute` in these texts, which must be the user's own words."""
+    """Allows the import of each `module:attribute` in these texts. The user must have written the texts."""
     _trusted.update(name for text in texts for name in _NAME.findall(text))
 
 
@@ -45,7 +45,7 @@ def is_trusted(name: str) -> bool:
 
 
 def import_named(name: str, key: str, kind: str = "function") -> Any:
-    """`name` is `module:attribute`, and the module may lie in the working directory."""
+    """Imports `module:attribute`, which the recipe gives under `key`. The module may lie in the working directory."""
     if not _NAME.fullmatch(name):
         raise RecipeError(f"{key}: '{name:.80}' is not module:{kind}. Write a name such as my_code:my_{kind}.")
     if not is_trusted(name):
@@ -69,8 +69,8 @@ def import_named(name: str, key: str, kind: str = "function") -> Any:
             module = importlib.import_module(module_name.removesuffix(".py").removeprefix("./").replace("/", "."))
     finally:
         sys.path.remove(folder)
-        if folder not in sys.path:  # last, so it hides no library: the module may import its neighbours later
-            sys.path.append(folder)
+        if folder not in sys.path:  # the module may import its neighbours later
+            sys.path.append(folder)  # at the end, so that it hides no library
     found = getattr(module, attribute, None)
     if not callable(found):
         raise RecipeError(f"{key}: '{module_name}' has no {kind} '{attribute}'.{did_you_mean(attribute, dir(module))}")
@@ -79,10 +79,10 @@ def import_named(name: str, key: str, kind: str = "function") -> Any:
 
 @contextmanager
 def calling(failure: Callable[[BaseException], BaseException]) -> Iterator[None]:
-    """Goes around every call of the user's code. However that code fails, the error is what `failure` makes of it.
+    """Wraps every call of the user's code. However that code fails, the error raised is what `failure` makes of it.
 
-    That includes `sys.exit` and a cancelled coroutine, which are no `Exception`. The working directory is put back
-    afterwards, since a recipe's paths start there.
+    That includes `sys.exit` and a cancelled coroutine, which are not an `Exception`. The working directory is restored
+    afterwards, since a recipe's paths are relative to it.
     """
     folder = os.getcwd()
     try:
@@ -101,11 +101,11 @@ def calling(failure: Callable[[BaseException], BaseException]) -> Iterator[None]
 
 
 def describe(error: BaseException) -> str:
-    """As in `KeyError: 'answer' (rewards.py, line 7)`, by the first frame that is not llmft's or Python's."""
+    """Formats an error as `KeyError: 'answer' (rewards.py, line 7)`, with the first frame outside llmft and Python."""
     package = os.path.dirname(os.path.dirname(__file__))
-    not_the_users = (package + os.sep, os.path.dirname(os.__file__) + os.sep)
+    skipped_folders = (package + os.sep, os.path.dirname(os.__file__) + os.sep)
     frames = [
-        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(not_the_users)
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(skipped_folders)
     ]
     place = f" ({os.path.basename(frames[0].filename)}, line {frames[0].lineno})" if frames else ""
     return f"{type(error).__name__}: {console.without_secrets(str(error)):.500}{place}"
