@@ -260,10 +260,10 @@ def _make_tasks(
     teachers: dict[str, Runner] = {}
     allocations = []
     for run, parameters in zip(runs.values(), engine.by_adapter, strict=True):
-        name = run.teacher.base.name if run.teacher else ""
-        if run.teacher and name not in teachers:
-            teachers[name] = load_teacher(run.teacher, machine, engine.rules, engine.topology)
-        allocations.append(Allocations.of(run, parameters, teachers.get(name)))
+        weights = run.identity.teacher_fingerprint or ""  # one name may stand for several revisions
+        if run.teacher and weights not in teachers:
+            teachers[weights] = load_teacher(run.teacher, machine, engine.rules, engine.topology)
+        allocations.append(Allocations.of(run, parameters, teachers.get(weights)))
     size_engine(list(runs.values()), allocations, engine, machine)
     bars = Bars(next(iter(runs.values())).recipe.progress_bar)
     return {

@@ -12,6 +12,11 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, Remo
 from llmft.errors import ModelError
 from llmft.io import hub_errors
 
+_REVISION_KEYS = {
+    "model.pretrained_lora_id_or_path": "model.pretrained_lora_revision",
+    "objective.teacher": "objective.teacher_revision",
+}
+
 
 class HubUnreachable(ModelError):
     """A file is not in the cache, and the Hub could not say whether the repository has it."""
@@ -86,7 +91,7 @@ class Repository:
             yield
         except (OSError, ValueError, HfHubHTTPError) as error:
             fix = f"Check the spelling and the connection. If it is private or gated, {hub_errors.LOG_IN}."
-            reason = hub_errors.explain_download(error, self.name, "model.revision", fix)
+            reason = hub_errors.explain_download(error, self.name, _REVISION_KEYS.get(self.key, "model.revision"), fix)
             raise ModelError(
                 f"{self.key}: '{self.name}' is not a folder here, and could not be fetched from the Hub: {reason}"
             ) from None
