@@ -125,7 +125,7 @@ def test_of_two_runs_that_start_together_the_slower_is_refused(
 def test_a_run_that_is_killed_while_it_takes_a_folder_over_costs_no_wait(path, claim, capsys):
     beat_from_another_machine(path, age=3600)
     script = (
-        "import os; from llmft import storage; from llmft.checkpoint.lock import FolderLock; "
+        "import os; from llmft.io import storage; from llmft.checkpoint.lock import FolderLock; "
         f"storage.write_bytes = lambda *_: os._exit(9); FolderLock('{path}').acquire()"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 9
@@ -278,7 +278,7 @@ def test_a_resume_clears_leftovers_and_sets_damaged_checkpoints_aside(claim, cap
     folder = claim("run")
     folder.discard_after(1)
     notices = capsys.readouterr().err
-    assert "ep0-ba2 in run will be removed once" in notices and "an unfinished save left in run/ep0-ba3" in notices
+    assert "ep0-ba2 in run will be removed at" in notices and "an unfinished save left in run/ep0-ba3" in notices
     assert_holds(newest_checkpoint("run"), 1)
     assert "ep0-ba2" not in capsys.readouterr().err
     save_steps("run", 4)

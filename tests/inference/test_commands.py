@@ -195,8 +195,18 @@ def test_a_model_without_a_tensor_plan_is_sharded(tiny):
     assert loss_by_llmft_eval("gpt2", ranks=2) == pytest.approx(loss_by_llmft_eval("gpt2"), rel=2e-6)
 
 
-@pytest.mark.parametrize("name", ["dpo", "simpo", "kto", "distill", "tests.support.faulty_code:Faulty"])
+PLUG_IN = """
+from llmft.plugins import Objective
+
+class Plain(Objective):
+    def sums(self, scores):
+        return {"loss": -scores.log_probs.sum()}
+"""
+
+
+@pytest.mark.parametrize("name", ["dpo", "simpo", "kto", "distill", "mine:Plain"])
 def test_eval_gives_the_objectives_own_metrics_as_training_logged_them(tiny, name):
+    Path("mine.py").write_text(PLUG_IN)
     labelled = [row | {"label": index % 2 == 0} for index, row in enumerate(text_rows())]
     rows = {"dpo": PAIRS, "simpo": PAIRS, "kto": labelled}.get(name)
     objective = {"name": name} | ({"teacher": tiny("gemma2")} if name == "distill" else {})

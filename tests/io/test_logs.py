@@ -38,7 +38,10 @@ def on_disk():
 @pytest.mark.parametrize("saved", AS_SAVED)
 def test_wherever_a_crash_has_cut_it_only_the_torn_line_goes(saved):
     rng, data = random.Random(0), AS_SAVED[saved](written(LINES))
+    record = Path(".log.jsonl.llmft-files.json")
+    as_recorded = record.read_bytes()
     for length in [len(data), *(rng.randrange(60, len(data)) for _ in range(40))]:
+        record.write_bytes(as_recorded)
         Path("log.jsonl").write_bytes(
             data[:length] + b"\0" * rng.choice([0, 0, 0, 64]) * (data[length - 1] != ord("}"))
         )

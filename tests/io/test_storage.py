@@ -123,14 +123,14 @@ def test_a_refusal_or_an_outage_is_not_an_empty_folder(bucket, s3_server, monkey
 def test_missing_credentials_get_the_fix(bucket, tmp_path):
     kept = ("PATH", "AWS_ENDPOINT_URL", "AWS_EC2_METADATA_DISABLED", "AWS_DEFAULT_REGION")
     environment = {name: os.environ[name] for name in kept} | {"HOME": str(tmp_path)}
-    script = f"from llmft import storage; storage.exists('{bucket}/file')"
+    script = f"from llmft.io import storage; storage.exists('{bucket}/file')"
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert "Set AWS_ACCESS_KEY_ID" in done.stderr.splitlines()[-1]
 
 
 def test_missing_s3fs_and_other_schemes_get_the_fix(bucket):
     # fsspec imports s3fs only once, so this needs a new process.
-    script = f"import sys; sys.modules['s3fs'] = None; from llmft import storage; storage.exists('{bucket}/file')"
+    script = f"import sys; sys.modules['s3fs'] = None; from llmft.io import storage; storage.exists('{bucket}/file')"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert re.search(r"StorageError: .*pip install 'llmft\[s3\]'", done.stderr.splitlines()[-1])
     with pytest.raises(StorageError, match="gs:// is not supported"):

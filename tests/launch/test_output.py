@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -76,7 +77,7 @@ def test_a_hangup_saves_unless_it_is_ignored(tiny):
     write_recipe(tiny(), autoresume=True)
     on_ranks(train_under_nohup).ok()
     assert open_checkpoint("run").progress.step == 3
-    write_recipe(tiny(), save_overwrite=True)
+    shutil.rmtree("run")
     assert on_ranks(train_with, hang_up).status == 129
     assert_saved_at_the_last_step()
 
