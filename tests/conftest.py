@@ -67,6 +67,8 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _in_own_folder_on_own_device(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if request.node.get_closest_marker("draws"):
+        monkeypatch.setenv("LLMFT_TEST_DRAWS", "1")
     if not request.node.get_closest_marker("gpu"):
         return
     import torch

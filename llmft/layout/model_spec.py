@@ -1,7 +1,7 @@
 """Decides everything about a model that follows from its config alone, and refuses the layouts that it rules out."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, PreTrainedModel
@@ -94,8 +94,7 @@ def specify_model(
         keep_trained_tokens(lora, checkpoint.identity.lora)
     new_ids = sorted({*new_ids, *grown_for_adapter, *(checkpoint.identity.new_token_ids if checkpoint else ())})
 
-    tiny = TinyModel.of(base.config, base.trust_remote_code, degrees.head_splits, base.as_wrapper)
-    _check_runs_on_text(base, tiny)
+    tiny, shortcuts, notices = _try_out(_TrialSubject.of(base, degrees.head_splits))
     if lora:
         towers = tiny.observed.towers if tiny else ()
         has_tower_adapters = any(".lora_" in name and is_within(name, towers) for name in saved_names)
@@ -105,7 +104,6 @@ def specify_model(
         lora = choose_targets(lora, plain, () if has_tower_adapters else towers, experts)
     elif checkpoint and checkpoint.identity.lora and takes_stored_adapter:
         lora = LoraConfig.from_peft_type(**checkpoint.identity.lora)
-    shortcuts, notices = prove_shortcuts(base.config, tiny)
     check_splits_by_heads(base, shortcuts, degrees)
     for notice in notices:
         console.notice(notice)
@@ -115,6 +113,27 @@ def specify_model(
     spares_layers = quantized_base.spares_layers if quantized_base else True
     vocab_size = max(rows, max(new_ids, default=0) + 1)
     return ModelSpec(settings, base, lora, vocab_size, new_ids, tiny, shortcuts, cost, quantizes_experts, spares_layers)
+
+
+@dataclass(frozen=True)
+class _TrialSubject:
+    """Two subjects are equal if their trials must have the same outcome."""
+
+    settings: tuple[str, bool, bool]
+    head_splits: int
+    base: Base = field(compare=False)
+
+    @classmethod
+    def of(cls, base: Base, head_splits: int) -> "_TrialSubject":
+        return cls((repr(base.config.to_dict()), base.trust_remote_code, base.as_wrapper), head_splits, base)
+
+
+@lru_cache(maxsize=2)  # all adapters of a job ask about the same base, and perhaps the same teacher
+def _try_out(subject: _TrialSubject) -> tuple[TinyModel | None, Shortcuts, list[str]]:
+    base = subject.base
+    tiny = TinyModel.of(base.config, base.trust_remote_code, subject.head_splits, base.as_wrapper)
+    _check_runs_on_text(base, tiny)
+    return tiny, *prove_shortcuts(base.config, tiny)
 
 
 def check_degrees(settings: Model, base: Base, plain: PreTrainedModel, degrees: Degrees) -> None:

@@ -6,12 +6,27 @@ The step is large, since a sum in bf16 goes wrong only over hundreds of terms.
 import pytest
 
 from tests.support.accuracy import MANY_MICROBATCHES, assert_as_accurate_as_the_plain_loop
-from tests.support.layouts import FSDP, LAYOUTS
-from tests.support.stand_ins import command_as_on_a_gpu, command_with_fused_kernels
+from tests.support.layouts import FSDP, LAYOUTS, extended
+from tests.support.stand_ins import (
+    command_as_on_a_gpu,
+    command_with_fused_kernels,
+    command_with_uncompiled_fused_kernels,
+)
+
+USES_LORA = {
+    "one": True,
+    "ddp": False,
+    "fsdp3": True,
+    "hsdp": False,
+    "offload": True,
+    "fsdp-tp-sp": False,
+    "pp-fsdp": True,
+}
 
 
-@pytest.mark.parametrize("uses_lora", [True, False], ids=["lora", "full"])
-@pytest.mark.parametrize("layout", ["one", "ddp", "fsdp3", "hsdp", "offload", "fsdp-tp-sp", "pp-fsdp"])
+@pytest.mark.parametrize(
+    ("layout", "uses_lora"), [*USES_LORA.items(), *(extended(name, not uses) for name, uses in USES_LORA.items())]
+)
 def test_layout(tiny, layout, uses_lora):
     ranks, *overrides = LAYOUTS[layout]
     assert_as_accurate_as_the_plain_loop(tiny(), uses_lora, *overrides, ranks=ranks)
@@ -39,7 +54,7 @@ def test_the_flash_kernels_layout(tiny):
     assert_as_accurate_as_the_plain_loop(tiny(), True, command=command_as_on_a_gpu)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("uses_lora", [True, pytest.param(False, marks=pytest.mark.extended)], ids=["lora", "full"])
-def test_fused_kernels(tiny, uses_lora):
-    assert_as_accurate_as_the_plain_loop(tiny(), uses_lora, command=command_with_fused_kernels)
+@pytest.mark.parametrize("uses_lora", [True, False], ids=["lora", "full"])
+@pytest.mark.parametrize("command", [command_with_uncompiled_fused_kernels, extended(command_with_fused_kernels)])
+def test_fused_kernels(tiny, uses_lora, command):
+    assert_as_accurate_as_the_plain_loop(tiny(), uses_lora, command=command)

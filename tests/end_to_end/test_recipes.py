@@ -19,7 +19,7 @@ from tests.support.running import llmft, read_metrics, write_jsonl
 RECIPES = command.shipped_recipes()
 _STATEMENT = re.compile(r"^# llmft plan (--.*) predicts: (.*)$", re.MULTILINE)
 PLANNED = [name for name, path in RECIPES.items() if _STATEMENT.search(path.read_text())]
-_SLOW_TO_PLAN = {"lora-qwen3.5-9b", "lora-gemma4-e2b", "long-context-llama3-8b", "qlora-llama2-70b", "full-bloom-7b"}
+_PLANNED_IN_CI = {"lora-llama2-7b", "lora-mixtral-8x7b", "full-qwen3-8b"}
 LAYOUTS = {
     "dpo-qwen3-8b": (1, "one process"),
     "full-bloom-7b": (2, "FSDP FULL_SHARD over 2 ranks"),
@@ -47,7 +47,7 @@ def test_every_recipe_loads_and_those_for_large_models_state_a_plan():
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.extended) if name in _SLOW_TO_PLAN else name for name in PLANNED]
+    "name", [name if name in _PLANNED_IN_CI else pytest.param(name, marks=pytest.mark.extended) for name in PLANNED]
 )
 def test_the_stated_plan_is_true(name):
     model = load_recipe(RECIPES[name]).model

@@ -28,6 +28,7 @@ def loss_in(result):
     return float(next(line for line in result.ok().stdout.splitlines() if line.startswith("loss")).split()[-1])
 
 
+@pytest.mark.draws
 def test_text_is_never_evaluated_twice_or_as_a_formula(tiny):
     dataset = {"path": "train.jsonl", "system": r"Pay \${amount}."}
     held = {"label": "$5_to_$10", "dataset": dataset}

@@ -23,11 +23,15 @@ from llmft.model.probing.tiny_model import TinyModel
 from llmft.types.examples import Tokens
 from llmft.types.microbatch import PackingRules
 from llmft.types.scores import Scores
+from tests.support.layouts import extended
 from tests.support.models import tiny_config
 from tests.support.real_sizes import REAL_SIZES, real_config
 
 LLAMA4 = {"head_dim": 8, "attention_chunk_size": 6, "num_local_experts": 2, "intermediate_size_mlp": 48}
 LLAMA4 |= {"num_hidden_layers": 4}
+
+
+SLOW_TO_BUILD = {"meta-llama/Llama-4-Scout-17B-16E-Instruct", "Qwen/Qwen3.6-27B", "google/gemma-4-31B-it"}
 
 
 def prove(config):
@@ -114,7 +118,7 @@ def test_changing_one_packed_example_leaves_the_other_bit_for_bit():
     assert torch.equal(scores_of_second(first), scores_of_second(Tokens(first.ids + 1, first.is_target)))
 
 
-@pytest.mark.parametrize("name", REAL_SIZES)
+@pytest.mark.parametrize("name", [extended(name) if name in SLOW_TO_BUILD else name for name in REAL_SIZES])
 def test_a_current_model_at_its_real_size_keeps_every_shortcut(name):
     shortcuts, notices = prove(real_config(name))
     assert (shortcuts.packs, bool(shortcuts.head), shortcuts.replaces_layers, notices) == (True, True, True, [])

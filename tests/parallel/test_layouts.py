@@ -13,7 +13,7 @@ from llmft.layout.stages import head_cost, stage_blocks
 from llmft.model.forward.heads import TOKEN_HEAD
 from llmft.model.loading.meta_model import empty_transformer
 from llmft.model.loading.structure import block_list
-from tests.support.layouts import FSDP, LAYOUTS, PP, SP, TP
+from tests.support.layouts import FSDP, LAYOUTS, PP, SP, TP, extended
 from tests.support.qlora import NF4, bitsandbytes_model
 from tests.support.reference import (
     LORA,
@@ -39,7 +39,10 @@ def assert_qlora_parity(folder, lora, *overrides, ranks, command=command_line):
     return result
 
 
-@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name not in ("fsdp2", "zero2")])
+@pytest.mark.parametrize(
+    "layout",
+    ["one", "fsdp3", "offload", "fsdp-tp-sp", "pp-fsdp", *map(extended, ["ddp", "hsdp", "tp", "pp", "pp-tp-sp"])],
+)
 def test_qlora_equals_bitsandbytes_own_layers(tiny, layout):
     ranks, *overrides = LAYOUTS[layout]
     assert_qlora_parity(tiny(hidden_size=128, intermediate_size=256), LORA, *overrides, ranks=ranks)

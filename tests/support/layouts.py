@@ -42,3 +42,8 @@ HYBRID = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 2,
 }
+
+
+def extended(*values):
+    """A case that `scripts/test` leaves out."""
+    return pytest.param(*values, marks=pytest.mark.extended)

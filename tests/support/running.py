@@ -93,6 +93,9 @@ def _rank(function, args, environment, folder, logs):
     if "HF_ENDPOINT" in environment:  # the Hub's client has read the fork server's, and would go to the real Hub
         constants = importlib.reload(importlib.import_module("huggingface_hub.constants"))
         constants.HF_HUB_DISABLE_XET = True
+    if "LLMFT_TEST_DRAWS" not in environment:  # a plot takes a fifth of a tiny run's time
+        plots = importlib.import_module("llmft.training.hooks.loss_plot")
+        plots.draw = plots.draw_together = lambda lines, title: f"a plot of {title}: {lines}".encode()
     os.chdir(folder)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(Path(logs, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)

@@ -35,6 +35,7 @@ def steps():
     return {row["name"]: row["steps"] for row in summary()}
 
 
+@pytest.mark.draws
 def test_the_worse_half_stops_and_the_winner_is_its_solo_run(recipe):
     result = llmft("train", recipe, "loggers.wandb.project=birds").ok()
     assert list(steps().items()) == list(STEPS.items())

@@ -36,6 +36,7 @@ def checkpoints(folder="run"):
     return sorted(path.name for path in Path(folder).glob("ep*"))
 
 
+@pytest.mark.draws
 def test_a_steps_line_and_the_summary(tiny):
     result = llmft(
         "train",
