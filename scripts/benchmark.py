@@ -6,7 +6,8 @@
   benchmark.py --data F --grpo      a whole GRPO step
   benchmark.py --context            activation memory under context parallelism; needs no data or network
   benchmark.py --work llama-8b      Llama 3 8B's shape with random weights; needs a GPU or --tiny, but no network
-  benchmark.py --gpu-suite          `llmft doctor`, the GPU tests and llama-8b, in parts with a time limit
+  benchmark.py --work qwen-1.5b     the same for a small model on short rows; add --grpo for sampling
+  benchmark.py --gpu-suite          `llmft doctor`, the GPU tests and those workloads, in parts with a time limit
   benchmark.py --count              count a GPU's operations for llama-8b and other shapes; needs no GPU
 
 Warm-up steps are left out of the speed: three for llama-8b and one for chats. DPO is timed over all of its steps,
@@ -30,7 +31,7 @@ from benchmarks.hardware import best_product_rate, flops_per_token, has_gpu
 from benchmarks.profiling import print_profile
 from benchmarks.random_llama import model_folder
 from benchmarks.trainers import Llmft
-from benchmarks.workloads import DATA_WORKLOADS, LLAMA_WARMUP_STEPS, LLAMA_WORKLOAD
+from benchmarks.workloads import DATA_WORKLOADS, LLAMA_WARMUP_STEPS, LLAMA_WORKLOAD, RANDOM_WORKLOADS
 
 
 def positive(text: str) -> int:
@@ -44,7 +45,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--work",
         nargs="+",
-        choices=[*DATA_WORKLOADS, LLAMA_WORKLOAD],
+        choices=[*DATA_WORKLOADS, *RANDOM_WORKLOADS],
         help=f"default: all that use --data if it is given, else {LLAMA_WORKLOAD}",
     )
     parser.add_argument(
@@ -70,16 +71,16 @@ def make_parser() -> argparse.ArgumentParser:
     data.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     data.add_argument("--bf16", action="store_true", help="the default is fp32")
 
-    llama = parser.add_argument_group(f"{LLAMA_WORKLOAD} (always bf16)")
+    llama = parser.add_argument_group(f"{', '.join(RANDOM_WORKLOADS)} (always bf16)")
     llama.add_argument("--folder", type=Path, help="keep the 16 GB of weights here (default: a temporary folder)")
     llama.add_argument("--tiny", action="store_true", help="shrink the model and the rows, so that a CPU will do")
 
     modes = parser.add_argument_group("instead of the table").add_mutually_exclusive_group()
-    modes.add_argument("--profile", action="store_true", help=f"the top operators in an llmft step of {LLAMA_WORKLOAD}")
+    modes.add_argument("--profile", action="store_true", help="the top operators in an llmft step of --work")
     modes.add_argument("--count", action="store_true", help="count a GPU's operations. Takes --tiny and --set")
     modes.add_argument("--weights-only", action="store_true", help="write the model into --folder, and stop")
     modes.add_argument("--context", action="store_true", help="activation memory at context-parallel degrees 1, 2, 4")
-    modes.add_argument("--grpo", action="store_true", help="time whole GRPO steps. Needs --data")
+    modes.add_argument("--grpo", action="store_true", help="time whole GRPO steps, on --data or on a random --work")
     modes.add_argument(
         "--adapters",
         nargs="*",
@@ -112,18 +113,18 @@ def parse_options() -> argparse.Namespace:
     is_suite = options.gpu_suite is not None
     if any(name in DATA_WORKLOADS for name in options.work):
         if not options.data:
-            parser.error(f"every workload but {LLAMA_WORKLOAD} needs --data")
+            parser.error(f"every workload but {' and '.join(RANDOM_WORKLOADS)} needs --data")
         if options.profile or options.count or options.weights_only or is_suite:
             parser.error("--profile, --count, --weights-only and --gpu-suite use no data; leave out --data")
-    if (options.adapters is not None or options.grpo) and not options.data:
-        parser.error("--adapters and --grpo need --data")
+    if options.adapters is not None and not options.data:
+        parser.error("--adapters needs --data")
     if options.weights_only and not options.folder:
         parser.error("--weights-only needs a --folder to keep them in")
-    if LLAMA_WORKLOAD in options.work:
+    for name in RANDOM_WORKLOADS.keys() & options.work:
         if options.steps and options.steps <= LLAMA_WARMUP_STEPS:
-            parser.error(f"--steps must be more than the {LLAMA_WARMUP_STEPS} warm-up steps of {LLAMA_WORKLOAD}")
+            parser.error(f"--steps must be more than the {LLAMA_WARMUP_STEPS} warm-up steps of {name}")
         if not (options.tiny or options.count or options.context or is_suite or has_gpu()):
-            parser.error(f"{LLAMA_WORKLOAD} needs a GPU. On a CPU, add --tiny, or give --data for the other workloads")
+            parser.error(f"{name} needs a GPU. On a CPU, add --tiny, or give --data for the other workloads")
     return options
 
 
@@ -159,16 +160,16 @@ def run(options: argparse.Namespace) -> None:
 
         print_counts(options.tiny, options.set)
     elif options.weights_only:
-        print(f"The model is in {model_folder(options.folder, workloads.llama_shape(options.tiny))}")
+        print(f"The model is in {model_folder(options.folder, workloads.random_shape(options.work[0], options.tiny))}")
     elif options.profile:
-        print_profile(workloads.make_workload(LLAMA_WORKLOAD, options))
+        print_profile(workloads.make_workload(options.work[0], options))
     elif problems := print_tables(options):
         sys.exit("\n".join(problems))
 
 
 def main() -> None:
     options = parse_options()
-    if set(options.work) == {LLAMA_WORKLOAD}:
+    if set(options.work) <= RANDOM_WORKLOADS.keys():
         # Libraries look for optional kernels on the Hub, and would wait for a network that is not there.
         os.environ["HF_HUB_OFFLINE"] = "1"
     with tempfile.TemporaryDirectory() as temporary:

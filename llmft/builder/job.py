@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
-from llmft.builder.resume import Start, find_start
 from llmft.builder.run_spec import RunSpec, check_logins, claimed, specify_run
+from llmft.builder.start import Start, find_start
 from llmft.builder.summary import print_job_summary, print_summary, remark_on_settings
 from llmft.builder.tasks import Allocations, check_space, make_task, open_hooks, restore, size_engine
 from llmft.checkpoint.best import meant_by
@@ -110,7 +110,7 @@ def build_job(recipe: Recipe, topology: Topology, forced: Placement | None = Non
 
         def start_one(name: str) -> None:
             run = runs[name]
-            remark_on_settings(run, engine.placement)
+            remark_on_settings(run, tasks[name].sampler)
             if halving:
                 halving.enter(tasks[name], run.start.resumed.identity.eval_fingerprint if run.start.resumed else None)
             restore(run, tasks[name])

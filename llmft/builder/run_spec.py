@@ -14,6 +14,7 @@ from transformers.utils import logging as transformers_logging
 from llmft.builder import resume
 from llmft.builder.identity import identify
 from llmft.builder.resume import announce_resume, remark_on_release
+from llmft.builder.start import Start
 from llmft.builder.untrained_tokens import added_tokens_in, train_untrained_tokens
 from llmft.checkpoint.run_folder import RunFolder
 from llmft.checkpoint.state import Progress, RunIdentity
@@ -26,7 +27,7 @@ from llmft.data.prompt_format import PromptFormat
 from llmft.distributed import device as devices
 from llmft.distributed.agreement import on_first_of_node, on_first_rank
 from llmft.distributed.topology import Topology
-from llmft.engine.sampler import CacheUse
+from llmft.engine.sampling import CacheUse
 from llmft.errors import DataError, LayoutError, RecipeError
 from llmft.export.base_files import prefetch_base_files
 from llmft.io import console
@@ -60,7 +61,7 @@ _INTERVALS = (
 class RunSpec:
     recipe: Recipe
     folder: RunFolder
-    start: resume.Start
+    start: Start
     tokenizer: HfTokenizer
     tokenizer_files: dict[str, bytes]
     data: Data
@@ -116,7 +117,7 @@ def claimed(path: str, topology: Topology, *names: str) -> Iterator[RunFolder]:
 
 
 def specify_run(
-    start: resume.Start, base: Base, folder: RunFolder, topology: Topology, others: Sequence[RunSpec] = ()
+    start: Start, base: Base, folder: RunFolder, topology: Topology, others: Sequence[RunSpec] = ()
 ) -> RunSpec:
     """Prepares the data, describes the model without its weights, and checks both against any checkpoint. Collective.
 
@@ -212,7 +213,7 @@ def specify_run(
     )
 
 
-def _require_own_logs(start: resume.Start, folder: RunFolder) -> None:
+def _require_own_logs(start: Start, folder: RunFolder) -> None:
     resumed = start.resumed if start.is_in_folder else None
     run_id = resumed.identity.run_id if resumed else ""
     progress = resumed.progress if resumed else None
@@ -221,7 +222,7 @@ def _require_own_logs(start: resume.Start, folder: RunFolder) -> None:
         SamplesFile(folder, run_id, progress).require_own()
 
 
-def _prepare_data(start: resume.Start, tokenizer: HfTokenizer, base: Base, topology: Topology) -> Data:
+def _prepare_data(start: Start, tokenizer: HfTokenizer, base: Base, topology: Topology) -> Data:
     earlier = start.resumed.identity if start.resumed else None
     # A chat template may write today's date, so a resumed run keeps the date that it began with.
     saved_day = PromptFormat.from_json(earlier.prompt_format).date if earlier else None
@@ -245,7 +246,7 @@ def _prepare_data(start: resume.Start, tokenizer: HfTokenizer, base: Base, topol
     return data
 
 
-def _refuse_bare_times(start: resume.Start, order: StepOrder, total_steps: int) -> None:
+def _refuse_bare_times(start: Start, order: StepOrder, total_steps: int) -> None:
     """A number without a unit counts epochs. If that lies beyond the run's end, the user surely meant steps."""
     keys = _INTERVALS if start.resumed else (*_INTERVALS, "scheduler.t_warmup")
     for key in keys:
@@ -257,7 +258,7 @@ def _refuse_bare_times(start: resume.Start, order: StepOrder, total_steps: int) 
             )
 
 
-def _packing_rules(start: resume.Start, spec: ModelSpec, data: Data, topology: Topology) -> PackingRules:
+def _packing_rules(start: Start, spec: ModelSpec, data: Data, topology: Topology) -> PackingRules:
     recipe = start.recipe
     data_fit.check_data_fits(spec, data, recipe.objective.sampling is not None, start.resumed is not None)
     longest = data_fit.with_sample(recipe, spec, data_fit.longest_sequence(data))

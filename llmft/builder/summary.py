@@ -7,6 +7,7 @@ from llmft.config.recipe import Recipe
 from llmft.data.shares import describe_labels, describe_shares
 from llmft.distributed.placement import Placement
 from llmft.engine import Engine
+from llmft.engine.sampling import Sampler
 from llmft.io import console
 from llmft.layout.blueprint import JointModel, Machine, PreparedModel
 from llmft.layout.data_fit import most_tokens
@@ -96,8 +97,9 @@ def print_job_summary(recipe: Recipe, runs: dict[str, RunSpec], joint: JointMode
     console.say(console.table(rows, "ll"))
 
 
-def remark_on_settings(run: RunSpec, placement: Placement) -> None:
-    """Points out settings that have no effect, or probably not the intended one."""
+def remark_on_settings(run: RunSpec, sampler: Sampler) -> None:
+    """Points out settings that have no effect, or probably not the intended one. Collective."""
+    placement = sampler.engine.placement
     recipe = run.recipe
     data = run.data
     lora = run.spec.lora
@@ -113,7 +115,7 @@ def remark_on_settings(run: RunSpec, placement: Placement) -> None:
         room = most_tokens(recipe, run.spec) - (data.train.longest_sequence - 1)
         if room < sampling.max_new_tokens:
             console.notice(f"max_seq_len leaves {room:,} tokens after the longest prompt, so such samples end there")
-        if placement.fsdp and not placement.fsdp.keeps_base_gathered:
+        if not sampler.can_stay_gathered():
             remedy = "; fsdp_config.keep_base_gathered: true avoids that, if the base fits" if lora else ""
             console.notice(f"sampling gathers the whole model for each new token, which is slow{remedy}")
     if not data.evals and recipe.eval_first:

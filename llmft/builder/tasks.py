@@ -13,21 +13,22 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from llmft.builder import resume
 from llmft.builder.run_spec import RunSpec
+from llmft.builder.start import name_in_folder, open_initial_weights
 from llmft.checkpoint.run_folder import SpaceNeeds
 from llmft.checkpoint.saver import Saver
 from llmft.data.store.example_source import make_sources
 from llmft.distributed import device as devices
 from llmft.engine import Engine
 from llmft.engine.runner import Runner
-from llmft.engine.sampler import Decoding, Sampler
+from llmft.engine.sampling import Decoding, Sampler
 from llmft.errors import Interrupted
 from llmft.export.exporter import export_hf
+from llmft.io.progress import waiting_for
 from llmft.io.user_code import is_built_in
 from llmft.layout import data_fit
 from llmft.layout.blueprint import Machine
-from llmft.layout.engine_loader import head_for, sampler_for_training
+from llmft.layout.engine_loader import head_for, make_sampler
 from llmft.layout.memory import LargestStep, fit_to_memory, longest_example, measured_headroom
 from llmft.model.flops import FlopCount
 from llmft.model.forward.heads import Head, TokenHead
@@ -75,7 +76,7 @@ class Allocations:
 def size_engine(runs: Sequence[RunSpec], allocations: Sequence[Allocations], engine: Engine, machine: Machine) -> None:
     """Fits the microbatch size and the recomputation to memory, for steps that hold all of these runs' examples."""
     heads = [allocated.head for allocated in allocations]
-    head = max(heads, key=lambda head: not isinstance(head, TokenHead))  # any other kind of head takes more memory
+    head = max(heads, key=lambda head: type(head) is not TokenHead)  # any other kind of head takes more memory
     recipe = max((run.recipe for run in runs), key=lambda recipe: recipe.seq_len_of(recipe.train_loader))
     forced = machine.forced
     lengths = max((_longest_example(run, engine.rules) for run in runs), key=sum)
@@ -83,7 +84,8 @@ def size_engine(runs: Sequence[RunSpec], allocations: Sequence[Allocations], eng
     examples_per_rank = math.ceil(step_examples / machine.degrees.data)
     step = LargestStep(lengths, examples_per_rank, engine.rules.fewest_microbatches)
     headroom = measured_headroom(engine, step, machine.memory, head) if machine.memory and not forced else None
-    placement = fit_to_memory(engine.placement, recipe, runs[0].spec, step, machine.is_gpu, headroom)
+    with waiting_for("trying which microbatch fits in memory"):
+        placement = fit_to_memory(engine.placement, recipe, runs[0].spec, step, machine.is_gpu, headroom)
     if forced:
         placement = replace(placement, kept_blocks=forced.kept_blocks, mlp_tiles=forced.mlp_tiles)
     engine.resize(placement)
@@ -105,7 +107,7 @@ def make_task(
     optimizer = allocations.optimizer
     schedule = make_schedule(recipe.scheduler, lambda duration: order.steps_in(duration, total_steps))
     updater = Updater(engine, objective, optimizer, schedule, recipe.algorithms.gradient_clipping, allocations.head)
-    loaded_name = resume.name_in_folder(recipe.load_path, run.folder)
+    loaded_name = name_in_folder(recipe.load_path, run.folder)
     checkpoints = Checkpoints(
         saver=Saver(run.folder, engine.topology, recipe.save_num_checkpoints_to_keep, loaded_name),
         engine=engine,
@@ -120,7 +122,7 @@ def make_task(
     )
     source, eval_sources = make_sources(run.data.train, run.data.evals, objective.uses_reference)
     policy = Policy(engine, data_fit.most_tokens(recipe, run.spec), allocations.start_weights, allocations.head)
-    sampler = sampler_for_training(engine, run.spec, run.cache_use)
+    sampler = make_sampler(engine, run.spec, run.cache_use, compiles=True)
     rollouts = _rollouts(run, sampler)
     task = Task(
         engine=engine,
@@ -239,7 +241,7 @@ def restore(run: RunSpec, task: Task) -> None:
     unscored = find_unscored(task.source, task.eval_sources.values(), remaining_steps)
     if unscored and resumed and recipe.load_path and recipe.load_weights_only:
         # The run now goes further than first planned, so it needs the weights of step 0 again.
-        initial = resume.open_initial_weights(recipe.load_path, task.engine.topology.channel)
+        initial = open_initial_weights(recipe.load_path, task.engine.topology.channel)
     if initial:
         checkpoints.restore_weights(initial)
     task.policy.keep_as_start()

@@ -18,6 +18,8 @@ from llmft.io import console, stalls, storage
 from llmft.io.records import ForeignFile, Record
 
 VISIBLE_WITHIN_SECONDS = 5.0  # a network file system may take a moment to show another node's file
+METRICS = "metrics.jsonl"
+WRITTEN_BY = "the run"  # the key under which the record has the id of the run that wrote a log
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class RunFolder:
         self._channel = topology.channel
         self._lock: FolderLock | None = None
         self._is_new = False
+
+    def logged_run(self) -> str | None:
+        """Returns the id of the run whose metrics the folder holds, if the record knows it."""
+        return self.record.details(METRICS).settings.get(WRITTEN_BY)
 
     def claim(self) -> None:
         """Creates and locks the folder, and proves that all ranks can write to it. Every rank must call this."""

@@ -10,7 +10,7 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from llmft.builder.resume import preview_start
+from llmft.builder.start import preview_start
 from llmft.config.recipe import Recipe
 from llmft.data.encode.tokenizer import HfTokenizer, load_tokenizer
 from llmft.data.order import StepOrder

@@ -15,7 +15,7 @@ from llmft.config.loader import check_paths, load_recipe
 from llmft.errors import LlmftError
 from llmft.inference.options import EvalOptions, Options
 from llmft.io import console
-from llmft.launch import output
+from llmft.launch import output, startup
 from llmft.launch.commands import run_training, run_verification
 from llmft.version import VERSION
 
@@ -244,6 +244,7 @@ def recipes(
 
 
 def main() -> None:
+    startup.begin()
     if isinstance(sys.stdout, io.TextIOWrapper):  # Generated text that the locale cannot encode must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,6 +1,5 @@
 """Workarounds for the differences between the versions of torch that llmft supports, which are 2.11 and newer."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,15 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.nn.attention.varlen import varlen_attn
 from torch.utils._pytree import tree_leaves
 
 from llmft.errors import LayoutError
-
-GROUPED_HEADS: dict[str, Any] = (
-    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-)
-"""The arguments that let `varlen_attn` take fewer key heads than query heads. torch 2.11 needs none for that."""
 
 _FSDP_KNOWS_INTEGERS = torch.__version__ >= "2.13"  # torch's version string compares as a version, not as text
 

@@ -17,6 +17,10 @@ from llmft.errors import LayoutError
 from llmft.io import console
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+AMPERE, HOPPER = 8, 9  # the major parts of their compute capabilities
+USABLE_SHARE = 0.85  # of a GPU; the rest is for fragmentation, the CUDA context and NCCL
+_AVAILABLE_SHARE = 0.95  # of the GPU memory that other programs have left
+_SPARE_CPU_BYTES = 3 << 30
 
 # The parameters of glibc's `mallopt`, as malloc.h numbers them.
 _M_TRIM_THRESHOLD = -1
@@ -55,6 +59,8 @@ def hide_gpus() -> None:
 def claim_device(local_rank: int) -> torch.device:
     """Selects this rank's GPU and configures CUDA for it. Returns the CPU if there is no GPU."""
     if not visible_gpus():
+        if torch.backends.mps.is_available():
+            console.notice("llmft cannot use a Mac's GPU, so it runs on the CPU")
         return torch.device("cpu")
     if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > visible_gpus():
         raise LayoutError(f"there are more ranks on this node than its {visible_gpus()} GPUs. Start fewer.")
@@ -83,6 +89,17 @@ def backend_for(device: torch.device) -> str:
 def has_bf16(device: torch.device) -> bool:
     """Whether this is a GPU with bf16 in hardware, which the T4 and the V100 lack."""
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def nvidia_generation(device: torch.device) -> int | None:
+    """The major part of an NVIDIA GPU's compute capability. It is None for any other device."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" and torch.version.cuda else None
+
+
+def multiplies_bf16_faster() -> bool:
+    """Whether this CPU has instructions for bf16 matmuls, as Xeons have since Sapphire Rapids and EPYCs since Zen 4."""
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("amx_bf16") or capabilities.get("avx512_bf16"))
 
 
 def compute_dtype(precision: str | None, device: torch.device) -> torch.dtype:
@@ -149,6 +166,11 @@ def can_pin(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def sent_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    """Copies a tensor from the host, without waiting for the work that the device has queued."""
+    return tensor.pin_memory().to(device, non_blocking=True) if can_pin(device) else tensor
+
+
 def return_freed_memory(device: torch.device) -> None:
     """Makes glibc allocate large blocks with mmap, so that they return to the system when they are freed.
 
@@ -196,6 +218,19 @@ def available_memory(device: torch.device) -> float:
     if device.type != "cuda":
         return math.inf
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+
+
+def usable_memory(device: torch.device, total: int) -> float:
+    """The bytes that tensors may fill on a GPU with `total` bytes."""
+    return min(USABLE_SHARE * total, _AVAILABLE_SHARE * available_memory(device))
+
+
+def spare_memory(device: torch.device) -> int:
+    """The bytes that are left for more tensors. On a CPU it is a constant, so that a resumed run rounds as before."""
+    if device.type != "cuda":
+        return _SPARE_CPU_BYTES
+    total = torch.cuda.get_device_properties(device).total_memory
+    return max(int(usable_memory(device, total)) - torch.cuda.memory_allocated(device), 0)
 
 
 def peak_memory(device: torch.device) -> int:

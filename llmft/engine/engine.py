@@ -213,11 +213,17 @@ class Engine:
         used = devices.restart_peak_memory(self.topology.device)
         if examples:
             adapters = list(range(len(self.by_adapter)))
-            if self.scorer.switch and not self.scorer.switch.mixes:
-                for adapter in adapters:
-                    self._try_pass(examples, [adapter], head)
-            else:
-                self._try_pass(examples, adapters, head)
+            must_take_turns = self.scorer.switch and not self.scorer.switch.mixes
+            try:
+                for together in [[adapter] for adapter in adapters] if must_take_turns else [adapters]:
+                    self._try_pass(examples, together, head)
+            except torch.OutOfMemoryError:
+                # Other ranks would be left in a collective, and FSDP in the middle of a pass.
+                if self.topology.world_size > 1 or self.placement.fsdp:
+                    raise
+                self.scorer.zero_grad()
+                head.after_passes()
+                return -math.inf
             used = devices.peak_memory(self.topology.device)
         return min(self.topology.channel.gather(usable - used))
 

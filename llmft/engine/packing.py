@@ -104,6 +104,15 @@ def pack(
     )
 
 
+def places_of_sequences(microbatch: Microbatch) -> list[NDArray[np.int64]]:
+    """Where each sequence's tokens lie in a packed row. Each sequence must have a single target."""
+    segments = microbatch.segments or ()
+    edges = np.cumsum([0, *(segment.length for segment in segments)])
+    last_tokens = microbatch.predict_at[microbatch.target_prediction].numpy()
+    paths = [(*segments[last].ancestors, last) for last in np.searchsorted(edges, last_tokens, side="right") - 1]
+    return [np.concatenate([np.arange(edges[index], edges[index + 1]) for index in path]) for path in paths]
+
+
 def _spans(
     first_positions: dict[int, int], positions: int, predict_at: torch.Tensor, examples: Sequence[Sequences]
 ) -> tuple[AdapterSpan, ...]:

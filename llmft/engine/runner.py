@@ -1,24 +1,25 @@
 """Runs a rank's microbatches one after the other: the forward pass and, in training, the backward pass."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from llmft.distributed import device as devices
 from llmft.distributed.topology import Topology
+from llmft.model.adapters.low_rank import keeping_operands, renew_operands
 from llmft.model.forward.heads import Head, HiddenStates
 from llmft.model.forward.scorer import Scorer
 from llmft.model.loading.architectures import for_the_language_model
 from llmft.parallel.fsdp import FsdpUnits
 from llmft.parallel.tensor import whole_sequences
-from llmft.types.microbatch import Continuation, Microbatch, Outputs
+from llmft.types.microbatch import Microbatch, Outputs
 
 LossOf = Callable[[Microbatch, Outputs], Tensor]
 Consume = Callable[[Microbatch, Outputs], object]
+T = TypeVar("T")
 
 
 class Runner:
@@ -27,6 +28,8 @@ class Runner:
         self.topology = topology
         self.dtype = dtype
         self.units = units
+        self.compiles_blocks = False
+        self._lora_operands: dict[Any, Any] = {}
 
     def use_adapters(self, adapters: Sequence[int]) -> None:
         """Names the adapters of a job that have examples in the coming passes, on any rank."""
@@ -49,9 +52,17 @@ class Runner:
     ) -> None:
         """Accumulates the gradient of the summed losses. `seeds` has the seed of each microbatch's dropout."""
         self._set_training(dropout)
-        # Every tensor-parallel rank computes the whole loss, so each takes its share. See `parallel/tensor.py`.
-        self._train(microbatches, head, lambda *scored: loss_of(*scored) / self.topology.degrees.tensor, seeds)
+        with self._casting_adapters_once():
+            # Every tensor-parallel rank computes the whole loss, so each takes its share. See `parallel/tensor.py`.
+            self._train(microbatches, head, lambda *scored: loss_of(*scored) / self.topology.degrees.tensor, seeds)
         head.after_passes()
+
+    def _casting_adapters_once(self) -> AbstractContextManager[None]:
+        """FSDP has no whole weights before a pass, and a job's stacks change with each microbatch."""
+        if self.units.policy or self.scorer.switch:
+            return nullcontext()
+        renew_operands(self._lora_operands)
+        return keeping_operands(self._lora_operands)
 
     def infer(self, microbatches: Sequence[Microbatch], head: Head, consume: Consume) -> None:
         self._set_training(False)
@@ -68,7 +79,7 @@ class Runner:
 
     @contextmanager
     def decoding(self, attention: str) -> Iterator[None]:
-        """Prepares for `decode`. `attention` must be one of transformers' implementations, which support its caches."""
+        """Prepares for `decode`, with this implementation of attention."""
         transformer = self.scorer.transformer
         usual = self.scorer.shortcuts.attention
         self._set_training(False)
@@ -78,18 +89,19 @@ class Runner:
                 settings.callback(
                     transformer.set_attn_implementation, for_the_language_model(transformer.config, usual)
                 )
-            # Every pass has another shape, and is too short to gain from compiling for it.
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"), whole_sequences():
+            if self.compiles_blocks:  # a pass of sampling is too short to gain from compiling for its shape
+                settings.enter_context(torch.compiler.set_stance("force_eager"))
+            with torch.no_grad(), whole_sequences():
                 yield
         self.units.after_inference()
 
-    def decode(self, step: Continuation) -> tuple[Tensor, dict[str, Any]]:
-        """Returns the logits of each row's next token, and the cache."""
-        device = self.topology.device
-        moved = {name: value.to(device) for name, value in vars(step).items() if isinstance(value, Tensor)}
-        with devices.autocast(device, self.dtype):
-            logits, cache = self.scorer(replace(step, **moved))  # type: ignore[arg-type]
-        return logits, cache
+    def decode(self, run: Callable[[], T], has_few_tokens: bool = False) -> T:
+        """Runs one pass of sampling, which `run` makes with the scorer's methods."""
+        with ExitStack() as settings:
+            if has_few_tokens and self.scorer.mlp_tiles:
+                settings.enter_context(self.scorer.mlp_tiles.suspended())
+            with devices.autocast(self.topology.device, self.dtype):
+                return self.scorer(run)
 
     def _train(self, microbatches: Sequence[Microbatch], head: Head, loss_of: LossOf, seeds: Sequence[int]) -> None:
         for index, microbatch in enumerate(microbatches):

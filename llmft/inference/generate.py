@@ -24,7 +24,7 @@ from llmft.data.tally import Tally
 from llmft.distributed.agreement import on_first_rank
 from llmft.distributed.device import compute_dtype
 from llmft.distributed.topology import Topology
-from llmft.engine.sampler import Request
+from llmft.engine.sampling import Request
 from llmft.errors import DataError, RecipeError
 from llmft.export.usage import format_keys, prompt_keys
 from llmft.inference.loaded_model import ModelLoader
@@ -36,7 +36,8 @@ from llmft.io.progress import showing_progress
 from llmft.io.user_code import TRUST_FLAG
 from llmft.model.loading.initial_values import seed_of
 
-_ROWS_AT_ONCE = 64  # so many rows are sorted into batches by length together; an interruption loses their answers
+# So many rows go to the sampler together, which keeps its slots full. An interruption loses their answers.
+_ROWS_AT_ONCE = {"cpu": 64, "cuda": 1024}
 
 
 def answer_or_chat(options: GenerateOptions, topology: Topology) -> None:
@@ -138,7 +139,7 @@ def answer_file(options: GenerateOptions, topology: Topology) -> None:
         rows = islice(enumerate(prompts.rows(Tally())), done, None)
         cut_count = 0
         with showing_progress("answering", total, done) as advance:
-            while part := dict(islice(rows, _ROWS_AT_ONCE)):
+            while part := dict(islice(rows, _ROWS_AT_ONCE[topology.device.type])):
                 requests = {
                     number: Request(row.ids, decoding, [seed_of(options.seed, number)])
                     for number, row in part.items()

@@ -11,18 +11,17 @@ from llmft.distributed import device as devices
 from llmft.distributed.topology import Degrees, Topology
 from llmft.engine import Engine
 from llmft.engine.runner import Runner
-from llmft.engine.sampler import Decoding, Generation, Request, Sampler
+from llmft.engine.sampling import Decoding, Generation, Request, Sampler
 from llmft.errors import LayoutError
 from llmft.inference.model_source import ModelSource
 from llmft.inference.options import Options
 from llmft.io import console
 from llmft.layout.blueprint import Blueprint, Machine
 from llmft.layout.data_fit import packing_rules, positions_of
-from llmft.layout.engine_loader import find_cache_use, load_engine, load_teacher
+from llmft.layout.engine_loader import find_cache_use, load_engine, load_teacher, make_sampler
 from llmft.layout.model_spec import ModelSpec
 from llmft.model.loading.meta_model import empty_base
 
-_CACHE_TOKENS = 32768  # the most tokens in a batch's key-value cache, if every answer runs to its limit
 _WEIGHTS_SHARE = 0.7  # the share of a GPU that weights may fill; the rest is for the cache and the activations
 
 Describe = Callable[[Degrees], tuple[Blueprint, ModelSpec | None]]
@@ -47,7 +46,7 @@ class LoadedModel:
         use = find_cache_use(self.spec, self.layout, self.engine.topology)
         if isinstance(use, str):
             console.notice(f"this model's cache cannot be used ({use}), so each new token runs the whole text again")
-        return Sampler(self.engine, None if isinstance(use, str) else use, _CACHE_TOKENS)
+        return make_sampler(self.engine, self.spec, None if isinstance(use, str) else use)
 
     def decoding(self, max_new_tokens: int, temperature: float = 0.0, top_p: float = 1.0) -> Decoding:
         """The sampling settings that came with the base model are not used."""

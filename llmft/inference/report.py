@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from llmft.data.encode.tokenizer import HfTokenizer
-from llmft.engine.sampler import Request
+from llmft.engine.sampling import Request
 from llmft.inference.loaded_model import LoadedModel
 from llmft.inference.predictions_file import EVAL_SETTINGS, require_replaceable
 from llmft.io import console

@@ -1,6 +1,7 @@
 """Progress bars. Every bar that llmft draws is made here, and a user's text in one stays text."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColum
 from llmft.io import console
 
 _SECONDS_BETWEEN_LINES = 15
+SECONDS_OF_SILENCE = 3
+_announced: set[str] = set()
 
 
 def make_bars(*more_columns: ProgressColumn, is_result: bool) -> Progress:
@@ -52,3 +55,21 @@ def showing_progress(doing: str, total: int | None, done: int = 0) -> Iterator[C
             console.remark(doing, f"{done:,}/{total:,}")
 
     yield advance
+
+
+@contextmanager
+def waiting_for(doing: str) -> Iterator[None]:
+    """Says what is going on if the block takes long enough for the user to wonder. Each text is said only once."""
+
+    def say() -> None:
+        if doing not in _announced:
+            _announced.add(doing)
+            console.remark("starting", f"{doing} ...")
+
+    timer = threading.Timer(SECONDS_OF_SILENCE, say)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

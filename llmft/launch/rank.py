@@ -18,7 +18,7 @@ from llmft.distributed.device import is_out_of_memory
 from llmft.distributed.topology import Topology
 from llmft.errors import Failure, Interrupted, LayoutError, LlmftError
 from llmft.io import console
-from llmft.launch import output
+from llmft.launch import output, startup
 from llmft.launch.commands import Work
 from llmft.launch.watchdog import Watchdog, key, post_failure, silence_of
 
@@ -30,6 +30,7 @@ _LOST_CONTACT = ("Connection closed by peer", "Connection reset by peer", "Broke
 
 
 def run_rank(function: Callable[[Any, Topology], Any], work: Work) -> Any:
+    startup.end()
     with output.detached(), signals.handled_by(_stop_before_training):
         topology = Topology.join(work.layout)
         if topology.world_size == 1:

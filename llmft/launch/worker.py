@@ -10,7 +10,7 @@ from pathlib import Path
 
 from llmft.errors import LlmftError
 from llmft.io import console
-from llmft.launch import output
+from llmft.launch import output, startup
 from llmft.launch.commands import function_named
 
 
@@ -23,6 +23,7 @@ def _end_with_launcher(launcher: int) -> None:
 
 def main(job_pipe: str, launcher: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C during an import should not print a traceback.
+    startup.begin()
     threading.Thread(target=_end_with_launcher, args=(int(launcher),), daemon=True).start()
     job = json.loads(Path(job_pipe).read_text())
     work = function_named(job["type"]).from_message(job["work"])

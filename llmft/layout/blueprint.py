@@ -211,8 +211,8 @@ def prepare_model(blueprint: Blueprint, machine: Machine, with_weights: bool) ->
     is_hybrid = bool(spec.tiny and spec.tiny.observed.mixers)
     if is_hybrid and is_on_cuda and with_weights and layout.kernels == "auto" and not kernels.enabled & MIXERS:
         notices.append(
-            "this model's hybrid layers run as plain torch code, which is slow. Install causal-conv1d, and "
-            "flash-linear-attention for DeltaNet or mamba-ssm for Mamba"
+            "this model's hybrid layers run as plain torch code, which is slow. Install llmft[hybrid] for DeltaNet or "
+            "mamba-ssm for Mamba, and causal-conv1d for both"
         )
     # A compiled block cannot be traced, so a trace uses the fused kernels instead. Compilation fuses at least as much.
     replace_forwards(meta.transformer, spec.shortcuts, kernels, is_compiled=layout.compile and with_weights)

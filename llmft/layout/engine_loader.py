@@ -1,14 +1,18 @@
 """Loads an engine with its weights, for `train`, `eval` and `generate`, and sets up its head and its sampler."""
 
+import math
 from dataclasses import replace
+
+import torch
 
 from llmft.config.parallel import Layout
 from llmft.distributed.topology import Degrees, Topology
 from llmft.engine import Engine
 from llmft.engine.runner import Runner
-from llmft.engine.sampler import CacheUse, Sampler
+from llmft.engine.sampling import CacheUse, Sampler, Sizes
 from llmft.errors import LayoutError
 from llmft.io import console
+from llmft.io.progress import waiting_for
 from llmft.layout.blueprint import Blueprint, Machine, PreparedModel, prepare_model
 from llmft.layout.data_fit import original_length_of
 from llmft.layout.memory import KEPT_WIDTHS, key_value_widths
@@ -20,6 +24,8 @@ from llmft.layout.trials import keys_that_split_the_model, prove_cache, prove_la
 from llmft.model.forward.heads import DistillationHead, Head, TokenHead
 from llmft.objectives.base import Objective
 from llmft.types.microbatch import PackingRules
+
+_LOGIT_COPIES = 12  # in the graphs of a few sizes, and while top_p sorts them
 
 
 def load_engine(
@@ -36,7 +42,8 @@ def load_engine(
     placement = place(model, machine)
     engine = parallelize(model.scorer, model.splits, placement, rules, topology, spec.blocks_return_tuples, solo_names)
     assert model.initial_values is not None
-    load_weights(engine, model.initial_values, [adapter.initial_values for adapter in adapters])
+    with waiting_for("loading the weights"):
+        load_weights(engine, model.initial_values, [adapter.initial_values for adapter in adapters])
     return model, engine
 
 
@@ -56,8 +63,8 @@ def find_cache_use(spec: ModelSpec, layout: Layout, topology: Topology) -> Cache
     """Returns how the sampler can use the model's cache in this layout, or else why it cannot. It is collective."""
     if keys := _keys_that_rule_out_a_cache(topology.degrees):
         return f"{' and '.join(keys)} is above 1"
-    use = prove_cache(spec.tiny, spec.shortcuts, layout.tp_config.sequence_parallel, topology)
-    return use if isinstance(use, str) else replace(use, restarts_at=original_length_of(spec.base.config))
+    restarts_at = original_length_of(spec.base.config)
+    return prove_cache(spec.tiny, spec.shortcuts, layout.tp_config.sequence_parallel, topology, restarts_at)
 
 
 def require_a_layout_that_samples(objective: Objective, degrees: Degrees) -> None:
@@ -73,12 +80,14 @@ def _keys_that_rule_out_a_cache(degrees: Degrees) -> list[str]:
     return keys_that_split_the_model(replace(degrees, tensor=1))
 
 
-def sampler_for_training(engine: Engine, spec: ModelSpec, use: CacheUse | None) -> Sampler:
-    """Sizes the cache to the memory of a training microbatch's activations, which is free during sampling."""
+def make_sampler(engine: Engine, spec: ModelSpec, use: CacheUse | None, compiles: bool = False) -> Sampler:
+    config = spec.base.config.get_text_config()
     placement = engine.placement
-    # The sizes here are in multiples of the hidden size. A recomputed block keeps only its input, which counts as 1.
-    recomputed = placement.recomputed_count
-    free = placement.microbatch_tokens * (KEPT_WIDTHS * (placement.block_count - recomputed + 1) + recomputed)
-    cache_per_token = placement.block_count * key_value_widths(spec.base.config.get_text_config())
-    # Half is for the cache. The rest is for its copies as it grows, the logits, and one block of the prompts' pass.
-    return Sampler(engine, use, capacity=int(free / 2 / max(cache_per_token, KEPT_WIDTHS)))
+    hidden_bytes = placement.hidden_size * placement.dtype.itemsize
+    cached_widths = placement.block_count * key_value_widths(config) / placement.degrees.tensor
+    sizes = Sizes(
+        cached_token=max(math.ceil(cached_widths * hidden_bytes), 1),
+        prompt_token=KEPT_WIDTHS * hidden_bytes,  # only one block's activations exist at a time
+        logits=_LOGIT_COPIES * spec.vocab_size * torch.float32.itemsize,
+    )
+    return Sampler(engine, use, sizes, compiles)

@@ -26,11 +26,9 @@ from llmft.types.examples import Example, Tokens
 from llmft.types.microbatch import PackingRules
 
 KEPT_WIDTHS = 20  # roughly what a block keeps of each token for backward, in hidden sizes
-USABLE_SHARE = 0.85  # of a GPU; the rest is for fragmentation, the CUDA context and NCCL
 MLP_TILES = 8
 _MLP_TENSORS = 7  # how many tensors of its inner width a gated MLP holds at the peak of its backward
 _MOST_GPU_TOKENS = 16384  # a larger microbatch is no faster
-_AVAILABLE_SHARE = 0.95  # of the GPU memory that other programs have left
 _CPU_ACTIVATION_BYTES = 3584 << 20
 _CPU_ACTIVATION_SHARE = 0.5  # of the machine's memory, before `auto` recomputes on a CPU
 # A CPU is no faster beyond 1,000 tokens or so. The limit is higher because each microbatch repeats a shared prefix.
@@ -175,7 +173,7 @@ def largest_that_fits(headroom_at: Callable[[int], float], most: int) -> int:
 
 def measured_headroom(engine: Engine, step: LargestStep, memory: int, head: Head) -> Headroom:
     """Measures with passes of the worst case, where every token is a target and nothing is shared. It is collective."""
-    usable = min(USABLE_SHARE * memory, _AVAILABLE_SHARE * devices.available_memory(engine.topology.device))
+    usable = devices.usable_memory(engine.topology.device, memory)
     stage_index = engine.topology.index("pipeline")
     usable -= engine.placement.pipeline_buffer_bytes(
         stage_index, sum(step.lengths) * step.examples // engine.topology.degrees.context

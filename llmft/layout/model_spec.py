@@ -12,6 +12,7 @@ from llmft.config.recipe import Recipe
 from llmft.distributed.topology import Degrees
 from llmft.errors import LayoutError, ModelError, RecipeError
 from llmft.io import console
+from llmft.io.progress import waiting_for
 from llmft.layout.stages import head_cost
 from llmft.layout.trials import prove_shortcuts, prove_tiles
 from llmft.model.adapters.lora import (
@@ -94,7 +95,8 @@ def specify_model(
         keep_trained_tokens(lora, checkpoint.identity.lora)
     new_ids = sorted({*new_ids, *grown_for_adapter, *(checkpoint.identity.new_token_ids if checkpoint else ())})
 
-    tiny, shortcuts, notices = _try_out(_TrialSubject.of(base, degrees.head_splits))
+    with waiting_for("checking llmft's shortcuts on a tiny copy of the model"):
+        tiny, shortcuts, notices = _try_out(_TrialSubject.of(base, degrees.head_splits))
     if lora:
         towers = tiny.observed.towers if tiny else ()
         has_tower_adapters = any(".lora_" in name and is_within(name, towers) for name in saved_names)

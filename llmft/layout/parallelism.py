@@ -71,6 +71,7 @@ def parallelize(
     runner = Runner(scorer, topology, placement.dtype, units)
     if stage_input:
         runner = PipelineRunner(scorer, topology, placement, units, stage_input)
+    runner.compiles_blocks = placement.compiles
     parameters = LocalParameters(dict(scorer.model.named_parameters()), splits, set(placement.on_every_stage), topology)
     by_adapter = tuple(map(parameters.renamed, solo_names))
     return Engine(scorer, runner, parameters, placement, rules, recomputation, by_adapter)

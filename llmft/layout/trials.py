@@ -14,7 +14,7 @@ from llmft.distributed import device as devices
 from llmft.distributed.topology import Degrees, Topology
 from llmft.engine import Engine
 from llmft.engine.packing import pack
-from llmft.engine.sampler import CacheUse, Decoding, Request, Sampler
+from llmft.engine.sampling import CacheUse, Decoding, Request, Sampler, Sizes
 from llmft.errors import LayoutError
 from llmft.io import console
 from llmft.layout.parallelism import parallelize, split_layers, unsplit_engine
@@ -95,20 +95,21 @@ def prove_shortcuts(config: PreTrainedConfig, tiny: TinyModel | None) -> tuple[S
     if head and not measure_head(tiny.config, tiny):
         head = None
     mixers = tiny.observed.mixers
-    everything = Shortcuts(PACKED, head, replaces_layers=True, mixers=mixers)
+    packed = Shortcuts(PACKED, mixers=mixers, shared_inputs=tiny.observed.shared_inputs)
+    everything = replace(packed, head=head, replaces_layers=True)
     head_notice = f"this {kind} model's output head cannot run in chunks, so its full logits take memory"
     if _attempt(_scoring_with(everything), tiny):
         return everything, [] if head else [head_notice]
 
     # Something fails, so the optimisations are added one by one.
     notices = []
-    proven = Shortcuts(PACKED, mixers=mixers)
+    proven = packed
     if not (packing := run_trial("packing", _scoring_with(proven), tiny)):
         # An attention layer may depend on a token's index in the row, as Llama 4's does, or contain a convolution.
         # Such a layer can still run on one sequence at a time, like a mixer. Padded rows are the last resort.
-        slower = [Shortcuts(PACKED, mixers=mixers | tiny.observed.attentions), Shortcuts("sdpa", mixers=mixers)]
+        slower = [replace(packed, mixers=mixers | tiny.observed.attentions), replace(packed, attention="sdpa")]
         passing = (shortcuts for shortcuts in slower if _attempt(_scoring_with(shortcuts), tiny))
-        proven = next(passing, Shortcuts("eager", mixers=mixers))
+        proven = next(passing, replace(packed, attention="eager"))
     if not proven.packs:
         notices.append(
             f"this {kind} model cannot keep packed examples apart, so it runs on padded rows ({packing.problem})"
@@ -150,9 +151,9 @@ def prove_tiles(tiny: TinyModel | None, shortcuts: Shortcuts) -> bool:
 
 
 def prove_cache(
-    tiny: TinyModel | None, shortcuts: Shortcuts, sequence_parallel: bool, topology: Topology
+    tiny: TinyModel | None, shortcuts: Shortcuts, sequence_parallel: bool, topology: Topology, restarts_at: int | None
 ) -> CacheUse | str:
-    """Returns the fastest way to use the key-value cache that matches the plain forward, or else why none does.
+    """Returns the fastest way to cache keys and values that matches the plain forward, or else why none does.
 
     Under tensor parallelism the tiny model is split too, which makes this collective.
     """
@@ -166,16 +167,19 @@ def prove_cache(
                     engine = _split_engine(tiny, shortcuts, 0.0, sequence_parallel, topology)
                 else:
                     engine = unsplit_engine(tiny.scorer(for_tiny(tiny, shortcuts)), PackingRules(), _CPU)
-                return _samples_match(tiny, Sampler(engine, use, capacity=100))
+                return _samples_match(tiny, Sampler(engine, use, Sizes(1, 0, 0), memory=200))
 
         return trial
 
     attentions = ("sdpa", "eager") if shortcuts.packs else (shortcuts.attention or "eager",)
     *faster, plainest = (CacheUse(attention, pads) for pads in (True, False) for attention in attentions)
+    if shortcuts.packs and not shortcuts.mixers and restarts_at is None:
+        faster.insert(0, CacheUse(PACKED))
     for use in faster:
         if _attempt(sampling_with(use), tiny):
-            return use
-    return run_trial("sampling with a cache", sampling_with(plainest), tiny).problem or plainest
+            return replace(use, restarts_at=restarts_at)
+    problem = run_trial("sampling with a cache", sampling_with(plainest), tiny).problem
+    return problem or replace(plainest, restarts_at=restarts_at)
 
 
 def _samples_match(tiny: TinyModel, sampler: Sampler) -> bool:

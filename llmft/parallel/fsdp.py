@@ -4,7 +4,8 @@ A block's adapters and its frozen weights are in separate units. That way the fr
 gathered, while the adapters are gathered and reduced once a step.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -46,6 +47,24 @@ class FsdpUnits:
     adapter_of: dict[FSDPModule, int] = field(default_factory=dict)
     """In a job of several adapters, the adapter that each adapter unit belongs to."""
     adapters_in_use: tuple[int, ...] = ()
+    resharding: list[FSDPModule] = field(default_factory=list)
+    """The units that free their gathered weights after each forward."""
+    gathered_bytes: dict[FSDPModule, int] = field(default_factory=dict)
+    """The size of each unit's gathered weights, unless the unit stays gathered for the whole run."""
+
+    def bytes_to_gather(self) -> int:
+        return sum(size for unit, size in self.gathered_bytes.items() if self.is_in_use(unit))
+
+    @contextmanager
+    def staying_gathered(self) -> Iterator[None]:
+        """Keeps the weights that a forward pass gathers, until `after_inference`."""
+        for unit in self.resharding:
+            unit.set_reshard_after_forward(False, recurse=False)
+        try:
+            yield
+        finally:
+            for unit in self.resharding:
+                unit.set_reshard_after_forward(True, recurse=False)
 
     def before_backward(self, is_last: bool) -> None:
         """Tells each unit whether to reduce in this backward pass. `is_last` marks the step's last microbatch."""
@@ -99,6 +118,8 @@ def shard_model(scorer: Any, units: Sequence[FsdpUnit], policy: FsdpPolicy, topo
         module = scorer if unit.module is None else modules[unit.module]
         holders = [modules[name] for name in unit.holders]
         target = AdapterUnit(holders) if unit.holds_adapters else module
+        held = {parameter for holder in holders for parameter in holder.parameters(recurse=False)}
+        size = sum(p.numel() * (policy.gather_dtype if p.requires_grad else p.dtype).itemsize for p in held)
         with compat.sharding_integers(target, casts=unit.trains):
             sharded = fully_shard(
                 target,
@@ -121,6 +142,10 @@ def shard_model(scorer: Any, units: Sequence[FsdpUnit], policy: FsdpPolicy, topo
             in_adapter_units |= set(target.parameters())
             scorer.adapter_units.append(target)
             wrap_forward(module, target if unit.adapter is None else partial(_if_in_use, live_units, target))
+        if unit.reshards_after_forward:
+            live_units.resharding.append(sharded)
+        if not unit.stays_gathered:
+            live_units.gathered_bytes[sharded] = size
         if unit.adapter is not None:
             live_units.adapter_of[sharded] = unit.adapter
         if unit.trains:

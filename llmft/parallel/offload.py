@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from llmft.distributed.device import can_pin
 from llmft.parallel.blocks import wrap_forward
 
-_MOST_PIECES = 4  # a storage is split into at most this many host buffers
+_PIECE_BYTES = 16 << 20  # a power of two, since torch rounds a pinned buffer up to one
 
 
 def offload_activations(blocks: Sequence[nn.Module]) -> None:
@@ -41,12 +41,9 @@ def offload_activations(blocks: Sequence[nn.Module]) -> None:
 
 
 def piece_sizes(size: int) -> list[int]:
-    """Splits a size in bytes. Pinned memory comes in powers of two, so 5 GiB takes 8 in one piece, but 5 as 4 + 1."""
-    pieces: list[int] = []
-    while size.bit_count() > 1 and len(pieces) < _MOST_PIECES - 1:
-        pieces.append(1 << (size.bit_length() - 1))
-        size -= pieces[-1]
-    return [*pieces, size]
+    """Splits a size in bytes. torch keeps pinned buffers for reuse, and pieces of one size suit rows of any length."""
+    whole_pieces, rest = divmod(size, _PIECE_BYTES)
+    return [_PIECE_BYTES] * whole_pieces + [rest] * bool(rest)
 
 
 @dataclass
@@ -83,8 +80,7 @@ class _Transfer:
             pin_memory = can_pin(tensor.device)
             on_host = [torch.empty(size, dtype=torch.uint8, pin_memory=pin_memory) for size in sizes]
             self._storages[key] = _Storage(on_host, flat, tensor.device)
-            for target, source in zip(on_host, flat.split(sizes), strict=True):
-                self._copy(target, source, tensor.device)
+            self._copy(on_host, flat.split(sizes), tensor.device)
         # `unpack` must not refer to `tensor`, or it would keep the tensor's device memory alive.
         storage = self._storages[key]
         dtype = tensor.dtype
@@ -112,17 +108,17 @@ class _Transfer:
         for storage in storages.values():
             sizes = list(map(len, storage.on_host))
             storage.on_device = torch.empty(sum(sizes), dtype=torch.uint8, device=storage.device)
-            for target, source in zip(storage.on_device.split(sizes), storage.on_host, strict=True):
-                self._copy(target, source, storage.device)
+            self._copy(storage.on_device.split(sizes), storage.on_host, storage.device)
 
-    def _copy(self, target: Tensor, source: Tensor, device: torch.device) -> None:
+    def _copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor], device: torch.device) -> None:
         if device.type != "cuda":
-            target.copy_(source)
+            torch._foreach_copy_(list(targets), list(sources))
             return
         stream = _copying_stream(device)
         stream.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(stream):
-            target.copy_(source, non_blocking=True)
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)
         self._last_copy_event = stream.record_event()
 
     def _wait(self, device: torch.device) -> None:

@@ -17,8 +17,10 @@ _BUCKET_ELEMENTS = 1 << 24
 
 def local(tensor: Tensor) -> Tensor:
     """The part of a tensor that this rank holds. Do not cache it: FSDP may move a shard to padded storage."""
+    if not isinstance(tensor, DTensor):
+        return tensor.detach()
     with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+        return tensor.to_local().detach()
 
 
 @dataclass(frozen=True)
@@ -114,8 +116,11 @@ class LocalParameters:
     def squared_norm(self, tensors: dict[str, Tensor]) -> Tensor:
         """This rank's share of the squared norm. Summed over all ranks, the shares count each element once."""
         owned = [tensor for name, tensor in tensors.items() if tensor.numel() and self._is_owner(name)]
-        norms = [norm.to(self.topology.device) for norm in torch._foreach_norm(owned)] if owned else []
-        return torch.stack(norms).double().square().sum() if norms else torch.zeros((), device=self.topology.device)
+        norms = list(torch._foreach_norm(owned)) if owned else []
+        if len({norm.device for norm in norms}) > 1:  # FSDP has offloaded some of them
+            norms = [norm.to(self.topology.device) for norm in norms]
+        total = torch.stack(norms).double().square().sum() if norms else torch.zeros(())
+        return total.to(self.topology.device)
 
     def _is_owner(self, name: str) -> bool:
         """Whether this is the first of the ranks that hold the same part of a parameter."""
@@ -126,6 +131,8 @@ class LocalParameters:
 
         FSDP reduces gradients over its own replicas, so the caller that sums gradients leaves those out.
         """
+        if self.topology.world_size == 1:
+            return []
         is_sharded = isinstance(self.by_name[name], DTensor)
         axes = []
         if name in self.on_every_stage:

@@ -7,9 +7,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from llmft.config.recipe import Recipe
 from llmft.distributed import device as devices
+from llmft.distributed.device import USABLE_SHARE
 from llmft.distributed.topology import Degrees
 from llmft.layout.blueprint import Machine
-from llmft.layout.memory import USABLE_SHARE
 
 GIB = 1 << 30
 HOST_BYTES_PER_GPU = 128 * GIB

@@ -6,9 +6,9 @@ from typing import Any
 
 from llmft.builder.summary import describe_layout, describe_reduction
 from llmft.config.recipe import Recipe
+from llmft.distributed.device import USABLE_SHARE
 from llmft.io.console import format_bytes, labelled, table
 from llmft.layout.data_fit import warn_of_too_few_positions
-from llmft.layout.memory import USABLE_SHARE
 from llmft.plan.alternatives import Change, Search
 from llmft.plan.estimate import Estimate, open_planner
 from llmft.plan.hardware import Hardware

@@ -12,7 +12,7 @@ import numpy as np
 
 from llmft.data.encode.tokenizer import HfTokenizer
 from llmft.data.store.example_source import ExampleSource
-from llmft.engine.sampler import Decoding, Generation, Request, Sampler
+from llmft.engine.sampling import Decoding, Generation, Request, Sampler
 from llmft.model.loading.initial_values import seed_of
 from llmft.rollouts.rewarder import Group, Rewarder
 from llmft.types.examples import Example, Tokens
@@ -38,23 +38,36 @@ class Rollouts:
 
     def roll_out(self, source: ExampleSource, indices: Sequence[int], step: int, seed: int | None) -> Rollout:
         """Samples answers after `step` training steps. Without a seed, each row gets one greedy answer. Collective."""
-        rows = source.take(indices)
-        prompts = [row.sequences[0].ids[:-1].tolist() for row in rows]  # the last token is a placeholder for the answer
+        groups = self.sampler.sample(self.requests(source, indices, step, seed))
+        return self.rewarded(source, indices, step, groups, is_evaluation=seed is None)
+
+    def requests(self, source: ExampleSource, indices: Sequence[int], step: int, seed: int | None) -> list[Request]:
         count = 1 if seed is None else self.samples_per_prompt
         decoding = replace(self.decoding, temperature=0.0) if seed is None else self.decoding
-        requests = [
+        return [
             Request(
-                prompt,
+                _prompt_of(row),
                 decoding,
                 seeds=[seed_of(seed, step, int(index), sample) for sample in range(count)],
                 adapter=self.sampler.engine.adapter,
             )
-            for prompt, index in zip(prompts, indices, strict=True)
+            for row, index in zip(source.take(indices), indices, strict=True)
         ]
-        groups = self.sampler.sample(requests)
+
+    def rewarded(
+        self,
+        source: ExampleSource,
+        indices: Sequence[int],
+        step: int,
+        groups: Sequence[list[Generation]],
+        is_evaluation: bool = False,
+    ) -> Rollout:
+        """Makes examples of what the sampler has returned for `requests`. Collective."""
+        rows = source.take(indices)
+        prompts = list(map(_prompt_of, rows))
         answers = [[generation.ids for generation in group] for group in groups]
         texts = [list(map(self._text_of, group)) for group in groups]
-        when = f"in the evaluation after step {step}" if seed is None else f"at step {step + 1}"
+        when = f"in the evaluation after step {step}" if is_evaluation else f"at step {step + 1}"
         places = [f"{source.data.place(int(index))} {when}" for index in indices]
         rewarded = self.rewarder.reward(list(map(Group, rows, answers, texts, places)), step)
 
@@ -74,6 +87,10 @@ class Rollouts:
 
     def _text_of(self, generation: Generation) -> str:
         return str(self.tokenizer.decode(generation.answer_ids, skip_special_tokens=True))
+
+
+def _prompt_of(row: Example) -> list[int]:
+    return row.sequences[0].ids[:-1].tolist()  # the last token is a placeholder for the answer
 
 
 def _length_metrics(generations: list[Generation]) -> dict[str, Any]:

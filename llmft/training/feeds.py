@@ -1,11 +1,13 @@
 """Where a task's examples come from, step by step: a data set, or the model's own answers to its prompts."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from llmft.data.order import StepOrder
 from llmft.data.store.example_source import ExampleSource
+from llmft.engine.sampling import Generation, Request
 from llmft.rollouts.collector import Rollouts
 from llmft.types.examples import Example
 
@@ -29,13 +31,17 @@ class Feed(ABC):
     depends_on_weights: ClassVar[bool] = False
     """If true, `step` is collective. If false, each step is read in the background while the previous one runs."""
 
+    def requests(self, step: int) -> list[Request]:
+        """What must be sampled for this step. The requests of a job's tasks go to the sampler together."""
+        return []
+
     @abstractmethod
-    def step(self, step: int) -> StepData:
-        """Returns the data to train on once `step` steps have been taken."""
+    def step(self, step: int, samples: Sequence[list[Generation]] = ()) -> StepData:
+        """Returns the data to train on once `step` steps have been taken, given the samples for its `requests`."""
 
 
 class DatasetFeed(Feed):
-    def step(self, step: int) -> StepData:
+    def step(self, step: int, samples: Sequence[list[Generation]] = ()) -> StepData:
         return StepData(self.source.take(self.order.indices(step)))
 
 
@@ -46,6 +52,9 @@ class RolloutFeed(Feed):
 
     depends_on_weights = True
 
-    def step(self, step: int) -> StepData:
-        rollout = self.rollouts.roll_out(self.source, self.order.indices(step).tolist(), step, self.seed)
+    def requests(self, step: int) -> list[Request]:
+        return self.rollouts.requests(self.source, self.order.indices(step).tolist(), step, self.seed)
+
+    def step(self, step: int, samples: Sequence[list[Generation]] = ()) -> StepData:
+        rollout = self.rollouts.rewarded(self.source, self.order.indices(step).tolist(), step, samples)
         return StepData(rollout.examples, rollout.metrics, rollout.lines)

@@ -77,10 +77,14 @@ class Stepper:
 
 def _read_now(tasks: list[Task]) -> dict[Task, StepData]:
     """Reads each task's step in this thread. A task whose feed fails, as when a reward function raises, is left out."""
+    requests = {task: task.feed.requests(task.progress.step) for task in tasks}
+    sampler = next(task.sampler for task in tasks if task.feed.depends_on_weights)
+    samples = iter(sampler.sample([request for own in requests.values() for request in own]))
     data = {}
     for task in tasks:
+        own_samples = [next(samples) for _ in requests[task]]
         with task.on_its_own():
-            data[task] = task.feed.step(task.progress.step)
+            data[task] = task.feed.step(task.progress.step, own_samples)
     return data
 
 

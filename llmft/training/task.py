@@ -17,7 +17,7 @@ from llmft.config.durations import Duration
 from llmft.data.order import StepOrder
 from llmft.data.store.example_source import ExampleSource
 from llmft.engine import Engine, Gradients
-from llmft.engine.sampler import Sampler
+from llmft.engine.sampling import Sampler
 from llmft.errors import Failure, Interrupted, LlmftError, TaskFailure
 from llmft.io import console
 from llmft.objectives.base import Objective

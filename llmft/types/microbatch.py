@@ -143,3 +143,9 @@ class Continuation:
     """The mask covers the cached tokens too. It is None if nothing is padded."""
     cache: dict[str, Any] = field(default_factory=dict)
     """The cache, under the name of the keyword argument by which the model takes it."""
+
+    def to(self, device: torch.device) -> "Continuation":
+        moved = {
+            name: value.to(device, non_blocking=True) for name, value in vars(self).items() if isinstance(value, Tensor)
+        }
+        return dataclasses.replace(self, **moved)  # type: ignore[arg-type]

@@ -27,6 +27,7 @@ from llmft.verify import tiny_run, verdict
 
 _TOLERANCE = 0.03  # This is relative, for each loss and gradient norm. Rounding to bf16 gives a few thousandths.
 _TIMEOUT_SECONDS = 120
+_FOR_NEWER_GPUS = (Kernel.CUDNN, Kernel.FLASH, Kernel.SLOT_FLASH, Kernel.GROUPED_MATMUL)
 
 
 def trial_recipe(folder: str) -> Recipe:
@@ -46,7 +47,15 @@ def examine(recipe: Recipe, topology: Topology) -> bool:
     if not _all_reduce_works(topology):
         return False
     _report_kernels(topology, devices.DTYPES[precision] if device.type == "cuda" else torch.float32)
+    if device.type == "cpu":
+        _show("Precision", [_advice_on_bf16()])
     return _training_tracks_fp32(recipe, topology, precision)
+
+
+def _advice_on_bf16() -> str:
+    if devices.multiplies_bf16_faster():
+        return "this processor multiplies in bf16, so precision: bf16 should be faster than the default, fp32"
+    return "keep the default, fp32: this processor has no instructions for bf16, which would be slower"
 
 
 def _describe_device(device: torch.device) -> str:
@@ -85,7 +94,7 @@ def _report_kernels(topology: Topology, dtype: torch.dtype) -> None:
             outcome = "passed"
         elif kernel in MIXERS & offered:
             outcome = "installed; it is checked on a model's own layers, in the first step"
-        elif kernel in offered:
+        elif kernel in offered and kernel != Kernel.GROUPED_MATMUL:
             outcome = "not used: a faster one passed"
         else:
             outcome = f"not used: {_why_unavailable(kernel, topology.device)}"
@@ -96,7 +105,11 @@ def _report_kernels(topology: Topology, dtype: torch.dtype) -> None:
 def _why_unavailable(kernel: Kernel, device: torch.device) -> str:
     if kernel == Kernel.ONEDNN:
         return "it pays only on AMD processors with AVX-512"
-    return "it is not installed" if device.type == "cuda" else "it needs a GPU"
+    if device.type != "cuda":
+        return "it needs a GPU"
+    if kernel == Kernel.CPU_ATTENTION:
+        return "it is for CPUs"
+    return "it needs a newer GPU" if kernel in _FOR_NEWER_GPUS else "it is not installed"
 
 
 def _training_tracks_fp32(recipe: Recipe, topology: Topology, precision: str) -> bool:

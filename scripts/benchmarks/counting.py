@@ -15,12 +15,13 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig
 
-from benchmarks.random_llama import LLAMA_3_8B, ROW_TOKENS, TINY_LLAMA, TINY_ROW_TOKENS
+from benchmarks.random_llama import LLAMA_3_8B, QWEN_2_5_1_5B, ROW_TOKENS, TINY_LLAMA, TINY_ROW_TOKENS
 from llmft.cli.recipes import shipped_recipes
 from llmft.config.loader import recipe_from_keys
 from llmft.config.yaml_parsing import read_yaml
 from llmft.distributed import device as devices
 from llmft.engine.packing import pack
+from llmft.model.kernels import Kernel
 from llmft.parallel.blocks import Recomputation
 from llmft.plan.estimate import open_planner
 from llmft.plan.hardware import GIB, Hardware
@@ -30,6 +31,7 @@ from llmft.types.examples import Tokens
 from llmft.types.microbatch import PackingRules
 
 MATMUL_FLOPS, FP32_MATMUL_FLOPS, FLASH_FLOPS, MASKED_ATTENTION_FLOPS = 700e12, 50e12, 300e12, 150e12
+CUDNN_FLOPS = 550e12
 MEMORY_BYTES_PER_SECOND = 3e12
 SHORTEST_KERNEL_SECONDS = 2e-6
 H100 = Hardware(memory=80 * GIB)
@@ -78,6 +80,7 @@ def make_cases(tiny: bool) -> list[Case]:
     if not tiny:
         cases += [
             Case("Qwen3-30B-A3B, LoRA on all experts", "qwen3_moe", QWEN3_30B_A3B, _LORA, (_KEEP_ALL,)),
+            Case("Qwen2.5-1.5B, LoRA", "qwen2", QWEN_2_5_1_5B, _LORA, (_KEEP_ALL,)),
             Case("Llama 3.2 1B, all weights", "llama", LLAMA_3_2_1B, {}, (_KEEP_ALL,)),
         ]
     return cases
@@ -86,19 +89,26 @@ def make_cases(tiny: bool) -> list[Case]:
 def print_counts(tiny: bool, overrides: list[str]) -> None:
     tokens = TINY_ROW_TOKENS if tiny else ROW_TOKENS
     print(f"\n### Counted, not measured: {tokens:,} tokens, forward and backward in bf16, at H100 rates\n")
-    print("| | Counted tokens/s | Counted ms | GiB kept for backward | Blocks recomputed | Where the ms go |")
-    print("|---|--:|--:|--:|--:|---|")
+    print(
+        "| | Counted tokens/s | Counted ms | Launches | GiB kept for backward | Blocks recomputed | Where the ms go |"
+    )
+    print("|---|--:|--:|--:|--:|--:|---|")
     for case in make_cases(tiny):
-        costs, kept_bytes, recomputed = count(case, tokens, overrides)
+        costs, launches, kept_bytes, recomputed = count(case, tokens, overrides)
         seconds = sum(costs.values())
         by_time = sorted(costs.items(), key=lambda item: -item[1])
         parts = ", ".join(f"{kind} {cost * 1e3:.0f}" for kind, cost in by_time)
-        figures = f"{tokens / seconds:,.0f} | {seconds * 1e3:.0f} | {kept_bytes / GIB:.1f} | {recomputed}"
+        figures = (
+            f"{tokens / seconds:,.0f} | {seconds * 1e3:.0f} | {launches:,} | {kept_bytes / GIB:.1f} | {recomputed}"
+        )
         print(f"| {case.title} | {figures} | {parts} |", flush=True)
 
 
-def count(case: Case, tokens: int, overrides: list[str]) -> tuple[dict[str, float], int, int]:
-    """The seconds of each kind of operation, the bytes kept for backward, and the blocks that `plan` recomputes."""
+def count(case: Case, tokens: int, overrides: list[str]) -> tuple[dict[str, float], int, int, int]:
+    """The seconds of each kind of operation, the launches, the bytes kept for backward, and the recomputed blocks.
+
+    An operator counts as one launch, although a few of them, such as attention's backward, run several kernels.
+    """
     with tempfile.TemporaryDirectory() as folder:
         AutoConfig.for_model(case.family, **case.shape).save_pretrained(folder)
         fixed = [f"model.pretrained_model_name_or_path={folder}", f"max_seq_len={tokens}"]
@@ -107,6 +117,7 @@ def count(case: Case, tokens: int, overrides: list[str]) -> tuple[dict[str, floa
         with open_planner(recipe, Inputs(), H100.world_size) as planner:
             estimate = planner.estimate(recipe, H100)
     scorer, blocks = estimate.model.scorer, estimate.model.blocks
+    scorer.kernels.enabled.add(Kernel.CUDNN)  # as on an H100
     Recomputation(blocks, estimate.placement.recomputed_count)
     row = Tokens(np.zeros(tokens + 1, np.int32), np.arange(tokens + 1) > 0)
     microbatch = pack([(row,)], [0], PackingRules())
@@ -118,7 +129,7 @@ def count(case: Case, tokens: int, overrides: list[str]) -> tuple[dict[str, floa
                 loss = scorer(microbatch)["log_probs"].sum()
             kept_bytes = pricing.live
             loss.backward()
-    return pricing.costs, kept_bytes, estimate.placement.recomputed_count
+    return pricing.costs, pricing.launches, kept_bytes, estimate.placement.recomputed_count
 
 
 def _give_empty_weights(model: nn.Module) -> None:
@@ -136,6 +147,7 @@ class _Pricing(Meter):
     def __init__(self, weights: list[torch.Tensor]) -> None:
         super().__init__(weights, ranks=1)
         self.costs: dict[str, float] = defaultdict(float)
+        self.launches = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = super().__torch_dispatch__(func, types, args, kwargs)
@@ -151,15 +163,20 @@ class _Pricing(Meter):
         if moves_nothing or not any(output.numel() for output in outputs):
             return result
         moved = sum(map(_bytes_of, inputs + outputs))
-        if name in _LOOK_UPS:
+        if name == "_foreach_copy_":
+            moved = sum(map(_bytes_of, inputs))
+        elif name == "addmm_" and options.get("beta") == 0:  # it does not read what it overwrites
+            moved -= _bytes_of(inputs[0])
+        elif name in _LOOK_UPS:
             moved = 2 * _bytes_of(outputs[0])
         elif name in _FILLS or name.endswith("_like") or name.startswith("new_"):
             moved = _bytes_of(outputs[0])
         kind, computing = "fused kernels" if func.namespace == "llmft" else "other", 0.0
         if name in _MATMULS:
             kind, computing = _matmul(*(args[1:3] if "add" in name else args[:2]))
-        elif "varlen" in name or "scaled_dot_product" in name:
+        elif "attention" in name:
             kind, computing = "attention", _attention_seconds(name, args, options)
+        self.launches += 1
         self.costs[kind] += max(computing, moved / MEMORY_BYTES_PER_SECOND, SHORTEST_KERNEL_SECONDS)
         return result
 
@@ -172,7 +189,7 @@ def _bytes_of(tensor: torch.Tensor) -> int:
 
 def _matmul(left: torch.Tensor, right: torch.Tensor) -> tuple[str, float]:
     rate = FP32_MATMUL_FLOPS if left.dtype == torch.float32 else MATMUL_FLOPS
-    is_low_rank = min(*left.shape[-2:], right.shape[-1]) <= 32
+    is_low_rank = min(*left.shape[-2:], right.shape[-1]) <= 48  # three layers' factors of rank 16
     return "low-rank matmuls" if is_low_rank else "matmuls", 2 * left.numel() * right.shape[-1] / rate
 
 
@@ -180,6 +197,8 @@ def _attention_seconds(name: str, args: tuple, options: dict) -> float:
     """Forward is two matmuls over the pairs of a query and a key, and backward five. No case here has a window."""
     is_backward = "backward" in name
     query, key = args[1:3] if is_backward else args[:2]
-    keys = len(key) if "varlen" in name else key.shape[2]
+    keys = len(key) if query.ndim == 3 else key.shape[2]
     flops = (10 if is_backward else 4) * query.numel() * keys
-    return flops / 2 / FLASH_FLOPS if options.get("attn_mask") is None else flops / MASKED_ATTENTION_FLOPS
+    if options.get("attn_mask") is not None:
+        return flops / MASKED_ATTENTION_FLOPS
+    return flops / 2 / (CUDNN_FLOPS if "cudnn" in name else FLASH_FLOPS)

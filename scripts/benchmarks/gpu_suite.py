@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.fresh_process import SCRIPTS, child_environment
 from benchmarks.hardware import has_gpu
-from benchmarks.workloads import LLAMA_WORKLOAD
+from benchmarks.workloads import LLAMA_WORKLOAD, SMALL_WORKLOAD
 
 PART_SECONDS = 8 * 60
 # The parts that call the benchmark itself. Each writes the weights if they are missing, but on a slow disk that would
@@ -22,6 +22,8 @@ PART_SECONDS = 8 * 60
 _BENCHMARK_FLAGS = {
     "weights": ["--weights-only"],
     "speed": ["--trl-microbatches", "1", "2"],  # the activations of four rows would not fit in 80 GB
+    "small": ["--work", SMALL_WORKLOAD, "--trl-microbatches", "4", "8"],
+    "sampling": ["--work", SMALL_WORKLOAD, "--grpo", "--trl-microbatches", "16"],
     "ablations": ["--ablations", "--no-trl"],
     "profile": ["--profile"],
 }

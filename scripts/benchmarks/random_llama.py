@@ -27,6 +27,15 @@ LLAMA_3_8B = {
     "rope_theta": 500000.0,
     "initializer_range": 0.02,
 }
+QWEN_2_5_1_5B = LLAMA_3_8B | {
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "vocab_size": 151936,
+    "tie_word_embeddings": True,
+}
 TINY_LLAMA = LLAMA_3_8B | {
     "hidden_size": 64,
     "intermediate_size": 224,
@@ -42,12 +51,12 @@ _EOS, _UNKNOWN = "</s>", "<unk>"
 _EOS_ID, _UNKNOWN_ID, _FIRST_WORD_ID = 0, 1, 2
 
 
-def random_rows(count: int, tokens: int, vocab_size: int) -> list[dict]:
+def random_rows(count: int, lengths: range, vocab_size: int) -> list[dict]:
     """Each row as `input_ids`, and as the `text` that gives those ids once EOS is appended."""
     generator, word_ids = random.Random(0), range(_FIRST_WORD_ID, vocab_size)
     rows = []
     for first in generator.sample(word_ids, count):  # no two rows start alike, so there is no prefix to share
-        ids = [first, *generator.choices(word_ids, k=tokens - 2)]
+        ids = [first, *generator.choices(word_ids, k=generator.choice(lengths) - 2)]
         rows.append({"text": " ".join(map(_word, ids)), "input_ids": [*ids, _EOS_ID]})
     return rows
 

@@ -11,10 +11,26 @@ from benchmarks.trainers import Job, Llmft, Trl
 DATA_WORKLOADS = ("chat", "few-shot", "dpo", "memory", "memory-4096")
 DATA_STEPS = 3
 LLAMA_WORKLOAD = "llama-8b"
+SMALL_WORKLOAD = "qwen-1.5b"
 LLAMA_STEPS = 10
 # The first step compiles kernels. The second is the first with the optimizer's state, so the allocator still grows.
 LLAMA_WARMUP_STEPS = 3
-_LLAMA_ROWS_PER_STEP = 4
+
+
+@dataclass(frozen=True)
+class RandomWork:
+    """A Llama with a real model's sizes and random weights, and the rows that it trains on."""
+
+    model: str
+    shape: dict
+    rows_per_step: int
+    lengths: range
+
+
+RANDOM_WORKLOADS = {
+    LLAMA_WORKLOAD: RandomWork("Llama 3 8B", random_llama.LLAMA_3_8B, 4, range(4096, 4097)),
+    SMALL_WORKLOAD: RandomWork("Qwen2.5-1.5B", random_llama.QWEN_2_5_1_5B, 8, range(100, 501)),
+}
 
 
 @dataclass(frozen=True)
@@ -40,26 +56,30 @@ class Workload:
 
 
 def make_workload(name: str, options: Namespace) -> Workload:
-    return _llama_workload(options) if name == LLAMA_WORKLOAD else _data_workload(name, options)
+    return _random_workload(name, options) if name in RANDOM_WORKLOADS else _data_workload(name, options)
 
 
-def llama_shape(tiny: bool) -> dict:
-    return random_llama.TINY_LLAMA if tiny else random_llama.LLAMA_3_8B
+def random_shape(name: str, tiny: bool) -> dict:
+    return random_llama.TINY_LLAMA if tiny else RANDOM_WORKLOADS[name].shape
 
 
-def _llama_workload(options: Namespace) -> Workload:
-    shape, size = llama_shape(options.tiny), _LLAMA_ROWS_PER_STEP
-    tokens = random_llama.TINY_ROW_TOKENS if options.tiny else random_llama.ROW_TOKENS
-    rows = random_llama.random_rows(size * (options.steps or LLAMA_STEPS), tokens, shape["vocab_size"])
+def _random_workload(name: str, options: Namespace) -> Workload:
+    work, shape = RANDOM_WORKLOADS[name], random_shape(name, options.tiny)
+    size, lengths = work.rows_per_step, work.lengths
+    if options.tiny:
+        longest = random_llama.TINY_ROW_TOKENS
+        lengths = range(longest * lengths[0] // lengths[-1], longest + 1)
+    rows = random_llama.random_rows(size * (options.steps or LLAMA_STEPS), lengths, shape["vocab_size"])
     model = str(random_llama.model_folder(options.folder, shape))
-    job = Job(model, bf16=True, kind="text", rows=rows, rows_per_step=size, max_seq_len=tokens)
+    job = Job(model, bf16=True, kind="text", rows=rows, rows_per_step=size, max_seq_len=lengths[-1])
     contenders = [
         *_llmft_contenders(options, shares_prefixes=False),
         *_trl_contenders(options, size),
         *_trl_contenders(options, size, liger=True),
     ]
-    model_name = "A tiny Llama" if options.tiny else "Llama 3 8B's shape"
-    title = f"{model_name} with random weights, bf16, rows of {tokens:,} tokens, {size} a step"
+    model_name = "A tiny Llama" if options.tiny else f"{work.model}'s shape"
+    tokens = " to ".join(f"{length:,}" for length in sorted({lengths[0], lengths[-1]}))
+    title = f"{model_name} with random weights, bf16, rows of {tokens} tokens, {size} a step"
     # Any random model has nearly the same loss on any random rows, so bf16's usual 2% would let everything pass.
     return Workload(title, job, contenders, LLAMA_WARMUP_STEPS, loss_tolerance=1e-3)
 

@@ -1,5 +1,6 @@
 """The code that only a GPU reaches, run on a CPU: stand-ins report the memory and play the attention kernels."""
 
+import re
 from unittest.mock import patch
 
 import pytest
@@ -7,11 +8,12 @@ import torch
 
 from llmft.distributed import device
 from llmft.engine import Engine
-from llmft.layout import memory
+from llmft.engine.runner import Runner
+from llmft.model.kernels import Kernel
 from tests.support.layouts import FSDP, LAYOUTS, PP
 from tests.support.reference import LORA, assert_parity, write_recipe
 from tests.support.running import command_line, on_ranks, write_jsonl
-from tests.support.stand_ins import GIB, command_as_on_a_gpu
+from tests.support.stand_ins import GIB, command_as_on_a_gpu, gpu_attention_on_a_cpu, gpu_kernels, run_with
 
 AUTO = "device_train_microbatch_size=auto"
 
@@ -58,7 +60,7 @@ def command_with_room_for(blocks, *arguments):
 
     with (
         patch.multiple(device, restart_peak_memory=lambda _: 0, peak_memory=lambda _: peak[0]),
-        patch.object(device, "dedicated_memory", lambda _: room / memory.USABLE_SHARE),
+        patch.object(device, "dedicated_memory", lambda _: room / device.USABLE_SHARE),
         patch.object(Engine, "headroom_after", headroom_after),
     ):
         command_line(*arguments)
@@ -135,3 +137,43 @@ def test_cudas_segments_expand_unless_the_user_has_tuned_the_allocator(monkeypat
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         monkeypatch.delenv(name, raising=False)
     assert on_ranks(claim_a_gpu, setting).ok().stdout.strip() == expected
+
+
+def command_as_on_an_h100(*arguments):
+    with gpu_attention_on_a_cpu():
+        run_with(gpu_kernels(Kernel.CUDNN), *arguments)
+
+
+def test_long_sequences_are_padded_for_cudnn(tiny):
+    result = assert_parity(tiny(), LORA, "share_prefixes=false", command=command_as_on_an_h100)
+    assert "CUDNN" in result.stdout
+
+
+def command_that_runs_out_of_memory_above(most_tokens, *arguments):
+    train = Runner.train
+
+    def train_or_run_out(runner, microbatches, *others):
+        train(runner, microbatches, *others)  # so that gradients are left behind
+        if microbatches[0].input_ids.numel() > most_tokens:
+            for parameter in runner.scorer.parameters():
+                if parameter.grad is not None:
+                    parameter.grad += 1
+            raise torch.OutOfMemoryError
+
+    with patch.object(Runner, "train", train_or_run_out):
+        command_as_on_a_gpu(*arguments)
+
+
+def with_room_for_100_tokens(*arguments):
+    command_that_runs_out_of_memory_above(100, *arguments)
+
+
+def test_a_trial_that_runs_out_of_memory_only_means_that_it_does_not_fit(tiny):
+    result = assert_parity(tiny(), LORA, AUTO, command=with_room_for_100_tokens)
+    assert 50 <= int(re.search(r"microbatches of up to (\d+) tokens", result.stdout)[1]) <= 100
+
+
+def test_a_mac_is_told_that_its_gpu_is_not_used(capsys):
+    with patch.object(torch.backends.mps, "is_available", return_value=True):
+        assert device.claim_device(0).type == "cpu"
+    assert "Mac's GPU" in capsys.readouterr().err

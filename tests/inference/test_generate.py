@@ -46,7 +46,7 @@ def interrupted_after_five_rows(*arguments):
             raise KeyboardInterrupt
         return answer(*args)
 
-    generate._ROWS_AT_ONCE, LoadedModel.answer = 5, answer_once
+    generate._ROWS_AT_ONCE, LoadedModel.answer = {"cpu": 5}, answer_once
     command_line(*arguments)
 
 

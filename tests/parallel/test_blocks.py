@@ -43,11 +43,9 @@ def test_auto_on_a_cpu_recomputes_what_would_not_fit_in_half_of_its_memory(tiny,
 def test_recomputation_skips_the_last_matmul_of_a_block(tiny):
     def weights_multiplied(*overrides):
         with build_task(load_recipe(write_recipe(tiny()), overrides), Topology()) as task:
-            layer, calls = task.engine.scorer.transformer.model.layers[0].mlp.down_proj, []
-            multiply = layer.kernels.sum_of_linears
-            layer.kernels.sum_of_linears = lambda x, weight, *rest: (
-                calls.append(weight.shape) or multiply(x, weight, *rest)
-            )
+            kernels, calls = task.engine.scorer.kernels, []
+            multiply = kernels.sum_of_linears
+            kernels.sum_of_linears = lambda x, weight, *rest: calls.append(weight.shape) or multiply(x, weight, *rest)
             task.updater.update(task.feed.step(0).examples, task.progress)
         return calls
 
@@ -121,9 +119,8 @@ def test_the_key_takes_a_real_models_activations_off_the_device(tiny):
     assert stays() and not stays("fsdp_config.activation_cpu_offload=true")
 
 
-def test_pinned_pieces_waste_little_of_their_powers_of_two():
+def test_pinned_pieces_are_of_one_size_but_for_a_small_last_one():
     rng = random.Random(0)
     for size in [1, 5 * 2**30, *(rng.randrange(1, 2**34) for _ in range(500))]:
-        pieces = piece_sizes(size)
-        assert sum(pieces) == size and len(pieces) <= 4
-        assert sum(1 << (piece - 1).bit_length() for piece in pieces) <= 1.07 * size
+        *pieces, last = piece_sizes(size)
+        assert sum(pieces) + last == size and set(pieces) <= {2**24} and 0 < last <= 2**24

@@ -2,8 +2,8 @@
 
 import pytest
 
+from llmft.distributed.device import USABLE_SHARE
 from llmft.errors import ModelError
-from llmft.layout.memory import USABLE_SHARE
 from llmft.plan import trace
 from llmft.plan.alternatives import Search
 from llmft.plan.estimate import open_planner

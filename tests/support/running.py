@@ -96,6 +96,7 @@ def _rank(function, args, environment, folder, logs):
     if "LLMFT_TEST_DRAWS" not in environment:  # a plot takes a fifth of a tiny run's time
         plots = importlib.import_module("llmft.training.hooks.loss_plot")
         plots.draw = plots.draw_together = lambda lines, title: f"a plot of {title}: {lines}".encode()
+    importlib.import_module("llmft.io.progress").SECONDS_OF_SILENCE = _TIMEOUT  # a busy machine must not change stderr
     os.chdir(folder)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(Path(logs, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
@@ -151,9 +152,15 @@ def read_samples(folder):
 
 
 @contextmanager
-def build_task(recipe, topology):
-    """The one task of a solo run."""
+def build_tasks(recipe, topology):
     from llmft.builder.job import build_job
 
     with build_job(recipe, topology) as job:
-        yield job.tasks[0]
+        yield job.tasks
+
+
+@contextmanager
+def build_task(recipe, topology):
+    """The one task of a solo run."""
+    with build_tasks(recipe, topology) as tasks:
+        yield tasks[0]

@@ -26,7 +26,10 @@ def test_a_cpu_is_fit_with_no_download(monkeypatch):
 
 
 def doctor_with_a_wrong_kernel():
-    with patch.object(rope, "_rope", lambda x, cos, sin: x.clone()), torch.compiler.set_stance("force_eager"):
+    def unrotated(query, key, cos, sin):
+        return query.clone(), key.clone()
+
+    with patch.object(rope, "_rope", unrotated), torch.compiler.set_stance("force_eager"):
         command_line("doctor", "--nproc", 1)
 
 

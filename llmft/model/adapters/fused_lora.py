@@ -1,22 +1,22 @@
-"""Runs a frozen linear layer and its LoRA adapters with one hand-written backward, to save memory.
+"""llmft's LoRA layer, which runs together with the layers that read the same input.
 
-PEFT's forward makes three more tensors of the output's size, and under mixed precision or dropout it keeps a copy of
-the input for each adapter. This layer keeps only the input itself, which sibling layers share, and a one-byte dropout
-mask.
+A model calls its query, key and value projections one after the other. The first call computes all three with
+`low_rank.py`, and the other two only collect their outputs. So the model's code and its parameters stay as they are.
 """
 
 import copy
-from collections.abc import Callable, Iterable
-from itertools import islice
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from peft import LoraConfig
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from llmft.distributed.device import working_dtype
+from llmft.model.adapters.low_rank import AdapterRows, Pair, Stack, run_layers, stacks_of
 from llmft.model.kernels import Kernels
+
+_MOST_PLANS = 64  # a job's microbatches may hold ever new sets of adapters
 
 
 class FusedLora(lora.Linear):
@@ -25,137 +25,78 @@ class FusedLora(lora.Linear):
         layer_config = copy.copy(config)
         layer_config.fan_in_fan_out = False
         super().__init__(layer, name, config=layer_config, **kwargs)
-        self.kernels = Kernels()
+        self.siblings: Siblings | None = None
+        """`fuse_lora` sets this, unless the layer needs PEFT's own forward."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        names = [name for name in self.active_adapters if name in self.lora_A]
-        if args or kwargs or not names or not self.fuses(names) or torch.compiler.is_compiling():
+        if self.siblings is None or args or kwargs or torch.compiler.is_compiling():
             return super().forward(x, *args, **kwargs)
-        return self.forward_by_rows(x, {names[0]: slice(None)})
+        names = self.active_adapters
+        if len(names) != 1 or names[0] not in self.r or self.merged or self.disable_adapters:
+            return super().forward(x)
+        return self.siblings.output_of(self, x, AdapterRows({names[0]: slice(None)}))
 
-    def forward_by_rows(self, x: Tensor, rows_of: dict[str, slice]) -> Tensor:
-        """Each adapter acts on its own rows of the flattened input, and the frozen weight on all of them at once."""
-        dtype = working_dtype(x)
-        base = self.base_layer
-        kernels = self.kernels
-        rows = x.reshape(-1, x.shape[-1]).to(dtype)
-        paths = [self._low_rank_path(name, rows, span) for name, span in rows_of.items()]
-
-        def compute_output() -> Tensor:
-            weight = base.weight.to(dtype)
-            first = paths[0]
-            if not first.takes_all_rows:
-                output = kernels.linear(rows, weight)
-                for path in paths:
-                    output[path.rows].addmm_(path.low_rank, path.up.T)
-            elif first.kept is None and kernels.prefers_merged_weight(rows, weight):
-                output = kernels.linear(rows, torch.addmm(weight, first.up, first.down, alpha=first.scale))
-            else:
-                output = kernels.sum_of_linears(rows, weight, first.low_rank, first.up)
-            return output if base.bias is None else output.add_(base.bias)
-
-        if not torch.is_grad_enabled():  # in sampling, two autograd nodes would cost as much as a small matmul
-            return compute_output().view(*x.shape[:-1], len(paths[0].up))
-        # Recomputation stops at the last tensor that a block saves. Saving before the output is computed lets it skip
-        # the block's last matmul.
-        placeholder = _SaveForBackward.apply(self, rows, *(part for path in paths for part in path))
-        return _ComputeOutput.apply(placeholder, compute_output).view(*x.shape[:-1], placeholder.shape[1])
-
-    def fuses(self, names: Iterable[str]) -> bool:
-        """Whether these adapters are plain LoRA on a frozen linear layer."""
+    @property
+    def is_plain_lora_on_a_frozen_layer(self) -> bool:
         base = self.base_layer
         is_linear = type(base) is nn.Linear or getattr(base, "is_plain_linear", False)
         is_frozen = not any(parameter.requires_grad for parameter in base.parameters())
-        is_lora = not any(name in self.lora_variant or self.lora_bias[name] for name in names)
-        return is_linear and is_frozen and is_lora and not (self.merged or self.disable_adapters)
+        return is_linear and is_frozen and not self.lora_variant and not any(self.lora_bias.values())
 
-    def _low_rank_path(self, name: str, x: Tensor, rows: slice) -> "_LowRankPath":
-        dropout = getattr(self.lora_dropout[name], "p", 0.0) if self.training else 0.0
-        down, up = self.lora_A[name].weight.to(x.dtype), self.lora_B[name].weight.to(x.dtype)
-        with torch.no_grad():
-            inputs = x[rows]
-            scale = self.scaling[name] / (1 - dropout)
-            kept = torch.empty_like(inputs, dtype=torch.bool).bernoulli_(1 - dropout) if dropout else None
-            low_rank = self.kernels.linear(inputs if kept is None else inputs * kept, down).mul_(scale)
-        return _LowRankPath(down, up, low_rank, kept, scale, rows)
+    def pair(self, place: int, adapter: str) -> Pair:
+        dropout = getattr(self.lora_dropout[adapter], "p", 0.0) if self.training else 0.0
+        down, up = self.lora_A[adapter], self.lora_B[adapter]
+        return Pair(place, adapter, down, up, self.r[adapter], self.scaling[adapter], dropout)
 
 
-class _LowRankPath(NamedTuple):
-    """One adapter's part of a pass. `down` and `up` are LoRA's A and B."""
-
-    down: Tensor
-    up: Tensor
-    low_rank: Tensor
-    """The adapter's input rows, multiplied by `down` and by `scale`."""
-    kept: Tensor | None
-    """The dropout mask, or None without dropout."""
-    scale: float
-    rows: slice
-
-    @property
-    def takes_all_rows(self) -> bool:
-        return self.rows == slice(None)
+def fuse_lora(transformer: nn.Module, kernels: Kernels, shared_inputs: Iterable[tuple[str, ...]] = ()) -> None:
+    """Call this once the base is quantised and frozen. `shared_inputs` names the layers that read the same tensor."""
+    layers = {
+        name: module
+        for name, module in transformer.named_modules()
+        if isinstance(module, FusedLora) and module.is_plain_lora_on_a_frozen_layer
+    }
+    groups = [[layers.pop(name) for name in names if name in layers] for names in shared_inputs]
+    for group in (*groups, *([layer] for layer in layers.values())):
+        siblings = Siblings(group, kernels)
+        for layer in group:
+            layer.siblings = siblings
 
 
-_PATH_FIELDS = len(_LowRankPath._fields)
-_TENSOR_FIELDS = 4  # the first four fields are tensors, which go through `save_for_backward`
+class Siblings:
+    """Adapted layers that read the same input, in the order in which the model calls them."""
 
+    def __init__(self, layers: list[FusedLora], kernels: Kernels) -> None:
+        self._layers = layers
+        self._kernels = kernels
+        self._plans: dict[tuple[FusedLora, bool, tuple[str, ...]], tuple[list[FusedLora], list[Stack]]] = {}
+        self._waiting: dict[FusedLora, tuple[Tensor, int, Tensor]] = {}
+        """For each layer that has run ahead of its call: the input, that tensor's version, and the output."""
 
-class _SaveForBackward(torch.autograd.Function):
-    """Holds the layer's whole backward. Its forward only saves tensors, and returns a placeholder with no memory."""
+    def output_of(self, layer: FusedLora, x: Tensor, rows: AdapterRows) -> Tensor:
+        """The layer must have at least one of the adapters in `rows`."""
+        if waiting := self._waiting.pop(layer, None):
+            expected_input, version, output = waiting
+            if x is expected_input and x._version == version:
+                return output
+        layers, stacks = self._plan(layer, tuple(rows.slices))
+        own, *others = run_layers(x, [other.base_layer for other in layers], stacks, rows, self._kernels)
+        self._waiting = {other: (x, x._version, output) for other, output in zip(layers[1:], others, strict=True)}
+        return own
 
-    @staticmethod
-    def forward(ctx: Any, layer: FusedLora, x: Tensor, *parts: Any) -> Tensor:
-        """`parts` holds the fields of each path in turn, since autograd does not look inside a tuple."""
-        paths = [_LowRankPath(*parts[start : start + _PATH_FIELDS]) for start in range(0, len(parts), _PATH_FIELDS)]
-        ctx.save_for_backward(x, *(tensor for path in paths for tensor in path[:_TENSOR_FIELDS]))
-        ctx.layer = layer
-        ctx.settings = [path[_TENSOR_FIELDS:] for path in paths]
-        return x.new_empty_strided((len(x), len(paths[0].up)), (0, 0))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved = iter(ctx.saved_tensors)
-        grad = grad.contiguous()
-        kernels = ctx.layer.kernels
-        x = next(saved)
-        paths = [_LowRankPath(*islice(saved, _TENSOR_FIELDS), *settings) for settings in ctx.settings]
-        grads_low_rank = []
-        grad_parts = []
-        for _, up, low_rank, kept, scale, rows in paths:
-            grads_low_rank.append(kernels.linear(grad[rows], up.T).mul_(scale))
-            grad_down = kernels.linear(grads_low_rank[-1].T, (x[rows] if kept is None else x[rows] * kept).T)
-            grad_up = kernels.linear(low_rank.T, grad[rows].T).T.contiguous()
-            grad_parts += [grad_down, grad_up, *[None] * (_PATH_FIELDS - 2)]
-        grad_x = _input_gradient(ctx.layer, grad, paths, grads_low_rank) if ctx.needs_input_grad[1] else None
-        return None, grad_x, *grad_parts
-
-
-def _input_gradient(layer: Any, grad: Tensor, paths: list[_LowRankPath], grads_low_rank: list[Tensor]) -> Tensor:
-    # The weight is looked up again: FSDP has gathered it anew, and NF4 decodes it anew.
-    weight = layer.base_layer.weight.to(grad.dtype)
-    kernels = layer.kernels
-    first = paths[0]
-    if first.takes_all_rows and first.kept is None:
-        if kernels.prefers_merged_weight(grad, weight):
-            return kernels.linear(grad, torch.addmm(weight, first.up, first.down, alpha=first.scale).T)
-        return kernels.sum_of_linears(grad, weight.T, grads_low_rank[0], first.down.T)
-    grad_x = kernels.linear(grad, weight.T)
-    for path, grad_low_rank in zip(paths, grads_low_rank, strict=True):
-        if path.kept is None:
-            grad_x[path.rows].addmm_(grad_low_rank, path.down)
-        else:
-            grad_x[path.rows].addcmul_(kernels.linear(grad_low_rank, path.down.T), path.kept)
-    return grad_x
-
-
-class _ComputeOutput(torch.autograd.Function):
-    """Swaps the placeholder for the real output, and passes the gradient straight back to `_SaveForBackward`."""
-
-    @staticmethod
-    def forward(ctx: Any, placeholder: Tensor, compute_output: Callable[[], Tensor]) -> Tensor:
-        return compute_output()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+    def _plan(self, first: FusedLora, adapters: tuple[str, ...]) -> tuple[list[FusedLora], list[Stack]]:
+        """The layers from `first` on that have any of these adapters, and the stacks of their factors."""
+        key = (first, first.training, adapters)
+        if key not in self._plans:
+            if len(self._plans) == _MOST_PLANS:
+                self._plans.clear()
+            following = self._layers[self._layers.index(first) :]
+            layers = [layer for layer in following if not layer.r.keys().isdisjoint(adapters)]
+            pairs = [
+                layer.pair(place, adapter)
+                for place, layer in enumerate(layers)
+                for adapter in adapters
+                if adapter in layer.r
+            ]
+            self._plans[key] = layers, stacks_of(pairs, self._kernels.stacks_adapters)
+        return self._plans[key]

@@ -16,7 +16,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ from transformers import PreTrainedModel
 from llmft.errors import LayoutError, RecipeError, first_line
 from llmft.model.adapters.fused_lora import FusedLora
 from llmft.model.adapters.lora import ADAPTER
+from llmft.model.adapters.low_rank import AdapterRows
 from llmft.model.forward.experts import GroupedExperts
 from llmft.model.forward.token_spans import current_excerpt
 from llmft.types.microbatch import AdapterSpan, Microbatch
@@ -131,6 +132,8 @@ class AdapterSwitch:
         self._shape = (0, 0)
         self._owners = np.zeros(0, np.int64)
         """The adapter of each position of the flattened rows."""
+        self._rows: dict[tuple[tuple[int, int], ...], AdapterRows] = {}
+        """The microbatch's rows as its layers have seen them, by each adapter's count of tokens."""
         for module, layer in self._layers.items():
             module.forward = partial(self._forward, layer)
 
@@ -141,6 +144,7 @@ class AdapterSwitch:
         # Under context parallelism, an adapter's tokens may all be on other ranks.
         spans = tuple(span for span in microbatch.spans if span.positions)
         self._spans = spans or (AdapterSpan(self.in_use[0], rows * width, len(microbatch.labels), 0),)
+        self._rows = {}
         self._owners = np.repeat([span.adapter for span in self._spans], [span.positions for span in self._spans])
         for layer in self._layers.values():
             layer.activate(self._spans[0].adapter)
@@ -174,10 +178,18 @@ class AdapterSwitch:
         x = args[0] if args else next(iter(kwargs.values()))
         leading, counts = self._tokens_of(x, shape, counts, layer)
         if len(args) == 1 and not kwargs and layer.is_plain_lora and len(leading) == x.ndim - 1:
-            return self._in_the_graph(layer, layer.run_by_rows(x, counts))
+            return self._in_the_graph(layer, layer.run_by_rows(x, self._rows_for(counts)))
         if isinstance(layer.original_forward, GroupedExperts):
-            return self._in_the_graph(layer, layer.original_forward(*args, **kwargs, tokens_of=layer.rows_of(counts)))
+            tokens_of = {name: rows for name, rows in self._rows_for(counts).slices.items() if name in layer.names}
+            return self._in_the_graph(layer, layer.original_forward(*args, **kwargs, tokens_of=tokens_of))
         return self._in_the_graph(layer, layer.run_in_turn(leading, counts, args, kwargs))
+
+    def _rows_for(self, counts: dict[int, int]) -> AdapterRows:
+        key = tuple(counts.items())
+        if key not in self._rows:
+            slices = starmap(slice, pairwise(accumulate(counts.values(), initial=0)))
+            self._rows[key] = AdapterRows(dict(zip(map(peft_name, counts), slices, strict=True)))
+        return self._rows[key]
 
     def _tokens_of(
         self, x: Tensor, shape: tuple[int, int], counts: dict[int, int], layer: "_AdaptedLayer"
@@ -220,8 +232,8 @@ class _AdaptedLayer:
             part: _adapters_of(part) for part in module.modules() if isinstance(part, _PEFT_LAYERS)
         }
         self.adapters = self._adapters_by_part[module]
+        self.names = set(map(peft_name, self.adapters))
         self._active: int | None = None
-        self._is_fused = isinstance(module, FusedLora) and module.fuses(module.lora_A)
         self.is_plain_lora = isinstance(module, lora.Linear) and not module.lora_variant
 
     def activate(self, adapter: int) -> None:
@@ -244,27 +256,18 @@ class _AdaptedLayer:
             return self.module.base_layer
         return partial(self.run_as, adapter)
 
-    def rows_of(self, counts: dict[int, int]) -> dict[str, slice]:
-        """The slice of rows for each adapter in `counts` that this layer has, by the adapter's name in PEFT."""
-        rows = {}
-        for (adapter, count), stop in zip(counts.items(), accumulate(counts.values()), strict=True):
-            if adapter in self.adapters:
-                rows[peft_name(adapter)] = slice(stop - count, stop)
-        return rows
-
-    def run_by_rows(self, x: Tensor, counts: dict[int, int]) -> Tensor:
+    def run_by_rows(self, x: Tensor, rows: AdapterRows) -> Tensor:
         """Runs the frozen layer once on all rows, and each adapter on its own rows."""
         layer = self.module
-        rows_of = self.rows_of(counts)
-        if self._is_fused and rows_of:
-            return layer.forward_by_rows(x, rows_of)
+        if isinstance(layer, FusedLora) and layer.siblings and not self.names.isdisjoint(rows.slices):
+            return layer.siblings.output_of(layer, x, rows)
         output = layer.base_layer(x)
-        sizes = list(counts.values())
+        sizes = [span.stop - span.start for span in rows.slices.values()]
         pieces = []
         inputs = x.flatten(0, -2).split(sizes)
         outputs = output.flatten(0, -2).split(sizes)
-        for name, span_input, span_output in zip(map(peft_name, counts), inputs, outputs, strict=True):
-            if name in rows_of:
+        for name, span_input, span_output in zip(rows.slices, inputs, outputs, strict=True):
+            if name in self.names:
                 down, up = layer.lora_A[name], layer.lora_B[name]
                 change = up(down(layer.lora_dropout[name](span_input.to(down.weight.dtype)))) * layer.scaling[name]
                 span_output = (span_output + change).to(span_output.dtype)

@@ -20,12 +20,12 @@ from transformers.masking_utils import sdpa_mask
 
 from llmft.model.forward.fp32_sums import select_rows
 from llmft.model.forward.portable_attention import Attention
-from llmft.model.kernels import Kernel, Kernels, flash, flex
+from llmft.model.kernels import Kernel, Kernels, cpu_attention, cudnn, flash, flex
 from llmft.types.microbatch import Segment
 
 PACKED = "llmft_packed"
 
-_ROW: ContextVar[tuple[tuple[Segment, ...], Kernels, "ContextRanks | None"]] = ContextVar("row")
+_ROW: ContextVar[tuple[tuple[Segment, ...], Kernels, "ContextRanks | None", "CachedPass | None"]] = ContextVar("row")
 
 
 class ContextRanks(Protocol):
@@ -40,10 +40,28 @@ class ContextRanks(Protocol):
     def total(self, part: Tensor) -> Tensor: ...
 
 
+class CachedPass(Protocol):
+    """A pass of sampling, which sees each layer's keys and values. See `slot_cache.py`."""
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        mask: "PackedMask",
+        scale: float,
+        softcap: float | None,
+    ) -> Tensor | None:
+        """Returns the attention's output, or None if the row's own tokens are all that its queries see."""
+
+
 @contextmanager
-def packed_as(segments: tuple[Segment, ...], kernels: Kernels, ranks: ContextRanks | None = None) -> Iterator[None]:
+def packed_as(
+    segments: tuple[Segment, ...], kernels: Kernels, ranks: ContextRanks | None = None, cache: CachedPass | None = None
+) -> Iterator[None]:
     """Describes the packed row to every `PackedMask` that the model creates inside this context."""
-    token = _ROW.set((segments, kernels, ranks))
+    token = _ROW.set((segments, kernels, ranks, cache))
     try:
         yield
     finally:
@@ -60,7 +78,7 @@ class PackedMask:
     """Takes the place of the mask tensor. The model passes it to each block, so a recomputed block gets it again."""
 
     def __init__(self, **rule: Any) -> None:
-        self._segments, self.kernels, self.ranks = _ROW.get()
+        self.segments, self.kernels, self.ranks, self.cache = _ROW.get()
         self._rule = rule
         self._biases: dict[tuple[int, int, torch.dtype], Tensor] = {}
 
@@ -77,7 +95,7 @@ class PackedMask:
 
     @cached_property
     def lengths(self) -> list[int]:
-        return [segment.length for segment in self._segments]
+        return [segment.length for segment in self.segments]
 
     @cached_property
     def key_lengths(self) -> list[int]:
@@ -96,6 +114,11 @@ class PackedMask:
         rule = {name: self._rule[name] for name in ("mask_function", "use_vmap", "device") if name in self._rule}
         return sdpa_mask(1, len(queries), len(keys), queries.start, keys.start, allow_is_causal_skip=False, **rule)
 
+    def sees(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """Whether the queries at these positions see the keys at those. The two tensors are broadcast together."""
+        first = queries.new_zeros(())
+        return self._rule["mask_function"](first, first, queries, keys)
+
     def bias(self, queries: int, keys: int, dtype: torch.dtype) -> Tensor:
         if (queries, keys, dtype) not in self._biases:
             visible = self.visible(range(keys - queries, keys), range(keys))
@@ -112,12 +135,12 @@ class PackedMask:
 
     @cached_property
     def blocks(self) -> BlockMask:
-        return flex.block_mask(self._segments, self._rule.get("local_size"), self._rule["device"])
+        return flex.block_mask(self.segments, self._rule.get("local_size"), self._rule["device"])
 
     @cached_property
     def _paths(self) -> list[tuple[int, ...]]:
         """For each segment, the segments whose keys it sees."""
-        return [(*segment.ancestors, index) for index, segment in enumerate(self._segments)]
+        return [(*segment.ancestors, index) for index, segment in enumerate(self.segments)]
 
     @cached_property
     def _key_order(self) -> Tensor:
@@ -144,7 +167,11 @@ def packed_attention(
     # Under autocast, fp32 rotary tables have promoted the query and the key.
     query = query.to(value.dtype)
     key = key.to(value.dtype)
-    settings = (attention_mask, dropout, scaling or query.shape[3] ** -0.5, softcap, sliding_window)
+    scale = scaling or query.shape[3] ** -0.5
+    cache = attention_mask.cache
+    if cache and (output := cache.attend(query, key, value, s_aux, attention_mask, scale, softcap)) is not None:
+        return output, None
+    settings = (attention_mask, dropout, scale, softcap, sliding_window)
     if (ranks := attention_mask.ranks) is None:
         return _attend(query, key, value, s_aux, *settings), None
     sinks = None if s_aux is None else ranks.local_heads(s_aux)
@@ -163,7 +190,7 @@ def _attend(
     softcap: float | None,
     sliding_window: int | None,
 ) -> Tensor:
-    """Uses FlexAttention or flash attention where one applies, and otherwise attends to one segment at a time."""
+    """Uses a kernel for the whole row where one applies, and otherwise attends to one segment at a time."""
     kernels = mask.kernels
     window = sliding_window if mask.is_sliding(sliding_window) else None
     has_plain_rule = not dropout and (window is not None or mask.is_causal(max(mask.key_lengths)))
@@ -175,10 +202,20 @@ def _attend(
         output = flex.flex_attention(query, key, value, sinks, mask.blocks, scale, softcap)
         return output.transpose(1, 2).contiguous()
 
+    is_causal = not (dropout or needs_flex) and mask.is_causal(max(mask.key_lengths))
+    if is_causal and cpu_attention.is_usable(kernels, query, key, value):
+        return cpu_attention.attention(query, key, value, mask.segments, scale)
+
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     key, value = mask.with_prefixes(key), mask.with_prefixes(value)
     if has_plain_rule and not needs_flex and flash.is_usable(kernels, query, key, value, window is not None):
+        # FlashAttention 3 and 4 are as fast as cuDNN, and need no padding.
+        may_use_cudnn = is_causal and len(key) == len(query) and not flash.active_version()
+        if may_use_cudnn and cudnn.is_usable(kernels, query, key, value, mask.lengths):
+            return cudnn.attention(query, key, value, mask.lengths, scale)[None]
         return flash.flash_attention(query, key, value, mask.runs, window, scale)[None]
+    if is_causal and flash.can_use_efficient(kernels, query, key, value):
+        return flash.efficient_attention(query, key, value, mask.runs, scale)[None]
 
     attention = Attention(scale, dropout, softcap, window, mask.is_causal, mask.visible, mask.bias)
     sinks = sinks if sinks is None else sinks.float()  # every segment adds to the sinks' gradient, so sum it in fp32

@@ -17,7 +17,7 @@ from llmft.distributed.device import working_dtype
 from llmft.model.forward.fp32_sums import select_rows
 from llmft.model.kernels import Kernels
 from llmft.model.kernels.gated_activation import activation_computed_by, gated_activation
-from llmft.model.kernels.grouped_matmul import ALIGNMENT, grouped_matmul
+from llmft.model.kernels.grouped_matmul import ALIGNMENT, grouped_matmul, where_they_are_read
 from llmft.model.loading.nf4 import Nf4Experts
 
 _MATRICES = ("gate_up_proj", "up_proj", "down_proj")
@@ -68,15 +68,18 @@ class GroupedExperts:
         expert_of_row, order = top_k_index.flatten().sort(stable=True)
         inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
         every_expert = torch.arange(self._count, device=order.device)
-        ends = torch.searchsorted(expert_of_row, every_expert, right=True, out_int32=True)
+
+        def ends_among(experts: Tensor) -> Tensor:
+            return where_they_are_read(torch.searchsorted(experts, every_expert, right=True, out_int32=True), dtype)
+
+        ends = ends_among(expert_of_row)
 
         rows_of = None
         if tokens_of is not None:
             rows_of = {}
             for name, span in tokens_of.items():
                 indices = inverse.view(tokens, top_k)[span].flatten().sort().values
-                adapter_ends = torch.searchsorted(expert_of_row[indices], every_expert, right=True, out_int32=True)
-                rows_of[name] = (indices, adapter_ends)
+                rows_of[name] = (indices, ends_among(expert_of_row[indices]))
         linear = partial(self._linear, expert_of_row=expert_of_row, ends=ends, rows_of=rows_of)
 
         with torch.autocast(hidden_states.device.type, enabled=False):

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from llmft.distributed.device import working_dtype
 from llmft.model.forward.softmax_head import LogitTransform, row_chunks, score_hidden, score_logits
 from llmft.model.kernels import Kernels
 from llmft.types.microbatch import Microbatch
@@ -28,7 +29,12 @@ class OutputLayer(NamedTuple):
     kernels: Kernels
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.transform(self.module(hidden)) if self.transform else hidden
+        if not self.transform:
+            return hidden
+        if type(self.module) is nn.Linear and not torch.is_grad_enabled():
+            dtype = working_dtype(hidden)
+            return self.transform(self.kernels.linear(hidden.to(dtype), self.module.weight.to(dtype), self.module.bias))
+        return self.transform(self.module(hidden))
 
 
 class Head(ABC):

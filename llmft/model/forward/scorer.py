@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedConfig, PreTrainedModel
 
 from llmft.model.adapters.multi_lora import AdapterSwitch
-from llmft.model.forward.attention import PACKED, ContextRanks, packed_as
+from llmft.model.forward.attention import PACKED, CachedPass, ContextRanks, packed_as
 from llmft.model.forward.fp32_sums import select_rows
-from llmft.model.forward.heads import TOKEN_HEAD, Head, HiddenStates, OutputLayer
+from llmft.model.forward.heads import TOKEN_HEAD, Head, HiddenStates, LogitsHead, OutputLayer
 from llmft.model.forward.softmax_head import LogitTransform
 from llmft.model.forward.tiles import MlpTiles
 from llmft.model.kernels import Kernels
@@ -40,6 +40,8 @@ class Shortcuts:
     """Whether the model's results stay the same with llmft's forwards for its experts, gates, norms and RoPE."""
     mixers: frozenset[str] = frozenset()
     """The class names of the layers that no attention mask reaches. In a packed row they run on each sequence apart."""
+    shared_inputs: tuple[tuple[str, ...], ...] = ()
+    """Groups of linear layers that read the same tensor, by their names in the order of their calls."""
 
     @property
     def packs(self) -> bool:
@@ -72,13 +74,15 @@ class Scorer(nn.Module):
     def transformer(self) -> PreTrainedModel:
         return self._inner[0]
 
-    def forward(self, microbatch: Microbatch | Continuation, head: Head | None = TOKEN_HEAD) -> Any:
-        """Returns the head's `Outputs` or, if `head` is None, the `HiddenStates` that a head would get.
+    def forward(self, work: Microbatch | Callable[[], Any], head: Head | None = TOKEN_HEAD) -> Any:
+        """Runs a microbatch. Every pass goes through this method, because FSDP's hooks are around it.
 
-        Every pass goes through this method, including those of sampling, because FSDP gathers the weights here.
+        The sampler passes a function that calls the methods below. It can then record them without those hooks.
         """
-        if isinstance(microbatch, Continuation):
-            return self._continue(microbatch)
+        return self.run(work, head) if isinstance(work, Microbatch) else work()
+
+    def run(self, microbatch: Microbatch, head: Head | None, cache: CachedPass | None = None) -> Any:
+        """Returns the head's `Outputs` or, if `head` is None, the `HiddenStates` that a head would get."""
         if self.switch:
             self.switch.select(microbatch)
         inputs: dict[str, Any] = {"input_ids": microbatch.input_ids, "use_cache": False}
@@ -87,13 +91,14 @@ class Scorer(nn.Module):
         else:  # with a mask of ones, transformers does not look for boundaries in the positions itself
             inputs |= {"position_ids": microbatch.position_ids, "attention_mask": torch.ones_like(microbatch.input_ids)}
         config = self.transformer.config.get_text_config()
+        has_router_loss = self.router_loss_coef > 0 and not isinstance(head, LogitsHead)
         if hasattr(config, "output_router_logits"):
-            inputs["output_router_logits"] = self.router_loss_coef > 0
+            inputs["output_router_logits"] = has_router_loss
 
         output_layer = self.transformer.get_output_embeddings()
         transform = self.shortcuts.head
         with (
-            packed_as(microbatch.segments or (), self.kernels, self.context_ranks),
+            packed_as(microbatch.segments or (), self.kernels, self.context_ranks, cache),
             _diverted(output_layer, transform) as hidden,
         ):
             model_output = self.transformer(**inputs)
@@ -103,7 +108,7 @@ class Scorer(nn.Module):
             assert transform is not None
             return HiddenStates(rows, output_layer.weight, output_layer.bias, transform)
         outputs = self._apply_head(head, rows, microbatch)
-        if self.router_loss_coef:
+        if has_router_loss:
             balance = balance_losses(model_output.router_logits, config, microbatch, self._total)
             outputs["router_losses"] = self.router_loss_coef * balance[microbatch.target_sequence]
         return outputs
@@ -115,7 +120,8 @@ class Scorer(nn.Module):
         def as_columns(module: Any, rows: Tensor, labels: Tensor) -> Tensor:
             outputs = head(OutputLayer(module, self.shortcuts.head, self.kernels), rows, labels)
             shapes.update({name: values.shape[1:] for name, values in outputs.items()})
-            return torch.cat([values.float().reshape(len(rows), -1) for values in outputs.values()], dim=1)
+            columns = [values.float().reshape(len(rows), -1) for values in outputs.values()]
+            return torch.cat(columns, dim=1) if len(columns) > 1 else columns[0]
 
         def apply(module: Any, rows: Tensor, labels: Tensor) -> Tensor:
             return self.divide_rows(partial(as_columns, module), rows, labels)
@@ -132,8 +138,8 @@ class Scorer(nn.Module):
     def _total(self, part: Tensor) -> Tensor:
         return self.context_ranks.total(part) if self.context_ranks else part
 
-    def _continue(self, step: Continuation) -> tuple[Tensor, dict[str, Cache]]:
-        """Runs one pass of generation, and returns the logits of each row's next token and the cache."""
+    def continue_texts(self, step: Continuation) -> tuple[Tensor, dict[str, Cache]]:
+        """Runs one pass with the model's own cache, and returns the logits of each row's next token and the cache."""
         if self.switch:
             self.switch.select_one()
         inputs = {"input_ids": step.input_ids, "attention_mask": step.attention_mask, "position_ids": step.position_ids}

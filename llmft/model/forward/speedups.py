@@ -5,7 +5,7 @@ import re
 from torch import nn
 from transformers import PreTrainedModel
 
-from llmft.model.adapters.fused_lora import FusedLora
+from llmft.model.adapters.fused_lora import fuse_lora
 from llmft.model.forward.experts import group_experts
 from llmft.model.forward.fp32_sums import sum_embedding_gradients_in_fp32
 from llmft.model.forward.fused_layers import fuse_layers
@@ -18,9 +18,8 @@ from llmft.model.loading.structure import block_list, language_model
 def replace_forwards(transformer: PreTrainedModel, shortcuts: Shortcuts, kernels: Kernels, is_compiled: bool) -> None:
     """Call this before the model is split or wrapped."""
     text_model = language_model(transformer)
+    fuse_lora(transformer, kernels, shortcuts.shared_inputs)
     for module in transformer.modules():
-        if isinstance(module, FusedLora):
-            module.kernels = kernels
         if isinstance(module, nn.Embedding) and any(weight.requires_grad for weight in module.parameters()):
             sum_embedding_gradients_in_fp32(module)
     if shortcuts.replaces_layers:

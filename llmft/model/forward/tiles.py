@@ -6,7 +6,8 @@ long text.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,15 @@ class MlpTiles:
         self.layers = [part for part in parts if _MLP_CLASS.search(type(part).__name__)]
         for layer in self.layers:
             layer.forward = partial(self._run, layer.forward)
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        count = self.count
+        self.count = 1
+        try:
+            yield
+        finally:
+            self.count = count
 
     def _run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.count == 1 or kwargs or len(args) != 1 or args[0].ndim != 3:

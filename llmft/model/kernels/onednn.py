@@ -27,10 +27,10 @@ def suits(inputs: Tensor, weight: Tensor) -> bool:
     return inputs.dtype == torch.float32 and len(inputs) * weight.numel() >= _FEWEST_MULTIPLICATIONS
 
 
-def linear(inputs: Tensor, weight: Tensor) -> Tensor:
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not (weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 def check() -> None:

@@ -15,6 +15,8 @@ from torch import Tensor
 from llmft.model.kernels.selection import Kernel, Kernels
 from llmft.model.kernels.toolkit import CHECKED_ROWS, fused, random_like, require_match
 
+_ROWS_PER_SUM = 48  # the check's rows make two such chunks and a remainder
+
 
 @dataclass(frozen=True)
 class Formula:
@@ -71,7 +73,7 @@ class _RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, inverse_rms = ctx.saved_tensors
         grad = grad.contiguous()
-        grad_weight = _rms_norm_weight_gradient(grad, x, inverse_rms) if ctx.needs_input_grad[1] else None
+        grad_weight = _weight_gradient(grad, x, inverse_rms) if ctx.needs_input_grad[1] else None
         return _rms_norm_gradient(grad, x, weight[None], inverse_rms, ctx.offset), grad_weight, None
 
 
@@ -89,6 +91,16 @@ def _rms_norm_gradient(grad: Tensor, x: Tensor, weight: Tensor, inverse_rms: Ten
     return ((scaled - normalized * (scaled * normalized).mean(-1, keepdim=True)) * inverse_rms).to(x.dtype)
 
 
+def _weight_gradient(grad: Tensor, x: Tensor, inverse_rms: Tensor) -> Tensor:
+    """Sums in two stages. One kernel over all rows would give a GPU only as many tasks as the norm is wide."""
+    whole = len(x) - len(x) % _ROWS_PER_SUM
+    tail = (grad[whole:].float() * x[whole:] * inverse_rms[whole:]).sum(0)
+    if not whole:
+        return tail
+    chunks = (tensor[:whole].unflatten(0, (-1, _ROWS_PER_SUM)) for tensor in (grad, x, inverse_rms))
+    return _rms_norm_weight_gradient(*chunks).sum(0).add_(tail)
+
+
 @fused
 def _rms_norm_weight_gradient(grad: Tensor, x: Tensor, inverse_rms: Tensor) -> Tensor:
-    return (grad.float() * x.float() * inverse_rms).sum(0)
+    return (grad.float() * x.float() * inverse_rms).sum(1)

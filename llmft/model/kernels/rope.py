@@ -1,4 +1,4 @@
-"""Rotary position embeddings in one kernel forward and one backward, for models that pair the two halves of a head."""
+"""Rotary position embeddings in one call forward and one backward, for models that pair the two halves of a head."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,43 +33,47 @@ def fuse(kernels: Kernels, apply_rope: ApplyRope) -> ApplyRope:
         if len(args) == 4 and not options:
             query, key, cos, sin = args
             rotates_whole_heads = cos.ndim == 3 and cos.shape[1:] == query.shape[2:] == key.shape[2:]
-            if rotates_whole_heads and not cos.requires_grad and all(_passes(kernels, x, cos) for x in (query, key)):
-                return _fast(query, cos, sin), _fast(key, cos, sin)
+            if rotates_whole_heads and not cos.requires_grad and _passes(kernels, query, key, cos):
+                return _Rope.apply(query, key, cos, sin)
         return apply_rope(*args, **options)
 
     return apply_fused
 
 
-def _passes(kernels: Kernels, x: Tensor, table: Tensor) -> bool:
-    _, heads, _, width = x.shape
+def _passes(kernels: Kernels, query: Tensor, key: Tensor, table: Tensor) -> bool:
+    width = query.shape[3]
 
     def check() -> None:
         cos, sin = (random_like(table, 1, CHECKED_ROWS, width, seed=seed) for seed in (1, 2))
         require_match(
-            lambda x: _fast(x, cos, sin),
-            lambda x: _rotated(x, cos[:, None], sin[:, None]),
-            [random_like(x, 1, CHECKED_ROWS, heads, width).transpose(1, 2)],
+            lambda *inputs: torch.cat(_Rope.apply(*inputs, cos, sin), dim=1),
+            lambda *inputs: _rotated(torch.cat(inputs, dim=1), cos[:, None], sin[:, None]),
+            [random_like(x, 1, CHECKED_ROWS, x.shape[1], width).transpose(1, 2) for x in (query, key)],
         )
 
-    return kernels.allows(Kernel.ROPE, (x.dtype, table.dtype, heads, width), check)
-
-
-def _fast(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    batch, heads, tokens, width = x.shape
-    cos, sin = (table.expand(batch, tokens, width).reshape(-1, 1, width) for table in (cos, sin))
-    by_token = x.transpose(1, 2).reshape(-1, heads, width).contiguous()  # x already has this order in memory
-    return _Rope.apply(by_token, cos, sin).view(batch, tokens, heads, width).transpose(1, 2)
+    case = (query.dtype, key.dtype, table.dtype, query.shape[1], key.shape[1], width)
+    return kernels.allows(Kernel.ROPE, case, check)
 
 
 class _Rope(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        batch, _, tokens, width = query.shape
+        cos, sin = (table.expand(batch, tokens, width).reshape(-1, 1, width) for table in (cos, sin))
         ctx.save_for_backward(cos, sin)
-        return _rope(x, cos, sin)
+        return _by_token(_rope, query, key, cos, sin)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _rope_gradient(grad.contiguous(), *ctx.saved_tensors), None, None
+    def backward(ctx: Any, grad_query: Tensor, grad_key: Tensor) -> tuple[Tensor | None, ...]:
+        return *_by_token(_rope_gradient, grad_query, grad_key, *ctx.saved_tensors), None, None
+
+
+def _by_token(kernel: Callable[..., Any], query: Tensor, key: Tensor, *tables: Tensor) -> tuple[Tensor, ...]:
+    batch, _, tokens, width = query.shape
+    # The tensors already have this order in memory.
+    rows = (x.transpose(1, 2).reshape(batch * tokens, -1, width).contiguous() for x in (query, key))
+    # Autograd forbids changing a view that a node has returned, and a detached tensor does not count as one.
+    return tuple(x.view(batch, tokens, -1, width).transpose(1, 2).detach() for x in kernel(*rows, *tables))
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -79,12 +83,16 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 @fused
-def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return _rotated(x, cos, sin)
+def _rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return _rotated(query, cos, sin), _rotated(key, cos, sin)
 
 
 @fused
-def _rope_gradient(grad: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rope_gradient(grad_query: Tensor, grad_key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return _rotated_back(grad_query, cos, sin), _rotated_back(grad_key, cos, sin)
+
+
+def _rotated_back(grad: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     (first, second), cosines, sines = (tensor.float().chunk(2, dim=-1) for tensor in (grad, cos, sin))
     halves = [first * cosines[0] + second * sines[1], second * cosines[1] - first * sines[0]]
     return torch.cat([half.to(grad.dtype) for half in halves], dim=-1)

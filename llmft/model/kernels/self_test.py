@@ -4,11 +4,12 @@ from functools import partial
 
 import torch
 
-from llmft.model.kernels import flash, flex, rope
+from llmft.model.kernels import cpu_attention, cudnn, flash, flex, rope, slot_flash
 from llmft.model.kernels.gated_activation import gated_activation
-from llmft.model.kernels.grouped_matmul import grouped_matmul
+from llmft.model.kernels.graphs import Graphs
+from llmft.model.kernels.grouped_matmul import grouped_matmul, where_they_are_read
 from llmft.model.kernels.rms_norm import Formula, rms_norm
-from llmft.model.kernels.selection import Kernels
+from llmft.model.kernels.selection import Kernel, Kernels
 from llmft.model.kernels.softmax import Softmax
 
 
@@ -23,7 +24,18 @@ def try_every_kernel(kernels: Kernels, device: torch.device, dtype: torch.dtype)
     gated_activation(kernels, "silu", hidden, hidden)
     rope.fuse(kernels, lambda query, key, cos, sin: (query, key))(heads, heads, table, table)
     Softmax(kernels, 1.0, None).score(hidden, ones(256).long())
-    grouped_matmul(kernels, hidden, ones(2, 256, 256).mT, torch.tensor([99, 256], dtype=torch.int32, device=device))
+    ends = torch.tensor([99, 256], dtype=torch.int32, device=device)
+    grouped_matmul(kernels, hidden, ones(2, 256, 256).mT, where_they_are_read(ends, dtype))
     for has_window in (False, True):
         flash.is_usable(kernels, ones(256, 4, 64), ones(256, 2, 64), ones(256, 2, 64), has_window)
+    by_token = ones(256, 4, 64), ones(256, 2, 64), ones(256, 2, 64)
+    cudnn.is_usable(kernels, *by_token, lengths=[cudnn.SHORTEST])
+    flash.can_use_efficient(kernels, *by_token)
+    cpu_attention.is_usable(kernels, heads, heads[:, :2], heads[:, :2])
+    slot_flash.is_usable(kernels, ones(3, 2, 2, 64), ones(3, 2, 256, 64))
+    kernels.weight_gradient(hidden, hidden, torch.float32)
+    if Kernel.GRAPH in kernels.enabled:
+        graphs = Graphs(kernels)
+        for _ in range(2):  # the second pass is the one that is recorded
+            graphs.run("a matmul", lambda: hidden @ hidden)
     flex.is_usable(kernels, heads, heads[:, :2], heads[:, :2], ones(4), scale=0.125, softcap=30.0)

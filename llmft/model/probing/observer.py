@@ -1,5 +1,6 @@
 """Learns what a model is made of by watching it run: which parts text never reaches, and which mix its tokens."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ class Observations:
     """The class names of the blocks' parts that carry state from token to token and take no attention mask."""
     attentions: frozenset[str] = frozenset()
     """The class names of the blocks' parts that mix tokens and do take an attention mask."""
+    shared_inputs: tuple[tuple[str, ...], ...] = ()
+    """Groups of one module's linear layers that read the same tensor, by their names in the order of their calls."""
     blocks_return_tuples: bool = False
     decoder_outputs: dict[str, Any] = field(default_factory=dict)
     """What each module that encloses the blocks returned, by the module's name."""
@@ -59,6 +62,11 @@ def observing(model: PreTrainedModel) -> Iterator[Observations]:
     observed = Observations()
     first_calls: dict[str, tuple[nn.Module, tuple[Any, ...], dict[str, Any]]] = {}
 
+    linear_inputs: dict[str, list[Tensor]] = defaultdict(list)
+
+    def note_input(name: str, layer: nn.Module, args: tuple[Any, ...]) -> None:
+        linear_inputs[name] += args[:1]
+
     def note_call(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         first_calls.setdefault(type(part).__name__, (part, args, kwargs))
 
@@ -71,6 +79,9 @@ def observing(model: PreTrainedModel) -> Iterator[Observations]:
     with ExitStack() as hooks:
         for name, module in around_the_blocks(model).items():
             hooks.enter_context(module.register_forward_hook(partial(note_output, name)))
+        for name, module in model.named_modules():
+            if isinstance(module, nn.Linear):
+                hooks.enter_context(module.register_forward_pre_hook(partial(note_input, name)))
         for block in block_list(model):
             hooks.enter_context(block.register_forward_hook(note_block_output))
             for part in block.children():
@@ -78,11 +89,21 @@ def observing(model: PreTrainedModel) -> Iterator[Observations]:
         yield observed
 
     observed.towers = find_towers(model)
+    observed.shared_inputs = _shared_inputs(linear_inputs)
     mixing = {class_name: call for class_name, call in first_calls.items() if _mixes_tokens(*call)}
     observed.attentions = frozenset(
         class_name for class_name, (_, args, kwargs) in mixing.items() if _has_mask(args, kwargs)
     )
     observed.mixers = frozenset(mixing) - observed.attentions
+
+
+def _shared_inputs(inputs: dict[str, list[Tensor]]) -> tuple[tuple[str, ...], ...]:
+    """Only the layers of one module are grouped, since a layout may move data between modules."""
+    readers = defaultdict(list)
+    for name, tensors in inputs.items():
+        if tensors:
+            readers[name.rpartition(".")[0], *map(id, tensors)].append(name)
+    return tuple(tuple(names) for names in readers.values() if len(names) > 1)
 
 
 def _mixes_tokens(part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

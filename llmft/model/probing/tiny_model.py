@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
+from llmft.model.adapters.fused_lora import fuse_lora
 from llmft.model.forward.experts import group_experts
 from llmft.model.forward.fused_layers import fuse_layers
 from llmft.model.forward.mixers import isolate_mixers
@@ -89,6 +90,7 @@ class TinyModel:
         outermost = adapt(model) if adapt else model
         unload_towers(model, self.observed.towers)
         portable = Kernels()  # kernels have their own checks, so this tests only how they are wired in
+        fuse_lora(model, portable, shortcuts.shared_inputs)
         if shortcuts.replaces_layers:
             group_experts(language_model(model), portable)
             fuse_layers(language_model(model), portable)

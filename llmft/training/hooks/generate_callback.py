@@ -7,7 +7,7 @@ from llmft.config.monitoring import GenerateCallback
 from llmft.data.encode.tokenizer import HfTokenizer
 from llmft.data.prompt_format import PromptFormat
 from llmft.data.readers.rows import BadRow
-from llmft.engine.sampler import Decoding, Request
+from llmft.engine.sampling import Decoding, Request
 from llmft.errors import RecipeError
 from llmft.training.task import Answer, Hook, Task
 from llmft.types.examples import Example

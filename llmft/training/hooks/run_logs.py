@@ -3,20 +3,13 @@
 from collections.abc import Callable, Iterable
 from typing import ClassVar
 
-from llmft.checkpoint.run_folder import RunFolder
+from llmft.checkpoint.run_folder import METRICS, WRITTEN_BY, RunFolder
 from llmft.checkpoint.state import Progress
 from llmft.io import console
 from llmft.io.logs import Log, Values, without_nan
 from llmft.io.records import ForeignFile
 from llmft.training.hooks import loss_plot
 from llmft.training.task import EvalResults, Hook, Metrics, Task
-
-_RUN = "the run"
-
-
-def logged_run(folder: RunFolder) -> str | None:
-    """Returns the id of the run whose metrics the folder holds, if the record knows it."""
-    return folder.record.details(MetricsFile.name).settings.get(_RUN)
 
 
 def evaluation_lines(step: int, results: EvalResults) -> list[Metrics]:
@@ -41,7 +34,7 @@ class RunLog(Hook):
         """`resumed` is the progress that the run continues from, if the folder's history belongs to this run."""
         self._folder = folder
         self._resumed = resumed
-        self._log = Log(folder.record, self.name, {_RUN: run_id}, self.telling_keys)
+        self._log = Log(folder.record, self.name, {WRITTEN_BY: run_id}, self.telling_keys)
         self._waiting: list[Values] = []
 
     def require_own(self) -> None:
@@ -84,7 +77,7 @@ class RunLog(Hook):
 class MetricsFile(RunLog):
     """Writes a line for each step and each evaluation. It also draws `loss.png`."""
 
-    name = "metrics.jsonl"
+    name = METRICS
     telling_keys = ("step", "loss")
 
     def __init__(self, folder: RunFolder, run_id: str, resumed: Progress | None, plot_title: str = "") -> None:

@@ -1,6 +1,8 @@
 """A kernel is used only after it has passed its check, and only where it pays."""
 
-from unittest.mock import patch
+import random
+from functools import partial
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -8,8 +10,24 @@ from torch.nn import attention as torch_attention
 
 from llmft import load_recipe
 from llmft.distributed.topology import Topology
-from llmft.model.kernels import FUSED, Kernel, Kernels, flash, gated_activation, onednn, rms_norm, rope, softmax
+from llmft.engine.packing import pack, places_of_sequences
+from llmft.engine.sampling.samples import asking_for_next
+from llmft.model.kernels import (
+    FUSED,
+    Kernel,
+    Kernels,
+    cpu_attention,
+    flash,
+    gated_activation,
+    onednn,
+    rms_norm,
+    rope,
+    softmax,
+)
+from llmft.model.kernels.grouped_matmul import grouped_matmul
 from llmft.model.kernels.self_test import try_every_kernel
+from llmft.model.kernels.toolkit import fused
+from llmft.types.microbatch import PackingRules
 from tests.support.reference import write_recipe
 from tests.support.running import build_task
 from tests.support.stand_ins import gpu_attention_on_a_cpu, portable_varlen
@@ -33,6 +51,8 @@ def test_a_kernel_that_is_off_by_a_twentieth_is_left_out_with_a_notice(module, f
 
     def wrong(*args):
         result = right(*args)
+        if isinstance(result, tuple):
+            return result[0], result[1] * 1.05
         return args[0].mul_(1.05) if result is None else result * 1.05
 
     with patch.object(module, function, wrong), torch.compiler.set_stance("force_eager"):
@@ -65,13 +85,13 @@ def is_usable(kernels, has_window=False):
     return flash.is_usable(kernels, query, key, key, has_window)
 
 
-def ignoring_the_window(*args, window_size, **options):
-    return portable_varlen(*args, window_size=(-1, 0), **options)
+def ignoring_the_window(*args, window, scale):
+    return portable_varlen(*args, None, scale)
 
 
-def ignoring_the_prefix(query, key, value, query_ends, key_ends, *args, **options):
+def ignoring_the_prefix(query, key, value, runs, **options):
     own = torch.cat([torch.arange(7), torch.arange(14, 19)])
-    return portable_varlen(query, key[own], value[own], query_ends, query_ends, *args, **options)
+    return portable_varlen(query, key[own], value[own], runs._replace(key_ends=runs.query_ends), **options)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +99,7 @@ def ignoring_the_prefix(query, key, value, query_ends, key_ends, *args, **option
     [(portable_varlen, [True, True]), (ignoring_the_window, [True, False]), (ignoring_the_prefix, [False, False])],
 )
 def test_the_check_of_flash_attention_has_a_window_and_a_shared_prefix(kernel, expected):
-    with patch.object(flash, "varlen_attn", kernel):
+    with patch.object(flash, "flash_attention", kernel):
         assert [is_usable(Kernels({Kernel.FLASH}), has_window) for has_window in (False, True)] == expected
 
 
@@ -97,7 +117,7 @@ def test_the_fastest_flash_attention_that_passes_is_the_one_that_runs():
         "current_flash_attention_impl": lambda: active[0],
     }
     kernels = Kernels({Kernel.FLASH_4, Kernel.FLASH_3, Kernel.FLASH})
-    with patch.multiple(torch_attention, **registry), patch.object(flash, "varlen_attn", varlen):
+    with patch.multiple(torch_attention, **registry), patch.object(flash, "flash_attention", varlen):
         assert is_usable(kernels) and active == ["FA3"]
         assert is_usable(kernels, has_window=True) and active == [None]
         assert is_usable(kernels) and active == [None]
@@ -152,3 +172,57 @@ def test_a_cpu_fuses_all_but_toy_models_unless_the_recipe_says_portable(tiny, se
         scorer = task.engine.scorer
     assert (scorer.kernels.enabled >= FUSED) == ("forward" in vars(scorer.transformer.model.norm)) == fuses
     assert not (scorer.kernels.enabled and "portable" in override)
+
+
+def test_heads_too_wide_for_any_flash_attention_cost_the_other_layers_nothing():
+    kernels, wide = Kernels({Kernel.FLASH_3}), torch.empty(1, 2, 512, dtype=torch.bfloat16)
+    assert not flash.is_usable(kernels, wide, wide, wide, has_window=False)
+    assert kernels.enabled == {Kernel.FLASH_3}
+
+
+def test_an_expert_without_rows_gets_a_zero_gradient_whatever_the_kernel_leaves_there():
+    def leaving_old_values(rows, weights, offs):
+        weights = weights.clone()
+        weights.register_hook(lambda grad: grad.index_fill(0, torch.tensor([1]), torch.nan))
+        return torch.cat([rows[: offs[0]] @ weights[0], rows[offs[1] :] @ weights[2]])
+
+    kernels, weights = Kernels({Kernel.GROUPED_MATMUL}), torch.ones(3, 8, 8, requires_grad=True)
+    with patch.object(torch.nn.functional, "grouped_mm", leaving_old_values):
+        grouped_matmul(kernels, torch.ones(5, 8), weights, torch.tensor([2, 2, 5])).sum().backward()
+    assert list(kernels.problems.values()) == [None]
+    assert weights.grad[:, 0, 0].tolist() == [2, 0, 3]
+
+
+def scaled_rows(rows: torch.Tensor, scales: torch.Tensor, offset: float) -> tuple[torch.Tensor, torch.Tensor]:
+    return rows * scales + offset, rows.sum(1)
+
+
+def test_a_fused_kernel_goes_through_the_compiler_only_once_for_each_shape():
+    kernel = fused(scaled_rows)
+    with patch("torch._inductor.compile", lambda graph, *_: graph.forward):
+        kernel._compiled = slow_way = Mock(side_effect=kernel._compiled)
+        for rows, offset in [(5, 1.0), (5, 1.0), (9, 1.0), (5, 2.0), (9, 1.0), (5, 2.0)]:
+            arguments = torch.randn(rows, 4), torch.randn(rows, 1), offset
+            torch.testing.assert_close(kernel(*arguments), scaled_rows(*arguments))
+    assert slow_way.call_count == 3
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_attention_over_any_prefix_tree_on_a_cpu_is_that_of_each_sequence_alone(seed):
+    rng = random.Random(seed)
+    runs = [[letter] * rng.randint(8, 12) for letter in range(3)]
+    texts = [[token for run in rng.choices(runs, k=rng.randint(1, 3)) for token in run] for _ in range(6)]
+    microbatch = pack([asking_for_next(text).sequences for text in texts], range(6), PackingRules())
+    torch.manual_seed(seed)
+    inputs = [torch.randn(1, heads, microbatch.input_ids.numel(), 8, requires_grad=True) for heads in (4, 2, 2)]
+    together = cpu_attention.attention(*inputs, microbatch.segments, 0.3).transpose(1, 2)
+    places = places_of_sequences(microbatch)
+    assert [microbatch.input_ids[0, own].tolist() for own in places] == texts
+
+    def results(attend):
+        output = torch.cat([attend(own) for own in places], dim=2)
+        return output, torch.autograd.grad(output.sin().sum(), inputs)
+
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True, scale=0.3, enable_gqa=True)
+    expected = results(lambda own: attend(*(x[:, :, own] for x in inputs)))
+    torch.testing.assert_close(results(lambda own: together[:, :, own]), expected)

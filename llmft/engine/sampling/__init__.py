@@ -1,0 +1,6 @@
+"""Generates text for reinforcement learning, for samples during training, and for `eval` and `generate`."""
+
+from llmft.engine.sampling.sampler import CacheUse, Sampler, Sizes
+from llmft.engine.sampling.samples import Decoding, Generation, Request
+
+__all__ = ["CacheUse", "Decoding", "Generation", "Request", "Sampler", "Sizes"]

@@ -1,0 +1,156 @@
+"""What a caller asks the sampler for, what it gets, and how each token of a sample is chosen."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import TopPLogitsWarper
+
+from llmft.distributed.device import sent_to
+from llmft.engine.engine import Engine
+from llmft.types.examples import Example, Tokens
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How tokens are chosen, and where an answer ends."""
+
+    stop_token_ids: tuple[int, ...]
+    max_new_tokens: int
+    max_total_tokens: int | None = None
+    """The limit on a prompt and its answer together."""
+    temperature: float = 0.0
+    """A temperature of 0 means greedy decoding."""
+    top_p: float = 1.0
+    vocab_size: int | None = None
+    """Only the ids below this are chosen."""
+
+    def room_after(self, prompt_length: int) -> int:
+        """The most tokens that an answer to such a prompt can have.
+
+        >>> Decoding((), max_new_tokens=8, max_total_tokens=10).room_after(7)
+        3
+        """
+        if self.max_total_tokens is None:
+            return self.max_new_tokens
+        return max(min(self.max_new_tokens, self.max_total_tokens - prompt_length), 0)
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    decoding: Decoding
+    seeds: Sequence[int] = (0,)
+    """One seed for each sample that is wanted. Nothing else decides a sample's random numbers."""
+    adapter: int = 0
+    on_token: Callable[[int], None] | None = None
+    """Is called with each token of the answer as it is chosen, on the ranks that work on this request."""
+
+
+@dataclass
+class Generation:
+    ids: list[int] = field(default_factory=list)
+    """The chosen tokens, with the stop token if there was one."""
+    log_probs: list[float] = field(default_factory=list)
+    """The log-probability of each chosen token, before the temperature is applied."""
+    finish_reason: Literal["stop", "length"] = "length"
+
+    @property
+    def answer_ids(self) -> list[int]:
+        """The chosen tokens without the stop token."""
+        return self.ids[:-1] if self.finish_reason == "stop" else self.ids
+
+
+class Row:
+    """One sample while it is being generated."""
+
+    def __init__(self, request: Request, seed: int) -> None:
+        self.request = request
+        self.random = np.random.PCG64(seed)
+        self.generation = Generation()
+
+    @property
+    def text(self) -> list[int]:
+        return self.request.prompt + self.generation.ids
+
+    @property
+    def has_ended(self) -> bool:
+        room = self.request.decoding.room_after(len(self.request.prompt))
+        return self.generation.finish_reason == "stop" or len(self.generation.ids) >= room
+
+    def append(self, token: int, log_prob: float) -> None:
+        self.generation.ids.append(token)
+        self.generation.log_probs.append(log_prob)
+        if token in self.request.decoding.stop_token_ids:
+            self.generation.finish_reason = "stop"
+        elif self.request.on_token:
+            self.request.on_token(token)
+
+
+@dataclass(frozen=True)
+class Group:
+    """The samples of one prompt."""
+
+    request: Request
+    rows: list[Row]
+
+    @property
+    def room(self) -> int:
+        return self.request.decoding.room_after(len(self.request.prompt))
+
+
+def asking_for_next(ids: list[int], adapter: int = 0) -> Example:
+    """Appends a placeholder target to the text, so that the model predicts the next token."""
+    return Example((Tokens(np.array([*ids, 0], np.int32), np.arange(len(ids) + 1) == len(ids), adapter),))
+
+
+def add_tokens(rows: list[Row], logits: Tensor, places: Sequence[int], engine: Engine) -> None:
+    """Chooses and appends each row's next token, from the logits at its place. It waits for the device once."""
+    by_decoding: dict[Decoding, list[tuple[Row, int]]] = defaultdict(list)
+    for row, place in zip(rows, places, strict=True):
+        by_decoding[row.request.decoding].append((row, place))
+    results = []
+    for decoding, own in by_decoding.items():
+        own_places = sent_to(logits.device, torch.tensor([place for _, place in own]))
+        log_probs = logits.index_select(0, own_places).float().log_softmax(-1)
+        tokens = _choose(log_probs, decoding, [row.random for row, _ in own])
+        if engine.topology.degrees.tensor > 1:  # if rounding made these ranks disagree on a token, they would hang
+            dist.broadcast(tokens, group=engine.topology.group("tensor"), group_src=0)
+        results.append(torch.cat([tokens[:, None], log_probs.gather(1, tokens[:, None])], dim=1))  # fp32 holds any id
+    in_order = [row for own in by_decoding.values() for row, _ in own]
+    for row, (token, log_prob) in zip(in_order, torch.cat(results).tolist(), strict=True):
+        row.append(int(token), log_prob)
+
+
+def _choose(log_probs: Tensor, decoding: Decoding, generators: list[np.random.PCG64]) -> Tensor:
+    allowed = log_probs[:, : decoding.vocab_size]
+    if not decoding.temperature:
+        return allowed.argmax(-1)
+    scaled = allowed if decoding.temperature == 1 else allowed / decoding.temperature
+    if decoding.top_p < 1:
+        scaled = TopPLogitsWarper(decoding.top_p)(None, scaled)
+    return draw(scaled, generators)
+
+
+def draw(logits: Tensor, generators: list[np.random.PCG64]) -> Tensor:
+    """Samples a token for each row, with that row's generator.
+
+    With the Gumbel-max trick, rounding changes the choice only at a near tie, whereas a cumulative sum would carry the
+    rounding errors of all earlier tokens. The trick is applied twice, to choose a block of the vocabulary and then a
+    token within it, so that it needs few random numbers.
+    """
+    side = math.isqrt(logits.shape[1] - 1) + 1
+    blocks = F.pad(logits, (0, side * side - logits.shape[1]), value=-math.inf).view(-1, side, side)
+    # The raw stream is stable across NumPy's versions, and the same on every device.
+    uniform = ((np.stack([generator.random_raw((2, side)) for generator in generators]) >> 12) + 0.5) / 2**52
+    noise = sent_to(logits.device, torch.from_numpy(-np.log(-np.log(uniform))).float())
+    block = (blocks.logsumexp(-1) + noise[:, 0]).argmax(-1)
+    within = (blocks[torch.arange(len(blocks), device=block.device), block] + noise[:, 1]).argmax(-1)
+    return (block * side + within).clamp(max=logits.shape[1] - 1)  # logits of NaN may point anywhere
