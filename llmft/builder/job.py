@@ -243,8 +243,10 @@ def _why_not_comparable(runs: list[RunSpec]) -> str | None:
     scales = set()
     for run in runs:
         sampling = run.objective.sampling
-        # With rewards, the eval loss is minus the reward, whatever the objective's other keys are.
-        scales.add(repr(sampling.rewards if sampling and sampling.rewards else run.objective))
+        if sampling and sampling.is_rewarded:  # the eval loss is minus the reward, whatever the other keys are
+            scales.add(repr((sampling.rewards, sampling.agent.environment if sampling.agent else None)))
+        else:
+            scales.add(repr(run.objective))
     if len(scales) > 1:
         return (
             "sweep.grid changes the objective, so its eval losses are on different scales, and cannot rank the "

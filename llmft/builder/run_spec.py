@@ -27,7 +27,7 @@ from llmft.data.prompt_format import PromptFormat
 from llmft.distributed import device as devices
 from llmft.distributed.agreement import on_first_of_node, on_first_rank
 from llmft.distributed.topology import Topology
-from llmft.engine.sampling import CacheUse
+from llmft.engine.sampling import CacheUse, Decoding
 from llmft.errors import DataError, LayoutError, RecipeError
 from llmft.export.base_files import prefetch_base_files
 from llmft.io import console
@@ -41,10 +41,12 @@ from llmft.model.loading.meta_model import MetaModel
 from llmft.objectives.base import Objective
 from llmft.objectives.plugged import blamed_on, plugin_class
 from llmft.plugins import Callback
-from llmft.rollouts.reward_functions import RewardFunction
+from llmft.rollouts.collector import Rollouts
+from llmft.rollouts.setup import check_rollouts, make_rollouts
 from llmft.training.hooks import loss_plot
 from llmft.training.hooks.run_logs import MetricsFile, SamplesFile
 from llmft.training.loggers import check_loggers
+from llmft.training.server_feed import meet_server, require_a_servable_adapter
 from llmft.training.updater import first_loss_scale
 from llmft.types.microbatch import PackingRules
 
@@ -77,7 +79,7 @@ class RunSpec:
     objective: Objective
     callbacks: dict[str, Callback]
     """The user's plug-in callbacks, by name."""
-    rewards: list[RewardFunction]
+    rollouts: Rollouts | None
     teacher: ModelSpec | None
     cache_use: CacheUse | None
 
@@ -128,8 +130,6 @@ def specify_run(
     channel = topology.channel
     objective = recipe.objective.for_a_run()
     callbacks = _make_callbacks(recipe)
-    reward_names = objective.sampling.rewards if objective.sampling else {}
-    rewards = [RewardFunction(name, recipe.dist_timeout) for name in reward_names]
     on_first_rank(channel, lambda: _require_own_logs(start, folder))
     earlier = start.resumed.identity if start.resumed else None
 
@@ -167,6 +167,10 @@ def specify_run(
         if teacher_rules.most_examples == 1 and rules.most_examples != 1:  # the stricter rules hold for both
             rules = teacher_rules
     cache_use = _cache_use(recipe, spec, rules, topology)
+    rollouts = _rollouts(recipe, loaded.tokenizer, data, spec, teacher, order, topology)
+    if rollouts:
+        step = start.resumed.progress.step if start.resumed else 0
+        check_rollouts(rollouts, recipe, [data.train, *data.evals.values()], step)
     dtype = devices.compute_dtype(recipe.precision, topology.device)
     devices.advise_fp16(recipe.precision, topology.device, "precision: amp_fp16")
     # The model is built without its weights, so that a wrong name in the recipe costs no download.
@@ -178,6 +182,9 @@ def specify_run(
             meta = make_meta_model(spec, recipe.optimizer, dtype, with_weights=False)
 
     run_id = earlier.run_id if earlier and start.is_in_folder else None  # a branch into another folder is a new run
+    if objective.sampling and (server := objective.sampling.server):
+        require_a_servable_adapter(meta.model, folder.path)
+        on_first_rank(channel, lambda: meet_server(server, recipe.dist_timeout, run_id or ""))
     identity = identify(recipe, spec, meta, data, teacher, run_id, channel)
     channel.from_first(lambda: prefetch_base_files(base.repository))
 
@@ -187,7 +194,7 @@ def specify_run(
     if start.resumed:
         resume.check_same_run(start.resumed, identity, order.seed, recipe, data)
         progress = announce_resume(start.resumed, recipe, identity)
-        order = replace(order, first_step=progress.step, start=Position(progress.epoch, progress.offset))
+        order = order.resumed_at(progress.step, Position(progress.epoch, progress.offset), progress.repeats_done)
     total_steps = order.steps_in(recipe.max_duration)
     _refuse_bare_times(start, order, total_steps)
     return RunSpec(
@@ -207,10 +214,35 @@ def specify_run(
         total_steps=total_steps,
         objective=objective,
         callbacks=callbacks,
-        rewards=rewards,
+        rollouts=rollouts and replace(rollouts, rewarder=replace(rollouts.rewarder, total_steps=total_steps)),
         teacher=teacher,
         cache_use=cache_use,
     )
+
+
+def _rollouts(
+    recipe: Recipe,
+    tokenizer: HfTokenizer,
+    data: Data,
+    spec: ModelSpec,
+    teacher: ModelSpec | None,
+    order: StepOrder,
+    topology: Topology,
+) -> Rollouts | None:
+    if not (sampling := recipe.objective.sampling):
+        return None
+    decoding = Decoding(
+        stop_token_ids=data.prompt_format.stops(tokenizer),
+        max_new_tokens=sampling.max_new_tokens,
+        max_total_tokens=data_fit.most_tokens(recipe, spec),
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        # The teacher's embedding may have less padding than the student's, so only ids that it has are sampled.
+        vocab_size=teacher.vocab_size if teacher else None,
+    )
+    sets = [data.train, *data.evals.values()]
+    total_steps = order.steps_in(recipe.max_duration)
+    return make_rollouts(recipe, tokenizer, data.prompt_format, decoding, sets, total_steps, topology.channel)
 
 
 def _require_own_logs(start: Start, folder: RunFolder) -> None:
@@ -243,7 +275,16 @@ def _prepare_data(start: Start, tokenizer: HfTokenizer, base: Base, topology: To
             "the chat template ends no answer with a single token, so the model could never stop. List the "
             "template's control tokens in tokenizer.add_tokens, or end its answers with the EOS token."
         )
-    return data
+    return _with_stops_of(base, data, start.recipe, tokenizer)
+
+
+def _with_stops_of(base: Base, data: Data, recipe: Recipe, tokenizer: HfTokenizer) -> Data:
+    """Makes a run's samples end wherever those of its export would, which includes the base's generation config."""
+    if not (recipe.objective.sampling or recipe.callbacks.generate_callback):
+        return data
+    of_base = base.stop_token_ids(recipe.model.config_overrides, tokenizer if recipe.tokenizer.name else None)
+    stops = tuple(dict.fromkeys([*data.prompt_format.stop_token_ids, *of_base]))
+    return replace(data, prompt_format=replace(data.prompt_format, stop_token_ids=stops))
 
 
 def _refuse_bare_times(start: Start, order: StepOrder, total_steps: int) -> None:

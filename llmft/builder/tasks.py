@@ -17,11 +17,10 @@ from llmft.builder.run_spec import RunSpec
 from llmft.builder.start import name_in_folder, open_initial_weights
 from llmft.checkpoint.run_folder import SpaceNeeds
 from llmft.checkpoint.saver import Saver
-from llmft.data.store.example_source import make_sources
+from llmft.data.store.example_source import ExampleSource, make_sources
 from llmft.distributed import device as devices
 from llmft.engine import Engine
 from llmft.engine.runner import Runner
-from llmft.engine.sampling import Decoding, Sampler
 from llmft.errors import Interrupted
 from llmft.export.exporter import export_hf
 from llmft.io.progress import waiting_for
@@ -36,21 +35,21 @@ from llmft.objectives.plugged import Plugged
 from llmft.optim.optimizer import Optimizer
 from llmft.optim.schedule import make_schedule
 from llmft.parallel.parameters import LocalParameters
-from llmft.rollouts.collector import Rollouts
-from llmft.rollouts.rewarder import Rewarder, column_names
 from llmft.training.checkpoints import Checkpoints
 from llmft.training.evaluator import Evaluator
-from llmft.training.feeds import DatasetFeed, RolloutFeed
+from llmft.training.feeds import Feed, RolloutFeed
 from llmft.training.hooks.display import Bars, Display
 from llmft.training.hooks.evaluation import BestCheckpoint, EarlyStopping, Evaluation
 from llmft.training.hooks.finish import FinalSummary, ReleaseAdapter
 from llmft.training.hooks.generate_callback import SampleAnswers
 from llmft.training.hooks.monitors import Monitors
 from llmft.training.hooks.plugin import Plugin
+from llmft.training.hooks.reward_signal import RewardSignal
 from llmft.training.hooks.run_logs import MetricsFile, SamplesFile
 from llmft.training.hooks.saves import FolderTakeover, PeriodicExport, PeriodicSave
 from llmft.training.loggers import make_loggers
 from llmft.training.policy import Policy, fill_in_reference, find_unscored
+from llmft.training.server_feed import ServerFeed
 from llmft.training.task import Hook, Task
 from llmft.training.updater import Updater
 from llmft.types.microbatch import PackingRules
@@ -123,14 +122,14 @@ def make_task(
     source, eval_sources = make_sources(run.data.train, run.data.evals, objective.uses_reference)
     policy = Policy(engine, data_fit.most_tokens(recipe, run.spec), allocations.start_weights, allocations.head)
     sampler = make_sampler(engine, run.spec, run.cache_use, compiles=True)
-    rollouts = _rollouts(run, sampler)
+    roll_out = partial(run.rollouts.evaluate, sampler) if run.rollouts else None
     task = Task(
         engine=engine,
         sampler=sampler,
         objective=objective,
-        feed=RolloutFeed(source, order, rollouts, run.progress.rng_seed) if rollouts else DatasetFeed(source, order),
+        feed=_feed(run, source, policy),
         eval_sources=eval_sources,
-        evaluator=Evaluator(objective, policy, engine.topology, rollouts, recipe.most_eval_examples),
+        evaluator=Evaluator(objective, policy, engine.topology, roll_out, recipe.most_eval_examples),
         total_steps=total_steps,
         updater=updater,
         checkpoints=checkpoints,
@@ -144,20 +143,17 @@ def make_task(
     return task
 
 
-def _rollouts(run: RunSpec, sampler: Sampler) -> Rollouts | None:
-    if not (sampling := run.objective.sampling):
-        return None
-    decoding = Decoding(
-        stop_token_ids=run.data.prompt_format.stops(run.tokenizer),
-        max_new_tokens=sampling.max_new_tokens,
-        max_total_tokens=data_fit.most_tokens(run.recipe, run.spec),
-        temperature=sampling.temperature,
-        # The teacher's embedding may have less padding than the student's, so only ids that it has are sampled.
-        vocab_size=run.teacher.vocab_size if run.teacher else None,
+def _feed(run: RunSpec, source: ExampleSource, policy: Policy) -> Feed:
+    if not (run.rollouts and (sampling := run.objective.sampling)):
+        return Feed(source, run.order)
+    parts = (source, run.order, run.rollouts, sampling, run.objective, policy, run.progress.rng_seed)
+    if not sampling.server:
+        return RolloutFeed(*parts)
+    identity = run.identity
+    timeout = run.recipe.dist_timeout
+    return ServerFeed(
+        *parts, sampling.server, timeout, run.folder.path, identity.run_id, identity.lora or {}, run.total_steps
     )
-    columns = column_names([run.data.train, *run.data.evals.values()])
-    rewarder = Rewarder(run.rewards, sampling.rewards, columns, run.total_steps, sampler.engine.topology.channel)
-    return Rollouts(sampler, sampling.per_prompt, decoding, run.tokenizer, rewarder)
 
 
 def make_hooks(run: RunSpec, task: Task, bars: Bars) -> list[Hook]:
@@ -190,6 +186,8 @@ def make_hooks(run: RunSpec, task: Task, bars: Bars) -> list[Hook]:
         hooks += make_loggers(recipe, kept_until_step, metrics_file.lines)
         hooks.append(Display(bars, recipe.log_to_console, recipe.console_log_interval))
 
+    if (sampled := run.objective.sampling) and sampled.is_rewarded:
+        hooks.append(RewardSignal(sampled.max_new_tokens))
     # The evaluation decides whether the run ends with this step, so it comes before anything else that may be due.
     hooks.append(Evaluation(recipe.eval_interval, recipe.eval_first))
     hooks.append(EarlyStopping(callbacks.early_stopper))
@@ -210,7 +208,7 @@ def _final_summary(run: RunSpec) -> FinalSummary:
     sources = [source for loader in loaders for source in loader.dataset.sources]
     function_names = [source.preprocessing_fn for source in sources if isinstance(source.preprocessing_fn, str)]
     if run.objective.sampling:
-        function_names += run.objective.sampling.rewards
+        function_names += run.objective.sampling.code_names
     has_code = isinstance(run.objective, Plugged) or not all(map(is_built_in, function_names))
     return FinalSummary(run.folder.path, recipe.run_name, run.progress.step, recipe.trusts_remote_code, has_code)
 
@@ -265,3 +263,4 @@ def open_hooks(tasks: Sequence[Task]) -> Iterator[None]:
         for task in tasks:
             for hook in reversed(task.hooks):
                 hook.close(has_failed or task.failure is not None)
+            task.feed.close()

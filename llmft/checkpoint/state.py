@@ -78,6 +78,10 @@ class Progress(_Record):
     epoch: int = 0
     offset: int = 0
     """The examples of `epoch` that have been used."""
+    repeats_done: int = 0
+    """The updates that the examples at `offset` have had, if a rollout gives several."""
+    steps_without_signal: int = 0
+    """For how many steps from the run's start no sample has been better than another of its group."""
     examples: int = 0
     tokens: int = 0
     order_seed: int | None = None

@@ -36,6 +36,8 @@ _NOT_TEMPLATE_VARIABLES = re.compile(
 
 def check_template_kwargs(kwargs: dict[str, Any]) -> None:
     for name in kwargs:
+        if name == "continue_final_message":
+            raise ValueError(f"a `prompt` that ends with an assistant message is continued without '{name}'; remove it")
         if _NOT_TEMPLATE_VARIABLES.fullmatch(name):
             raise ValueError(f"'{name}' is set by llmft, and is no switch of a chat template; remove it")
 
@@ -58,7 +60,7 @@ class DatasetKeys(Section):
     sample_by: Literal["line", "paragraph", "document"] | None = None
     """What one row of a text file is. Default: `document` for `.md`, and `line` for `.txt`."""
     columns: dict[ColumnField, Text] = {}
-    """Maps a field to your column, as in `{prompt: question, response: answer}`."""
+    """Maps a field to your column, as in `{prompt: question, response: answer}`. `a.b` is the key b in column a."""
     preprocessing_fn: Text | dict[str, Text] | None = None
     """`module:function`, which returns a row, a list of rows or None for each row; or a map like `columns`."""
     chat: bool | None = None

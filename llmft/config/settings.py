@@ -23,6 +23,7 @@ from llmft.errors import RecipeError
 
 Settings = dict[str, Any]
 
+_NAMES_IN_AN_OBJECTIVE = {"rewards", "tools", "environment", "server", "teacher", "teacher_revision"}
 _OF_THE_RUN = (
     *("seed", "max_seq_len", "max_duration", "global_train_batch_size", "train_subset_num_batches", "precision"),
     *("skip_non_finite_steps", "algorithms.gradient_clipping", "train_loader.drop_last", "model.lora.experts"),
@@ -30,7 +31,7 @@ _OF_THE_RUN = (
     *(f"model.lora.args.{name}" for name in LoraArgs.model_fields),
     *(f"optimizer.{name}" for name in Optimizer.model_fields),
     *(f"scheduler.{name}" for name in Scheduler.model_fields),
-    *(f"objective.{name}" for name in ALL_KEYS.model_fields.keys() - {"rewards", "teacher", "teacher_revision"}),
+    *(f"objective.{name}" for name in ALL_KEYS.model_fields.keys() - _NAMES_IN_AN_OBJECTIVE),
 )
 _OF_A_DATA_SET = (*FORMAT_KEYS, "max_seq_len", "overlong", "eval_fraction", "hold_out_by", "shuffle", "shuffle_seed")
 _NAMED_SECTIONS = ("objective", "optimizer", "scheduler")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache, cached_property, lru_cache
 
@@ -45,6 +45,10 @@ class StepOrder:
     start: Position = Position()
     mixture: Mixture | None = None
     runs: Runs | None = None
+    repeats: int = 1
+    """How many steps in a row take the same examples, as when GRPO makes several updates from one rollout."""
+    start_repeats: int = 0
+    """How many of those steps the examples at `start` had had by `first_step`."""
 
     @classmethod
     def of(
@@ -66,7 +70,9 @@ class StepOrder:
             )
         if recipe.train_subset_num_batches > 0:
             epoch_size = min(epoch_size, recipe.train_subset_num_batches * step_size)
-        order = cls(lengths, step_size, epoch_size, dataset.order_seed(recipe.seed), mixture=mixture, runs=runs)
+        repeats = recipe.objective.sampling.updates if recipe.objective.sampling else 1
+        seed = dataset.order_seed(recipe.seed)
+        order = cls(lengths, step_size, epoch_size, seed, mixture=mixture, runs=runs, repeats=repeats)
         for key, duration in recipe.times.items():
             if key.endswith("interval"):
                 continue
@@ -80,7 +86,14 @@ class StepOrder:
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.epoch_size / self.step_size)
+        return self._batches_per_epoch * self.repeats
+
+    def resumed_at(self, step: int, position: Position, repeats_done: int) -> "StepOrder":
+        return replace(self, first_step=step, start=position, start_repeats=min(repeats_done, self.repeats - 1))
+
+    def repeats_done(self, step: int) -> int:
+        """How many earlier steps have taken this step's examples."""
+        return (step - self.first_step + self.start_repeats) % self.repeats
 
     def position(self, step: int) -> Position:
         """Returns where the run stands after `step` steps. A step never spans two epochs.
@@ -91,16 +104,26 @@ class StepOrder:
         >>> order.position(2), order.position(3)
         (Position(epoch=0, offset=8), Position(epoch=1, offset=0))
         """
-        steps_taken = step - self.first_step
-        if steps_taken < self._steps_left_in_start_epoch:
-            return Position(self.start.epoch, self.start.offset + steps_taken * self.step_size)
-        epochs, steps = divmod(steps_taken - self._steps_left_in_start_epoch, self.steps_per_epoch)
-        return Position(self.start.epoch + 1 + epochs, steps * self.step_size)
+        batches_taken = (step - self.first_step + self.start_repeats) // self.repeats
+        if batches_taken < self._batches_left_in_start_epoch:
+            return Position(self.start.epoch, self.start.offset + batches_taken * self.step_size)
+        epochs, batches = divmod(batches_taken - self._batches_left_in_start_epoch, self._batches_per_epoch)
+        return Position(self.start.epoch + 1 + epochs, batches * self.step_size)
 
     def indices(self, step: int) -> NDArray[np.int64]:
         position = self.position(step)
         end = min(position.offset + self.step_size, self.epoch_size)
         return self._order(position.epoch)[position.offset : end]
+
+    def spare_indices(self, step: int, seed: int, count: int) -> NDArray[np.int64]:
+        """Draws further examples of the step's epoch at random, without moving the run's position.
+
+        The step's own examples come last, and none comes twice before all have come once.
+        """
+        order = self._order(self.position(step).epoch)[: self.epoch_size]
+        size = min(count + self.step_size, len(order))
+        drawn = order[np.random.default_rng([seed, step]).choice(len(order), size, replace=False)]
+        return np.resize(drawn[np.argsort(np.isin(drawn, self.indices(step)), kind="stable")], count)
 
     def examples_by_source(self, step: int) -> dict[str, int]:
         """Counts a step's examples by the label of their source. The result is empty without a mixture."""
@@ -115,12 +138,12 @@ class StepOrder:
         epoch, offset = self._reached_at(duration)
         if epoch <= self.start.epoch and self.first_step:
             # A resumed run may already be past that point, so count from where it resumed, backwards if need be.
-            steps_back = (self.start.epoch - epoch) * self.steps_per_epoch
-            steps_within_epoch = math.ceil((offset - self.start.offset) / self.step_size)
-            return max(self.first_step - steps_back + steps_within_epoch, 0)
-        end_of_start_epoch = self.first_step + self._steps_left_in_start_epoch
-        steps_in_whole_epochs = (epoch - self.start.epoch - 1) * self.steps_per_epoch
-        return end_of_start_epoch + steps_in_whole_epochs + math.ceil(offset / self.step_size)
+            batches_back = (self.start.epoch - epoch) * self._batches_per_epoch
+            batches = math.ceil((offset - self.start.offset) / self.step_size) - batches_back
+        else:
+            batches_in_whole_epochs = (epoch - self.start.epoch - 1) * self._batches_per_epoch
+            batches = self._batches_left_in_start_epoch + batches_in_whole_epochs + math.ceil(offset / self.step_size)
+        return max(self.first_step - self.start_repeats + batches * self.repeats, 0)
 
     def about_steps_in(self, interval: Duration, total_steps: int) -> int:
         """Estimates an interval's steps. Training counts its tokens as it goes, so they need not be counted ahead."""
@@ -150,7 +173,11 @@ class StepOrder:
         return np.arange(count) if self.seed is None else shuffled(count, self.seed, epoch, runs=self.runs)
 
     @property
-    def _steps_left_in_start_epoch(self) -> int:
+    def _batches_per_epoch(self) -> int:
+        return math.ceil(self.epoch_size / self.step_size)
+
+    @property
+    def _batches_left_in_start_epoch(self) -> int:
         return max(math.ceil((self.epoch_size - self.start.offset) / self.step_size), 0)
 
     def _reached_at(self, duration: Duration) -> tuple[int, int]:

@@ -108,7 +108,8 @@ class PromptFormat:
 
     def parser(self, tokenizer: HfTokenizer) -> AnswerParser:
         if tokenizer not in self._parsers:
-            self._parsers[tokenizer] = AnswerParser(tokenizer, self._template(tokenizer, self.chat_template_kwargs))
+            template = self._template(tokenizer, self.chat_template_kwargs) if tokenizer.chat_template else None
+            self._parsers[tokenizer] = AnswerParser(tokenizer, template)
         return self._parsers[tokenizer]
 
     def _template(self, tokenizer: HfTokenizer, kwargs: dict[str, Any]) -> Template:

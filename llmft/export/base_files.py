@@ -6,8 +6,8 @@ from contextlib import suppress
 from llmft.errors import ModelError
 from llmft.io import console
 from llmft.io.repository import HubUnreachable, Repository
+from llmft.model.loading.base import GENERATION_CONFIG
 
-GENERATION_CONFIG = "generation_config.json"
 LICENCE_FILES = (
     *(f"{stem}{suffix}" for stem in ("LICENSE", "NOTICE") for suffix in ("", ".txt", ".md")),
     *("LICENCE", "LICENSE-MODEL", "LICENSE_MODEL", "MODEL_LICENSE", "COPYING", "USE_POLICY.md", "USAGE_POLICY"),

@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 
+from llmft.checkpoint.reader import Checkpoint
 from llmft.data.encode.tokenizer import tokenizer_from_files
 from llmft.errors import ExportError
-from llmft.export.base_files import GENERATION_CONFIG, LICENCE_FILES, PROCESSOR_FILES, read_those_present
+from llmft.export.base_files import LICENCE_FILES, PROCESSOR_FILES, read_those_present
 from llmft.export.tokenizer_files import portable_tokenizer
 from llmft.export.trained import TrainedModel
 from llmft.io.repository import Repository
-from llmft.model.loading.base import Base
+from llmft.model.loading.base import GENERATION_CONFIG, Base, as_id_list
 from llmft.model.loading.meta_model import empty_base
 
 BASE_CONFIG_FOLDER = "base_config"
@@ -66,26 +67,24 @@ def write_overridden_base_config(trained: TrainedModel, folder: Path) -> None:
         _write_config(trained.base, trained.base.config, folder / BASE_CONFIG_FOLDER, None)
 
 
+def stop_token_ids_of(checkpoint: Checkpoint, base: Base) -> list[int]:
+    """Returns the ids that end the trained model's answers: the base's, and those that ended one in training."""
+    other_tokenizer = None
+    if (checkpoint.recipe.get("tokenizer") or {}).get("name"):
+        other_tokenizer = tokenizer_from_files(checkpoint.tokenizer_files, base.trust_remote_code)
+    of_base = base.stop_token_ids(checkpoint.identity.base.config_overrides, other_tokenizer)
+    return list(dict.fromkeys([*of_base, *checkpoint.identity.stop_token_ids]))
+
+
 def write_generation_config(trained: TrainedModel, folder: Path) -> None:
     """Writes the base's generation config, with the tokens that ended an answer in training as further EOS ids."""
     base = trained.base
     checkpoint = trained.checkpoint
-    if path := base.repository.find(GENERATION_CONFIG):
-        keys = json.loads(path.read_text(encoding="utf-8"))
-    else:
-        keys = GenerationConfig.from_model_config(base.config).to_diff_dict()
     overrides = checkpoint.identity.base.config_overrides
-    keys |= {key: overrides[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in overrides}
-    base_stops = keys.get("eos_token_id")
-    if not isinstance(base_stops, list):
-        base_stops = [] if base_stops is None else [base_stops]
-    kept = base_stops
-    if (checkpoint.recipe.get("tokenizer") or {}).get("name"):
-        # Training used another tokenizer, in whose vocabulary the base's EOS ids may be ordinary words.
-        special = tokenizer_from_files(checkpoint.tokenizer_files, base.trust_remote_code).added_tokens_decoder
-        kept = [token for token in base_stops if token in special]
-    stops = list(dict.fromkeys([*kept, *checkpoint.identity.stop_token_ids]))
-    if stops != base_stops:
+    token_keys = ("bos_token_id", "eos_token_id", "pad_token_id")
+    keys = base.generation_keys | {key: overrides[key] for key in token_keys if key in overrides}
+    stops = stop_token_ids_of(checkpoint, base)
+    if stops != as_id_list(keys.get("eos_token_id")):
         keys["eos_token_id"] = stops
         keys.pop("_from_model_config", None)  # With this key, transformers 4 may derive the ids from config.json again.
     _write_json(folder / GENERATION_CONFIG, keys)

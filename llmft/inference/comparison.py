@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from llmft import plugins
 from llmft.config.recipe import Recipe
@@ -18,6 +19,7 @@ from llmft.data.store.example_source import ExampleSource
 from llmft.distributed.agreement import on_first_rank
 from llmft.distributed.device import release_memory
 from llmft.distributed.topology import Degrees, Topology
+from llmft.engine.sampling import Decoding
 from llmft.errors import DataError, LlmftError, ModelError, RecipeError
 from llmft.inference import eval_sets, report
 from llmft.inference.loaded_model import LoadedModel, ModelLoader
@@ -32,12 +34,11 @@ from llmft.layout.engine_loader import head_for
 from llmft.layout.model_spec import ModelSpec
 from llmft.layout.teacher import specify_teacher
 from llmft.model.forward.heads import Head
-from llmft.objectives.base import Objective, RowKind
+from llmft.objectives.base import Objective, RowKind, Sampling
 from llmft.objectives.plugged import Plugged
 from llmft.objectives.sft import Sft
 from llmft.rollouts.collector import Rollouts
-from llmft.rollouts.reward_functions import RewardFunction
-from llmft.rollouts.rewarder import Rewarder, column_names
+from llmft.rollouts.setup import check_rollouts, make_rollouts
 from llmft.training.evaluator import Evaluator, ExampleResult
 from llmft.types.examples import Example
 from llmft.types.scores import Scores
@@ -102,6 +103,7 @@ class _Comparison:
         self._recipe = eval_sets.recipe_for(self._source, options)
         self._start: Callable[[Degrees], Blueprint] | None = None
         """The model of step 0, if the objective needs scores from it."""
+        self._rollouts: Rollouts | None = None
 
     def run(self) -> Report:
         source = self._source
@@ -150,20 +152,18 @@ class _Comparison:
         """As a rule, one pass gives both the objective's metrics and the loss and accuracy of the answers."""
         recipe = self._recipe
         sampling = recipe.objective.sampling if not isinstance(recipe.objective, Plugged) else None
-        if sampling and sampling.rewards:
-            for name in sampling.rewards:
-                RewardFunction(name, recipe.dist_timeout)  # a wrong name is refused before the models load
-            return [_Pass.of(recipe.objective, self._sets(recipe))]
+        if sampling and sampling.is_rewarded:
+            return [_Pass.of(recipe.objective, self._prompts(sampling))]
         if sampling:
-            return self._passes_of_on_policy_distillation()
+            return self._passes_of_on_policy_distillation(sampling)
         rows = self._source.prompt_format.row_kind if isinstance(recipe.objective, Plugged) else recipe.objective.rows
         sets = self._sets(eval_sets.with_objective_for(rows, recipe))
         return [self._objective_pass(sets) or _Pass.of(Sft(), sets)]
 
-    def _passes_of_on_policy_distillation(self) -> list[_Pass]:
+    def _passes_of_on_policy_distillation(self, sampling: Sampling) -> list[_Pass]:
         """The objective's metric is on the model's answers. If the eval set has answers too, they get another pass."""
         recipe = self._recipe
-        objective_pass = self._objective_pass(self._sets(recipe, is_shown=not recipe.eval_loader))
+        objective_pass = self._objective_pass(self._prompts(sampling, is_shown=not recipe.eval_loader))
         if objective_pass and not recipe.eval_loader:
             return [objective_pass]
         if not recipe.eval_loader:
@@ -237,27 +237,25 @@ class _Comparison:
         tokenizer = self._source.tokenizer
         longest = most_tokens(self._recipe, model.spec)
         policy = _Policy(model, head_for(objective, model.teacher), longest, eval_pass.start_scores, is_start)
-        # Reward functions are told that this is the run's last step.
-        step = self._source.checkpoint.progress.step if self._source.checkpoint else 1
-        rollouts = self._rollouts(model, objective, eval_set, step)
-        evaluator = Evaluator(objective, policy, model.engine.topology, rollouts, self._recipe.most_eval_examples)
+        roll_out = self._roll_out(model, objective)
+        evaluator = Evaluator(objective, policy, model.engine.topology, roll_out, self._recipe.most_eval_examples)
         indices = evaluator.indices_of(eval_set)
         if is_start and eval_set.reference is not None:
             for part in eval_set.in_parts(indices):
                 eval_set.reference[part] = policy.score(eval_set.take(part)).sequence_log_probs.float().cpu()
 
         results: list[ExampleResult] = []
-        with showing_progress(f"{name}, {'answering' if rollouts else 'scoring'}", len(indices)) as advance:
+        with showing_progress(f"{name}, {'answering' if roll_out else 'scoring'}", len(indices)) as advance:
 
             def keep(result: ExampleResult) -> None:
                 results.append(result)
                 advance(1)
 
-            totals = evaluator.evaluate(eval_set, step, keep)
-        if objective.sampling and objective.sampling.rewards:
+            totals = evaluator.evaluate(eval_set, self._step, keep)
+        if objective.sampling and objective.sampling.is_rewarded:
             return Measured({"reward": totals["reward"]}, report.describe_samples(results, tokenizer))
         objective_metrics = {} if isinstance(objective, Sft) else _renamed(totals, objective)
-        if rollouts:
+        if roll_out:
             return Measured(objective_metrics, report.describe_samples(results, tokenizer))
 
         # An answer that is labelled false should not be likely, so it is left out of the loss and the accuracy.
@@ -274,22 +272,34 @@ class _Comparison:
         extra_metrics = {key: value for key, value in objective_metrics.items() if key not in measured.metrics}
         return Measured(measured.metrics | extra_metrics, measured.examples)
 
-    def _rollouts(
-        self, model: LoadedModel, objective: Objective, eval_set: ExampleSource, step: int
-    ) -> Rollouts | None:
-        if not (sampling := objective.sampling):
+    def _roll_out(
+        self, model: LoadedModel, objective: Objective
+    ) -> Callable[[ExampleSource, list[int], int], list[Example]] | None:
+        if not (self._rollouts and objective.sampling):
             return None
-        functions = [RewardFunction(name, self._recipe.dist_timeout) for name in sampling.rewards]
-        rewarder = Rewarder(
-            functions, sampling.rewards, column_names([eval_set.data]), step, model.engine.topology.channel
-        )
-        decoding = replace(
-            model.decoding(sampling.max_new_tokens), max_total_tokens=most_tokens(self._recipe, model.spec)
-        )
+        decoding = replace(self._rollouts.decoding, max_total_tokens=most_tokens(self._recipe, model.spec))
         if model.teacher:  # sample only ids that the teacher's embedding has
             vocab_size = model.teacher.scorer.transformer.config.get_text_config().vocab_size
             decoding = replace(decoding, vocab_size=vocab_size)
-        return Rollouts(model.sampler, sampling.per_prompt, decoding, self._source.tokenizer, rewarder)
+        return partial(replace(self._rollouts, decoding=decoding).evaluate, model.sampler)
+
+    def _prompts(self, sampling: Sampling, is_shown: bool = True) -> dict[str, ExampleSet]:
+        """Reads the eval sets as prompts, and refuses a wrong reward or tool before the models load."""
+        recipe = self._recipe
+        source = self._source
+        sets = self._sets(recipe, is_shown)
+        decoding = Decoding(source.stop_token_ids, sampling.max_new_tokens)
+        data = list(sets.values())
+        self._rollouts = make_rollouts(
+            recipe, source.tokenizer, source.prompt_format, decoding, data, self._step, self._topology.channel
+        )
+        check_rollouts(self._rollouts, recipe, data, self._step)
+        return sets
+
+    @property
+    def _step(self) -> int:
+        """Reward functions are told that this is the run's last step."""
+        return self._source.checkpoint.progress.step if self._source.checkpoint else 1
 
 
 def _renamed(totals: dict[str, float], objective: Objective) -> dict[str, float]:

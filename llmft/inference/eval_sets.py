@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from pydantic import ValidationError
+
 from llmft.builder.resume import remark_on_release
 from llmft.checkpoint.reader import Checkpoint
 from llmft.config.data import FORMAT_KEYS, WHERE_KEYS, written_sections
@@ -67,13 +69,11 @@ def _with_overrides(source: ModelSource, path: str, overrides: Sequence[str]) ->
         }
         _remark_on_preprocessing(dataset.get("preprocessing_fn"), overrides)
     objective_class = BY_NAME.get((keys.get("objective") or {}).get("name", ""))
-    is_incomplete = (
-        objective_class
-        and checkpoint is None
-        and any(field.is_required() for field in objective_class.model_fields.values())
-    )
-    if is_incomplete and not any(override.startswith("objective.") for override in overrides):
-        del keys["objective"]  # an export records only the name, without a teacher or rewards
+    if checkpoint is None and objective_class and not any(override.startswith("objective.") for override in overrides):
+        try:
+            objective_class.model_validate(keys["objective"])
+        except ValidationError:
+            del keys["objective"]  # an export records only the name, without a teacher or rewards
     recipe = recipe_from_keys(keys, overrides)
     if recipe.eval_loader:
         settings = {name: value for name, value in settings.items() if not name.endswith(".eval_fraction")}

@@ -21,6 +21,7 @@ from llmft.data.encode.tokenizer import tokenizer_from_files
 from llmft.data.prompt_format import PromptFormat
 from llmft.distributed.topology import Degrees
 from llmft.errors import ModelError
+from llmft.export.config_files import stop_token_ids_of
 from llmft.export.rounding import round_into
 from llmft.export.source import base_of, checkpoint_of, recipe_at
 from llmft.export.usage import read_usage
@@ -33,7 +34,7 @@ from llmft.layout.model_spec import ModelSpec, specify_model
 from llmft.model.adapters.lora import require_no_code
 from llmft.model.adapters.saved_adapter import saved_tensor_names
 from llmft.model.adapters.wrapper_names import class_that_fits
-from llmft.model.loading.base import Base
+from llmft.model.loading.base import Base, as_id_list
 from llmft.model.loading.meta_model import MetaModel, empty_base
 
 
@@ -80,9 +81,10 @@ class ModelSource:
         identity = checkpoint.identity
         base = base_of(checkpoint, recipe, is_trusted)
         require_no_code(identity.lora or {}, checkpoint.path)
+        stops = stop_token_ids_of(checkpoint, base)
         return cls(
             tokenizer=tokenizer_from_files(checkpoint.tokenizer_files, base.trust_remote_code),
-            prompt_format=PromptFormat.from_json(identity.prompt_format, identity.stop_token_ids).with_environment(),
+            prompt_format=PromptFormat.from_json(identity.prompt_format, stops).with_environment(),
             vocab_size=identity.vocab_size,
             recipe_keys=written.as_given if written else checkpoint.recipe,
             base=class_that_fits(base, checkpoint.weight_shapes),
@@ -115,8 +117,6 @@ class ModelSource:
             raise ModelError(f"{folder} has no tokenizer that loads: {str(error).splitlines()[0]}") from None
         generation = folder / "generation_config.json"
         stops = json.loads(generation.read_text()).get("eos_token_id") if generation.is_file() else None
-        if not isinstance(stops, list):
-            stops = [] if stops is None else [stops]
         prompt_format = usage.get("prompt_format") or {"kind": "chat" if tokenizer.chat_template else "plain"}
         # A merged model needs its base only in order to be compared with it.
         needs_base = adapter.is_file() or bool(name and overrides)
@@ -125,7 +125,7 @@ class ModelSource:
             base = class_that_fits(base, saved_tensor_names(Repository(str(folder), "SOURCE")))
         return cls(
             tokenizer=tokenizer,
-            prompt_format=PromptFormat.from_json(prompt_format, stops).with_environment(),
+            prompt_format=PromptFormat.from_json(prompt_format, as_id_list(stops)).with_environment(),
             vocab_size=usage.get("vocab_size", 0),
             recipe_keys=keys,
             base=base,

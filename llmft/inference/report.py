@@ -77,7 +77,7 @@ def describe_samples(results: Sequence[ExampleResult], tokenizer: HfTokenizer) -
             quality = {"loss": result.scores.outputs["divergences"].mean().item()}
         else:
             quality = {"reward": values["reward"]}
-        prompt = tokenizer.decode(tokens.ids[~tokens.is_target].tolist())
+        prompt = tokenizer.decode(tokens.ids[: tokens.is_target.argmax()].tolist())
         described[result.index] = quality | {"prediction": values["completion"], "prompt": prompt}
     return described
 

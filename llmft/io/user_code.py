@@ -23,13 +23,17 @@ HOW_TO_TRUST = (
     "generate or export-hf."
 )
 _NAME = re.compile(r"[\w./-]+:\w+")
+_ADDRESS = re.compile(r"""wss?://[^\s"',}]+""")
 _ANY_NAME = "*"
 _trusted: set[str] = set()
 
 
 def trust_names_in(texts: Iterable[str]) -> None:
-    """Allows the import of each `module:attribute` in these texts. The user must have written the texts."""
-    _trusted.update(name for text in texts for name in _NAME.findall(text))
+    """Allows the import of each `module:attribute` in these texts, and a connection to each environment's address.
+
+    The user must have written the texts.
+    """
+    _trusted.update(name for text in texts for name in _NAME.findall(text) + _ADDRESS.findall(text))
 
 
 def trust_every_name() -> None:

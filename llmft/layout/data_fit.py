@@ -63,7 +63,7 @@ def most_tokens(recipe: Recipe, spec: ModelSpec) -> int:
 def with_sample(recipe: Recipe, spec: ModelSpec, longest_row: int) -> int:
     """The longest sequence that a step can have after sampling. A stored prompt ends in one placeholder token."""
     sampling = recipe.objective.sampling
-    return min(longest_row - 1 + sampling.max_new_tokens, most_tokens(recipe, spec)) if sampling else longest_row
+    return min(longest_row - 1 + sampling.most_added_tokens, most_tokens(recipe, spec)) if sampling else longest_row
 
 
 def positions_of(config: Any) -> int | None:

@@ -14,7 +14,7 @@ from llmft.distributed import device as devices
 from llmft.distributed.topology import Degrees, Topology
 from llmft.engine import Engine
 from llmft.engine.packing import pack
-from llmft.engine.sampling import CacheUse, Decoding, Request, Sampler, Sizes
+from llmft.engine.sampling import CacheUse, Decoding, KeptCache, Request, Sampler, Sizes
 from llmft.errors import LayoutError
 from llmft.io import console
 from llmft.layout.parallelism import parallelize, split_layers, unsplit_engine
@@ -183,12 +183,18 @@ def prove_cache(
 
 
 def _samples_match(tiny: TinyModel, sampler: Sampler) -> bool:
-    """Covers prompts of different lengths, several samples of one prompt, and samples that end at different times."""
+    """Covers prompts of different lengths, several samples of one, samples that end apart, and a second turn."""
     first, _, third = (sequence.ids.tolist() for sequence in tiny.example.sequences)
     decoding = Decoding((), max_new_tokens=5, max_total_tokens=16, temperature=1.0)
-    requests = [Request(first[:13], decoding, seeds=(0, 1)), Request(third[:4], decoding, seeds=(2,))]
-    groups = zip(requests, sampler.sample(requests), strict=True)
-    samples = [(request.prompt, generation) for request, group in groups for generation in group]
+    kept = [KeptCache()]
+    requests = [Request(first[:13], decoding, seeds=(0, 1)), Request(third[:4], decoding, seeds=(2,), kept=kept)]
+    groups = sampler.sample(requests)
+    if sampler.keeps_caches:
+        next_turn = third[:4] + groups[-1][0].ids + first[:3]
+        requests.append(Request(next_turn, replace(decoding, max_new_tokens=2), kept=kept))
+        groups += sampler.sample(requests[-1:])
+    pairs = zip(requests, groups, strict=True)
+    samples = [(request.prompt, generation) for request, group in pairs for generation in group]
     expected = tiny.log_probs_of([prompt + generation.ids for prompt, generation in samples])
     gaps = []
     for (prompt, generation), plain in zip(samples, expected, strict=True):

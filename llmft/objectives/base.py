@@ -8,9 +8,11 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, final
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Protocol, Self, final
 
-from llmft.types.section import Section
+from pydantic import Field
+
+from llmft.types.section import Integer, Positive, Section
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,15 +39,56 @@ class RowKind(Enum):
 
 
 @dataclass(frozen=True)
+class Agent:
+    """What the model can act on in a rollout of several turns. The fields are `Grpo`'s keys."""
+
+    tools: tuple[str, ...]
+    environment: str | None
+    max_turns: int
+    max_result_tokens: int
+    tool_timeout: float
+
+
+class Server(Section):
+    url: Annotated[str, Field(pattern=r"^https?://[^/]")]
+    """The address of a vLLM server that has the base model, such as `http://localhost:8000`."""
+    max_staleness: Annotated[Integer, Field(ge=0)] = 1
+    """By how many steps the weights that sample a rollout may be behind. With 0, training waits for sampling."""
+    tolerance: Positive = 0.1
+    """The run stops if the server's log-probabilities differ from llmft's by more than this, on average."""
+
+
+@dataclass(frozen=True)
 class Sampling:
     """How a step's prompts become the examples that are trained on."""
 
     per_prompt: int
     max_new_tokens: int
+    """The most tokens that the model samples in a rollout, over all of its turns."""
     temperature: float = 1.0
     """The temperature of sampling. It also applies to the log-probabilities that the objective gets."""
     rewards: Mapping[str, float] = field(default_factory=dict)
     """Each reward function's weight, by `module:function`. An example gets the weighted sum as its value `reward`."""
+    top_p: float = 1.0
+    updates: int = 1
+    """How many steps train on each rollout."""
+    skips_no_signal: bool = False
+    agent: Agent | None = None
+    server: Server | None = None
+
+    @property
+    def is_rewarded(self) -> bool:
+        return bool(self.rewards or self.agent)
+
+    @property
+    def code_names(self) -> list[str]:
+        """The rewards, the tools and the environment, which only the user can vouch for."""
+        return [*self.rewards, *([*self.agent.tools, *filter(None, [self.agent.environment])] if self.agent else [])]
+
+    @property
+    def most_added_tokens(self) -> int:
+        """About the most tokens that a rollout adds to its row. The list of tools is counted as one turn's results."""
+        return self.max_new_tokens + (self.agent.max_turns * self.agent.max_result_tokens if self.agent else 0)
 
 
 @dataclass(frozen=True)

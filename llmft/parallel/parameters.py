@@ -1,5 +1,6 @@
 """This rank's parameters as plain local tensors: where each lies in its whole tensor, and how gradients are summed."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -94,6 +95,17 @@ class LocalParameters:
                 pieces.append(Piece(tuple(box_in_whole), data[within(held, box)]))
         shape[split.dim] *= ranks
         return Shard(tuple(shape), tuple(pieces), is_owner)
+
+    def whole_weights(self) -> dict[str, Tensor]:
+        """Returns every trainable weight in one piece, on the CPU. Collective, and not for a pipeline."""
+        shards = {name: self.shard(name) for name in self.trainable}
+        sizes = [math.prod(shard.shape) for shard in shards.values()]
+        flat = torch.zeros(sum(sizes), device=self.topology.device)
+        for shard, part in zip(shards.values(), flat.split(sizes), strict=True):
+            for piece in shard.pieces if shard.is_owner else ():
+                part.view(shard.shape)[piece.box] = piece.data.detach()
+        parts = self.topology.sum(flat).cpu().split(sizes)
+        return {name: part.view(shard.shape).clone() for (name, shard), part in zip(shards.items(), parts, strict=True)}
 
     def reduce_gradients(self) -> dict[str, Tensor]:
         """All-reduces the gradients that FSDP has not reduced, and returns the local ones.

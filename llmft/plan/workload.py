@@ -81,7 +81,7 @@ class Workload:
         longest = min(data.train.longest_sequence, limit)
         mean = min(mean_length(data.train.lengths, data.train.mixture) / sequences, longest)
         if sampling:  # Every sample is assumed to reach max_new_tokens.
-            longest = min(longest - 1 + sampling.max_new_tokens, limit)
+            longest = min(longest - 1 + sampling.most_added_tokens, limit)
             mean = min(mean - 1 + sampling.max_new_tokens, longest)
         step_size = min(order.step_size, order.epoch_size) * samples
         return cls(step_size, sequences, longest, mean, order.steps_in(recipe.max_duration))

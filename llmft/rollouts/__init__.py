@@ -1,1 +1,1 @@
-"""The model's own answers as training data: sampling them, and giving them their rewards."""
+"""The model's own answers as training data: sampling them turn by turn, running their tools, and rewarding them."""

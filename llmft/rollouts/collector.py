@@ -1,99 +1,174 @@
-"""Turns prompts into samples, rewards and examples, for an objective that trains on the model's own answers.
+"""Turns prompts into rollouts, rewards and examples, for an objective that trains on the model's own answers.
 
-A sample stays token ids throughout. Its text is made only for the rewards and the log, and is never tokenised again.
+A sample stays token ids throughout. Its text is made only for the rewards and the log, and is never a target again.
 """
 
 import statistics
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from llmft.data.encode.tokenizer import HfTokenizer
 from llmft.data.store.example_source import ExampleSource
-from llmft.engine.sampling import Decoding, Generation, Request, Sampler
+from llmft.distributed.topology import Channel
+from llmft.engine.sampling import Decoding, Sampler
 from llmft.model.loading.initial_values import seed_of
-from llmft.rollouts.rewarder import Group, Rewarder
+from llmft.rollouts.episode import Episode
+from llmft.rollouts.player import Group, Player, Rounds, run_rounds
+from llmft.rollouts.rewarder import Rewarded, Rewarder
 from llmft.types.examples import Example, Tokens
+
+Line = dict[str, Any]
+
+
+class Judged(NamedTuple):
+    group: Group
+    rewards: Rewarded
 
 
 @dataclass(frozen=True)
 class Rollout:
     examples: list[Example]
-    """The samples, group by group. Each has the values `completion` and `reward`, which is None if no reward applies.
+    """The samples, group by group, with a sequence for each fork.
+
+    Each has the values `completion`, `is_cut_off`, `log_probs` and `reward`, which is None if no reward applies.
     """
-    lines: list[dict[str, Any]]
-    """A line of `samples.jsonl` for each sample."""
     metrics: dict[str, Any]
+    lines: list[list[Line]] = field(default_factory=list)
+    """For each sample, its lines of `samples.jsonl`: one for each fork."""
+    errors: list[str] = field(default_factory=list)
+    """The distinct errors that the model got from its tools."""
+
+    def to_json(self) -> dict[str, Any]:
+        examples = [
+            ([(tokens.ids.tolist(), tokens.is_target.tolist()) for tokens in example.sequences], example.values)
+            for example in self.examples
+        ]
+        return vars(self) | {"examples": examples}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Rollout":
+        examples = [
+            Example(tuple(Tokens(np.array(ids, np.int32), np.array(mask, bool)) for ids, mask in sequences), values)
+            for sequences, values in stored["examples"]
+        ]
+        return cls(examples, stored["metrics"], stored["lines"], stored["errors"])
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    sampler: Sampler
-    samples_per_prompt: int
-    decoding: Decoding
-    tokenizer: HfTokenizer
+    player: Player
     rewarder: Rewarder
+    tokenizer: HfTokenizer
+    decoding: Decoding
+    samples_per_prompt: int
+    most_at_once: int
+    """The most rollouts in an evaluation that use an environment at the same time."""
+    private_texts: dict[str, str] = field(default_factory=dict)
+    """Parts of a prompt that came from an environment variable, and what the log shows in their place."""
 
-    def roll_out(self, source: ExampleSource, indices: Sequence[int], step: int, seed: int | None) -> Rollout:
-        """Samples answers after `step` training steps. Without a seed, each row gets one greedy answer. Collective."""
-        groups = self.sampler.sample(self.requests(source, indices, step, seed))
-        return self.rewarded(source, indices, step, groups, is_evaluation=seed is None)
+    def on_one_rank(self) -> "Rollouts":
+        """Returns a copy none of whose methods is collective."""
+        alone = Channel()
+        return replace(self, player=replace(self.player, channel=alone), rewarder=replace(self.rewarder, channel=alone))
 
-    def requests(self, source: ExampleSource, indices: Sequence[int], step: int, seed: int | None) -> list[Request]:
-        count = 1 if seed is None else self.samples_per_prompt
-        decoding = replace(self.decoding, temperature=0.0) if seed is None else self.decoding
-        return [
-            Request(
-                _prompt_of(row),
-                decoding,
-                seeds=[seed_of(seed, step, int(index), sample) for sample in range(count)],
-                adapter=self.sampler.engine.adapter,
-            )
-            for row, index in zip(source.take(indices), indices, strict=True)
-        ]
+    def evaluate(self, sampler: Sampler, source: ExampleSource, indices: Sequence[int], step: int) -> list[Example]:
+        """Returns one greedy rollout for each row, after `step` training steps. Collective."""
+        greedy = replace(self, decoding=replace(self.decoding, temperature=0.0))
+        when = f"in the evaluation after step {step}"
+        size = self.most_at_once if self.player.world else len(indices)
+        examples = []
+        for start in range(0, len(indices), size):
+            part = indices[start : start + size]
+            rows = zip(source.take(part), part, strict=True)
+            groups = [Group(row, source.data.place(index), when, [0], seed_of(index)) for row, index in rows]
+            run_rounds(greedy.play(groups, sampler.engine.adapter), sampler.sample)
+            examples += self.summarise(self.judge(groups, step), step).examples
+        return examples
 
-    def rewarded(
-        self,
-        source: ExampleSource,
-        indices: Sequence[int],
-        step: int,
-        groups: Sequence[list[Generation]],
-        is_evaluation: bool = False,
-    ) -> Rollout:
-        """Makes examples of what the sampler has returned for `requests`. Collective."""
-        rows = source.take(indices)
-        prompts = list(map(_prompt_of, rows))
-        answers = [[generation.ids for generation in group] for group in groups]
-        texts = [list(map(self._text_of, group)) for group in groups]
-        when = f"in the evaluation after step {step}" if is_evaluation else f"at step {step + 1}"
-        places = [f"{source.data.place(int(index))} {when}" for index in indices]
-        rewarded = self.rewarder.reward(list(map(Group, rows, answers, texts, places)), step)
+    def groups(self, source: ExampleSource, indices: Sequence[int], step: int, seed: int) -> list[Group]:
+        """Returns the groups to play for the update that follows `step` steps."""
+        groups = []
+        seen: Counter[int] = Counter()
+        for row, index in zip(source.take(indices), indices, strict=True):
+            parts = (seed, step, index, *range(seen[index]))  # a mixture may draw a row twice for one step
+            seen[index] += 1
+            seeds = [seed_of(*parts, sample) for sample in range(self.samples_per_prompt)]
+            groups.append(Group(row, source.data.place(index), f"at step {step + 1}", seeds, seed_of(parts)))
+        return groups
 
+    def play(self, groups: list[Group], adapter: int) -> Rounds[None]:
+        """Collective. `judge` must follow, since it gives back the environments."""
+        try:
+            yield from self.player.play(groups, self.decoding, adapter)
+        except BaseException:
+            self.player.close(groups)
+            raise
+
+    def judge(self, groups: list[Group], step: int) -> list[Judged]:
+        """Collective."""
+        try:
+            return list(map(Judged, groups, self.rewarder.reward(groups, step)))
+        finally:
+            self.player.close(groups)
+
+    def summarise(self, judged: list[Judged], step: int) -> Rollout:
         examples = []
         lines = []
-        for prompt, group_answers, group_texts, rewards in zip(prompts, answers, texts, rewarded, strict=True):
-            for sample, (ids, text, reward) in enumerate(zip(group_answers, group_texts, rewards.totals, strict=True)):
-                is_target = np.arange(len(prompt) + len(ids)) >= len(prompt)
-                tokens = Tokens(np.array(prompt + ids, np.int32), is_target)
-                examples.append(Example((tokens,), {"reward": reward, "completion": text}))
-                line = {"step": step + 1, "prompt_ids": prompt, "completion_ids": ids, "completion": text}
-                line["reward"] = reward
-                extras = {name: values[sample] for name, values in rewards.columns.items() if name not in line}
-                lines.append(line | extras)
-        lengths = _length_metrics([generation for group in groups for generation in group])
-        return Rollout(examples, lines, self.rewarder.metrics(rewarded) | lengths)
+        for group, rewards in judged:
+            for sample, episode in enumerate(group.episodes):
+                values = {
+                    "reward": rewards.totals[sample],
+                    "completion": "\n".join(episode.texts),
+                    "is_cut_off": episode.is_cut_off,
+                    "log_probs": [log_prob for fork in episode.forks for log_prob in fork.log_probs],
+                }
+                examples.append(Example(tuple(fork.tokens for fork in episode.forks), values))
+                lines.append(self._lines(group, rewards, sample, step))
+        episodes = [episode for group, _ in judged for episode in group.episodes]
+        metrics = self.rewarder.metrics([rewards for _, rewards in judged]) | self._metrics(episodes)
+        errors = dict.fromkeys(error for episode in episodes for error in episode.errors)
+        return Rollout(examples, metrics, lines, list(errors))
 
-    def _text_of(self, generation: Generation) -> str:
-        return str(self.tokenizer.decode(generation.answer_ids, skip_special_tokens=True))
+    def _lines(self, group: Group, rewards: Rewarded, sample: int, step: int) -> list[Line]:
+        episode = group.episodes[sample]
+        lines = []
+        for number, fork in enumerate(episode.forks):
+            line: Line = {"step": step + 1, "row": group.place}
+            if len(episode.forks) > 1:
+                line["fork"] = number
+            line |= {
+                "prompt": self._public(self.tokenizer.decode(fork.prompt)),
+                "completion": self.tokenizer.decode(fork.ids) if self.player.world else episode.texts[0],
+                "reward": rewards.totals[sample],
+                "rewards": {name: values[sample] for name, values in rewards.by_name.items()},
+                "advantage": None,  # the feed fills it in, once the objective has seen the whole step
+                "is_cut_off": episode.is_cut_off,
+                "prompt_ids": fork.prompt,
+                "completion_ids": fork.ids,
+                "completion_mask": list(map(int, fork.is_sampled)),
+                "log_probs": fork.log_probs,
+            }
+            lines.append(line | {name: values[sample] for name, values in rewards.columns.items() if name not in line})
+        return lines
 
+    def _public(self, text: str) -> str:
+        for private, expression in self.private_texts.items():
+            text = text.replace(private, expression)
+        return text
 
-def _prompt_of(row: Example) -> list[int]:
-    return row.sequences[0].ids[:-1].tolist()  # the last token is a placeholder for the answer
-
-
-def _length_metrics(generations: list[Generation]) -> dict[str, Any]:
-    lengths = [len(generation.ids) for generation in generations]
-    cut_off = statistics.fmean(generation.finish_reason == "length" for generation in generations)
-    return {"sample_tokens": statistics.fmean(lengths), "longest_sample": max(lengths), "cut_off_share": cut_off}
+    def _metrics(self, episodes: list[Episode]) -> dict[str, Any]:
+        lengths = [episode.sampled_tokens for episode in episodes]
+        metrics = {
+            "sample_tokens": statistics.fmean(lengths),
+            "longest_sample": max(lengths),
+            "cut_off_share": statistics.fmean(episode.is_cut_off for episode in episodes),
+        }
+        if self.player.world:
+            metrics["turns"] = statistics.fmean(episode.turns for episode in episodes)
+            metrics["tool_calls"] = sum(episode.tool_calls for episode in episodes)
+            metrics["tool_errors"] = sum(len(episode.errors) for episode in episodes)
+        return metrics

@@ -1,28 +1,34 @@
 """Calls the user's reward functions as TRL does, one group of samples at a time, and checks what they return."""
 
-import asyncio
 import copy
 import inspect
 import math
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
+from llmft.errors import RecipeError, did_you_mean
 from llmft.io.user_code import calling, describe, import_named
+from llmft.rollouts.concurrency import Outcome, TimedOut, awaited, may_pass, on_the_loop, seconds_before_retry
 
 LARGEST_VALUE = 1e30
 """The limit on a reward's magnitude. Sums and squares of larger values could overflow."""
 
+Values = list[float | None]
+"""Each sample's reward, or None where the function does not apply."""
+
 
 class RewardFault(Exception):
-    """A reward function has failed. The message continues a sentence that starts with the function's name."""
+    """A reward has failed. The message continues a sentence that starts with its name."""
 
-
-class _TimedOut(BaseException):
-    """This is not an `Exception`, since a reward function may catch those."""
+    call = 0
+    """Which of the calls has failed."""
+    error: BaseException | None = None
+    """What the function has raised, if it has."""
 
 
 class RewardFunction:
@@ -30,37 +36,97 @@ class RewardFunction:
         self.name = name
         self._timeout = timeout
         self._function: Callable[..., Any] = import_named(name, "objective.rewards")
-        parameters = inspect.signature(self._function).parameters
+        self._signature = inspect.signature(self._function)
+        parameters = self._signature.parameters
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
         self._takes = None if takes_any else set(parameters)
+        self.is_async = inspect.iscoroutinefunction(self._function)
 
-    def __call__(self, arguments: Mapping[str, Any]) -> list[float | None]:
-        """Returns each sample's reward, or None where the function does not apply. Raises `RewardFault`."""
-        accepted = {name: value for name, value in arguments.items() if self._takes is None or name in self._takes}
-        with calling(self._fault), _time_limit(self._timeout):
-            result = self._function(**copy.deepcopy(accepted))  # a copy, so that a function's edits reach no other
-            if inspect.iscoroutine(result):
-                result = _event_loop().run_until_complete(result)
-            return _checked(result, len(arguments["completions"]))
+    def check_signature(self, arguments: Mapping[str, Any]) -> None:
+        accepted = self._accepted(arguments)
+        try:
+            self._signature.bind(**accepted)
+        except TypeError as error:
+            unknown = next((name for name in self._signature.parameters if name not in arguments), "")
+            raise RecipeError(
+                f"objective.rewards: {self.name}{self._signature} cannot be called: {error}."
+                f"{did_you_mean(unknown, arguments)} Write it as `def {self.name.partition(':')[2]}(prompts, "
+                "completions, **kwargs)`, and return a list with a number for each completion. It can take any of "
+                f"these by name: {', '.join(arguments)}."
+            ) from None
+
+    def _accepted(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in arguments.items() if self._takes is None or name in self._takes}
+
+    def start(self, arguments: Mapping[str, Any]) -> Callable[[], Values]:
+        """Runs a plain function, or starts a coroutine. Returns what waits for the values, or raises `RewardFault`."""
+        # Each function gets a copy, so that its edits reach no other.
+        own = {k: v if k == "environments" else copy.deepcopy(v) for k, v in self._accepted(arguments).items()}
+        try:
+            with calling(self._fault), _time_limit(self._timeout):
+                result = self._function(**own)
+        except RewardFault as fault:
+            result = Outcome(error=fault)
+        if inspect.isawaitable(result):
+            result = on_the_loop(awaited(result, self._timeout))
+
+        def values() -> Values:
+            with calling(self._fault):
+                outcome = self._outcome_of(result)
+                if outcome.error:
+                    raise outcome.error
+                return checked(outcome.value, len(arguments["completions"]))
+
+        return values
+
+    def _outcome_of(self, result: Any) -> Outcome:
+        if not isinstance(result, Future):
+            return result if isinstance(result, Outcome) else Outcome(result)
+        try:
+            outcome: Outcome = result.result(self._timeout + 1)
+        except TimeoutError:  # the coroutine blocks the loop, whose own clock has then stopped
+            return Outcome(error=TimedOut())
+        return outcome
 
     def _fault(self, error: BaseException) -> RewardFault:
         if isinstance(error, RewardFault):
             return error
-        if isinstance(error, _TimedOut):
+        if isinstance(error, TimedOut):
             where = describe(error).partition(": ")[2]
             return RewardFault(f"did not return within dist_timeout, {self._timeout:g} seconds{where}")
         expects_messages = "string indices must be integers" in str(error)
         hint = "; completions are messages only where the row's prompt is" if expects_messages else ""
-        return RewardFault(f"raised {describe(error)}{hint}")
+        fault = RewardFault(f"raised {describe(error)}{hint}")
+        fault.error = error
+        return fault
 
 
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop serves the whole run, since a reward's client or semaphore belongs to the loop that first used it."""
-    return asyncio.new_event_loop()
+class Call(NamedTuple):
+    function: RewardFunction
+    arguments: Mapping[str, Any]
 
 
-def _checked(result: Any, count: int) -> list[float | None]:
+def run_calls(calls: Sequence[Call]) -> list[Values]:
+    """Makes all calls, the async ones at the same time, and repeats those that raise. Raises `RewardFault`."""
+    results: dict[int, Values] = {}
+    tries = 0
+    while waiting := [index for index in range(len(calls)) if index not in results]:
+        if tries:
+            time.sleep(seconds_before_retry(tries))
+        tries += 1
+        started = {i: calls[i].function.start(calls[i].arguments) for i in waiting if calls[i].function.is_async}
+        for index in waiting:
+            function, arguments = calls[index]
+            try:
+                results[index] = (started.get(index) or function.start(arguments))()
+            except RewardFault as fault:
+                if not (fault.error and may_pass(fault.error, tries)):
+                    fault.call = index
+                    raise
+    return [results[index] for index in range(len(calls))]
+
+
+def checked(result: Any, count: int) -> Values:
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple):
         raise RewardFault(f"returned {result!r:.80}, and not a list with a number for each completion")
@@ -80,7 +146,7 @@ def _checked(result: Any, count: int) -> list[float | None]:
 
 @contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
-    """Raises `_TimedOut` inside the block once `seconds` have passed.
+    """Raises `TimedOut` inside the block once `seconds` have passed.
 
     Many checkers of maths set an alarm, so the reward must stay in the main thread, and SIGALRM must stay free. A
     watcher thread therefore interrupts it with SIGUSR2.
@@ -93,7 +159,7 @@ def _time_limit(seconds: float) -> Iterator[None]:
 
     def interrupt(number: int, frame: Any) -> None:
         if not has_returned.is_set():
-            raise _TimedOut
+            raise TimedOut
 
     def watch() -> None:
         wait = seconds

@@ -17,7 +17,6 @@ from llmft.distributed.topology import Topology
 from llmft.engine.engine import SCORED_PER_RANK
 from llmft.errors import TaskFailure
 from llmft.objectives.base import Objective, Scoring
-from llmft.rollouts.collector import Rollouts
 from llmft.types.examples import Example
 from llmft.types.scores import Scores
 
@@ -37,8 +36,8 @@ class Evaluator:
     objective: Objective
     policy: Scoring
     topology: Topology
-    rollouts: Rollouts | None = None
-    """Answers the prompts, if the objective's rows are only prompts."""
+    roll_out: Callable[[ExampleSource, list[int], int], list[Example]] | None = None
+    """`Rollouts.evaluate` with its sampler, if the objective's rows are only prompts."""
     most_examples: int | None = None
 
     def indices_of(self, source: ExampleSource) -> NDArray[np.int64]:
@@ -68,7 +67,7 @@ class Evaluator:
 
     @property
     def _is_judged_by_rewards(self) -> bool:
-        return bool(self.objective.sampling and self.objective.sampling.rewards)
+        return bool(self.objective.sampling and self.objective.sampling.is_rewarded)
 
     def _batches(self, source: ExampleSource, step: int) -> Iterator[tuple[list[int], list[Example]]]:
         """Yields each batch's indices and examples.
@@ -80,9 +79,9 @@ class Evaluator:
         for part in source.in_parts(self.indices_of(source)):
             indices = part.tolist()
             batches = [slice(start, start + size) for start in range(0, len(indices), size)]
-            if self.rollouts:
+            if self.roll_out:
                 for batch in batches:
-                    yield indices[batch], self.rollouts.roll_out(source, indices[batch], step, seed=None).examples
+                    yield indices[batch], self.roll_out(source, indices[batch], step)
             else:
                 examples = self.objective.annotated(source.take(indices), self.policy)
                 yield from ((indices[batch], examples[batch]) for batch in batches)

@@ -44,25 +44,29 @@ class Policy:
         return self.engine.score(examples, self.head)
 
     def score_at_start(self, examples: Sequence[Example]) -> Scores:
-        self._swap_weights()
+        return self.score_with(self.start_weights, examples)
+
+    def score_with(self, weights: dict[str, Tensor], examples: Sequence[Example]) -> Scores:
+        """Scores with other values of this rank's shards of the trainable weights."""
+        self._swap_weights(weights)
         try:
             return self.engine.score(examples, self.head)
         finally:
-            self._swap_weights()
+            self._swap_weights(weights)
 
     def keep_as_start(self) -> None:
         weights = self.engine.parameters.weights
         for name, kept in self.start_weights.items():
             kept.copy_(weights[name])
 
-    def _swap_weights(self) -> None:
+    def _swap_weights(self, others: dict[str, Tensor]) -> None:
         """This is safe between passes, when FSDP holds no gathered copy of a trainable weight that could go stale."""
         synchronize(self.engine.topology.device)  # FSDP may still be reading the weights on a stream of its own
         with self.engine.changing_weights():
             for name, weight in self.engine.parameters.weights.items():
                 current = weight.clone()
-                weight.copy_(self.start_weights[name])
-                self.start_weights[name].copy_(current)
+                weight.copy_(others[name])
+                others[name].copy_(current)
 
 
 def find_unscored(train: ExampleSource, evals: Iterable[ExampleSource], steps: Iterable[NDArray[np.int64]]) -> Unscored:

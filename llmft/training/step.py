@@ -7,6 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple, Self
 
+from llmft.engine.sampling import Generation, Request
+from llmft.rollouts.player import Rounds
 from llmft.training.feeds import StepData
 from llmft.training.task import Task
 from llmft.types.microbatch import Microbatch
@@ -77,15 +79,29 @@ class Stepper:
 
 def _read_now(tasks: list[Task]) -> dict[Task, StepData]:
     """Reads each task's step in this thread. A task whose feed fails, as when a reward function raises, is left out."""
-    requests = {task: task.feed.requests(task.progress.step) for task in tasks}
     sampler = next(task.sampler for task in tasks if task.feed.depends_on_weights)
-    samples = iter(sampler.sample([request for own in requests.values() for request in own]))
-    data = {}
-    for task in tasks:
-        own_samples = [next(samples) for _ in requests[task]]
+    rounds: dict[Task, Rounds[StepData]] = {}
+    requests: dict[Task, list[Request]] = {}
+    data: dict[Task, StepData] = {}
+
+    def advance(task: Task, samples: list[list[Generation]] | None) -> None:
         with task.on_its_own():
-            data[task] = task.feed.step(task.progress.step, own_samples)
-    return data
+            try:
+                if samples is None:
+                    rounds[task] = task.feed.rounds(task.progress.step)
+                requests[task] = next(rounds[task]) if samples is None else rounds[task].send(samples)
+            except StopIteration as end:
+                data[task] = end.value
+
+    for task in tasks:
+        advance(task, None)
+    while requests:  # all tasks' requests of a round go to the sampler together
+        asked = requests.copy()
+        requests.clear()
+        samples = iter(sampler.sample([request for own in asked.values() for request in own]))
+        for task, own in asked.items():
+            advance(task, [next(samples) for _ in own])
+    return {task: data[task] for task in tasks if task in data}
 
 
 def _prepare(steps: _Steps) -> _Prepared:
@@ -102,7 +118,7 @@ def _pack(tasks: list[Task], data: list[StepData]) -> _Prepared:
 def _step_together(tasks: list[Task], prepared: _Prepared, flags: Callable[[], list[bool]]) -> list[bool]:
     """Computes all the tasks' gradients in shared passes, and updates each task. Returns the flags of all ranks."""
     data = [
-        replace(step, examples=task.objective.annotated(step.examples, task.policy))
+        step if step.is_annotated else replace(step, examples=task.objective.annotated(step.examples, task.policy))
         for task, step in zip(tasks, prepared.data, strict=True)
     ]
     losses = [task.updater.loss(step.examples, task.progress) for task, step in zip(tasks, data, strict=True)]

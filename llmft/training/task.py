@@ -252,11 +252,13 @@ class Task:
         rows = len(self.order.indices(before.step))  # an objective that samples has several examples for each row
         tokens = sum(example.token_count for example in examples)
         position = self.order.position(before.step + 1)
+        repeats_done = self.order.repeats_done(before.step + 1)  # a rollout's rows count once, with its last update
         self.record(
             step=before.step + 1,
             epoch=position.epoch,
             offset=position.offset,
-            examples=before.examples + rows,
+            repeats_done=repeats_done,
+            examples=before.examples + (0 if repeats_done else rows),
             tokens=before.tokens + tokens,
             loss=update.metrics["loss"] if update.is_applied else before.loss,
             loss_scale=update.loss_scale,
@@ -374,7 +376,7 @@ class Task:
                 except Exception as error:  # a log that cannot be written must not cost the weights
                     self._local_failure = self._local_failure or Failure.of(error, self.engine.topology.rank)
 
-        tensors = self.reference_scores()
+        tensors = self.reference_scores() | self.feed.state(self.progress.step)
         for hook in self.hooks:
             for name, tensor in hook.state().items():
                 assert HOOKS + name not in tensors, f"two hooks both call their state '{name}'"
@@ -390,7 +392,8 @@ class Task:
         return {f"objective/{source.name}": source.reference for source in sources if source.reference is not None}
 
     def restore_tensors(self, checkpoint: Checkpoint) -> None:
-        """Loads the reference scores and the hooks' state. The checkpoint has none for a new eval set or a new hook."""
+        """Loads the reference scores, and the state of the feed and the hooks. A new eval set or hook has none."""
+        self.feed.restore(checkpoint)
         for name, tensor in self.reference_scores().items():
             if name in checkpoint.shapes:
                 checkpoint.read_into(name, Shard.of_whole(tensor))

@@ -57,6 +57,15 @@ class Scores:
         """Concatenates the examples' `values[name]`, which must have one entry for each target."""
         return self._on_device(np.concatenate([example.values[name] for example in self.examples]))
 
+    def for_each_target(self, per_example: Tensor) -> Tensor:
+        """Repeats each example's entry for all of its targets."""
+        return per_example.repeat_interleave(self._example_counts, output_size=sum(self._counts))
+
+    def example_means(self, per_target: Tensor) -> Tensor:
+        """Averages a flat tensor over each example's targets."""
+        parts = per_target.split([example.target_count for example in self.examples])
+        return torch.stack([part.sum() for part in parts]) / self._example_counts
+
     def by_sequence(self, per_target: Tensor) -> tuple[Tensor, ...]:
         """Splits a flat tensor into one tensor for each sequence."""
         return per_target.split(self._counts)
@@ -73,6 +82,10 @@ class Scores:
     @cached_property
     def _counts(self) -> list[int]:
         return [sequence.target_count for example in self.examples for sequence in example.sequences]
+
+    @cached_property
+    def _example_counts(self) -> Tensor:
+        return self._on_device(np.array([example.target_count for example in self.examples]))
 
     def _on_device(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(next(iter(self.outputs.values())).device, non_blocking=True)

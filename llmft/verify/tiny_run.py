@@ -159,8 +159,12 @@ def _tiny_objective(objective: Objective, folder: Path) -> dict[str, Any]:
         keys["teacher"] = str(folder / "teacher")
     if sampling := objective.sampling:
         keys["max_new_tokens"] = 8
-        if sampling.rewards:  # The user's reward functions would find nothing to reward in a random model's answers.
-            keys |= {"rewards": f"{__name__}:reward", "samples_per_prompt": 3}
+        if (
+            sampling.is_rewarded
+        ):  # The user's rewards and tools would find nothing to act on in a random model's answers.
+            keys |= {"rewards": f"{__name__}:reward", "samples_per_prompt": 3, "tools": [], "environment": None}
+            # The plain loop takes one step from each rollout, and all of the tiny model's samples are cut off.
+            keys |= {"server": None, "num_iterations": 1, "mask_truncated_completions": False}
             trust_names_in([keys["rewards"]])
     return keys
 

@@ -137,6 +137,22 @@ def test_each_epoch_has_each_example_once_even_if_the_step_size_changes(seed):
     assert all(sorted(epoch) == list(range(count)) for epoch in unbroken.reshape(3, count).tolist())
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_repeated_steps_go_through_the_same_order_wherever_the_run_is_resumed(seed):
+    rng = np.random.default_rng(seed)
+    count, repeats = int(rng.integers(1, 20)), int(rng.integers(1, 5))
+    once = StepOrder(np.ones(count), int(rng.integers(1, 9)), count, seed)
+    order = replace(once, repeats=repeats)
+    total = order.steps_in(parse_duration("2ep"))
+    assert total == repeats * once.steps_in(parse_duration("2ep"))
+    stop = int(rng.integers(0, total))
+    resumed = order.resumed_at(stop, order.position(stop), order.repeats_done(stop))
+    assert resumed.steps_in(parse_duration("2ep")) == total
+    for step in range(stop, total):
+        assert resumed.indices(step).tolist() == once.indices(step // repeats).tolist()
+        assert resumed.repeats_done(step) == step % repeats
+
+
 @pytest.mark.parametrize(
     ("time", "steps"), [("2ep", 6), ("7ba", 7), ("9sp", 3), ("11sp", 4), ("41tok", 2), ("101tok", 4), ("0.5dur", 4)]
 )

@@ -10,9 +10,10 @@ import torch
 
 from llmft import load_recipe
 from llmft.distributed.topology import Topology
-from llmft.engine.sampling import Decoding, Request, Sizes, slots
+from llmft.engine.sampling import Decoding, KeptCache, Request, Sizes, slots
 from llmft.engine.sampling.samples import draw
 from llmft.model.adapters.fused_lora import fuse_lora
+from llmft.model.forward.heads import TokenHead
 from llmft.model.kernels import Kernel, Kernels
 from llmft.types.examples import Example, Tokens
 from tests.support.layouts import FSDP, HYBRID, PP, SP, TP
@@ -32,7 +33,7 @@ def assert_scored_as_in_training(engine, requests, groups):
         for sample in group:
             ids = np.array(request.prompt + sample.ids, np.int32)
             example = Example((Tokens(ids, np.arange(len(ids)) >= len(request.prompt)),))
-            scores = engine.for_adapter(request.adapter).score([example])
+            scores = engine.for_adapter(request.adapter).score([example], TokenHead(request.decoding.temperature or 1))
             assert sample.log_probs == pytest.approx(scores.log_probs.tolist(), abs=2e-5)
 
 
@@ -194,3 +195,29 @@ def test_long_rope_starts_its_cache_anew_where_the_positions_change(tiny):
     for at, token in enumerate(sample.ids):
         logits = model(input_ids=torch.tensor([prompt + sample.ids[:at]])).logits[0, -1]
         assert sample.log_probs[at] == pytest.approx(logits.log_softmax(-1)[token].item(), abs=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "on_a_gpu"),
+    [("llama", False), ("llama", True), ("mistral", False), ("gemma2", False), ("gpt_oss", False)],
+)
+def test_a_later_turn_runs_only_its_new_tokens_and_samples_the_same(tiny, family, on_a_gpu):
+    recipe = load_recipe(write_recipe(tiny(family), LORA | {"init_lora_weights": False}), [SAMPLES])
+    kernels = gpu_kernels() if on_a_gpu else Kernels()
+    with (
+        gpu_attention_on_a_cpu(),
+        patch.object(Kernels, "for_device", return_value=kernels),
+        build_task(recipe, Topology()) as task,
+    ):
+        decoding = replace(DECODING, stop_token_ids=(), max_new_tokens=4)
+        kept = [KeptCache() for _ in range(3)]
+        prompt = list(range(50, 62))
+        (group,) = task.sampler.sample([Request(prompt, decoding, range(3), kept=kept)])
+        # Two go on from their answers, and the third has had its history rewritten after 7 tokens.
+        prompts = [[*prompt, *group[0].ids, 70, 71], [*prompt, *group[1].ids, 72], [*prompt[:7], 73, 74]]
+        requests = [Request(own, decoding, [9], kept=[cache]) for own, cache in zip(prompts, kept, strict=True)]
+        with noting_passes(task.engine) as sizes:
+            groups = task.sampler.sample(requests)
+        assert sizes[0] == 3 + 2 + 2
+        assert_scored_as_in_training(task.engine, requests, groups)
+        assert ids_of(groups) == ids_of(task.sampler.sample([replace(request, kept=()) for request in requests]))

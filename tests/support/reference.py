@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llmft.checkpoint.reader import open_checkpoint
-from tests.support.running import command_line, llmft, on_ranks, read_metrics, write_jsonl, write_yaml
+from tests.support.running import command_line, llmft, on_ranks, read_metrics, read_samples, write_jsonl, write_yaml
 
 STEPS = 3
 STEP_SIZE = 5
@@ -105,6 +105,13 @@ def assert_same_grpo(found, expected):
     """The loss is a sum of terms of both signs, each about 5 in size, so its error is judged against those."""
     assert found.losses == pytest.approx(expected.losses, abs=2e-6)
     Trajectory(expected.losses, found.norms, found.weights).assert_matches(expected)
+
+
+def assert_same_samples(folder, other):
+    """Only the log-probabilities may differ, by rounding."""
+    found, expected = ([line for lines in read_samples(own) for line in lines] for own in (folder, other))
+    for line, wanted in zip(found, expected, strict=True):
+        assert line == wanted | {"log_probs": pytest.approx(wanted["log_probs"], abs=5e-5)}
 
 
 def sft_loss(model, tokenizer, rows):

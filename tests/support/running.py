@@ -97,6 +97,7 @@ def _rank(function, args, environment, folder, logs):
         plots = importlib.import_module("llmft.training.hooks.loss_plot")
         plots.draw = plots.draw_together = lambda lines, title: f"a plot of {title}: {lines}".encode()
     importlib.import_module("llmft.io.progress").SECONDS_OF_SILENCE = _TIMEOUT  # a busy machine must not change stderr
+    importlib.import_module("llmft.rollouts.concurrency").RETRY_SECONDS = (0.01,) * 4
     os.chdir(folder)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(Path(logs, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)

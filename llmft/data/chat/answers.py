@@ -60,13 +60,10 @@ _GPT_OSS: Fields = {
         "repeats": True,
     },
 }
-_FORMATS: list[Fields] = [
-    *(
-        _WITHOUT_CALLS | {"tool_calls": call | {"repeats": True}}
-        for call in (_HERMES_CALL, _QWEN_XML_CALL, _LLAMA_CALL)
-    ),
-    _GPT_OSS,
-]
+_HERMES, _QWEN_XML, _LLAMA = (
+    _WITHOUT_CALLS | {"tool_calls": call | {"repeats": True}} for call in (_HERMES_CALL, _QWEN_XML_CALL, _LLAMA_CALL)
+)
+_FORMATS = (_HERMES, _QWEN_XML, _LLAMA, _GPT_OSS)
 
 
 @dataclass(frozen=True)
@@ -86,7 +83,7 @@ class ParsedAnswer:
 
 
 class AnswerParser:
-    def __init__(self, tokenizer: HfTokenizer, template: Template) -> None:
+    def __init__(self, tokenizer: HfTokenizer, template: Template | None) -> None:
         self._tokenizer = tokenizer
         self._template = template
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
@@ -96,20 +93,31 @@ class AnswerParser:
     def reads_tool_calls(self) -> bool:
         return bool(getattr(self._tokenizer, "response_template", None)) or "tool_calls" in self._fields
 
-    def parse(self, prompt: str, answer: str, tools: list[dict[str, Any]] | None = None) -> ParsedAnswer:
+    @property
+    def reads_reasoning(self) -> bool:
+        """Whether reasoning is a part of the model's format. If not, `<think>` is only text that a prompt asks for."""
+        has_schema = bool(getattr(self._tokenizer, "response_template", None))
+        return has_schema or (self._template is not None and self._template.has_reasoning)
+
+    def parse(
+        self, prompt: str, answer: str, tools: list[dict[str, Any]] | None = None, expects_calls: bool = True
+    ) -> ParsedAnswer:
         """Both texts have their special tokens. The prompt matters because a template may open the reasoning in it.
 
-        A model can write anything, so a call that is malformed is no error: it stays a part of the content.
+        A model can write anything, so a call that is malformed is no error: it stays a part of the content. Llama 3's
+        calls are bare JSON, so without `expects_calls` they stay there too.
         """
         with suppress(ValueError, LookupError, RecursionError):
             if getattr(self._tokenizer, "response_template", None):
                 return self._tidied(self._tokenizer.parse_response(answer, prefix=prompt, tools=tools))
-            return self._parse_with(self._fields, prompt, answer, tools)
-        return self._parse_with(_WITHOUT_CALLS, prompt, answer, None)
+            if expects_calls or self._fields is not _LLAMA:
+                return self._parse_with(self._fields, prompt, answer, tools)
+        without_calls = {name: field for name, field in self._fields.items() if name != "tool_calls"}
+        return self._parse_with(without_calls, prompt, answer, None)
 
     @cached_property
     def _fields(self) -> Fields:
-        prompt, answer = self._template.written_call()
+        prompt, answer = self._template.written_call() if self._template else ("", "")
         for fields in _FORMATS:
             with suppress(ValueError, LookupError):
                 if self._parse_with(fields, prompt, answer, None).tool_calls == [PROBE_CALL]:
@@ -128,4 +136,4 @@ class AnswerParser:
                 raise ValueError("a call needs a name, and its arguments as an object")
         reasoning = next(filter(None, map(parsed.get, _REASONING_FIELDS)), "")
         content = self._special_token.sub("", parsed.get("content") or "")
-        return ParsedAnswer(content.strip(), reasoning.strip(), calls)
+        return ParsedAnswer(content.strip(), self._special_token.sub("", reasoning).strip(), calls)

@@ -41,6 +41,8 @@ class Conversation:
     prompt starts the answer, `given` is their number."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+    prefill: Message | None = None
+    """The start of an answer that the model is asked to continue, in place of the last message."""
 
 
 def is_message(value: Any) -> bool:

@@ -92,8 +92,13 @@ class ChatRenderer:
 
     def generation_prompt(self, conversation: Conversation) -> str:
         """Returns the prompt with which the model would be asked for the conversation's last answer."""
-        template = self._finder(conversation.template_kwargs).template
+        template = self.template_for(conversation)
+        if prefill := conversation.prefill:
+            return template.render_unfinished([*conversation.messages[:-1], prefill], conversation.tools or None)
         return template.render(conversation.messages[:-1], conversation.tools or None, prompt=True)
+
+    def template_for(self, conversation: Conversation) -> Template:
+        return self._finder(conversation.template_kwargs).template
 
     def _checked(self, conversation: Conversation, notes: RowNotes) -> Conversation:
         """Checks a conversation before it is rendered, and returns it without what the template would repeat."""
@@ -112,7 +117,7 @@ class ChatRenderer:
             if suggestion := did_you_mean(name, about_thinking):
                 raise BadRow(f"chat_template_kwargs: the chat template has no variable {excerpt(name)}.{suggestion}")
             notes.note(f"the chat template has no variable {excerpt(name)}, so chat_template_kwargs sets it in vain")
-        return without_repeats(conversation, self._finder(conversation.template_kwargs).template, notes)
+        return without_repeats(conversation, self.template_for(conversation), notes)
 
     def _find(self, conversation: Conversation) -> Rendered:
         return self._finder(conversation.template_kwargs).find(conversation)

@@ -34,6 +34,7 @@ _CALL_TURN = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT_TURN = {"role": "tool", "name": "probe", "tool_call_id": "call00001", "content": _NEXT}
 _FINAL_TURN = {"role": "assistant", "content": "Done."}
 _SYSTEM_TURN = {"role": "system", "content": "Be brief."}
+_HEADING = re.compile(rf"((?:#+ )?\w+:)\s*(?:{_QUESTION}|{_ANSWER}|{_NEXT}|Be brief|Done)")
 HISTORY_PROBES: tuple[tuple[list[Message], list[dict[str, Any]]], ...] = (
     ([_USER_TURN, _ANSWER_TURN, _USER_TURN, _FINAL_TURN], []),
     ([_SYSTEM_TURN, _USER_TURN, _ANSWER_TURN, _USER_TURN, _FINAL_TURN], []),
@@ -81,9 +82,16 @@ class Template:
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None, prompt: bool = False) -> str:
         """Renders the messages. With `prompt`, the text ends in the generation prompt, which the model continues."""
-        if any("tool_calls" in message for message in messages):
-            messages = [_with_tool_call_format(message, *self._tool_call_format) for message in messages]
-        return self._apply(messages, tools, prompt)
+        return self._apply(self._with_calls_as_wanted(messages), tools, prompt)
+
+    def render_unfinished(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str:
+        """Renders the messages, and leaves the last one open for the model to continue."""
+        return self._apply(self._with_calls_as_wanted(messages), tools, prompt=False, is_unfinished=True)
+
+    def _with_calls_as_wanted(self, messages: list[Message]) -> list[Message]:
+        if not any("tool_calls" in message for message in messages):
+            return messages
+        return [_with_tool_call_format(message, *self._tool_call_format) for message in messages]
 
     def shared_start(self, first: str, second: str) -> str:
         """Returns the common prefix of two texts, shortened so that it does not cut a tag or a word in two."""
@@ -150,6 +158,33 @@ class Template:
         if any(end in last for end in ends):
             return EndTokens(ends, None)
         return EndTokens([*self._tag.findall(last)[-1:], *ends], None)
+
+    @cached_property
+    def stop_token_ids(self) -> list[int]:
+        """The tokens with which the template ends an answer or a tool call."""
+        with suppress(DataError):
+            # The later ones end only an earlier turn, as gpt-oss's <|end|> does, which also ends its reasoning.
+            firsts = self.call_ends.texts[:1] + self.answer_ends.texts[:1]
+            return [self.tokens[text] for text in firsts if text in self.tokens]
+        return []
+
+    @cached_property
+    def has_reasoning(self) -> bool:
+        """Whether the template has a place for an answer's reasoning."""
+        return any(re.search(r"</?think>|<\|channel\|>", text) for text in template_texts(self._tokenizer))
+
+    @cached_property
+    def markup(self) -> list[str]:
+        """The texts that give a conversation its structure: control tokens, tags, and headings such as `User:`."""
+        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        source = "".join(template_texts(self._tokenizer))
+        found = [*filter(str.strip, special), *(text for text in self.tokens if text in source)]
+        for messages, tools in HISTORY_PROBES:
+            with suppress(BadRow):
+                text = self.render(messages, tools)
+                turns = text.partition(_QUESTION)[2] if tools else text  # what describes the tools is no markup
+                found += self._tag.findall(turns) + _HEADING.findall(turns)
+        return sorted(set(found), key=lambda text: (-len(text), text))
 
     def written_call(self) -> tuple[str, str]:
         """Returns a prompt, and the answer in which the template writes `PROBE_CALL`, without the answer's end.
@@ -230,12 +265,15 @@ class Template:
             self._dated[source] = _TODAY.sub(lambda call: json.dumps(self._day.strftime(call[2])), source)
         return self._dated[source]
 
-    def _apply(self, messages: list[Message], tools: list[dict[str, Any]] | None, prompt: bool) -> str:
+    def _apply(
+        self, messages: list[Message], tools: list[dict[str, Any]] | None, prompt: bool, is_unfinished: bool = False
+    ) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,
                 add_generation_prompt=prompt,
+                continue_final_message=is_unfinished,
                 tokenize=False,
                 chat_template=self._source(tools),
                 **self._kwargs,

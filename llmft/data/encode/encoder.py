@@ -176,6 +176,9 @@ class Encoder:
         return Tokens(tokenized.ids, is_target)
 
     def _record_format(self, sample: RenderedSample, formats: Formats, notes: RowNotes) -> None:
+        if self.kind == RowKind.PROMPT and self.tokenizer.chat_template:
+            # A prompt that is text may have been through the template already, and any sample may end in a tool call.
+            formats.stop_token_ids.update(self._renderer.template.stop_token_ids)
         if not isinstance(sample, Rendered):
             if isinstance(sample, Document):
                 formats.kinds["text"] += 1

@@ -9,7 +9,7 @@ from llmft.config.data import DatasetKeys
 from llmft.config.objective import first_name_for
 from llmft.data.chat.messages import MEDIA_KEYS
 from llmft.data.chat.parts import TEXT_ONLY
-from llmft.data.readers.cells import as_truth, is_filled
+from llmft.data.readers.cells import as_truth, is_filled, nested
 from llmft.data.readers.rows import BadRow
 from llmft.data.rows.column_advice import columns_line, is_context, is_metadata, listed, plain, suggest_columns
 from llmft.data.rows.providers import SWIFT_REJECTED
@@ -62,6 +62,7 @@ _SYNONYMS = {
     "tools": ("functions",),
     "system": ("system_prompt",),
 }
+CONVERSATION_COLUMNS = ("messages", *_SYNONYMS["messages"])
 _NOT_BESIDE_TEXT = {"prompt", "response", "completion", "instruction", "output", "chosen", "rejected"}
 """A row that has one of these columns is not plain text, even if it has a `text` column too."""
 _MOST_LAYOUTS = 64
@@ -98,8 +99,29 @@ class Columns:
         self.mapped = set(map(plain, self._columns.values()))
         """The columns that the recipe names."""
         self._named = self._columns | ({"label": label} if label else {})
+        self._dotted = [name for name in self._named.values() if "." in name]
         self._unseen = set(map(plain, self._named.values()))
         self._recipe_chose_columns = bool(self._columns or dataset.preprocessing_fn)
+
+    @property
+    def names_the_answer(self) -> bool:
+        return bool(self._columns.keys() & {"response", "completion", "output"})
+
+    def with_nested_columns(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Adds a column for each name in the recipe that leads into an object, as `reward_model.ground_truth` does."""
+        for name in self._dotted:
+            value: Any = {plain(column): cell for column, cell in row.items()}
+            first, *inner = name.split(".")
+            if plain(name) in value:
+                continue
+            for key in (plain(first), *inner):
+                value = nested(value)
+                if not (isinstance(value, dict) and key in value):
+                    break
+                value = value[key]
+            else:
+                row = row | {name: value}
+        return row
 
     def check_all_were_found(self) -> None:
         """Call this after the last row. A column that the recipe names may be missing from some rows, but not all."""
@@ -110,6 +132,8 @@ class Columns:
     def fits(self, names: Iterable[str]) -> bool:
         """Whether these names could be a table's header."""
         names = tuple(names)
+        outer = set(map(plain, names)) if self._dotted else set()
+        names += tuple(name for name in self._dotted if plain(name.partition(".")[0]) in outer and name not in names)
         try:
             return self._match(names) is not None or (self._pairs and SWIFT_REJECTED in names)
         except BadRow:

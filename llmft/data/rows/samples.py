@@ -17,7 +17,7 @@ from llmft.data.chat.tools import read_tools
 from llmft.data.readers.cells import as_text, from_json, nested
 from llmft.data.readers.rows import MAX_ROW_CHARACTERS, BadRow, ClassNumber, EmptyRow
 from llmft.data.rows.column_advice import plain
-from llmft.data.rows.columns import Columns
+from llmft.data.rows.columns import CONVERSATION_COLUMNS, Columns
 from llmft.data.rows.continuations import (
     asks_for_an_answer,
     join_answers,
@@ -30,6 +30,7 @@ from llmft.data.rows.providers import with_known_columns, with_swift_pair
 from llmft.data.tally import RowNotes, Tally
 from llmft.errors import DataError
 from llmft.objectives.base import RowKind
+from llmft.types.examples import DERIVED
 
 PLACEHOLDER = "Yes."
 """The answer that a prompt gets while it is read and rendered, so that it is checked as any other row is."""
@@ -133,13 +134,27 @@ class SampleReader:
             messages, answer = split_off_answer(cells.messages(field))
             sample = self._conversation(cells, [*messages, {"role": "assistant", "content": PLACEHOLDER}])
             prompt = sample.messages[:-1]
+            # As in TRL, a column of whole conversations ends with the right answer, and a prompt with a started one.
+            is_prompt = field == "prompt" and plain(cells.layout[field]) not in CONVERSATION_COLUMNS
+            if answer and is_prompt and "tool_calls" not in answer:
+                cells.notes.note("the prompt ends with an assistant message, which the model is asked to continue")
+                sample = replace(sample, prefill=answer)
+                prompt.append(answer)
+                answer = None
         elif field == "prompt":
             (sample,) = self._from_prompt(cells.with_placeholder("response"), ("response",))
             prompt = cells.text(field)
         else:
             (sample,) = self._from_instruction(cells.with_placeholder("output"), ("output",))
             prompt = cells.instruction()
-        return ReadRow((sample,), reward_values(row, cells.layout, prompt, answer))
+        derived: dict[str, Any] = {"conversation": vars(sample)} if isinstance(sample, Conversation) else {}
+        if self.columns.names_the_answer:
+            given = cells.values.get("response", cells.values.get("output"))
+            derived["named_answer"] = "" if given is None else _plain_value(given)
+        elif answer and "tool_calls" in answer and "response" not in cells.layout:
+            derived["reference"] = [answer]
+        values = reward_values(row, cells.layout, prompt, answer["content"] if answer else None)
+        return ReadRow((sample,), values | {DERIVED: derived})
 
     def _sides(self, cells: "_Cells") -> tuple[Sample, ...]:
         if "text" in cells.layout:
@@ -162,6 +177,7 @@ class SampleReader:
         row = with_known_columns(with_swift_pair(written) if self._pairs else written)
         if row is not written and self.columns.mapped & set(map(plain, written.keys() - row.keys())):
             row = written  # The recipe names the columns as they were written, so they must not be converted.
+        row = self.columns.with_nested_columns(row)
         extras = Extras.of(row, self.columns.mapped, self.columns.label, self._kind == RowKind.LABELLED)
         layout = self.columns.layout(row, extras.columns.values())
         self.columns.refuse_doubtful(row, layout, extras.columns.values(), notes.place)
@@ -361,11 +377,11 @@ class _Cells:
         return roles == ["assistant"] or any(prompt in message.values() for message in value)
 
 
-def split_off_answer(messages: list[Message]) -> tuple[list[Message], str | None]:
+def split_off_answer(messages: list[Message]) -> tuple[list[Message], Message | None]:
     """Separates the prompt from the answer with which a conversation ends if it was written for SFT."""
     answer = None
     while messages and messages[-1]["role"] == "assistant":
-        answer = answer or messages[-1]["content"]
+        answer = answer or messages[-1]
         messages = messages[:-1]
     if all(message["role"] in ("system", "developer") for message in messages):
         raise BadRow("the prompt has no message to answer.")
@@ -382,5 +398,9 @@ def reward_values(row: dict[str, Any], layout: dict[str, str], prompt: Any, answ
     columns = {str(name): value for name, value in row.items() if name not in prompt_columns}
     given = next((row[layout[field]] for field in ("response", "output") if layout.get(field) in row), answer)
     if given is not None:
-        columns.setdefault("response", str(given) if isinstance(given, ClassNumber) else given)
+        columns.setdefault("response", _plain_value(given))
     return {"prompt": prompt, "columns": columns}
+
+
+def _plain_value(cell: Any) -> Any:
+    return str(cell) if isinstance(cell, ClassNumber) else cell

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from llmft.data.mixture import Mixture, Runs
 from llmft.data.tally import Counts
-from llmft.types.examples import Sequences, Tokens
+from llmft.types.examples import DERIVED, Sequences, Tokens
 
 # Each array is one file. An example has one sequence, or two for a preference pair.
 _ARRAYS: dict[str, Any] = {
@@ -70,7 +70,7 @@ class Block:
             "is_target": np.concatenate([tokens.is_target for tokens in sequences]),
             "sequence_ends": np.cumsum([len(tokens.ids) for tokens in sequences]),
             "target_counts": [sum(tokens.target_count for tokens in example) for example in examples],
-            "digests": list(map(_digest, examples, value_texts)),
+            "digests": [_digest(example, row.values) for example, (row, _) in zip(examples, numbered, strict=True)],
             "starts_row": [number == 1 for _, number in numbered],
             "follows": [number > 1 and row.stays_together for row, number in numbered],
             "prompt_digests": [row.prompt_digest for row, _ in numbered],
@@ -115,8 +115,9 @@ def _count_tokens(tokens: Tokens, counts: NDArray[np.int64]) -> None:
     np.add.at(counts[:, 1], tokens.ids[tokens.is_target], 1)
 
 
-def _digest(example: Sequences, values: bytes) -> int:
-    digest = hashlib.blake2b(b"" if values == b"{}" else values, digest_size=8)
+def _digest(example: Sequences, values: dict[str, Any] | None) -> int:
+    own = {name: value for name, value in (values or {}).items() if name != DERIVED}
+    digest = hashlib.blake2b(json.dumps(own, default=str).encode() if own else b"", digest_size=8)
     for tokens in example:
         digest.update(len(tokens.ids).to_bytes(8) + tokens.ids.tobytes() + tokens.is_target.tobytes())
     return int.from_bytes(digest.digest())

@@ -59,7 +59,7 @@ class Sampler:
 
     def sample(self, requests: Sequence[Request]) -> list[list[Generation]]:
         """Samples from the current weights. All ranks must make the same requests, and all get the same samples."""
-        groups = [Group(request, [Row(request, seed) for seed in request.seeds]) for request in requests]
+        groups = list(map(Group.of, requests))
         switch = self.engine.scorer.switch
         mixes = switch is not None and switch.mixes and self._uses_slots
         together: dict[int | None, list[Group]] = defaultdict(list)
@@ -86,6 +86,11 @@ class Sampler:
         return min(memories), max(sizes)
 
     @property
+    def keeps_caches(self) -> bool:
+        """Whether `Request.kept` has any effect."""
+        return self._uses_slots
+
+    @property
     def _uses_slots(self) -> bool:
         return self.cache_use is not None and self.cache_use.attention == PACKED
 
@@ -94,7 +99,8 @@ class Sampler:
         engine = self.engine
         topology = engine.topology
         units = engine.runner.units
-        local_groups = groups[topology.data_rank :: topology.degrees.data]
+        dealt = _deal(groups, topology.degrees.data)
+        local_groups = dealt[topology.data_rank]
         engine.runner.use_adapters(sorted({group.request.adapter for group in groups}))
         memory, gathered_bytes = self._memory_and_gathered_bytes()
         is_gathered = gathered_bytes <= _GATHERED_SHARE * memory
@@ -115,8 +121,8 @@ class Sampler:
             else:
                 _run_in_step(engine, passes, idle_pass)
         by_rank = topology.channel.gather([[vars(row.generation) for row in group.rows] for group in local_groups])
-        for data_rank, results in enumerate(by_rank[:: topology.degrees.tensor]):
-            for group, generations in zip(groups[data_rank :: topology.degrees.data], results, strict=True):
+        for own_groups, results in zip(dealt, by_rank[:: topology.degrees.tensor], strict=True):
+            for group, generations in zip(own_groups, results, strict=True):
                 for row, fields in zip(group.rows, generations, strict=True):
                     row.generation = Generation(**fields)
 
@@ -130,8 +136,21 @@ class Sampler:
         prompt_tokens = max([engine.placement.eval_microbatch_tokens, *(len(g.request.prompt) for g in groups[:1])])
         cache_tokens = (memory - prompt_tokens * sizes.prompt_token) // sizes.cached_token
         most_slots = _MOST_SLOTS[engine.topology.device.type]
-        limits = slots.Limits(cache_tokens, sizes.logits // sizes.cached_token, most_slots, may_record)
-        return slots.passes(engine, groups, limits)
+        kept_tokens = cache_tokens // 2 if any(group.request.kept for group in groups) else 0
+        limits = slots.Limits(cache_tokens - kept_tokens, sizes.logits // sizes.cached_token, most_slots, may_record)
+        return slots.passes(engine, groups, limits, slots.Allowance(kept_tokens))
+
+
+def _deal(groups: list[Group], ranks: int) -> list[list[Group]]:
+    """The data-parallel ranks take the groups in turn, but a group stays with the rank that has kept its cache."""
+    dealt: list[list[Group]] = [[] for _ in range(ranks)]
+    for index, group in enumerate(groups):
+        kept = group.request.kept
+        data_rank = kept[0].data_rank if kept and kept[0].data_rank is not None else index % ranks
+        dealt[data_rank].append(group)
+        for cache in kept:
+            cache.data_rank = data_rank
+    return dealt
 
 
 def _run_in_step(engine: Engine, passes: Iterator[None], idle_pass: Callable[[Engine], None]) -> None:

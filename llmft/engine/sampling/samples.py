@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Literal
 
 import numpy as np
@@ -43,6 +44,19 @@ class Decoding:
         return max(min(self.max_new_tokens, self.max_total_tokens - prompt_length), 0)
 
 
+@dataclass(eq=False)
+class KeptCache:
+    """A sample's keys and values, kept for a later prompt that starts with its text, such as a dialogue's next turn.
+
+    It is valid only while the weights stay the same. The sampler leaves it empty if memory is short.
+    """
+
+    data_rank: int | None = None
+    """Where the sample ran. Only that data-parallel rank has the other fields."""
+    ids: list[int] = field(default_factory=list)
+    layers: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: list[int]
@@ -52,6 +66,8 @@ class Request:
     adapter: int = 0
     on_token: Callable[[int], None] | None = None
     """Is called with each token of the answer as it is chosen, on the ranks that work on this request."""
+    kept: Sequence[KeptCache] = ()
+    """One for each seed, or none. The prompt reuses what the first holds, and each then gets its sample's cache."""
 
 
 @dataclass
@@ -59,7 +75,7 @@ class Generation:
     ids: list[int] = field(default_factory=list)
     """The chosen tokens, with the stop token if there was one."""
     log_probs: list[float] = field(default_factory=list)
-    """The log-probability of each chosen token, before the temperature is applied."""
+    """The log-probability of each chosen token, at the temperature but without top-p. If greedy, at 1."""
     finish_reason: Literal["stop", "length"] = "length"
 
     @property
@@ -71,8 +87,9 @@ class Generation:
 class Row:
     """One sample while it is being generated."""
 
-    def __init__(self, request: Request, seed: int) -> None:
+    def __init__(self, request: Request, seed: int, kept: KeptCache | None = None) -> None:
         self.request = request
+        self.kept = kept
         self.random = np.random.PCG64(seed)
         self.generation = Generation()
 
@@ -101,6 +118,10 @@ class Group:
     request: Request
     rows: list[Row]
 
+    @classmethod
+    def of(cls, request: Request) -> "Group":
+        return cls(request, [Row(request, *pair) for pair in zip_longest(request.seeds, request.kept)])
+
     @property
     def room(self) -> int:
         return self.request.decoding.room_after(len(self.request.prompt))
@@ -113,13 +134,18 @@ def asking_for_next(ids: list[int], adapter: int = 0) -> Example:
 
 def add_tokens(rows: list[Row], logits: Tensor, places: Sequence[int], engine: Engine) -> None:
     """Chooses and appends each row's next token, from the logits at its place. It waits for the device once."""
-    by_decoding: dict[Decoding, list[tuple[Row, int]]] = defaultdict(list)
+    by_decoding: dict[tuple[object, ...], list[tuple[Row, int]]] = defaultdict(list)
     for row, place in zip(rows, places, strict=True):
-        by_decoding[row.request.decoding].append((row, place))
+        decoding = row.request.decoding
+        by_decoding[decoding.temperature, decoding.top_p, decoding.vocab_size].append((row, place))
     results = []
-    for decoding, own in by_decoding.items():
+    for own in by_decoding.values():
+        decoding = own[0][0].request.decoding
         own_places = sent_to(logits.device, torch.tensor([place for _, place in own]))
-        log_probs = logits.index_select(0, own_places).float().log_softmax(-1)
+        own_logits = logits.index_select(0, own_places).float()
+        if decoding.temperature not in (0, 1):
+            own_logits = own_logits / decoding.temperature
+        log_probs = own_logits.log_softmax(-1)
         tokens = _choose(log_probs, decoding, [row.random for row, _ in own])
         if engine.topology.degrees.tensor > 1:  # if rounding made these ranks disagree on a token, they would hang
             dist.broadcast(tokens, group=engine.topology.group("tensor"), group_src=0)
@@ -133,10 +159,9 @@ def _choose(log_probs: Tensor, decoding: Decoding, generators: list[np.random.PC
     allowed = log_probs[:, : decoding.vocab_size]
     if not decoding.temperature:
         return allowed.argmax(-1)
-    scaled = allowed if decoding.temperature == 1 else allowed / decoding.temperature
     if decoding.top_p < 1:
-        scaled = TopPLogitsWarper(decoding.top_p)(None, scaled)
-    return draw(scaled, generators)
+        allowed = TopPLogitsWarper(decoding.top_p)(None, allowed)
+    return draw(allowed, generators)
 
 
 def draw(logits: Tensor, generators: list[np.random.PCG64]) -> Tensor:

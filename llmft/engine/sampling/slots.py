@@ -17,11 +17,11 @@ from torch import Tensor
 
 from llmft.distributed import device as devices
 from llmft.engine.engine import Engine
-from llmft.engine.packing import pack, places_of_sequences
-from llmft.engine.sampling.samples import Group, Row, add_tokens, asking_for_next
+from llmft.engine.packing import common_prefix, pack, places_of_sequences
+from llmft.engine.sampling.samples import Group, Request, Row, add_tokens, asking_for_next
 from llmft.model.adapters.low_rank import keeping_operands
 from llmft.model.forward.heads import LogitsHead
-from llmft.model.forward.slot_cache import Decode, Extent, Prefill, Samples, SlotCache
+from llmft.model.forward.slot_cache import Decode, Extent, Past, Prefill, Samples, SlotCache
 from llmft.model.kernels.graphs import Graphs
 from llmft.types.microbatch import AdapterSpan, Microbatch, PackingRules, Segment
 
@@ -41,7 +41,14 @@ class Limits:
     may_record: bool
 
 
-def passes(engine: Engine, groups: list[Group], limits: Limits) -> Iterator[None]:
+@dataclass
+class Allowance:
+    """How many more tokens' keys and values may be kept for later requests."""
+
+    tokens: int
+
+
+def passes(engine: Engine, groups: list[Group], limits: Limits, allowance: Allowance) -> Iterator[None]:
     """Samples these groups, which come longest prompt first. It yields before each pass of the model."""
     while groups:
         # Every region fits the longest prompt. If memory is short, texts of half its length get a cache of their own.
@@ -50,7 +57,7 @@ def passes(engine: Engine, groups: list[Group], limits: Limits) -> Iterator[None
             room = max(group.room for group in groups)
             lengths = [len(group.request.prompt) + room for group in groups]
             count = sum(2 * length > lengths[0] for length in lengths)
-        yield from _Batch(engine, groups[:count], limits).passes()
+        yield from _Batch(engine, groups[:count], limits, allowance).passes()
         groups = groups[count:]
 
 
@@ -81,8 +88,9 @@ class _Batch:
     slot. Each adapter has its own share of the slots, so that a recorded pass can give it a fixed span of the row.
     """
 
-    def __init__(self, engine: Engine, groups: list[Group], limits: Limits) -> None:
+    def __init__(self, engine: Engine, groups: list[Group], limits: Limits, allowance: Allowance) -> None:
         self._engine = engine
+        self._allowance = allowance
         slots = _slots_that_fit(groups, limits)
         rows = Counter(row.request.adapter for group in groups for row in group.rows)
         self._shares = {adapter: max(slots * rows[adapter] // rows.total(), 1) for adapter in sorted(rows)}
@@ -135,15 +143,25 @@ class _Batch:
     def _run_prompts(self, groups: list[Group]) -> None:
         engine = self._engine
         device = engine.topology.device
-        prompts = [asking_for_next(group.request.prompt, group.request.adapter).sequences for group in groups]
-        microbatch = pack(prompts, range(len(groups)), PackingRules(shares_prefixes=engine.rules.shares_prefixes))
+        pasts = [_take_past(group.request) for group in groups]
+        has_pasts = any(past.length for past in pasts)
+        prompts = [
+            asking_for_next(group.request.prompt[past.length :], group.request.adapter).sequences
+            for group, past in zip(groups, pasts, strict=True)
+        ]
+        rules = PackingRules(shares_prefixes=engine.rules.shares_prefixes and not has_pasts)
+        microbatch = pack(prompts, range(len(groups)), rules)
         groups = [groups[index] for index in microbatch.examples]
+        pasts = [pasts[index] for index in microbatch.examples] if has_pasts else []
         regions = sorted(self._free_regions)[: len(groups)]
-        sources = places_of_sequences(microbatch)
-        lengths = list(map(len, sources))
+        lengths = [len(group.request.prompt) for group in groups]
+        own_tokens = places_of_sequences(microbatch)
+        for past, tokens in zip(pasts, own_tokens, strict=False):
+            microbatch.position_ids[0, tokens] += past.length
+        sources = np.arange(sum(lengths)) if has_pasts else np.concatenate(own_tokens)
         places = np.concatenate([np.arange(length) for length in lengths])
-        copies = np.stack([np.concatenate(sources), np.repeat(regions, lengths), places])
-        prefill = Prefill(self._cache, *devices.sent_to(device, torch.from_numpy(copies)))
+        copies = np.stack([sources, np.repeat(regions, lengths), places])
+        prefill = Prefill(self._cache, pasts, *devices.sent_to(device, torch.from_numpy(copies)))
         run = partial(engine.scorer.run, microbatch.to(device), LogitsHead(), prefill)
         logits = engine.runner.decode(run)["logits"]
 
@@ -245,11 +263,30 @@ class _Batch:
         for running in self._running.values():
             for row, region, slot in running:
                 if row.has_ended:
+                    self._keep(row, region, slot)
                     self._free_slots.add(slot)
                     self._users[region] -= 1
                     if not self._users[region]:
                         self._free_regions.add(region)
             running[:] = [entry for entry in running if not entry[0].has_ended]
+
+    def _keep(self, row: Row, region: int, slot: int) -> None:
+        ids = row.text[:-1]  # the last token has not been through the model
+        if row.kept and len(ids) <= self._allowance.tokens:
+            self._allowance.tokens -= len(ids)
+            row.kept.ids = ids
+            row.kept.layers = self._cache.copy_of(region, len(row.request.prompt), slot, len(row.generation.ids) - 1)
+
+
+def _take_past(request: Request) -> Past:
+    """Empties the request's kept cache, and returns the part of it with which the prompt starts."""
+    if not (request.kept and request.kept[0].ids):
+        return Past(0, [])
+    kept = request.kept[0]
+    past = Past(common_prefix(np.array(kept.ids), np.array(request.prompt[:-1])), kept.layers)
+    kept.ids = []
+    kept.layers = []
+    return past
 
 
 def _taking_turns(groups: list[Group]) -> list[Group]:

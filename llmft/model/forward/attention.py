@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any, Protocol
 
 import torch
@@ -81,6 +81,8 @@ class PackedMask:
         self.segments, self.kernels, self.ranks, self.cache = _ROW.get()
         self._rule = rule
         self._biases: dict[tuple[int, int, torch.dtype], Tensor] = {}
+        self.past_lengths: tuple[int, ...] = ()
+        self._continued: PackedMask | None = None
 
     def __getitem__(self, index: tuple[slice, ...]) -> "PackedMask":
         """Gemma 4 cuts its masks down to the queries whose logits are wanted, and here that is all of them."""
@@ -93,12 +95,22 @@ class PackedMask:
         with packed_as((Segment(length),), self.kernels):
             return PackedMask(**self._rule)
 
+    def after(self, past_lengths: tuple[int, ...]) -> "PackedMask":
+        """A mask for segments that continue earlier texts. Each text's keys must precede its segment's."""
+        if self._continued is None:  # all layers of a pass ask for the same
+            with packed_as(self.segments, self.kernels):
+                self._continued = PackedMask(**self._rule)
+            self._continued.past_lengths = past_lengths
+        return self._continued
+
     @cached_property
     def lengths(self) -> list[int]:
         return [segment.length for segment in self.segments]
 
     @cached_property
     def key_lengths(self) -> list[int]:
+        if self.past_lengths:
+            return [sum(pair) for pair in zip_longest(self.lengths, self.past_lengths, fillvalue=0)]
         return [sum(self.lengths[index] for index in path) for path in self._paths]
 
     def is_causal(self, keys: int) -> bool:
@@ -127,7 +139,7 @@ class PackedMask:
 
     def with_prefixes(self, keys: Tensor) -> Tensor:
         """The row's keys or values, with a copy of each segment's shared prefixes inserted before that segment."""
-        return keys if self.key_lengths == self.lengths else select_rows(keys, self._key_order)
+        return keys if len(keys) == sum(self.key_lengths) else select_rows(keys, self._key_order)
 
     @cached_property
     def runs(self) -> flash.Runs:
@@ -173,13 +185,13 @@ def packed_attention(
         return output, None
     settings = (attention_mask, dropout, scale, softcap, sliding_window)
     if (ranks := attention_mask.ranks) is None:
-        return _attend(query, key, value, s_aux, *settings), None
+        return attend(query, key, value, s_aux, *settings), None
     sinks = None if s_aux is None else ranks.local_heads(s_aux)
-    output = _attend(ranks.to_heads(query), ranks.to_heads(key), ranks.to_heads(value), sinks, *settings)
+    output = attend(ranks.to_heads(query), ranks.to_heads(key), ranks.to_heads(value), sinks, *settings)
     return ranks.to_tokens(output), None
 
 
-def _attend(
+def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -197,13 +209,19 @@ def _attend(
     needs_flex = softcap is not None or sinks is not None
     if needs_flex and kernels.is_traced and Kernel.FLEX in kernels.enabled:
         needs_flex = False  # FlexAttention cannot be traced without a GPU, and flash attention keeps the same tensors
+    has_own_keys_only = not mask.past_lengths
 
-    if has_plain_rule and needs_flex and flex.is_usable(kernels, query, key, value, sinks, scale, softcap):
+    if (
+        has_plain_rule
+        and needs_flex
+        and has_own_keys_only
+        and flex.is_usable(kernels, query, key, value, sinks, scale, softcap)
+    ):
         output = flex.flex_attention(query, key, value, sinks, mask.blocks, scale, softcap)
         return output.transpose(1, 2).contiguous()
 
     is_causal = not (dropout or needs_flex) and mask.is_causal(max(mask.key_lengths))
-    if is_causal and cpu_attention.is_usable(kernels, query, key, value):
+    if is_causal and has_own_keys_only and cpu_attention.is_usable(kernels, query, key, value):
         return cpu_attention.attention(query, key, value, mask.segments, scale)
 
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))

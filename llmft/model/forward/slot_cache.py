@@ -10,13 +10,14 @@ answer.
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from llmft.model.forward.attention import PackedMask
+from llmft.model.forward.attention import PackedMask, attend
 from llmft.model.kernels import slot_flash
 
 
@@ -54,22 +55,65 @@ class SlotCache:
         for index, (prompts, answers) in enumerate(self.layers):
             self.layers[index] = prompts, _Store(*(F.pad(tensor, padding) for tensor in answers))
 
+    def copy_of(self, region: int, prompt_length: int, slot: int, answer_length: int) -> list[tuple[Tensor, Tensor]]:
+        """Returns one sample's keys and values in each layer, as (key heads, tokens, width)."""
+
+        def joined(prompts: Tensor, answers: Tensor) -> Tensor:
+            return torch.cat([prompts[region, :, :prompt_length], answers[slot, :, :answer_length]], dim=1)
+
+        return [
+            (joined(prompts.keys, answers.keys), joined(prompts.values, answers.values))
+            for prompts, answers in self.layers
+        ]
+
+
+class Past(NamedTuple):
+    """The first `length` tokens of a prompt, whose keys and values are known from `SlotCache.copy_of`."""
+
+    length: int
+    layers: list[tuple[Tensor, Tensor]]
+
 
 @dataclass
 class Prefill:
-    """One pass over some prompts. Token `sources[i]` of the row belongs at `places[i]` of region `regions[i]`."""
+    """One pass over some prompts. Key `sources[i]` of the row belongs at `places[i]` of region `regions[i]`."""
 
     cache: SlotCache
+    pasts: list[Past]
+    """Empty, or one for each prompt. A prompt's segment then has only its other tokens, but the row's keys have all."""
     sources: Tensor
     regions: Tensor
     places: Tensor
     _calls: int = 0
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> None:
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        mask: PackedMask,
+        scale: float,
+        softcap: float | None,
+    ) -> Tensor | None:
         prompts, _ = self.cache.layer(self._calls, key, value)
+        output = None
+        if self.pasts:
+            key, value = (self._with_pasts(x, kind, mask.lengths) for kind, x in enumerate((key, value)))
+            longer_mask = mask.after(tuple(past.length for past in self.pasts))
+            output = attend(query, key, value, sinks, longer_mask, 0.0, scale, softcap, None)
         self._calls += 1
         key, value = (x[0].transpose(0, 1)[self.sources] for x in (key, value))
         prompts.write(self.regions, self.places, key, _without_nan(value))
+        return output
+
+    def _with_pasts(self, row: Tensor, kind: int, lengths: list[int]) -> Tensor:
+        parts = []
+        for segment, past in zip_longest(row[0].split(lengths, dim=1), self.pasts):  # the row may end in padding
+            if past and past.length:
+                parts.append(past.layers[self._calls][kind][:, : past.length])
+            parts.append(segment)
+        return torch.cat(parts, dim=1)[None]
 
 
 class Samples(NamedTuple):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 from llmft.config.model import Model
 from llmft.errors import ModelError, RecipeError, did_you_mean
@@ -19,6 +19,7 @@ from llmft.model.loading.quantized_files import MODELOPT_CONFIG, DecodedFiles, S
 from llmft.model.loading.weight_files import TensorFiles
 from llmft.types.shards import whole
 
+GENERATION_CONFIG = "generation_config.json"
 _NOT_ARCHITECTURE = {"transformers_version", "_name_or_path", "torch_dtype", "dtype", "use_cache", "eos_token_id"}
 _HASHED_WHOLE = 1 << 18  # the fingerprint reads all of a tensor with at most this many elements
 
@@ -60,6 +61,21 @@ class Base:
     @property
     def name(self) -> str:
         return self.repository.name
+
+    @cached_property
+    def generation_keys(self) -> dict[str, Any]:
+        """The content of generation_config.json, or what transformers derives in its place."""
+        if path := self.repository.find(GENERATION_CONFIG):
+            return dict(json.loads(path.read_text(encoding="utf-8")))
+        return dict(GenerationConfig.from_model_config(self.config).to_diff_dict())
+
+    def stop_token_ids(self, overrides: dict[str, Any], other_tokenizer: Any = None) -> list[int]:
+        """The ids at which transformers' `generate` ends this model's answers, given `model.config_overrides`.
+
+        In the vocabulary of another tokenizer than the base's they may be ordinary words, and are then left out.
+        """
+        ids = as_id_list((self.generation_keys | overrides).get("eos_token_id"))
+        return ids if other_tokenizer is None else [id_ for id_ in ids if id_ in other_tokenizer.added_tokens_decoder]
 
     @property
     def decoded_dtype(self) -> torch.dtype:
@@ -174,3 +190,10 @@ def _override(config: Any, overrides: dict[str, Any], path: str) -> None:
             setattr(config, key, {**current, **value} if isinstance(current, dict) and value else value)
         except Exception as error:
             raise RecipeError(f"{path}.{key}: {' '.join(str(error).split())}") from None
+
+
+def as_id_list(ids: int | list[int] | None) -> list[int]:
+    """A config's `eos_token_id` may be one id, several or none."""
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]

@@ -3,6 +3,7 @@
 import sys
 from collections import deque
 from datetime import timedelta
+from typing import Any
 
 from rich.progress import Progress, TaskID
 
@@ -12,6 +13,8 @@ from llmft.io.progress import make_bars
 from llmft.training.task import Answer, EvalResults, Hook, Metrics, Task
 
 _PROMPT_CHARACTERS_SHOWN = 120
+_COMPLETION_CHARACTERS_SHOWN = 600
+_STEPS_BETWEEN_ROLLOUTS = 25
 
 
 class Bars:
@@ -57,6 +60,7 @@ class Display(Hook):
         self._recent: deque[tuple[int, float]] = deque(maxlen=20)  # the tokens and seconds of the last steps
         self._quality = ""
         self._last_eval = ""
+        self._next_rollout_at = 0
 
     def before_training(self, task: Task) -> None:
         if self._bars.is_shown and (task.name or task.progress.step < task.total_steps):
@@ -79,6 +83,16 @@ class Display(Hook):
         elif task.is_due(self._line_interval):
             details = f"grad norm {metrics['grad_norm']:.3f}  lr {metrics['lr']:.2e}"
             self._say(task, f"step {step}/{task.total_steps}  {quality}  {details}  {speed}")
+        if task.last_samples and "reward" in metrics and step >= self._next_rollout_at:
+            self._next_rollout_at = step + _STEPS_BETWEEN_ROLLOUTS
+            self._show_rollout(task, task.last_samples[0])
+
+    def _show_rollout(self, task: Task, line: dict[str, Any]) -> None:
+        reward = "no reward" if line["reward"] is None else f"reward {line['reward']:.2f}"
+        prompt = _last_characters(line["prompt"], _PROMPT_CHARACTERS_SHOWN)
+        completion = _last_characters(line["completion"], _COMPLETION_CHARACTERS_SHOWN)
+        ending = " (cut off)" if line["is_cut_off"] else ""
+        self._say(task, f"rollout at step {line['step']}  {reward}  {prompt}\n  -> {completion}{ending}")
 
     def after_evaluation(self, task: Task, results: EvalResults) -> None:
         self._last_eval = f"eval {task.progress.eval_loss:.4f}  "
@@ -94,9 +108,7 @@ class Display(Hook):
 
     def after_samples(self, task: Task, samples: list[Answer]) -> None:
         for prompt, answer, expected in samples:
-            shown = " ".join(prompt.split())
-            if len(shown) > _PROMPT_CHARACTERS_SHOWN:
-                shown = f"...{shown[-_PROMPT_CHARACTERS_SHOWN:]}"
+            shown = _last_characters(prompt, _PROMPT_CHARACTERS_SHOWN)
             text = f"sample at step {task.progress.step}  {shown}\n  -> {answer.strip()}"
             self._say(task, text if expected is None else f"{text}\n  expected: {expected.strip()}")
 
@@ -116,6 +128,11 @@ class Display(Hook):
     def _say(self, task: Task, text: str) -> None:
         if self._bars.is_shown or self._prints_lines:
             console.say(f"{task.name}  {text}" if task.name else text)
+
+
+def _last_characters(text: str, most: int) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= most else f"...{line[-most:]}"
 
 
 def _in_words(metric: str) -> str:

@@ -1,4 +1,4 @@
-"""Draws `loss.png`: the training and eval losses, above the learning rate."""
+"""Draws `loss.png`: the training and eval losses, above the learning rate; or how rewards and samples develop."""
 
 import io
 import warnings
@@ -14,6 +14,8 @@ Lines = list[dict[str, Any]]
 
 
 def draw(lines: Lines, title: str) -> bytes:
+    if any("reward" in line for line in lines):
+        return _draw_rewards(lines, title)
     figure = _figure()
     losses, rates = figure.subplots(2, sharex=True, height_ratios=(3, 1))
     labels = _eval_labels(lines)
@@ -29,19 +31,42 @@ def draw(lines: Lines, title: str) -> bytes:
     return _as_png(figure)
 
 
+def _draw_rewards(lines: Lines, title: str) -> bytes:
+    """A loss made of advantages hovers around zero however well the run goes, so it is left out."""
+    figure = _figure()
+    figure.set(figheight=6, layout_engine="constrained")
+    rewards, lengths, shares = figure.subplots(3, sharex=True, height_ratios=(2, 1, 1))
+    labels = _eval_labels(lines)
+    is_skipping = any("reward_before_skipping" in line for line in lines)
+    curves = rewards.plot(*_series(lines, "reward_before_skipping" if is_skipping else "reward"), linewidth=1)
+    for label in labels:
+        curves += rewards.plot(*_series(lines, "eval_reward", label), marker="o")
+    rewards.set_title(printable(title), parse_math=False)
+    rewards.set_ylabel("reward")
+    _add_legend(rewards, curves, ["training", *(label or "eval" for label in labels)])
+    lengths.plot(*_series(lines, "sample_tokens"), linewidth=1, color="gray")
+    lengths.set_ylabel("tokens a sample")
+    curves = [shares.plot(*_series(lines, key), linewidth=1)[0] for key in ("no_signal_share", "cut_off_share")]
+    shares.set(xlabel="step", ylabel="share", ylim=(-0.05, 1.05))
+    _add_legend(shares, curves, ["groups without signal", "samples cut off"], fontsize="x-small")
+    return _as_png(figure)
+
+
 def draw_together(lines_by_adapter: dict[str, Lines], title: str) -> bytes:
     """Draws all adapters' training losses above their eval losses. Ten get a colour and a name; the rest are grey."""
     figure = _figure()
     has_evals = any(map(_eval_labels, lines_by_adapter.values()))
     panels = figure.subplots(2 if has_evals else 1, sharex=True, squeeze=False)[:, 0]
+    have_rewards = all(any("reward" in line for line in lines) for lines in lines_by_adapter.values())
+    shown = "reward" if have_rewards else "loss"
     curves = []
     for place, lines in enumerate(lines_by_adapter.values()):
         style = {"color": f"C{place}" if place < _COLOURS else "lightgray", "zorder": 100 - place, "linewidth": 1}
-        curves += panels[0].plot(*_series(lines, "loss"), **style)
+        curves += panels[0].plot(*_series(lines, shown), **style)
         for label in _eval_labels(lines)[:1]:
-            panels[1].plot(*_series(lines, "eval_loss", label), marker="o", markersize=3, **style)
+            panels[1].plot(*_series(lines, f"eval_{shown}", label), marker="o", markersize=3, **style)
     panels[0].set_title(printable(title), parse_math=False)
-    for panel, name in zip(panels, ("training loss", "eval loss"), strict=False):
+    for panel, name in zip(panels, (f"training {shown}", f"eval {shown}"), strict=False):
         panel.set_ylabel(name)
         lowest, highest = panel.dataLim.intervaly
         if highest > 10 * lowest > 0:  # on a linear scale, an adapter that has diverged would flatten the other curves

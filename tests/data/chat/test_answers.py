@@ -58,3 +58,8 @@ def test_two_calls_after_some_words():
     call = '<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call>'
     answer = parsed("qwen2_5", f"One moment.\n{call}\n{call}")
     assert (answer.content, len(answer.tool_calls)) == ("One moment.", 2)
+
+
+def test_a_broken_call_does_not_turn_gpt_osss_reasoning_into_content():
+    call = '<|start|>assistant<|channel|>commentary to=functions.weather<|message|>{"city":'
+    assert parsed("gptoss", f"<|channel|>analysis<|message|>It is 31.<|end|>{call}") == ParsedAnswer("", "It is 31.")
