@@ -4,6 +4,7 @@
   benchmark.py --data train.jsonl   chats, DPO and memory on --model
   benchmark.py --data F --adapters  several adapters in one job, and a sweep, against separate runs
   benchmark.py --data F --grpo      a whole GRPO step
+  benchmark.py --images             a vision-language model, on images of noise
   benchmark.py --context            activation memory under context parallelism; needs no data or network
   benchmark.py --work llama-8b      Llama 3 8B's shape with random weights; needs a GPU or --tiny, but no network
   benchmark.py --work qwen-1.5b     the same for a small model on short rows; add --grpo for sampling
@@ -28,6 +29,8 @@ from benchmarks.context import compare_degrees
 from benchmarks.fresh_process import ProcessFailed, in_fresh_process
 from benchmarks.grpo import compare_grpo
 from benchmarks.hardware import best_product_rate, flops_per_token, has_gpu
+from benchmarks.images import MODEL as IMAGE_MODEL
+from benchmarks.images import compare_images
 from benchmarks.profiling import print_profile
 from benchmarks.random_llama import model_folder
 from benchmarks.trainers import Llmft
@@ -81,6 +84,7 @@ def make_parser() -> argparse.ArgumentParser:
     modes.add_argument("--weights-only", action="store_true", help="write the model into --folder, and stop")
     modes.add_argument("--context", action="store_true", help="activation memory at context-parallel degrees 1, 2, 4")
     modes.add_argument("--grpo", action="store_true", help="time whole GRPO steps, on --data or on a random --work")
+    modes.add_argument("--images", nargs="?", const=IMAGE_MODEL, metavar="MODEL", help=f"default: {IMAGE_MODEL}")
     modes.add_argument(
         "--adapters",
         nargs="*",
@@ -109,6 +113,10 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if os.path.isdir(options.model):
         options.model = os.path.abspath(options.model)
+    if options.images:
+        options.images = os.path.abspath(options.images) if os.path.isdir(options.images) else options.images
+        options.work = []
+        return options
     options.work = options.work or (DATA_WORKLOADS if options.data else [LLAMA_WORKLOAD])
     is_suite = options.gpu_suite is not None
     if any(name in DATA_WORKLOADS for name in options.work):
@@ -151,6 +159,8 @@ def run(options: argparse.Namespace) -> None:
     elif options.adapters is not None:
         for part in options.adapters or adapters.PARTS:
             adapters.PARTS[part](options)
+    elif options.images:
+        compare_images(options)
     elif options.context:
         compare_degrees(options)
     elif options.grpo:
@@ -169,7 +179,7 @@ def run(options: argparse.Namespace) -> None:
 
 def main() -> None:
     options = parse_options()
-    if set(options.work) <= RANDOM_WORKLOADS.keys():
+    if options.work and set(options.work) <= RANDOM_WORKLOADS.keys():
         # Libraries look for optional kernels on the Hub, and would wait for a network that is not there.
         os.environ["HF_HUB_OFFLINE"] = "1"
     with tempfile.TemporaryDirectory() as temporary:

@@ -103,3 +103,16 @@ def published(tmp_path_factory):
     from tests.support.published import save_published
 
     return functools.cache(lambda family: save_published(tmp_path_factory.mktemp("published"), family))
+
+
+@pytest.fixture(scope="session")
+def vlm(tmp_path_factory):
+    """`vlm("Gemma 3")` is the folder of a small random model of that family with its processor, made once."""
+    from tests.support.vision import save_vlm
+
+    def folder(family):
+        if family == "Mistral 3":
+            pytest.importorskip("torchvision", reason="its processor needs torchvision")
+        return save_vlm(tmp_path_factory.mktemp("vlm"), family)
+
+    return functools.cache(folder)

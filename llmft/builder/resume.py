@@ -50,8 +50,10 @@ def check_same_model(checkpoint: Checkpoint, identity: RunIdentity, model: nn.Mo
             before = saved.lora.get(key)
             now = identity.lora.get(key)
             _require_same(f"{prefix}: the adapter's shape has changed", f"model.lora.args.{key}", before, now)
+    before, now = (own.settings.get("model.train_vision", "none") for own in (saved, identity))
+    _require_same(f"{prefix}: the trainable weights have changed", "model.train_vision", before, now)
     stored = checkpoint.weight_shapes
-    if not identity.lora:  # text never trains a wrapper's towers, so it does not matter whether they were saved
+    if not identity.lora and now == "none":  # it does not matter whether towers that were never trained were saved
         stored = {name: shape for name, shape in stored.items() if not is_within(name, towers)}
     may_be_saved = stored.keys() if identity.lora else ()  # frozen weights that came with a pretrained adapter
     shapes = {
@@ -88,6 +90,8 @@ def check_same_run(
     _require_same(
         prefix, "the data order's seed (seed, shuffle, shuffle_seed)", checkpoint.progress.order_seed, order_seed
     )
+    before, now = (own.settings.get("model.processor_kwargs", {}) for own in (saved, identity))
+    _require_same(f"{prefix}: the images have changed", "model.processor_kwargs", before, now)
     for key in ("quantization", "config_overrides"):
         before = getattr(saved.base, key)
         now = getattr(identity.base, key)
@@ -143,8 +147,8 @@ def explain_other_data(checkpoint: Checkpoint, recipe: Recipe, data: Data) -> st
     in_recipe = f" The recipe differs in {listed}." if changed else ""
     of_mixture = ", or the weights and seeds of its mixture" if data.train.mixture else ""
     return (
-        "the training data has changed (its rows, or the tokenizer, template or max_seq_len that turn them into "
-        f"tokens{of_mixture}), so its place in the data means nothing.{in_recipe} Restore the data."
+        "the training data has changed (its rows or images, or the tokenizer, template or max_seq_len that turn "
+        f"them into tokens{of_mixture}), so its place in the data means nothing.{in_recipe} Restore the data."
         + remark_on_release(checkpoint.identity)
     )
 

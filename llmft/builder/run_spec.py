@@ -21,6 +21,7 @@ from llmft.checkpoint.state import Progress, RunIdentity
 from llmft.config.durations import parse_duration
 from llmft.config.recipe import Recipe
 from llmft.data.encode.tokenizer import HfTokenizer, load_tokenizer, tokenizer_files
+from llmft.data.images.processor import ImageProcessor
 from llmft.data.order import Position, StepOrder
 from llmft.data.preparation import Data, prepare_data
 from llmft.data.prompt_format import PromptFormat
@@ -152,13 +153,14 @@ def specify_run(
         patterns,
         checkpoint and set(checkpoint.weight_shapes),
         added_tokens_in(data, loaded.tokenizer),
+        data.processor is not None,
     )
     alike = next((other for other in others if other.model_key == model_key), None)
     if alike:
         spec = alike.spec
         teacher = alike.teacher
     else:
-        spec = specify_model(recipe.model, base, topology.degrees, *vocabulary, checkpoint)
+        spec = specify_model(recipe.model, base, topology.degrees, *vocabulary, checkpoint, processor=data.processor)
         spec, teacher = specify_teacher(recipe, spec, topology.degrees, loaded.tokenizer)
     rules = _packing_rules(start, spec, data, topology)
     if teacher:
@@ -242,7 +244,9 @@ def _rollouts(
     )
     sets = [data.train, *data.evals.values()]
     total_steps = order.steps_in(recipe.max_duration)
-    return make_rollouts(recipe, tokenizer, data.prompt_format, decoding, sets, total_steps, topology.channel)
+    return make_rollouts(
+        recipe, tokenizer, data.processor, data.prompt_format, decoding, sets, total_steps, topology.channel
+    )
 
 
 def _require_own_logs(start: Start, folder: RunFolder) -> None:
@@ -260,10 +264,10 @@ def _prepare_data(start: Start, tokenizer: HfTokenizer, base: Base, topology: To
     saved_day = PromptFormat.from_json(earlier.prompt_format).date if earlier else None
     day = saved_day or topology.channel.from_first(lambda: str(date.today()))
     positions = data_fit.positions_of(base.config.get_text_config())
+    processor = ImageProcessor(base.repository, tokenizer, start.recipe.model.processor_kwargs)
+    once_per_node = partial(on_first_of_node, topology)
     try:
-        data = prepare_data(
-            start.recipe, tokenizer, date.fromisoformat(day), partial(on_first_of_node, topology), positions
-        )
+        data = prepare_data(start.recipe, tokenizer, date.fromisoformat(day), once_per_node, positions, processor)
     except DataError as error:
         if earlier and (remark := remark_on_release(earlier)):
             error.args = (f"{error}{remark} {resume.FROM_WEIGHTS}",)

@@ -20,7 +20,7 @@ from llmft.distributed.topology import Channel
 from llmft.errors import CheckpointError, StorageError
 from llmft.io import console, storage
 
-_WEIGHT_SETTINGS = re.compile(r"model\.(revision|lora\.(?!args\.lora_dropout))")
+_WEIGHT_SETTINGS = re.compile(r"model\.(revision|train_vision|processor_kwargs|lora\.(?!args\.lora_dropout))")
 START_ANEW = "To start a new run, choose another save_folder or set save_overwrite: true without autoresume."
 
 

@@ -13,6 +13,13 @@ from llmft.layout.blueprint import JointModel, Machine, PreparedModel
 from llmft.layout.data_fit import most_tokens
 from llmft.model.adapters.wrapper_names import OtherClass
 from llmft.model.loading.architectures import has_two_classes
+from llmft.model.loading.structure import is_within
+
+_WHAT_IMAGES_TRAIN = {
+    "none": "the tower and the projector are frozen, and each image's features are cached",
+    "projector": "the projector trains; the tower is frozen, and its output is cached",
+    "all": "the tower and the projector train",
+}
 
 
 def describe_layout(placement: Placement, fsdp: Fsdp | None) -> str:
@@ -205,8 +212,11 @@ def _what_is_trained(model: PreparedModel) -> dict[str, str]:
     spec = model.spec
     # A multimodal base may be loaded as its language model alone. That class has no towers, but the base's files do.
     towers = OtherClass(spec.base).towers if has_two_classes(spec.base.config) and not spec.towers else spec.towers
+    towers = [name for name in towers if not is_within(name, spec.trained_towers)]
     tower_part = [f"towers ({', '.join(name.rpartition('.')[2] for name in towers)})"] if towers else []
     rows = {"Not trained": tower_part}
     if spec.lora:
         rows = {"Adapted": list(model.coverage.adapted), "Not adapted": [*model.coverage.not_adapted, *tower_part]}
+    if spec.tower_parts:
+        rows["Images"] = [_WHAT_IMAGES_TRAIN[spec.settings.train_vision]]
     return {name: ", ".join(kinds) for name, kinds in rows.items() if kinds}

@@ -25,7 +25,10 @@ from llmft.model.loading.weights import BaseWeights
 
 def added_tokens_in(data: Data, tokenizer: HfTokenizer) -> list[int]:
     """The ids of the tokenizer's added tokens that the training data uses. Only these can be untrained."""
-    return sorted(tokenizer.added_tokens_decoder.keys() & set(data.train.used_token_ids.tolist()))
+    used = set(data.train.used_token_ids.tolist())
+    if data.processor:  # an image's features take the place of this token's row
+        used.discard(data.processor.token_id)
+    return sorted(tokenizer.added_tokens_decoder.keys() & used)
 
 
 def train_untrained_tokens(

@@ -13,12 +13,13 @@ from rich.text import Text
 from llmft.builder.start import preview_start
 from llmft.config.recipe import Recipe
 from llmft.data.encode.tokenizer import HfTokenizer, load_tokenizer
+from llmft.data.images.marks import as_text
 from llmft.data.order import StepOrder
 from llmft.data.preparation import Data, prepare_data
 from llmft.data.shares import describe_labels, describe_shares
 from llmft.data.store.example_set import ExampleSet
 from llmft.io import console
-from llmft.types.examples import Sequences, Tokens
+from llmft.types.examples import Image, Sequences, Tokens
 
 _SIDES = ("chosen", "rejected")
 _NO_TARGET = -100
@@ -78,8 +79,16 @@ def _print_json(examples: ExampleSet, extra_columns: dict[str, str]) -> None:
             {"input_ids": tokens.ids.tolist(), "labels": np.where(tokens.is_target, tokens.ids, _NO_TARGET).tolist()}
             for tokens in examples[index]
         ]
+        for side, tokens in zip(sides, examples[index], strict=True):
+            if tokens.images:
+                side["images"] = [_described(image) for image in tokens.images]
         columns = sides[0] if len(sides) == 1 else dict(zip(_SIDES, sides, strict=True))
         print(json.dumps(extra_columns | columns))
+
+
+def _described(image: Image) -> dict[str, Any]:
+    path = image.source if isinstance(image.source, str) else None
+    return {"path": path, "digest": image.digest, "size": image.size, "start": image.start, "stop": image.stop}
 
 
 def _print_report(recipe: Recipe, tokenizer: HfTokenizer, data: Data) -> None:
@@ -144,9 +153,11 @@ def _highlighted(tokenizer: HfTokenizer, tokens: Tokens) -> Text:
         end = start + len(list(run))
         # Decoded alone, a run would lose the space that SentencePiece puts on its first token. So it is decoded
         # together with a few earlier tokens, whose text is then cut off.
-        with_context = tokens.ids[max(start - _CONTEXT_TOKENS, 0) : end].tolist()
+        context_start = max(start - _CONTEXT_TOKENS, 0)
+        with_context = tokens.ids[context_start:end].tolist()
+        images = [image.moved(-context_start) for image in tokens.images if image.start >= start]
         before = tokenizer.decode(with_context[: start - end], clean_up_tokenization_spaces=False)
-        decoded = tokenizer.decode(with_context, clean_up_tokenization_spaces=False)
+        decoded = as_text(tokenizer, with_context, images, clean_up_tokenization_spaces=False)
         piece = decoded[len(before) :] if decoded.startswith(before) else tokenizer.decode(tokens.ids[start:end])
         if len(piece) > _SHOWN_CHARACTERS + 100:
             half = _SHOWN_CHARACTERS // 2

@@ -25,6 +25,7 @@ def show_answers(
     arguments: list[str],
     *,
     input_path: str | None,
+    images: list[str],
     temperature: float | None,
     top_p: float | None,
     seed: int | None,
@@ -35,6 +36,8 @@ def show_answers(
         raise RecipeError("--input and --output go together: the file of prompts, and the file for their answers.")
     if input_path is None and len(arguments) > 1:
         raise RecipeError("there is more than one PROMPT. Put quotes around it.")
+    if input_path and images:
+        raise RecipeError("--image goes with a PROMPT. With --input, give each row its own in a column named images.")
     if temperature is not None and not 0 <= temperature < math.inf:
         raise RecipeError(f"--temperature must be 0, for greedy answers, or more; not {temperature:g}.")
     if top_p is not None and not 0 < top_p <= 1:
@@ -48,6 +51,7 @@ def show_answers(
         seed = 0 if input_path else secrets.randbits(32)
     options = GenerateOptions(**dict(common), input=input_path, temperature=temperature, top_p=top_p or 1.0, seed=seed)
     if input_path is None:
+        options.images = images
         options.prompt = _prompt(arguments)
         _run("llmft.inference.generate:answer_or_chat", options, nproc)
         return

@@ -207,6 +207,9 @@ def generate(
     output_path: Annotated[
         str | None, typer.Option("--output", metavar="FILE", help="JSON Lines for those answers. It is continued.")
     ] = None,
+    image: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="Show the model an image. It may be given several times.")
+    ] = None,
     max_new_tokens: MaxNewTokens = 512,
     temperature: Annotated[float | None, typer.Option(metavar="T", help="Sample. Default: greedy answers.")] = None,
     top_p: Annotated[float | None, typer.Option(metavar="P", help="Sample among the likeliest tokens only.")] = None,
@@ -225,7 +228,14 @@ def generate(
         trust_remote_code=trust_remote_code,
     )
     show_answers(
-        common, arguments or [], input_path=input_path, temperature=temperature, top_p=top_p, seed=seed, nproc=nproc
+        common,
+        arguments or [],
+        input_path=input_path,
+        images=image or [],
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        nproc=nproc,
     )
 
 

@@ -22,6 +22,8 @@ ColumnField = Literal[
     "chosen",
     "rejected",
     "label",
+    "image",
+    "images",
 ]
 
 WHERE_KEYS = {"path", "hf_name", "split", "hf_kwargs"}
@@ -59,6 +61,8 @@ class DatasetKeys(Section):
     """The character between a table's cells, or `tab`. It makes a `.txt` file a table. Default: as the header shows."""
     sample_by: Literal["line", "paragraph", "document"] | None = None
     """What one row of a text file is. Default: `document` for `.md`, and `line` for `.txt`."""
+    ignore_images: bool = False
+    """Leave out the rows' image columns, although the model takes images."""
     columns: dict[ColumnField, Text] = {}
     """Maps a field to your column, as in `{prompt: question, response: answer}`. `a.b` is the key b in column a."""
     preprocessing_fn: Text | dict[str, Text] | None = None

@@ -123,10 +123,18 @@ class Model(Section):
     """Grow the embedding for a tokenizer that is larger than it. `tokenizer.add_tokens` implies this."""
     router_aux_loss_coef: NonNegative = 0.0
     """The weight of a mixture of experts' load-balancing loss."""
+    train_vision: Literal["none", "projector", "all"] = "none"
+    """With images, what trains besides the language model: the projector, or the tower too."""
+    processor_kwargs: dict[str, Any] = {}
+    """Settings of the model's image processor, such as `max_pixels` or `do_image_splitting`."""
 
     @property
     def uses_lora(self) -> bool:
         return self.lora is not None or self.pretrained_lora_id_or_path is not None
+
+    @property
+    def has_keys_for_images(self) -> bool:
+        return self.train_vision != "none" or bool(self.processor_kwargs)
 
     @model_validator(mode="after")
     def _frozen_base_is_consistent(self) -> Self:

@@ -25,6 +25,7 @@ _KNOWN_ARGUMENTS = {
     r"|chat_template|revision|subfolder|gguf_file|model_max_length",
     # These are a part of the model or of its prompts, so whoever uses the model needs them.
     "config_overrides": ".*",
+    "processor_kwargs": ".*",
     "chat_template_kwargs": ".*",
 }
 """For each field that takes any keys, those that are known to be safe."""

@@ -28,6 +28,7 @@ _OF_THE_RUN = (
     *("seed", "max_seq_len", "max_duration", "global_train_batch_size", "train_subset_num_batches", "precision"),
     *("skip_non_finite_steps", "algorithms.gradient_clipping", "train_loader.drop_last", "model.lora.experts"),
     *("model.quantization", "model.config_overrides", "model.allow_embedding_resizing", "model.router_aux_loss_coef"),
+    *("model.train_vision", "model.processor_kwargs"),
     *(f"model.lora.args.{name}" for name in LoraArgs.model_fields),
     *(f"optimizer.{name}" for name in Optimizer.model_fields),
     *(f"scheduler.{name}" for name in Scheduler.model_fields),

@@ -4,7 +4,7 @@ Each source is found in the token cache or tokenised into it. Then rows are held
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from datetime import date
 from fractions import Fraction
@@ -19,6 +19,7 @@ from llmft.data.chat.switches import misplaced_variables
 from llmft.data.chat.templates import prints_date
 from llmft.data.encode.tokenizer import HfTokenizer
 from llmft.data.holdout import held_out_masks
+from llmft.data.images.processor import ImageProcessor
 from llmft.data.mixture import Component, Mixture
 from llmft.data.prompt_format import PromptFormat, of_mixture
 from llmft.data.store.cache import prune_cache
@@ -49,6 +50,8 @@ class Data:
     commits: dict[str, str]
     """The commit of each data set on the Hub, by the recipe key of its revision."""
     notices: list[str]
+    processor: ImageProcessor | None
+    """It is set only if some example has an image."""
 
 
 @dataclass(frozen=True)
@@ -77,18 +80,21 @@ def prepare_data(
     day: date | None = None,
     once_per_node: OncePerNode = operator.call,
     positions: int | None = None,
+    processor: ImageProcessor | None = None,
 ) -> Data:
     """Prepares the training and eval sets. Every rank must call this.
 
     Nodes need not share a disk, so each fills its own cache. `day` is for a template that prints the date: a run keeps
     its first day, so that it resumes on the same tokens. `positions` is the model's context length, and only completes
-    the list of problems if the data is refused.
+    the list of problems if the data is refused. `processor` is by default that of the recipe's model.
     """
     wanted = training_sources(recipe)
     by_eval_loader = eval_sources(recipe)
     day = _day_for(tokenizer, day)
     everything = [*wanted, *(source for sources in by_eval_loader for source in sources)]
-    prepared = _prepare(everything, recipe, EntryMaker(recipe, tokenizer, day, positions), tokenizer, once_per_node)
+    processor = processor or ImageProcessor.of(recipe.model, tokenizer)
+    maker = EntryMaker(recipe, tokenizer, processor, day, positions)
+    prepared = _prepare(everything, recipe, maker, tokenizer, once_per_node)
     sources = prepared[: len(wanted)]
     is_mixture = bool(recipe.train_loader.dataset.mix)
 
@@ -115,12 +121,19 @@ def prepare_data(
         if seen := int(np.isin(examples.digests, train.digests).sum()):
             notices.append(f"{label} data: {seen:,} of its {len(examples):,} examples are also in the training data")
     objective, label_counts = _for_labels(recipe.objective, train)
+    has_images = check_images(recipe, [train, *evals.values()], processor)
+    if recipe.model.train_vision != "none" and not train.has_images.any():
+        raise RecipeError(
+            "model.train_vision: the training data has no images. Remove the key. To go on with text from a "
+            "checkpoint that has trained its tower, export it, and name the export as the model."
+        )
     return Data(
         train,
         evals,
         eval_weights={label: weight / sum(weights.values()) for label, weight in weights.items()},
         prompt_format=replace(
             prompt_format,
+            has_images=bool(train.has_images.any()),
             date=str(day) if day else None,
             rows=recipe.objective.rows.name if isinstance(recipe.objective, Plugged) else None,
             stop_token_ids=tuple(sorted({id_ for source in sources for id_ in source.entry["stop_token_ids"]})),
@@ -129,18 +142,44 @@ def prepare_data(
         label_counts=label_counts,
         commits={_revision_key(source.wanted): source.entry["commit"] for source in prepared if source.entry["commit"]},
         notices=notices,
+        processor=processor if has_images else None,
     )
 
 
+def check_images(recipe: Recipe, sets: Collection[ExampleSet], processor: ImageProcessor) -> bool:
+    """Returns whether any example has images, after refusing what cannot go with them."""
+    if not any(examples.has_images.any() for examples in sets):
+        return False
+    objective = recipe.objective
+    if not isinstance(objective, Plugged) and objective.teaching:
+        raise RecipeError(f"objective.name: {objective.name} takes no images, since its teacher would not see them.")
+    if not isinstance(objective, Plugged) and objective.sampling and objective.sampling.server:
+        raise RecipeError("objective.server: images are not sent to a server. Remove it, to sample in the run itself.")
+    for examples in sets:
+        for index in map(int, np.flatnonzero(~examples.has_images)):
+            if any(processor.token_id in tokens.ids for tokens in examples[index]):
+                raise DataError(
+                    f"{examples.place(index)}: the row has no image, but spells out the token that stands for one. "
+                    "Give it an image, or remove the token."
+                )
+    return True
+
+
 def prepare_eval_sets(
-    recipe: Recipe, tokenizer: HfTokenizer, day: date | None, once_per_node: Callable[..., Any] = operator.call
+    recipe: Recipe,
+    tokenizer: HfTokenizer,
+    processor: ImageProcessor,
+    day: date | None,
+    once_per_node: Callable[..., Any] = operator.call,
 ) -> tuple[dict[str, ExampleSet], list[str]]:
     """Returns the sets of `eval_loader` by label, and the notices about them. The training data is not read."""
     wanted = [source for sources in eval_sources(recipe) for source in sources]
-    maker = EntryMaker(recipe, tokenizer, _day_for(tokenizer, day), None)
+    maker = EntryMaker(recipe, tokenizer, processor, _day_for(tokenizer, day), None)
     prepared = _prepare(wanted, recipe, maker, tokenizer, once_per_node)
     notices = [f"{source.wanted.label} data: {notice}" for source in prepared for notice in source.notices()]
-    return {source.wanted.label: source.examples() for source in prepared}, notices
+    sets = {source.wanted.label: source.examples() for source in prepared}
+    check_images(recipe, sets.values(), processor)
+    return sets, notices
 
 
 def _day_for(tokenizer: HfTokenizer, day: date | None) -> date | None:

@@ -8,9 +8,10 @@ Checkpoints and exports store the format as JSON:
 import datetime
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import partial
 from typing import Any, Literal, Self
 
 from llmft.config import yaml_parsing
@@ -18,13 +19,16 @@ from llmft.config.data import Dataset, written_sections
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.config.recipe import Recipe
 from llmft.data.chat.answers import AnswerParser, ParsedAnswer
-from llmft.data.chat.messages import Message
+from llmft.data.chat.messages import Conversation, Message
 from llmft.data.chat.templates import Template
 from llmft.data.encode.tokenizer import HfTokenizer
+from llmft.data.images.marks import sources_of
+from llmft.data.images.processor import ImageProcessor
 from llmft.data.readers.rows import BadRow
 from llmft.data.rows.samples import alpaca_prompt, with_system
 from llmft.errors import RecipeError
 from llmft.objectives.base import RowKind
+from llmft.types.examples import Image
 
 _STORED = (
     "kind",
@@ -32,6 +36,7 @@ _STORED = (
     "chat_template_kwargs",
     "date",
     "rows",
+    "has_images",
     "system_expression",
     "chat_template_kwargs_expression",
 )
@@ -46,6 +51,8 @@ class PromptFormat:
     """The day that the template printed in training, if it prints one."""
     rows: str | None = None
     """The name of a plug-in objective's `RowKind`, so that its data can be read without the plug-in's code."""
+    has_images: bool = False
+    """Whether the training data had any."""
     system_expression: str | None = None
     """A value that came from `${oc.env:...}` may be a secret, so files hold its expression instead."""
     chat_template_kwargs_expression: str | dict[str, Any] | None = None
@@ -80,19 +87,32 @@ class PromptFormat:
         messages: list[Message],
         tools: list[dict[str, Any]] | None = None,
         template_kwargs: dict[str, Any] | None = None,
+        expand: Callable[[str], str] = str,
     ) -> list[int]:
         """Returns the ids after which the model answers `messages`. Raises `BadRow` if they cannot be formatted.
 
-        `template_kwargs` come from a row, and override those of training.
+        `template_kwargs` come from a row, and override those of training. `expand` puts in the tokens of images.
         """
         if self.kind == "chat":
             template = self._template(tokenizer, self.chat_template_kwargs | (template_kwargs or {}))
             text = template.render(with_system(messages, self.system), tools or None, prompt=True)
-            return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+            return list(tokenizer(expand(text), add_special_tokens=False, verbose=False)["input_ids"])
         if len(messages) != 1 or messages[0]["role"] != "user":
             raise BadRow("this model was trained on single prompts without a chat template; give it one user message.")
         prompt = messages[0]["content"]
         return encode_plain(tokenizer, [alpaca_prompt(prompt) if self.kind == "alpaca" else prompt])[0]
+
+    def encode_with_images(
+        self, tokenizer: HfTokenizer, processor: ImageProcessor, conversation: Conversation
+    ) -> tuple[list[int], tuple[Image, ...]]:
+        """Like `encode`, for messages that may have images."""
+        messages = conversation.messages
+        images = list(map(processor.open, sources_of(messages)))
+        if images and self.kind != "chat":
+            raise BadRow("this model was trained without a chat template, and images need one.")
+        expand = partial(processor.expand, images=images)
+        ids = self.encode(tokenizer, messages, conversation.tools, conversation.template_kwargs, expand)
+        return ids, processor.place(ids, images)
 
     def parse(
         self,

@@ -75,7 +75,7 @@ def _inherit_from_training(wanted: Wanted, recipe: Recipe) -> Wanted:
     training = recipe.train_loader.dataset
     if settings.weight:
         raise RecipeError(f"{wanted.key}.weight has no effect: evaluation counts each row once. Remove it.")
-    names = [*FORMAT_KEYS, "overlong"]
+    names = [*FORMAT_KEYS, "overlong", "ignore_images"]
     if settings.chat is False:  # An inherited system message would bring the chat template back.
         names = [name for name in names if name not in ("system", "chat_template_kwargs")]
     inherited = {name: training.shared(name) for name in names if name not in settings.model_fields_set}

@@ -152,9 +152,9 @@ class _OrderedExamples:
         """The tokens that each example saves by sharing a prefix with the example before it."""
         if rules.packed and rules.shares_prefixes:
             firsts = [example[0] for example in examples]
-            self._order = sorted(range(len(firsts)), key=lambda i: (firsts[i].adapter, firsts[i].ids.tobytes()))
+            self._order = sorted(range(len(firsts)), key=lambda i: (firsts[i].adapter, firsts[i].content.tobytes()))
             for left, right in pairwise(self._order):
-                shared = min(common_prefix(firsts[left].ids, firsts[right].ids), sizes[right] - 1)
+                shared = min(common_prefix(firsts[left].content, firsts[right].content), sizes[right] - 1)
                 if shared >= SHORTEST_SHARED and firsts[left].adapter == firsts[right].adapter:
                     self._saving[right] = int(shared * (1 - rules.shared_token_cost))
         else:

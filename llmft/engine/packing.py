@@ -12,11 +12,11 @@ import torch
 from numpy.typing import NDArray
 
 from llmft.types.examples import Sequences, Tokens
-from llmft.types.microbatch import AdapterSpan, Microbatch, PackingRules, Segment
+from llmft.types.microbatch import AdapterSpan, ImageSpan, Microbatch, PackingRules, PassImages, Segment
 
 SHORTEST_SHARED = 8  # in tokens; sharing a shorter prefix saves less than its extra attention call costs
 
-Ids = NDArray[np.int32]
+Ids = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def pack(
     starts = np.cumsum([0, *lengths]) if rules.packed else np.arange(rows + 1) * width
     for node, start in zip(nodes, starts, strict=False):
         span = np.arange(start, start + node.stop - node.start)
-        ids[span] = inputs[node.members[0]][node.start : node.stop]
+        ids[span] = sequences[node.members[0]].ids[node.start : node.stop]
         positions[span] = np.arange(node.start, node.stop)
         sequence_at[span] = node.members[0]
         for member in node.members:
@@ -100,6 +100,7 @@ def pack(
         sequence_at=torch.from_numpy(sequence_at),
         examples=tuple(place for _, place in by_adapter),
         spans=_spans(first_positions, rows * width, predictions["predict_at"], examples),
+        images=_images(sequences, nodes, starts.tolist(), ids.reshape(rows, width)),
         **predictions,
     )
 
@@ -126,11 +127,28 @@ def _spans(
     )
 
 
+def _images(sequences: list[Tokens], nodes: list[_Node], starts: list[int], ids: Ids) -> PassImages | None:
+    """An image lies within one node, since two sequences have either all of it in common or none."""
+    if not any(sequence.images for sequence in sequences):
+        return None
+    # The nodes come depth first, so a node's descendants follow it without a gap.
+    reaches: dict[int, int] = {}
+    for index, node in enumerate(nodes):
+        reaches |= dict.fromkeys((*node.ancestors, index), starts[index] + node.stop - node.start)
+    spans = tuple(
+        ImageSpan(image, starts[index] + image.start - node.start, reaches[index])
+        for index, node in enumerate(nodes)
+        for image in sequences[node.members[0]].images
+        if node.start <= image.start < node.stop
+    )
+    return PassImages(spans, ids) if spans else None
+
+
 def _input_of(sequence: Tokens, rules: PackingRules) -> Ids:
     """The tokens to run through the model. The last target and what follows it predict nothing, and are left out."""
     if rules.whole_sequences:
-        return sequence.ids
-    return sequence.ids[: len(sequence.ids) - 1 - int(sequence.is_target[::-1].argmax())]
+        return sequence.content
+    return sequence.content[: len(sequence.ids) - 1 - int(sequence.is_target[::-1].argmax())]
 
 
 def _prefix_tree(inputs: list[Ids], adapters: list[int], shares: bool) -> list[_Node]:

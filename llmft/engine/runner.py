@@ -52,6 +52,7 @@ class Runner:
     ) -> None:
         """Accumulates the gradient of the summed losses. `seeds` has the seed of each microbatch's dropout."""
         self._set_training(dropout)
+        self.scorer.read_ahead(microbatches)
         with self._casting_adapters_once():
             # Every tensor-parallel rank computes the whole loss, so each takes its share. See `parallel/tensor.py`.
             self._train(microbatches, head, lambda *scored: loss_of(*scored) / self.topology.degrees.tensor, seeds)
@@ -66,6 +67,7 @@ class Runner:
 
     def infer(self, microbatches: Sequence[Microbatch], head: Head, consume: Consume) -> None:
         self._set_training(False)
+        self.scorer.read_ahead(microbatches)
         with torch.no_grad():
             self._infer(microbatches, head, consume)
         self.units.after_inference()

@@ -20,6 +20,7 @@ from llmft.checkpoint.reader import Checkpoint
 from llmft.checkpoint.state import Progress
 from llmft.checkpoint.upgrade import files_without_a_record
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
+from llmft.data.chat.parts import with_parts
 from llmft.data.prompt_format import PromptFormat
 from llmft.data.rows.samples import alpaca_prompt
 from llmft.errors import LlmftError
@@ -223,22 +224,26 @@ def _usage_snippet(trained: TrainedModel, is_adapter: bool, repo_id: str | None)
     trust = ", trust_remote_code=True" if base.trust_remote_code else ""
     loader = auto_class(trained.base.config, trained.base.as_wrapper).__name__
     decoding = _DECODING_CONFIGS.get(trained.base.scheme.name) if trained.base.scheme else None
+    prompt_format = PromptFormat.from_json(identity.prompt_format)
+    encoder, encoder_class = (
+        ("processor", "AutoProcessor") if prompt_format.has_images else ("tokenizer", "AutoTokenizer")
+    )
     if is_adapter:
         classes = [
             "AutoConfig" if base.config_overrides else None,
             loader,
-            "AutoTokenizer",
+            encoder_class,
             "GenerationConfig",
             decoding,
         ]
         imports = ["from peft import PeftModel", f"from transformers import {', '.join(filter(None, classes))}"]
     else:
-        imports = [f"from transformers import {loader}, AutoTokenizer"]
+        imports = [f"from transformers import {loader}, {encoder_class}"]
     lines = [
         *imports,
         "",
         f'name = "{repo_id or THIS_FOLDER}"',
-        f"tokenizer = AutoTokenizer.from_pretrained(name{trust})",
+        f"{encoder} = {encoder_class}.from_pretrained(name{trust})",
     ]
     if is_adapter:
         arguments = '"path/to/the/base"' if os.path.isabs(base.name) else f'"{base.name}", revision="{base.revision}"'
@@ -258,9 +263,9 @@ def _usage_snippet(trained: TrainedModel, is_adapter: bool, repo_id: str | None)
         [
             *lines,
             "",
-            *_prompt_lines(PromptFormat.from_json(identity.prompt_format)),
+            *_prompt_lines(prompt_format),
             "output = model.generate(**inputs, max_new_tokens=128)",
-            'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
+            f'print({encoder}.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
         ]
     )
 
@@ -269,9 +274,12 @@ def _prompt_lines(prompt_format: PromptFormat) -> list[str]:
     if prompt_format.kind != "chat":
         prompt = alpaca_prompt("Your instruction") if prompt_format.kind == "alpaca" else "Your prompt"
         return [f'inputs = tokenizer({json.dumps(prompt)}, return_tensors="pt", return_token_type_ids=False)']
-    messages = [{"role": "user", "content": "Your question"}]
+    messages: list[dict[str, Any]] = [{"role": "user", "content": "Your question"}]
     if prompt_format.system or prompt_format.system_expression:
         messages.insert(0, {"role": "system", "content": prompt_format.system or _WITHHELD_SYSTEM})
+    if prompt_format.has_images:
+        messages = [with_parts(message, always=True) for message in messages]
+        messages[-1]["content"].insert(0, {"type": "image", "path": "image.png"})
     lines = [f"messages = {printable(json.dumps(messages, ensure_ascii=False))}"]
     kwargs = prompt_format.chat_template_kwargs
     arguments = ""
@@ -279,9 +287,13 @@ def _prompt_lines(prompt_format: PromptFormat) -> list[str]:
         withheld = "  # add training's private ones" if prompt_format.chat_template_kwargs_expression else ""
         lines.append(f"template_kwargs = {kwargs!r}{withheld}")
         arguments = ", **template_kwargs"
+    encoder = "tokenizer"
+    if prompt_format.has_images:
+        encoder = "processor"
+        arguments = f", tokenize=True, return_dict=True{arguments}"
     return [
         *lines,
-        f'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt"{arguments})',
+        f'inputs = {encoder}.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt"{arguments})',
     ]
 
 

@@ -14,6 +14,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from llmft.checkpoint.reader import Checkpoint
 from llmft.data.encode.tokenizer import tokenizer_from_files
+from llmft.data.images.processor import ImageProcessor
 from llmft.errors import ExportError
 from llmft.export.base_files import LICENCE_FILES, PROCESSOR_FILES, read_those_present
 from llmft.export.tokenizer_files import portable_tokenizer
@@ -29,7 +30,11 @@ _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.([\w.]*)\s+import\s+([\w, ]*)", re.
 def write_tokenizer_and_base_files(trained: TrainedModel, folder: Path, is_adapter: bool) -> None:
     files = portable_tokenizer(trained.checkpoint, trained.base, is_adapter)
     names = (*PROCESSOR_FILES, *(LICENCE_FILES if trained.base.pretrained else ()))
-    for name, content in (files | read_those_present(trained.base.repository, names, "licence and processor")).items():
+    files |= read_those_present(trained.base.repository, names, "licence and processor")
+    if kwargs := trained.checkpoint.identity.settings.get("model.processor_kwargs"):
+        tokenizer = tokenizer_from_files(trained.checkpoint.tokenizer_files, trained.base.trust_remote_code)
+        files |= ImageProcessor(trained.base.repository, tokenizer, kwargs).as_files()
+    for name, content in files.items():
         _write(folder / name, content)
 
 

@@ -12,7 +12,10 @@ from llmft.data.prompt_format import PromptFormat
 from llmft.io import console
 
 NAME = "llmft.json"
-_FORMAT_KEYS = ("columns", "chat", "sample_by", "max_seq_len", "overlong", "target_responses", "target_prompts")
+_FORMAT_KEYS = (
+    *("columns", "chat", "sample_by", "max_seq_len", "overlong"),
+    *("target_responses", "target_prompts", "ignore_images"),
+)
 
 
 def format_keys(recipe_keys: dict[str, Any]) -> dict[str, Any]:
@@ -42,6 +45,8 @@ def write_usage(checkpoint: Checkpoint, folder: Path) -> None:
     keys = {"objective": {"name": identity.objective}, "train_loader": {"dataset": dataset}}
     keys |= _public({"max_seq_len": written.get("max_seq_len")}, "")
     model: dict[str, Any] = {"config_overrides": base.config_overrides} if base.config_overrides else {}
+    if processor_kwargs := identity.settings.get("model.processor_kwargs"):
+        model["processor_kwargs"] = processor_kwargs
     if not os.path.isabs(base.name) and base.pretrained:
         model |= {"pretrained_model_name_or_path": base.name, "revision": base.revision}
     if model:

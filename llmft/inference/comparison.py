@@ -71,7 +71,7 @@ class _Policy:
         return self.model.engine.score(examples, self.head)
 
     def score_at_start(self, examples: Sequence[Example]) -> Scores:
-        token_bytes = b"".join(sequence.ids.tobytes() for example in examples for sequence in example.sequences)
+        token_bytes = b"".join(sequence.content.tobytes() for example in examples for sequence in example.sequences)
         key = hashlib.sha256(token_bytes).digest()
         if self.is_start:
             self.start_scores[key] = self.score(examples)
@@ -177,7 +177,9 @@ class _Comparison:
         return [with_answers, objective_pass] if objective_pass else [with_answers]
 
     def _sets(self, recipe: Recipe, is_shown: bool = True) -> dict[str, ExampleSet]:
-        return eval_sets.prepare(recipe, self._source, self._topology, is_shown)
+        sets = eval_sets.prepare(recipe, self._source, self._topology, is_shown)
+        self._source.gets_images |= any(examples.has_images.any() for examples in sets.values())
+        return sets
 
     def _objective_pass(self, sets: dict[str, ExampleSet]) -> _Pass | None:
         """Returns the pass of the run's objective, or None if its metrics cannot be computed here.
@@ -290,8 +292,16 @@ class _Comparison:
         sets = self._sets(recipe, is_shown)
         decoding = Decoding(source.stop_token_ids, sampling.max_new_tokens)
         data = list(sets.values())
+        processor = source.processor if source.gets_images else None
         self._rollouts = make_rollouts(
-            recipe, source.tokenizer, source.prompt_format, decoding, data, self._step, self._topology.channel
+            recipe,
+            source.tokenizer,
+            processor,
+            source.prompt_format,
+            decoding,
+            data,
+            self._step,
+            self._topology.channel,
         )
         check_rollouts(self._rollouts, recipe, data, self._step)
         return sets

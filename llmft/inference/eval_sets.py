@@ -115,9 +115,10 @@ def prepare(recipe: Recipe, source: ModelSource, topology: Topology, is_shown: b
     day = source.prompt_format.day
     once_per_node = partial(on_first_of_node, topology)
     if recipe.eval_loader:
-        sets, notices = prepare_eval_sets(recipe, source.tokenizer, day, once_per_node)
+        sets, notices = prepare_eval_sets(recipe, source.tokenizer, source.processor, day, once_per_node)
     else:
-        data = _held_out(recipe, source, lambda read: prepare_data(read, source.tokenizer, day, once_per_node))
+        options: dict[str, Any] = {"day": day, "once_per_node": once_per_node, "processor": source.processor}
+        data = _held_out(recipe, source, partial(prepare_data, tokenizer=source.tokenizer, **options))
         sets = data.evals
         notices = data.notices
     if is_shown:

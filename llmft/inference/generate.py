@@ -16,7 +16,9 @@ from transformers import TextStreamer
 from llmft.config import yaml_parsing
 from llmft.config.data import Dataset, written_sections
 from llmft.config.loader import dataset_from_keys
-from llmft.data.chat.messages import Message
+from llmft.data.chat.messages import Conversation, Message
+from llmft.data.images.files import FROM_THE_DATA_FILE
+from llmft.data.images.marks import sources_in, with_images
 from llmft.data.readers.file_search import find_files, require_no_input
 from llmft.data.readers.rows import BadRow
 from llmft.data.rows.prompt_file import KEY, PromptFile, PromptRow
@@ -35,6 +37,7 @@ from llmft.io import console
 from llmft.io.progress import showing_progress
 from llmft.io.user_code import TRUST_FLAG
 from llmft.model.loading.initial_values import seed_of
+from llmft.types.examples import ImageSource
 
 # So many rows go to the sampler together, which keeps its slots full. An interruption loses their answers.
 _ROWS_AT_ONCE = {"cpu": 64, "cuda": 1024}
@@ -43,13 +46,16 @@ _ROWS_AT_ONCE = {"cpu": 64, "cuda": 1024}
 def answer_or_chat(options: GenerateOptions, topology: Topology) -> None:
     """Only the first rank reads from the terminal and prints. Collective."""
     source = ModelSource.of(options)
+    sources = _image_sources(options.images, source)
+    source.gets_images = bool(sources)
     model = ModelLoader(source, options.layout, topology).load_trained()
     decoding = model.decoding(options.max_new_tokens, options.temperature, options.top_p)
     answer_numbers = itertools.count()
 
     def answer(messages: list[Message]) -> str:
         try:
-            ids = source.prompt_format.encode(source.tokenizer, messages)
+            conversation = Conversation(with_images(messages, sources, "") if sources else messages)
+            ids, images = source.prompt_format.encode_with_images(source.tokenizer, source.processor, conversation)
         except BadRow as error:
             raise DataError(f"The prompt cannot be formatted: {error}") from None
         if not decoding.room_after(len(ids)):
@@ -59,7 +65,7 @@ def answer_or_chat(options: GenerateOptions, topology: Topology) -> None:
             )
         printer = _Printer(source.tokenizer)
         seeds = [seed_of(options.seed, next(answer_numbers))]
-        request = Request(ids, decoding, seeds, on_token=printer.add if topology.is_first else None)
+        request = Request(ids, decoding, seeds, on_token=printer.add if topology.is_first else None, images=images)
         (generation,) = model.answer([request])
         if topology.is_first:
             printer.end()
@@ -86,6 +92,16 @@ def answer_or_chat(options: GenerateOptions, topology: Topology) -> None:
             history = [*history, {"role": "user", "content": text}]
             history.append({"role": "assistant", "content": answer(history)})
     console.say("")
+
+
+def _image_sources(paths: list[str], source: ModelSource) -> list[ImageSource]:
+    """Checks the images before the model loads. In a chat, they go with each conversation's first message."""
+    if paths and not source.processor.exists:
+        raise RecipeError("--image: this model has no processor for images.")
+    try:
+        return [source.processor.open(found).source for found in sources_in(paths, "")]
+    except BadRow as fault:
+        raise DataError(f"--image: {str(fault).removesuffix(FROM_THE_DATA_FILE)}") from None
 
 
 def _read_line() -> str | None:
@@ -121,8 +137,8 @@ def answer_file(options: GenerateOptions, topology: Topology) -> None:
         on_first_rank(topology.channel, claim)
         downloads = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         files = find_files((input_path,), "--input", downloads, "test", bool(dataset.sample_by))
-        prompts = PromptFile(files, dataset, source.tokenizer, source.prompt_format.kind)
-        total, longest = _check(prompts, input_path)
+        prompts = PromptFile(files, dataset, source.tokenizer, source.processor, source.prompt_format.kind)
+        total, longest, source.gets_images = _check(prompts, input_path)
         done = on_first_rank(topology.channel, lambda: outputs[0].count_done(prompts.rows(Tally())))
         if done == total:
             console.warn(f"{output_path} has all {total:,} predictions already. To make them again, remove it")
@@ -141,7 +157,7 @@ def answer_file(options: GenerateOptions, topology: Topology) -> None:
         with showing_progress("answering", total, done) as advance:
             while part := dict(islice(rows, _ROWS_AT_ONCE[topology.device.type])):
                 requests = {
-                    number: Request(row.ids, decoding, [seed_of(options.seed, number)])
+                    number: Request(row.ids, decoding, [seed_of(options.seed, number)], images=row.images)
                     for number, row in part.items()
                     if row.ids
                 }
@@ -171,13 +187,15 @@ def _settings(source: ModelSource, dataset: Dataset, options: GenerateOptions, t
     }
 
 
-def _check(prompts: PromptFile, name: str) -> tuple[int, PromptRow]:
-    """Reads the whole file before the model loads. Returns the number of rows, and the longest row."""
+def _check(prompts: PromptFile, name: str) -> tuple[int, PromptRow, bool]:
+    """Reads the whole file first. Returns the number of rows, the longest, and whether any has images."""
     tally = Tally()
     total = 0
     longest = None
+    has_images = False
     for row in prompts.rows(tally):
         total += 1
+        has_images |= bool(row.images)
         if longest is None or len(row.ids or ()) > len(longest.ids or ()):
             longest = row
         if COLUMN in row.columns:
@@ -186,7 +204,7 @@ def _check(prompts: PromptFile, name: str) -> tuple[int, PromptRow]:
         console.notice(notice)
     if longest is None:
         raise DataError(f"--input: {name} has no rows.")
-    return total, longest
+    return total, longest, has_images
 
 
 def _dataset_keys(source: ModelSource, path: str, overrides: Sequence[str]) -> Dataset:
@@ -201,7 +219,7 @@ def _dataset_keys(source: ModelSource, path: str, overrides: Sequence[str]) -> D
     keys = {
         name: value
         for name, value in keys.items()
-        if name in ("columns", "sample_by", "chat", "system", "chat_template_kwargs")
+        if name in ("columns", "sample_by", "chat", "system", "chat_template_kwargs", "ignore_images")
     }
     keys |= {"path": yaml_parsing.literal(path)}
     function = written_sections(source.recipe_keys)[0].get("preprocessing_fn")

@@ -18,6 +18,7 @@ from llmft.config import yaml_parsing
 from llmft.config.loader import model_from_keys, recipe_from_keys
 from llmft.config.model import Model
 from llmft.data.encode.tokenizer import tokenizer_from_files
+from llmft.data.images.processor import ImageProcessor
 from llmft.data.prompt_format import PromptFormat
 from llmft.distributed.topology import Degrees
 from llmft.errors import ModelError
@@ -38,7 +39,7 @@ from llmft.model.loading.base import Base, as_id_list
 from llmft.model.loading.meta_model import MetaModel, empty_base
 
 
-@dataclass(frozen=True)
+@dataclass
 class ModelSource:
     tokenizer: Any
     prompt_format: PromptFormat
@@ -51,6 +52,8 @@ class ModelSource:
     trust_remote_code: bool = False
     is_recipe_trusted: bool = False
     """Whether `recipe_keys` come from the user's own recipe file, or the user has said to trust them."""
+    gets_images: bool = False
+    """Whether the model must be loaded with its tower. The command sets this once it has read its inputs."""
 
     @classmethod
     def of(cls, options: Options) -> "ModelSource":
@@ -172,6 +175,13 @@ class ModelSource:
             reason = str(error).removeprefix("model.pretrained_model_name_or_path: ").splitlines()[0]
             raise ModelError(f"{self.folder} has no model that loads: {reason}") from None
 
+    @cached_property
+    def processor(self) -> ImageProcessor:
+        kwargs = (self.recipe_keys.get("model") or {}).get("processor_kwargs", {})
+        if self.checkpoint:
+            kwargs = self.checkpoint.identity.settings.get("model.processor_kwargs", {})
+        return ImageProcessor(self.underlying_base.repository, self.tokenizer, kwargs)
+
     @property
     def began_as_its_base(self) -> bool:
         """Whether the run's model gave the same results as its base at step 0."""
@@ -208,7 +218,8 @@ class ModelSource:
         rows = len(empty_base(base).get_input_embeddings().weight)
         # A checkpoint knows its new tokens. For an export, `llmft.json` shows only how far the embedding has grown.
         grown = [] if self.checkpoint or (with_adapter and self._adapter) else list(range(rows, self.vocab_size))
-        spec = specify_model(settings, base, degrees, 0, grown, self.checkpoint, takes_stored_adapter=with_adapter)
+        processor = self.processor if self.gets_images else None
+        spec = specify_model(settings, base, degrees, 0, grown, self.checkpoint, with_adapter, processor)
         return replace(spec, vocab_size=max(spec.vocab_size, self.vocab_size)) if self.checkpoint else spec
 
 

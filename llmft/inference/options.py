@@ -41,6 +41,7 @@ class GenerateOptions(Options):
     """With `input`, the `overrides` say how to read that file."""
 
     prompt: str | None = None
+    images: list[str] = []
     input: str | None = None
     temperature: float = 0.0
     top_p: float = 1.0

@@ -4,6 +4,7 @@ The output of `generate` is a log, which a later command with the same model and
 `eval` is replaced whole.
 """
 
+import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -17,6 +18,7 @@ from llmft.io.records import ForeignFile, Record
 
 COLUMN = "prediction"
 EVAL_SETTINGS = {"the command": "eval"}
+_MOST_BYTES_KEPT = 64
 _START_ANEW = "Remove it, or choose another --output."
 
 
@@ -78,4 +80,14 @@ def require_replaceable(path: str) -> None:
 
 
 def _columns_of(row: PromptRow) -> dict[str, Any]:
-    return {name: value for name, value in row.columns.items() if name != COLUMN}
+    return {name: _without_bytes(value) for name, value in row.columns.items() if name != COLUMN}
+
+
+def _without_bytes(value: Any) -> Any:
+    """A Parquet file's image would be megabytes of escapes in JSON, so a digest stands for it."""
+    if isinstance(value, dict):
+        return {key: _without_bytes(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_bytes, value))
+    is_large = isinstance(value, bytes) and len(value) > _MOST_BYTES_KEPT
+    return f"sha256:{hashlib.sha256(value).hexdigest()}" if is_large else value

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from llmft.data.encode.tokenizer import HfTokenizer
+from llmft.data.images.marks import as_text
 from llmft.engine.sampling import Request
 from llmft.inference.loaded_model import LoadedModel
 from llmft.inference.predictions_file import EVAL_SETTINGS, require_replaceable
@@ -77,7 +78,7 @@ def describe_samples(results: Sequence[ExampleResult], tokenizer: HfTokenizer) -
             quality = {"loss": result.scores.outputs["divergences"].mean().item()}
         else:
             quality = {"reward": values["reward"]}
-        prompt = tokenizer.decode(tokens.ids[: tokens.is_target.argmax()].tolist())
+        prompt = as_text(tokenizer, tokens.ids[: tokens.is_target.argmax()].tolist(), tokens.images)
         described[result.index] = quality | {"prediction": values["completion"], "prompt": prompt}
     return described
 
@@ -87,15 +88,20 @@ def last_answers(
 ) -> Iterator[dict[str, Any]]:
     """Yields each example's prompt and last answer as text, with the model's greedy answer."""
     cases = [_last_answer(result.example.sequences[0]) for result in results]
-    predictions = _greedy(model, [prompt for prompt, _ in cases], max_new_tokens, title)
-    for (prompt, wanted), predicted in zip(cases, predictions, strict=True):
+    predictions = _greedy(
+        model,
+        [(prompt, result.example.sequences[0]) for (prompt, _), result in zip(cases, results, strict=True)],
+        max_new_tokens,
+        title,
+    )
+    for (prompt, wanted), predicted, result in zip(cases, predictions, results, strict=True):
         expected = tokenizer.decode(wanted[:-1] if wanted[-1] in model.stop_token_ids else wanted)
         prediction = tokenizer.decode(predicted)
         yield {
             "exact_match": prediction.strip() == expected.strip(),
             "expected": expected,
             "prediction": prediction,
-            "prompt": tokenizer.decode(prompt),
+            "prompt": as_text(tokenizer, prompt, result.example.sequences[0].images),
         }
 
 
@@ -120,22 +126,28 @@ def exact_match(model: LoadedModel, tokenizer: HfTokenizer, results: Sequence[Ex
             matches += text(greedy_ids[:fork]) == text(wanted)
         elif text(wanted).startswith(text(greedy_ids[: fork + 1]).rstrip("\ufffd")):
             # The model may yet write the same text with other tokens.
-            undecided.append((prompt, greedy_ids[: fork + 1], wanted))
+            undecided.append(((prompt + greedy_ids[: fork + 1], scored.tokens), greedy_ids[: fork + 1], wanted))
     if undecided:
         longest = max(len(wanted) for _, _, wanted in undecided) + 8  # an answer that runs on further is wrong already
-        rests = _greedy(model, [prompt + begun for prompt, begun, _ in undecided], longest, title)
+        rests = _greedy(model, [prompt for prompt, _, _ in undecided], longest, title)
         matches += sum(
             text(begun + rest) == text(wanted) for (_, begun, wanted), rest in zip(undecided, rests, strict=True)
         )
     return matches / len(results)
 
 
-def _greedy(model: LoadedModel, prompts: list[list[int]], max_new_tokens: int, title: str) -> list[list[int]]:
+def _greedy(
+    model: LoadedModel, prompts: list[tuple[list[int], Tokens]], max_new_tokens: int, title: str
+) -> list[list[int]]:
+    """Each prompt comes with the sequence that it is the start of, which has its images."""
     decoding = model.decoding(max_new_tokens)
     answers = []
     with showing_progress(title, len(prompts)) as advance:
         for start in range(0, len(prompts), _ANSWERS_AT_ONCE):
-            requests = [Request(prompt, decoding) for prompt in prompts[start : start + _ANSWERS_AT_ONCE]]
+            requests = [
+                Request(ids, decoding, images=whole.up_to(len(ids)).images)
+                for ids, whole in prompts[start : start + _ANSWERS_AT_ONCE]
+            ]
             answers += [generation.answer_ids for generation in model.answer(requests)]
             advance(len(requests))
     return answers

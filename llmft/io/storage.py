@@ -417,3 +417,8 @@ def _explain(verb: str, path: str, error: Exception) -> StorageError:
     else:
         fix = "Check the path, the network, and AWS_ENDPOINT_URL if you set it."
     return StorageError(f"{start}: {reason}. {fix}")
+
+
+def cache_root() -> Path:
+    """The folder of llmft's caches on this machine."""
+    return Path(os.environ.get("LLMFT_CACHE") or "~/.cache/llmft").expanduser()

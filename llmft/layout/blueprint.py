@@ -32,6 +32,9 @@ from llmft.model.loading.initial_values import InitialValues, SavedWeights
 from llmft.model.loading.meta_model import MetaModel, build_meta_model, unload_towers
 from llmft.model.loading.nf4 import quantize_experts, quantize_layers
 from llmft.model.loading.structure import block_list, fused_experts, is_within
+from llmft.model.vision.feature_cache import FeatureCache
+from llmft.model.vision.inputs import Vision
+from llmft.model.vision.tower import Tower
 from llmft.optim.optimizer import check_patterns_match
 from llmft.parallel.blocks import recompute_in_backward
 from llmft.parallel.tensor import Split
@@ -146,15 +149,20 @@ def make_meta_model(spec: ModelSpec, optimizer: Optimizer | None, dtype: torch.d
         dtype=dtype,
         attention=spec.shortcuts.attention,
         with_weights=with_weights,
-        towers=spec.towers,
+        towers=spec.unused_towers,
     )
     if optimizer is None:
-        unload_towers(meta.transformer.requires_grad_(False), spec.towers)
+        unload_towers(meta.transformer.requires_grad_(False), spec.unused_towers)
         return meta
     trainable = {name: parameter for name, parameter in meta.model.named_parameters() if parameter.requires_grad}
     check_patterns_match(optimizer, trainable)
     for name, parameter in trainable.items():
-        if not is_within(name, spec.towers) and any(re.search(pattern, name) for pattern in optimizer.disable_grad):
+        is_left_alone = is_within(name, spec.towers) and not is_within(name, spec.trained_towers)
+        if is_left_alone and not is_within(name, spec.unused_towers):
+            parameter.requires_grad_(False)
+            if name not in meta.origins or ".modules_to_save." in name:  # it is the adapter's, and is saved as it came
+                parameter.data = parameter.data.float()
+        elif not is_left_alone and any(re.search(pattern, name) for pattern in optimizer.disable_grad):
             if not spec.base.pretrained or name not in meta.origins:
                 raise RecipeError(
                     f"optimizer.disable_grad: {name} is not in the base model, and frozen weights are not saved. "
@@ -164,7 +172,12 @@ def make_meta_model(spec: ModelSpec, optimizer: Optimizer | None, dtype: torch.d
         else:
             parameter.data = parameter.data.float()
     # An adapter from PEFT may have weights in a tower. Those are kept, and reach checkpoints and exports unchanged.
-    unload_towers(meta.transformer, spec.towers, kept=set(trainable.values()) if spec.lora else ())
+    unload_towers(meta.transformer, spec.unused_towers, kept=set(trainable.values()) if spec.lora else ())
+    if spec.trained_towers and not any(is_within(name, spec.trained_towers) for name in trainable):
+        raise RecipeError(
+            "model.train_vision: the adapter that the run continues has no weights in the tower. Merge it into the "
+            "base, or remove the key."
+        )
     if not any(parameter.requires_grad for parameter in meta.model.parameters()):
         raise RecipeError("optimizer.disable_grad freezes every parameter. Narrow the patterns.")
     return meta
@@ -222,6 +235,9 @@ def prepare_model(blueprint: Blueprint, machine: Machine, with_weights: bool) ->
     scorer = Scorer(meta.model, meta.transformer, spec.shortcuts, kernels, spec.settings.router_aux_loss_coef)
     scorer.mlp_tiles = MlpTiles(meta.transformer)
     scorer.train(blueprint.optimizer is not None)
+    if spec.tower_parts and spec.processor:
+        tower = Tower(meta.transformer, spec.tower_parts, spec.processor, kernels, FeatureCache())
+        scorer.vision = Vision(meta.transformer, tower)
     if joint:
         scorer.switch = AdapterSwitch(meta.transformer, joint.mixes, joint.base_has_dropout)
     splits = split_layers(scorer, machine.tensor_mesh, layout.tp_config.sequence_parallel)
@@ -237,13 +253,22 @@ def initial_values_of(blueprint: Blueprint, meta: MetaModel) -> tuple[InitialVal
     repository = adapter_repository(spec.settings)
     adapter = SavedAdapter(repository, spec.base, meta) if repository else None
     values = InitialValues(spec.base, meta, blueprint.seed, spec.lora, adapter, spec.new_token_ids)
-    in_towers = {name for name, _ in meta.model.named_parameters() if is_within(name, spec.towers)}
-    return values, values.replaced_base_weights() | in_towers
+    return values, values.replaced_base_weights() | _frozen_adapter_weights(meta, spec)
+
+
+def _frozen_adapter_weights(meta: MetaModel, spec: ModelSpec) -> set[str]:
+    """What an adapter from PEFT has in the towers, unless it is trained."""
+    return {
+        name
+        for name, parameter in meta.model.named_parameters()
+        if is_within(name, spec.towers) and not parameter.requires_grad
+        if is_within(name, spec.unused_towers) or name not in meta.origins or ".modules_to_save." in name
+    }
 
 
 def _quantize(meta: MetaModel, spec: ModelSpec) -> list[str]:
     """Quantises the model in place, and returns notices for the user."""
-    quantize_layers(meta, spec.spares_layers)
+    quantize_layers(meta, spec.spares_layers, spec.towers)
     if spec.quantizes_experts:
         return quantize_experts(meta)
     if fused_experts(meta.model):

@@ -22,6 +22,7 @@ from llmft.model.adapters.multi_lora import AdapterSwitch, adapter_in, add_all, 
 from llmft.model.adapters.targets import Coverage
 from llmft.model.loading.meta_model import MetaModel, build_meta_model, unload_towers
 from llmft.model.loading.nf4 import quantize_layers
+from llmft.model.loading.structure import is_within
 from llmft.model.probing.tiny_model import TinyModel
 from llmft.types.microbatch import PackingRules
 
@@ -66,6 +67,11 @@ def join_adapters(runs: dict[str, tuple[Recipe, ModelSpec]], dtype: torch.dtype,
                 f"adapter {name}: it changes {base_weights[0]}, which belongs to the base that all adapters share. "
                 "Give it a job of its own."
             )
+        if spec.tower_parts and any(is_within(weight, spec.tower_parts.modules) for weight in solo_names.values()):
+            raise RecipeError(
+                f"adapter {name}: it has weights for images, by model.train_vision or from its files, and all adapters "
+                "of a job share each image's features. Give it a job of its own."
+            )
         count = sum(parameter.numel() for parameter in trainable.values())
         adapters.append(JoinedAdapter(solo_names, count, coverage, values, changed))
 
@@ -85,6 +91,8 @@ def _common_spec(specs: dict[str, ModelSpec]) -> ModelSpec:
         problem = None
         if (spec.vocab_size, spec.new_token_ids) != (first.vocab_size, first.new_token_ids):
             problem = "add different tokens to the base's embedding"
+        elif bool(spec.processor) != bool(first.processor):
+            problem = "cannot share a base, since only one of them has images"
         elif spec.base.as_wrapper != first.base.as_wrapper:
             problem = "start from adapters for different classes of the base"
         elif spec.spares_layers != first.spares_layers and spec.base.scheme:
@@ -100,13 +108,14 @@ def _solo_model(recipe: Recipe, spec: ModelSpec, dtype: torch.dtype, with_weight
     solo = make_meta_model(spec, recipe.optimizer, dtype, with_weights)
     coverage = Coverage.of(solo.transformer, spec.towers)
     if recipe.model.quantization:  # DoRA starts from the quantised weights
-        quantize_layers(solo, spec.spares_layers)
+        quantize_layers(solo, spec.spares_layers, spec.towers)
     return solo, coverage
 
 
 def _joint_model(spec: ModelSpec, configs: Sequence[LoraConfig], dtype: torch.dtype, with_weights: bool) -> MetaModel:
     options: dict[str, Any] = {"vocab_size": spec.vocab_size, "attention": spec.shortcuts.attention}
-    plain = build_meta_model(spec.base, None, dtype=dtype, with_weights=with_weights, towers=spec.towers, **options)
+    options["towers"] = spec.unused_towers
+    plain = build_meta_model(spec.base, None, dtype=dtype, with_weights=with_weights, **options)
     # Adding adapters renames the base's tensors, so their origins are carried over by the tensors' identity.
     origins = {id(tensor): plain.origins[name] for name, tensor in plain.model.state_dict(keep_vars=True).items()}
     with torch.device("meta"):
@@ -114,7 +123,7 @@ def _joint_model(spec: ModelSpec, configs: Sequence[LoraConfig], dtype: torch.dt
     adapter_parameters = {parameter for name, parameter in model.named_parameters() if adapter_in(name) is not None}
     tensors = model.state_dict(keep_vars=True).items()
     by_name = {name: origins[id(tensor)] for name, tensor in tensors if id(tensor) in origins}
-    unload_towers(plain.transformer, spec.towers, kept=adapter_parameters)
+    unload_towers(plain.transformer, spec.unused_towers, kept=adapter_parameters)
     return MetaModel(model, plain.transformer, by_name, plain.weights)
 
 
@@ -128,7 +137,7 @@ def _tells_tokens_apart(tiny: TinyModel, spec: ModelSpec, configs: Sequence[Lora
     def trial(tried: TinyModel) -> bool:
         # The configs name this model's layers. A failure is checked again on a plain Llama, which may not have them.
         adapters = distinct if tried is tiny else [LoraConfig(r=2, target_modules=["q_proj"]) for _ in range(2)]
-        sequences = tried.example.sequences
+        sequences = tried.example.sequences[-3:]  # those with images, if it has any
         examples = [(replace(sequences[index % len(sequences)], adapter=index),) for index in range(len(adapters))]
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)

@@ -1,6 +1,7 @@
 """Decides everything about a model that follows from its config alone, and refuses the layouts that it rules out."""
 
-from dataclasses import dataclass, field
+import inspect
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 from peft import LoraConfig
@@ -23,14 +24,15 @@ from llmft.model.adapters.lora import (
     train_new_tokens,
 )
 from llmft.model.adapters.saved_adapter import embedding_rows, saved_tensor_names
-from llmft.model.adapters.targets import choose_targets
+from llmft.model.adapters.targets import adapt_vision, choose_targets
 from llmft.model.adapters.wrapper_names import class_that_fits
 from llmft.model.forward.scorer import Shortcuts
-from llmft.model.loading.architectures import auto_class, per_layer
+from llmft.model.loading.architectures import auto_class, has_two_classes, per_layer
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import empty_base
 from llmft.model.loading.structure import block_list, is_within
 from llmft.model.probing.tiny_model import TinyModel
+from llmft.model.vision.tower import Processor, TowerParts
 from llmft.parallel import context, pipeline, tensor
 
 
@@ -49,6 +51,8 @@ class ModelSpec:
     """Whether QLoRA quantises the fused experts. A run that began without that continues without it."""
     spares_layers: bool = True
     """Whether QLoRA skips the layers that a 4-bit upload keeps in 16 bits. This too stays as the run began."""
+    processor: Processor | None = None
+    """It is set only if the model is given images."""
 
     @property
     def blocks_return_tuples(self) -> bool:
@@ -62,6 +66,20 @@ class ModelSpec:
     def towers(self) -> tuple[str, ...]:
         return self.tiny.observed.towers if self.tiny else ()
 
+    @property
+    def unused_towers(self) -> tuple[str, ...]:
+        """The towers that are not loaded, which without images are all of them."""
+        return self.tiny.unused_towers if self.tiny else ()
+
+    @property
+    def tower_parts(self) -> TowerParts | None:
+        return self.tiny.tower_parts if self.tiny else None
+
+    @property
+    def trained_towers(self) -> tuple[str, ...]:
+        """The modules that `model.train_vision` names."""
+        return self.tower_parts.trained(self.settings.train_vision) if self.tower_parts else ()
+
 
 def specify_model(
     settings: Model,
@@ -71,18 +89,24 @@ def specify_model(
     new_token_ids: list[int] | None = None,
     checkpoint: Checkpoint | None = None,
     takes_stored_adapter: bool = False,
+    processor: Processor | None = None,
 ) -> ModelSpec:
     """Resolves the model's class, vocabulary size and LoRA targets, and the optimisations that hold for it.
 
     `checkpoint` is the one that the run starts from, and the model gets a parameter for every weight in it. With
-    `takes_stored_adapter`, the checkpoint's adapter is used if `settings` name none.
+    `takes_stored_adapter`, the checkpoint's adapter is used if `settings` name none. With a `processor`, the model
+    keeps its tower for images.
     """
     lora = lora_config(settings)
     adapter = adapter_repository(settings)
     saved_names = [*(checkpoint.weight_shapes if checkpoint else ()), *(saved_tensor_names(adapter) if adapter else ())]
     base = class_that_fits(base, saved_names, lora)
+    if processor:
+        base = _with_its_tower(base, checkpoint)
     plain = empty_base(base)
     check_degrees(settings, base, plain, degrees)
+    if processor:
+        _require_features_as_input(plain)
 
     rows = plain.get_input_embeddings().weight.shape[0]
     new_ids = list(new_token_ids or [])
@@ -96,14 +120,22 @@ def specify_model(
     new_ids = sorted({*new_ids, *grown_for_adapter, *(checkpoint.identity.new_token_ids if checkpoint else ())})
 
     with waiting_for("checking llmft's shortcuts on a tiny copy of the model"):
-        tiny, shortcuts, notices = _try_out(_TrialSubject.of(base, degrees.head_splits))
+        tiny, shortcuts, notices = _try_out(_TrialSubject.of(base, degrees.head_splits, processor))
+    parts = tiny.tower_parts if tiny else None
+    trained = parts.trained(settings.train_vision) if parts else ()
+    if parts and settings.train_vision != "none" and not parts.projectors:
+        raise RecipeError(
+            f"model.train_vision: only none works for this {base.config.model_type} model, whose projector is no "
+            "module of its own."
+        )
     if lora:
         towers = tiny.observed.towers if tiny else ()
         has_tower_adapters = any(".lora_" in name and is_within(name, towers) for name in saved_names)
         if not adapter:
             check_each_name_matches(plain, lora)
         experts = settings.lora.experts if settings.lora and not adapter else None
-        lora = choose_targets(lora, plain, () if has_tower_adapters else towers, experts)
+        in_tower = adapt_vision(lora, plain, trained, parts.projectors.values()) if parts and not adapter else set()
+        lora = choose_targets(lora, plain, () if has_tower_adapters and not in_tower else towers, experts, in_tower)
     elif checkpoint and checkpoint.identity.lora and takes_stored_adapter:
         lora = LoraConfig.from_peft_type(**checkpoint.identity.lora)
     check_splits_by_heads(base, shortcuts, degrees)
@@ -114,20 +146,42 @@ def specify_model(
     quantizes_experts = quantized_base.quantizes_experts if quantized_base else True
     spares_layers = quantized_base.spares_layers if quantized_base else True
     vocab_size = max(rows, max(new_ids, default=0) + 1)
-    return ModelSpec(settings, base, lora, vocab_size, new_ids, tiny, shortcuts, cost, quantizes_experts, spares_layers)
+    return ModelSpec(
+        settings, base, lora, vocab_size, new_ids, tiny, shortcuts, cost, quantizes_experts, spares_layers, processor
+    )
+
+
+def _with_its_tower(base: Base, checkpoint: Checkpoint | None) -> Base:
+    if checkpoint and has_two_classes(base.config) and not base.as_wrapper:
+        raise ModelError(
+            f"{checkpoint.path} was trained on text, as a class that has no tower for images. Export it with "
+            "`llmft export-hf`, and name the export instead."
+        )
+    return replace(base, as_wrapper=True)
+
+
+def _require_features_as_input(plain: PreTrainedModel) -> None:
+    if "mm_encoder_outputs" not in inspect.signature(plain.forward).parameters:
+        raise ModelError(
+            f"model.pretrained_model_name_or_path: transformers' {type(plain).__name__} does not take an image's "
+            "features apart from its pixels, so llmft can train it only on text."
+        )
 
 
 @dataclass(frozen=True)
 class _TrialSubject:
     """Two subjects are equal if their trials must have the same outcome."""
 
-    settings: tuple[str, bool, bool]
+    settings: tuple[str, bool, bool, str | None]
     head_splits: int
     base: Base = field(compare=False)
+    processor: Processor | None = field(compare=False)
 
     @classmethod
-    def of(cls, base: Base, head_splits: int) -> "_TrialSubject":
-        return cls((repr(base.config.to_dict()), base.trust_remote_code, base.as_wrapper), head_splits, base)
+    def of(cls, base: Base, head_splits: int, processor: Processor | None) -> "_TrialSubject":
+        digest = processor.digest if processor else None
+        settings = (repr(base.config.to_dict()), base.trust_remote_code, base.as_wrapper, digest)
+        return cls(settings, head_splits, base, processor)
 
 
 @lru_cache(maxsize=2)  # all adapters of a job ask about the same base, and perhaps the same teacher
@@ -135,7 +189,22 @@ def _try_out(subject: _TrialSubject) -> tuple[TinyModel | None, Shortcuts, list[
     base = subject.base
     tiny = TinyModel.of(base.config, base.trust_remote_code, subject.head_splits, base.as_wrapper)
     _check_runs_on_text(base, tiny)
+    if subject.processor:
+        tiny = _with_images(base, tiny, subject.processor)
     return tiny, *prove_shortcuts(base.config, tiny)
+
+
+def _with_images(base: Base, tiny: TinyModel | None, processor: Processor) -> TinyModel:
+    problem = "it could not be made small"
+    try:
+        if tiny:
+            return tiny.with_images(base.config, processor)
+    except Exception as error:  # the model's code may fail in any way
+        problem = str(error).partition("\n")[0]
+    raise ModelError(
+        f"model.pretrained_model_name_or_path: a tiny copy of this {base.config.model_type} model did not run on "
+        f"images ({problem:.200}), so llmft can train it only on text."
+    )
 
 
 def check_degrees(settings: Model, base: Base, plain: PreTrainedModel, degrees: Degrees) -> None:

@@ -16,7 +16,7 @@ from llmft.layout.blueprint import Machine, PreparedModel
 from llmft.layout.stages import embedding_and_head, modules_of, place_stages
 from llmft.model.adapters.multi_lora import adapter_in
 from llmft.model.forward.scorer import Scorer
-from llmft.model.loading.structure import block_list
+from llmft.model.loading.structure import block_list, is_within
 
 _BASE_SHARE = 0.3  # of a GPU; a frozen base that takes no more clearly fits, and stays gathered
 _TRAINABLE_SHARE = 0.1  # of a GPU; unsharded trainable weights and gradients that take no more are kept through a step
@@ -91,7 +91,8 @@ def _fsdp_units(
     scorer: Scorer, stage: Stage, policy: FsdpPolicy, reshards: bool, has_frozen_base: bool
 ) -> tuple[FsdpUnit, ...]:
     """Each block, and then the rest of the model, gets one unit for each adapter and one for its other weights."""
-    modules = modules_of(scorer, stage)
+    in_tower = scorer.vision.tower.parts.modules if scorer.vision else ()  # it is never sharded
+    modules = {name: module for name, module in modules_of(scorer, stage).items() if not is_within(name, in_tower)}
     names = {module: name for name, module in reversed(modules.items())}
     uses = Counter(parameter for module in modules.values() for parameter in module.parameters(recurse=False))
 

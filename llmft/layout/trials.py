@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 
+import numpy as np
 import torch
 from transformers import LlamaConfig, PreTrainedConfig
 
@@ -15,7 +16,7 @@ from llmft.distributed.topology import Degrees, Topology
 from llmft.engine import Engine
 from llmft.engine.packing import pack
 from llmft.engine.sampling import CacheUse, Decoding, KeptCache, Request, Sampler, Sizes
-from llmft.errors import LayoutError
+from llmft.errors import LayoutError, ModelError
 from llmft.io import console
 from llmft.layout.parallelism import parallelize, split_layers, unsplit_engine
 from llmft.layout.stages import place_stages
@@ -26,6 +27,7 @@ from llmft.model.loading.structure import block_list
 from llmft.model.probing.head_transform import measure_head
 from llmft.model.probing.tiny_model import TinyModel, quietly
 from llmft.parallel import context, pipeline, tensor
+from llmft.types.examples import Tokens
 from llmft.types.microbatch import PackingRules
 
 _CPU = torch.device("cpu")
@@ -110,6 +112,11 @@ def prove_shortcuts(config: PreTrainedConfig, tiny: TinyModel | None) -> tuple[S
         slower = [replace(packed, mixers=mixers | tiny.observed.attentions), replace(packed, attention="sdpa")]
         passing = (shortcuts for shortcuts in slower if _attempt(_scoring_with(shortcuts), tiny))
         proven = next(passing, replace(packed, attention="eager"))
+    if tiny.images and not proven.packs and not (padded := _attempt(_scoring_with(proven), tiny)):
+        raise ModelError(
+            f"model.pretrained_model_name_or_path: a tiny copy of this {kind} model does not take an image's features "
+            f"as it takes its pixels ({padded.problem}), so llmft can train it only on text."
+        )
     if not proven.packs:
         notices.append(
             f"this {kind} model cannot keep packed examples apart, so it runs on padded rows ({packing.problem})"
@@ -184,22 +191,27 @@ def prove_cache(
 
 def _samples_match(tiny: TinyModel, sampler: Sampler) -> bool:
     """Covers prompts of different lengths, several samples of one, samples that end apart, and a second turn."""
-    first, _, third = (sequence.ids.tolist() for sequence in tiny.example.sequences)
+    first, _, third = (sequence.ids.tolist() for sequence in tiny.example.sequences[:3])
     decoding = Decoding((), max_new_tokens=5, max_total_tokens=16, temperature=1.0)
     kept = [KeptCache()]
     requests = [Request(first[:13], decoding, seeds=(0, 1)), Request(third[:4], decoding, seeds=(2,), kept=kept)]
+    with_images = replace(decoding, max_total_tokens=None)
+    requests[:0] = [
+        Request(tokens.ids.tolist(), with_images, images=tokens.images) for tokens in tiny.example.sequences[4:]
+    ]
     groups = sampler.sample(requests)
     if sampler.keeps_caches:
         next_turn = third[:4] + groups[-1][0].ids + first[:3]
         requests.append(Request(next_turn, replace(decoding, max_new_tokens=2), kept=kept))
         groups += sampler.sample(requests[-1:])
     pairs = zip(requests, groups, strict=True)
-    samples = [(request.prompt, generation) for request, group in pairs for generation in group]
-    expected = tiny.log_probs_of([prompt + generation.ids for prompt, generation in samples])
-    gaps = []
-    for (prompt, generation), plain in zip(samples, expected, strict=True):
-        gaps.append(torch.tensor(generation.log_probs) - plain[len(prompt) - 1 :])
-    return tiny.is_only_rounding(torch.cat(gaps))
+    samples = [(request, generation) for request, group in pairs for generation in group]
+    sequences = []
+    for request, generation in samples:
+        ids = np.array(request.prompt + generation.ids, np.int32)
+        sequences.append(Tokens(ids, np.arange(len(ids)) >= len(request.prompt), images=request.images))
+    found = torch.tensor([log_prob for _, generation in samples for log_prob in generation.log_probs])
+    return tiny.is_only_rounding(found - torch.cat(tiny.log_probs_of(sequences)))
 
 
 def keys_that_split_the_model(degrees: Degrees) -> list[str]:

@@ -109,6 +109,7 @@ def shard_model(scorer: Any, units: Sequence[FsdpUnit], policy: FsdpPolicy, topo
     offload = CPUOffloadPolicy(devices.can_pin(topology.device)) if policy.offloads else OffloadPolicy()
     mixed_precision = MixedPrecisionPolicy(policy.gather_dtype, policy.reduce_dtype, cast_forward_inputs=False)
     scalars = {parameter for parameter in scorer.parameters() if parameter.ndim == 0}  # FSDP cannot split these
+    in_tower = set(scorer.vision.tower.parameters.values()) if scorer.vision else set()
     modules = dict(scorer.model.named_modules(remove_duplicate=False))
     embedding = scorer.transformer.get_input_embeddings()
     scorer.adapter_units = nn.ModuleList()
@@ -128,7 +129,7 @@ def shard_model(scorer: Any, units: Sequence[FsdpUnit], policy: FsdpPolicy, topo
                 shard_placement_fn=lambda parameter: Shard(shard_dim(parameter, topology.degrees.shard)),
                 mp_policy=mixed_precision if unit.trains else MixedPrecisionPolicy(cast_forward_inputs=False),
                 offload_policy=offload,
-                ignored_params=in_adapter_units | scalars,
+                ignored_params=in_adapter_units | scalars | in_tower,
             )
         sharded.set_reshard_after_backward(not unit.stays_gathered, recurse=False)
         # The loss is already divided by the step's global count, so gradients are summed instead of averaged.

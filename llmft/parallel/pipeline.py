@@ -2,7 +2,8 @@
 
 Every stage runs the model's own forward, so masks and positions are made where they are needed and only hidden states
 travel. The modules of other stages lose their parameters and get another forward: an earlier block returns the hidden
-states that this stage received, and a later block ends the pass.
+states that this stage received, and a later block ends the pass. What travels is the output of a stage's last block.
+Whatever the model does between two blocks, such as adding an image's features, is so done once, by the later stage.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from llmft.distributed.placement import Stage
 from llmft.errors import LayoutError
-from llmft.parallel.blocks import hidden_input, wrap_forward
+from llmft.parallel.blocks import wrap_forward
 
 KEY = "pp_config.pipeline_parallel_degree"
 
@@ -48,8 +49,13 @@ def cut_to_stage(scorer: Any, blocks: nn.ModuleList, stage: Stage, blocks_return
     def receive(*args: Any, **kwargs: Any) -> Any:
         return (stage_input.hidden,) if blocks_return_tuples else stage_input.hidden
 
+    last_output: list[Tensor] = []
+
+    def note_output(block: nn.Module, args: Any, output: Any) -> None:
+        last_output[:] = [output[0] if isinstance(output, tuple | list) else output]
+
     def end(*args: Any, **kwargs: Any) -> None:
-        raise _StageEnds(hidden_input(args, kwargs))
+        raise _StageEnds(last_output.pop())
 
     def embed_as_zeros(ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return torch.zeros(*ids.shape, width, dtype=dtype, device=ids.device)
@@ -57,6 +63,8 @@ def cut_to_stage(scorer: Any, blocks: nn.ModuleList, stage: Stage, blocks_return
     for index, block in enumerate(blocks):
         if index not in stage.blocks:
             _drop(block, receive if index < stage.blocks.start else end)
+    if stage.blocks.stop < len(blocks):
+        blocks[stage.blocks.stop - 1].register_forward_hook(note_output)
     if not stage.holds_embedding:
         device = "cpu" if embedding.weight.is_meta else embedding.weight.device
         _drop(embedding, embed_as_zeros)

@@ -15,7 +15,7 @@ from llmft.layout.blueprint import Blueprint, Machine, PreparedModel, prepare_mo
 from llmft.layout.data_fit import check_data_fits, packing_rules_for
 from llmft.layout.engine_loader import require_a_layout_that_samples
 from llmft.layout.joint_model import join_adapters
-from llmft.layout.memory import Headroom, LargestStep, checkpoint_bytes, fit_to_memory
+from llmft.layout.memory import KEPT_WIDTHS, Headroom, LargestStep, checkpoint_bytes, fit_to_memory
 from llmft.layout.model_spec import ModelSpec, assumed_token_ids, check_degrees, check_splits_by_heads, specify_model
 from llmft.layout.placer import place
 from llmft.layout.stages import head_cost
@@ -145,6 +145,11 @@ class Planner:
         teacher_ledgers = replay_teachers(lengths, typical_count)
         sent = sum((ledger.sent for ledger in teacher_ledgers), sent)
         memory = max(ledgers, key=lambda ledger: ledger.peak).at_peak
+        if model.spec.processor:
+            for_an_image = self._image_bytes(model, placement)
+            # A tower runs before the language model's activations exist, and its backward after they are freed.
+            beside = memory["activations"] if machine.degrees.pipeline > 1 else 0
+            memory = memory | {"activations": max(memory["activations"], for_an_image + beside)}
         if teacher_ledgers:
             memory = memory | {"teacher": sum(ledger.peak for ledger in teacher_ledgers)}
         # The activations that are sent scale with the tokens that a typical step really has. The weights do not.
@@ -164,6 +169,25 @@ class Planner:
             + sum(ledger.host_peak for ledger in teacher_ledgers),
             sent={kind: round(size * shares.get(kind, 1)) for kind, size in sent.items() if size},
         )
+
+    def _image_bytes(self, model: PreparedModel, placement: Placement) -> int:
+        assert model.scorer.vision and model.spec.processor
+        config = model.spec.base.config.vision_config
+        layers = getattr(config, "depth", None) or config.num_hidden_layers
+        kept_layers = 1 if model.scorer.vision.tower.is_frozen_up_to_the_projector else layers
+        return KEPT_WIDTHS * self._most_patches * config.hidden_size * kept_layers * placement.dtype.itemsize
+
+    @cached_property
+    def _most_patches(self) -> int:
+        """Counts the patches of the largest image in the data's longest example with images, or else of a probe."""
+        inputs = next(iter(self._inputs.by_adapter.values()), self._inputs)
+        assert inputs.processor is not None
+        images = inputs.processor.probes[0].images
+        if inputs.data and (train := inputs.data.train).has_images.any():
+            images = train[int((train.lengths * train.has_images).argmax())][0].images
+        pixels = inputs.processor.inputs(max(images, key=lambda image: image.length))["pixel_values"]
+        config = self._base.config.vision_config
+        return int(pixels.numel() // (3 * config.patch_size**2 * getattr(config, "temporal_patch_size", 1)))
 
     def _teachers(self, recipe: Recipe, student: ModelSpec, machine: Machine) -> list[tuple[PreparedModel, Placement]]:
         found = []
@@ -196,7 +220,14 @@ class Planner:
         key = recipe.model.model_dump_json(include={"lora", "pretrained_lora_id_or_path"})
         if key not in self._specs:
             new_ids = list(inputs.new_token_ids) if inputs.tokenizer_size else assumed_token_ids(recipe, self._base)
-            spec = specify_model(recipe.model, self._base, machine.degrees, inputs.tokenizer_size or 0, new_ids)
+            spec = specify_model(
+                recipe.model,
+                self._base,
+                machine.degrees,
+                inputs.tokenizer_size or 0,
+                new_ids,
+                processor=inputs.processor,
+            )
             if inputs.data:
                 check_data_fits(spec, inputs.data, is_sampled=recipe.objective.sampling is not None, is_resumed=False)
             self._specs[key] = spec

@@ -23,16 +23,20 @@ def replay_step(
     by_name = dict(model.scorer.model.named_parameters(remove_duplicate=False))
     shards = placement.degrees.shard
     on_host = is_gpu and placement.fsdp is not None and placement.fsdp.offloads
+    in_tower = set(model.scorer.vision.tower.parameters.values()) if model.scorer.vision else set()  # never sharded
     ledgers = []
     for index, stage in enumerate(placement.stages):
         ledger = Ledger()
         parameters = {name: by_name[name] for name in stage.parameters}
-        gradient_bytes = {name: 4 * local_elements(p, shards) for name, p in parameters.items() if p.requires_grad}
-        ledger.add("weights", sum(local_elements(p, shards) * p.element_size() for p in parameters.values()), on_host)
+        elements = {name: local_elements(p, 1 if p in in_tower else shards) for name, p in parameters.items()}
+        gradient_bytes = {name: 4 * elements[name] for name, p in parameters.items() if p.requires_grad}
+        for name, parameter in parameters.items():
+            ledger.add("weights", elements[name] * parameter.element_size(), on_host and parameter not in in_tower)
         ledger.add("optimizer", state_copies * sum(gradient_bytes.values()), on_host)
         weights: Replicated | Sharded = Replicated(ledger, model, stage, list(parameters.values()))
         if placement.fsdp:
             weights = Sharded(ledger, model, stage, placement.fsdp, placement.degrees, on_host)
+            ledger.add("gradients", sum(parameter.nbytes for parameter in in_tower if parameter.requires_grad))
 
         in_transit = placement.pipeline_buffer_bytes(index, microbatches * trace.tokens)
         ledger.add("buffers", in_transit)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from llmft.config.loader import check_input_paths
 from llmft.config.recipe import Recipe
 from llmft.data.encode.tokenizer import HfTokenizer, load_tokenizer
+from llmft.data.images.processor import ImageProcessor
 from llmft.data.order import StepOrder, mean_length
 from llmft.data.preparation import Data, prepare_data
 from llmft.engine.batches import quickest_count
@@ -25,6 +26,8 @@ class Inputs:
     """Why the data could not be read."""
     by_adapter: dict[str, "Inputs"] = field(default_factory=dict)
     tokenizer: HfTokenizer | None = None
+    processor: ImageProcessor | None = None
+    """It is set if the data has images or, where that is not known, the recipe suggests so."""
 
     @classmethod
     def read(cls, recipe: Recipe) -> "Inputs":
@@ -33,14 +36,18 @@ class Inputs:
             return cls(problem=next(problems, None), by_adapter=by_adapter)
         size = None
         new_ids: tuple[int, ...] = ()
+        processor = None
         try:
+            if recipe.model.has_keys_for_images:
+                processor = ImageProcessor.of(recipe.model, load_tokenizer(recipe).tokenizer)
             check_input_paths(recipe)
             loaded = load_tokenizer(recipe)
             size = len(loaded.tokenizer)
             new_ids = tuple(loaded.new_token_ids)
-            return cls(prepare_data(recipe, loaded.tokenizer), size, new_ids, tokenizer=loaded.tokenizer)
+            data = prepare_data(recipe, loaded.tokenizer, processor=processor)
+            return cls(data, size, new_ids, tokenizer=loaded.tokenizer, processor=data.processor)
         except LlmftError as error:
-            return cls(None, size, new_ids, str(error))
+            return cls(None, size, new_ids, str(error), processor=processor)
 
     def of_adapter(self, name: str) -> "Inputs":
         return self.by_adapter.get(name, Inputs())

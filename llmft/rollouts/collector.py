@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from llmft.data.encode.tokenizer import HfTokenizer
+from llmft.data.images.marks import as_text
+from llmft.data.store.example_set import ExampleSet
 from llmft.data.store.example_source import ExampleSource
 from llmft.distributed.topology import Channel
 from llmft.engine.sampling import Decoding, Sampler
@@ -34,7 +36,7 @@ class Rollout:
     examples: list[Example]
     """The samples, group by group, with a sequence for each fork.
 
-    Each has the values `completion`, `is_cut_off`, `log_probs` and `reward`, which is None if no reward applies.
+    Each has the values `row`, `completion`, `is_cut_off`, `log_probs` and `reward`, which is None if no reward applies.
     """
     metrics: dict[str, Any]
     lines: list[list[Line]] = field(default_factory=list)
@@ -43,16 +45,22 @@ class Rollout:
     """The distinct errors that the model got from its tools."""
 
     def to_json(self) -> dict[str, Any]:
-        examples = [
-            ([(tokens.ids.tolist(), tokens.is_target.tolist()) for tokens in example.sequences], example.values)
-            for example in self.examples
-        ]
-        return vars(self) | {"examples": examples}
+        """An image is stored as its start alone, since the example's row has the rest."""
+
+        def stored(tokens: Tokens) -> list[list[int]]:
+            return [tokens.ids.tolist(), tokens.is_target.tolist(), [image.start for image in tokens.images]]
+
+        return vars(self) | {"examples": [(list(map(stored, one.sequences)), one.values) for one in self.examples]}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Rollout":
+    def from_json(cls, stored: dict[str, Any], rows: ExampleSet) -> "Rollout":
+        def tokens(row: int, ids: list[int], is_target: list[bool], starts: list[int]) -> Tokens:
+            pairs = zip(rows[row][0].images, starts, strict=True)
+            images = tuple(image.moved(start - image.start) for image, start in pairs)
+            return Tokens(np.array(ids, np.int32), np.array(is_target, bool), images=images)
+
         examples = [
-            Example(tuple(Tokens(np.array(ids, np.int32), np.array(mask, bool)) for ids, mask in sequences), values)
+            Example(tuple(tokens(values["row"], *sequence) for sequence in sequences), values)
             for sequences, values in stored["examples"]
         ]
         return cls(examples, stored["metrics"], stored["lines"], stored["errors"])
@@ -84,7 +92,7 @@ class Rollouts:
         for start in range(0, len(indices), size):
             part = indices[start : start + size]
             rows = zip(source.take(part), part, strict=True)
-            groups = [Group(row, source.data.place(index), when, [0], seed_of(index)) for row, index in rows]
+            groups = [Group(row, index, source.data.place(index), when, [0], seed_of(index)) for row, index in rows]
             run_rounds(greedy.play(groups, sampler.engine.adapter), sampler.sample)
             examples += self.summarise(self.judge(groups, step), step).examples
         return examples
@@ -97,7 +105,7 @@ class Rollouts:
             parts = (seed, step, index, *range(seen[index]))  # a mixture may draw a row twice for one step
             seen[index] += 1
             seeds = [seed_of(*parts, sample) for sample in range(self.samples_per_prompt)]
-            groups.append(Group(row, source.data.place(index), f"at step {step + 1}", seeds, seed_of(parts)))
+            groups.append(Group(row, index, source.data.place(index), f"at step {step + 1}", seeds, seed_of(parts)))
         return groups
 
     def play(self, groups: list[Group], adapter: int) -> Rounds[None]:
@@ -121,6 +129,7 @@ class Rollouts:
         for group, rewards in judged:
             for sample, episode in enumerate(group.episodes):
                 values = {
+                    "row": group.index,
                     "reward": rewards.totals[sample],
                     "completion": "\n".join(episode.texts),
                     "is_cut_off": episode.is_cut_off,
@@ -141,7 +150,7 @@ class Rollouts:
             if len(episode.forks) > 1:
                 line["fork"] = number
             line |= {
-                "prompt": self._public(self.tokenizer.decode(fork.prompt)),
+                "prompt": self._public(as_text(self.tokenizer, fork.prompt, fork.images)),
                 "completion": self.tokenizer.decode(fork.ids) if self.player.world else episode.texts[0],
                 "reward": rewards.totals[sample],
                 "rewards": {name: values[sample] for name, values in rewards.by_name.items()},

@@ -15,24 +15,27 @@ from functools import cache
 from typing import Any
 
 from llmft.data.chat.messages import Conversation, Message
+from llmft.data.chat.parts import with_parts
 from llmft.data.chat.renderer import ChatRenderer, without_repeats
 from llmft.data.chat.templates import Template
 from llmft.data.chat.tools import tool_names
 from llmft.data.encode.tokenizer import HfTokenizer
+from llmft.data.images.processor import ImageProcessor
 from llmft.data.prompt_format import PromptFormat
 from llmft.data.readers.rows import BadRow
 from llmft.data.tally import RowNotes
 from llmft.engine.sampling import Generation
 from llmft.rollouts.episode import Episode, Fork
 from llmft.rollouts.tools import Result, Schema, encodable
-from llmft.types.examples import DERIVED, Example
+from llmft.types.examples import DERIVED, Example, Image
 
 _MARK = "llmftFirstReply"
 _CHARACTERS_IN_A_TOKEN = 16  # a generous bound, so that a flood is refused without being tokenised whole
 
 
 class Dialogues:
-    def __init__(self, tokenizer: HfTokenizer, prompt_format: PromptFormat) -> None:
+    def __init__(self, tokenizer: HfTokenizer, processor: ImageProcessor | None, prompt_format: PromptFormat) -> None:
+        self._processor = processor
         self._tokenizer = tokenizer
         self.parser = prompt_format.parser(tokenizer)
         self._renderer = ChatRenderer(tokenizer, prompt_format.day, {}) if tokenizer.chat_template else None
@@ -40,19 +43,20 @@ class Dialogues:
     def start(self, row: Example, tools: list[Schema] | None = None, observation: str | None = None) -> Episode:
         """`tools` is None unless the model is an agent. Raises `BadRow` if the template refuses the prompt."""
         derived = row.values[DERIVED]
-        ids = row.sequences[0].ids[:-1].tolist()  # the last token is a placeholder for the answer
+        (tokens,) = row.sequences
+        fork = Fork(tokens.ids[:-1].tolist(), tokens.images)  # the last token is a placeholder for the answer
         if "conversation" not in derived:
-            return Episode([Fork(ids)], row.values["prompt"], None)
+            return Episode([fork], row.values["prompt"], None)
         conversation = Conversation(**derived["conversation"])
         prompt = row.values["prompt"]
         offered = conversation.tools + (tools or [])
         if tools is not None:
             conversation = self._for_an_agent(conversation, tools, observation)
             assert self._renderer is not None
-            ids = self._encode(self._renderer.generation_prompt(conversation))
-            prompt = [*conversation.messages[:-1], *filter(None, [conversation.prefill])]
+            fork = self._fork(self._renderer.generation_prompt(conversation), tokens.images)
+            prompt = [*map(with_parts, conversation.messages[:-1]), *filter(None, [conversation.prefill])]
         conversation = replace(conversation, messages=conversation.messages[:-1])
-        return Episode([Fork(ids)], prompt, conversation, offered if offered or "reference" in derived else None)
+        return Episode([fork], prompt, conversation, offered if offered or "reference" in derived else None)
 
     def _for_an_agent(self, conversation: Conversation, tools: list[Schema], observation: str | None) -> Conversation:
         """Adds the tools to the row's own, and the observation to its last message, as TRL does."""
@@ -105,7 +109,7 @@ class Dialogues:
         answer = self.for_rewards(episode)[-1]
         history, between = self._continued(conversation, answer, replies, template)
         if between is None:
-            fork = Fork(self._encode(template.render(history, conversation.tools, prompt=True)))
+            fork = self._fork(template.render(history, conversation.tools, prompt=True), fork.images)
         if len(fork.text) + len(between or ()) >= room:
             episode.is_cut_off = True
             return
@@ -178,6 +182,12 @@ class Dialogues:
     def _template(self, conversation: Conversation) -> Template:
         assert self._renderer is not None
         return self._renderer.template_for(conversation)
+
+    def _fork(self, prompt: str, images: tuple[Image, ...]) -> Fork:
+        if not self._processor:
+            return Fork(self._encode(prompt))
+        ids = self._encode(self._processor.expand(prompt, images))
+        return Fork(ids, self._processor.place(ids, images))
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer(encodable(text), add_special_tokens=False, verbose=False)["input_ids"])

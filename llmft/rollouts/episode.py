@@ -8,7 +8,7 @@ import numpy as np
 from llmft.data.chat.messages import Conversation, Message
 from llmft.engine.sampling import Generation, KeptCache
 from llmft.rollouts.world import Session
-from llmft.types.examples import Tokens
+from llmft.types.examples import Image, Tokens
 
 
 @dataclass
@@ -16,6 +16,7 @@ class Fork:
     """Turns that form one sequence. A rollout has several if the chat template rewrites what has been said."""
 
     prompt: list[int]
+    images: tuple[Image, ...] = ()
     ids: list[int] = field(default_factory=list)
     """What follows the prompt: the sampled tokens, and the tools' results between them."""
     is_sampled: list[bool] = field(default_factory=list)
@@ -28,7 +29,8 @@ class Fork:
 
     @property
     def tokens(self) -> Tokens:
-        return Tokens(np.array(self.text, np.int32), np.array([False] * len(self.prompt) + self.is_sampled))
+        is_target = np.array([False] * len(self.prompt) + self.is_sampled)
+        return Tokens(np.array(self.text, np.int32), is_target, images=self.images)
 
     def add_sampled(self, generation: Generation) -> None:
         self.ids += generation.ids

@@ -49,6 +49,8 @@ class Group:
     """One prompt's row, with its rollouts."""
 
     row: Example
+    index: int
+    """The row's index in its data set."""
     place: str
     """The row's file and line."""
     when: str
@@ -135,7 +137,8 @@ class Player:
             left = replace(decoding, max_new_tokens=decoding.max_new_tokens - first.sampled_tokens)
             kept = [episode.cache for episode in episodes] if self.agent and self.agent.max_turns > 1 else []
             seeds = [running[episode] for episode in episodes]
-            requests.append(Request(first.forks[-1].text, left, seeds, adapter, kept=kept))
+            fork = first.forks[-1]
+            requests.append(Request(fork.text, left, seeds, adapter, kept=kept, images=fork.images))
         return requests
 
     def _reply(self, groups: Sequence[Group], answered: list[Episode], decoding: Decoding) -> list[Episode]:

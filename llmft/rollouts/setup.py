@@ -9,6 +9,7 @@ import numpy as np
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.config.recipe import Recipe
 from llmft.data.encode.tokenizer import HfTokenizer
+from llmft.data.images.processor import ImageProcessor
 from llmft.data.prompt_format import PromptFormat
 from llmft.data.readers.rows import BadRow, excerpt
 from llmft.data.store.example_set import ExampleSet
@@ -39,6 +40,7 @@ _LOCAL_SPELLING = re.compile(r"\(\d+(\.\d+)?\)|[\d.,]+-|-?\d{1,3}((\.\d{3})+,\d+
 def make_rollouts(
     recipe: Recipe,
     tokenizer: HfTokenizer,
+    processor: ImageProcessor | None,
     prompt_format: PromptFormat,
     decoding: Decoding,
     sets: Sequence[ExampleSet],
@@ -56,7 +58,7 @@ def make_rollouts(
     environment = world.reward_name if world else None
     if world and not (functions or environment):
         raise RecipeError("objective.rewards is required, since the environment has no method get_reward.")
-    dialogues = Dialogues(tokenizer, prompt_format)
+    dialogues = Dialogues(tokenizer, processor, prompt_format)
     return Rollouts(
         Player(dialogues, channel, sampling.agent, world),
         Rewarder(functions, sampling.rewards, environment, column_names(sets), total_steps, dialogues, channel),

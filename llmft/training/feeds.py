@@ -103,7 +103,7 @@ class RolloutFeed(Feed):
         if _KEPT_ROLLOUT in checkpoint.shapes:
             stored = json.loads(checkpoint.read(_KEPT_ROLLOUT).numpy().tobytes())
             if stored["made_with"] == self._settings:
-                self._kept = Rollout.from_json(stored)
+                self._kept = Rollout.from_json(stored, self.source.data)
 
     @property
     def _settings(self) -> dict[str, Any]:

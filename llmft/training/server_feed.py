@@ -118,7 +118,7 @@ class ServerFeed(RolloutFeed):
             return run_rounds(self._judge(groups, step), lambda requests: []).to_json()
 
         yield from ()  # the engine's sampler has nothing to do
-        rollout = Rollout.from_json(on_first_rank(self._channel, finish))
+        rollout = Rollout.from_json(on_first_rank(self._channel, finish), self.source.data)
         version = self._versions.pop(step)
         if version not in self._versions.values() and self._channel.rank == 0:
             self._server.unload(version.name)

@@ -2,10 +2,14 @@
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+from llmft.types.examples import Image
 
 Outputs = dict[str, Tensor]
 """A head's outputs by name, in fp32. Each has one entry for each target token of a microbatch."""
@@ -67,6 +71,26 @@ class WholeRow:
     """The indices of this rank's predictions. A rank that has none still makes one, which is thrown away."""
 
 
+class ImageSpan(NamedTuple):
+    """Where an image lies in the flattened rows of a pass."""
+
+    image: Image
+    start: int
+    reach: int
+    """The tokens up to here follow the image in their own sequences."""
+
+
+@dataclass(frozen=True)
+class PassImages:
+    """The images of a pass, in the order of their tokens. This stays on the host."""
+
+    spans: tuple[ImageSpan, ...]
+    ids: NDArray[np.int64]
+    """The token ids of all rows."""
+    first_token: int = 0
+    """Under context parallelism, where this rank's part of the row starts."""
+
+
 @dataclass(frozen=True)
 class Microbatch:
     """Either one packed row, described by `segments`, or right-padded rows with an `attention_mask`."""
@@ -92,6 +116,7 @@ class Microbatch:
     spans: tuple[AdapterSpan, ...] = ()
     part_of: "WholeRow | None" = None
     """Set under context parallelism, where the inputs, predictions and spans are only this rank's part."""
+    images: PassImages | None = None
 
     def part(self, index: int, count: int) -> "Microbatch":
         """Returns part `index` of `count` equal parts of a packed row. The microbatch must still be on the host."""
@@ -119,6 +144,7 @@ class Microbatch:
                 AdapterSpan(span.adapter, *size, span.examples) for span, size in zip(self.spans, sizes, strict=True)
             ),
             part_of=WholeRow(len(self.labels), range(first, end)),
+            images=self.images and dataclasses.replace(self.images, first_token=start),
         )
 
     def to(self, device: torch.device) -> "Microbatch":
@@ -143,6 +169,7 @@ class Continuation:
     """The mask covers the cached tokens too. It is None if nothing is padded."""
     cache: dict[str, Any] = field(default_factory=dict)
     """The cache, under the name of the keyword argument by which the model takes it."""
+    images: PassImages | None = None
 
     def to(self, device: torch.device) -> "Continuation":
         moved = {

@@ -4,7 +4,7 @@ This is the reference for `llmft verify`. It imports nothing from llmft, so it c
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ class Row:
     answers: list[list[int]]
     """One answer, or the chosen and the rejected answer of a pair."""
     values: dict[str, Any] = field(default_factory=dict)
+    images: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ def load(auto_class: Any, folder: Path, trust_remote_code: bool) -> Any:
     )
 
 
-def for_training(model: Any, adapter_folder: Path | None, is_quantized: bool) -> Any:
+def for_training(model: Any, adapter_folder: Path | None, is_quantized: bool, towers: Collection[str] = ()) -> Any:
+    in_towers = {part for name, module in model.named_modules() if name in towers for part in module.modules()}
     if adapter_folder:
         model = PeftModel.from_pretrained(model, adapter_folder, is_trainable=True, torch_device="cpu")
         # PEFT renames an adapter's tensors by transformers' rules for old checkpoints, which garble a few names.
@@ -53,7 +55,7 @@ def for_training(model: Any, adapter_folder: Path | None, is_quantized: bool) ->
         renamed = {re.sub(r"\.weight$", ".default.weight", name): tensor for name, tensor in saved.items()}
         model.load_state_dict(renamed, strict=False)
     if is_quantized:
-        _round_to_nf4(model)
+        _round_to_nf4(model, in_towers)
     return model.train()
 
 
@@ -72,14 +74,17 @@ def train(model: Any, steps: list[list[Row]], loss_of: Callable[[list[Row]], Ten
     return Trajectory(losses, norms, {name: parameter.detach() for name, parameter in trainable.items()})
 
 
-def predictions(model: Any, prompt: list[int], answer: list[int], temperature: float = 1.0) -> Tensor:
+def predictions(
+    model: Any, prompt: list[int], answer: list[int], temperature: float = 1.0, inputs: dict[str, Tensor] | None = None
+) -> Tensor:
     """Returns the log-probabilities that predict each token of the answer, with shape (answer tokens, vocabulary)."""
-    logits = model(input_ids=torch.tensor([prompt + answer]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+    ids = torch.tensor([prompt + answer])
+    logits = model(input_ids=ids, use_cache=False, **inputs or {}).logits[0, len(prompt) - 1 : -1]
     return F.log_softmax(logits.float() / temperature, dim=-1)
 
 
 @torch.no_grad()
-def _round_to_nf4(model: Any) -> None:
+def _round_to_nf4(model: Any, spared: set[Any]) -> None:
     """Replaces each frozen weight that QLoRA quantises with its value after a round trip through NF4."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
@@ -87,9 +92,9 @@ def _round_to_nf4(model: Any) -> None:
         quantized = quantize_4bit(weight.reshape(-1, 64), blocksize=64, quant_type="nf4")
         return dequantize_4bit(*quantized).view(weight.shape)
 
-    head = set(model.get_output_embeddings().modules())
+    spared = spared | set(model.get_output_embeddings().modules())
     for layer in model.modules():
-        if type(layer) in (torch.nn.Linear, Conv1D) and layer not in head and not layer.weight.requires_grad:
+        if type(layer) in (torch.nn.Linear, Conv1D) and layer not in spared and not layer.weight.requires_grad:
             weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
             if weight.numel() % 64 == 0:
                 weight.copy_(rounded(weight))

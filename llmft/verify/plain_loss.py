@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from llmft.model.probing.tiny_images import TinyImages
 from llmft.objectives.base import Objective
 from llmft.plugins import Callback
 from llmft.training.hooks.plugin import RunView
@@ -21,11 +22,14 @@ from llmft.verify.plain_loop import Row, predictions
 
 
 class PlainLoss:
-    def __init__(self, model: Any, objective: Objective, teacher: Any, most_tokens: int) -> None:
+    def __init__(
+        self, model: Any, objective: Objective, teacher: Any, most_tokens: int, images: TinyImages | None = None
+    ) -> None:
         """The model must still have the weights of step 0, since a copy of it may serve as the reference model."""
         self._model = model
         self._objective = objective
         self._teacher = teacher
+        self._images = images
         self.most_tokens = most_tokens
         self._at_start = copy.deepcopy(model) if objective.uses_reference or objective.uses_start_weights else None
 
@@ -56,7 +60,10 @@ class PlainLoss:
             (tokens.ids[~tokens.is_target].tolist(), tokens.ids[tokens.is_target].tolist()) for tokens in sequences
         ]
         temperature = sampling.temperature if sampling else 1.0
-        log_probs = torch.cat([predictions(model, prompt, answer, temperature) for prompt, answer in texts])
+        inputs = [self._images.plain_inputs(tokens) if self._images else {} for tokens in sequences]
+        log_probs = torch.cat(
+            [predictions(model, *text, temperature, own) for text, own in zip(texts, inputs, strict=True)]
+        )
         labels = torch.tensor([token for _, answer in texts for token in answer])
         outputs = {"log_probs": log_probs.gather(1, labels[:, None])[:, 0]}
         if teaching:
@@ -86,4 +93,6 @@ def with_plugin_calls(
 
 def _as_example(row: Row) -> Example:
     texts = [np.array(row.prompt + answer, np.int32) for answer in row.answers]
-    return Example(tuple(Tokens(ids, np.arange(len(ids)) >= len(row.prompt)) for ids in texts), row.values)
+    return Example(
+        tuple(Tokens(ids, np.arange(len(ids)) >= len(row.prompt), images=row.images) for ids in texts), row.values
+    )

@@ -20,6 +20,7 @@ from llmft.builder.summary import describe_layout, describe_reduction
 from llmft.checkpoint.reader import open_checkpoint
 from llmft.config.model import Model
 from llmft.config.recipe import Recipe
+from llmft.data.images.processor import ImageProcessor
 from llmft.distributed.device import exact_fp32
 from llmft.distributed.placement import Placement
 from llmft.distributed.topology import Degrees, Topology
@@ -39,7 +40,7 @@ from llmft.model.loading.structure import is_within
 from llmft.model.probing.observer import find_towers
 from llmft.model.probing.tiny_model import quietly
 from llmft.objectives.plugged import Plugged
-from llmft.verify import plain_loop, tiny_run
+from llmft.verify import plain_loop, tiny_run, tiny_vision
 from llmft.verify.plain_loop import Row, Trajectory
 from llmft.verify.plain_loss import PlainLoss, with_plugin_calls
 
@@ -57,11 +58,13 @@ class Verdict(Enum):
 
 def verify(recipe: Recipe, topology: Topology) -> bool:
     logging.disable_progress_bar()
-    placement = _real_placement(recipe, topology)
+    with redirect_stderr(io.StringIO()):
+        processor = tiny_vision.processor_of(recipe)
+    placement = _real_placement(recipe, topology, processor)
     adapters = _one_of_each_kind(recipe.adapter_recipes)
     runs = adapters or {"": recipe}
     with ExitStack() as cleanup:
-        folder = prepare_files(recipe, topology, cleanup)
+        folder = prepare_files(recipe, topology, cleanup, processor)
         if recipe.model.quantization:
             method = "QLoRA"
         elif recipe.model.uses_lora:
@@ -70,7 +73,7 @@ def verify(recipe: Recipe, topology: Topology) -> bool:
             method = "full fine-tune"
         kind = Base.find(recipe.model).config.model_type
         objectives = " and ".join(dict.fromkeys(run.objective.title for run in runs.values()))
-        console.say(f"Model   a tiny random {kind}, {method}, {objectives}")
+        console.say(f"Model   a tiny random {kind}, {method}, {objectives}{', with images' if processor else ''}")
         if adapters:
             console.say(f"Job     {', '.join(adapters)} together, each against a plain loop of its own")
         console.say(f"Layout  {describe_layout(placement, recipe.fsdp_config)}")
@@ -110,14 +113,16 @@ def _one_of_each_kind(recipes: dict[str, Recipe]) -> dict[str, Recipe]:
     return {name: recipe for name, recipe in recipes.items() if name in names}
 
 
-def _real_placement(recipe: Recipe, topology: Topology) -> Placement:
+def _real_placement(recipe: Recipe, topology: Topology, processor: ImageProcessor | None) -> Placement:
     """Returns the placement that `llmft train` would choose here. A tiny model's sizes would lead to other modes."""
     machine = Machine.of(recipe.layout, topology)
     base = Base.find(recipe.model)
     with redirect_stderr(io.StringIO()):  # The tiny model's run prints the same notices.
         distinct_models = {run.model.model_dump_json(): run.model for run in recipe.runs}
         specs = {
-            key: specify_model(settings, base, topology.degrees, 0, assumed_token_ids(recipe, base))
+            key: specify_model(
+                settings, base, topology.degrees, 0, assumed_token_ids(recipe, base), processor=processor
+            )
             for key, settings in distinct_models.items()
         }
         runs = {name: (run, specs[run.model.model_dump_json()]) for name, run in recipe.adapter_recipes.items()}
@@ -148,14 +153,16 @@ def _modes(placement: Placement) -> list[str]:
     return modes
 
 
-def prepare_files(recipe: Recipe, topology: Topology, cleanup: ExitStack) -> Path:
+def prepare_files(
+    recipe: Recipe, topology: Topology, cleanup: ExitStack, processor: ImageProcessor | None = None
+) -> Path:
     """Has the first rank write the tiny run's files to a folder that lasts as long as `cleanup`. All ranks call it."""
 
     def prepare() -> str:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="llmft-verify-"))
         with quietly():
             for name, run in (_one_of_each_kind(recipe.adapter_recipes) or {"": recipe}).items():
-                tiny_run.write_files(run, topology.degrees, Path(folder, name))
+                tiny_run.write_files(run, topology.degrees, Path(folder, name), processor)
         return folder
 
     return Path(topology.channel.from_first(prepare))
@@ -177,23 +184,28 @@ def plain_trajectory(
     """
     settings = recipe.model
     adapter = folder / "adapter" if recipe.model.uses_lora else None
-    objective = tiny_run.tiny_recipe(recipe, degrees, folder).objective.for_a_run()
+    tiny = tiny_run.tiny_recipe(recipe, degrees, folder)
+    objective = tiny.objective.for_a_run()
     run_folder = run_folder or folder / "run"
-    steps = tiny_run.sampled_rows(run_folder) if objective.sampling else tiny_run.make_rows(degrees, objective.rows)
+    steps = tiny_run.rows_of(tiny, degrees, folder, run_folder)
     with quietly():
-        tiny = tiny_run.tiny_recipe(recipe, degrees, folder).model
-        saved = adapter_repository(tiny)
-        base = class_that_fits(Base.find(tiny), saved_tensor_names(saved) if saved else ())
-        model = plain_loop.load(auto_class(base.config, base.as_wrapper), folder / "model", settings.trust_remote_code)
+        images = tiny_run.images_of(folder)
+        saved = adapter_repository(tiny.model)
+        base = class_that_fits(Base.find(tiny.model), saved_tensor_names(saved) if saved else ())
+        model_class = auto_class(base.config, base.as_wrapper or images is not None)
+        model = plain_loop.load(model_class, folder / "model", settings.trust_remote_code)
         towers = find_towers(model)
-        model = plain_loop.for_training(model, adapter, bool(settings.quantization))
+        trained = images.find_parts(model, towers).trained(settings.train_vision) if images else ()
+        model = plain_loop.for_training(model, adapter, bool(settings.quantization), towers)
         for name, parameter in model.named_parameters():
-            parameter.requires_grad &= not is_within(name, towers)
+            parameter.requires_grad &= is_within(name, trained) or not is_within(name, towers)
         if nudges:
             for parameter in model.parameters():
                 parameter.data *= 1 + 1e-7 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
         teacher = _plain_teacher(settings, folder / "teacher") if objective.teaching else None
-        loss_of: Callable[[list[Row]], torch.Tensor] = PlainLoss(model, objective, teacher, tiny_run.MOST_TOKENS)
+        loss_of: Callable[[list[Row]], torch.Tensor] = PlainLoss(
+            model, objective, teacher, tiny.seq_len_of(tiny.train_loader), images
+        )
         if isinstance(objective, Plugged):
             loss_of = with_plugin_calls(loss_of, objective.plugin, run_folder)
         return plain_loop.train(model, steps, loss_of)

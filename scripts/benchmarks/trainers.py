@@ -74,14 +74,14 @@ class Llmft:
             "save_folder": "run",
         }
         Path("recipe.yaml").write_text(json.dumps(recipe))
-        with redirect_stdout(_ConsoleClock(after_step)) as clock:
+        with redirect_stdout(ConsoleClock(after_step)) as clock:
             llmft.train(llmft.load_recipe("recipe.yaml", self.overrides), nproc=1)
         steps = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
         began = clock.scoring_began or clock.step_ends[0] - steps[0]["step_seconds"]
         return Run(began, clock.step_ends, [step["tokens"] for step in steps], steps[0]["loss"], _peak_bytes())
 
 
-class _ConsoleClock(io.TextIOBase):
+class ConsoleClock(io.TextIOBase):
     """Stands in for standard output, so that llmft's steps are timed by the same clock as TRL's."""
 
     def __init__(self, after_step: Callable[[], None]) -> None:

@@ -29,7 +29,7 @@ TOOLS = [
 
 
 def recipe_for(dataset, **keys):
-    model = {"pretrained_model_name_or_path": "unused"}
+    model = {"pretrained_model_name_or_path": "."}  # a folder without a processor for images
     recipe = recipe_from_keys({"model": model, "train_loader": {"dataset": dataset}, **keys})
     recipe.vouch_for_its_code()
     return recipe

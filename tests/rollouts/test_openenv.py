@@ -1,6 +1,7 @@
 """An OpenEnv server as the environment: a stand-in that speaks its protocol, and the real one."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -143,7 +144,7 @@ def real_server(python, kind):
     Path("server.py").write_text(REAL_SERVER)
     port = free_port()
     quiet = {"GRADIO_ANALYTICS_ENABLED": "False", "FASTMCP_CHECK_FOR_UPDATES": "off", "HF_HUB_OFFLINE": "1"}
-    with subprocess.Popen([python, "server.py", kind, str(port)], env=quiet) as process:
+    with subprocess.Popen([python, "server.py", kind, str(port)], env=quiet | {"PATH": os.defpath}) as process:
         try:
             with httpx.Client(transport=httpx.HTTPTransport(retries=8)) as client:
                 client.get(f"http://127.0.0.1:{port}/health").raise_for_status()

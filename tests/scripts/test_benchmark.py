@@ -132,3 +132,10 @@ def test_the_modes_for_adapters_and_grpo_run(tiny):
     common = ["--data", data, "--model", tiny(), "--steps", 2, "--no-trl"]
     assert "  one adapter" in benchmark(*common, "--adapters", "speed").ok().stdout
     assert re.search(r"llmft .* 1.0x  samples of \d", benchmark(*common, "--grpo").ok().stdout)
+
+
+@pytest.mark.extended
+def test_the_mode_for_images_runs(vlm):
+    assert (
+        "Four questions for each image" in benchmark("--images", vlm("SmolVLM"), "--steps", 2, "--no-trl").ok().stdout
+    )

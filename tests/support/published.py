@@ -129,9 +129,14 @@ def published_config(family):
 
 @torch.random.fork_rng(devices=[])
 def save_published(folder, family):
-    """In bf16. The weights are large and uneven, and a recurrent state fades slowly, so that any mistake shows."""
     torch.manual_seed(0)
-    model = getattr(transformers, FAMILIES[family][0])(published_config(family))
+    randomise(getattr(transformers, FAMILIES[family][0])(published_config(family)), family).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def randomise(model, family):
+    """In bf16. The weights are large and uneven, and a recurrent state fades slowly, so that any mistake shows."""
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):
@@ -143,9 +148,7 @@ def save_published(folder, family):
             if family.startswith("Gemma 4") and name.endswith("k_norm.weight"):
                 # Its attention has no scale but this. Saturated, the plain loop's own rounding exceeds our tolerances.
                 parameter.mul_(len(parameter) ** -0.5)
-    model.bfloat16().save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    return folder
+    return model.bfloat16()
 
 
 def named_class(folder, **options):

@@ -108,9 +108,10 @@ def assert_same_grpo(found, expected):
 
 
 def assert_same_samples(folder, other):
-    """Only the log-probabilities may differ, by rounding."""
+    """Only the log-probabilities may differ, by rounding, and the names of the rewards."""
     found, expected = ([line for lines in read_samples(own) for line in lines] for own in (folder, other))
     for line, wanted in zip(found, expected, strict=True):
+        assert list(line.pop("rewards").values()) == list(wanted.pop("rewards").values())
         assert line == wanted | {"log_probs": pytest.approx(wanted["log_probs"], abs=5e-5)}
 
 

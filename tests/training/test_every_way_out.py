@@ -13,8 +13,8 @@ from llmft.checkpoint.reader import open_checkpoint
 from llmft.distributed.topology import Topology
 from llmft.training import loop
 from llmft.training.task import Hook
-from tests.support.reference import Trajectory, assert_same_grpo, saved_weights, write_recipe
-from tests.support.running import build_task, command_line, llmft, on_ranks, read_metrics, read_samples
+from tests.support.reference import Trajectory, assert_same_grpo, assert_same_samples, saved_weights, write_recipe
+from tests.support.running import build_task, command_line, llmft, on_ranks, read_metrics
 
 CODE = "tests.support.faulty_code"
 GRPO = {"name": "grpo", "samples_per_prompt": 2, "max_new_tokens": 3}
@@ -85,7 +85,7 @@ def assert_as_if_unbroken(folder, expected):
     assert found == pytest.approx(wanted, rel=2e-6)
     assert open_checkpoint(folder).progress.current_eval_loss == found[-1]
     if samples:
-        assert read_samples(folder) == read_samples(expected)
+        assert_same_samples(folder, expected)
 
 
 @pytest.mark.parametrize("name", [*FAULTS, *REWARD_FAULTS])

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmft.data.chat.messages import REASONING_KEYS, Conversation, Message
+from llmft.data.chat.parts import IMAGE_MARK
 from llmft.data.chat.templates import OTHER_TEMPLATE, TAG, Template
 from llmft.data.chat.tools import tool_names
 from llmft.data.readers.cells import check_characters
@@ -142,6 +143,8 @@ class AnswerFinder:
         content = self._quote_end_tokens(message["content"])
         # A template may trim the text, or test for a closing tag, so the mark goes in front of both.
         at = len(content.rstrip())
+        if "images" in message:  # A further part would change what some templates write, so the mark joins a text.
+            at = len(content.replace(IMAGE_MARK, " ").rstrip()) or len(content)
         if message["role"] != "assistant" and (tag := _LAST_TAG.search(content, max(at - 64, 0), at)):
             at = len(content[: tag.start()].removesuffix(_QUOTED).rstrip())
         if content.strip() or message["role"] == "tool":

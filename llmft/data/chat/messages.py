@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from llmft.data.chat.parts import TEXT_ONLY, read_content
+from llmft.data.chat.parts import TEXT_AND_IMAGES, read_content
 from llmft.data.chat.tools import read_call
 from llmft.data.readers.cells import as_text, as_truth, from_json, is_filled, nested
 from llmft.data.readers.rows import MAX_MESSAGES, BadRow, EmptyRow, excerpt, kind_of
@@ -38,7 +38,7 @@ _FLAGS = {
 class Conversation:
     messages: list[Message]
     """An assistant message that must not be learned has `weight: 0`. If only its first characters must not, as when a
-    prompt starts the answer, `given` is their number."""
+    prompt starts the answer, `given` is their number. `data/images/marks.py` describes a message's `images`."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     prefill: Message | None = None
@@ -107,6 +107,8 @@ def in_whole_turns(messages: list[Message], notes: RowNotes) -> list[Message]:
 def _as_one(first: Message, second: Message, separator: str) -> Message:
     text = second["content"] if second["content"].strip() else ""
     turn = second | first | {"content": first["content"] + separator + text}
+    if images := [*first.get("images", ()), *second.get("images", ())]:
+        turn["images"] = images
     if calls := [*first.get("tool_calls", ()), *second.get("tool_calls", ())]:
         turn["tool_calls"] = calls
     for key in first.keys() & second.keys() & set(REASONING_KEYS):
@@ -130,7 +132,8 @@ def _read_item(item: Any, name: str, notes: RowNotes, tool_names: dict[str, str]
     unread = _as_chat_message({str(key).strip().lower(): value for key, value in item.items()})
     for key in sorted(unread.keys() & MEDIA_KEYS):
         if is_filled(unread[key]):
-            raise BadRow(f"{name} has {excerpt(key)}; {TEXT_ONLY}.")
+            fix = "give images as parts of its content, or in a column" if "image" in key else TEXT_AND_IMAGES
+            raise BadRow(f"{name} has {excerpt(key)}; {fix}.")
     written_role = _take(unread, "role", "from", skips_empty=True)
     if written_role is None and "parts" in unread:
         written_role = "user"  # This is Gemini's default.
@@ -151,6 +154,8 @@ def _read_item(item: Any, name: str, notes: RowNotes, tool_names: dict[str, str]
 
     content = read_content(written, role, f"the content of {name}", notes)
     message: Message = {"role": role, "content": content.text}
+    if content.images:
+        message["images"] = content.images
     calls = from_json(calls, f"the tool call in {name}") if calls else []
     if not isinstance(calls, list):
         calls = [calls]

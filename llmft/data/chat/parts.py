@@ -9,14 +9,17 @@ from llmft.data.readers.cells import as_text, is_filled
 from llmft.data.readers.rows import BadRow, excerpt
 from llmft.data.tally import RowNotes
 
-TEXT_ONLY = "only text can be trained on"
+TEXT_AND_IMAGES = "only text and images can be trained on"
+IMAGE_MARK = "\ufdd0"
+"""Stands for an image in a message's content. Unicode keeps this character for use inside programs."""
 
 # A part says what it is by its `type`, or else by having one of these as a key.
 _TEXT = ("text", "input_text", "output_text")
 _REASONING = ("thinking", "reasoning", "reasoningContent")
 _CALL = ("tool_use", "tool_call", "toolUse", "functionCall", "function_call")
 _RESULT = ("tool_result", "toolResult", "functionResponse", "function_response")
-_MEDIA = ("image", "image_url", "input_image", "video", "video_url", "audio", "audio_url", "input_audio")
+_IMAGE = ("image", "image_url", "input_image")
+_MEDIA = (*_IMAGE, "video", "video_url", "audio", "audio_url", "input_audio")
 _IGNORED = ("cachePoint", "redacted_thinking")
 
 
@@ -28,6 +31,8 @@ class Content:
     """The tool calls, as they were written."""
     results: list[dict[str, Any]] = field(default_factory=list)
     """The tool results, as messages. Anthropic, Bedrock and Gemini put them inside a user's message."""
+    images: list[dict[str, Any]] = field(default_factory=list)
+    """The parts that are images, as they were written."""
 
     @property
     def text(self) -> str:
@@ -89,20 +94,32 @@ def _add_part(content: Content, part: dict[str, Any], name: str, notes: RowNotes
         content.calls += body if isinstance(body, list) else [body]
     elif kind in _RESULT and isinstance(body, dict):
         content.results.append(_result(body, f"a tool result in {name}", notes))
+    elif kind in _IMAGE or _is_inline_image(kind, body):
+        content.texts.append(IMAGE_MARK)
+        content.images.append(part if kind in _IMAGE else body)
     elif kind in _IGNORED:
         notes.note(f"a part of type {excerpt(kind)} has no text, and is left out")
     else:
-        raise BadRow(f"{name} has a part of type {excerpt(kind)}; {TEXT_ONLY}.")
+        raise BadRow(f"{name} has a part of type {excerpt(kind)}; {TEXT_AND_IMAGES}.")
+
+
+def _is_inline_image(kind: Any, body: Any) -> bool:
+    """Gemini has one kind of part for all media."""
+    if kind not in ("inlineData", "inline_data") or not isinstance(body, dict):
+        return False
+    return str(body.get("mimeType", body.get("mime_type"))).startswith("image/")
 
 
 def _result(block: dict[str, Any], name: str, notes: RowNotes) -> dict[str, Any]:
     value = block.get("content", block.get("response"))
     if "toolUseId" in block and isinstance(value, list):  # Bedrock always writes parts, some with an object in them.
         parts = [_as_json(part["json"], name) if is_only_key("json", part) else part for part in value]
-        text = read_content(parts, "user", name, notes).text
+        content = read_content(parts, "user", name, notes)
     else:
-        text = read_content(value, "tool", name, notes).text
-    message = {"role": "tool", "content": text}
+        content = read_content(value, "tool", name, notes)
+    message: dict[str, Any] = {"role": "tool", "content": content.text}
+    if content.images:
+        message["images"] = content.images
     if tool_name := block.get("name"):
         message["name"] = as_text(tool_name, name)
     if call_id := block.get("tool_use_id") or block.get("toolUseId") or block.get("id"):
@@ -112,3 +129,14 @@ def _result(block: dict[str, Any], name: str, notes: RowNotes) -> dict[str, Any]
 
 def _as_json(value: Any, name: str) -> str:
     return as_text(json.dumps(value, ensure_ascii=False, default=str), name)
+
+
+def with_parts(message: dict[str, Any], always: bool = False) -> dict[str, Any]:
+    """Returns the message as chat templates and TRL take it, with a list of parts if it has images or `always`."""
+    if "images" not in message:
+        is_converted = always and "content" in message
+        return message | {"content": [{"type": "text", "text": message["content"]}]} if is_converted else message
+    parts: list[dict[str, str]] = []
+    for text in message["content"].split(IMAGE_MARK):
+        parts += [{"type": "text", "text": text}, {"type": "image"}] if text else [{"type": "image"}]
+    return {key: value for key, value in message.items() if key != "images"} | {"content": parts[:-1]}

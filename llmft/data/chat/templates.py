@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from llmft.data.chat.messages import Message
+from llmft.data.chat.parts import with_parts
 from llmft.data.encode.tokenizer import HfTokenizer, template_texts
 from llmft.data.readers.rows import BadRow
 from llmft.errors import DataError
@@ -255,7 +256,7 @@ class Template:
         """Renders the messages, and returns what follows the last occurrence of `text`."""
         _, found, rest = self.render(messages, tools, prompt).rpartition(text)
         if not found:
-            raise BadRow("it leaves out or rewrites the text of a message; it may be meant for images.")
+            raise BadRow("it leaves out or rewrites the text of a message.")
         return rest
 
     def _source(self, tools: list[dict[str, Any]] | None) -> str:
@@ -265,9 +266,21 @@ class Template:
             self._dated[source] = _TODAY.sub(lambda call: json.dumps(self._day.strftime(call[2])), source)
         return self._dated[source]
 
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Some templates of models for images drop or refuse a content that is plain text."""
+
+        def writes(message: Message) -> bool:
+            with suppress(Exception):
+                return _QUESTION in self._tokenizer.apply_chat_template([message], tokenize=False, **self._kwargs)
+            return False
+
+        return not writes(_USER_TURN) and writes(with_parts(_USER_TURN, always=True))
+
     def _apply(
         self, messages: list[Message], tools: list[dict[str, Any]] | None, prompt: bool, is_unfinished: bool = False
     ) -> str:
+        messages = [with_parts(message, self._takes_only_parts) for message in messages]
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,

@@ -17,6 +17,8 @@ from llmft.data.encode.lengths import LengthRule, Unfitted
 from llmft.data.encode.long_texts import encode_texts
 from llmft.data.encode.sample_tokens import RenderedSample, SampleTokenizer, Tokenized
 from llmft.data.encode.tokenizer import HfTokenizer
+from llmft.data.images import files, marks
+from llmft.data.images.processor import ImageProcessor
 from llmft.data.prompt_format import appends_eos
 from llmft.data.readers.rows import BadRow
 from llmft.data.rows.continuations import unlearned
@@ -24,7 +26,7 @@ from llmft.data.rows.samples import Completion, Document, ReadRow, Sample
 from llmft.data.store.example_set import Block, KeptRow
 from llmft.data.tally import RowNotes, Tally
 from llmft.objectives.base import RowKind
-from llmft.types.examples import Tokens
+from llmft.types.examples import Image, ImageSource, Tokens
 
 Batch = list[tuple[str, ReadRow | BadRow]]
 """Each row's place, as in `train.jsonl, line 7`, with its samples or its fault."""
@@ -55,6 +57,8 @@ class EncodedBatch:
     faults: list[tuple[str, BadRow]] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
     formats: Formats = field(default_factory=Formats)
+    image_files: list[str] = field(default_factory=list)
+    """The state of each image's file just before it was read, as `files.state_of` gives it."""
 
 
 @dataclass
@@ -65,10 +69,12 @@ class Encoder:
     dataset: DatasetKeys
     length_rule: LengthRule
     kind: RowKind
+    processor: ImageProcessor
     day: date | None = None
 
     def encode(self, batch: Batch) -> EncodedBatch:
         result = EncodedBatch(len(batch))
+        self._images: dict[ImageSource, Image] = {}
         rows = self._render(batch, result)
         samples = [sample for _, _, examples in rows for sides in examples for sample in sides]
         if any(isinstance(sample, Completion) for sample in samples) and appends_eos(self.tokenizer):
@@ -108,10 +114,36 @@ class Encoder:
             try:
                 if isinstance(row, BadRow):
                     raise row
-                rows.append((notes, row, self._as_texts(row.sides, notes)))
+                self._open_images(row, result)
+                examples = self._as_texts(row.sides, notes)
+                rows.append((notes, row, [list(map(self._expanded, sides)) for sides in examples]))
             except BadRow as fault:
                 result.faults.append((place, fault))
         return rows
+
+    def _open_images(self, row: ReadRow, result: EncodedBatch) -> None:
+        conversations = (side for side in row.sides if isinstance(side, Conversation))
+        for source in (source for side in conversations for source in marks.sources_of(side.messages)):
+            if source not in self._images:
+                if isinstance(source, str):
+                    result.image_files.append(files.state_of(source))
+                self._images[source] = self.processor.open(source)
+
+    def _images_of(self, sample: RenderedSample) -> list[Image]:
+        messages = sample.conversation.messages if isinstance(sample, Rendered) else []
+        return [self._images[source] for source in marks.sources_of(messages)]
+
+    def _expanded(self, sample: RenderedSample) -> RenderedSample:
+        """Puts each image's tokens in place of its placeholder, and moves the answers accordingly."""
+        if not (isinstance(sample, Rendered) and (images := self._images_of(sample))):
+            return sample
+        texts = self.processor.texts_for(sample.text, images)
+
+        def moved(place: int) -> int:
+            return place + sum(len(text) - len(self.processor.placeholder) for start, text in texts if start < place)
+
+        answers = [replace(answer, start=moved(answer.start), end=moved(answer.end)) for answer in sample.answers]
+        return replace(sample, text=self.processor.expand(sample.text, images), answers=answers)
 
     def _as_texts(self, sides: tuple[Sample, ...], notes: RowNotes) -> list[list[RenderedSample]]:
         """Returns the sides of each of the row's examples. Only a conversation needs rendering to become text."""
@@ -147,6 +179,8 @@ class Encoder:
         if isinstance(sample, Conversation):
             asking = (message for message in sample.messages if message["role"] not in ("assistant", "tool"))
             texts = [message["content"] for message in asking if message["content"] != self.dataset.system]
+            if sources := marks.sources_of(sample.messages):  # Then all questions about an image are held out together.
+                texts = [self._images[source].digest for source in sources]
         else:
             texts = [sample.text if isinstance(sample, Document) else sample.prompt]
         serialised = json.dumps([text.strip() for text in texts]).encode()
@@ -154,11 +188,14 @@ class Encoder:
 
     def _prompt_of(self, sample: RenderedSample, tokenized: Tokenized) -> Tokens:
         """Returns the ids of a prompt for the model to answer, followed by an EOS as their only target."""
+        images = self._images_of(sample)
         if isinstance(sample, Rendered):  # The generation prompt may differ from what precedes an answer in training.
-            ids = encode_texts(self.tokenizer, [self._renderer.generation_prompt(sample.conversation)])[0].ids
+            text = self.processor.expand(self._renderer.generation_prompt(sample.conversation), images)
+            ids = encode_texts(self.tokenizer, [text])[0].ids
         else:
             ids = tokenized.ids[: tokenized.answers[0].start]
-        return Tokens(np.append(ids, np.int32(self._sample_tokenizer.eos)), np.arange(len(ids) + 1) == len(ids))
+        with_eos = np.append(ids, np.int32(self._sample_tokenizer.eos))
+        return Tokens(with_eos, np.arange(len(ids) + 1) == len(ids), images=self.processor.place(ids, images))
 
     def _with_targets(self, sample: RenderedSample, tokenized: Tokenized) -> Tokens:
         is_target = np.zeros(len(tokenized.ids), np.bool_)
@@ -173,7 +210,10 @@ class Encoder:
                     is_target[prompt_start : answer.start] = True
                 prompt_start = answer.end
         is_target[:1] = False  # No token comes before the first to predict it from.
-        return Tokens(tokenized.ids, is_target)
+        images = self.processor.place(tokenized.ids, self._images_of(sample))
+        for image in images:
+            is_target[image.start : image.stop] = False
+        return Tokens(tokenized.ids, is_target, images=images)
 
     def _record_format(self, sample: RenderedSample, formats: Formats, notes: RowNotes) -> None:
         if self.kind == RowKind.PROMPT and self.tokenizer.chat_template:

@@ -75,7 +75,7 @@ class LengthRule:
         ends = [self._end_of(example, limit) for example in row]
         cut = [_start_of(example, end) for example, end in zip(whole, ends, strict=True)]
         kept = [example for example in cut if all(tokens.is_target.any() for tokens in example)]
-        if kept and len(kept[0]) == 2 and np.array_equal(kept[0][0].ids, kept[0][1].ids):
+        if kept and len(kept[0]) == 2 and np.array_equal(kept[0][0].content, kept[0][1].content):
             counts.identical += 1
             extent = "" if np.array_equal(whole[0][0].ids, whole[0][1].ids) else f" within max_seq_len ({limit:,})"
             notes.note(f"dropped, because chosen and rejected are identical{extent}")
@@ -161,7 +161,7 @@ def split(tokens: Tokens, limit: int, bos: int | None = None) -> list[Tokens]:
 
 
 def _start_of(example: Sequences, length: int) -> Sequences:
-    return tuple(Tokens(tokens.ids[:length], tokens.is_target[:length]) for tokens in example)
+    return tuple(tokens.up_to(length) for tokens in example)
 
 
 def _target_count(examples: list[Sequences]) -> int:

@@ -161,6 +161,11 @@ def _from_pretrained(recipe: Recipe) -> HfTokenizer:
     # Given a folder with only a config, transformers builds a tokenizer that knows nothing but its special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 2:
         raise ModelError(f"{key}: '{name}' has no tokenizer files. Set tokenizer.name to a folder or id that has.")
+    if tokenizer.init_kwargs.get("processor_class") and not any("image" in text for text in template_texts(tokenizer)):
+        # Older uploads have the template with images in a file that only the processor reads. Servers use that one.
+        repository = Repository(os.path.expanduser(name), key, arguments.get("revision"), model.use_auth_token)
+        if path := repository.find("chat_template.json"):
+            tokenizer.chat_template = json.loads(path.read_text(encoding="utf-8"))["chat_template"]
     return tokenizer
 
 

@@ -9,8 +9,6 @@ from llmft.data.readers.files import DataFile
 from llmft.data.readers.rows import BadRow, ClassNumber, Row, parse_json
 from llmft.errors import DataError
 
-_BATCH_ROWS = 256
-
 
 def read_parquet(file: DataFile) -> Iterator[Row]:
     """Yields the rows of a Parquet file, and holds only a small batch of them at a time."""
@@ -20,7 +18,7 @@ def read_parquet(file: DataFile) -> Iterator[Row]:
     try:
         with file.open() as source:
             parquet = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
-            yield from _rows(file, parquet.iter_batches(_BATCH_ROWS, use_threads=False))
+            yield from _rows(file, parquet.iter_batches(_rows_at_once(parquet.schema_arrow), use_threads=False))
     except (pyarrow.ArrowException, UnicodeDecodeError, KeyError) as error:
         raise DataError(f"{file.name} is not a readable Parquet file: {error} Copy or write it again.") from None
 
@@ -45,8 +43,14 @@ def read_arrow(file: DataFile) -> Iterator[Row]:
 def _small_batches(batches: Iterable[Any]) -> Iterator[Any]:
     """Slices the batches, because a file may be one batch, which takes far more memory as Python objects."""
     for batch in batches:
-        for start in range(0, len(batch), _BATCH_ROWS):
-            yield batch.slice(start, _BATCH_ROWS)
+        size = _rows_at_once(batch.schema)
+        for start in range(0, len(batch), size):
+            yield batch.slice(start, size)
+
+
+def _rows_at_once(schema: Any) -> int:
+    """A cell of bytes may be a photograph of many megabytes."""
+    return 8 if any("binary" in str(type_) for type_ in schema.types) else 256
 
 
 def class_names(schema: Any) -> dict[str, list[str]]:

@@ -95,6 +95,10 @@ class DataFile:
     stated_encoding: str | None = None
     """The recipe's `encoding`, if it has one."""
 
+    @property
+    def folder(self) -> str:
+        return os.path.dirname(self.name if "://" in self.name else os.path.abspath(self.local))
+
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """Opens the file's bytes, and unpacks them if they are compressed."""

@@ -28,10 +28,11 @@ _FORMATS_BY_KEY = {"encoding": ("json", "table", *_PROSE), "delimiter": ("table"
 
 def read_rows(file: DataFile, options: ReadOptions, tally: Tally) -> Iterator[Row]:
     """Yields the file's rows, whatever its format."""
+    folder = file.folder
     for row in _read_by_format(file, options, tally):
         if isinstance(row.content, dict) and len(row.content) > MAX_COLUMNS:
             raise DataError(f"{row.place}: {TOO_WIDE}")
-        yield row
+        yield Row(row.place, row.content, folder)
 
 
 def _read_by_format(file: DataFile, options: ReadOptions, tally: Tally) -> Iterator[Row]:

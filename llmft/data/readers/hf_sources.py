@@ -272,7 +272,7 @@ class _Table:
 
     def digest(self, options: ReadOptions) -> str:
         digest = hashlib.sha256(json.dumps([self.name, str(self.table.features), self.guessed_types]).encode())
-        for batch in self.table.with_format("arrow").iter(1024):
+        for batch in self.table.with_format("arrow").iter(16 if "Image(" in str(self.table.features) else 1024):
             for part in batch.combine_chunks().to_batches():
                 digest.update(part.serialize())
         return digest.hexdigest()
@@ -282,5 +282,9 @@ class _Table:
             if getattr(feature, "dtype", "").startswith(self.guessed_types):
                 tally.tell(f"`datasets` read the column '{column}' as {feature.dtype}, which may respell its values")
         classes = class_names(self.table.features.arrow_schema)
-        for number, row in enumerate(self.table.with_format(None), 1):
+        table = self.table.with_format(None)
+        # llmft decodes images itself. A preprocessing_fn, which has no `is_header`, gets them as `datasets` gives them.
+        if options.is_header and "Image(" in str(table.features):
+            table = table.to_iterable_dataset().decode(False)
+        for number, row in enumerate(table, 1):
             yield Row(f"{self.name}, row {number}", from_arrow(row, classes))

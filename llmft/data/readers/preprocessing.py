@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from llmft.data.images.files import with_pictures_as_bytes
 from llmft.data.readers.rows import BadRow, ReadOptions, Row, check_depth, kind_of
 from llmft.data.readers.sources import Source
 from llmft.data.tally import Tally
@@ -46,7 +47,7 @@ class Preprocessed:
                 if isinstance(row.content, BadRow):
                     yield row
                 else:
-                    yield from self._apply(row.content, row.place, tally)
+                    yield from (replace(part, folder=row.folder) for part in self._apply(row.content, row.place, tally))
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
@@ -81,9 +82,9 @@ def _checked(result: Any) -> dict[str, Any] | BadRow:
         )
     try:
         check_depth(dict(result))
+        return dict(with_pictures_as_bytes(dict(result)))
     except BadRow as fault:
         return fault
-    return dict(result)
 
 
 def import_function(name: str, key: str) -> Callable[[dict[str, Any]], Any]:

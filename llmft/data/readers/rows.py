@@ -52,6 +52,8 @@ class Row:
     """Where the row is, for messages, as in `train.jsonl, line 7`."""
     content: dict[str, Any] | BadRow
     """A reader hands a fault on instead of raising it, so that it can go on to the next row."""
+    folder: str = ""
+    """The folder of the row's file, where the paths of its images start."""
 
 
 class WrittenNumber(float):

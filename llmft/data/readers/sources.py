@@ -46,7 +46,7 @@ class Files:
         for file in self.files:
             with storage.open_file(file.local) as content:
                 digest = hashlib.file_digest(cast(io.BufferedReader, content), "sha256")
-            parts.append([file.name, file.format, digest.hexdigest()])
+            parts.append([file.name, file.folder, file.format, digest.hexdigest()])
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def rows(self, options: ReadOptions, tally: Tally) -> Iterator[Row]:

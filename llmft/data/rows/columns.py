@@ -8,10 +8,10 @@ from typing import Any
 from llmft.config.data import DatasetKeys
 from llmft.config.objective import first_name_for
 from llmft.data.chat.messages import MEDIA_KEYS
-from llmft.data.chat.parts import TEXT_ONLY
 from llmft.data.readers.cells import as_truth, is_filled, nested
 from llmft.data.readers.rows import BadRow
 from llmft.data.rows.column_advice import columns_line, is_context, is_metadata, listed, plain, suggest_columns
+from llmft.data.rows.extras import IMAGE_COLUMNS, why_unused
 from llmft.data.rows.providers import SWIFT_REJECTED
 from llmft.data.tally import Tally
 from llmft.errors import DataError, RecipeError, did_you_mean
@@ -87,6 +87,10 @@ class Columns:
         label = self._columns.pop("label", None)
         self.label = label and plain(label)
         """The column that the recipe names as the verdict on each answer."""
+        for_images = {field: self._columns.pop(field) for field in ("image", "images") if field in self._columns}
+        self.images = set(map(plain, for_images.values()))
+        """The columns that the recipe names as the rows' images."""
+        self._ignores_images = dataset.ignore_images
         self.is_chat = bool(dataset.chat or dataset.system or self._columns.keys() & {"system", "tools"})
         """Whether the recipe itself asks for the chat template."""
         self._shapes = [shape for shape in _SHAPES[self._kind] if self._uses_mapping(shape)]
@@ -98,7 +102,7 @@ class Columns:
         self._layouts: dict[tuple[tuple[str, ...], tuple[str, ...]], dict[str, str]] = {}
         self.mapped = set(map(plain, self._columns.values()))
         """The columns that the recipe names."""
-        self._named = self._columns | ({"label": label} if label else {})
+        self._named = self._columns | ({"label": label} if label else {}) | for_images
         self._dotted = [name for name in self._named.values() if "." in name]
         self._unseen = set(map(plain, self._named.values()))
         self._recipe_chose_columns = bool(self._columns or dataset.preprocessing_fn)
@@ -183,7 +187,8 @@ class Columns:
         """Says why this unused column may matter and how to use it, or returns None if it is safe to leave out."""
         value = row[name]
         if plain(name) in MEDIA_KEYS:
-            return f"the row comes with the media in '{name}', and {TEXT_ONLY}."
+            is_ignored = self._ignores_images and plain(name) in IMAGE_COLUMNS
+            return None if is_ignored else f"the row comes with the media in '{name}', and {why_unused(name)}."
         if "text" in layout:
             if is_metadata(name) or isinstance(value, list | dict):
                 return None

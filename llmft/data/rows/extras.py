@@ -6,23 +6,28 @@ from typing import Any
 
 from llmft.config.data import check_template_kwargs
 from llmft.data.chat.messages import MEDIA_KEYS, has_known_role
+from llmft.data.chat.parts import TEXT_AND_IMAGES
 from llmft.data.readers.cells import as_truth, from_json, is_filled, nested
 from llmft.data.readers.rows import BadRow, kind_of
 from llmft.data.rows.column_advice import plain
 
 _ZERO_AND_ONE = {"0": False, "0.0": False, "1": True, "1.0": True}
+IMAGE_COLUMNS = frozenset(key for key in MEDIA_KEYS if key.startswith("image"))
 _MEDIA_MARK = re.compile(r"<\|?(?:image|img|video|audio|vision|start_of_image)[\w ]*\|?>|\[IMG\]", re.IGNORECASE)
 
 
 @dataclass
 class Extras:
     columns: dict[str, str] = field(default_factory=dict)
-    """The column that each of `history`, `label` and `chat_template_kwargs` was read from."""
+    """The column that each of `history`, `label`, `chat_template_kwargs` and the images was read from."""
     history: list[Any] = field(default_factory=list)
     """The earlier turns, as messages that are not yet normalised."""
     label: bool | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     media: dict[str, Any] = field(default_factory=dict)
+    """The filled columns of images, video and audio that are not used."""
+    images: dict[str, Any] = field(default_factory=dict)
+    """The columns whose images the model gets, filled or not."""
 
     @classmethod
     def of(cls, row: dict[str, Any], mapped: set[str], label_column: str | None, needs_label: bool) -> "Extras":
@@ -53,6 +58,14 @@ class Extras:
             elif name in MEDIA_KEYS and is_filled(value):
                 extras.media[column] = value
         return extras
+
+    def take_images(self, row: dict[str, Any], named: set[str]) -> None:
+        """Uses the columns that the recipe has `named` or, if it names none, those that are called so."""
+        for column, value in row.items():
+            if plain(column) in (named or IMAGE_COLUMNS):
+                self.images[column] = value
+                self.columns[f"images in {column}"] = column
+                self.media.pop(column, None)
 
     def needed_media(self, cells: list[Any], is_mapped: bool) -> str | None:
         """Returns the column of media that these cells cannot do without, if there is one.
@@ -109,3 +122,8 @@ def _template_kwargs(value: Any, column: str) -> dict[str, Any]:
     except ValueError as error:
         raise BadRow(f"in '{column}', {error}.") from None
     return kwargs
+
+
+def why_unused(column: str) -> str:
+    """Completes "the row comes with the media in this column, and"."""
+    return "the model has no processor for images" if plain(column) in IMAGE_COLUMNS else TEXT_AND_IMAGES

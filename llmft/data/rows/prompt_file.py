@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from llmft.config.data import DatasetKeys
@@ -10,16 +10,19 @@ from llmft.config.objective import first_name_for
 from llmft.data.chat.messages import Conversation
 from llmft.data.chat.templates import Template
 from llmft.data.encode.tokenizer import HfTokenizer
+from llmft.data.images.processor import ImageProcessor
 from llmft.data.prompt_format import PromptFormat
 from llmft.data.readers.preprocessing import Preprocessed, import_function
 from llmft.data.readers.rows import BadRow, EmptyRow, ReadOptions, Row
 from llmft.data.readers.sources import Source
 from llmft.data.rows.column_advice import plain
 from llmft.data.rows.columns import UnknownColumns
+from llmft.data.rows.extras import IMAGE_COLUMNS
 from llmft.data.rows.samples import Completion, Sample, SampleReader
 from llmft.data.tally import Tally
 from llmft.errors import DataError
 from llmft.objectives.base import RowKind
+from llmft.types.examples import Image
 
 KEY = "dataset"
 
@@ -29,14 +32,18 @@ class PromptRow(NamedTuple):
     columns: dict[str, Any]
     ids: list[int] | None
     """The prompt's token ids, or None if the row has no prompt."""
+    images: tuple[Image, ...] = ()
 
 
 class PromptFile:
-    def __init__(self, source: Source, dataset: DatasetKeys, tokenizer: HfTokenizer, kind: str) -> None:
+    def __init__(
+        self, source: Source, dataset: DatasetKeys, tokenizer: HfTokenizer, processor: ImageProcessor, kind: str
+    ) -> None:
         """`kind` is the kind of the prompt format that the model was trained with."""
         self._source = source
         self._dataset = dataset
         self._tokenizer = tokenizer
+        self._processor = processor
         self._kind = kind
         self._chat = PromptFormat("chat", chat_template_kwargs=dataset.chat_template_kwargs)
 
@@ -44,7 +51,7 @@ class PromptFile:
         """Raises `DataError` for a bad row, unless `skip_bad_rows` is set."""
         dataset = self._dataset
         source = self._source
-        readers = _Readers(dataset, self._tokenizer, tally)
+        readers = _Readers(dataset, self._tokenizer, self._processor, tally)
         remembered = _Remembering(source)
         if isinstance(dataset.preprocessing_fn, str):
             function = import_function(dataset.preprocessing_fn, f"{KEY}.preprocessing_fn")
@@ -52,27 +59,29 @@ class PromptFile:
         options = ReadOptions(readers.fit, dataset.encoding, dataset.delimiter, dataset.sample_by)
         for row in source.rows(options, tally):
             ids = None
+            images: tuple[Image, ...] = ()
             content = {} if isinstance(row.content, BadRow) else row.content
             try:
                 if isinstance(row.content, BadRow):
                     raise row.content
-                ids = self._encode(readers.read(content, row.place))
+                ids, images = self._encode(readers.read(content, row.place, row.folder))
             except EmptyRow:
                 tally.note("the prompt is empty, so the prediction is null", row.place)
             except BadRow as fault:
                 if not dataset.skip_bad_rows:
                     raise DataError(f"{row.place}: {fault}") from None
                 tally.note("the row is bad, so the prediction is null", row.place)
-            yield PromptRow(row.place, content if remembered.latest is None else remembered.latest, ids)
+            yield PromptRow(row.place, content if remembered.latest is None else remembered.latest, ids, images)
 
-    def _encode(self, sample: Sample) -> list[int]:
+    def _encode(self, sample: Sample) -> tuple[list[int], tuple[Image, ...]]:
         """The reader has already added the system message, and wrapped a row with Alpaca's columns in its prompt."""
         if isinstance(sample, Conversation):
-            return self._chat.encode(self._tokenizer, sample.messages[:-1], sample.tools, sample.template_kwargs)
+            prompt = replace(sample, messages=sample.messages[:-1])
+            return self._chat.encode_with_images(self._tokenizer, self._processor, prompt)
         assert isinstance(sample, Completion)
         needs_wrapping = self._kind == "alpaca" and not sample.is_alpaca
         plain_format = PromptFormat("alpaca" if needs_wrapping else "plain")
-        return plain_format.encode(self._tokenizer, [{"role": "user", "content": sample.prompt}])
+        return plain_format.encode(self._tokenizer, [{"role": "user", "content": sample.prompt}]), ()
 
 
 @dataclass
@@ -98,7 +107,7 @@ class _Remembering:
 class _Readers:
     """Reads each row in the first way that fits it, since a file of questions need not have training's columns."""
 
-    def __init__(self, dataset: DatasetKeys, tokenizer: HfTokenizer, tally: Tally) -> None:
+    def __init__(self, dataset: DatasetKeys, tokenizer: HfTokenizer, processor: ImageProcessor, tally: Tally) -> None:
         named: dict[str, str] = dict(dataset.columns.items())
         if isinstance(dataset.preprocessing_fn, dict):
             named = dataset.preprocessing_fn | named
@@ -109,7 +118,7 @@ class _Readers:
 
         def reader(rows: RowKind, columns: dict[str, str]) -> SampleReader:
             keys = dataset.model_copy(update={"columns": columns, "preprocessing_fn": None})
-            return SampleReader(keys, KEY, rows, first_name_for(rows), template, tally)
+            return SampleReader(keys, KEY, rows, first_name_for(rows), template, tally, processor)
 
         self._readers = [reader(RowKind.PROMPT, unpaired), reader(RowKind.PROMPT, {})]
         # A pair may hold its prompt only inside its two answers.
@@ -121,17 +130,18 @@ class _Readers:
             return True
         return any(reader.columns.fits(names) for reader in (*self._readers, self._pairs))
 
-    def read(self, row: dict[str, Any], place: str) -> Sample:
+    def read(self, row: dict[str, Any], place: str, folder: str) -> Sample:
         if not row:
             raise EmptyRow
         if self._pairs.columns.fits(row):
-            return self._pairs.read(row, place).sides[0]
+            return self._pairs.read(row, place, folder).sides[0]
         for reader in self._readers:
             if reader.reads(row):
-                return reader.read(row, place).sides[0]
+                return reader.read(row, place, folder).sides[0]
         texts = [value for name, value in row.items() if plain(name) == "text" or len(row) == 1]
         if texts:
-            return self._readers[-1].read({"prompt": texts[0]}, place).sides[0]
+            media = {name: value for name, value in row.items() if plain(name) in IMAGE_COLUMNS}
+            return self._readers[-1].read(media | {"prompt": texts[0]}, place, folder).sides[0]
         raise UnknownColumns(
             f"no column is known to hold the prompt. The columns are: {', '.join(map(str, row))}. Name it by adding "
             f"{KEY}.columns.prompt=NAME to the command."

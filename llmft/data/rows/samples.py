@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 from llmft.config.data import DatasetKeys
 from llmft.data.chat.messages import Conversation, Message, has_known_role, is_message, read_messages
-from llmft.data.chat.parts import TEXT_ONLY, read_content
+from llmft.data.chat.parts import read_content, with_parts
 from llmft.data.chat.templates import Template
 from llmft.data.chat.tools import read_tools
-from llmft.data.readers.cells import as_text, from_json, nested
+from llmft.data.images import marks
+from llmft.data.images.processor import ImageProcessor
+from llmft.data.readers.cells import as_text, from_json, is_filled, nested
 from llmft.data.readers.rows import MAX_ROW_CHARACTERS, BadRow, ClassNumber, EmptyRow
 from llmft.data.rows.column_advice import plain
 from llmft.data.rows.columns import CONVERSATION_COLUMNS, Columns
@@ -25,15 +27,16 @@ from llmft.data.rows.continuations import (
     transcript_messages,
     unlearned,
 )
-from llmft.data.rows.extras import Extras
+from llmft.data.rows.extras import IMAGE_COLUMNS, Extras, why_unused
 from llmft.data.rows.providers import with_known_columns, with_swift_pair
 from llmft.data.tally import RowNotes, Tally
 from llmft.errors import DataError
 from llmft.objectives.base import RowKind
-from llmft.types.examples import DERIVED
+from llmft.types.examples import DERIVED, ImageSource
 
 PLACEHOLDER = "Yes."
 """The answer that a prompt gets while it is read and rendered, so that it is checked as any other row is."""
+_MARK_WITHOUT_IMAGE = f"the row has the mark {marks.WRITTEN_MARK}, but no image. Give it one, or remove the mark."
 _MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']""")
 
 
@@ -92,6 +95,7 @@ class SampleReader:
         objective_name: str,
         template: Template | None,
         tally: Tally,
+        processor: ImageProcessor,
     ) -> None:
         """`template` is the tokenizer's chat template, if it has one."""
         self._dataset = dataset
@@ -101,14 +105,31 @@ class SampleReader:
         self._template = template
         self._tally = tally
         self.columns = Columns(dataset, key, kind, objective_name, tally)
+        self._processor = processor
+        self.has_met_images = False
+        """Whether some row came with images, used or not, so that the result depends on the model's processor."""
+        self._first_row_with_images = ""
+        self._first_row_with_only_a_mark = ""
 
     def reads(self, row: dict[str, Any]) -> bool:
         """Whether this reader recognises the row's columns."""
         return self.columns.fits(row) or self.columns.fits(with_known_columns(row))
 
-    def read(self, row: dict[str, Any], place: str) -> ReadRow:
-        """Raises `BadRow` or `EmptyRow`."""
-        cells = self._cells(row, RowNotes(self._tally, place))
+    def read(self, row: dict[str, Any], place: str, folder: str = "") -> ReadRow:
+        """Raises `BadRow` or `EmptyRow`. `folder` is where the paths of images start."""
+        cells = self._cells(row, RowNotes(self._tally, place), folder)
+        read = self._read(row, cells)
+        if cells.images and not all(isinstance(sample, Conversation) for sample in read.sides):
+            raise self._not_a_chat()
+        return read
+
+    def _not_a_chat(self) -> BadRow:
+        return BadRow(
+            "images need a prompt and an answer that go through the chat template. Give the row as messages, or as a "
+            f"prompt and a response that are not templated; or set {self._key}.ignore_images: true."
+        )
+
+    def _read(self, row: dict[str, Any], cells: "_Cells") -> ReadRow:
         if self._kind == RowKind.PROMPT:
             return self._prompt(row, cells)
         if self._kind != RowKind.LABELLED:
@@ -147,7 +168,13 @@ class SampleReader:
         else:
             (sample,) = self._from_instruction(cells.with_placeholder("output"), ("output",))
             prompt = cells.instruction()
-        derived: dict[str, Any] = {"conversation": vars(sample)} if isinstance(sample, Conversation) else {}
+        derived: dict[str, Any] = {}
+        if isinstance(sample, Conversation):
+            derived["conversation"] = vars(sample) | {"messages": marks.without_sources(sample.messages)}
+        if isinstance(prompt, list):
+            prompt = list(map(with_parts, prompt))
+        if not all(isinstance(source, str) for source in cells.images):  # rewards get paths, but no bytes
+            row = {name: value for name, value in row.items() if name not in cells.extras.images}
         if self.columns.names_the_answer:
             given = cells.values.get("response", cells.values.get("output"))
             derived["named_answer"] = "" if given is None else _plain_value(given)
@@ -173,19 +200,29 @@ class SampleReader:
             return self._from_instruction(cells, answers)
         return self._from_prompt(cells, answers)
 
-    def _cells(self, written: dict[str, Any], notes: RowNotes) -> "_Cells":
+    def _cells(self, written: dict[str, Any], notes: RowNotes, folder: str) -> "_Cells":
         row = with_known_columns(with_swift_pair(written) if self._pairs else written)
         if row is not written and self.columns.mapped & set(map(plain, written.keys() - row.keys())):
             row = written  # The recipe names the columns as they were written, so they must not be converted.
         row = self.columns.with_nested_columns(row)
         extras = Extras.of(row, self.columns.mapped, self.columns.label, self._kind == RowKind.LABELLED)
+        if self._dataset.ignore_images:
+            extras.media = {name: cell for name, cell in extras.media.items() if plain(name) not in IMAGE_COLUMNS}
+        elif self.columns.images or any(plain(name) in IMAGE_COLUMNS for name in extras.media):
+            self.has_met_images = True
+            if self.columns.images or self._processor.exists:
+                extras.take_images(row, self.columns.images)
         layout = self.columns.layout(row, extras.columns.values())
+        if "text" in layout and any(map(is_filled, extras.images.values())):
+            raise self._not_a_chat()
         self.columns.refuse_doubtful(row, layout, extras.columns.values(), notes.place)
         if extras.media:
             used_cells = [row[column] for column in layout.values()]
             if media := extras.needed_media(used_cells, is_mapped=bool(self.columns.mapped)):
-                raise BadRow(f"the row comes with the media in '{media}', and {TEXT_ONLY}.")
-        return _Cells({field: row[column] for field, column in layout.items()}, layout, list(row), extras, notes)
+                raise BadRow(f"the row comes with the media in '{media}', and {why_unused(media)}.")
+        values = {field: row[column] for field, column in layout.items()}
+        images = [source for cell in extras.images.values() for source in marks.sources_in(cell, folder)]
+        return _Cells(values, layout, list(row), extras, notes, images, folder)
 
     def _from_messages(self, cells: "_Cells", answers: tuple[str, ...]) -> tuple[Sample, ...]:
         sides = [cells.turns(field, "assistant") for field in answers]
@@ -278,7 +315,28 @@ class SampleReader:
         if row_system.strip() and messages[0]["content"] != row_system:
             cells.notes.note("the system column is left out where the messages have a system message")
         tools = read_tools(cells.values.get("tools"), cells.name("tools"))
-        return Conversation(messages, tools, self._dataset.chat_template_kwargs | cells.extras.template_kwargs)
+        template_kwargs = self._dataset.chat_template_kwargs | cells.extras.template_kwargs
+        return Conversation(self._with_images(messages, cells), tools, template_kwargs)
+
+    def _with_images(self, messages: list[Message], cells: "_Cells") -> list[Message]:
+        """In a file without images, `<image>` is only text. In any other, it shows that a row has lost its image."""
+        place = cells.notes.place
+        if cells.images or any("images" in message for message in messages):
+            self.has_met_images = True
+            if not self._processor.exists:
+                raise DataError(
+                    f"{place}: the row has an image, and the model has no processor for images. Name a "
+                    "vision-language model, or remove the images."
+                )
+            self._first_row_with_images = self._first_row_with_images or place
+            messages = marks.with_images(messages, cells.images, cells.folder)
+        elif marks.has_written_marks(messages):
+            if self._first_row_with_images:
+                raise BadRow(_MARK_WITHOUT_IMAGE)
+            self._first_row_with_only_a_mark = self._first_row_with_only_a_mark or place
+        if self._first_row_with_images and self._first_row_with_only_a_mark:
+            raise DataError(f"{self._first_row_with_only_a_mark}: {_MARK_WITHOUT_IMAGE}")
+        return messages
 
 
 @dataclass(frozen=True)
@@ -292,6 +350,9 @@ class _Cells:
     """All of the row's columns, used or not."""
     extras: Extras
     notes: RowNotes
+    images: list[ImageSource]
+    """Those of the row's image columns."""
+    folder: str
 
     def with_placeholder(self, field: str) -> "_Cells":
         return replace(self, values=self.values | {field: PLACEHOLDER})
@@ -313,7 +374,10 @@ class _Cells:
         return "\n\n".join(part for part in (self.required_text("instruction"), self.text("input")) if part.strip())
 
     def system(self) -> str:
-        return read_content(self.values.get("system"), "system", self.name("system"), self.notes).text
+        content = read_content(self.values.get("system"), "system", self.name("system"), self.notes)
+        if content.images:
+            raise BadRow(f"{self.name('system')} has an image. Move it into a message.")
+        return content.text
 
     def history(self) -> list[Message]:
         if not self.extras.history:

@@ -15,6 +15,8 @@ from llmft.data.chat.templates import Template
 from llmft.data.encode.encoder import Batch, Encoder, Formats
 from llmft.data.encode.lengths import LengthRule, TooLong, beyond_positions
 from llmft.data.encode.tokenizer import HfTokenizer
+from llmft.data.images.marks import sources_of
+from llmft.data.images.processor import ImageProcessor
 from llmft.data.readers.files import WrongEncoding
 from llmft.data.readers.rows import BadRow, EmptyRow, ReadOptions, Row
 from llmft.data.readers.sources import Source
@@ -31,6 +33,7 @@ from llmft.objectives.base import Objective
 
 _BATCH_CHARACTERS = 200_000
 _BATCH_ROWS = 1000
+_CHARACTERS_LIKE_AN_IMAGE = 12_000
 _BAD_ROWS_SHOWN = 3
 _KINDS_OF_FAULT_SHOWN = 8
 _MOST_FAULTS = 1000
@@ -44,6 +47,7 @@ class StoreBuilder:
         self,
         source: Source,
         tokenizer: HfTokenizer,
+        processor: ImageProcessor,
         wanted: Wanted,
         length_rule: LengthRule,
         objective: Objective,
@@ -54,13 +58,14 @@ class StoreBuilder:
         self._dataset = dataset
         self._key = wanted.key
         self._length_rule = length_rule
-        self._encoder = Encoder(tokenizer, dataset, length_rule, objective.rows, day)
+        self._processor = processor
+        self._encoder = Encoder(tokenizer, dataset, length_rule, objective.rows, processor, day)
         # Reading runs ahead of encoding. With a tally for each, the notices' order does not depend on how far.
         self._tally = Tally()
         self._encoding_tally = Tally()
         template = Template(tokenizer, day) if tokenizer.chat_template else None
         self._readers = [
-            SampleReader(keys, wanted.key, objective.rows, objective.name, template, self._tally)
+            SampleReader(keys, wanted.key, objective.rows, objective.name, template, self._tally, processor)
             for keys in wanted.ways_to_read
         ]
         self._first_fault = ""
@@ -92,6 +97,7 @@ class StoreBuilder:
                     self._record_fault(place, fault)
                 if batch.block:
                     writer.write(batch.block)
+                writer.note_image_files(batch.image_files)
                 self._encoding_tally.extend(batch.tally)
                 formats.extend(batch.formats)
                 advance(batch.rows)
@@ -142,7 +148,7 @@ class StoreBuilder:
                 raise EmptyRow
             if len(self._readers) > 1:  # The first row shows whether the file has the training data's columns.
                 self._readers = [self._reader_for(row.content)]
-            return self._readers[0].read(row.content, row.place)
+            return self._readers[0].read(row.content, row.place, row.folder)
         except BadRow as fault:
             return fault
         except EmptyRow:
@@ -154,7 +160,7 @@ class StoreBuilder:
         """Returns the first reader whose named columns are all in the row, or else the last."""
         names = {None, *map(plain, row)}  # None matches a reader that names no label.
         for reader in self._readers:
-            if {*reader.columns.mapped, reader.columns.label} <= names:
+            if {*reader.columns.mapped, *reader.columns.images, reader.columns.label} <= names:
                 return reader
         return self._readers[-1]
 
@@ -222,6 +228,7 @@ class StoreBuilder:
             "notices": tally.notices(),
             "stop_token_ids": sorted(formats.stop_token_ids),
             "prompt_format": prompt_format,
+            "processor": self._processor.digest if self._readers[0].has_met_images else None,
         }
 
     def _no_rows_error(self) -> DataError:
@@ -241,8 +248,12 @@ class StoreBuilder:
 def _characters(sample: Sample) -> int:
     if isinstance(sample, Conversation):
         # Tools and calls can be most of a conversation's text.
-        others = [sample.tools, [message for message in sample.messages if len(message) > 2]]
-        return sum(len(message["content"]) for message in sample.messages) + len(str(others))
+        others = [
+            sample.tools,
+            [message for message in sample.messages if len(message) > 2 and "images" not in message],
+        ]
+        images = _CHARACTERS_LIKE_AN_IMAGE * len(sources_of(sample.messages))
+        return sum(len(message["content"]) for message in sample.messages) + len(str(others)) + images
     if isinstance(sample, Completion):
         return len(sample.prompt) + len(sample.response)
     return len(sample.text)

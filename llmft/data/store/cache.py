@@ -19,7 +19,7 @@ from llmft.errors import StorageError
 from llmft.io import console, storage
 from llmft.io.records import Record, scratch_folder
 
-_LIBRARIES = ("transformers", "tokenizers", "chardet", "openpyxl")
+_LIBRARIES = ("transformers", "tokenizers", "chardet", "openpyxl", "pillow")
 _UNUSED_DAYS = 30
 _FIX = "Free some space, or set LLMFT_CACHE to another folder."
 
@@ -27,7 +27,7 @@ _FIX = "Free some space, or set LLMFT_CACHE to another folder."
 @contextmanager
 def cache_folder() -> Iterator[Path]:
     """Yields the token cache's folder. Any `OSError` in the block is reported as a failure to write the cache."""
-    folder = Path(os.environ.get("LLMFT_CACHE") or "~/.cache/llmft").expanduser() / "data"
+    folder = storage.cache_root() / "data"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield folder

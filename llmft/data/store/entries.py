@@ -1,15 +1,19 @@
 """Finds each source of a data set in the token cache, and tokenises those that are not there."""
 
+import hashlib
+import json
 import sys
 from contextlib import redirect_stdout
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from llmft.config.data import DatasetKeys
 from llmft.config.recipe import Recipe
 from llmft.data.encode.tokenizer import HfTokenizer, tokenizer_digest
+from llmft.data.images.files import state_of
+from llmft.data.images.processor import ImageProcessor
 from llmft.data.readers.file_search import find_files
 from llmft.data.readers.preprocessing import Preprocessed, import_function
 from llmft.data.readers.sources import Source
@@ -31,7 +35,10 @@ _NOT_ABOUT_TOKENS = {
 
 
 class EntryMaker:
-    def __init__(self, recipe: Recipe, tokenizer: HfTokenizer, day: date | None, positions: int | None) -> None:
+    def __init__(
+        self, recipe: Recipe, tokenizer: HfTokenizer, processor: ImageProcessor, day: date | None, positions: int | None
+    ) -> None:
+        self._processor = processor
         self._recipe = recipe
         self._tokenizer = tokenizer
         self._day = day
@@ -51,12 +58,15 @@ class EntryMaker:
             if isinstance(dataset.preprocessing_fn, str):
                 function = import_function(dataset.preprocessing_fn, f"{key}.preprocessing_fn")
                 source = Preprocessed(source, function, self._recipe.seed)
-            builder = StoreBuilder(source, self._tokenizer, wanted, length_rule, objective, self._day)
-            source_digest = source.digest(builder.options)
+            make_builder = partial(
+                StoreBuilder, source, self._tokenizer, self._processor, wanted, length_rule, objective, self._day
+            )
+            options = make_builder().options
+            source_digest = source.digest(options)
 
             def write(folder: Path) -> None:
-                builder.write(folder, self._positions)
-                if source.digest(builder.options) != source_digest:
+                make_builder().write(folder, self._positions)
+                if source.digest(options) != source_digest:
                     raise DataError(
                         f"{key}: the rows of {source.name} changed while they were read. Start again once the files "
                         "are complete; a preprocessing_fn must give the same result each time."
@@ -65,12 +75,31 @@ class EntryMaker:
             # The cache key covers the rows and not their revision, since a resume names a commit where the first start
             # did not.
             settings = [keys.model_dump(exclude={*_NOT_ABOUT_TOKENS, "hf_kwargs"}) for keys in wanted.ways_to_read]
-            inputs = [source_digest, self._tokenizer_digest, settings, length_rule]
+            inputs = [source_digest, self._tokenizer_digest, settings, length_rule, self._recipe.model.processor_kwargs]
             name = cache_key([*inputs, objective.name, objective.rows.name, self._day])
             description = fill_once(cache / name, write)
+            if changes := self._changes_to_images(cache / name, description):
+                name = cache_key([name, changes])
+                description = fill_once(cache / name, write)
         # A source keeps its entry when it moves within a recipe, so the stored notices may name its old place.
         notices = [notice.replace(description["key"], key) for notice in description["notices"]]
         return description | {"folder": str((cache / name).absolute()), "notices": notices, "commit": commit}
+
+    def _changes_to_images(self, folder: Path, description: dict[str, Any]) -> str | None:
+        """Returns a digest of the present processor and image files, unless they are those that the entry was made of.
+
+        They cannot be a part of an entry's name, since only reading the rows shows which files they mean.
+        """
+        if description["processor"] is None:
+            return None
+        is_current = description["processor"] == self._processor.digest
+        digest = hashlib.sha256(self._processor.digest.encode())
+        with (folder / "image_files").open() as lines:
+            for line in lines:
+                state = state_of(json.loads(line)[0])
+                is_current &= state == line
+                digest.update(state.encode())
+        return None if is_current else digest.hexdigest()
 
     @cached_property
     def _tokenizer_digest(self) -> str:

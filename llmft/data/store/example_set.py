@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from llmft.data.mixture import Mixture, Runs
 from llmft.data.tally import Counts
-from llmft.types.examples import DERIVED, Sequences, Tokens
+from llmft.types.examples import DERIVED, Image, Sequences, Tokens
 
 # Each array is one file. An example has one sequence, or two for a preference pair.
 _ARRAYS: dict[str, Any] = {
@@ -27,7 +27,7 @@ _ARRAYS: dict[str, Any] = {
     "is_target": np.bool_,  # for each token, whether the loss counts it
     "sequence_ends": np.int64,  # for each sequence, where it ends in `ids`
     "target_counts": np.int64,  # for each example, its number of targets
-    "digests": np.uint64,  # for each example, a hash of its ids and targets
+    "digests": np.uint64,  # for each example, a hash of its ids, targets and images
     "starts_row": np.bool_,  # for each example, false if it is a later piece of its row
     "follows": np.bool_,  # for each example, whether training takes it right after the one before
     "prompt_digests": np.uint64,  # for each example, a hash of its row's prompt
@@ -35,6 +35,11 @@ _ARRAYS: dict[str, Any] = {
     "place_ends": np.int64,  # for each example, where its text ends in `places`
     "values": np.uint8,  # the JSON of what travels with each example, such as a label, end to end
     "value_ends": np.int64,  # for each example, where its JSON ends in `values`
+    "images": np.uint8,  # the JSON that describes each example's images, end to end; nothing if it has none
+    "image_ends": np.int64,  # for each example, where its JSON ends in `images`
+    "image_bytes": np.uint8,  # the images that have no file of their own, end to end
+    "image_byte_ends": np.int64,  # for each example, where its images end in `image_bytes`
+    "image_files": np.uint8,  # a line for each image that was read from a file, with that file's state at the time
     "token_counts": np.int64,  # for each id of the vocabulary, how often it occurs, and how often as a target
 }
 DESCRIPTION = "description.json"
@@ -61,6 +66,7 @@ class Block:
         numbered = [(row, number) for row in rows for number in range(1, len(row.pieces) + 1)]
         value_texts = [json.dumps(row.values or {}, default=str).encode() for row, _ in numbered]
         sequences = [tokens for example in examples for tokens in example]
+        image_texts, image_bytes = zip(*map(_stored_images, examples), strict=True)
         places = [
             (f"{row.place} (piece {number})" if len(row.pieces) > 1 else row.place).encode(errors="backslashreplace")
             for row, number in numbered
@@ -78,8 +84,28 @@ class Block:
             "place_ends": np.cumsum([len(place) for place in places]),
             "values": np.frombuffer(b"".join(value_texts), np.uint8),
             "value_ends": np.cumsum([len(text) for text in value_texts]),
+            "images": np.frombuffer(b"".join(image_texts), np.uint8),
+            "image_ends": np.cumsum(list(map(len, image_texts))),
+            "image_bytes": np.frombuffer(b"".join(image_bytes), np.uint8),
+            "image_byte_ends": np.cumsum(list(map(len, image_bytes))),
         }
         return cls({name: np.asarray(array, _ARRAYS[name]) for name, array in arrays.items()})
+
+
+def _stored_images(example: Sequences) -> tuple[bytes, bytes]:
+    """Returns the example's parts of `images` and `image_bytes`. A `source` is a path, or a range of those bytes."""
+    if not any(tokens.images for tokens in example):
+        return b"", b""
+    content = b""
+    sources: dict[str, Any] = {}
+    for image in (image for tokens in example for image in tokens.images):
+        if isinstance(image.source, str):
+            sources[image.digest] = image.source
+        elif image.digest not in sources:
+            sources[image.digest] = (len(content), len(content) + len(image.source))
+            content += image.source
+    described = [[vars(image) | {"source": sources[image.digest]} for image in tokens.images] for tokens in example]
+    return json.dumps(described).encode(), content
 
 
 class ExampleWriter(ExitStack):
@@ -89,7 +115,7 @@ class ExampleWriter(ExitStack):
         super().__init__()
         self._folder = folder
         self._files = {name: self.enter_context((folder / name).open("wb")) for name in _ARRAYS}
-        self._written = {"sequence_ends": 0, "place_ends": 0, "value_ends": 0}
+        self._written = {name: 0 for name in _ARRAYS if name.endswith("_ends")}
         self._token_counts = np.zeros((0, 2), np.int64)
 
     def write(self, block: Block) -> None:
@@ -102,6 +128,9 @@ class ExampleWriter(ExitStack):
         if (missing := int(ids.max()) + 1 - len(self._token_counts)) > 0:
             self._token_counts = np.pad(self._token_counts, ((0, missing), (0, 0)))
         _count_tokens(Tokens(ids, block.arrays["is_target"]), self._token_counts)
+
+    def note_image_files(self, states: list[str]) -> None:
+        self._files["image_files"].write("".join(states).encode())
 
     def finish(self, description: dict[str, Any]) -> None:
         self._files["token_counts"].write(self._token_counts.tobytes())
@@ -120,6 +149,7 @@ def _digest(example: Sequences, values: dict[str, Any] | None) -> int:
     digest = hashlib.blake2b(json.dumps(own, default=str).encode() if own else b"", digest_size=8)
     for tokens in example:
         digest.update(len(tokens.ids).to_bytes(8) + tokens.ids.tobytes() + tokens.is_target.tobytes())
+        digest.update("".join(image.digest for image in tokens.images).encode())
     return int.from_bytes(digest.digest())
 
 
@@ -140,11 +170,15 @@ def read_description(folder: Path) -> dict[str, Any] | None:
         return None
 
 
+def _mapped(path: Path, dtype: Any) -> NDArray[Any]:
+    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.zeros(0, dtype)
+
+
 class Store:
     """One source's examples, in file order."""
 
     def __init__(self, folder: Path) -> None:
-        self.arrays = {name: np.asarray(np.memmap(folder / name, dtype, "r")) for name, dtype in _ARRAYS.items()}
+        self.arrays = {name: _mapped(folder / name, dtype) for name, dtype in _ARRAYS.items()}
         self.sequences_per_example = len(self.arrays["sequence_ends"]) // len(self)
 
     def __len__(self) -> int:
@@ -157,7 +191,19 @@ class Store:
         sequences = range(first, first + self.sequences_per_example)
         spans = [self._span("sequence_ends", sequence) for sequence in sequences]
         # These are copies, because torch will not take a read-only array.
-        return tuple(Tokens(ids[span].copy(), is_target[span].copy()) for span in spans)
+        pairs = zip(spans, self._images(index), strict=True)
+        return tuple(Tokens(ids[span].copy(), is_target[span].copy(), images=images) for span, images in pairs)
+
+    def _images(self, index: int) -> list[tuple[Image, ...]]:
+        if not (text := self.arrays["images"][self._span("image_ends", index)].tobytes()):
+            return [()] * self.sequences_per_example
+        content = self.arrays["image_bytes"][self._span("image_byte_ends", index)].data
+
+        def image(source: Any, size: list[int], **fields: Any) -> Image:
+            source = source if isinstance(source, str) else content[slice(*source)]
+            return Image(source=source, size=(size[0], size[1]), **fields)
+
+        return [tuple(image(**fields) for fields in described) for described in json.loads(text)]
 
     def place(self, index: int) -> str:
         return self.arrays["places"][self._span("place_ends", index)].tobytes().decode()
@@ -251,6 +297,12 @@ class ExampleSet:
         """A hash of each example, by which duplicates can be found."""
         return self._gather("digests")
 
+    @cached_property
+    def has_images(self) -> NDArray[np.bool_]:
+        """For each example, whether it has any."""
+        by_store = [np.diff(store.arrays["image_ends"], prepend=0)[selected] for store, selected in self._parts]
+        return np.concatenate(by_store) > 0
+
     @property
     def prompt_digests(self) -> NDArray[np.uint64]:
         return self._gather("prompt_digests")
@@ -291,6 +343,8 @@ class ExampleSet:
     def _size(self) -> str:
         noun = "pair" if self._parts[0][0].sequences_per_example == 2 else "example"
         size = f"{len(self):,} {noun}{'' if len(self) == 1 else 's'}"
+        if with_images := int(self.has_images.sum()):
+            size += f" ({with_images:,} with images)"
         return f"{size}, {int(self.lengths.sum()):,} tokens, {int(self.target_counts.sum()):,} targets"
 
     @cached_property

@@ -75,6 +75,8 @@ def _start_worker(function: Callable[[Any], Any], parent_pid: int) -> None:
     global _worker_function
     _worker_function = function
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The parent's thread pool does not survive a fork.
+    if torch := sys.modules.get("torch"):  # Nor does torch's, which an image processor may use.
+        torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends the workers.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A worker must not run a handler that it inherited.
     threading.Thread(target=_exit_with_parent, args=(parent_pid,), daemon=True).start()

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 
 from llmft.engine.engine import Engine
-from llmft.engine.sampling.samples import Group, add_tokens
-from llmft.types.microbatch import Continuation
+from llmft.engine.sampling.samples import Group, Request, add_tokens, position_shift
+from llmft.types.microbatch import Continuation, ImageSpan, PassImages
 
 
 def passes(engine: Engine, groups: list[Group], capacity: int, pads: bool, restarts_at: int | None) -> Iterator[None]:
@@ -65,10 +65,11 @@ class _Batch:
         self._restarts_at = restarts_at
         self._sources = torch.tensor([index for index, group in enumerate(groups) for _ in group.rows])
         """For each sample, its row in the next pass. In the first pass, the samples of one prompt share a row."""
-        self._inputs = _left_padded([group.request.prompt for group in groups])
+        self._inputs = _left_padded([(group.request.prompt, group.request) for group in groups])
 
     def advance(self, engine: Engine) -> None:
         """Adds one token to each sample."""
+        engine.scorer.read_ahead([self._inputs])
         step = self._inputs.to(engine.topology.device)
         logits, cache = engine.runner.decode(partial(engine.scorer.continue_texts, step))
         add_tokens(self.rows, logits, self._sources.tolist(), engine)
@@ -80,8 +81,10 @@ class _Batch:
             return
         previous = self._inputs
         positions = previous.position_ids[kept, -1:] + 1
+        if previous.images:
+            positions += torch.tensor([[position_shift(row.request, engine)] for row in self.rows])
         if int(positions[0]) == self._restarts_at:  # the cache is stale from here on, so the whole text runs again
-            self._inputs = _left_padded([row.text for row in self.rows])
+            self._inputs = _left_padded([(row.text, row.request) for row in self.rows])
             return
         if not torch.equal(kept, torch.arange(len(logits))):
             for layers in cache.values():
@@ -91,9 +94,16 @@ class _Batch:
         self._inputs = Continuation(tokens, positions, mask, cache)
 
 
-def _left_padded(texts: list[list[int]]) -> Continuation:
+def _left_padded(rows: list[tuple[list[int], Request]]) -> Continuation:
+    texts = [text for text, _ in rows]
     lengths = torch.tensor([len(text) for text in texts])
     width = int(lengths.max())
-    ids = torch.tensor([text[:1] * (width - len(text)) + text for text in texts])
+    ids = torch.tensor([text[-1:] * (width - len(text)) + text for text in texts])  # no image ends a prompt
     positions = torch.arange(width) - (width - lengths)[:, None]
-    return Continuation(ids, positions.clamp(min=0), (positions >= 0).long() if lengths.min() < width else None)
+    spans = tuple(
+        ImageSpan(image, end - len(text) + image.start, end)
+        for end, (text, request) in zip(range(width, ids.numel() + 1, width), rows, strict=True)
+        for image in request.images
+    )
+    mask = (positions >= 0).long() if lengths.min() < width else None
+    return Continuation(ids, positions.clamp(min=0), mask, images=PassImages(spans, ids.numpy()) if spans else None)

@@ -170,6 +170,6 @@ def _sample_without_cache(engine: Engine, rows: list[Row]) -> None:
     while rows:
         batch = rows[:_MOST_ROWS_WITHOUT_CACHE]
         waiting = rows[_MOST_ROWS_WITHOUT_CACHE:]
-        logits = engine.score([asking_for_next(row.text) for row in batch], LogitsHead()).outputs["logits"]
+        logits = engine.score([asking_for_next(row.text, row.request) for row in batch], LogitsHead()).outputs["logits"]
         add_tokens(batch, logits, range(len(batch)), engine)
         rows = [row for row in batch if not row.has_ended] + waiting

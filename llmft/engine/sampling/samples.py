@@ -16,7 +16,7 @@ from transformers import TopPLogitsWarper
 
 from llmft.distributed.device import sent_to
 from llmft.engine.engine import Engine
-from llmft.types.examples import Example, Tokens
+from llmft.types.examples import Example, Image, Tokens
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,8 @@ class Request:
     """Is called with each token of the answer as it is chosen, on the ranks that work on this request."""
     kept: Sequence[KeptCache] = ()
     """One for each seed, or none. The prompt reuses what the first holds, and each then gets its sample's cache."""
+    images: tuple[Image, ...] = ()
+    """The prompt's."""
 
 
 @dataclass
@@ -127,9 +129,15 @@ class Group:
         return self.request.decoding.room_after(len(self.request.prompt))
 
 
-def asking_for_next(ids: list[int], adapter: int = 0) -> Example:
+def asking_for_next(ids: list[int], request: Request) -> Example:
     """Appends a placeholder target to the text, so that the model predicts the next token."""
-    return Example((Tokens(np.array([*ids, 0], np.int32), np.arange(len(ids) + 1) == len(ids), adapter),))
+    is_target = np.arange(len(ids) + 1) == len(ids)
+    return Example((Tokens(np.array([*ids, 0], np.int32), is_target, request.adapter, request.images),))
+
+
+def position_shift(request: Request, engine: Engine) -> int:
+    """What to add to the index of a token after this prompt to get its position, which an image may make smaller."""
+    return engine.scorer.vision.shift_after(request.images) if engine.scorer.vision else 0
 
 
 def add_tokens(rows: list[Row], logits: Tensor, places: Sequence[int], engine: Engine) -> None:
@@ -146,6 +154,8 @@ def add_tokens(rows: list[Row], logits: Tensor, places: Sequence[int], engine: E
         if decoding.temperature not in (0, 1):
             own_logits = own_logits / decoding.temperature
         log_probs = own_logits.log_softmax(-1)
+        if engine.scorer.vision:  # a later pass would look for an image in the place of this token
+            log_probs[:, engine.scorer.vision.token_id] = -math.inf
         tokens = _choose(log_probs, decoding, [row.random for row, _ in own])
         if engine.topology.degrees.tensor > 1:  # if rounding made these ranks disagree on a token, they would hang
             dist.broadcast(tokens, group=engine.topology.group("tensor"), group_src=0)

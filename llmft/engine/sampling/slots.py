@@ -18,7 +18,7 @@ from torch import Tensor
 from llmft.distributed import device as devices
 from llmft.engine.engine import Engine
 from llmft.engine.packing import common_prefix, pack, places_of_sequences
-from llmft.engine.sampling.samples import Group, Request, Row, add_tokens, asking_for_next
+from llmft.engine.sampling.samples import Group, Request, Row, add_tokens, asking_for_next, position_shift
 from llmft.model.adapters.low_rank import keeping_operands
 from llmft.model.forward.heads import LogitsHead
 from llmft.model.forward.slot_cache import Decode, Extent, Past, Prefill, Samples, SlotCache
@@ -143,10 +143,12 @@ class _Batch:
     def _run_prompts(self, groups: list[Group]) -> None:
         engine = self._engine
         device = engine.topology.device
-        pasts = [_take_past(group.request) for group in groups]
+        # A pass with images takes its prompts whole, since their positions and masks go by the tokens in the row.
+        has_images = any(group.request.images for group in groups)
+        pasts = [_take_past(group.request, is_usable=not has_images) for group in groups]
         has_pasts = any(past.length for past in pasts)
         prompts = [
-            asking_for_next(group.request.prompt[past.length :], group.request.adapter).sequences
+            asking_for_next(group.request.prompt[past.length :], group.request).sequences
             for group, past in zip(groups, pasts, strict=True)
         ]
         rules = PackingRules(shares_prefixes=engine.rules.shares_prefixes and not has_pasts)
@@ -162,6 +164,7 @@ class _Batch:
         places = np.concatenate([np.arange(length) for length in lengths])
         copies = np.stack([sources, np.repeat(regions, lengths), places])
         prefill = Prefill(self._cache, pasts, *devices.sent_to(device, torch.from_numpy(copies)))
+        engine.scorer.read_ahead([microbatch])
         run = partial(engine.scorer.run, microbatch.to(device), LogitsHead(), prefill)
         logits = engine.runner.decode(run)["logits"]
 
@@ -214,8 +217,8 @@ class _Batch:
         return counts
 
     def _table(self, counts: dict[int, int]) -> tuple[np.ndarray, list[int]]:
-        """Returns the pass's token ids with the fields of `Samples` below them, and which columns are real samples."""
-        padding = (0, 1, 1, self._cache.prompt_regions - 1, 0, self._cache.slots - 1)
+        """Returns the pass's ids, position ids and fields of `Samples` as rows, and which columns are samples."""
+        padding = (0, 1, 1, 1, self._cache.prompt_regions - 1, 0, self._cache.slots - 1)
         columns: list[tuple[int, ...]] = []
         places = []
         readers: Counter[int] = Counter()
@@ -223,7 +226,9 @@ class _Batch:
             for row, region, slot in self._running[adapter]:
                 ids, prompt_length = row.generation.ids, len(row.request.prompt)
                 places.append(len(columns))
-                columns.append((ids[-1], prompt_length + len(ids) - 1, prompt_length, region, readers[region], slot))
+                index = prompt_length + len(ids) - 1
+                position = index + position_shift(row.request, self._engine)
+                columns.append((ids[-1], position, index, prompt_length, region, readers[region], slot))
                 readers[region] += 1
             columns += [padding] * (count - len(self._running[adapter]))
         return np.array(columns, np.int64).T.copy(), places
@@ -232,17 +237,17 @@ class _Batch:
         cache = self._cache
         if is_recorded:
             return Extent(cache.prompt_regions, self._largest_group, cache.prompt_room, cache.slots, cache.answer_room)
-        _, positions, prompt_lengths, regions, readers, slots = table
+        _, _, positions, prompt_lengths, regions, readers, slots = table
         largest = (regions + 1, readers + 1, prompt_lengths, slots + 1, positions - prompt_lengths + 1)
         return Extent(*(int(values.max()) for values in largest))
 
     def _next_logits(self, inputs: Tensor, counts: dict[int, int], extent: Extent) -> Tensor:
-        ids, *fields = inputs
+        ids, position_ids, *fields = inputs
         samples = Samples(*fields)
         every_token = torch.arange(len(ids), device=ids.device)
         microbatch = Microbatch(
             input_ids=ids[None],
-            position_ids=samples.positions[None],
+            position_ids=position_ids[None],
             attention_mask=None,
             segments=(Segment(1),) * len(ids),
             sequences=len(ids),
@@ -272,13 +277,13 @@ class _Batch:
 
     def _keep(self, row: Row, region: int, slot: int) -> None:
         ids = row.text[:-1]  # the last token has not been through the model
-        if row.kept and len(ids) <= self._allowance.tokens:
+        if row.kept and not row.request.images and len(ids) <= self._allowance.tokens:
             self._allowance.tokens -= len(ids)
             row.kept.ids = ids
             row.kept.layers = self._cache.copy_of(region, len(row.request.prompt), slot, len(row.generation.ids) - 1)
 
 
-def _take_past(request: Request) -> Past:
+def _take_past(request: Request, is_usable: bool) -> Past:
     """Empties the request's kept cache, and returns the part of it with which the prompt starts."""
     if not (request.kept and request.kept[0].ids):
         return Past(0, [])
@@ -286,7 +291,7 @@ def _take_past(request: Request) -> Past:
     past = Past(common_prefix(np.array(kept.ids), np.array(request.prompt[:-1])), kept.layers)
     kept.ids = []
     kept.layers = []
-    return past
+    return past if is_usable else Past(0, [])
 
 
 def _taking_turns(groups: list[Group]) -> list[Group]:

@@ -29,11 +29,15 @@ ALL_LINEAR = "all-linear"
 
 
 def choose_targets(
-    config: LoraConfig, model: PreTrainedModel, towers: Iterable[str], experts: bool | None = None
+    config: LoraConfig,
+    model: PreTrainedModel,
+    towers: Iterable[str],
+    experts: bool | None = None,
+    also: Iterable[str] = (),
 ) -> LoraConfig:
     """Returns a config with which PEFT adapts exactly the chosen layers.
 
-    If nothing has to change, the config keeps the targets as the recipe wrote them.
+    If nothing has to change, the config keeps the targets as the recipe wrote them. `also` names further layers.
     """
     config = copy.deepcopy(config)
     is_all_linear = str(config.target_modules).lower() == ALL_LINEAR
@@ -43,6 +47,7 @@ def choose_targets(
     wanted = {name for name in matched if not is_within(name, towers)}
     if is_all_linear:
         wanted = {name for name in wanted if _can_be_adapted(name, model, config)}
+    wanted.update(also)
     parameters = set(spelled.target_parameters or ())
     if experts is not None:
         wanted, parameters = _with_experts(model, wanted, parameters, experts)
@@ -69,6 +74,16 @@ def choose_targets(
     spelled.target_modules = wanted
     spelled.exclude_modules = spelled.layers_to_transform = spelled.layers_pattern = None
     return spelled
+
+
+def adapt_vision(config: LoraConfig, model: nn.Module, trained: Sequence[str], projectors: Iterable[str]) -> set[str]:
+    """Returns the linear layers of these modules, for `choose_targets`. A projector is small, and trains in full."""
+    if not trained:
+        return set()
+    projectors = list(projectors)
+    config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *projectors]))
+    layers = (name for name, module in model.named_modules() if type(module) is nn.Linear)
+    return {name for name in layers if is_within(name, trained) and not is_within(name, projectors)}
 
 
 def spelled_out(config: LoraConfig, model: PreTrainedModel) -> LoraConfig:

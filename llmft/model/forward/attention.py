@@ -2,15 +2,16 @@
 
 The attention function and the mask both plug into transformers' registries. The mask receives the model's own rule for
 which query sees which key, and applies it to the positions within each example. So sliding windows and chunks of any
-size are honoured without this file knowing about them.
+size are honoured without this file knowing about them. So is attention in both directions within an image, though that
+rule looks tokens up by their index in the row; see `PackedMask.offsets`.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, zip_longest
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +25,6 @@ from llmft.model.kernels import Kernel, Kernels, cpu_attention, cudnn, flash, fl
 from llmft.types.microbatch import Segment
 
 PACKED = "llmft_packed"
-
-_ROW: ContextVar[tuple[tuple[Segment, ...], Kernels, "ContextRanks | None", "CachedPass | None"]] = ContextVar("row")
 
 
 class ContextRanks(Protocol):
@@ -56,12 +55,28 @@ class CachedPass(Protocol):
         """Returns the attention's output, or None if the row's own tokens are all that its queries see."""
 
 
+class _Row(NamedTuple):
+    segments: tuple[Segment, ...]
+    kernels: Kernels
+    ranks: ContextRanks | None
+    cache: CachedPass | None
+    lookahead: int
+    """How far beyond itself a token may see. It is 0 unless the model is told which tokens are an image's."""
+
+
+_ROW: ContextVar[_Row] = ContextVar("row")
+
+
 @contextmanager
 def packed_as(
-    segments: tuple[Segment, ...], kernels: Kernels, ranks: ContextRanks | None = None, cache: CachedPass | None = None
+    segments: tuple[Segment, ...],
+    kernels: Kernels,
+    ranks: ContextRanks | None = None,
+    cache: CachedPass | None = None,
+    lookahead: int = 0,
 ) -> Iterator[None]:
     """Describes the packed row to every `PackedMask` that the model creates inside this context."""
-    token = _ROW.set((segments, kernels, ranks, cache))
+    token = _ROW.set(_Row(segments, kernels, ranks, cache, lookahead))
     try:
         yield
     finally:
@@ -71,16 +86,17 @@ def packed_as(
 def current_segments() -> tuple[Segment, ...]:
     """The segments of the row that a `Scorer` is running. Padded rows have none."""
     row = _ROW.get(None)
-    return row[0] if row else ()
+    return row.segments if row else ()
 
 
 class PackedMask:
     """Takes the place of the mask tensor. The model passes it to each block, so a recomputed block gets it again."""
 
     def __init__(self, **rule: Any) -> None:
-        self.segments, self.kernels, self.ranks, self.cache = _ROW.get()
+        self.segments, self.kernels, self.ranks, self.cache, lookahead = _ROW.get()
+        self.lookahead = 0 if rule.get("allow_is_causal_skip") else lookahead
         self._rule = rule
-        self._biases: dict[tuple[int, int, torch.dtype], Tensor] = {}
+        self._biases: dict[tuple[int, int, torch.dtype, int], Tensor] = {}
         self.past_lengths: tuple[int, ...] = ()
         self._continued: PackedMask | None = None
 
@@ -113,6 +129,17 @@ class PackedMask:
             return [sum(pair) for pair in zip_longest(self.lengths, self.past_lengths, fillvalue=0)]
         return [sum(self.lengths[index] for index in path) for path in self._paths]
 
+    @cached_property
+    def offsets(self) -> list[int]:
+        """For each segment, what to add to a position before the model's rule is asked about it.
+
+        With it, a segment's own tokens get their indices in the row. Those of its prefix get the indices before them.
+        Other tokens may lie there, but only their distance counts, since no image straddles two segments.
+        """
+        if not self.lookahead:
+            return [0] * len(self.segments)
+        return [end - keys for end, keys in zip(accumulate(self.lengths), self.key_lengths, strict=True)]
+
     def is_causal(self, keys: int) -> bool:
         """Whether the model's rule is plain causal attention over this many keys."""
         reach = self._rule.get("local_size")
@@ -122,20 +149,21 @@ class PackedMask:
         """Whether the rule is exactly the sliding window that a layer passes. Chunked attention passes no window."""
         return window is not None and window == self._rule.get("local_size") and self.is_causal(window)
 
-    def visible(self, queries: range, keys: range) -> Tensor:
+    def visible(self, queries: range, keys: range, offset: int = 0) -> Tensor:
         rule = {name: self._rule[name] for name in ("mask_function", "use_vmap", "device") if name in self._rule}
-        return sdpa_mask(1, len(queries), len(keys), queries.start, keys.start, allow_is_causal_skip=False, **rule)
+        starts = (queries.start + offset, keys.start + offset)
+        return sdpa_mask(1, len(queries), len(keys), *starts, allow_is_causal_skip=False, **rule)
 
     def sees(self, queries: Tensor, keys: Tensor) -> Tensor:
         """Whether the queries at these positions see the keys at those. The two tensors are broadcast together."""
         first = queries.new_zeros(())
         return self._rule["mask_function"](first, first, queries, keys)
 
-    def bias(self, queries: int, keys: int, dtype: torch.dtype) -> Tensor:
-        if (queries, keys, dtype) not in self._biases:
-            visible = self.visible(range(keys - queries, keys), range(keys))
-            self._biases[queries, keys, dtype] = torch.where(visible, 0.0, -torch.inf).to(dtype)
-        return self._biases[queries, keys, dtype]
+    def bias(self, queries: int, keys: int, dtype: torch.dtype, offset: int = 0) -> Tensor:
+        if (key := (queries, keys, dtype, offset)) not in self._biases:
+            visible = self.visible(range(keys - queries, keys), range(keys), offset)
+            self._biases[key] = torch.where(visible, 0.0, -torch.inf).to(dtype)
+        return self._biases[key]
 
     def with_prefixes(self, keys: Tensor) -> Tensor:
         """The row's keys or values, with a copy of each segment's shared prefixes inserted before that segment."""
@@ -235,12 +263,13 @@ def attend(
     if is_causal and flash.can_use_efficient(kernels, query, key, value):
         return flash.efficient_attention(query, key, value, mask.runs, scale)[None]
 
-    attention = Attention(scale, dropout, softcap, window, mask.is_causal, mask.visible, mask.bias)
     sinks = sinks if sinks is None else sinks.float()  # every segment adds to the sinks' gradient, so sum it in fp32
     # Split once, instead of slicing for each segment, because the backward of every slice allocates the whole row.
     segments = zip(query.split(mask.lengths), key.split(mask.key_lengths), value.split(mask.key_lengths), strict=True)
     outputs = []
-    for segment in segments:
+    for segment, offset in zip(segments, mask.offsets, strict=True):
+        visible, bias = (partial(method, offset=offset) for method in (mask.visible, mask.bias))
+        attention = Attention(scale, dropout, softcap, window, mask.is_causal, visible, bias, mask.lookahead)
         q, k, v = (x[None].transpose(1, 2) for x in segment)
         outputs.append(attention(q, k, v, sinks).transpose(1, 2))
     return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()

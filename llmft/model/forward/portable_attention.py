@@ -32,6 +32,8 @@ class Attention:
     """Gives the boolean mask for these queries and keys, which are ranges of positions in the sequence."""
     bias: Callable[[int, int, torch.dtype], Tensor]
     """Gives that mask as 0 and -inf, for a number of final queries and a number of keys. All layers share it."""
+    lookahead: int = 0
+    """No query sees further ahead than this many positions."""
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
         """The tensors are (1, heads, tokens, width). The last query lines up with the last key."""
@@ -65,7 +67,8 @@ class Attention:
         generator = torch.Generator(query.device).manual_seed(seed) if self.dropout else None
         for start in range(0, queries, size):
             tile_queries = range(keys - queries + start, min(keys - queries + start + size, keys))
-            tile_keys = range(max(tile_queries.start - (self.window or keys) + 1, 0), tile_queries.stop)
+            first_key = max(tile_queries.start - (self.window or keys) + 1, 0)
+            tile_keys = range(first_key, min(tile_queries.stop + self.lookahead, keys))
             attend = partial(self._tile, self.visible(tile_queries, tile_keys), is_fused, generator)
             yield slice(start, start + size), slice(tile_keys.start, tile_keys.stop), attend
 

@@ -5,7 +5,7 @@ a forward pass, which would make it depend on the layout, so here the same formu
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +23,7 @@ from llmft.model.forward.heads import TOKEN_HEAD, Head, HiddenStates, LogitsHead
 from llmft.model.forward.softmax_head import LogitTransform
 from llmft.model.forward.tiles import MlpTiles
 from llmft.model.kernels import Kernels
+from llmft.model.vision.inputs import Vision
 from llmft.types.microbatch import Continuation, Microbatch, Outputs
 
 ScoreRows = Callable[[Tensor, Tensor], Tensor]
@@ -69,10 +70,17 @@ class Scorer(nn.Module):
         """This is set only for a model with several adapters."""
         self.context_ranks: ContextRanks | None = None
         self.mlp_tiles: MlpTiles | None = None
+        self.vision: Vision | None = None
+        """This is set only for a model that is given images."""
 
     @property
     def transformer(self) -> PreTrainedModel:
         return self._inner[0]
+
+    def read_ahead(self, passes: Iterable[Microbatch | Continuation]) -> None:
+        """Starts to read the images of the coming passes."""
+        if self.vision:
+            self.vision.tower.read_ahead(span.image for one in passes if one.images for span in one.images.spans)
 
     def forward(self, work: Microbatch | Callable[[], Any], head: Head | None = TOKEN_HEAD) -> Any:
         """Runs a microbatch. Every pass goes through this method, because FSDP's hooks are around it.
@@ -90,6 +98,11 @@ class Scorer(nn.Module):
             inputs["attention_mask"] = microbatch.attention_mask
         else:  # with a mask of ones, transformers does not look for boundaries in the positions itself
             inputs |= {"position_ids": microbatch.position_ids, "attention_mask": torch.ones_like(microbatch.input_ids)}
+        lookahead = 0
+        if microbatch.images:
+            assert self.vision is not None
+            inputs |= self.vision.inputs(microbatch.images, microbatch.position_ids)
+            lookahead = self.vision.lookahead(microbatch.images)
         config = self.transformer.config.get_text_config()
         has_router_loss = self.router_loss_coef > 0 and not isinstance(head, LogitsHead)
         if hasattr(config, "output_router_logits"):
@@ -98,7 +111,7 @@ class Scorer(nn.Module):
         output_layer = self.transformer.get_output_embeddings()
         transform = self.shortcuts.head
         with (
-            packed_as(microbatch.segments or (), self.kernels, self.context_ranks, cache),
+            packed_as(microbatch.segments or (), self.kernels, self.context_ranks, cache, lookahead),
             _diverted(output_layer, transform) as hidden,
         ):
             model_output = self.transformer(**inputs)
@@ -145,6 +158,9 @@ class Scorer(nn.Module):
         inputs = {"input_ids": step.input_ids, "attention_mask": step.attention_mask, "position_ids": step.position_ids}
         if "position_ids" not in inspect.signature(self.transformer.forward).parameters:
             del inputs["position_ids"]
+        if step.images:
+            assert self.vision is not None
+            inputs |= self.vision.inputs(step.images, step.position_ids)
         head = self.transformer.get_output_embeddings()
         transform = self.shortcuts.head
         with _diverted(head, transform) as hidden:

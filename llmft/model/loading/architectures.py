@@ -34,15 +34,12 @@ def has_two_classes(config: PreTrainedConfig) -> bool:
 def for_the_language_model(config: PreTrainedConfig, attention: str | None) -> str | dict[str, str] | None:
     """The `attn_implementation` that gives `attention` to the language model only.
 
-    The towers get eager attention, because they never run and may refuse an implementation that is not their own.
+    The towers keep their default, because they may refuse an implementation that is not their own.
     """
     text_config = config.get_text_config()
     if attention is None or text_config is config:
         return attention
-    by_sub_config = {
-        key: attention if getattr(config, key, None) is text_config else "eager" for key in config.sub_configs
-    }
-    return {"": attention, **by_sub_config}
+    return {"": attention} | {key: attention for key in config.sub_configs if getattr(config, key, None) is text_config}
 
 
 def per_layer(config: PreTrainedConfig, key: str) -> list[Any]:

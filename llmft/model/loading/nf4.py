@@ -10,7 +10,7 @@ would split the parameter.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,7 +24,7 @@ from transformers.pytorch_utils import Conv1D
 from llmft.distributed.device import working_dtype
 from llmft.model.loading.meta_model import MetaModel
 from llmft.model.loading.quantized_files import DecodedFiles, require_bitsandbytes
-from llmft.model.loading.structure import fused_experts
+from llmft.model.loading.structure import fused_experts, is_within
 from llmft.model.loading.weights import BaseWeights
 
 BLOCK = 64  # the number of weights that share a scale
@@ -115,8 +115,8 @@ def _input_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _nf4_matmul.register_autograd(_input_gradient, setup_context=_save_weight)
 
 
-def quantize_layers(meta: MetaModel, spares_layers: bool = True) -> None:
-    """Replaces the meta model's frozen linear layers, except the head and those that a 4-bit upload spares."""
+def quantize_layers(meta: MetaModel, spares_layers: bool = True, towers: Collection[str] = ()) -> None:
+    """Replaces the meta model's frozen linear layers, except the head, the towers and what an upload spares."""
     require_bitsandbytes("model.quantization")
     spared = spared_weights(meta.weights) if spares_layers else set()
     head = set(meta.transformer.get_output_embeddings().modules())
@@ -128,6 +128,7 @@ def quantize_layers(meta: MetaModel, spares_layers: bool = True) -> None:
             or layer.weight is None
             or len(origin) > 1
             or layer in head
+            or is_within(name, towers)
             or origin[0] in spared
         ):
             continue

@@ -55,6 +55,8 @@ def small_configs(
             if narrows_towers:
                 _narrow_towers(small, small.get_text_config())
             _shrink(small, split, layers, unit, head_dim)
+            if hasattr(tower := getattr(small, "vision_config", None), "out_hidden_size"):
+                tower.out_hidden_size = small.get_text_config().hidden_size  # type: ignore[union-attr]
         except Exception:  # the config validates or derives its keys in a way that these rules break
             continue
         yield small
@@ -180,11 +182,18 @@ def _narrow_towers(config: PreTrainedConfig, text_config: PreTrainedConfig) -> N
 
 
 def _shrink_tower(config: PreTrainedConfig, unit: int, head_dim: int | None) -> None:
-    """A tower is built and never run, so one layer is enough."""
-    _shrink(config, 1, 1, unit, head_dim)
+    """One layer is enough, or one for each that the language model takes features from."""
+    taps = [key for key, value in vars(config).items() if key.endswith("_indexes") and isinstance(value, list | tuple)]
+    counts = {key: len(getattr(config, key)) for key in taps}
+    depth = max([1, *counts.values()])
+    _shrink(config, 1, depth, unit, head_dim)
+    for key, count in counts.items():
+        setattr(config, key, list(range(count)))
     for key, value in list(vars(config).items()):
         if key in ("depth", "num_layers", "encoder_layers", "num_global_layers") and type(value) is int:
-            setattr(config, key, 1)
+            setattr(config, key, depth)
+    if type(getattr(config, "num_heads", None)) is int:  # the width may have been capped below what they need
+        config.num_heads = math.gcd(config.num_heads, 4)
 
 
 def _shrink_rotary_sections(config: PreTrainedConfig, ratio: float) -> None:

@@ -10,7 +10,7 @@ from llmft.data.readers.rows import BadRow
 from llmft.engine.sampling import Decoding, Request
 from llmft.errors import RecipeError
 from llmft.training.task import Answer, Hook, Task
-from llmft.types.examples import Example
+from llmft.types.examples import Example, Image
 
 _DEFAULT_PROMPTS = 2  # taken from the first eval set, if the recipe lists no prompts
 
@@ -35,11 +35,14 @@ class SampleAnswers(Hook):
             except BadRow as error:
                 raise RecipeError(f"callbacks.generate_callback.prompts: {error}") from None
             self._expected: list[str | None] = [None] * len(conversations)
+            self._images: list[tuple[Image, ...]] = [()] * len(conversations)
         else:
             eval_source = next(iter(task.eval_sources.values()))
             examples = eval_source.take(range(min(_DEFAULT_PROMPTS, len(eval_source))))
             sequences = [example.sequences[0] for example in examples]
-            self._prompts = [sequence.ids[: sequence.is_target.argmax()].tolist() for sequence in sequences]
+            prompts = [sequence.up_to(int(sequence.is_target.argmax())) for sequence in sequences]
+            self._prompts = [prompt.ids.tolist() for prompt in prompts]
+            self._images = [prompt.images for prompt in prompts]
             self._expected = list(map(self._first_answer, examples))
 
     def _first_answer(self, example: Example) -> str | None:
@@ -58,7 +61,10 @@ class SampleAnswers(Hook):
     def between_steps(self, task: Task) -> None:
         if task.stop_signal or not task.is_due(self._interval):
             return
-        requests = [Request(prompt, self._decoding, adapter=task.engine.adapter) for prompt in self._prompts]
+        requests = [
+            Request(prompt, self._decoding, adapter=task.engine.adapter, images=images)
+            for prompt, images in zip(self._prompts, self._images, strict=True)
+        ]
         answers = [generation.answer_ids for (generation,) in task.sampler.sample(requests)]
         decode = self._tokenizer.decode
         prompts = [decode(prompt, skip_special_tokens=True) for prompt in self._prompts]

@@ -163,8 +163,8 @@ def test_any_other_key_of_a_message_is_told():
     ],
     ids=range(7),
 )
-def test_a_row_with_images_is_bad(row):
-    with pytest.raises(DataError, match=r"line 1: .*only text can be trained on"):
+def test_a_row_with_images_is_bad_for_a_model_that_takes_none(row):
+    with pytest.raises(DataError, match=r"line 1: .*(no processor for images|give images as parts|'fileData')"):
         prepare([row])
 
 

@@ -109,7 +109,7 @@ def test_empty_rows_are_counted():
         ({"role": "narrator", "content": "x"}, "has the role 'narrator'"),
         ({"content": "x"}, "has no 'role'"),
         ({"role": "assistant", "text": "x"}, "has no 'content'"),
-        (assistant([{"type": "image_url", "image_url": "x"}]), "only text can be trained on"),
+        (assistant([{"type": "audio_url", "audio_url": "x"}]), "only text and images can be trained on"),
         (assistant("x", weight=0.5), "has the weight '0.5'"),
         (calling("{city: Oslo}"), "should hold JSON"),
         (calling("[1]"), "not a JSON object"),

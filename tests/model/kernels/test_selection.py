@@ -4,6 +4,7 @@ import random
 from functools import partial
 from unittest.mock import Mock, patch
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import attention as torch_attention
@@ -11,7 +12,6 @@ from torch.nn import attention as torch_attention
 from llmft import load_recipe
 from llmft.distributed.topology import Topology
 from llmft.engine.packing import pack, places_of_sequences
-from llmft.engine.sampling.samples import asking_for_next
 from llmft.model.kernels import (
     FUSED,
     Kernel,
@@ -27,6 +27,7 @@ from llmft.model.kernels import (
 from llmft.model.kernels.grouped_matmul import grouped_matmul
 from llmft.model.kernels.self_test import try_every_kernel
 from llmft.model.kernels.toolkit import fused
+from llmft.types.examples import Tokens
 from llmft.types.microbatch import PackingRules
 from tests.support.reference import write_recipe
 from tests.support.running import build_task
@@ -212,7 +213,8 @@ def test_attention_over_any_prefix_tree_on_a_cpu_is_that_of_each_sequence_alone(
     rng = random.Random(seed)
     runs = [[letter] * rng.randint(8, 12) for letter in range(3)]
     texts = [[token for run in rng.choices(runs, k=rng.randint(1, 3)) for token in run] for _ in range(6)]
-    microbatch = pack([asking_for_next(text).sequences for text in texts], range(6), PackingRules())
+    asking = [Tokens(np.array([*text, 0], np.int32), np.arange(len(text) + 1) == len(text)) for text in texts]
+    microbatch = pack([(tokens,) for tokens in asking], range(6), PackingRules())
     torch.manual_seed(seed)
     inputs = [torch.randn(1, heads, microbatch.input_ids.numel(), 8, requires_grad=True) for heads in (4, 2, 2)]
     together = cpu_attention.attention(*inputs, microbatch.segments, 0.3).transpose(1, 2)
