@@ -12,6 +12,8 @@ train_loader:
     path: recipes/quickstart.jsonl
     eval_fraction: 0.25
 
+eval_metrics: [llmft.metrics:json_fields]
+
 max_duration: 16ba
 global_train_batch_size: 4
 optimizer: {lr: 1.5e-3}

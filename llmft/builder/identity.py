@@ -3,6 +3,7 @@
 import hashlib
 import os
 import secrets
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from llmft.layout.model_spec import ModelSpec
 from llmft.layout.teacher import about_the_teacher
 from llmft.model.adapters.lora import adapter_commit, adapter_config
 from llmft.model.loading.meta_model import MetaModel
+from llmft.types.criterion import Criterion
 from llmft.version import VERSION
 
 
@@ -62,6 +64,7 @@ def identify(
             quantization=settings.quantization,
             quantizes_experts=bool(settings.quantization) and spec.quantizes_experts,
             spares_layers=spec.spares_layers,
+            labels=list(base.labels),
         ),
         lora=adapter_config(meta.model),
         vocab_size=spec.vocab_size,
@@ -75,19 +78,22 @@ def identify(
         settings=resolved_settings(recipe, {key: commit for key, commit in commits.items() if commit}),
         means_best=recipe.callbacks.early_stopper is not None,
         teacher_fingerprint=teacher_fingerprint,
-        eval_fingerprint=_eval_fingerprint(data, recipe.most_eval_examples),
+        eval_fingerprint=_eval_fingerprint(data, recipe),
+        best_by=recipe.best_by,
         environment_digests=environment_digests(recipe.written, run_id),
         input_folders={key: os.path.abspath(folder) for key, folder in folders.items() if os.path.isdir(folder)},
     )
 
 
-def _eval_fingerprint(data: Data, most_examples: int | None) -> str:
-    """Identifies the examples, and the weights of their sets, that make up the eval loss."""
-    parts = []
+def _eval_fingerprint(data: Data, recipe: Recipe) -> str:
+    """Identifies the examples, the weights of their sets and the metric that decide which checkpoint is best."""
+    parts: list[tuple[str, Any]] = []
     for label, weight in data.eval_weights.items():
         examples = data.evals[label]
-        evaluated = examples.select(np.arange(len(examples))[:most_examples])
+        evaluated = examples.select(np.arange(len(examples))[: recipe.most_eval_examples])
         parts.append((evaluated.fingerprint, weight))
+    if parts and recipe.criterion != Criterion():
+        parts.append((repr(recipe.criterion), recipe.eval_max_new_tokens))
     if len(parts) > 1:
         return hashlib.sha256(str(parts).encode()).hexdigest()
     return parts[0][0] if parts else ""

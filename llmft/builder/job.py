@@ -243,14 +243,16 @@ def _why_not_comparable(runs: list[RunSpec]) -> str | None:
     scales = set()
     for run in runs:
         sampling = run.objective.sampling
-        if sampling and sampling.is_rewarded:  # the eval loss is minus the reward, whatever the other keys are
+        if (name := run.recipe.criterion.name) in (*run.recipe.metric_names, "accuracy", "macro_f1", "reward_accuracy"):
+            scales.add(name)  # it means the same under any objective
+        elif sampling and sampling.is_rewarded:  # the eval loss is minus the reward, whatever the other keys are
             scales.add(repr((sampling.rewards, sampling.agent.environment if sampling.agent else None)))
         else:
             scales.add(repr(run.objective))
     if len(scales) > 1:
         return (
             "sweep.grid changes the objective, so its eval losses are on different scales, and cannot rank the "
-            "settings. Keep the objective's keys out of the grid."
+            "settings. Keep the objective's keys out of the grid, or rank by a metric with best_by."
         )
     return None
 

@@ -11,6 +11,7 @@ from llmft.checkpoint.state import Progress, RunIdentity
 from llmft.config.differences import Difference, differences, environment_digests
 from llmft.config.recipe import Recipe
 from llmft.data.preparation import Data
+from llmft.data.rows.column_advice import listed
 from llmft.errors import CheckpointError
 from llmft.io import console
 from llmft.model.loading.structure import is_within
@@ -39,6 +40,15 @@ def check_same_model(checkpoint: Checkpoint, identity: RunIdentity, model: nn.Mo
         raise CheckpointError(
             f"{prefix}: the base model has changed. It was trained on {was}, with other weights or another config than "
             f"{identity.base.name} has now. Point model.pretrained_model_name_or_path at the original."
+        )
+    if saved.base.labels != identity.base.labels:
+        had, needed = (
+            f"a head for {listed(own.base.labels)}" if own.base.labels else "a language model's head"
+            for own in (saved, identity)
+        )
+        raise CheckpointError(
+            f"{prefix}: it has {had}, and the recipe needs {needed}. To put a new head on it, export it with "
+            "`llmft export-hf`, and name the export as the base model."
         )
     if (saved.lora is None) != (identity.lora is None):
         raise CheckpointError(
@@ -109,11 +119,11 @@ def announce_resume(checkpoint: Checkpoint, recipe: Recipe, identity: RunIdentit
     progress = checkpoint.progress
     changed = _differences(checkpoint, recipe)
     digests = environment_digests(recipe.written, saved.run_id)
-    listed = {difference.key for difference in changed}
+    written = {difference.key for difference in changed}
     changed += [
         Difference(key, "the environment gives it another value")
         for key, digest in saved.environment_digests.items()
-        if digests.get(key, digest) != digest and key not in listed
+        if digests.get(key, digest) != digest and key not in written
     ]
     console.say(f"Resuming from {checkpoint.path}")
     if changed:
@@ -143,8 +153,8 @@ def explain_other_data(checkpoint: Checkpoint, recipe: Recipe, data: Data) -> st
     changed = [
         difference for difference in _differences(checkpoint, recipe) if _DATA_SETTINGS.fullmatch(difference.key)
     ]
-    listed = "; ".join(f"{difference.key}: {difference.change}" for difference in changed)
-    in_recipe = f" The recipe differs in {listed}." if changed else ""
+    keys = "; ".join(f"{difference.key}: {difference.change}" for difference in changed)
+    in_recipe = f" The recipe differs in {keys}." if changed else ""
     of_mixture = ", or the weights and seeds of its mixture" if data.train.mixture else ""
     return (
         "the training data has changed (its rows or images, or the tokenizer, template or max_seq_len that turn "

@@ -24,25 +24,29 @@ from llmft.data.encode.tokenizer import HfTokenizer, load_tokenizer, tokenizer_f
 from llmft.data.images.processor import ImageProcessor
 from llmft.data.order import Position, StepOrder
 from llmft.data.preparation import Data, prepare_data
-from llmft.data.prompt_format import PromptFormat
+from llmft.data.prompt_format import USAGE_FILE, PromptFormat
+from llmft.data.rows.column_advice import listed
 from llmft.distributed import device as devices
 from llmft.distributed.agreement import on_first_of_node, on_first_rank
 from llmft.distributed.topology import Topology
 from llmft.engine.sampling import CacheUse, Decoding
 from llmft.errors import DataError, LayoutError, RecipeError
 from llmft.export.base_files import prefetch_base_files
+from llmft.export.usage import labels_in, parse_usage
 from llmft.io import console
 from llmft.layout import data_fit
 from llmft.layout.blueprint import make_meta_model
 from llmft.layout.engine_loader import find_cache_use, require_a_layout_that_samples
 from llmft.layout.model_spec import ModelSpec, specify_model
 from llmft.layout.teacher import about_the_teacher, specify_teacher
+from llmft.model.adapters.lora import adapter_repository
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import MetaModel
-from llmft.objectives.base import Objective
+from llmft.objectives.base import Objective, RowKind
 from llmft.objectives.plugged import blamed_on, plugin_class
 from llmft.plugins import Callback
 from llmft.rollouts.collector import Rollouts
+from llmft.rollouts.questions import TaskMetrics
 from llmft.rollouts.setup import check_rollouts, make_rollouts
 from llmft.training.hooks import loss_plot
 from llmft.training.hooks.run_logs import MetricsFile, SamplesFile
@@ -81,6 +85,7 @@ class RunSpec:
     callbacks: dict[str, Callback]
     """The user's plug-in callbacks, by name."""
     rollouts: Rollouts | None
+    task_metrics: TaskMetrics | None
     teacher: ModelSpec | None
     cache_use: CacheUse | None
 
@@ -126,10 +131,12 @@ def specify_run(
 
     `others` are the job's earlier adapters. If one of them has the same model, its description is reused.
     """
+    start = _with_inherited_classes(start, base)
     recipe = start.recipe
     checkpoint = start.checkpoint
     channel = topology.channel
     objective = recipe.objective.for_a_run()
+    recipe.check_eval_keys()
     callbacks = _make_callbacks(recipe)
     on_first_rank(channel, lambda: _require_own_logs(start, folder))
     earlier = start.resumed.identity if start.resumed else None
@@ -139,6 +146,7 @@ def specify_run(
     if data.objective is not recipe.objective:  # the objective has taken settings from the data
         objective = data.objective
         recipe = recipe.model_copy(update={"objective": objective})
+    base = base.with_head(objective.head_labels)
     fingerprints = str([examples.fingerprint for examples in (data.train, *data.evals.values())])
     if len(set(channel.gather(fingerprints))) > 1:
         raise DataError("the nodes read different data. Give every node the same files.")
@@ -149,6 +157,7 @@ def specify_run(
     model_key = (
         recipe.model,
         objective.teaching,
+        base.labels,
         vocabulary,
         patterns,
         checkpoint and set(checkpoint.weight_shapes),
@@ -173,6 +182,14 @@ def specify_run(
     if rollouts:
         step = start.resumed.progress.step if start.resumed else 0
         check_rollouts(rollouts, recipe, [data.train, *data.evals.values()], step)
+    task_metrics = None
+    if recipe.eval_metrics:
+        positions = data_fit.positions_of(base.config.get_text_config())
+        sets = list(data.evals.values())
+        steps = order.steps_in(recipe.max_duration)
+        task_metrics = TaskMetrics.of(
+            recipe, loaded.tokenizer, data.processor, data.prompt_format, sets, positions, steps, channel, rollouts
+        )
     dtype = devices.compute_dtype(recipe.precision, topology.device)
     devices.advise_fp16(recipe.precision, topology.device, "precision: amp_fp16")
     # The model is built without its weights, so that a wrong name in the recipe costs no download.
@@ -217,9 +234,28 @@ def specify_run(
         objective=objective,
         callbacks=callbacks,
         rollouts=rollouts and replace(rollouts, rewarder=replace(rollouts.rewarder, total_steps=total_steps)),
+        task_metrics=task_metrics,
         teacher=teacher,
         cache_use=cache_use,
     )
+
+
+def _with_inherited_classes(start: Start, base: Base) -> Start:
+    """A head that is trained on keeps its classes in their order, even those that the new data lacks."""
+    recipe = start.recipe
+    if recipe.objective.rows != RowKind.CLASS:
+        return start
+    adapter = adapter_repository(recipe.model)
+    usage = adapter.find(USAGE_FILE) if adapter else None
+    of_adapter = labels_in(parse_usage(usage.read_bytes())) if usage else ()
+    labels = start.checkpoint.identity.base.labels if start.checkpoint else of_adapter or base.own_labels
+    objective = recipe.objective.for_classes(labels) if len(labels) > 1 else recipe.objective
+    if of_adapter and objective.head_labels != of_adapter:
+        raise RecipeError(
+            f"objective.labels: the adapter that the run continues has a head for {listed(of_adapter)}. To put a new "
+            "head on it, export its run merged, and name that export as the base model."
+        )
+    return replace(start, recipe=recipe.model_copy(update={"objective": objective}))
 
 
 def _rollouts(
@@ -244,9 +280,7 @@ def _rollouts(
     )
     sets = [data.train, *data.evals.values()]
     total_steps = order.steps_in(recipe.max_duration)
-    return make_rollouts(
-        recipe, tokenizer, data.processor, data.prompt_format, decoding, sets, total_steps, topology.channel
-    )
+    return make_rollouts(recipe, tokenizer, data.processor, data.prompt_format, decoding, sets, total_steps, topology)
 
 
 def _require_own_logs(start: Start, folder: RunFolder) -> None:
@@ -282,9 +316,13 @@ def _prepare_data(start: Start, tokenizer: HfTokenizer, base: Base, topology: To
     return _with_stops_of(base, data, start.recipe, tokenizer)
 
 
+def _samples(recipe: Recipe) -> bool:
+    return bool(recipe.objective.sampling or recipe.callbacks.generate_callback or recipe.eval_metrics)
+
+
 def _with_stops_of(base: Base, data: Data, recipe: Recipe, tokenizer: HfTokenizer) -> Data:
     """Makes a run's samples end wherever those of its export would, which includes the base's generation config."""
-    if not (recipe.objective.sampling or recipe.callbacks.generate_callback):
+    if not _samples(recipe):
         return data
     of_base = base.stop_token_ids(recipe.model.config_overrides, tokenizer if recipe.tokenizer.name else None)
     stops = tuple(dict.fromkeys([*data.prompt_format.stop_token_ids, *of_base]))
@@ -313,10 +351,10 @@ def _packing_rules(start: Start, spec: ModelSpec, data: Data, topology: Topology
 def _cache_use(recipe: Recipe, spec: ModelSpec, rules: PackingRules, topology: Topology) -> CacheUse | None:
     """Returns how the sampler uses the model's key-value cache.
 
-    It is None if the run does not sample, or if it only prints a few samples and must do without the cache.
+    It is None if the run does not sample, or if it samples only to evaluate, and must do without the cache.
     """
     objective = recipe.objective
-    if not (objective.sampling or recipe.callbacks.generate_callback):
+    if not _samples(recipe):
         return None
     require_a_layout_that_samples(objective, topology.degrees)
     prefix = f"objective {objective.name} samples from the model"
@@ -331,6 +369,8 @@ def _cache_use(recipe: Recipe, spec: ModelSpec, rules: PackingRules, topology: T
         raise LayoutError(
             f"{prefix}, but a tiny copy of this {kind} model fails with its cache in this layout ({use})."
         )
+    if isinstance(use, str) and recipe.eval_metrics:
+        console.notice(f"eval_metrics will be slow: no cache can be used ({use}), so each token runs the whole text")
     return None if isinstance(use, str) else use
 
 

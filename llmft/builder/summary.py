@@ -12,7 +12,6 @@ from llmft.io import console
 from llmft.layout.blueprint import JointModel, Machine, PreparedModel
 from llmft.layout.data_fit import most_tokens
 from llmft.model.adapters.wrapper_names import OtherClass
-from llmft.model.loading.architectures import has_two_classes
 from llmft.model.loading.structure import is_within
 
 _WHAT_IMAGES_TRAIN = {
@@ -153,7 +152,7 @@ def _intervals(run: RunSpec) -> dict[str, str]:
         steps = run.order.about_steps_in(interval, run.total_steps)
         return f"every {interval}, and at the end" if interval.amount and steps < run.total_steps else "at the end"
 
-    saves = every(recipe.save_interval) + ("; also at each best eval loss" if recipe.keeps_best else "")
+    saves = every(recipe.save_interval) + (f"; also at each best {recipe.criterion.title}" if recipe.keeps_best else "")
     if recipe.autosave_minutes:
         saves += f"; also after {recipe.autosave_minutes:g} minutes without one"
     evaluates = every(recipe.eval_interval) if run.data.evals and recipe.eval_interval.amount else "never"
@@ -211,7 +210,7 @@ def _layout_in_full(recipe: Recipe, engine: Engine) -> str:
 def _what_is_trained(model: PreparedModel) -> dict[str, str]:
     spec = model.spec
     # A multimodal base may be loaded as its language model alone. That class has no towers, but the base's files do.
-    towers = OtherClass(spec.base).towers if has_two_classes(spec.base.config) and not spec.towers else spec.towers
+    towers = OtherClass(spec.base).towers if spec.base.has_two_classes and not spec.towers else spec.towers
     towers = [name for name in towers if not is_within(name, spec.trained_towers)]
     tower_part = [f"towers ({', '.join(name.rpartition('.')[2] for name in towers)})"] if towers else []
     rows = {"Not trained": tower_part}

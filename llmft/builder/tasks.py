@@ -35,6 +35,7 @@ from llmft.objectives.plugged import Plugged
 from llmft.optim.optimizer import Optimizer
 from llmft.optim.schedule import make_schedule
 from llmft.parallel.parameters import LocalParameters
+from llmft.rollouts.setup import private_texts
 from llmft.training.checkpoints import Checkpoints
 from llmft.training.evaluator import Evaluator
 from llmft.training.feeds import Feed, RolloutFeed
@@ -46,10 +47,12 @@ from llmft.training.hooks.monitors import Monitors
 from llmft.training.hooks.plugin import Plugin
 from llmft.training.hooks.reward_signal import RewardSignal
 from llmft.training.hooks.run_logs import MetricsFile, SamplesFile
+from llmft.training.hooks.run_summary import RunSummary
 from llmft.training.hooks.saves import FolderTakeover, PeriodicExport, PeriodicSave
 from llmft.training.loggers import make_loggers
 from llmft.training.policy import Policy, fill_in_reference, find_unscored
 from llmft.training.server_feed import ServerFeed
+from llmft.training.summaries import Summariser
 from llmft.training.task import Hook, Task
 from llmft.training.updater import Updater
 from llmft.types.microbatch import PackingRules
@@ -123,13 +126,14 @@ def make_task(
     policy = Policy(engine, data_fit.most_tokens(recipe, run.spec), allocations.start_weights, allocations.head)
     sampler = make_sampler(engine, run.spec, run.cache_use, compiles=True)
     roll_out = partial(run.rollouts.evaluate, sampler) if run.rollouts else None
+    answer = partial(run.task_metrics.answer, sampler) if run.task_metrics else None
     task = Task(
         engine=engine,
         sampler=sampler,
         objective=objective,
         feed=_feed(run, source, policy),
         eval_sources=eval_sources,
-        evaluator=Evaluator(objective, policy, engine.topology, roll_out, recipe.most_eval_examples),
+        evaluator=Evaluator(objective, policy, engine.topology, roll_out, recipe.most_eval_examples, answer),
         total_steps=total_steps,
         updater=updater,
         checkpoints=checkpoints,
@@ -183,6 +187,7 @@ def make_hooks(run: RunSpec, task: Task, bars: Bars) -> list[Hook]:
         hooks.append(metrics_file)
         if run.objective.sampling:
             hooks.append(SamplesFile(folder, run.identity.run_id, resumed))
+        hooks.append(_run_summary(run))
         hooks += make_loggers(recipe, kept_until_step, metrics_file.lines)
         hooks.append(Display(bars, recipe.log_to_console, recipe.console_log_interval))
 
@@ -202,6 +207,12 @@ def make_hooks(run: RunSpec, task: Task, bars: Bars) -> list[Hook]:
     return hooks
 
 
+def _run_summary(run: RunSpec) -> RunSummary:
+    stops = run.data.prompt_format.stops(run.tokenizer)
+    summariser = Summariser(run.tokenizer, run.objective.rows, stops, private_texts(run.recipe))
+    return RunSummary(run.folder, summariser, run.data)
+
+
 def _final_summary(run: RunSpec) -> FinalSummary:
     recipe = run.recipe
     loaders = recipe.eval_loader or [recipe.train_loader]
@@ -209,6 +220,7 @@ def _final_summary(run: RunSpec) -> FinalSummary:
     function_names = [source.preprocessing_fn for source in sources if isinstance(source.preprocessing_fn, str)]
     if run.objective.sampling:
         function_names += run.objective.sampling.code_names
+    function_names += recipe.eval_metrics
     has_code = isinstance(run.objective, Plugged) or not all(map(is_built_in, function_names))
     return FinalSummary(run.folder.path, recipe.run_name, run.progress.step, recipe.trusts_remote_code, has_code)
 

@@ -44,12 +44,13 @@ def train_untrained_tokens(
     names = {module: name for name, module in plain.named_modules()}
     embedding = plain.get_input_embeddings()
     head = plain.get_output_embeddings()
-    layers = [names[table].rpartition(".")[2] for table in (embedding, head)]
+    # A classifier writes no tokens, so only its embedding counts.
+    layers = [names[table].rpartition(".")[2] for table in (embedding, head or embedding)]
     trainable = [
         name for name, p in meta.model.named_parameters() if p.requires_grad and "trainable_tokens" not in name
     ]
     trains_embedding, trains_head = (any(f".{layer}." in f".{name}" for name in trainable) for layer in layers)
-    is_tied = head.weight is embedding.weight
+    is_tied = head is not None and head.weight is embedding.weight
     if trains_embedding and (trains_head or (is_tied and spec.lora.ensure_weight_tying)):
         return spec
 
@@ -59,7 +60,7 @@ def train_untrained_tokens(
     frozen = []
     if not trains_embedding:
         frozen.append((embedding, used))
-    if not trains_head:
+    if head is not None and not trains_head:
         frozen.append((head, written))
 
     def find() -> list[int]:

@@ -1,4 +1,4 @@
-"""Finds a run's checkpoint of lowest eval loss, whether or not the run had `save_best`."""
+"""Finds a run's best checkpoint, by its eval loss or by `best_by`, whether or not the run had `save_best`."""
 
 import math
 import posixpath
@@ -10,6 +10,7 @@ from llmft.checkpoint.reader import Checkpoint, open_checkpoint, read_state
 from llmft.checkpoint.state import Progress, RunIdentity
 from llmft.errors import CheckpointError, StorageError
 from llmft.io import console
+from llmft.types.criterion import Criterion
 
 
 @dataclass(frozen=True)
@@ -28,36 +29,38 @@ def newest_or_best(newest: Checkpoint, wants_best: bool) -> Checkpoint:
     """
     folder = posixpath.dirname(newest.path)
     progress = newest.progress
+    criterion = newest.identity.criterion
     best = best_saved(folder, newest.identity, progress)
     if wants_best and best is None:
         raise CheckpointError(
-            f"--best: no checkpoint in {folder} has an eval loss. Leave --best out; or train with an eval set and "
-            "save_best: true."
+            f"--best: no checkpoint in {folder} has an {criterion.title}. Leave --best out; or train with an eval "
+            "set and save_best: true."
         )
     if not wants_best and newest.identity.means_best and best and best.step != progress.step:
         console.notice(f"this run has early stopping, so it stands for its best checkpoint, {best.path}")
         wants_best = True
     elif not wants_best and best and best.step != progress.step:
         loss = progress.current_eval_loss
-        last = "" if loss is None else f", whose eval loss is {loss:.4f}"
+        last = "" if loss is None else f", whose {criterion.title} is {criterion.shown(loss)}"
         console.notice(
-            f"this is the newest checkpoint, of step {progress.step:,}{last}. At step {best.step:,} the eval loss "
-            f"was {best.loss:.4f}; --best takes that one"
+            f"this is the newest checkpoint, of step {progress.step:,}{last}. At step {best.step:,} the "
+            f"{criterion.title} was {criterion.shown(best.loss)}; --best takes that one"
         )
-    elif remark := remark_on_unsaved_best(progress, best):
+    elif remark := remark_on_unsaved_best(progress, best, criterion):
         console.notice(remark)
     return open_checkpoint(best.path) if wants_best and best and best.step != progress.step else newest
 
 
-def remark_on_unsaved_best(progress: Progress, best: Evaluated | None) -> str | None:
+def remark_on_unsaved_best(progress: Progress, best: Evaluated | None, criterion: Criterion) -> str | None:
     """Returns a notice for the user if the eval loss was lowest at a step that has no checkpoint."""
     lowest = progress.best_eval_loss
     kept = best.loss if best else progress.current_eval_loss
     if lowest is None or kept is None or kept <= lowest:
         return None
     return (
-        f"the eval loss was lowest, at {lowest:.4f} against {kept:.4f}, at a step that has no checkpoint. "
-        "save_best: true keeps such a step, and a lower learning rate or a shorter run may avoid the rise"
+        f"the {criterion.title} was {'lowest' if criterion.is_lower_better else 'highest'}, at "
+        f"{criterion.shown(lowest)} against {criterion.shown(kept)}, at a step that has no checkpoint. save_best: true "
+        "keeps such a step, and a lower learning rate or a shorter run may avoid the change for the worse"
     )
 
 

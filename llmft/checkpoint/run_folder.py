@@ -19,6 +19,9 @@ from llmft.io.records import ForeignFile, Record
 
 VISIBLE_WITHIN_SECONDS = 5.0  # a network file system may take a moment to show another node's file
 METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
+RUN_SUMMARY = "run.json"
+EVAL_SUMMARY = "eval.json"  # `llmft eval` writes this one
 WRITTEN_BY = "the run"  # the key under which the record has the id of the run that wrote a log
 
 

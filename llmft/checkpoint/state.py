@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from llmft.types.criterion import Criterion
 from llmft.types.shards import Shard
 
 
@@ -29,6 +30,8 @@ class BaseIdentity(_Record):
     """Whether `quantization` covers fused experts."""
     spares_layers: bool
     """Whether `quantization` leaves out the layers that a 4-bit upload has in 16 bits."""
+    labels: list[str] = []
+    """The outputs of a classifier's or a reward model's head. A language model has none."""
 
 
 class RunIdentity(_Record):
@@ -69,6 +72,11 @@ class RunIdentity(_Record):
     input_folders: dict[str, str] = {}
     """The absolute paths of the adapter, the tokenizer and the checkpoint that the recipe named, by key."""
     teacher_fingerprint: str | None = None
+    best_by: str = "eval_loss"
+
+    @property
+    def criterion(self) -> Criterion:
+        return Criterion.of(self.best_by)
 
 
 class Progress(_Record):
@@ -94,7 +102,10 @@ class Progress(_Record):
     """The steps that made no update, under `skip_non_finite_steps`."""
     loss: float | None = None
     eval_loss: float | None = None
-    """The loss of the last evaluation, as the weighted mean over the eval sets that decide what is best."""
+    """The loss of the last evaluation, as the weighted mean over the eval sets that decide what is best.
+
+    Under `best_by`, this and the other fields that pick the best hold that metric. See `types/criterion.py`.
+    """
     eval_step: int | None = None
     """The step of the last evaluation."""
     eval_losses: dict[str, float | None] = {}

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -12,20 +11,19 @@ from rich.text import Text
 
 from llmft.builder.start import preview_start
 from llmft.config.recipe import Recipe
+from llmft.data import showing
 from llmft.data.encode.tokenizer import HfTokenizer, load_tokenizer
-from llmft.data.images.marks import as_text
 from llmft.data.order import StepOrder
 from llmft.data.preparation import Data, prepare_data
 from llmft.data.shares import describe_labels, describe_shares
+from llmft.data.showing import Piece
 from llmft.data.store.example_set import ExampleSet
 from llmft.io import console
-from llmft.types.examples import Image, Sequences, Tokens
+from llmft.types.examples import Image, Sequences
 
 _SIDES = ("chosen", "rejected")
 _NO_TARGET = -100
 _SHOWN_CHARACTERS = 600
-_CONTEXT_TOKENS = 8
-_HISTOGRAM_BINS = 10
 _BAR_WIDTH = 40
 _DATA_KEYS: dict[str, Any] = {
     **dict.fromkeys(["train_loader", "eval_loader", "tokenizer", "max_seq_len", "seed", "max_duration"], True),
@@ -63,7 +61,7 @@ def _show(recipe: Recipe, as_json: bool, extra_columns: dict[str, str] | None = 
         return
     try:
         if as_json:
-            _print_json(data.train, extra_columns or {})
+            _print_json(data.train, extra_columns or {}, recipe.objective.rows.is_judged)
         else:
             _print_report(recipe, tokenizer, data)
         sys.stdout.flush()
@@ -72,13 +70,16 @@ def _show(recipe: Recipe, as_json: bool, extra_columns: dict[str, str] | None = 
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _print_json(examples: ExampleSet, extra_columns: dict[str, str]) -> None:
+def _print_json(examples: ExampleSet, extra_columns: dict[str, str], is_judged: bool) -> None:
     print(f"train: {examples.summary()}", file=sys.stderr)
     for index in range(len(examples)):
         sides = [
             {"input_ids": tokens.ids.tolist(), "labels": np.where(tokens.is_target, tokens.ids, _NO_TARGET).tolist()}
             for tokens in examples[index]
         ]
+        if is_judged:  # the last token is only a placeholder
+            label = {key: value for key, value in examples.values(index).items() if key == "label"}
+            sides = [{"input_ids": side["input_ids"][:-1], **label} for side in sides]
         for side, tokens in zip(sides, examples[index], strict=True):
             if tokens.images:
                 side["images"] = [_described(image) for image in tokens.images]
@@ -102,8 +103,9 @@ def _print_report(recipe: Recipe, tokenizer: HfTokenizer, data: Data) -> None:
 
     train = data.train
     show("The model learns the text between [[ and ]].")
-    for index, title in _shown_examples(train).items():
-        for line in _example_lines(tokenizer, train[index], title):
+    for index, title in showing.shown_examples(train).items():
+        sides = showing.learned_pieces(tokenizer, train, index, recipe.objective.rows.is_judged)
+        for line in _example_lines(train[index], sides, console.printable(title)):
             show(line)
     show()
     show("\n".join(_histogram(train, recipe.length_limit_of(recipe.train_loader))))
@@ -125,62 +127,30 @@ def _print_report(recipe: Recipe, tokenizer: HfTokenizer, data: Data) -> None:
     )
 
 
-def _shown_examples(train: ExampleSet) -> dict[int, str]:
-    """Returns titles by example index: the first, middle and last example, or the first of each source of a mixture."""
-    if not train.mixture:
-        return {index: f"Example {index + 1:,} of {len(train):,}" for index in (0, len(train) // 2, len(train) - 1)}
-    return {
-        int(start): console.printable(f"Example 1 of {source.size:,} in {source.label}")
-        for start, source in zip(train.mixture.starts[:-1], train.mixture.components, strict=True)
-    }
-
-
-def _example_lines(tokenizer: HfTokenizer, example: Sequences, title: str) -> list[Text]:
+def _example_lines(example: Sequences, sides: list[list[Piece]], title: str) -> list[Text]:
     lines = []
-    for side, tokens in zip(_SIDES, example, strict=False):
+    for side, tokens, pieces in zip(_SIDES, example, sides, strict=False):
         name = f"{title}, {side}" if len(example) == 2 else title
         heading = f"--- {name}: {len(tokens.ids):,} tokens, {int(tokens.is_target.sum()):,} targets"
-        lines += [Text(), Text(heading, style="bold"), _highlighted(tokenizer, tokens)]
+        text = Text()
+        for piece, is_target in pieces:
+            shown = _encodable(console.printable(showing.shortened(piece, _SHOWN_CHARACTERS)))
+            text.append(f"[[{shown}]]" if is_target else shown, style="bold green" if is_target else None)
+        lines += [Text(), Text(heading, style="bold"), text]
     return lines
 
 
-def _highlighted(tokenizer: HfTokenizer, tokens: Tokens) -> Text:
-    """Decodes a sequence, with each run of targets between [[ and ]]."""
-    text = Text()
-    end = 0
-    for is_target, run in groupby(tokens.is_target):
-        start = end
-        end = start + len(list(run))
-        # Decoded alone, a run would lose the space that SentencePiece puts on its first token. So it is decoded
-        # together with a few earlier tokens, whose text is then cut off.
-        context_start = max(start - _CONTEXT_TOKENS, 0)
-        with_context = tokens.ids[context_start:end].tolist()
-        images = [image.moved(-context_start) for image in tokens.images if image.start >= start]
-        before = tokenizer.decode(with_context[: start - end], clean_up_tokenization_spaces=False)
-        decoded = as_text(tokenizer, with_context, images, clean_up_tokenization_spaces=False)
-        piece = decoded[len(before) :] if decoded.startswith(before) else tokenizer.decode(tokens.ids[start:end])
-        if len(piece) > _SHOWN_CHARACTERS + 100:
-            half = _SHOWN_CHARACTERS // 2
-            piece = f"{piece[:half]} (... {len(piece) - 2 * half:,} characters not shown ...) {piece[-half:]}"
-        piece = _encodable(console.printable(piece))
-        text.append(f"[[{piece}]]" if is_target else piece, style="bold green" if is_target else None)
-    return text
-
-
 def _histogram(examples: ExampleSet, max_seq_len: int | None) -> list[str]:
-    lengths = examples.sequence_lengths.ravel()
-    shortest = int(lengths.min())
-    longest = int(lengths.max())
-    width = (longest - shortest) // _HISTOGRAM_BINS + 1
-    counts = np.bincount((lengths - shortest) // width)
+    lengths = examples.sequence_lengths
     lines = [
-        f"Length in tokens: shortest {shortest:,}, median {np.median(lengths):,.0f}, longest {longest:,}"
+        f"Length in tokens: shortest {lengths.min():,}, median {np.median(lengths):,.0f}, longest {lengths.max():,}"
         + (f" (max_seq_len {max_seq_len:,})" if max_seq_len else "")
     ]
-    for index, count in enumerate(counts):
-        low = shortest + index * width
-        bar = "#" * int(np.ceil(count / counts.max() * _BAR_WIDTH))
-        lines.append(f"{low:>8,} to {min(low + width - 1, longest):<8,}{bar:<{_BAR_WIDTH}} {count:,}")
+    bins = showing.length_bins(examples)
+    most = max(count for _, _, count in bins)
+    for low, high, count in bins:
+        bar = "#" * int(np.ceil(count / most * _BAR_WIDTH))
+        lines.append(f"{low:>8,} to {high:<8,}{bar:<{_BAR_WIDTH}} {count:,}")
     return lines
 
 

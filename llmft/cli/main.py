@@ -36,7 +36,7 @@ ModelSource = Annotated[
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")]
 Ranks = Annotated[int | None, typer.Option("--nproc", metavar="N", help="Default: every GPU, or one CPU process.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, to standard output.")]
-Best = Annotated[bool, typer.Option("--best", help="Take the run's checkpoint of lowest eval loss, not its newest.")]
+Best = Annotated[bool, typer.Option("--best", help="Take the run's best checkpoint, by `best_by`, not its newest.")]
 TrustRemoteCode = Annotated[
     bool,
     typer.Option("--trust-remote-code", help="Run the Python code that the model or its run names."),
@@ -174,6 +174,9 @@ def evaluate(
     output: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write each example's loss and answer, the worst first.")
     ] = None,
+    scores_only: Annotated[
+        bool, typer.Option("--scores-only", help="Generate nothing, and leave out the base. It suits a large file.")
+    ] = False,
     max_new_tokens: MaxNewTokens = 512,
     precision: InferencePrecision = None,
     nproc: InferenceRanks = None,
@@ -185,6 +188,7 @@ def evaluate(
         overrides=overrides or [],
         best=best,
         as_json=as_json,
+        scores_only=scores_only,
         output=output,
         max_new_tokens=max_new_tokens,
         precision=precision,
@@ -237,6 +241,20 @@ def generate(
         seed=seed,
         nproc=nproc,
     )
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Recipes, or the folders of runs or of sweeps.")],
+    output_path: Annotated[str, typer.Option("--output", metavar="FILE", help="The page to write.")] = "report.html",
+    no_rows: Annotated[
+        bool, typer.Option("--no-rows", help="Leave out the data's rows and the model's answers.")
+    ] = False,
+) -> None:
+    """Write one HTML page with the curves, results and examples of some runs. It opens without a network."""
+    from llmft.report.page import write_report
+
+    write_report(runs, output_path, with_rows=not no_rows)
 
 
 @app.command()

@@ -39,7 +39,7 @@ _SHARED_KEYS = {
         "device_eval_batch_size",
         "dist_timeout",
     ),
-    "belongs to the job as a whole": ("run_name", "save_folder", "progress_bar", *KEYS),
+    "belongs to the job as a whole": ("run_name", "save_folder", "progress_bar", "best_by", *KEYS),
 }
 _NAME = re.compile(r"\w[\w.+=,-]{0,199}")
 _TAKEN_NAME = re.compile(r"(summary|sweep|llmft-files)\.json|loss\.png|metrics\.jsonl|ep\d+-ba\d+.*", re.IGNORECASE)

@@ -53,8 +53,8 @@ class LoraArgs(Section):
     """Keep a tied embedding and head tied when either is adapted or saved."""
     fan_in_fan_out: bool = False
     """The layers store their weight as (in, out). PEFT detects this."""
-    task_type: Literal["CAUSAL_LM"] = "CAUSAL_LM"
-    """Always `CAUSAL_LM`."""
+    task_type: Literal["CAUSAL_LM", "SEQ_CLS"] = "CAUSAL_LM"
+    """The objective decides this: `SEQ_CLS` for a classifier or a reward model."""
     peft_type: Literal["LORA"] = "LORA"
     """Always `LORA`."""
 

@@ -52,11 +52,11 @@ class HfCheckpointer(Section):
 
 class EarlyStopper(Section):
     monitor: Literal["eval_loss", "LanguageCrossEntropy", "LanguagePerplexity"] = "eval_loss"
-    """Always the eval loss; the other two are llm-foundry's names for it."""
+    """Has no effect, since `best_by` decides. The other two are llm-foundry's names for the eval loss."""
     patience: Count = 1
     """Stop after this many evaluations in a row without a new best."""
     min_delta: NonNegative = 0.0
-    """The smallest fall in eval loss that counts."""
+    """The smallest gain that counts."""
 
 
 class GenerateCallback(Section):
@@ -82,7 +82,7 @@ class Callbacks(Section):
     hf_checkpointer: HfCheckpointer | None = None
     """Export during training: the adapter with LoRA, else the whole model."""
     early_stopper: EarlyStopper | None = None
-    """Stop when the eval loss no longer falls. The best step is saved, and the run then stands for it."""
+    """Stop when `best_by` no longer improves. The best step is saved, and the run then stands for it."""
     generate_callback: GenerateCallback | None = None
     """Print sample answers during training."""
 

@@ -14,9 +14,12 @@ from llmft.config.objective import BY_NAME, DEFAULT, NamedObjective
 from llmft.config.optim import Algorithms, Optimizer, Scheduler
 from llmft.config.parallel import ContextParallel, Fsdp, Layout, PipelineParallel, TensorParallel
 from llmft.config.sweep import Overrides, Sweep
+from llmft.errors import RecipeError
 from llmft.io import console
 from llmft.io.user_code import trust_names_in
-from llmft.types.section import Count, Integer, NonNegative, Positive, Section, Seed, Text
+from llmft.objectives.base import RowKind
+from llmft.types.criterion import Criterion
+from llmft.types.section import Count, Integer, NonNegative, Positive, Section, Seed, Text, Texts
 
 USUAL_SEQ_LEN = 2048
 """The length that is assumed where one is needed and the recipe has no `max_seq_len`."""
@@ -85,6 +88,15 @@ class Recipe(Section):
     """The microbatch size in evaluation. Default: as in training."""
     eval_exact_match: bool = False
     """`llmft eval` also generates each answer and compares it with the data's."""
+    eval_metrics: Texts = ()
+    """Functions with a reward's signature, as `module:function`. They judge greedy answers to every learned turn of the
+    eval sets, and each is logged as `eval_NAME`. See [Evaluation](evaluation.md#task-metrics)."""
+    eval_max_new_tokens: Count | None = None
+    """The longest answer that `eval_metrics` get. Default: twice the eval sets' longest and at least 64, or the
+    objective's `max_new_tokens`."""
+    best_by: Text = "eval_loss"
+    """The eval column that decides the best checkpoint, early stopping and a sweep. Higher is better, except for a loss
+    or with a minus, as in `-eval_errors`."""
 
     save_folder: Text = "runs/{run_name}"
     """Where checkpoints and `metrics.jsonl` go; local or `s3://`."""
@@ -95,7 +107,7 @@ class Recipe(Section):
     save_num_checkpoints_to_keep: Literal[-1] | Count = -1
     """Remove older checkpoints beyond this many. -1 keeps all."""
     save_best: bool = False
-    """Also save at each new best eval loss, and keep that checkpoint. `early_stopper` does that too."""
+    """Also save at each new best by `best_by`, and keep that checkpoint. `early_stopper` does that too."""
     save_overwrite: bool = False
     """Start anew in a folder that holds checkpoints, and remove them."""
     save_weights_only: bool = False
@@ -213,6 +225,33 @@ class Recipe(Section):
         return {key: value for key, value in values if isinstance(value, Duration)}
 
     @property
+    def criterion(self) -> Criterion:
+        return Criterion.of(self.best_by)
+
+    @property
+    def metric_names(self) -> list[str]:
+        """The names under which `eval_metrics` are logged."""
+        return [name.partition(":")[2] for name in self.eval_metrics]
+
+    def check_eval_keys(self) -> None:
+        """Refuses `eval_metrics` or a `best_by` that cannot work. It imports a plug-in objective, for its metrics."""
+        if not (self.eval_metrics or "best_by" in self.model_fields_set):
+            return
+        names = [*self.objective.eval_metrics, *(["macro_f1"] if self.objective.rows == RowKind.CLASS else [])]
+        for name in self.metric_names:
+            if name in (*names, "examples", "label", "perplexity", "cut_off_share"):
+                raise RecipeError(f"eval_metrics: eval_{name} is taken. Give the function another name.")
+            names.append(name)
+        if self.criterion.name not in names:
+            raise RecipeError(
+                f"best_by: this run logs no eval_{self.criterion.name}. It logs eval_{', eval_'.join(names)}; "
+                "eval_metrics adds more."
+            )
+        if not (self.train_loader.dataset.holds_out or self.eval_loader):
+            key = "eval_metrics" if self.eval_metrics else "best_by"
+            raise RecipeError(f"{key} needs evaluations. Add eval_loader or train_loader.dataset.eval_fraction.")
+
+    @property
     def keeps_best(self) -> bool:
         return self.save_best or self.callbacks.early_stopper is not None
 
@@ -260,6 +299,14 @@ class Recipe(Section):
             raise ValueError(f"'{duration}' is not a length of training; write one such as 1ep or 100ba")
         return duration
 
+    @field_validator("eval_metrics")
+    @classmethod
+    def _are_functions(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for name in names:
+            if not all(name.partition(":")):
+                raise ValueError(f"'{name}' is not module:function. Write a name such as llmft.metrics:tool_name")
+        return names
+
     @field_validator("save_folder", "load_path")
     @classmethod
     def _is_a_known_place(cls, path: str | None) -> str | None:
@@ -284,6 +331,9 @@ class Recipe(Section):
                 raise ValueError(f"{key} needs evaluations; add eval_loader or train_loader.dataset.eval_fraction")
         if (sampling := self.callbacks.generate_callback) and not (sampling.prompts or holds_out or self.eval_loader):
             raise ValueError("callbacks.generate_callback has no eval set to take prompts from; list some as prompts")
+        if self.objective.head_labels and (self.eval_metrics or self.callbacks.generate_callback):
+            key = "eval_metrics" if self.eval_metrics else "callbacks.generate_callback"
+            raise ValueError(f"{key} needs a model that writes, and a {self.objective.title} does not; remove it")
         if self.model.router_aux_loss_coef and not self.objective.uses_router_losses:
             name = self.objective.name
             raise ValueError(f"model.router_aux_loss_coef does not work with objective.name: {name}; remove it")

@@ -78,6 +78,13 @@ def resolved_settings(recipe: Recipe, commits: dict[str, str]) -> Settings:
     return {name: value for name, value in settings if not any(_overlap(name, key) for key in private)} | commits
 
 
+def public_settings(written: dict[str, Any], settings: Settings) -> Settings:
+    """Returns a run's keys and its settings by dotted key, without any that came from the environment."""
+    by_key = dict(leaves(resolve_the_rest(written)))
+    withheld = tuple(f"{key}." for key, value in by_key.items() if isinstance(value, Unresolved))
+    return {key: value for key, value in (by_key | settings).items() if not f"{key}.".startswith(withheld)}
+
+
 def with_settings(recipe: Recipe, settings: Settings, written_then: dict[str, Any]) -> Recipe:
     """Fills in an earlier run's settings wherever the recipe has no value. `written_then` is that run's recipe."""
     keys = recipe.model_dump(mode="json", exclude_unset=True)

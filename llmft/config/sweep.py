@@ -22,7 +22,7 @@ class Sweep(Section):
     grid: dict[str, tuple[Any, ...]]
     """Dotted keys, each with a list of values. Every combination is trained as an adapter."""
     halve_at: tuple[Time, ...] = ()
-    """The times at which the worse half stops, by eval loss."""
+    """The times at which the worse half stops, by `best_by`."""
 
     @field_validator("grid")
     @classmethod

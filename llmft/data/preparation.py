@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from llmft.config.recipe import Recipe
 from llmft.data.chat.switches import misplaced_variables
 from llmft.data.chat.templates import prints_date
+from llmft.data.classes import classes_in, require_known_classes
 from llmft.data.encode.tokenizer import HfTokenizer
 from llmft.data.holdout import held_out_masks
 from llmft.data.images.processor import ImageProcessor
@@ -121,6 +122,9 @@ def prepare_data(
         if seen := int(np.isin(examples.digests, train.digests).sum()):
             notices.append(f"{label} data: {seen:,} of its {len(examples):,} examples are also in the training data")
     objective, label_counts = _for_labels(recipe.objective, train)
+    if objective.rows == RowKind.CLASS:
+        objective = objective if getattr(objective, "labels", ()) else objective.for_classes(classes_in(train))
+        require_known_classes(objective.head_labels, [train, *evals.values()])
     has_images = check_images(recipe, [train, *evals.values()], processor)
     if recipe.model.train_vision != "none" and not train.has_images.any():
         raise RecipeError(
@@ -135,7 +139,7 @@ def prepare_data(
             prompt_format,
             has_images=bool(train.has_images.any()),
             date=str(day) if day else None,
-            rows=recipe.objective.rows.name if isinstance(recipe.objective, Plugged) else None,
+            rows=recipe.objective.rows.name if isinstance(objective, Plugged) or objective.rows.is_judged else None,
             stop_token_ids=tuple(sorted({id_ for source in sources for id_ in source.entry["stop_token_ids"]})),
         ),
         objective=objective,
@@ -179,6 +183,8 @@ def prepare_eval_sets(
     notices = [f"{source.wanted.label} data: {notice}" for source in prepared for notice in source.notices()]
     sets = {source.wanted.label: source.examples() for source in prepared}
     check_images(recipe, sets.values(), processor)
+    if recipe.objective.rows == RowKind.CLASS:
+        require_known_classes(recipe.objective.head_labels, sets.values())
     return sets, notices
 
 

@@ -25,11 +25,13 @@ from llmft.data.encode.tokenizer import HfTokenizer
 from llmft.data.images.marks import sources_of
 from llmft.data.images.processor import ImageProcessor
 from llmft.data.readers.rows import BadRow
-from llmft.data.rows.samples import alpaca_prompt, with_system
+from llmft.data.rows.samples import Completion, Sample, alpaca_prompt, with_system
 from llmft.errors import RecipeError
 from llmft.objectives.base import RowKind
 from llmft.types.examples import Image
 
+USAGE_FILE = "llmft.json"
+"""The file in which an export has its format."""
 _STORED = (
     "kind",
     "system",
@@ -50,7 +52,7 @@ class PromptFormat:
     date: str | None = None
     """The day that the template printed in training, if it prints one."""
     rows: str | None = None
-    """The name of a plug-in objective's `RowKind`, so that its data can be read without the plug-in's code."""
+    """The name of the objective's `RowKind`, if it has a head, or is a plug-in, whose code may be missing later."""
     has_images: bool = False
     """Whether the training data had any."""
     system_expression: str | None = None
@@ -113,6 +115,13 @@ class PromptFormat:
         expand = partial(processor.expand, images=images)
         ids = self.encode(tokenizer, messages, conversation.tools, conversation.template_kwargs, expand)
         return ids, processor.place(ids, images)
+
+    def to_judge(self, messages: list[Message]) -> Sample:
+        """Returns these messages as a classifier or a reward model of this format has seen such rows in training."""
+        if self.kind == "chat":
+            return Conversation(with_system(messages, self.system), template_kwargs=self.chat_template_kwargs)
+        prompt, *answers = (message["content"] for message in messages if message["role"] != "system")
+        return Completion(alpaca_prompt(prompt) if self.kind == "alpaca" else prompt, "".join(answers))
 
     def parse(
         self,

@@ -1,8 +1,10 @@
 """Describes what each source of a mixture, and each label, adds to a run, for `llmft data` and the run's summary."""
 
+from llmft.data.classes import count_classes
 from llmft.data.order import StepOrder
 from llmft.data.preparation import Data
 from llmft.data.store.example_set import ExampleSet
+from llmft.objectives.base import RowKind
 
 
 def describe_shares(train: ExampleSet, order: StepOrder, total_steps: int) -> dict[str, str]:
@@ -22,7 +24,12 @@ def describe_shares(train: ExampleSet, order: StepOrder, total_steps: int) -> di
 
 
 def describe_labels(data: Data) -> str | None:
-    """Returns None unless the objective takes rows that are labelled true or false."""
+    """Returns None unless the objective takes rows that are labelled."""
+    if data.objective.rows == RowKind.CLASS:
+        counts = count_classes(data.train)
+        by_size = sorted(data.objective.head_labels, key=counts.__getitem__, reverse=True)
+        shown = [f"{label:.40} ({counts[label]:,})" for label in by_size]
+        return f"{len(shown):,} classes: " + ", ".join(shown if len(shown) < 6 else [*shown[:2], "...", shown[-1]])
     if data.label_counts is None:
         return None
     weights = [getattr(data.objective, name, None) for name in ("desirable_weight", "undesirable_weight")]

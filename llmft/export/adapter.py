@@ -15,7 +15,6 @@ from llmft.errors import ExportError
 from llmft.export.trained import TrainedModel, copy_finite
 from llmft.model.adapters.lora import ADAPTER, config_as_json
 from llmft.model.adapters.wrapper_names import OtherClass
-from llmft.model.loading.architectures import has_two_classes
 
 ADAPTER_CONFIG = "adapter_config.json"
 _LOW_RANK = re.compile(r"\.lora_(embedding_)?[AB]\b")
@@ -39,7 +38,7 @@ class AdapterWeights:
         self._lora = model.peft_config[ADAPTER]
         self._from_base = {}
         _refuse_names_that_peft_garbles(model, self._tensors)
-        if has_two_classes(trained.base.config):
+        if trained.base.has_two_classes:
             # The adapter must load on both the multimodal class and the text-only class. Each loads only the tensors
             # that have its own names, so the tensors are stored under both.
             other_class = OtherClass(trained.base)

@@ -19,7 +19,7 @@ from llmft.checkpoint import catalog
 from llmft.checkpoint.reader import Checkpoint
 from llmft.checkpoint.state import Progress
 from llmft.checkpoint.upgrade import files_without_a_record
-from llmft.config.environment import Unresolved, leaves, resolve_the_rest
+from llmft.config.settings import public_settings
 from llmft.data.chat.parts import with_parts
 from llmft.data.prompt_format import PromptFormat
 from llmft.data.rows.samples import alpaca_prompt
@@ -30,8 +30,10 @@ from llmft.export.trained import TrainedModel
 from llmft.io import storage
 from llmft.io.console import printable
 from llmft.io.records import Record
-from llmft.model.loading.architectures import auto_class, has_two_classes
+from llmft.model.loading.architectures import auto_class
 from llmft.model.loading.quantized_files import FP8, MXFP4
+from llmft.objectives.base import RowKind
+from llmft.types.criterion import Criterion
 
 THIS_FOLDER = "path/to/this/folder"
 _WITHHELD_SYSTEM = "The system message of training"
@@ -54,7 +56,7 @@ def write_card(
 ) -> None:
     checkpoint = trained.checkpoint
     identity = checkpoint.identity
-    settings = _public_settings(checkpoint)
+    settings = public_settings(checkpoint.recipe, identity.settings)
     base = identity.base
     credits_base = not os.path.isabs(base.name) and base.pretrained
     tags = ["llmft"]
@@ -66,7 +68,7 @@ def write_card(
         base_model=base.name if credits_base else None,
         base_model_relation=("adapter" if is_adapter else "finetune") if credits_base else None,
         library_name="peft" if is_adapter else "transformers",
-        pipeline_tag="text-generation",
+        pipeline_tag="text-classification" if base.labels else "text-generation",
         tags=tags,
     )
     summary = _summary(trained, is_adapter, dtype)
@@ -107,21 +109,13 @@ def _summary(trained: TrainedModel, is_adapter: bool, dtype: torch.dtype | None)
         summary = f"{kind} {origin}, trained with llmft. See the base model and the data for their licences."
     if (scheme := trained.base.scheme) and not is_adapter:
         summary += f" {scheme.export_note(dtype or trained.base.decoded_dtype)}"
-    if is_adapter and has_two_classes(trained.base.config):
+    if is_adapter and trained.base.has_two_classes:
         summary += _TWO_CLASSES_NOTE
     if base.quantization:
         summary += (
             " The adapter was trained against a 4-bit (NF4) copy of the base." if is_adapter else f" {QLORA_NOTE}"
         )
     return summary
-
-
-def _public_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Returns the run's settings by dotted key, with defaults, but without any that came from the environment."""
-    written = dict(leaves(resolve_the_rest(checkpoint.recipe)))
-    withheld = tuple(f"{key}." for key, value in written.items() if isinstance(value, Unresolved))
-    known = written | checkpoint.identity.settings
-    return {key: value for key, value in known.items() if not f"{key}.".startswith(withheld)}
 
 
 def _facts(checkpoint: Checkpoint, settings: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -153,17 +147,20 @@ def _facts(checkpoint: Checkpoint, settings: dict[str, Any]) -> list[tuple[str, 
     facts += [
         ("Trained for", f"{progress.step:,} steps, {progress.examples:,} examples, {progress.tokens:,} tokens"),
         ("Training loss, last step", None if progress.loss is None else f"{progress.loss:.4f}"),
-        *_eval_facts(progress),
+        *_eval_facts(progress, identity.criterion),
     ]
     return [(name, value) for name, value in facts if value is not None]
 
 
-def _eval_facts(progress: Progress) -> list[tuple[str, str]]:
+def _eval_facts(progress: Progress, criterion: Criterion) -> list[tuple[str, str]]:
     """Returns each eval loss with its label and its step, which may be earlier than the checkpoint's."""
     when = "last evaluation" if progress.eval_step is None else f"step {progress.eval_step:,}"
     losses = {f" on {plain(label)}": loss for label, loss in progress.eval_losses.items() if label != "eval"}
-    losses = losses or {"": progress.eval_loss}
-    return [(f"Eval loss{label}, {when}", f"{loss:.4f}") for label, loss in losses.items() if loss is not None]
+    losses = losses or {"": progress.eval_losses.get("eval", progress.eval_loss)}
+    facts = [(f"Eval loss{label}, {when}", f"{loss:.4f}") for label, loss in losses.items() if loss is not None]
+    if criterion != Criterion() and progress.eval_loss is not None:
+        facts.append((f"{plain(criterion.title.capitalize())}, {when}", criterion.shown(progress.eval_loss)))
+    return facts
 
 
 def _data_facts(settings: dict[str, Any]) -> list[tuple[str, str | None]]:
@@ -222,7 +219,7 @@ def _usage_snippet(trained: TrainedModel, is_adapter: bool, repo_id: str | None)
     identity = trained.checkpoint.identity
     base = identity.base
     trust = ", trust_remote_code=True" if base.trust_remote_code else ""
-    loader = auto_class(trained.base.config, trained.base.as_wrapper).__name__
+    loader = auto_class(trained.base.config, trained.base.as_wrapper, base.labels).__name__
     decoding = _DECODING_CONFIGS.get(trained.base.scheme.name) if trained.base.scheme else None
     prompt_format = PromptFormat.from_json(identity.prompt_format)
     encoder, encoder_class = (
@@ -230,10 +227,10 @@ def _usage_snippet(trained: TrainedModel, is_adapter: bool, repo_id: str | None)
     )
     if is_adapter:
         classes = [
-            "AutoConfig" if base.config_overrides else None,
+            "AutoConfig" if base.config_overrides or base.labels else None,
             loader,
             encoder_class,
-            "GenerationConfig",
+            None if base.labels else "GenerationConfig",
             decoding,
         ]
         imports = ["from peft import PeftModel", f"from transformers import {', '.join(filter(None, classes))}"]
@@ -247,7 +244,7 @@ def _usage_snippet(trained: TrainedModel, is_adapter: bool, repo_id: str | None)
     ]
     if is_adapter:
         arguments = '"path/to/the/base"' if os.path.isabs(base.name) else f'"{base.name}", revision="{base.revision}"'
-        if base.config_overrides:
+        if base.config_overrides or base.labels:
             lines.append(f'config = AutoConfig.from_pretrained(name, subfolder="{BASE_CONFIG_FOLDER}"{trust})')
             arguments += ", config=config"
         if decoding:  # PEFT must adapt the dequantised layers, as training did.
@@ -255,10 +252,13 @@ def _usage_snippet(trained: TrainedModel, is_adapter: bool, repo_id: str | None)
         lines.append(f"base = {loader}.from_pretrained({arguments}{trust})")
         if trained.is_grown:
             lines.append(f"base.resize_token_embeddings({trained.vocab_size}, mean_resizing=False)")
-        lines.append("base.generation_config = GenerationConfig.from_pretrained(name)")
+        if not base.labels:
+            lines.append("base.generation_config = GenerationConfig.from_pretrained(name)")
         lines.append("model = PeftModel.from_pretrained(base, name)")
     else:
         lines.append(f"model = {loader}.from_pretrained(name{trust})")
+    if base.labels:
+        return "\n".join([*lines, "", *_judging_lines(prompt_format)])
     return "\n".join(
         [
             *lines,
@@ -270,11 +270,23 @@ def _usage_snippet(trained: TrainedModel, is_adapter: bool, repo_id: str | None)
     )
 
 
+def _judging_lines(prompt_format: PromptFormat) -> list[str]:
+    lines = [*_prompt_lines(prompt_format), "logits = model(**inputs).logits[0]"]
+    if prompt_format.row_kind == RowKind.RANKED:
+        return [*lines, "print(logits.item())"]
+    return [*lines, "print(model.config.id2label[logits.argmax().item()], logits.softmax(0).max().item())"]
+
+
 def _prompt_lines(prompt_format: PromptFormat) -> list[str]:
+    rows = prompt_format.row_kind
     if prompt_format.kind != "chat":
         prompt = alpaca_prompt("Your instruction") if prompt_format.kind == "alpaca" else "Your prompt"
+        if rows == RowKind.RANKED:
+            prompt += " and its answer"
         return [f'inputs = tokenizer({json.dumps(prompt)}, return_tensors="pt", return_token_type_ids=False)']
     messages: list[dict[str, Any]] = [{"role": "user", "content": "Your question"}]
+    if rows == RowKind.RANKED:
+        messages.append({"role": "assistant", "content": "Its answer"})
     if prompt_format.system or prompt_format.system_expression:
         messages.insert(0, {"role": "system", "content": prompt_format.system or _WITHHELD_SYSTEM})
     if prompt_format.has_images:
@@ -291,10 +303,8 @@ def _prompt_lines(prompt_format: PromptFormat) -> list[str]:
     if prompt_format.has_images:
         encoder = "processor"
         arguments = f", tokenize=True, return_dict=True{arguments}"
-    return [
-        *lines,
-        f'inputs = {encoder}.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt"{arguments})',
-    ]
+    asking = "" if rows.is_judged else ", add_generation_prompt=True"
+    return [*lines, f'inputs = {encoder}.apply_chat_template(messages{asking}, return_tensors="pt"{arguments})']
 
 
 def _plot(checkpoint: Checkpoint) -> bytes | None:

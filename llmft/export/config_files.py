@@ -1,6 +1,5 @@
 """Writes the files beside the weights: the config, the generation config, the tokenizer and the model's own code."""
 
-import copy
 import json
 import os
 import posixpath
@@ -13,13 +12,15 @@ import torch
 from transformers import AutoConfig, PreTrainedConfig
 
 from llmft.checkpoint.reader import Checkpoint
-from llmft.data.encode.tokenizer import tokenizer_from_files
+from llmft.data.encode.tokenizer import HfTokenizer, tokenizer_from_files
+from llmft.data.encode.whole_texts import padding_id
 from llmft.data.images.processor import ImageProcessor
 from llmft.errors import ExportError
 from llmft.export.base_files import LICENCE_FILES, PROCESSOR_FILES, read_those_present
-from llmft.export.tokenizer_files import portable_tokenizer
+from llmft.export.tokenizer_files import for_padded_batches, portable_tokenizer
 from llmft.export.trained import TrainedModel
 from llmft.io.repository import Repository
+from llmft.model.loading.architectures import with_labels
 from llmft.model.loading.base import GENERATION_CONFIG, Base, as_id_list
 from llmft.model.loading.meta_model import empty_base
 
@@ -29,17 +30,18 @@ _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.([\w.]*)\s+import\s+([\w, ]*)", re.
 
 def write_tokenizer_and_base_files(trained: TrainedModel, folder: Path, is_adapter: bool) -> None:
     files = portable_tokenizer(trained.checkpoint, trained.base, is_adapter)
+    if trained.base.labels:
+        files = for_padded_batches(files, _tokenizer_of(trained))
     names = (*PROCESSOR_FILES, *(LICENCE_FILES if trained.base.pretrained else ()))
     files |= read_those_present(trained.base.repository, names, "licence and processor")
     if kwargs := trained.checkpoint.identity.settings.get("model.processor_kwargs"):
-        tokenizer = tokenizer_from_files(trained.checkpoint.tokenizer_files, trained.base.trust_remote_code)
-        files |= ImageProcessor(trained.base.repository, tokenizer, kwargs).as_files()
+        files |= ImageProcessor(trained.base.repository, _tokenizer_of(trained), kwargs).as_files()
     for name, content in files.items():
         _write(folder / name, content)
 
 
 def write_merged_config(trained: TrainedModel, folder: Path, dtype: torch.dtype | None, unties: bool) -> None:
-    config = copy.deepcopy(trained.base.config)
+    config = _config_of(trained)
     if trained.is_grown:
         text_config = config.get_text_config()
         grown_config = trained.meta.transformer.config.get_text_config()
@@ -63,13 +65,27 @@ def write_merged_config(trained: TrainedModel, folder: Path, dtype: torch.dtype 
             )
 
 
+def _tokenizer_of(trained: TrainedModel) -> HfTokenizer:
+    return tokenizer_from_files(trained.checkpoint.tokenizer_files, trained.base.trust_remote_code)
+
+
+def _config_of(trained: TrainedModel) -> PreTrainedConfig:
+    """Returns a copy of the base's config, which describes the head if the model is a classifier."""
+    config = with_labels(trained.base.config, trained.base.labels)
+    if trained.base.labels:
+        config.architectures = [type(trained.plain).__name__]
+        config.problem_type = "single_label_classification" if len(trained.base.labels) > 1 else "regression"
+        config.get_text_config().pad_token_id = padding_id(_tokenizer_of(trained))
+    return config
+
+
 def write_overridden_base_config(trained: TrainedModel, folder: Path) -> None:
-    """Saves the base's config with the recipe's overrides, if it has any.
+    """Saves the base's config with the recipe's overrides and a classifier's labels, if it has any.
 
     It goes in a subfolder, because a config.json beside an adapter would make the folder look like a whole model.
     """
-    if trained.checkpoint.identity.base.config_overrides:
-        _write_config(trained.base, trained.base.config, folder / BASE_CONFIG_FOLDER, None)
+    if trained.checkpoint.identity.base.config_overrides or trained.base.labels:
+        _write_config(trained.base, _config_of(trained), folder / BASE_CONFIG_FOLDER, None)
 
 
 def stop_token_ids_of(checkpoint: Checkpoint, base: Base) -> list[int]:

@@ -86,7 +86,7 @@ def export_hf(
     weights = (AdapterWeights if adapter else MergedWeights)(trained, weight_dtype)
     if checkpoint.identity.base.quantization and not adapter:
         console.notice(f"QLoRA: {QLORA_NOTE}")
-    if isinstance(weights, AdapterWeights) and (features := weights.beyond_plain_lora()):
+    if isinstance(weights, AdapterWeights) and not base.labels and (features := weights.beyond_plain_lora()):
         console.notice(
             f"vLLM refuses an adapter with {' or '.join(features)}. To serve this one there, export it merged, without "
             "--adapter"
@@ -94,7 +94,8 @@ def export_hf(
 
     with destination.staged(weights.size) as staging:
         config_files.write_tokenizer_and_base_files(trained, staging, adapter)
-        config_files.write_generation_config(trained, staging)
+        if not base.labels:
+            config_files.write_generation_config(trained, staging)
         if isinstance(weights, MergedWeights):
             config_files.write_merged_config(trained, staging, weight_dtype, weights.unties)
         else:

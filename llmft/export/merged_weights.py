@@ -16,6 +16,7 @@ from llmft.errors import ExportError
 from llmft.export.rounding import KeptUpdate
 from llmft.export.trained import TrainedModel, copy_finite, has_lora_bias, is_finite
 from llmft.model.loading.meta_model import empty_base
+from llmft.model.loading.structure import SCORE_LAYER
 from llmft.model.loading.weights import BaseWeights, as_stored
 
 SHARD_BYTES = 2 * 10**9
@@ -76,7 +77,7 @@ class MergedWeights:
             return []
         trained = self._trained
         sources = self._weights.parameters_by_stored()
-        cut_off = self._cut_off_by_overrides(sources)
+        cut_off = self._cut_off_by_overrides(sources) | self._of_another_head(sources)
         outputs = []
         for stored, tensor in trained.base.files.tensors.items():
             if stored in cut_off:
@@ -131,6 +132,14 @@ class MergedWeights:
         )
         whole = BaseWeights(base.files, empty_base(replace(base, config=config)))
         return set(whole.parameters_by_stored()) - set(sources)
+
+    def _of_another_head(self, sources: dict[str, tuple[str, ...]]) -> set[str]:
+        """Returns the stored tensors of the head that a classifier's has replaced."""
+        base = self._trained.base
+        if not base.labels:
+            return set()
+        as_language_model = BaseWeights(base.files, empty_base(replace(base, labels=())))
+        return {*as_language_model.parameters_by_stored(), f"{SCORE_LAYER}.weight"} - set(sources)
 
     def _dtype_of(self, parameters: tuple[str, ...], stored: torch.dtype) -> torch.dtype:
         fp32_patterns = getattr(self._trained.plain, "_keep_in_fp32_modules_strict", None) or ()

@@ -103,7 +103,7 @@ def base_of(checkpoint: Checkpoint, recipe: Recipe | None = None, is_trusted: bo
                     console.notice(
                         f"using the base model in {base.name}; the run found the same one in {recorded.name}"
                     )
-                return base
+                return base.with_head(recorded.labels)
             problems.append(
                 f"the base model {name} has changed since {checkpoint.path} was trained on it, so the result would "
                 "be wrong. Restore the original."

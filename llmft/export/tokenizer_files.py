@@ -12,6 +12,7 @@ from typing import Any
 from llmft.checkpoint.reader import Checkpoint
 from llmft.config import yaml_parsing
 from llmft.data.encode.tokenizer import HfTokenizer, tokenizer_files, tokenizer_from_files
+from llmft.data.encode.whole_texts import padding_id
 from llmft.errors import ModelError
 from llmft.export.base_files import TOKENIZER_FILES, read_those_present
 from llmft.io.repository import Repository
@@ -47,6 +48,12 @@ def portable_tokenizer(checkpoint: Checkpoint, base: Base, is_adapter: bool) -> 
                 if _are_same(as_saved(changed), as_saved(_for_both_versions(trained, tokenizer)), trained):
                     return changed
     return _for_both_versions(trained, tokenizer)
+
+
+def for_padded_batches(files: Files, tokenizer: HfTokenizer) -> Files:
+    """Lets a classifier's tokenizer pad. Padding on the left would move the positions of a row's tokens."""
+    padding = {"pad_token": tokenizer.convert_ids_to_tokens(padding_id(tokenizer)), "padding_side": "right"}
+    return files | {_CONFIG: _as_json(json.loads(files.get(_CONFIG, b"{}")) | padding)}
 
 
 def _sources(checkpoint: Checkpoint, base: Base) -> list[Repository]:

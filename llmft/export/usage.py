@@ -2,16 +2,18 @@
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from llmft.checkpoint.reader import Checkpoint
 from llmft.config.data import written_sections
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
-from llmft.data.prompt_format import PromptFormat
+from llmft.data.prompt_format import USAGE_FILE, PromptFormat
 from llmft.io import console
+from llmft.objectives.reward import SCORE
 
-NAME = "llmft.json"
+NAME = USAGE_FILE
 _FORMAT_KEYS = (
     *("columns", "chat", "sample_by", "max_seq_len", "overlong"),
     *("target_responses", "target_prompts", "ignore_images"),
@@ -31,6 +33,8 @@ def prompt_keys(prompt_format: PromptFormat, recipe_keys: dict[str, Any]) -> dic
     keys = {key: value for key in ("system", "chat_template_kwargs") if (value := getattr(prompt_format, key))}
     if prompt_format.kind != "chat":
         return keys | {"chat": False}
+    if prompt_format.row_kind.is_judged:  # a lone text would otherwise stay plain
+        return keys | {"chat": True}
     # Unless the recipe insisted, a prompt that is templated already stays as it is, as it would have in training.
     return keys | {"chat": True if format_keys(recipe_keys).get("chat") is True else None}
 
@@ -42,7 +46,8 @@ def write_usage(checkpoint: Checkpoint, folder: Path) -> None:
     written = resolve_the_rest(checkpoint.recipe)
     prompt_format = identity.prompt_format
     dataset = _public(format_keys(written), "dataset.") | prompt_keys(PromptFormat.from_json(prompt_format), written)
-    keys = {"objective": {"name": identity.objective}, "train_loader": {"dataset": dataset}}
+    objective = objective_for(base.labels) if base.labels else {"name": identity.objective}
+    keys = {"objective": objective, "train_loader": {"dataset": dataset}}
     keys |= _public({"max_seq_len": written.get("max_seq_len")}, "")
     model: dict[str, Any] = {"config_overrides": base.config_overrides} if base.config_overrides else {}
     if processor_kwargs := identity.settings.get("model.processor_kwargs"):
@@ -52,6 +57,16 @@ def write_usage(checkpoint: Checkpoint, folder: Path) -> None:
     if model:
         keys["model"] = model
     save_usage(folder, {"prompt_format": prompt_format, "vocab_size": identity.vocab_size, "recipe": keys})
+
+
+def objective_for(labels: Sequence[str]) -> dict[str, Any]:
+    """Returns the recipe's `objective` that trains a head with these outputs."""
+    return {"name": "reward"} if len(labels) == 1 else {"name": "classify", "labels": list(labels)}
+
+
+def labels_in(usage: dict[str, Any]) -> tuple[str, ...]:
+    objective = usage.get("recipe", {}).get("objective", {})
+    return SCORE if objective.get("name") == "reward" else tuple(objective.get("labels", ()))
 
 
 def record_files(folder: Path, names: list[str]) -> None:

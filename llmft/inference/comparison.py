@@ -21,15 +21,15 @@ from llmft.distributed.device import release_memory
 from llmft.distributed.topology import Degrees, Topology
 from llmft.engine.sampling import Decoding
 from llmft.errors import DataError, LlmftError, ModelError, RecipeError
-from llmft.inference import eval_sets, report
+from llmft.inference import answers, eval_sets
 from llmft.inference.loaded_model import LoadedModel, ModelLoader
 from llmft.inference.model_source import ModelSource
 from llmft.inference.options import EvalOptions
-from llmft.inference.report import Measured, Report, SetResults, write_examples
+from llmft.inference.results import Results, SetResults
 from llmft.io import console
 from llmft.io.progress import showing_progress
 from llmft.layout.blueprint import Blueprint
-from llmft.layout.data_fit import most_tokens
+from llmft.layout.data_fit import most_tokens, positions_of
 from llmft.layout.engine_loader import head_for
 from llmft.layout.model_spec import ModelSpec
 from llmft.layout.teacher import specify_teacher
@@ -38,8 +38,11 @@ from llmft.objectives.base import Objective, RowKind, Sampling
 from llmft.objectives.plugged import Plugged
 from llmft.objectives.sft import Sft
 from llmft.rollouts.collector import Rollouts
-from llmft.rollouts.setup import check_rollouts, make_rollouts
-from llmft.training.evaluator import Evaluator, ExampleResult
+from llmft.rollouts.questions import TaskMetrics
+from llmft.rollouts.setup import check_rollouts, make_rollouts, private_texts
+from llmft.training.evaluator import Evaluator, ExampleResult, Measured, add_turns
+from llmft.training.figures import Figure
+from llmft.training.summaries import Summariser
 from llmft.types.examples import Example
 from llmft.types.scores import Scores
 
@@ -49,12 +52,15 @@ START_WEIGHTS = "objective/start/"  # the prefix of the weights of step 0 in a c
 def evaluate(options: EvalOptions, topology: Topology) -> None:
     """Runs the whole command. Collective."""
     with redirect_stdout(sys.stderr) if options.as_json else nullcontext():
-        report = _Comparison(options, topology).run()
-    console.say(json.dumps(report.as_json(), indent=2) if options.as_json else report.as_text())
+        comparison = _Comparison(options, topology)
+        results = comparison.run()
+    console.say(json.dumps(results.as_json(), indent=2) if options.as_json else results.as_text())
     if output := options.output:
-        on_first_rank(topology.channel, lambda: write_examples(report, output))
+        on_first_rank(topology.channel, lambda: results.write_examples(output, is_brief=options.scores_only))
         if not options.as_json:
             console.say(f"Each example's result is in {output}, the worst first")
+    if topology.is_first and not options.scores_only:
+        comparison.leave_for_reports(results)
 
 
 @dataclass
@@ -101,11 +107,19 @@ class _Comparison:
         self._topology = topology
         self._source = ModelSource.of(options)
         self._recipe = eval_sets.recipe_for(self._source, options)
+        if options.scores_only:
+            self._recipe = self._recipe.model_copy(update={"eval_metrics": (), "eval_exact_match": False})
+        elif self._recipe.eval_metrics and not isinstance(self._recipe.objective, Plugged):
+            self._recipe.model_copy(update={"best_by": "eval_loss"}).check_eval_keys()
         self._start: Callable[[Degrees], Blueprint] | None = None
         """The model of step 0, if the objective needs scores from it."""
         self._rollouts: Rollouts | None = None
 
-    def run(self) -> Report:
+    def leave_for_reports(self, results: Results) -> None:
+        if self._source.checkpoint:
+            results.leave_for_reports(self._source.checkpoint, self._recipe.written)
+
+    def run(self) -> Results:
         source = self._source
         layout = self._options.layout
         if layout.precision is None and any(override.startswith("precision=") for override in self._options.overrides):
@@ -113,20 +127,22 @@ class _Comparison:
         if self._recipe.kernels == "portable":
             layout = layout.model_copy(update={"kernels": "portable"})
         passes = self._passes()
+        task_metrics = self._task_metrics(passes[0])
         loader = ModelLoader(source, layout, self._topology)
 
         models: dict[str, Callable[[Degrees], Blueprint]] = {}
-        if self._start and self._start != source.base_model:
+        has_base = not (self._options.scores_only or source.labels)  # a classifier's base has no head to judge with
+        if self._start and not (has_base and self._start == source.base_model):
             models["start"] = self._start
-        if source.base and source.base.pretrained:
+        if has_base and source.base and source.base.pretrained:
             models["base"] = source.base_model
-        elif not source.base:
+        elif has_base and not source.base:
             console.notice(
                 "the base model is not known here; add model.pretrained_model_name_or_path=... to compare with it"
             )
         models["trained"] = source.trained_model
 
-        results = {label: SetResults(eval_set.data.place) for label, eval_set in passes[0].sources.items()}
+        results = {label: SetResults(eval_set.data) for label, eval_set in passes[0].sources.items()}
         needs_teacher = any(eval_pass.objective.teaching for eval_pass in passes)
         for name, blueprint_for in models.items():
 
@@ -141,17 +157,68 @@ class _Comparison:
             for label in results:
                 measured, *others = (self._measure(model, name, eval_pass, label, is_start) for eval_pass in passes)
                 for other in others:
-                    measured.metrics.update(other.metrics)
+                    measured.figures.update(other.figures)
+                if task_metrics and name != "start":
+                    self._add_task_metrics(measured, task_metrics, model, results[label].examples, name)
                 if name != "start":
                     results[label].by_model[name] = measured
             del model
             release_memory()
-        return Report(source.checkpoint.path if source.checkpoint else self._options.source, results)
+        rows = passes[0].objective.rows
+        summariser = Summariser(source.tokenizer, rows, source.stop_token_ids, self._private_texts)
+        return Results(source.checkpoint.path if source.checkpoint else self._options.source, results, summariser)
+
+    @property
+    def _private_texts(self) -> dict[str, str]:
+        """A new eval file gets training's system message as a literal, so the prompt format is asked too."""
+        form = self._source.prompt_format
+        texts = private_texts(self._recipe)
+        if form.system and form.system_expression:
+            texts[form.system.strip()] = form.system_expression
+        return texts
+
+    def _task_metrics(self, eval_pass: _Pass) -> TaskMetrics | None:
+        recipe = self._recipe
+        source = self._source
+        if not recipe.eval_metrics:
+            return None
+        processor = source.processor if source.gets_images else None
+        sets = [eval_set.data for eval_set in eval_pass.sources.values()]
+        positions = positions_of(source.underlying_base.config.get_text_config())
+        rollouts = self._rollouts if eval_pass.objective.sampling else None
+        if rollouts:
+            limit = min(
+                filter(None, [positions, recipe.length_limit_of(recipe.train_loader, *recipe.eval_loader)]),
+                default=None,
+            )
+            rollouts = replace(rollouts, decoding=replace(rollouts.decoding, max_total_tokens=limit))
+        return TaskMetrics.of(
+            recipe,
+            source.tokenizer,
+            processor,
+            source.prompt_format,
+            sets,
+            positions,
+            self._step,
+            self._topology.channel,
+            rollouts,
+        )
+
+    def _add_task_metrics(
+        self, measured: Measured, metrics: TaskMetrics, model: LoadedModel, examples: ExampleSet, name: str
+    ) -> None:
+        indices = list(measured.examples)
+        with showing_progress(f"{name}, answering", indices[-1] + 1) as advance:
+            add_turns(measured, examples, metrics.answer(model.sampler, examples, indices, self._step, advance))
 
     def _passes(self) -> list[_Pass]:
         """As a rule, one pass gives both the objective's metrics and the loss and accuracy of the answers."""
         recipe = self._recipe
         sampling = recipe.objective.sampling if not isinstance(recipe.objective, Plugged) else None
+        if recipe.objective.head_labels:
+            return [_Pass.of(recipe.objective, self._sets(recipe))]
+        if sampling and self._options.scores_only:
+            return [_Pass.of(Sft(), self._sets(eval_sets.with_objective_for(RowKind.SINGLE, recipe)))]
         if sampling and sampling.is_rewarded:
             return [_Pass.of(recipe.objective, self._prompts(sampling))]
         if sampling:
@@ -236,7 +303,6 @@ class _Comparison:
     def _measure(self, model: LoadedModel, name: str, eval_pass: _Pass, label: str, is_start: bool) -> Measured:
         objective = eval_pass.objective
         eval_set = eval_pass.sources[label]
-        tokenizer = self._source.tokenizer
         longest = most_tokens(self._recipe, model.spec)
         policy = _Policy(model, head_for(objective, model.teacher), longest, eval_pass.start_scores, is_start)
         roll_out = self._roll_out(model, objective)
@@ -246,33 +312,44 @@ class _Comparison:
             for part in eval_set.in_parts(indices):
                 eval_set.reference[part] = policy.score(eval_set.take(part)).sequence_log_probs.float().cpu()
 
+        # The results hold each example's tokens and scores, so they are kept only if something is made of them.
+        measures_answers = not (roll_out or objective.head_labels or self._options.scores_only)
         results: list[ExampleResult] = []
         with showing_progress(f"{name}, {'answering' if roll_out else 'scoring'}", len(indices)) as advance:
 
             def keep(result: ExampleResult) -> None:
-                results.append(result)
+                # An answer that is labelled false should not be likely, so it is left out of the loss and the accuracy.
+                if measures_answers and result.example.values.get("label", True):
+                    results.append(result)
                 advance(1)
 
-            totals = evaluator.evaluate(eval_set, self._step, keep)
+            measured = evaluator.evaluate(eval_set, self._step, keep)
         if objective.sampling and objective.sampling.is_rewarded:
-            return Measured({"reward": totals["reward"]}, report.describe_samples(results, tokenizer))
-        objective_metrics = {} if isinstance(objective, Sft) else _renamed(totals, objective)
-        if roll_out:
-            return Measured(objective_metrics, report.describe_samples(results, tokenizer))
+            return replace(measured, figures={"reward": measured.figures["reward"]})
+        if not (isinstance(objective, Sft) or objective.head_labels):
+            measured = replace(measured, figures=_renamed(measured.figures, objective))
+        if not measures_answers:
+            return measured
+        of_answers = self._measure_answers(model, name, eval_set.data, results)
+        extra_figures = {key: figure for key, figure in measured.figures.items() if key not in of_answers.figures}
+        return replace(of_answers, figures=of_answers.figures | extra_figures)
 
-        # An answer that is labelled false should not be likely, so it is left out of the loss and the accuracy.
-        results = [result for result in results if result.example.values.get("label", True)]
+    def _measure_answers(
+        self, model: LoadedModel, name: str, examples: ExampleSet, results: list[ExampleResult]
+    ) -> Measured:
         if not results:
             raise RecipeError(f"the eval set has no answer that is labelled true. {eval_sets.NAME_ONE}")
-        measured = report.measure_answers(results)
-        if self._recipe.eval_exact_match and name != "start":
-            measured.metrics["exact_match"] = report.exact_match(model, tokenizer, results, f"{name}, matching")
-        if self._options.output and name == "trained":
-            answers = report.last_answers(model, tokenizer, results, self._options.max_new_tokens, f"{name}, answering")
-            for described, answer in zip(measured.examples.values(), answers, strict=True):
-                described.update(answer)
-        extra_metrics = {key: value for key, value in objective_metrics.items() if key not in measured.metrics}
-        return Measured(measured.metrics | extra_metrics, measured.examples)
+        tokenizer = self._source.tokenizer
+        rows = examples.row_numbers[[result.index for result in results]]
+        measured = answers.measure_answers(results, rows)
+        if self._recipe.eval_exact_match and name != "start" and "exact_match" not in self._recipe.metric_names:
+            matches = answers.exact_matches(model, tokenizer, results, f"{name}, matching")
+            measured.figures["exact_match"] = Figure.of_values(matches, rows)
+        if self._options.output and name != "start" and not self._recipe.eval_metrics:  # they answer every turn anyway
+            answers.add_last_answers(
+                measured, model, tokenizer, results, self._options.max_new_tokens, f"{name}, answering"
+            )
+        return measured
 
     def _roll_out(
         self, model: LoadedModel, objective: Objective
@@ -301,7 +378,7 @@ class _Comparison:
             decoding,
             data,
             self._step,
-            self._topology.channel,
+            self._topology,
         )
         check_rollouts(self._rollouts, recipe, data, self._step)
         return sets
@@ -312,7 +389,7 @@ class _Comparison:
         return self._source.checkpoint.progress.step if self._source.checkpoint else 1
 
 
-def _renamed(totals: dict[str, float], objective: Objective) -> dict[str, float]:
+def _renamed(totals: dict[str, Figure], objective: Objective) -> dict[str, Figure]:
     """Renames the objective's loss, for example to `dpo_loss`, since `loss` here is the answers' cross-entropy."""
     prefix = "objective" if isinstance(objective, Plugged) else objective.name
     return {f"{prefix}_loss" if name == "loss" else name: value for name, value in totals.items()}

@@ -4,7 +4,8 @@ import hashlib
 import itertools
 import json
 import tempfile
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
@@ -16,7 +17,9 @@ from transformers import TextStreamer
 from llmft.config import yaml_parsing
 from llmft.config.data import Dataset, written_sections
 from llmft.config.loader import dataset_from_keys
+from llmft.config.recipe import USUAL_SEQ_LEN
 from llmft.data.chat.messages import Conversation, Message
+from llmft.data.encode.whole_texts import WholeTexts
 from llmft.data.images.files import FROM_THE_DATA_FILE
 from llmft.data.images.marks import sources_in, with_images
 from llmft.data.readers.file_search import find_files, require_no_input
@@ -29,7 +32,7 @@ from llmft.distributed.topology import Topology
 from llmft.engine.sampling import Request
 from llmft.errors import DataError, RecipeError
 from llmft.export.usage import format_keys, prompt_keys
-from llmft.inference.loaded_model import ModelLoader
+from llmft.inference.loaded_model import LoadedModel, ModelLoader
 from llmft.inference.model_source import ModelSource
 from llmft.inference.options import GenerateOptions
 from llmft.inference.predictions_file import COLUMN, PredictionsFile
@@ -41,11 +44,15 @@ from llmft.types.examples import ImageSource
 
 # So many rows go to the sampler together, which keeps its slots full. An interruption loses their answers.
 _ROWS_AT_ONCE = {"cpu": 64, "cuda": 1024}
+_CLASSES_SHOWN = 3
 
 
 def answer_or_chat(options: GenerateOptions, topology: Topology) -> None:
     """Only the first rank reads from the terminal and prints. Collective."""
     source = ModelSource.of(options)
+    if source.labels:
+        _judge_texts(options, source, topology)
+        return
     sources = _image_sources(options.images, source)
     source.gets_images = bool(sources)
     model = ModelLoader(source, options.layout, topology).load_trained()
@@ -94,6 +101,44 @@ def answer_or_chat(options: GenerateOptions, topology: Topology) -> None:
     console.say("")
 
 
+def _judge_texts(options: GenerateOptions, source: ModelSource, topology: Topology) -> None:
+    """Prints the likeliest classes of the prompt, or of each line that is typed."""
+    if options.images:
+        raise RecipeError("--image: a classifier or a reward model takes only text.")
+    if len(source.labels) == 1:
+        raise RecipeError("a reward model scores a prompt with its answer. Give rows of both, by --input and --output.")
+    model = ModelLoader(source, options.layout, topology).load_trained()
+    whole_texts = WholeTexts(source.tokenizer, source.prompt_format.day)
+    texts: Iterable[str] = [options.prompt or ""]
+    if options.prompt is None:
+        console.say("Type a text. Ctrl-D ends.")
+        texts = filter(str.strip, iter(lambda: topology.channel.from_first(_read_line), None))
+    for text in texts:
+        try:
+            ids = whole_texts.ids(source.prompt_format.to_judge([{"role": "user", "content": text}]))
+        except BadRow as error:
+            raise DataError(f"The text cannot be formatted: {error}") from None
+        _require_room(model, PromptRow("PROMPT", {}, ids))
+        probabilities = Counter(model.judge([ids])[0]["probabilities"])
+        rows = [[f"{share:.1%}", label] for label, share in probabilities.most_common(_CLASSES_SHOWN)]
+        console.say(console.table(rows, "rl"))
+
+
+def _require_room(model: LoadedModel, row: PromptRow) -> None:
+    length = _length_of(row)
+    if model.spec.base.labels and length > (model.positions or length):
+        problem = f"but the model has {model.positions:,} positions"
+    elif not model.spec.base.labels and length >= (model.positions or length + 1):
+        problem = f"which leaves none of the model's {model.positions:,} positions for an answer"
+    else:
+        return
+    raise DataError(f"{row.place}: the prompt has {length:,} tokens, {problem}. Shorten it.")
+
+
+def _length_of(row: PromptRow) -> int:
+    return max(len(row.ids or ()), len(row.rejected_ids or ()))
+
+
 def _image_sources(paths: list[str], source: ModelSource) -> list[ImageSource]:
     """Checks the images before the model loads. In a chat, they go with each conversation's first message."""
     if paths and not source.processor.exists:
@@ -137,7 +182,7 @@ def answer_file(options: GenerateOptions, topology: Topology) -> None:
         on_first_rank(topology.channel, claim)
         downloads = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         files = find_files((input_path,), "--input", downloads, "test", bool(dataset.sample_by))
-        prompts = PromptFile(files, dataset, source.tokenizer, source.processor, source.prompt_format.kind)
+        prompts = PromptFile(files, dataset, source.tokenizer, source.processor, source.prompt_format)
         total, longest, source.gets_images = _check(prompts, input_path)
         done = on_first_rank(topology.channel, lambda: outputs[0].count_done(prompts.rows(Tally())))
         if done == total:
@@ -145,33 +190,42 @@ def answer_file(options: GenerateOptions, topology: Topology) -> None:
             return
         model = ModelLoader(source, options.layout, topology).load_trained()
         decoding = model.decoding(options.max_new_tokens, options.temperature, options.top_p)
-        if not decoding.room_after(len(longest.ids or ())):
-            raise DataError(
-                f"{longest.place}: the prompt has {len(longest.ids or ()):,} tokens, which leaves none of the model's "
-                f"{model.positions:,} positions for an answer. Shorten it."
-            )
+        _require_room(model, longest)
         if done:
             console.notice(f"continuing after the {done:,} predictions that {output_path} has")
         rows = islice(enumerate(prompts.rows(Tally())), done, None)
         cut_count = 0
         with showing_progress("answering", total, done) as advance:
             while part := dict(islice(rows, _ROWS_AT_ONCE[topology.device.type])):
-                requests = {
-                    number: Request(row.ids, decoding, [seed_of(options.seed, number)], images=row.images)
-                    for number, row in part.items()
-                    if row.ids
-                }
-                answers = dict(zip(requests, model.answer(list(requests.values())), strict=True))
-                texts = {number: source.tokenizer.decode(answer.answer_ids) for number, answer in answers.items()}
+                if source.labels:
+                    predicted = _judged(model, part)
+                else:
+                    requests = {
+                        number: Request(row.ids, decoding, [seed_of(options.seed, number)], images=row.images)
+                        for number, row in part.items()
+                        if row.ids
+                    }
+                    answers = dict(zip(requests, model.answer(list(requests.values())), strict=True))
+                    predicted = {at: {COLUMN: source.tokenizer.decode(one.answer_ids)} for at, one in answers.items()}
+                    cut_count += sum(answer.finish_reason == "length" for answer in answers.values())
                 for output in outputs:
-                    output.append([(row, texts.get(number)) for number, row in part.items()])
-                cut_count += sum(answer.finish_reason == "length" for answer in answers.values())
+                    output.append([(row, predicted.get(number, {COLUMN: None})) for number, row in part.items()])
                 advance(len(part))
     if cut_count:
         console.notice(
             f"{cut_count:,} answers were cut off, by --max-new-tokens {options.max_new_tokens} or the model's positions"
         )
     console.say(f"Wrote {total:,} predictions to {output_path}")
+
+
+def _judged(model: LoadedModel, rows: dict[int, PromptRow]) -> dict[int, dict[str, Any]]:
+    """A pair's prediction is a list of those of its chosen and its rejected side."""
+    verdicts = iter(model.judge([ids for row in rows.values() for ids in (row.ids, row.rejected_ids) if ids]))
+    return {
+        number: {COLUMN: [next(verdicts)[COLUMN], next(verdicts)[COLUMN]]} if row.rejected_ids else next(verdicts)
+        for number, row in rows.items()
+        if row.ids
+    }
 
 
 def _settings(source: ModelSource, dataset: Dataset, options: GenerateOptions, topology: Topology) -> dict[str, Any]:
@@ -196,7 +250,7 @@ def _check(prompts: PromptFile, name: str) -> tuple[int, PromptRow, bool]:
     for row in prompts.rows(tally):
         total += 1
         has_images |= bool(row.images)
-        if longest is None or len(row.ids or ()) > len(longest.ids or ()):
+        if longest is None or _length_of(row) > _length_of(longest):
             longest = row
         if COLUMN in row.columns:
             tally.note(f"the output replaces the column '{COLUMN}'", row.place)
@@ -216,7 +270,11 @@ def _dataset_keys(source: ModelSource, path: str, overrides: Sequence[str]) -> D
             f"that file, as in {KEY}.columns.prompt=question."
         )
     keys = format_keys(source.recipe_keys) | yaml_parsing.literal(prompt_keys(source.prompt_format, source.recipe_keys))
-    keys = {
+    length_keys = {}
+    if source.labels and keys.get("overlong") in ("truncate", "split"):  # the head has only seen the texts' starts
+        limit = keys.get("max_seq_len") or source.recipe_keys.get("max_seq_len") or USUAL_SEQ_LEN
+        length_keys = {"overlong": "truncate", "max_seq_len": limit}
+    keys = length_keys | {
         name: value
         for name, value in keys.items()
         if name in ("columns", "sample_by", "chat", "system", "chat_template_kwargs", "ignore_images")

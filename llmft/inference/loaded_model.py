@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from llmft.config.parallel import Layout, TensorParallel
+from llmft.data.encode.whole_texts import to_be_judged
 from llmft.distributed import device as devices
 from llmft.distributed.topology import Degrees, Topology
 from llmft.engine import Engine
@@ -20,7 +22,9 @@ from llmft.layout.blueprint import Blueprint, Machine
 from llmft.layout.data_fit import packing_rules, positions_of
 from llmft.layout.engine_loader import find_cache_use, load_engine, load_teacher, make_sampler
 from llmft.layout.model_spec import ModelSpec
+from llmft.model.forward.heads import ScoreHead
 from llmft.model.loading.meta_model import empty_base
+from llmft.types.examples import Example
 
 _WEIGHTS_SHARE = 0.7  # the share of a GPU that weights may fill; the rest is for the cache and the activations
 
@@ -55,6 +59,20 @@ class LoadedModel:
     def answer(self, requests: Sequence[Request]) -> list[Generation]:
         """Returns one answer for each request, which must ask for one sample. Collective."""
         return [generation for (generation,) in self.sampler.sample(requests)]
+
+    def judge(self, texts: Sequence[list[int]]) -> list[dict[str, Any]]:
+        """Returns each text's `prediction`: a reward model's score, or a class with all `probabilities`. Collective."""
+        if not texts:
+            return []
+        labels = self.spec.base.labels
+        examples = [Example((to_be_judged(ids),)) for ids in texts]
+        logits = self.engine.score(examples, ScoreHead()).outputs["logits"].cpu()
+        if len(labels) == 1:
+            return [{"prediction": score} for score in logits[:, 0].tolist()]
+        return [
+            {"prediction": labels[int(row.argmax())], "probabilities": dict(zip(labels, row.tolist(), strict=True))}
+            for row in logits.softmax(1)
+        ]
 
 
 class ModelLoader:

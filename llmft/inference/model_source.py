@@ -25,7 +25,7 @@ from llmft.errors import ModelError
 from llmft.export.config_files import stop_token_ids_of
 from llmft.export.rounding import round_into
 from llmft.export.source import base_of, checkpoint_of, recipe_at
-from llmft.export.usage import read_usage
+from llmft.export.usage import labels_in, objective_for, read_usage
 from llmft.inference.options import EvalOptions, Options
 from llmft.io import storage
 from llmft.io.repository import Repository
@@ -125,8 +125,10 @@ class ModelSource:
         needs_base = adapter.is_file() or bool(name and overrides)
         base = Base.find(model_from_keys(model | {"pretrained_model_name_or_path": name})) if needs_base else None
         if base and adapter.is_file():
-            base = class_that_fits(base, saved_tensor_names(Repository(str(folder), "SOURCE")))
-        return cls(
+            base = class_that_fits(
+                base.with_head(labels_in(usage)), saved_tensor_names(Repository(str(folder), "SOURCE"))
+            )
+        source = cls(
             tokenizer=tokenizer,
             prompt_format=PromptFormat.from_json(prompt_format, as_id_list(stops)).with_environment(),
             vocab_size=usage.get("vocab_size", 0),
@@ -136,6 +138,16 @@ class ModelSource:
             trust_remote_code=trust,
             is_recipe_trusted=trust,
         )
+        if not usage and (labels := source.labels):  # another program has trained this classifier
+            keys["objective"] = yaml_parsing.literal(objective_for(labels))
+            rows, kind = ("RANKED", prompt_format["kind"]) if len(labels) == 1 else ("CLASS", "text")
+            source.prompt_format = PromptFormat.from_json({"kind": kind, "rows": rows})
+        return source
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The outputs of a classifier or a reward model. A language model has none."""
+        return self.underlying_base.labels
 
     @property
     def description(self) -> str:
@@ -166,9 +178,10 @@ class ModelSource:
             assert self.base is not None
             return self.base
         try:
-            return Base.find(
+            base = Base.find(
                 Model(pretrained_model_name_or_path=str(self.folder), trust_remote_code=self.trust_remote_code)
             )
+            return base.with_head(base.own_labels)
         except ModelError as error:
             if HOW_TO_TRUST in str(error):
                 raise

@@ -35,6 +35,7 @@ class Options(BaseModel):
 
 class EvalOptions(Options):
     as_json: bool = False
+    scores_only: bool = False
 
 
 class GenerateOptions(Options):

@@ -46,6 +46,8 @@ class PredictionsFile:
         for line in self._log.lines():
             row = next(rows, None)
             expected = json.loads(json_line(_columns_of(row))) if row else None
+            if expected:
+                expected.pop("probabilities", None)  # a classifier's output replaces this column too
             if (
                 not line.values
                 or COLUMN not in line.values
@@ -57,10 +59,11 @@ class PredictionsFile:
             count += 1
         return count
 
-    def append(self, answered: Iterable[tuple[PromptRow, str | None]]) -> None:
+    def append(self, answered: Iterable[tuple[PromptRow, dict[str, Any]]]) -> None:
+        """Each row comes with its prediction, and whatever else the model has given."""
         if not self._log.is_open:
             self._log.open(keeps=lambda line: True)
-        self._log.append(_columns_of(row) | {COLUMN: text} for row, text in answered)
+        self._log.append(_columns_of(row) | predicted for row, predicted in answered)
         self._log.sync()()
 
 

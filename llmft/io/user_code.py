@@ -41,7 +41,7 @@ def trust_every_name() -> None:
 
 
 def is_built_in(name: str) -> bool:
-    return name.startswith("llmft.rewards:")
+    return name.partition(":")[0] in ("llmft.rewards", "llmft.metrics")
 
 
 def is_trusted(name: str) -> bool:

@@ -21,7 +21,7 @@ from llmft.layout.parallelism import load_weights, parallelize
 from llmft.layout.placer import place
 from llmft.layout.teacher import about_the_teacher
 from llmft.layout.trials import keys_that_split_the_model, prove_cache, prove_layout
-from llmft.model.forward.heads import DistillationHead, Head, TokenHead
+from llmft.model.forward.heads import DistillationHead, Head, ScoreHead, TokenHead
 from llmft.objectives.base import Objective
 from llmft.types.microbatch import PackingRules
 
@@ -54,6 +54,8 @@ def load_teacher(spec: ModelSpec, machine: Machine, rules: PackingRules, topolog
 
 
 def head_for(objective: Objective, teacher: Runner | None) -> Head:
+    if objective.head_labels:
+        return ScoreHead()
     if teacher and objective.teaching:
         return DistillationHead(teacher.hidden_states, teacher.units.after_inference, objective.teaching.reverses)
     return TokenHead(objective.sampling.temperature if objective.sampling else 1.0)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig
+from peft.utils.constants import SEQ_CLS_HEAD_NAMES
 from torch import nn
 
 from llmft.config.recipe import Recipe
@@ -91,6 +92,8 @@ def _common_spec(specs: dict[str, ModelSpec]) -> ModelSpec:
         problem = None
         if (spec.vocab_size, spec.new_token_ids) != (first.vocab_size, first.new_token_ids):
             problem = "add different tokens to the base's embedding"
+        elif spec.base.labels != first.base.labels:
+            problem = "need different heads on the base"
         elif bool(spec.processor) != bool(first.processor):
             problem = "cannot share a base, since only one of them has images"
         elif spec.base.as_wrapper != first.base.as_wrapper:
@@ -156,6 +159,9 @@ def _tells_tokens_apart(tiny: TinyModel, spec: ModelSpec, configs: Sequence[Lora
 def _for_a_tiny_model(config: LoraConfig) -> LoraConfig:
     """Keeps the kinds of adapted layer. LoRA ranks and scales do not matter, so a sweep over them needs one check."""
     small = copy.deepcopy(config)
+    if small.task_type == "SEQ_CLS":  # the tiny model is a language model
+        small.task_type = "CAUSAL_LM"
+        small.modules_to_save = [name for name in small.modules_to_save or () if name not in SEQ_CLS_HEAD_NAMES] or None
     small.r = 2
     small.lora_alpha = 2
     small.lora_dropout = 0.0

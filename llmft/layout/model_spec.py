@@ -27,7 +27,8 @@ from llmft.model.adapters.saved_adapter import embedding_rows, saved_tensor_name
 from llmft.model.adapters.targets import adapt_vision, choose_targets
 from llmft.model.adapters.wrapper_names import class_that_fits
 from llmft.model.forward.scorer import Shortcuts
-from llmft.model.loading.architectures import auto_class, has_two_classes, per_layer
+from llmft.model.forward.softmax_head import LogitTransform
+from llmft.model.loading.architectures import auto_class, per_layer
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import empty_base
 from llmft.model.loading.structure import block_list, is_within
@@ -97,7 +98,7 @@ def specify_model(
     `takes_stored_adapter`, the checkpoint's adapter is used if `settings` name none. With a `processor`, the model
     keeps its tower for images.
     """
-    lora = lora_config(settings)
+    lora = lora_config(settings, is_classifier=bool(base.labels))
     adapter = adapter_repository(settings)
     saved_names = [*(checkpoint.weight_shapes if checkpoint else ()), *(saved_tensor_names(adapter) if adapter else ())]
     base = class_that_fits(base, saved_names, lora)
@@ -121,6 +122,9 @@ def specify_model(
 
     with waiting_for("checking llmft's shortcuts on a tiny copy of the model"):
         tiny, shortcuts, notices = _try_out(_TrialSubject.of(base, degrees.head_splits, processor))
+    if base.labels:  # the trials ran the same decoder as a language model, whose head does not matter here
+        shortcuts = replace(shortcuts, head=LogitTransform(len(base.labels)))
+        notices = [notice for notice in notices if "output head" not in notice]
     parts = tiny.tower_parts if tiny else None
     trained = parts.trained(settings.train_vision) if parts else ()
     if parts and settings.train_vision != "none" and not parts.projectors:
@@ -152,7 +156,7 @@ def specify_model(
 
 
 def _with_its_tower(base: Base, checkpoint: Checkpoint | None) -> Base:
-    if checkpoint and has_two_classes(base.config) and not base.as_wrapper:
+    if checkpoint and base.has_two_classes and not base.as_wrapper:
         raise ModelError(
             f"{checkpoint.path} was trained on text, as a class that has no tower for images. Export it with "
             "`llmft export-hf`, and name the export instead."

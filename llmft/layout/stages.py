@@ -9,7 +9,7 @@ from torch import nn
 from llmft.distributed.placement import Placement, Stage
 from llmft.distributed.topology import Degrees
 from llmft.model.forward.scorer import Scorer
-from llmft.model.loading.structure import block_list
+from llmft.model.loading.structure import block_list, output_layer
 
 _MATMUL_SHARE = 0.75  # of a block's time; the rest is attention and element-wise work
 
@@ -53,11 +53,11 @@ def head_cost(transformer: Any) -> float:
     top_k = getattr(transformer.config.get_text_config(), "num_experts_per_tok", None)
     # Fused experts have three dimensions, and a token uses only `top_k` of the experts.
     active_weights = sum(p.numel() * (top_k / len(p) if top_k and p.ndim == 3 else 1) for p in blocks.parameters())
-    return _MATMUL_SHARE * transformer.get_output_embeddings().weight.numel() * len(blocks) / max(active_weights, 1)
+    return _MATMUL_SHARE * output_layer(transformer).weight.numel() * len(blocks) / max(active_weights, 1)
 
 
 def embedding_and_head(scorer: Scorer) -> tuple[Any, Any]:
-    return scorer.transformer.get_input_embeddings(), scorer.transformer.get_output_embeddings() or nn.Identity()
+    return scorer.transformer.get_input_embeddings(), scorer.head_layer or nn.Identity()
 
 
 def modules_of(scorer: Scorer, stage: Stage) -> dict[str, nn.Module]:

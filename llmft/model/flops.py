@@ -10,7 +10,7 @@ import numpy as np
 from transformers import PreTrainedModel
 
 from llmft.model.loading.architectures import per_layer
-from llmft.model.loading.structure import block_list
+from llmft.model.loading.structure import block_list, output_layer
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class FlopCount:
         )
         # Attention has two matmuls forward, and four backward.
         per_pair = {size: 12.0 * width * layers for size, layers in layers_by_window.items()}
-        per_target = sum(map(_matrix_flops, transformer.get_output_embeddings().parameters()))
+        per_target = sum(map(_matrix_flops, output_layer(transformer).parameters()))
         return cls(per_token, per_target, per_pair)
 
     def total(self, lengths: Sequence[float], targets: float) -> float:

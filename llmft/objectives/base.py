@@ -32,10 +32,19 @@ class RowKind(Enum):
     """A prompt and its answer, with the value `label`: whether the answer is good."""
     PROMPT = auto()
     """A prompt for the model to answer, with the values `prompt` and `columns` for rewards."""
+    CLASS = auto()
+    """A text or a conversation to judge, with the value `label`: the name of its class."""
+    RANKED = auto()
+    """A pair whose two sides are each judged."""
 
     @property
     def sequences(self) -> int:
-        return 2 if self is RowKind.PAIR else 1
+        return 2 if self in (RowKind.PAIR, RowKind.RANKED) else 1
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether a head judges each sequence whole. Its only target is then a placeholder after its last token."""
+        return self in (RowKind.CLASS, RowKind.RANKED)
 
 
 @dataclass(frozen=True)
@@ -68,7 +77,7 @@ class Sampling:
     temperature: float = 1.0
     """The temperature of sampling. It also applies to the log-probabilities that the objective gets."""
     rewards: Mapping[str, float] = field(default_factory=dict)
-    """Each reward function's weight, by `module:function`. An example gets the weighted sum as its value `reward`."""
+    """Each reward's weight, by `module:function` or by a model's name. An example's `reward` is the weighted sum."""
     top_p: float = 1.0
     updates: int = 1
     """How many steps train on each rollout."""
@@ -83,7 +92,8 @@ class Sampling:
     @property
     def code_names(self) -> list[str]:
         """The rewards, the tools and the environment, which only the user can vouch for."""
-        return [*self.rewards, *([*self.agent.tools, *filter(None, [self.agent.environment])] if self.agent else [])]
+        functions = [name for name in self.rewards if ":" in name]
+        return [*functions, *([*self.agent.tools, *filter(None, [self.agent.environment])] if self.agent else [])]
 
     @property
     def most_added_tokens(self) -> int:
@@ -150,6 +160,11 @@ class Objective(Section):
         return None
 
     @property
+    def head_labels(self) -> tuple[str, ...]:
+        """The outputs of a head that replaces the language model's, if there is one. The scores then have `logits`."""
+        return ()
+
+    @property
     def examples_per_row(self) -> int:
         return self.sampling.per_prompt if self.sampling else 1
 
@@ -159,6 +174,10 @@ class Objective(Section):
 
     def for_labels(self, true: float, false: float) -> Self:
         """Returns the objective with any settings that depend on how many true and false rows training draws."""
+        return self
+
+    def for_classes(self, labels: Sequence[str]) -> Self:
+        """Returns the objective with these classes, if it needs any and has none yet."""
         return self
 
     def annotate(self, examples: "Sequence[Example]", policy: Scoring) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 The variants have the keys, the losses and the gradients that they have in TRL's `GRPOTrainer`.
 """
 
+import os
 import statistics
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -29,10 +30,11 @@ def _with_weights(rewards: Any) -> Any:
     for item in items:
         pairs = item.items() if isinstance(item, dict) else [(item, 1.0)]
         for name, weight in pairs:
-            if not (isinstance(name, str) and all(name.partition(":"))):
+            is_model = isinstance(name, str) and ":" not in name and ("/" in name or os.path.isdir(name))
+            if not (is_model or (isinstance(name, str) and all(name.partition(":")))):
                 raise ValueError(
-                    f"{name!r} is not module:function. Write a name such as llmft.rewards:exact_match, and give it a "
-                    "weight as in {llmft.rewards:exact_match: 0.5}"
+                    f"{name!r} is not module:function, or a reward model's folder. Write a name such as "
+                    "llmft.rewards:exact_match, and give it a weight as in {llmft.rewards:exact_match: 0.5}"
                 )
             if name in weights:
                 raise ValueError(f"{name} is listed twice; give it a weight instead")
@@ -59,8 +61,8 @@ class Grpo(Objective):
     name: Literal["grpo"] = "grpo"
     """Reinforcement learning from reward functions."""
     rewards: Rewards = Field(default={})
-    """A list of `module:function`, whose rewards are summed, or a map from each to its weight. Required, unless the
-    `environment` gives a reward."""
+    """A list of `module:function` or of reward models, whose rewards are summed, or a map from each to its weight.
+    Required, unless the `environment` gives a reward."""
     samples_per_prompt: Annotated[Integer, Field(ge=2)] = 8
     """The size of a group. `global_train_batch_size` counts prompts."""
     max_new_tokens: Count = 256

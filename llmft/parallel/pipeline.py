@@ -42,7 +42,7 @@ def cut_to_stage(scorer: Any, blocks: nn.ModuleList, stage: Stage, blocks_return
     """Drops the other stages' modules. On every stage but the last, the scorer then returns hidden states."""
     stage_input = StageInput()
     embedding = scorer.transformer.get_input_embeddings()
-    head = scorer.transformer.get_output_embeddings()
+    head = scorer.head_layer
     width = embedding.weight.shape[1]
     dtype = embedding.weight.dtype
 

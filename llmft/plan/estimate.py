@@ -218,11 +218,13 @@ class Planner:
 
     def _spec(self, recipe: Recipe, inputs: Inputs, machine: Machine) -> ModelSpec:
         key = recipe.model.model_dump_json(include={"lora", "pretrained_lora_id_or_path"})
+        labels = (inputs.data.objective if inputs.data else recipe.objective).head_labels
+        key += repr(labels)
         if key not in self._specs:
             new_ids = list(inputs.new_token_ids) if inputs.tokenizer_size else assumed_token_ids(recipe, self._base)
             spec = specify_model(
                 recipe.model,
-                self._base,
+                self._base.with_head(labels),
                 machine.degrees,
                 inputs.tokenizer_size or 0,
                 new_ids,

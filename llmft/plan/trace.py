@@ -278,7 +278,8 @@ class _Step(nn.Module):
 
     def forward(self, microbatch: Microbatch, recorder: _Recorder) -> None:
         with devices.autocast(torch.device("cpu"), self._dtype):
-            loss = self.scorer(microbatch)["log_probs"].sum()
+            output, *_ = self.scorer(microbatch, self.scorer.plainest_head).values()
+            loss = output.sum()
         recorder.begin(recorder.backward, self._head)
         loss.backward()
         recorder.begin({}, INPUT)

@@ -85,17 +85,21 @@ class Rollouts:
 
     def evaluate(self, sampler: Sampler, source: ExampleSource, indices: Sequence[int], step: int) -> list[Example]:
         """Returns one greedy rollout for each row, after `step` training steps. Collective."""
-        greedy = replace(self, decoding=replace(self.decoding, temperature=0.0))
         when = f"in the evaluation after step {step}"
-        size = self.most_at_once if self.player.world else len(indices)
-        examples = []
-        for start in range(0, len(indices), size):
-            part = indices[start : start + size]
-            rows = zip(source.take(part), part, strict=True)
-            groups = [Group(row, index, source.data.place(index), when, [0], seed_of(index)) for row, index in rows]
-            run_rounds(greedy.play(groups, sampler.engine.adapter), sampler.sample)
-            examples += self.summarise(self.judge(groups, step), step).examples
-        return examples
+        rows = zip(source.take(indices), indices, strict=True)
+        groups = [Group(row, index, source.data.place(index), when, [0], seed_of(index)) for row, index in rows]
+        return self.summarise(self.judge_greedily(sampler, groups, step), step).examples
+
+    def judge_greedily(self, sampler: Sampler, groups: list[Group], step: int) -> list[Judged]:
+        """Collective."""
+        greedy = replace(self, decoding=replace(self.decoding, temperature=0.0))
+        size = self.most_at_once if self.player.world else len(groups)
+        judged = []
+        for start in range(0, len(groups), size):
+            part = groups[start : start + size]
+            run_rounds(greedy.play(part, sampler.engine.adapter), sampler.sample)
+            judged += self.judge(part, step)
+        return judged
 
     def groups(self, source: ExampleSource, indices: Sequence[int], step: int, seed: int) -> list[Group]:
         """Returns the groups to play for the update that follows `step` steps."""
@@ -161,6 +165,8 @@ class Rollouts:
                 "completion_mask": list(map(int, fork.is_sampled)),
                 "log_probs": fork.log_probs,
             }
+            if self.player.world and fork is episode.forks[-1]:
+                line["messages"] = episode.messages
             lines.append(line | {name: values[sample] for name, values in rewards.columns.items() if name not in line})
         return lines
 

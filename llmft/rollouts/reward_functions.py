@@ -32,10 +32,14 @@ class RewardFault(Exception):
 
 
 class RewardFunction:
-    def __init__(self, name: str, timeout: float) -> None:
+    def __init__(
+        self, name: str, timeout: float, key: str = "objective.rewards", model: Callable[..., Any] | None = None
+    ) -> None:
+        """`key` is where the recipe has the name. It is that of a function to import, unless it is that of `model`."""
         self.name = name
+        self._key = key
         self._timeout = timeout
-        self._function: Callable[..., Any] = import_named(name, "objective.rewards")
+        self._function: Callable[..., Any] = model or import_named(name, key)
         self._signature = inspect.signature(self._function)
         parameters = self._signature.parameters
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -49,7 +53,7 @@ class RewardFunction:
         except TypeError as error:
             unknown = next((name for name in self._signature.parameters if name not in arguments), "")
             raise RecipeError(
-                f"objective.rewards: {self.name}{self._signature} cannot be called: {error}."
+                f"{self._key}: {self.name}{self._signature} cannot be called: {error}."
                 f"{did_you_mean(unknown, arguments)} Write it as `def {self.name.partition(':')[2]}(prompts, "
                 "completions, **kwargs)`, and return a list with a number for each completion. It can take any of "
                 f"these by name: {', '.join(arguments)}."

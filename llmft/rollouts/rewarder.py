@@ -5,6 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -68,6 +69,8 @@ class Rewarder:
     total_steps: int
     dialogues: Dialogues
     channel: Channel
+    noun: str = "reward"
+    """What messages call a function."""
 
     def reward(self, groups: Sequence[Group], step: int) -> list[Rewarded]:
         """The ranks take the groups in turn, as they did for their tools, and exchange the results. Collective."""
@@ -87,7 +90,9 @@ class Rewarder:
         try:
             values = iter(run_calls(calls))
         except RewardFault as fault:
-            raise _failure(calls[fault.call].function.name, fault, groups[fault.call // len(self.functions)]) from None
+            raise _failure(
+                f"{self.noun} {calls[fault.call].function.name}", fault, groups[fault.call // len(self.functions)]
+            ) from None
 
         for group, rewarded in zip(groups, results, strict=True):
             rewarded.by_name.update({label: next(values) for label in self._labels})
@@ -106,12 +111,12 @@ class Rewarder:
         try:
             return checked([episode.environment_reward for episode in group.episodes], len(group.episodes))
         except RewardFault as fault:
-            raise _failure(f"of {self.environment}", fault, group) from None
+            raise _failure(f"reward of {self.environment}", fault, group) from None
 
     @property
     def _labels(self) -> list[str]:
-        """A function goes by its name without the module, unless that is taken."""
-        short_names = [function.name.partition(":")[2] for function in self.functions]
+        """A function goes by its name without the module, and a model by its last name, unless that is taken."""
+        short_names = [function.name.partition(":")[2] or PurePath(function.name).name for function in self.functions]
         taken = [*short_names, self.environment]
         pairs = zip(self.functions, short_names, strict=True)
         return [short if taken.count(short) == 1 else function.name for function, short in pairs]
@@ -170,7 +175,7 @@ class Rewarder:
 
 
 def _failure(name: str, fault: RewardFault, group: Group) -> TaskFailure:
-    return TaskFailure(f"the reward {name} {fault}, for {group.place} {group.when}.")
+    return TaskFailure(f"the {name} {fault}, for {group.place} {group.when}.")
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

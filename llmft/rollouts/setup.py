@@ -15,7 +15,8 @@ from llmft.data.readers.rows import BadRow, excerpt
 from llmft.data.store.example_set import ExampleSet
 from llmft.data.store.example_source import ExampleSource
 from llmft.distributed.agreement import on_every_rank, on_first_rank
-from llmft.distributed.topology import Channel
+from llmft.distributed.device import compute_dtype
+from llmft.distributed.topology import Topology
 from llmft.engine.sampling import Decoding, Generation
 from llmft.errors import DataError, RecipeError, TaskFailure
 from llmft.io import console
@@ -26,6 +27,7 @@ from llmft.rollouts.collector import Rollouts
 from llmft.rollouts.dialogues import Dialogues
 from llmft.rollouts.player import Group, Player
 from llmft.rollouts.reward_functions import RewardFunction
+from llmft.rollouts.reward_model import RewardModel
 from llmft.rollouts.rewarder import Rewarded, Rewarder, column_names, columns_of
 from llmft.rollouts.tools import Result, name_of
 from llmft.rollouts.world import ClassWorld, World
@@ -45,12 +47,13 @@ def make_rollouts(
     decoding: Decoding,
     sets: Sequence[ExampleSet],
     total_steps: int,
-    channel: Channel,
+    topology: Topology,
 ) -> Rollouts:
     """Imports the user's code, or connects to the environment. `sets` are all data that may be played. Collective."""
     sampling = recipe.objective.sampling
     assert sampling is not None
-    functions = [RewardFunction(name, recipe.dist_timeout) for name in sampling.rewards]
+    channel = topology.channel
+    functions = [_reward_function(name, recipe, topology) for name in sampling.rewards]
     worlds: list[World] = []
     if agent := sampling.agent:
         on_every_rank(channel, lambda: worlds.append(_make_world(agent, recipe.dist_timeout)))
@@ -66,8 +69,16 @@ def make_rollouts(
         decoding,
         sampling.per_prompt,
         most_at_once=recipe.global_train_batch_size * sampling.per_prompt,
-        private_texts=_private_texts(recipe),
+        private_texts=private_texts(recipe),
     )
+
+
+def _reward_function(name: str, recipe: Recipe, topology: Topology) -> RewardFunction:
+    if ":" in name:
+        return RewardFunction(name, recipe.dist_timeout)
+    dtype = compute_dtype(recipe.precision, topology.device)
+    model = RewardModel(name, recipe.model.use_auth_token, topology.device, dtype)
+    return RewardFunction(name, recipe.dist_timeout, model=model)
 
 
 def _make_world(agent: Agent, patience: float) -> World:
@@ -83,7 +94,8 @@ def _make_world(agent: Agent, patience: float) -> World:
     return ClassWorld(agent.environment, agent.tools, timeout, patience)
 
 
-def _private_texts(recipe: Recipe) -> dict[str, str]:
+def private_texts(recipe: Recipe) -> dict[str, str]:
+    """Returns the parts of prompts that come from the environment, each with its expression."""
     texts = {}
     for key, written in leaves(resolve_the_rest(recipe.written)):
         value = recipe.stated.get(key)
@@ -108,7 +120,10 @@ def check_rollouts(rollouts: Rollouts, recipe: Recipe, sets: Sequence[ExampleSet
             _check_agent(alone, world, sets)
             world.check_capacity(alone.most_at_once * (1 + (sampling.server.max_staleness if sampling.server else 0)))
         try:
-            _try_rewards(alone, sets[0], step)
+            # An agent's row is the longest, which shows whether the tools still fit.
+            index = int(np.argmax(sets[0].lengths)) if world else 0
+            (group,) = alone.groups(ExampleSource(sets[0], "", False), [index], step, seed=0)
+            try_rewards(alone, replace(group, when="in a trial before step 1"), step)
         except TaskFailure as failure:
             raise RecipeError(f"objective: {failure}") from None
 
@@ -185,14 +200,8 @@ def _check_agent(rollouts: Rollouts, world: World, sets: Sequence[ExampleSet]) -
         raise RecipeError(f"objective.tools: the chat template leaves out tools' results. {_TEMPLATE_WITH_TOOLS}")
 
 
-def _try_rewards(rollouts: Rollouts, examples: ExampleSet, step: int) -> None:
-    """Calls every reward on one group, whose completions are the row's right answer, or else a number.
-
-    An agent's row is the longest, which shows whether the tools still fit.
-    """
-    index = int(np.argmax(examples.lengths)) if rollouts.player.world else 0
-    (group,) = rollouts.groups(ExampleSource(examples, "", False), [index], step, seed=0)
-    group = replace(group, when="in a trial before step 1")
+def try_rewards(rollouts: Rollouts, group: Group, step: int) -> None:
+    """Calls every reward on the group, with the row's right answer, or else a number, as its completions."""
     try:
         rollouts.player.start([group], rollouts.decoding)
         _add_trial_answers(rollouts, group)

@@ -1,24 +1,36 @@
-"""Evaluates an objective on an eval set. Training's evaluations and `llmft eval` both use this.
+"""Evaluates an objective, and the recipe's `eval_metrics`, on an eval set. Training and `llmft eval` both use this.
 
 Every example is counted exactly once on any layout, and gets a result of its own.
 """
 
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llmft.data.store.example_set import ExampleSet
 from llmft.data.store.example_source import ExampleSource
 from llmft.distributed.agreement import on_every_rank
 from llmft.distributed.topology import Topology
 from llmft.engine.engine import SCORED_PER_RANK
 from llmft.errors import TaskFailure
-from llmft.objectives.base import Objective, Scoring
+from llmft.objectives.base import Objective, RowKind, Scoring
+from llmft.objectives.plugged import Plugged
+from llmft.rollouts.questions import Turn
+from llmft.training.figures import Figure, macro_f1
 from llmft.types.examples import Example
 from llmft.types.scores import Scores
+
+_MOST_TASK_FIGURES = 40
+"""A metric may report each field of the data alone. Those that apply to the most turns are kept."""
+_LOGGED_WITHOUT_INTERVAL = ("loss", "token_accuracy")
+
+Sums = tuple[dict[str, float], float]
+"""The sum of each metric over some examples, and their weight."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,27 @@ class ExampleResult:
     """The scores of this example alone, on the CPU. None if it is judged by rewards, which need no scores."""
 
 
+@dataclass(frozen=True)
+class Measured:
+    """One model's results on one eval set."""
+
+    figures: dict[str, Figure] = field(default_factory=dict)
+    examples: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """What is known of each example, by its index, such as its `loss` or its `reward`, and a `prediction`."""
+    turns: dict[int, list[Turn]] = field(default_factory=dict)
+    """The answers that `eval_metrics` have judged, by the index of their example."""
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The values to log, each followed by the ends of its interval."""
+        metrics = {}
+        for name, figure in self.figures.items():
+            metrics[name] = figure.value
+            if name not in _LOGGED_WITHOUT_INTERVAL and (interval := figure.interval):
+                metrics[f"{name}_low"], metrics[f"{name}_high"] = interval
+        return metrics
+
+
 @dataclass
 class Evaluator:
     objective: Objective
@@ -39,31 +72,37 @@ class Evaluator:
     roll_out: Callable[[ExampleSource, list[int], int], list[Example]] | None = None
     """`Rollouts.evaluate` with its sampler, if the objective's rows are only prompts."""
     most_examples: int | None = None
+    answer: Callable[[ExampleSet, Sequence[int], int], list[Turn]] | None = None
+    """`TaskMetrics.answer` with its sampler, if the recipe has `eval_metrics`."""
 
     def indices_of(self, source: ExampleSource) -> NDArray[np.int64]:
         return np.arange(len(source))[: self.most_examples]
 
     def evaluate(
         self, source: ExampleSource, step: int, on_result: Callable[[ExampleResult], object] | None = None
-    ) -> dict[str, float]:
-        """Returns the objective's `eval_metrics`, and gives each example's result to `on_result`. Collective."""
-        totals = dict.fromkeys(self.objective.eval_metrics, 0.0)
-        total_weight = 0.0
+    ) -> Measured:
+        """Also gives each example's result to `on_result`. Collective."""
+        measured = Measured()
+        parts: list[Sums] = []
         for indices, examples in self._batches(source, step):
-            if self._is_judged_by_rewards:
-                scores = None
-                sums, weight = _reward_sums(examples)
+            scores = None if self._is_judged_by_rewards else self.policy.score(examples)
+            example_scores = scores.by_example() if scores else [None] * len(examples)
+            results = list(map(ExampleResult, indices, examples, example_scores))
+            if scores and isinstance(self.objective, Plugged):
+                # Its code may need the scores on their device. It may fail on one rank, and then all must raise.
+                parts.append(on_every_rank(self.topology.channel, partial(self._sums, scores), TaskFailure)[0])
+                own: list[Sums] = [({"loss": -one.log_probs.mean().item()}, 1) for one in scores.by_example()]
             else:
-                scores = self.policy.score(examples)
-                # A plug-in may fail on one rank only, and then every rank must raise its error.
-                sums, weight = on_every_rank(self.topology.channel, partial(self._sums, scores), TaskFailure)[0]
-            totals = {name: total + sums[name] for name, total in totals.items()}
-            total_weight += weight
-            if on_result:
-                example_scores = scores.by_example() if scores else [None] * len(examples)
-                for result in map(ExampleResult, indices, examples, example_scores):
+                own = [self._sums(one.scores) if one.scores else _reward_sums(one.example) for one in results]
+                parts += own
+            for result, sums in zip(results, own, strict=True):
+                measured.examples[result.index] = self._described(result, sums)
+                if on_result:
                     on_result(result)
-        return {name: total / total_weight if total_weight else math.nan for name, total in totals.items()}
+        measured.figures.update(self._figures(source, parts, measured))
+        if self.answer:
+            add_turns(measured, source.data, self.answer(source.data, list(measured.examples), step))
+        return measured
 
     @property
     def _is_judged_by_rewards(self) -> bool:
@@ -86,12 +125,57 @@ class Evaluator:
                 examples = self.objective.annotated(source.take(indices), self.policy)
                 yield from ((indices[batch], examples[batch]) for batch in batches)
 
-    def _sums(self, scores: Scores) -> tuple[dict[str, float], float]:
+    def _sums(self, scores: Scores) -> Sums:
         sums = self.objective.sums(scores)
         return {name: sums[name].item() for name in self.objective.eval_metrics}, self.objective.weight(scores.examples)
 
+    def _described(self, result: ExampleResult, sums: Sums) -> dict[str, Any]:
+        values = result.example.values
+        if result.scores is None:
+            return {"reward": values["reward"], "prediction": values["completion"]}
+        described: dict[str, Any] = {"loss": sums[0]["loss"] / sums[1]}
+        if self.roll_out:
+            described["prediction"] = values["completion"]
+        elif self.objective.rows == RowKind.CLASS:
+            probability, index = result.scores.outputs["logits"][0].softmax(0).max(0)
+            predicted = self.objective.head_labels[int(index)]
+            described |= {"expected": values["label"], "prediction": predicted, "probability": probability.item()}
+        elif self.objective.rows == RowKind.RANKED:
+            described["chosen_score"], described["rejected_score"] = result.scores.outputs["logits"][:, 0].tolist()
+        return described
 
-def _reward_sums(examples: list[Example]) -> tuple[dict[str, float], float]:
-    """Returns the sums and their weight. The loss is minus the reward, so the lowest eval loss is still the best."""
-    rewards = [reward for example in examples if (reward := example.values["reward"]) is not None]
-    return {"loss": 0.0 - sum(rewards), "reward": sum(rewards)}, len(rewards)
+    def _figures(self, source: ExampleSource, parts: list[Sums], measured: Measured) -> dict[str, Figure]:
+        weights = [weight for _, weight in parts]
+        rows = source.data.row_numbers[: len(parts)]
+        figures = {
+            name: Figure.of_ratio([sums[name] for sums, _ in parts], weights, rows, name.endswith("accuracy"))
+            for name in self.objective.eval_metrics
+        }
+        if isinstance(self.objective, Plugged):  # its sums are those of batches, which depend on the layout
+            return {name: Figure(figure.value) for name, figure in figures.items()}
+        if self.objective.rows == RowKind.CLASS:
+            expected, predicted = (
+                [one[key] for one in measured.examples.values()] for key in ("expected", "prediction")
+            )
+            figures["macro_f1"] = macro_f1(expected, predicted)
+        return figures
+
+
+def add_turns(measured: Measured, examples: ExampleSet, turns: list[Turn]) -> None:
+    """Adds the answers that `eval_metrics` have judged, and a figure for each metric: its mean over the turns."""
+    by_example = defaultdict(list)
+    for turn in turns:
+        by_example[turn.question.index].append(turn)
+    measured.turns.update(by_example)
+    rows = examples.row_numbers[[turn.question.index for turn in turns]]
+    names = Counter(name for turn in turns for name in turn.metrics)
+    for name in sorted(dict(names.most_common(_MOST_TASK_FIGURES)).keys() - measured.figures.keys()):
+        measured.figures[name] = Figure.of_values([turn.metrics.get(name) for turn in turns], rows)
+    if turns:
+        measured.figures["cut_off_share"] = Figure.of_values([turn.is_cut_off for turn in turns], rows)
+
+
+def _reward_sums(example: Example) -> Sums:
+    """The loss is minus the reward, so the lowest eval loss is still the best."""
+    reward = example.values["reward"]
+    return {"loss": 0.0 - (reward or 0.0), "reward": reward or 0.0}, reward is not None

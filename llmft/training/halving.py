@@ -157,9 +157,10 @@ def _loss_of(task: Task) -> float | None:
     loss = task.progress.eval_loss
     if not task.is_done and task.progress.current_eval_loss is None:  # it has resumed at this very step
         with task.on_its_own():
-            loss = sum(
-                weight * task.evaluator.evaluate(task.eval_sources[label], task.progress.step)["loss"]
-                for label, weight in task.eval_weights.items()
+            sources = {label: task.eval_sources[label] for label in task.eval_weights}
+            step = task.progress.step
+            loss = task.as_eval_loss(
+                {label: task.evaluator.evaluate(own, step).metrics for label, own in sources.items()}
             )
     return loss if not task.failure and loss is not None and math.isfinite(loss) else None
 

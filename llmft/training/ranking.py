@@ -16,7 +16,6 @@ from llmft.training.hooks.run_logs import MetricsFile
 from llmft.training.task import Task
 
 NAME = "summary.json"
-_COLUMNS = ("name", "overrides", "steps", "eval_loss")
 
 
 @dataclass(frozen=True)
@@ -55,8 +54,10 @@ def write_files(standings: list[Standing], folder: RunFolder, title: str) -> Non
     curves = {}
     for standing in standings:
         task = standing.task
-        row = (task.name, standing.overrides, task.progress.step, standing.eval_loss)
-        summary.append(dict(zip(_COLUMNS, row, strict=True)))
+        criterion = task.checkpoints.identity.criterion
+        value = None if standing.eval_loss is None else criterion.value_of(standing.eval_loss)
+        row = {"name": task.name, "overrides": standing.overrides, "steps": task.progress.step}
+        summary.append(row | {f"eval_{criterion.name}": value})
         for hook in task.hooks:
             if isinstance(hook, MetricsFile):
                 curves[task.name] = hook.lines
@@ -65,13 +66,15 @@ def write_files(standings: list[Standing], folder: RunFolder, title: str) -> Non
 
 
 def print_table(standings: list[Standing], sweep: Sweep | None, folder: RunFolder, run_name: str) -> None:
-    rows = [["", "adapter", "steps", "eval loss", ""]]
+    criterion = standings[0].task.checkpoints.identity.criterion
+    rows = [["", "adapter", "steps", criterion.title, ""]]
     for place, standing in enumerate(standings, 1):
         task = standing.task
-        loss = "-" if standing.eval_loss is None else f"{standing.eval_loss:.4f}"
+        loss = "-" if standing.eval_loss is None else criterion.shown(standing.eval_loss)
         rows.append([str(place), task.name, f"{task.progress.step:,}", loss, _ending_of(task)])
     console.say("\n" + console.table(rows, "rlrrl"))
     console.say(f"\nResults     {NAME}, {loss_plot.NAME} and each adapter's run folder are in {folder.path}")
+    console.say(f"Look at it  llmft report {shlex.quote(folder.path)}")
     best = standings[0]
     if best.task.failure or (sweep and best.eval_loss is None):
         return
@@ -85,8 +88,8 @@ def print_table(standings: list[Standing], sweep: Sweep | None, folder: RunFolde
     lowest = standings[best_first([standing.eval_loss for standing in standings])[0]]
     if _has_lost(lowest.task) and lowest is not best:
         console.notice(
-            f"{lowest.task.name} had a lower eval loss when it was stopped than the winner has at its end, so the "
-            "winner may have trained too long. save_best: true ranks each by its best step"
+            f"{lowest.task.name} had a better {criterion.title} when it was stopped than the winner has at its end, so "
+            "the winner may have trained too long. save_best: true ranks each by its best step"
         )
     for key, edge in sweep.edges(best.overrides).items() if sweep else ():
         console.notice(

@@ -22,7 +22,7 @@ from llmft.errors import Failure, Interrupted, LlmftError, TaskFailure
 from llmft.io import console
 from llmft.objectives.base import Objective
 from llmft.training.checkpoints import HOOKS, Checkpoints
-from llmft.training.evaluator import Evaluator
+from llmft.training.evaluator import Evaluator, Measured
 from llmft.training.feeds import Feed, StepData
 from llmft.training.non_finite import describe_step, rows_to_blame
 from llmft.training.policy import Policy
@@ -141,6 +141,8 @@ class Task:
     cutoff: Cutoff | None = None
     last_samples: list[dict[str, Any]] = field(default_factory=list)
     """The last step's lines of `samples.jsonl`."""
+    last_evaluation: dict[str, Measured] = field(default_factory=dict)
+    """Each eval set's results, while the hooks are told of them."""
     sequence_lengths: list[int] = field(default_factory=list)
     """The length of each sequence of the last step."""
     unlogged: Metrics | None = None
@@ -323,6 +325,12 @@ class Task:
             now = getattr(self.progress, _COUNTERS[interval.unit])
             every = interval.amount
         return before // every != now // every
+
+    def as_eval_loss(self, results: EvalResults) -> float:
+        """Returns what picks the best checkpoint: the mean of `best_by` over the eval sets, where lower is better."""
+        criterion = self.checkpoints.identity.criterion
+        values = (weight * results[label].get(criterion.name, math.nan) for label, weight in self.eval_weights.items())
+        return criterion.as_loss(sum(values))
 
     def record(self, **changes: object) -> None:
         """Changes fields of `progress`, which every checkpoint holds."""

@@ -14,6 +14,7 @@ from llmft.engine import Engine, Gradients, Loss
 from llmft.errors import TaskFailure
 from llmft.io import console
 from llmft.model.forward.heads import Head
+from llmft.model.loading.structure import SCORE_LAYER
 from llmft.objectives.base import Objective
 from llmft.optim.optimizer import Optimizer, unscale_and_clip
 from llmft.optim.schedule import Schedule
@@ -83,8 +84,7 @@ class Updater:
             steps_at_scale = 0
 
         if norm and not self._has_checked_reach:
-            self._has_checked_reach = True
-            _warn_of_unreached_weights(gradients.by_name, self.engine.topology.channel)
+            self._has_checked_reach = _warn_of_unreached_weights(gradients.by_name, self.engine.topology.channel)
         unscale_and_clip(gradients.by_name, scale, norm, self.clipping)
         updates_so_far = progress.step - progress.skipped_steps
         with self.engine.changing_weights():
@@ -99,8 +99,8 @@ class Updater:
         return Update(metrics | {"lr": lr}, True, scale, steps_at_scale)
 
 
-def _warn_of_unreached_weights(gradients: dict[str, torch.Tensor], channel: Channel) -> None:
-    """Warns of trainable layers whose gradient is all zeros. Collective.
+def _warn_of_unreached_weights(gradients: dict[str, torch.Tensor], channel: Channel) -> bool:
+    """Warns of trainable layers whose gradient is all zeros. Returns False if it is too early to tell. Collective.
 
     A kernel that reads a layer's raw weight bypasses its adapter, and a layer that only ranks or selects gets no
     gradient either. The check goes by the gradients' values, since those are the same on every layout.
@@ -112,6 +112,8 @@ def _warn_of_unreached_weights(gradients: dict[str, torch.Tensor], channel: Chan
                 # LoRA's A and B count as one layer, because A's gradient is zero while B is zero.
                 layer = re.sub(r"^base_model\.model\.|\.lora_\w+\..*", "", name)
                 has_gradient[layer] = has_gradient.get(layer, False) or is_reached
+    if all(layer.partition(".")[0] == SCORE_LAYER for layer, is_reached in has_gradient.items() if is_reached):
+        return False  # a new classifier's head is zero, and passes no gradient on until it has been updated
     if unreached := [layer for layer, is_reached in has_gradient.items() if not is_reached]:
         kinds = list(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "*", layer) for layer in unreached))
         more = f" and {len(kinds) - 6} more kinds" if len(kinds) > 6 else ""
@@ -120,3 +122,4 @@ def _warn_of_unreached_weights(gradients: dict[str, torch.Tensor], channel: Chan
             f"{', '.join(kinds[:6])}{more}. They will not learn unless other data reaches them. To leave them out, use "
             "model.lora.args.exclude_modules, or optimizer.disable_grad in a full fine-tune"
         )
+    return True

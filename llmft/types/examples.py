@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 DERIVED = "derived"
-"""The key of a stored prompt's values under which it has what rollouts need to know besides, such as its conversation.
+"""The key of a stored row's values under which it has what rollouts need to know besides, such as its conversation.
 
 That follows from the row's tokens and columns, so it is no part of the data's fingerprint.
 """

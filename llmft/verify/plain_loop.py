@@ -83,6 +83,12 @@ def predictions(
     return F.log_softmax(logits.float() / temperature, dim=-1)
 
 
+def class_logits(model: Any, text: list[int]) -> Tensor:
+    """Returns a classifier's output for one text, with shape (1, classes)."""
+    logits: Tensor = model(input_ids=torch.tensor([text]), use_cache=False).logits
+    return logits
+
+
 @torch.no_grad()
 def _round_to_nf4(model: Any, spared: set[Any]) -> None:
     """Replaces each frozen weight that QLoRA quantises with its value after a round trip through NF4."""
@@ -92,7 +98,7 @@ def _round_to_nf4(model: Any, spared: set[Any]) -> None:
         quantized = quantize_4bit(weight.reshape(-1, 64), blocksize=64, quant_type="nf4")
         return dequantize_4bit(*quantized).view(weight.shape)
 
-    spared = spared | set(model.get_output_embeddings().modules())
+    spared = spared | set((model.get_output_embeddings() or model.score).modules())
     for layer in model.modules():
         if type(layer) in (torch.nn.Linear, Conv1D) and layer not in spared and not layer.weight.requires_grad:
             weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight

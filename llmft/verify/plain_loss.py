@@ -18,7 +18,7 @@ from llmft.plugins import Callback
 from llmft.training.hooks.plugin import RunView
 from llmft.types.examples import Example, Tokens
 from llmft.types.scores import Scores
-from llmft.verify.plain_loop import Row, predictions
+from llmft.verify.plain_loop import Row, class_logits, predictions
 
 
 class PlainLoss:
@@ -59,6 +59,9 @@ class PlainLoss:
         texts = [
             (tokens.ids[~tokens.is_target].tolist(), tokens.ids[tokens.is_target].tolist()) for tokens in sequences
         ]
+        if self._objective.head_labels:  # an answer's last token only stands for the head's place
+            logits = [class_logits(model, prompt + answer[:-1]) for prompt, answer in texts]
+            return Scores(examples, {"logits": torch.cat(logits)})
         temperature = sampling.temperature if sampling else 1.0
         inputs = [self._images.plain_inputs(tokens) if self._images else {} for tokens in sequences]
         log_probs = torch.cat(

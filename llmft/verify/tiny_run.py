@@ -3,7 +3,7 @@
 import json
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,7 +30,8 @@ from llmft.model.adapters.targets import adapt_vision, choose_targets
 from llmft.model.adapters.wrapper_names import class_that_fits
 from llmft.model.loading.architectures import auto_class
 from llmft.model.loading.base import Base
-from llmft.model.loading.meta_model import empty_base
+from llmft.model.loading.meta_model import empty_base, new_transformer
+from llmft.model.loading.structure import beside_the_language_model, is_classifier, output_layer
 from llmft.model.probing.observer import find_towers
 from llmft.model.probing.tiny_config import random_model, require_small, small_configs
 from llmft.model.probing.tiny_images import TinyImages
@@ -43,6 +44,7 @@ STEPS = 3
 _MOST_TOKENS = 40
 _WORDS = 32
 _EOS = 2
+_CLASSES = ("a", "b", "c")
 _LAYOUT_KEYS = {
     "fsdp_config",
     "tp_config",
@@ -68,8 +70,8 @@ def make_rows(degrees: Degrees, kind: RowKind) -> list[list[Row]]:
         start = prefix if rng.randint(0, 1) else []
         prompt = start + words(2, 6)
         answers = [[*words(2, 14), _EOS] for _ in range(2)]
-        label = {"label": len(prompt) % 2 == 0} if kind == RowKind.LABELLED else {}
-        return Row(prompt, answers[: kind.sequences], label)
+        labels = {RowKind.LABELLED: len(prompt) % 2 == 0, RowKind.CLASS: _CLASSES[len(prompt) % len(_CLASSES)]}
+        return Row(prompt, answers[: kind.sequences], {"label": labels[kind]} if kind in labels else {})
 
     return [[row() for _ in range(2 * degrees.data + 3)] for _ in range(STEPS)]
 
@@ -84,7 +86,11 @@ def write_files(recipe: Recipe, degrees: Degrees, folder: Path, processor: Image
     tokenizer = make_tokenizer(tokenizer_object=backend, eos_token=f"w{_EOS}.")
     tokenizer.save_pretrained(folder / "tokenizer")
     adjust = partial(tiny_vision.fit_config, processor=processor, tokenizer=tokenizer) if processor else None
-    _tiny_model(base, degrees, unit, adjust).save_pretrained(folder / "model")
+    model = _tiny_model(base, degrees, unit, adjust)
+    if labels := _CLASSES if recipe.objective.rows == RowKind.CLASS else recipe.objective.head_labels:
+        base = base.with_head(labels)
+        model = _with_a_random_head(model, labels)
+    model.save_pretrained(folder / "model")
     if processor:
         tiny_vision.write_files(processor, folder)
     if recipe.objective.teaching:
@@ -95,9 +101,20 @@ def write_files(recipe: Recipe, degrees: Degrees, folder: Path, processor: Image
         for parameter in teacher.parameters():
             parameter.data *= 1 + 0.5 * torch.randn(parameter.shape, generator=generator)
         teacher.save_pretrained(folder / "teacher")
-    if lora := lora_config(recipe.model):
+    if lora := lora_config(recipe.model, is_classifier=bool(labels)):
         _write_adapter(recipe, base, lora, folder)
     _write_data(recipe, degrees, folder)
+
+
+@torch.random.fork_rng(devices=[])
+def _with_a_random_head(model: Any, labels: Sequence[str]) -> Any:
+    """A new head would be zero, and pass no gradient to the layers in the first step."""
+    torch.default_generator.manual_seed(0)
+    classifier = new_transformer(model.config, False, torch.float32, None, True, labels)
+    classifier.base_model.load_state_dict(model.base_model.state_dict())
+    classifier.config.get_text_config().pad_token_id = _EOS
+    torch.nn.init.normal_(output_layer(classifier).weight, std=0.1)
+    return classifier
 
 
 def _write_adapter(recipe: Recipe, base: Base, lora: LoraConfig, folder: Path) -> None:
@@ -108,7 +125,9 @@ def _write_adapter(recipe: Recipe, base: Base, lora: LoraConfig, folder: Path) -
         base = replace(base, as_wrapper=True)
     if not adapter:
         check_each_name_matches(empty_base(base), lora)  # The names are checked on the real model, not the tiny one.
-    model = plain_loop.load(auto_class(base.config, base.as_wrapper), folder / "model", base.trust_remote_code)
+    model = plain_loop.load(
+        auto_class(base.config, base.as_wrapper, base.labels), folder / "model", base.trust_remote_code
+    )
     lora.lora_dropout = 0.0
     lora.init_lora_weights = True
     lora.layers_to_transform = lora.layers_pattern = lora.layer_replication = None
@@ -117,7 +136,7 @@ def _write_adapter(recipe: Recipe, base: Base, lora: LoraConfig, folder: Path) -
     elif lora.trainable_token_indices:
         lora.trainable_token_indices = [3, 5]
     experts = recipe.model.lora.experts if recipe.model.lora and not adapter else None
-    towers = find_towers(model)
+    towers = towers_of(model)
     in_tower: set[str] = set()
     if images:
         parts = images.find_parts(model, towers)
@@ -132,6 +151,10 @@ def _write_adapter(recipe: Recipe, base: Base, lora: LoraConfig, folder: Path) -
     adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
 
 
+def towers_of(model: Any) -> Sequence[str]:
+    return beside_the_language_model(model) if is_classifier(model) else find_towers(model)
+
+
 def images_of(folder: Path) -> TinyImages | None:
     if not tiny_vision.image_tokens(folder):
         return None
@@ -142,10 +165,10 @@ def images_of(folder: Path) -> TinyImages | None:
 
 def _write_data(recipe: Recipe, degrees: Degrees, folder: Path) -> None:
     def text(ids: list[int]) -> str:
-        return " ".join(f"w{i}." for i in ids if i != _EOS)
+        return "".join(f" w{i}." for i in ids if i != _EOS)
 
     with open(folder / "rows.jsonl", "w") as file:
-        columns = ("chosen", "rejected") if recipe.objective.rows == RowKind.PAIR else ("response",)
+        columns = ("chosen", "rejected") if recipe.objective.rows.sequences == 2 else ("response",)
         for rows in make_rows(degrees, recipe.objective.rows):
             for number, row in enumerate(rows):
                 answers: dict[str, Any] = dict(zip(columns, map(text, row.answers), strict=True))
@@ -188,6 +211,8 @@ def tiny_recipe(recipe: Recipe, degrees: Degrees, folder: Path) -> Recipe:
 
 def _tiny_objective(objective: Objective, folder: Path) -> dict[str, Any]:
     keys = objective.model_dump(mode="json")
+    if objective.rows == RowKind.CLASS:
+        keys["labels"] = _CLASSES
     if objective.teaching:
         keys["teacher"] = str(folder / "teacher")
     if sampling := objective.sampling:

@@ -37,7 +37,6 @@ from llmft.model.adapters.wrapper_names import class_that_fits
 from llmft.model.loading.architectures import auto_class
 from llmft.model.loading.base import Base
 from llmft.model.loading.structure import is_within
-from llmft.model.probing.observer import find_towers
 from llmft.model.probing.tiny_model import quietly
 from llmft.objectives.plugged import Plugged
 from llmft.verify import plain_loop, tiny_run, tiny_vision
@@ -118,14 +117,19 @@ def _real_placement(recipe: Recipe, topology: Topology, processor: ImageProcesso
     machine = Machine.of(recipe.layout, topology)
     base = Base.find(recipe.model)
     with redirect_stderr(io.StringIO()):  # The tiny model's run prints the same notices.
-        distinct_models = {run.model.model_dump_json(): run.model for run in recipe.runs}
+        distinct_runs = {_model_key(run): run for run in recipe.runs}
         specs = {
             key: specify_model(
-                settings, base, topology.degrees, 0, assumed_token_ids(recipe, base), processor=processor
+                run.model,
+                base.with_head(run.objective.head_labels),
+                topology.degrees,
+                0,
+                assumed_token_ids(recipe, base),
+                processor=processor,
             )
-            for key, settings in distinct_models.items()
+            for key, run in distinct_runs.items()
         }
-        runs = {name: (run, specs[run.model.model_dump_json()]) for name, run in recipe.adapter_recipes.items()}
+        runs = {name: (run, specs[_model_key(run)]) for name, run in recipe.adapter_recipes.items()}
         joint = join_adapters(runs, machine.dtype, with_weights=False) if runs else None
     model = prepare_model(Blueprint.of(recipe, next(iter(specs.values())), joint), machine, with_weights=False)
     recomputation = recipe.recomputation(machine.is_gpu)
@@ -138,6 +142,10 @@ def _real_placement(recipe: Recipe, topology: Topology, processor: ImageProcesso
     tiles = is_long and kept_blocks is not None and model.spec.can_tile_mlps
     warn_of_too_few_positions(recipe, base.config)
     return replace(place(model, machine), kept_blocks=kept_blocks, mlp_tiles=3 if tiles else 1)
+
+
+def _model_key(recipe: Recipe) -> tuple[str, tuple[str, ...]]:
+    return recipe.model.model_dump_json(), recipe.objective.head_labels
 
 
 def _modes(placement: Placement) -> list[str]:
@@ -192,9 +200,9 @@ def plain_trajectory(
         images = tiny_run.images_of(folder)
         saved = adapter_repository(tiny.model)
         base = class_that_fits(Base.find(tiny.model), saved_tensor_names(saved) if saved else ())
-        model_class = auto_class(base.config, base.as_wrapper or images is not None)
+        model_class = auto_class(base.config, base.as_wrapper or images is not None, objective.head_labels)
         model = plain_loop.load(model_class, folder / "model", settings.trust_remote_code)
-        towers = find_towers(model)
+        towers = tiny_run.towers_of(model)
         trained = images.find_parts(model, towers).trained(settings.train_vision) if images else ()
         model = plain_loop.for_training(model, adapter, bool(settings.quantization), towers)
         for name, parameter in model.named_parameters():

@@ -22,12 +22,12 @@ class Job:
     """One pass over `rows`, in order.
 
     A `chat` row has the message lists `prompt` and `completion`, a `dpo` row the strings `prompt`, `chosen` and
-    `rejected`, and a `text` row has `text` and its `input_ids`.
+    `rejected`, a `reward` row those as message lists, and a `text` row has `text` and its `input_ids`.
     """
 
     model: str
     bf16: bool
-    kind: Literal["chat", "dpo", "text"]
+    kind: Literal["chat", "dpo", "reward", "text"]
     rows: list[dict]
     rows_per_step: int
     max_seq_len: int = 2048
@@ -61,11 +61,16 @@ class Llmft:
             del FusedLora.forward  # which leaves the one that it inherits from PEFT
         Path("rows.jsonl").write_text("".join(json.dumps(_llmft_row(row, job.kind)) + "\n" for row in job.rows))
         # Truncating is what TRL does.
-        dataset = {"path": "rows.jsonl", "shuffle": False, "chat": job.kind == "chat", "overlong": "truncate"}
+        dataset = {
+            "path": "rows.jsonl",
+            "shuffle": False,
+            "chat": job.kind in ("chat", "reward"),
+            "overlong": "truncate",
+        }
         recipe = {
             "model": {"pretrained_model_name_or_path": job.model, "lora": {"args": LORA}},
             "train_loader": {"dataset": dataset},
-            "objective": {"name": "dpo" if job.kind == "dpo" else "sft"},
+            "objective": {"name": job.kind if job.kind in ("dpo", "reward") else "sft"},
             "max_seq_len": job.max_seq_len,
             "global_train_batch_size": job.rows_per_step,
             "optimizer": {"lr": LR},
@@ -78,7 +83,9 @@ class Llmft:
             llmft.train(llmft.load_recipe("recipe.yaml", self.overrides), nproc=1)
         steps = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
         began = clock.scoring_began or clock.step_ends[0] - steps[0]["step_seconds"]
-        return Run(began, clock.step_ends, [step["tokens"] for step in steps], steps[0]["loss"], _peak_bytes())
+        # llmft counts the placeholder at which a reward model's head runs.
+        tokens = [step["tokens"] - (step["target_tokens"] if job.kind == "reward" else 0) for step in steps]
+        return Run(began, clock.step_ends, tokens, steps[0]["loss"], _peak_bytes())
 
 
 class ConsoleClock(io.TextIOBase):
@@ -128,7 +135,7 @@ class Trl:
         import trl
         from datasets import Dataset
         from peft import LoraConfig
-        from transformers import AutoModelForCausalLM, TrainerCallback
+        from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TrainerCallback
 
         step_starts, step_ends = [], []
 
@@ -158,14 +165,16 @@ class Trl:
         if self.gradient_checkpointing is not None:
             settings["gradient_checkpointing"] = self.gradient_checkpointing
         dtype = torch.bfloat16 if job.bf16 else torch.float32
-        model = AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype, use_kernels=False)
-        is_dpo = job.kind == "dpo"
-        trainer_class, config_class = (trl.DPOTrainer, trl.DPOConfig) if is_dpo else (trl.SFTTrainer, trl.SFTConfig)
+        is_reward = job.kind == "reward"
+        model_class = AutoModelForSequenceClassification if is_reward else AutoModelForCausalLM
+        model = model_class.from_pretrained(job.model, dtype=dtype, use_kernels=False)
+        by_kind = {"dpo": (trl.DPOTrainer, trl.DPOConfig), "reward": (trl.RewardTrainer, trl.RewardConfig)}
+        trainer_class, config_class = by_kind.get(job.kind, (trl.SFTTrainer, trl.SFTConfig))
         trainer = trainer_class(
             model,
             args=config_class("run", **settings),
             train_dataset=Dataset.from_list(_trl_rows(job)),
-            peft_config=LoraConfig(task_type="CAUSAL_LM", **LORA | {"r": self.rank}),
+            peft_config=LoraConfig(task_type="SEQ_CLS" if is_reward else "CAUSAL_LM", **LORA | {"r": self.rank}),
             callbacks=[Clock()],
         )
         trainer.train()

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import random_llama
 from benchmarks.trainers import Job, Llmft, Trl
 
-DATA_WORKLOADS = ("chat", "few-shot", "dpo", "memory", "memory-4096")
+DATA_WORKLOADS = ("chat", "few-shot", "dpo", "reward", "memory", "memory-4096")
 DATA_STEPS = 3
 LLAMA_WORKLOAD = "llama-8b"
 SMALL_WORKLOAD = "qwen-1.5b"
@@ -103,7 +103,8 @@ def _data_workload(name: str, options: Namespace) -> Workload:
             *_trl_contenders(options, rows_per_step),
             Contender("TRL, defaults", Trl(microbatch=8, gradient_checkpointing=None), max_steps=2, max_rounds=1),
         ]
-        job = Job(options.model, options.bf16, kind, rows, rows_per_step)
+        model = _with_a_score_head(options, tokenizer) if kind == "reward" else options.model
+        job = Job(model, options.bf16, kind, rows, rows_per_step)
         return Workload(title, job, contenders, warmup_steps=0 if is_dpo else 1, loss_tolerance=tolerance)
 
     if name == "chat":
@@ -112,10 +113,14 @@ def _data_workload(name: str, options: Namespace) -> Workload:
         worked = "\n\n".join(f"Question: {row['question']}\nAnswer: {row['answer']}" for row in data[:3])
         rows = chats(data[3 : 3 + 8 * steps], system=f"Solve the problem as in these examples.\n\n{worked}")
         return speed_workload("Chats with three worked examples as the system prompt, 8 a step", "chat", rows, 8)
-    if name == "dpo":
+    if name in ("dpo", "reward"):
         pairs = [[text(3 * pair + part, 96) for part in range(3)] for pair in range(8 * steps)]
         rows = [{"prompt": f"{prompt}\n", "chosen": chosen, "rejected": rejected} for prompt, chosen, rejected in pairs]
-        return speed_workload("DPO, prompt and answers of 96 tokens each, 8 pairs a step", "dpo", rows, 8)
+        if name == "reward":
+            roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+            rows = [{key: [{"role": role, "content": row[key]}] for key, role in roles.items()} for row in rows]
+        title = "DPO" if name == "dpo" else "A reward model"
+        return speed_workload(f"{title}, prompt and answers of 96 tokens each, 8 pairs a step", name, rows, 8)
 
     length = 2048 if name == "memory" else 4096
     rows = chats([{"question": text(0, length // 4), "answer": text(9, length * 3 // 4 - 45)}])
@@ -129,6 +134,18 @@ def _data_workload(name: str, options: Namespace) -> Workload:
     job = Job(options.model, options.bf16, "chat", rows, rows_per_step=1, max_seq_len=length)
     title = f"One example of about {length:,} tokens a microbatch"
     return Workload(title, job, contenders, warmup_steps=0, loss_tolerance=tolerance)
+
+
+def _with_a_score_head(options: Namespace, tokenizer) -> str:
+    """Saves the model with a random head, so that both trainers start from the same one, and have the same loss."""
+    import torch
+    from transformers import AutoModelForSequenceClassification
+
+    folder = Path(options.folder, "reward-model").absolute()
+    torch.manual_seed(0)
+    AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=1).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 def read_questions(path: Path) -> list[dict]:

@@ -117,13 +117,14 @@ def test_an_installed_package_has_its_recipes_inside_it(tmp_path, monkeypatch):
     assert list(command.shipped_recipes()) == ["inside"]
 
 
-@pytest.mark.parametrize("name", ["grpo-smollm2", "distill-smollm2", "kto-smollm2", "orpo-smollm2"])
+@pytest.mark.parametrize("name", ["grpo-smollm2", "distill-smollm2", "kto-smollm2", "orpo-smollm2", "reward-smollm2"])
 def test_a_post_training_recipe_takes_the_rows_that_it_describes(tiny, name):
     columns = {
         "grpo-smollm2": ("train.jsonl", {"question": "1+1?", "answer": 2}),
         "distill-smollm2": ("train.jsonl", {"prompt": "1+1?", "response": "2"}),
         "kto-smollm2": ("labelled.jsonl", {"prompt": "1+1?", "completion": "3", "label": False}),
         "orpo-smollm2": ("pairs.jsonl", {"prompt": "1+1?", "chosen": "2", "rejected": "3"}),
+        "reward-smollm2": ("pairs.jsonl", {"prompt": "1+1?", "chosen": "2", "rejected": "3"}),
     }
     path, row = columns[name]
     write_jsonl(path, [row] * 3 + [row | {"label": True}] * 3 * ("label" in row))
@@ -134,6 +135,14 @@ def test_a_post_training_recipe_takes_the_rows_that_it_describes(tiny, name):
     overrides = [f"model.pretrained_model_name_or_path={tiny()}", "max_duration=1ba", *smaller.get(name, [])]
     llmft("train", RECIPES[name], *overrides, "save_folder=run").ok()
     assert read_metrics("run", "eval_loss")
+
+
+def test_the_recipe_for_a_classifier_takes_the_columns_of_banking77(tiny):
+    Path("train.csv").write_text("text,category\n" + "".join(f"Card {n},card_{n % 2}\n" for n in range(20)))
+    llmft(
+        "train", RECIPES["classify-banking77"], f"model.pretrained_model_name_or_path={tiny()}", "save_folder=run"
+    ).ok()
+    assert read_metrics("run", "eval_macro_f1")
 
 
 def test_the_recipe_for_documents_trains_at_tiny_size(vlm):

@@ -15,6 +15,8 @@ from llmft.checkpoint.reader import open_checkpoint
 from llmft.data.store import example_source
 from llmft.distributed.topology import Topology
 from llmft.training import loop
+from llmft.training.evaluator import Measured
+from llmft.training.figures import Figure
 from llmft.training.task import Hook
 from tests.support.reference import (
     LORA,
@@ -190,7 +192,7 @@ def test_gains_below_min_delta_add_up(tiny):
     overrides = ["callbacks.early_stopper={patience: 2, min_delta: 0.01}"]
     losses = iter([1.0, 0.994, 0.988, 0.982, 0.976, 0.975, 0.974, 0.9])
     with build_task(load_recipe(recipe, overrides), Topology()) as task:
-        task.evaluator.evaluate = lambda *_: {"loss": next(losses), "token_accuracy": 0}
+        task.evaluator.evaluate = lambda *_: Measured({"loss": Figure(next(losses))})
         loop.train([task])
     assert len(read_metrics("run")) == 7
 

@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import zlib
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llmft.config.data import DatasetKeys
 from llmft.data.chat.masks import Rendered
@@ -17,6 +20,7 @@ from llmft.data.encode.lengths import LengthRule, Unfitted
 from llmft.data.encode.long_texts import encode_texts
 from llmft.data.encode.sample_tokens import RenderedSample, SampleTokenizer, Tokenized
 from llmft.data.encode.tokenizer import HfTokenizer
+from llmft.data.encode.whole_texts import WholeTexts, to_be_judged
 from llmft.data.images import files, marks
 from llmft.data.images.processor import ImageProcessor
 from llmft.data.prompt_format import appends_eos
@@ -26,7 +30,7 @@ from llmft.data.rows.samples import Completion, Document, ReadRow, Sample
 from llmft.data.store.example_set import Block, KeptRow
 from llmft.data.tally import RowNotes, Tally
 from llmft.objectives.base import RowKind
-from llmft.types.examples import Image, ImageSource, Tokens
+from llmft.types.examples import DERIVED, Image, ImageSource, Tokens
 
 Batch = list[tuple[str, ReadRow | BadRow]]
 """Each row's place, as in `train.jsonl, line 7`, with its samples or its fault."""
@@ -73,6 +77,8 @@ class Encoder:
     day: date | None = None
 
     def encode(self, batch: Batch) -> EncodedBatch:
+        if self.kind.is_judged:
+            return self._encode_whole(batch)
         result = EncodedBatch(len(batch))
         self._images: dict[ImageSource, Image] = {}
         rows = self._render(batch, result)
@@ -91,12 +97,43 @@ class Encoder:
                 result.faults.append((notes.place, fault))
                 continue
             if pieces:
+                values = self._with_turns(row.values, examples, encoded)
                 prompt_digest = self._prompt_digest(row.sides[0])
-                kept.append(KeptRow(notes.place, pieces, row.values, prompt_digest, stays_together=not is_text))
+                kept.append(KeptRow(notes.place, pieces, values, prompt_digest, stays_together=not is_text))
                 for sample in (sample for sides in examples for sample in sides):
                     self._record_format(sample, result.formats, notes)
         result.block = Block.of(kept) if kept else None
         return result
+
+    def _encode_whole(self, batch: Batch) -> EncodedBatch:
+        """Encodes rows that a head judges, in which no answers need to be found."""
+        result = EncodedBatch(len(batch))
+        result.formats.stop_token_ids.add(self.tokenizer.eos_token_id)
+        kept = []
+        for place, row in batch:
+            notes = RowNotes(result.tally, place)
+            try:
+                if isinstance(row, BadRow):
+                    raise row
+                texts = self.length_rule.start_of_each(list(map(self._whole_texts.ids, row.sides)), notes)
+                sequences = tuple(to_be_judged(self._whole_texts.without_padding(ids)) for ids in texts)
+                ends = [max(len(tokens.ids) for tokens in sequences)]
+                pieces = self.length_rule.fit([Unfitted(sequences, ends)], False, None, notes)
+            except BadRow as fault:
+                result.faults.append((place, fault))
+                continue
+            if pieces:
+                sample = row.sides[0]
+                kept.append(KeptRow(place, pieces, row.values, self._prompt_digest(sample), stays_together=False))
+                result.formats.kinds[_kind_of(sample)] += 1
+                if isinstance(sample, Conversation):
+                    result.formats.template_kwargs.add(kwargs_key(sample.template_kwargs))
+        result.block = Block.of(kept) if kept else None
+        return result
+
+    @cached_property
+    def _whole_texts(self) -> WholeTexts:
+        return WholeTexts(self.tokenizer, self.day)
 
     @cached_property
     def _renderer(self) -> ChatRenderer:
@@ -174,6 +211,27 @@ class Encoder:
         sequences = tuple(map(self._with_targets, sides, encoded))
         return Unfitted(sequences, ends if self.kind == RowKind.SINGLE else sorted(ends)[-1:])
 
+    def _with_turns(
+        self, values: dict[str, Any] | None, examples: list[list[RenderedSample]], encoded: list[list[Tokenized]]
+    ) -> dict[str, Any] | None:
+        """Notes where each learned answer is, in a row that has kept its columns for `eval_metrics`."""
+        if values is None or "columns" not in values.get(DERIVED, {}):
+            return values
+        turns = []
+        for (sample, *_), (tokenized, *_) in zip(examples, encoded, strict=True):
+            messages = [answer.message for answer in sample.answers] if isinstance(sample, Rendered) else [0]
+            for message, span in zip(messages, tokenized.answers, strict=True):
+                if span.is_learned:
+                    turns.append((message, span.start, span.end, checksum(tokenized.ids[: span.start])))
+        whole = examples[-1][0]
+        added: dict[str, Any] = {"turns": turns}
+        if isinstance(whole, Rendered):
+            conversation = whole.conversation
+            added["conversation"] = vars(conversation) | {"messages": marks.without_sources(conversation.messages)}
+        elif isinstance(whole, Completion):
+            added |= {"prompt": values[DERIVED]["prompt"] or whole.prompt, "answer": whole.response}
+        return values | {DERIVED: values[DERIVED] | added}
+
     def _prompt_digest(self, sample: Sample) -> int:
         """Hashes only what the row itself asks, so that the hash is the same in a source with another format."""
         if isinstance(sample, Conversation):
@@ -182,7 +240,7 @@ class Encoder:
             if sources := marks.sources_of(sample.messages):  # Then all questions about an image are held out together.
                 texts = [self._images[source].digest for source in sources]
         else:
-            texts = [sample.text if isinstance(sample, Document) else sample.prompt]
+            texts = [sample.text if isinstance(sample, Document) else sample.prompt or sample.response]
         serialised = json.dumps([text.strip() for text in texts]).encode()
         return int.from_bytes(hashlib.blake2b(serialised, digest_size=8).digest())
 
@@ -219,14 +277,10 @@ class Encoder:
         if self.kind == RowKind.PROMPT and self.tokenizer.chat_template:
             # A prompt that is text may have been through the template already, and any sample may end in a tool call.
             formats.stop_token_ids.update(self._renderer.template.stop_token_ids)
+        formats.kinds[_kind_of(sample)] += 1
         if not isinstance(sample, Rendered):
-            if isinstance(sample, Document):
-                formats.kinds["text"] += 1
-            else:
-                formats.kinds["alpaca" if sample.is_alpaca else "plain"] += 1
             formats.stop_token_ids.add(self._sample_tokenizer.eos)
             return
-        formats.kinds["chat"] += 1
         formats.template_kwargs.add(kwargs_key(sample.conversation.template_kwargs))
         for text in sorted(sample.end_texts):
             if text in self._renderer.template.tokens:
@@ -236,6 +290,17 @@ class Encoder:
                     f"the chat template ends answers with {text!r}, which is not one token, so generation cannot "
                     "stop there. List it, and the template's other control tokens, in tokenizer.add_tokens"
                 )
+
+
+def checksum(ids: NDArray[np.int32]) -> int:
+    return zlib.crc32(ids.tobytes())
+
+
+def _kind_of(sample: Sample | Rendered) -> str:
+    """Names the sample's prompt format."""
+    if isinstance(sample, Completion):
+        return "alpaca" if sample.is_alpaca else "plain"
+    return "text" if isinstance(sample, Document) else "chat"
 
 
 def _share_their_prompt(chosen: Tokenized, rejected: Tokenized) -> bool:

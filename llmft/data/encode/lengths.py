@@ -65,6 +65,14 @@ class LengthRule:
         counts.targets += _target_count(kept)
         return kept
 
+    def start_of_each(self, texts: list[list[int]], notes: RowNotes) -> list[list[int]]:
+        """Truncates texts that a head judges, if `overlong` asks for that, with room for their placeholder."""
+        if not self.limit or self.overlong not in ("truncate", "split") or max(map(len, texts)) < self.limit:
+            return texts
+        notes.tally.counts.truncated += 1
+        notes.note(f"truncated to max_seq_len ({self.limit:,}), so only their start is judged")
+        return [ids[: max(self.limit - 1, 1)] for ids in texts]
+
     def _shorten(self, row: list[Unfitted], limit: int, counts: Counts, notes: RowNotes) -> list[Sequences]:
         """Cuts a row's examples to the limit, and drops those that are left with nothing to learn."""
         whole = [example.sequences for example in row]
@@ -114,7 +122,7 @@ class LengthRule:
         if not counts.truncated:
             return
         total = counts.targets + counts.targets_cut_off
-        share = counts.targets_cut_off / total
+        share = counts.targets_cut_off / max(total, 1)
         percentage = "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}"
         lost = f"{percentage} of the target tokens are lost, {counts.targets_cut_off:,} of {total:,}"
         fix = "; `overlong: split` keeps all of a `text` row" if has_texts and not self.splits_texts else ""

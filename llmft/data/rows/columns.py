@@ -52,6 +52,8 @@ _SHAPES = {
     RowKind.PAIR: _PAIR_SHAPES,
     RowKind.LABELLED: _SINGLE_SHAPES[:-1],
     RowKind.PROMPT: _PROMPT_SHAPES,
+    RowKind.CLASS: (_SINGLE_SHAPES[0], *_PROMPT_SHAPES[1:], _Shape(("text",))),
+    RowKind.RANKED: _PAIR_SHAPES,
 }
 _FOR_PAIRS = first_name_for(RowKind.PAIR)
 _SYNONYMS = {
@@ -73,7 +75,7 @@ class Columns:
     """Finds each row's layout, which maps fields such as `prompt` to the columns that hold them."""
 
     def __init__(self, dataset: DatasetKeys, key: str, kind: RowKind, objective_name: str, tally: Tally) -> None:
-        pairs = kind == RowKind.PAIR
+        pairs = kind.sequences == 2
         self._key = key
         self._kind = kind
         self._objective_name = objective_name
@@ -86,7 +88,7 @@ class Columns:
             self._columns = dict(dataset.preprocessing_fn)
         label = self._columns.pop("label", None)
         self.label = label and plain(label)
-        """The column that the recipe names as the verdict on each answer."""
+        """The column that the recipe names as the verdict on each answer, or as each row's class."""
         for_images = {field: self._columns.pop(field) for field in ("image", "images") if field in self._columns}
         self.images = set(map(plain, for_images.values()))
         """The columns that the recipe names as the rows' images."""
@@ -166,7 +168,7 @@ class Columns:
         self._unseen -= set(map(plain, names))
         if len(self._layouts) < _MOST_LAYOUTS:
             self._layouts[names, filled] = layout
-            used = _used_columns(layout, extras)
+            used = self._used_columns(layout, extras)
             self._tell_unused([name for name in names if name not in used], layout, filled)
         return layout
 
@@ -177,7 +179,7 @@ class Columns:
         """
         if self._recipe_chose_columns or len(row) == len(layout):
             return
-        used = _used_columns(layout, extras)
+        used = self._used_columns(layout, extras)
         as_it_is = columns_line(layout)
         for name, value in row.items():
             if name not in used and is_filled(value) and (doubt := self._doubt(name, row, layout)):
@@ -189,7 +191,7 @@ class Columns:
         if plain(name) in MEDIA_KEYS:
             is_ignored = self._ignores_images and plain(name) in IMAGE_COLUMNS
             return None if is_ignored else f"the row comes with the media in '{name}', and {why_unused(name)}."
-        if "text" in layout:
+        if self._is_document(layout):
             if is_metadata(name) or isinstance(value, list | dict):
                 return None
             line = columns_line(suggest_columns(row, pairs=False) or {"prompt": layout["text"], "response": name})
@@ -209,6 +211,13 @@ class Columns:
         renamed = {"prompt": "instruction", "response": "output"}
         with_it = {renamed.get(field, field): column for field, column in layout.items()} | {"input": name}
         return f"{doubt} To put it after the prompt, add {columns_line(with_it)}."
+
+    def _is_document(self, layout: dict[str, str]) -> bool:
+        return "text" in layout and self._kind != RowKind.CLASS
+
+    def _used_columns(self, layout: dict[str, str], extras: Iterable[str]) -> set[str]:
+        """A document has no use for extras such as a history or a label."""
+        return set(layout.values()) if self._is_document(layout) else {*layout.values(), *extras}
 
     def _uses_mapping(self, shape: _Shape) -> bool:
         """Whether the shape has a place for every field that the recipe's `columns` names."""
@@ -250,7 +259,7 @@ class Columns:
         if self._kind == RowKind.PROMPT:  # The other columns go to the reward functions.
             return
         unused = [name for name in unused if name in filled]
-        if "text" in layout and self.is_chat:
+        if self._is_document(layout) and self.is_chat:
             self._tally.tell("chat and system have no effect on rows that have only a text")
         if not self._pairs and {"chosen", "rejected"} <= set(map(plain, unused)):
             self._tally.tell(
@@ -277,6 +286,8 @@ class Columns:
         return f"the columns fit no kind of row. {have} {self._kinds()} {self._how_to_map(names)}"
 
     def _how_to_map(self, names: tuple[str, ...]) -> str:
+        if self._kind == RowKind.CLASS:
+            return f"Name the columns under {self._key}, as in {columns_line({'text': 'review', 'label': 'rating'})}."
         suggestion = suggest_columns(names, self._pairs)
         if len(names) == 1 and not self._pairs and plain(names[0]) not in _NOT_BESIDE_TEXT:
             suggestion = {"prompt" if self._kind == RowKind.PROMPT else "text": str(names[0])}
@@ -300,11 +311,6 @@ class Columns:
             "chosen and rejected are text, and do not start with the same turns, so they need a prompt beside them. "
             f"The columns are: {listed(names)}. Name the prompt's in {self._key}.columns{example}."
         )
-
-
-def _used_columns(layout: dict[str, str], extras: Iterable[str]) -> set[str]:
-    """Plain text has no use for extras such as a history or a label."""
-    return set(layout.values()) if "text" in layout else {*layout.values(), *extras}
 
 
 def _chosen_only(names: tuple[str, ...]) -> dict[str, str]:

@@ -10,6 +10,7 @@ from llmft.data.chat.parts import TEXT_AND_IMAGES
 from llmft.data.readers.cells import as_truth, from_json, is_filled, nested
 from llmft.data.readers.rows import BadRow, kind_of
 from llmft.data.rows.column_advice import plain
+from llmft.objectives.base import RowKind
 
 _ZERO_AND_ONE = {"0": False, "0.0": False, "1": True, "1.0": True}
 IMAGE_COLUMNS = frozenset(key for key in MEDIA_KEYS if key.startswith("image"))
@@ -23,6 +24,8 @@ class Extras:
     history: list[Any] = field(default_factory=list)
     """The earlier turns, as messages that are not yet normalised."""
     label: bool | None = None
+    class_cell: Any = None
+    """The label as the file has it."""
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     media: dict[str, Any] = field(default_factory=dict)
     """The filled columns of images, video and audio that are not used."""
@@ -30,7 +33,7 @@ class Extras:
     """The columns whose images the model gets, filled or not."""
 
     @classmethod
-    def of(cls, row: dict[str, Any], mapped: set[str], label_column: str | None, needs_label: bool) -> "Extras":
+    def of(cls, row: dict[str, Any], mapped: set[str], label_column: str | None, kind: RowKind) -> "Extras":
         """Collects a row's extras. A column that `columns` maps to a field is that field, whatever its name.
 
         A column that is merely called `label` may hold a class, so it is a verdict only if the objective needs one.
@@ -38,14 +41,17 @@ class Extras:
         extras = cls()
         if label_column:
             labels = [label_column]
-        elif needs_label:
+        elif kind == RowKind.CLASS:
+            labels = ["label"]
+        elif kind == RowKind.LABELLED:
             labels = ["kto_tag", "label"]
         else:
             labels = ["kto_tag"]
         for column, value in row.items():
             name = plain(column)
             if name in labels and (name == label_column or name not in mapped):
-                extras.label = _verdict(value, column)
+                extras.class_cell = value
+                extras.label = None if kind == RowKind.CLASS else _verdict(value, column)
                 extras.columns["label"] = column
             elif name in mapped:
                 continue

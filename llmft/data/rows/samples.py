@@ -1,7 +1,7 @@
 """Reads a row as a conversation, a completion or a document, according to the columns that it has.
 
-The objective's `RowKind` decides what a row must give: one sample, a chosen and a rejected one, a sample with a label,
-or a prompt for the model to answer. A prompt also keeps its row's other columns, for the reward functions.
+The objective's `RowKind` decides what a row must give: one sample, a chosen and a rejected one, a sample with a label
+or a class, or a prompt for the model to answer. A prompt also keeps its row's other columns, for the rewards.
 """
 
 import math
@@ -18,8 +18,8 @@ from llmft.data.images import marks
 from llmft.data.images.processor import ImageProcessor
 from llmft.data.readers.cells import as_text, from_json, is_filled, nested
 from llmft.data.readers.rows import MAX_ROW_CHARACTERS, BadRow, ClassNumber, EmptyRow
-from llmft.data.rows.column_advice import plain
-from llmft.data.rows.columns import CONVERSATION_COLUMNS, Columns
+from llmft.data.rows.column_advice import columns_line, listed, plain
+from llmft.data.rows.columns import CONVERSATION_COLUMNS, Columns, UnknownColumns
 from llmft.data.rows.continuations import (
     asks_for_an_answer,
     join_answers,
@@ -32,6 +32,7 @@ from llmft.data.rows.providers import with_known_columns, with_swift_pair
 from llmft.data.tally import RowNotes, Tally
 from llmft.errors import DataError
 from llmft.objectives.base import RowKind
+from llmft.objectives.classify import class_name
 from llmft.types.examples import DERIVED, ImageSource
 
 PLACEHOLDER = "Yes."
@@ -101,11 +102,15 @@ class SampleReader:
         self._dataset = dataset
         self._key = key
         self._kind = kind
-        self._pairs = kind == RowKind.PAIR
+        self._pairs = kind.sequences == 2
         self._template = template
         self._tally = tally
         self.columns = Columns(dataset, key, kind, objective_name, tally)
         self._processor = processor
+        self.needs_classes = True
+        """False for rows whose class is to be predicted."""
+        self.keeps_columns = False
+        """Whether each row keeps what `eval_metrics` get from it. A row that is only a prompt always does."""
         self.has_met_images = False
         """Whether some row came with images, used or not, so that the result depends on the model's processor."""
         self._first_row_with_images = ""
@@ -119,9 +124,19 @@ class SampleReader:
         """Raises `BadRow` or `EmptyRow`. `folder` is where the paths of images start."""
         cells = self._cells(row, RowNotes(self._tally, place), folder)
         read = self._read(row, cells)
+        if self._kind.is_judged and (cells.images or self._first_row_with_images):
+            raise DataError(f"{place}: the row has an image, but a classifier or a reward model takes only text.")
         if cells.images and not all(isinstance(sample, Conversation) for sample in read.sides):
             raise self._not_a_chat()
+        if self.keeps_columns and self._kind != RowKind.PROMPT and "text" not in cells.layout:
+            return ReadRow(read.sides, (read.values or {}) | {DERIVED: self._for_metrics(row, cells)})
         return read
+
+    def _for_metrics(self, row: dict[str, Any], cells: "_Cells") -> dict[str, Any]:
+        """The `prompt` is None unless the row has it as text."""
+        prompt = cells.instruction() if "instruction" in cells.layout else cells.values.get("prompt")
+        columns = reward_values(cells.without_image_bytes(row), cells.layout, None, None)["columns"]
+        return {"prompt": prompt if isinstance(prompt, str) else None, "columns": columns}
 
     def _not_a_chat(self) -> BadRow:
         return BadRow(
@@ -132,6 +147,8 @@ class SampleReader:
     def _read(self, row: dict[str, Any], cells: "_Cells") -> ReadRow:
         if self._kind == RowKind.PROMPT:
             return self._prompt(row, cells)
+        if self._kind == RowKind.CLASS:
+            return ReadRow((self._whole(cells),), self._class_of(cells) if self.needs_classes else None)
         if self._kind != RowKind.LABELLED:
             return ReadRow(self._sides(cells))
         if cells.extras.label is None:
@@ -143,6 +160,34 @@ class SampleReader:
         if isinstance(sample, Conversation) and not cells.layout.keys() & {"response", "output"}:
             sample = replace(sample, messages=[*unlearned(sample.messages[:-1]), sample.messages[-1]])
         return ReadRow((sample,), {"label": cells.extras.label})
+
+    def _whole(self, cells: "_Cells") -> Sample:
+        """Reads what a head judges. A lone text stays plain, as a classification pipeline would give it."""
+        if any(is_filled(cells.values.get(field)) for field in ("response", "output")):
+            return self._sides(cells)[0]
+        cells.parse_messages_in_text(())
+        field = next(name for name in ("messages", "prompt", "instruction", "text") if name in cells.layout)
+        if field == "messages" or cells.is_messages(field):
+            return self._conversation(cells, cells.messages(field))
+        text = cells.instruction() if field == "instruction" else cells.required_text(field)
+        if self.columns.is_chat or cells.only_for_chats():
+            return self._conversation(cells, [{"role": "user", "content": text}])
+        return Document(text)
+
+    def _class_of(self, cells: "_Cells") -> dict[str, Any]:
+        if (column := cells.extras.columns.get("label")) is None:
+            others = [name for name in cells.columns if name not in cells.layout.values()]
+            example = columns_line({"label": others[0] if len(others) == 1 else "NAME"})
+            raise UnknownColumns(
+                f"the row needs a `label`, which is its class. The columns are: {listed(cells.columns)}. To use "
+                f"another, add {example} under {self._key}."
+            )
+        cell = cells.extras.class_cell
+        if isinstance(cell, list):
+            raise BadRow(f"'{column}' is a list, but a row has one class.")
+        if not (name := class_name(as_text(cell, f"'{column}'"))):
+            raise BadRow(f"'{column}' is empty, but the row needs a class.")
+        return {"label": name} | ({DERIVED: {"class_number": cell.real}} if isinstance(cell, ClassNumber) else {})
 
     def _prompt(self, row: dict[str, Any], cells: "_Cells") -> ReadRow:
         """Reads a prompt for the model to answer, with `PLACEHOLDER` where the answer would be."""
@@ -173,8 +218,7 @@ class SampleReader:
             derived["conversation"] = vars(sample) | {"messages": marks.without_sources(sample.messages)}
         if isinstance(prompt, list):
             prompt = list(map(with_parts, prompt))
-        if not all(isinstance(source, str) for source in cells.images):  # rewards get paths, but no bytes
-            row = {name: value for name, value in row.items() if name not in cells.extras.images}
+        row = cells.without_image_bytes(row)
         if self.columns.names_the_answer:
             given = cells.values.get("response", cells.values.get("output"))
             derived["named_answer"] = "" if given is None else _plain_value(given)
@@ -205,7 +249,7 @@ class SampleReader:
         if row is not written and self.columns.mapped & set(map(plain, written.keys() - row.keys())):
             row = written  # The recipe names the columns as they were written, so they must not be converted.
         row = self.columns.with_nested_columns(row)
-        extras = Extras.of(row, self.columns.mapped, self.columns.label, self._kind == RowKind.LABELLED)
+        extras = Extras.of(row, self.columns.mapped, self.columns.label, self._kind)
         if self._dataset.ignore_images:
             extras.media = {name: cell for name, cell in extras.media.items() if plain(name) not in IMAGE_COLUMNS}
         elif self.columns.images or any(plain(name) in IMAGE_COLUMNS for name in extras.media):
@@ -268,7 +312,8 @@ class SampleReader:
             if self.columns.is_chat:
                 cells.notes.note("the transcripts have a chat format of their own, so the template is not applied")
         elif not prompt:
-            raise self.columns.without_prompt(cells.columns)
+            if self._kind != RowKind.RANKED:  # a reward model can rank two texts that have no prompt
+                raise self.columns.without_prompt(cells.columns)
         elif self._takes_template(prompt):
             return self._as_chats(cells, prompt, texts)
         self._check_chat_only_columns(cells)
@@ -356,6 +401,12 @@ class _Cells:
 
     def with_placeholder(self, field: str) -> "_Cells":
         return replace(self, values=self.values | {field: PLACEHOLDER})
+
+    def without_image_bytes(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Rewards and metrics get the paths of images, but no bytes."""
+        if all(isinstance(source, str) for source in self.images):
+            return row
+        return {name: value for name, value in row.items() if name not in self.extras.images}
 
     def name(self, field: str) -> str:
         return f"'{self.layout.get(field, field)}'"

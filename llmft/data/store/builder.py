@@ -52,6 +52,7 @@ class StoreBuilder:
         length_rule: LengthRule,
         objective: Objective,
         day: date | None,
+        keeps_columns: bool = False,
     ) -> None:
         dataset = wanted.settings
         self._source = source
@@ -68,6 +69,8 @@ class StoreBuilder:
             SampleReader(keys, wanted.key, objective.rows, objective.name, template, self._tally, processor)
             for keys in wanted.ways_to_read
         ]
+        for reader in self._readers:
+            reader.keeps_columns = keeps_columns
         self._first_fault = ""
         self._faults: list[tuple[str, BadRow]] = []
         self._reading_error: DataError | RecipeError | None = None

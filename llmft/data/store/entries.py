@@ -50,6 +50,7 @@ class EntryMaker:
         key = wanted.key
         objective = self._recipe.objective
         length_rule = wanted.length_rule(self._recipe)
+        keeps_columns = bool(self._recipe.eval_metrics and (wanted.is_for_evaluation or dataset.eval_fraction))
         self._check_settings(dataset, key)
         # What a preprocessing_fn prints must not end up among the lines of `--json`.
         with cache_folder() as cache, scratch_folder(str(cache)) as downloads, redirect_stdout(sys.stderr):
@@ -59,7 +60,15 @@ class EntryMaker:
                 function = import_function(dataset.preprocessing_fn, f"{key}.preprocessing_fn")
                 source = Preprocessed(source, function, self._recipe.seed)
             make_builder = partial(
-                StoreBuilder, source, self._tokenizer, self._processor, wanted, length_rule, objective, self._day
+                StoreBuilder,
+                source,
+                self._tokenizer,
+                self._processor,
+                wanted,
+                length_rule,
+                objective,
+                self._day,
+                keeps_columns,
             )
             options = make_builder().options
             source_digest = source.digest(options)
@@ -76,7 +85,7 @@ class EntryMaker:
             # did not.
             settings = [keys.model_dump(exclude={*_NOT_ABOUT_TOKENS, "hf_kwargs"}) for keys in wanted.ways_to_read]
             inputs = [source_digest, self._tokenizer_digest, settings, length_rule, self._recipe.model.processor_kwargs]
-            name = cache_key([*inputs, objective.name, objective.rows.name, self._day])
+            name = cache_key([*inputs, objective.name, objective.rows.name, self._day, keeps_columns])
             description = fill_once(cache / name, write)
             if changes := self._changes_to_images(cache / name, description):
                 name = cache_key([name, changes])

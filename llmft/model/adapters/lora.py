@@ -40,13 +40,17 @@ def adapter_commit(model: Model) -> str | None:
     return repository.require("adapter_config.json").parent.name if repository and not repository.is_local else None
 
 
-def lora_config(model: Model) -> LoraConfig | None:
+def lora_config(model: Model, is_classifier: bool = False) -> LoraConfig | None:
     repository = adapter_repository(model)
-    arguments = _saved_arguments(repository) if repository else model.lora and model.lora.args
+    arguments = _saved_arguments(repository) if repository else model.lora.args if model.lora else None
     if arguments is None:
         return None
+    if arguments.task_type == "SEQ_CLS" and not is_classifier:
+        subject = f"{repository.key}: this adapter" if repository else "model.lora.args.task_type: SEQ_CLS"
+        raise RecipeError(f"{subject} is for a classifier. Set objective.name: classify or reward, or remove the key.")
+    task_type = "SEQ_CLS" if is_classifier else "CAUSAL_LM"  # for a classifier, PEFT trains the head in full
     try:
-        return LoraConfig(**arguments.model_dump(mode="json", exclude={"peft_type"}))
+        return LoraConfig(**arguments.model_dump(mode="json", exclude={"peft_type"}) | {"task_type": task_type})
     except (ValueError, TypeError) as error:
         raise RecipeError(f"model.lora.args: {error}") from None
 

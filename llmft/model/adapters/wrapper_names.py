@@ -23,7 +23,6 @@ from transformers import PreTrainedModel
 
 from llmft.model.adapters.lora import ADAPTER
 from llmft.model.adapters.targets import matching_layers, spelled_out
-from llmft.model.loading.architectures import has_two_classes
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import empty_base
 from llmft.model.loading.structure import beside_the_language_model, block_list, is_within
@@ -34,7 +33,7 @@ _PEFT_PREFIX = "base_model.model."
 
 def class_that_fits(base: Base, saved_names: Collection[str], lora: LoraConfig | None = None) -> Base:
     """Chooses the language model's class, unless the saved weights or the adapter's targets fit only the wrapper."""
-    if not has_two_classes(base.config) or not (saved_names or lora):
+    if not base.has_two_classes or not (saved_names or lora):
         return base
     wrapper = OtherClass(replace(base, as_wrapper=False))
     if saved_names:
@@ -49,7 +48,7 @@ def class_that_fits(base: Base, saved_names: Collection[str], lora: LoraConfig |
 
 def repeated_for_the_other_class(base: Base, saved_names: Collection[str]) -> set[str]:
     """The saved names that belong to the other class, and only repeat a tensor that is saved for the base's class."""
-    if not has_two_classes(base.config):
+    if not base.has_two_classes:
         return set()
     other = OtherClass(base)
     return {renamed for name in saved_names if (renamed := other.name_of(name)) and renamed != name} & set(saved_names)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from llmft.distributed.device import working_dtype
-from llmft.model.forward.softmax_head import LogitTransform, row_chunks, score_hidden, score_logits
+from llmft.model.forward.softmax_head import LogitTransform, row_chunks, score_hidden, score_logits, trained_copy
 from llmft.model.kernels import Kernels
 from llmft.types.microbatch import Microbatch
 
@@ -81,6 +81,15 @@ class LogitsHead(Head):
 
     def __call__(self, layer: OutputLayer, hidden: Tensor, labels: Tensor) -> dict[str, Tensor]:
         return {"logits": layer.logits(hidden)}
+
+
+@dataclass(frozen=True)
+class ScoreHead(Head):
+    """Gives a classifier's `logits`. They are computed in fp32, since a pair's loss is in their small difference."""
+
+    def __call__(self, layer: OutputLayer, hidden: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        with torch.autocast(hidden.device.type, enabled=False):
+            return {"logits": F.linear(hidden.float(), trained_copy(layer.module).weight.float())}
 
 
 class HiddenStates(NamedTuple):

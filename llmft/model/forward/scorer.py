@@ -19,10 +19,11 @@ from transformers import Cache, PreTrainedConfig, PreTrainedModel
 from llmft.model.adapters.multi_lora import AdapterSwitch
 from llmft.model.forward.attention import PACKED, CachedPass, ContextRanks, packed_as
 from llmft.model.forward.fp32_sums import select_rows
-from llmft.model.forward.heads import TOKEN_HEAD, Head, HiddenStates, LogitsHead, OutputLayer
+from llmft.model.forward.heads import TOKEN_HEAD, Head, HiddenStates, LogitsHead, OutputLayer, ScoreHead
 from llmft.model.forward.softmax_head import LogitTransform
 from llmft.model.forward.tiles import MlpTiles
 from llmft.model.kernels import Kernels
+from llmft.model.loading.structure import is_classifier, output_layer
 from llmft.model.vision.inputs import Vision
 from llmft.types.microbatch import Continuation, Microbatch, Outputs
 
@@ -77,6 +78,15 @@ class Scorer(nn.Module):
     def transformer(self) -> PreTrainedModel:
         return self._inner[0]
 
+    @property
+    def head_layer(self) -> Any:
+        return output_layer(self.transformer)
+
+    @property
+    def plainest_head(self) -> Head:
+        """For a caller that has no objective to choose a head by."""
+        return ScoreHead() if is_classifier(self.transformer) else TOKEN_HEAD
+
     def read_ahead(self, passes: Iterable[Microbatch | Continuation]) -> None:
         """Starts to read the images of the coming passes."""
         if self.vision:
@@ -108,18 +118,18 @@ class Scorer(nn.Module):
         if hasattr(config, "output_router_logits"):
             inputs["output_router_logits"] = has_router_loss
 
-        output_layer = self.transformer.get_output_embeddings()
+        layer = self.head_layer
         transform = self.shortcuts.head
         with (
             packed_as(microbatch.segments or (), self.kernels, self.context_ranks, cache, lookahead),
-            _diverted(output_layer, transform) as hidden,
+            _diverted(layer, transform, is_classifier(self.transformer)) as hidden,
         ):
             model_output = self.transformer(**inputs)
         # The end of a shared prefix is selected once for each token that follows it.
         rows = select_rows((hidden[0] if transform else model_output.logits).flatten(0, -2), microbatch.predict_at)
         if head is None:
             assert transform is not None
-            return HiddenStates(rows, output_layer.weight, output_layer.bias, transform)
+            return HiddenStates(rows, layer.weight, layer.bias, transform)
         outputs = self._apply_head(head, rows, microbatch)
         if has_router_loss:
             balance = balance_losses(model_output.router_logits, config, microbatch, self._total)
@@ -139,7 +149,7 @@ class Scorer(nn.Module):
         def apply(module: Any, rows: Tensor, labels: Tensor) -> Tensor:
             return self.divide_rows(partial(as_columns, module), rows, labels)
 
-        arguments = self.transformer.get_output_embeddings(), head.with_extra_columns(rows), microbatch.labels
+        arguments = self.head_layer, head.with_extra_columns(rows), microbatch.labels
         columns = self.switch.over_head(apply, *arguments) if self.switch and self.shortcuts.head else apply(*arguments)
         # Under context parallelism, every rank gets all predictions, so that an objective sees whole examples.
         if whole_row := microbatch.part_of:
@@ -161,7 +171,7 @@ class Scorer(nn.Module):
         if step.images:
             assert self.vision is not None
             inputs |= self.vision.inputs(step.images, step.position_ids)
-        head = self.transformer.get_output_embeddings()
+        head = self.head_layer
         transform = self.shortcuts.head
         with _diverted(head, transform) as hidden:
             outputs = self.transformer(**inputs, **step.cache, use_cache=True)
@@ -170,10 +180,11 @@ class Scorer(nn.Module):
 
 
 @contextmanager
-def _diverted(head: nn.Module, transform: LogitTransform | None) -> Iterator[list[Tensor]]:
+def _diverted(head: nn.Module, transform: LogitTransform | None, is_pooled: bool = False) -> Iterator[list[Tensor]]:
     """Captures the hidden states that the model passes to its head, and gives the model logits for zero positions.
 
-    Without a transform the model's own logits are needed, so the head is left alone.
+    Without a transform the model's own logits are needed, so the head is left alone. A classifier `is_pooled`: it
+    picks a position from its logits, so it gets zeros for all of them.
     """
     hidden: list[Tensor] = []
     if transform is None:
@@ -182,6 +193,8 @@ def _diverted(head: nn.Module, transform: LogitTransform | None) -> Iterator[lis
 
     def divert(states: Tensor) -> Tensor:
         hidden.append(states)
+        if is_pooled:
+            return states.new_zeros(1).expand(*states.shape[:-1], transform.vocab_size)
         return states.new_empty(*states.shape[:-2], 0, transform.vocab_size)
 
     original_forward = head.forward

@@ -41,10 +41,14 @@ def score_logits(logits: Tensor, labels: Tensor) -> Tensor:
     return torch.stack([log_probs, likeliest], dim=1)
 
 
+def trained_copy(head: Any) -> Any:
+    """Returns the copy of a layer that an adapter trains in full, or else the layer itself."""
+    return head.modules_to_save[head.active_adapters[0]] if isinstance(head, ModulesToSaveWrapper) else head
+
+
 def score_hidden(head: Any, transform: LogitTransform, kernels: Kernels, hidden: Tensor, labels: Tensor) -> Tensor:
     """Computes `score_logits` of the head's output, one chunk of rows at a time."""
-    if isinstance(head, ModulesToSaveWrapper):
-        head = head.modules_to_save[head.active_adapters[0]]
+    head = trained_copy(head)
     if type(head) is not nn.Linear:  # the head has an adapter
 
         def score(hidden: Tensor, labels: Tensor) -> Tensor:

@@ -4,23 +4,50 @@ A multimodal base names a wrapper class. Where transformers also has a class for
 Qwen3.5 and Llama 4, training uses that one. The two classes give the same parameters different names.
 """
 
+import copy
+from collections.abc import Sequence
 from typing import Any
 
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoModelForCausalLM,
     AutoModelForMultimodalLM,
+    AutoModelForSequenceClassification,
     PreTrainedConfig,
 )
 
+from llmft.errors import ModelError
 
-def auto_class(config: PreTrainedConfig, as_wrapper: bool = False) -> Any:
+
+def auto_class(config: PreTrainedConfig, as_wrapper: bool = False, labels: Sequence[str] = ()) -> Any:
     """With `as_wrapper`, the wrapper is chosen even if there is a class for the language model alone."""
+    if labels:
+        if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            raise no_classifier(config)
+        return AutoModelForSequenceClassification
     is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", ())
     if type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING and (as_wrapper or not is_causal):
         return AutoModelForMultimodalLM
     return AutoModelForCausalLM
+
+
+def no_classifier(config: PreTrainedConfig) -> ModelError:
+    return ModelError(
+        "model.pretrained_model_name_or_path: transformers has no classifier with a linear head for "
+        f"{config.model_type} models, so nothing could load the export. Name another model; or teach this one to write "
+        "the label, with objective.name: sft."
+    )
+
+
+def with_labels(config: PreTrainedConfig, labels: Sequence[str]) -> PreTrainedConfig:
+    """Copies the config, and names a classifier's outputs in the copy if there are any."""
+    config = copy.deepcopy(config)
+    if labels:
+        config.id2label = dict(enumerate(labels))
+        config.label2id = {label: index for index, label in enumerate(labels)}
+    return config
 
 
 def has_two_classes(config: PreTrainedConfig) -> bool:

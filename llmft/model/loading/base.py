@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,8 +16,11 @@ from llmft.config.model import Model
 from llmft.errors import ModelError, RecipeError, did_you_mean
 from llmft.io.repository import Repository
 from llmft.io.user_code import HOW_TO_TRUST
+from llmft.model.loading.architectures import has_two_classes
 from llmft.model.loading.quantized_files import MODELOPT_CONFIG, DecodedFiles, Scheme, refuse_modelopt, unsupported
+from llmft.model.loading.structure import CLASSIFIER_SUFFIX
 from llmft.model.loading.weight_files import TensorFiles
+from llmft.objectives.reward import SCORE
 from llmft.types.shards import whole
 
 GENERATION_CONFIG = "generation_config.json"
@@ -36,6 +40,8 @@ class Base:
     """How the upload is quantised, if it is. `config` and `files` are those of the decoded model."""
     as_wrapper: bool = False
     """Whether to build the multimodal class even though there is one for the language model alone."""
+    labels: tuple[str, ...] = ()
+    """With any, the model is built as a classifier that has an output for each."""
 
     @classmethod
     def find(cls, model: Model) -> "Base":
@@ -61,6 +67,22 @@ class Base:
     @property
     def name(self) -> str:
         return self.repository.name
+
+    @property
+    def own_labels(self) -> tuple[str, ...]:
+        """The outputs of the head in the base's files, if the base is a classifier or a reward model itself."""
+        if not (self.pretrained and any(name.endswith(CLASSIFIER_SUFFIX) for name in self.config.architectures or ())):
+            return ()
+        names: Any = self.config.id2label
+        return SCORE if len(names) == 1 else tuple(str(names[index]) for index in sorted(names))
+
+    def with_head(self, labels: Sequence[str]) -> "Base":
+        """transformers builds a multimodal base's classifier around the wrapper, so it has the wrapper's names."""
+        return replace(self, labels=tuple(labels), as_wrapper=True) if labels else self
+
+    @property
+    def has_two_classes(self) -> bool:
+        return not self.labels and has_two_classes(self.config)
 
     @cached_property
     def generation_keys(self) -> dict[str, Any]:

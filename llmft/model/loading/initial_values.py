@@ -22,7 +22,7 @@ from llmft.model.loading import nf4
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import MetaModel, empty_base
 from llmft.model.loading.nf4 import Nf4Experts
-from llmft.model.loading.structure import block_list, token_tables
+from llmft.model.loading.structure import SCORE_LAYER, block_list, token_tables
 from llmft.types.shards import Box, Shard, overlap, shape_of, whole, within
 
 _ROWS_AT_ONCE = 4096
@@ -120,6 +120,8 @@ class InitialValues:
 
     def _from_base(self, origin: tuple[str, ...], box: Box, shape: tuple[int, ...]) -> Tensor:
         """Reads a box of a base weight. In the embedding and the head, each new token's row is the mean row."""
+        if origin == (f"{SCORE_LAYER}.weight",) and origin[0] not in self._stored:
+            return torch.zeros(shape_of(box))  # so that a new head's noise does not reach the pretrained layers
         name = next(name for name in origin if name in self._stored)
         if name not in self._tables or not self._new_token_ids:
             return self._stored.read(name, box)

@@ -1,9 +1,8 @@
 """Builds the model and its adapters on the meta device, where it has every shape and name but no weights."""
 
-import copy
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +16,15 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from llmft.errors import ModelError
 from llmft.io import console
 from llmft.model.adapters.lora import add_adapters
-from llmft.model.loading.architectures import auto_class, for_the_language_model
+from llmft.model.loading.architectures import auto_class, for_the_language_model, no_classifier, with_labels
 from llmft.model.loading.base import Base
-from llmft.model.loading.structure import beside_the_language_model, is_within, language_model
+from llmft.model.loading.structure import (
+    SCORE_LAYER,
+    beside_the_language_model,
+    is_classifier,
+    is_within,
+    language_model,
+)
 from llmft.model.loading.weights import BaseWeights
 
 _LARGER_THAN_ANY_BUFFER = 1 << 26  # elements
@@ -60,6 +65,9 @@ def build_meta_model(
     if weights:
         _untie_if_stored_apart(transformer, weights)
         optional_parts = beside_the_language_model(transformer) if towers is None else towers
+        if base.labels and base.labels != base.own_labels:  # the head is new, even if the base has one of that shape
+            weights.leave_out(f"{SCORE_LAYER}.weight")
+            optional_parts = [*optional_parts, SCORE_LAYER]
         _check_shapes(transformer, weights, base.name, optional_parts)
     _keep_modules_in_fp32(transformer, dtype)
     if vocab_size and vocab_size > transformer.get_input_embeddings().weight.shape[0]:
@@ -84,7 +92,7 @@ def build_meta_model(
 
 
 def empty_base(base: Base, dtype: torch.dtype = torch.float32, attention: str | None = None) -> PreTrainedModel:
-    return empty_transformer(base.config, base.trust_remote_code, dtype, attention, base.as_wrapper)
+    return empty_transformer(base.config, base.trust_remote_code, dtype, attention, base.as_wrapper, base.labels)
 
 
 def empty_transformer(
@@ -93,6 +101,7 @@ def empty_transformer(
     dtype: torch.dtype = torch.float32,
     attention: str | None = None,
     as_wrapper: bool = False,
+    labels: Sequence[str] = (),
 ) -> PreTrainedModel:
     """Builds a model whose parameters are on the meta device.
 
@@ -100,7 +109,9 @@ def empty_transformer(
     """
     try:
         with init_empty_weights(include_buffers=False), _LargeOnMeta():
-            model = new_transformer(config, trust_remote_code, dtype, attention, as_wrapper)
+            model = new_transformer(config, trust_remote_code, dtype, attention, as_wrapper, labels)
+    except ModelError:
+        raise
     except Exception as error:  # the model's code rejects its config, or needs a library that is missing
         if "Unrecognized configuration class" not in str(error):
             raise ModelError(
@@ -115,15 +126,27 @@ def empty_transformer(
 
 
 def new_transformer(
-    config: PreTrainedConfig, trust_remote_code: bool, dtype: torch.dtype, attention: str | None, as_wrapper: bool
+    config: PreTrainedConfig,
+    trust_remote_code: bool,
+    dtype: torch.dtype,
+    attention: str | None,
+    as_wrapper: bool,
+    labels: Sequence[str] = (),
 ) -> PreTrainedModel:
-    model = auto_class(config, as_wrapper).from_config(
-        copy.deepcopy(config),
+    model = auto_class(config, as_wrapper, labels).from_config(
+        with_labels(config, labels),
         dtype=dtype,
         attn_implementation=for_the_language_model(config, attention),
         trust_remote_code=trust_remote_code,
     )
-    if model.get_output_embeddings() is None and (text_model := language_model(model)) is not model:
+    if labels:
+        head = getattr(model, SCORE_LAYER, None)
+        if not is_classifier(model) or type(head) is not nn.Linear or head.bias is not None:
+            raise no_classifier(config)
+        # The model refuses padded rows unless it can find their ends. The scorer does not use what it finds.
+        for section in (model.config, model.config.get_text_config()):
+            section.pad_token_id = getattr(section, "pad_token_id", None) or 0
+    elif model.get_output_embeddings() is None and (text_model := language_model(model)) is not model:
         model.get_output_embeddings = text_model.get_output_embeddings  # some wrappers do not delegate this method
     return model
 

@@ -24,7 +24,7 @@ from transformers.pytorch_utils import Conv1D
 from llmft.distributed.device import working_dtype
 from llmft.model.loading.meta_model import MetaModel
 from llmft.model.loading.quantized_files import DecodedFiles, require_bitsandbytes
-from llmft.model.loading.structure import fused_experts, is_within
+from llmft.model.loading.structure import fused_experts, is_within, output_layer
 from llmft.model.loading.weights import BaseWeights
 
 BLOCK = 64  # the number of weights that share a scale
@@ -119,7 +119,7 @@ def quantize_layers(meta: MetaModel, spares_layers: bool = True, towers: Collect
     """Replaces the meta model's frozen linear layers, except the head, the towers and what an upload spares."""
     require_bitsandbytes("model.quantization")
     spared = spared_weights(meta.weights) if spares_layers else set()
-    head = set(meta.transformer.get_output_embeddings().modules())
+    head = set(output_layer(meta.transformer).modules())
     for name, layer in list(meta.model.named_modules()):
         origin = meta.origins.get(f"{name}.weight")
         if (

@@ -6,12 +6,25 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+CLASSIFIER_SUFFIX = "ForSequenceClassification"
+SCORE_LAYER = "score"
+"""What transformers calls a classifier's head."""
+
 
 def language_model(transformer: PreTrainedModel) -> PreTrainedModel:
     """The submodel of a multimodal wrapper that is built from the text config. A plain model is returned as it is."""
     text_config = transformer.config.get_text_config()
     submodels = (module for module in transformer.modules() if isinstance(module, PreTrainedModel))
     return next((module for module in submodels if module.config is text_config), transformer)
+
+
+def is_classifier(transformer: Any) -> bool:
+    """Whether the model has a head of classes, or of one score, in place of the vocabulary's."""
+    return type(transformer).__name__.endswith(CLASSIFIER_SUFFIX)
+
+
+def output_layer(transformer: Any) -> Any:
+    return getattr(transformer, SCORE_LAYER) if is_classifier(transformer) else transformer.get_output_embeddings()
 
 
 def block_list(transformer: PreTrainedModel) -> nn.ModuleList:
@@ -25,7 +38,7 @@ def block_list(transformer: PreTrainedModel) -> nn.ModuleList:
 def around_the_blocks(transformer: PreTrainedModel) -> dict[str, nn.Module]:
     """The modules that contain the blocks, at any depth, but not the head. They are keyed by name."""
     blocks = block_list(transformer)
-    head = transformer.get_output_embeddings()
+    head = output_layer(transformer)
     return {
         name: module
         for name, module in _ancestors(transformer, blocks).items()
@@ -41,7 +54,7 @@ def beside_the_language_model(transformer: PreTrainedModel) -> list[str]:
         prefix = f"{name}." if name else ""
         names += [prefix + attribute for attribute, _ in ancestor.named_parameters(recurse=False)]
         for attribute, child in ancestor.named_children():
-            is_for_text = {text_model, transformer.get_output_embeddings()} & set(child.modules())
+            is_for_text = {text_model, output_layer(transformer)} & set(child.modules())
             if not is_for_text and any(True for _ in child.parameters()):
                 names.append(prefix + attribute)
     return names

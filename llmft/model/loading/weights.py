@@ -92,6 +92,10 @@ class BaseWeights:
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
 
+    def leave_out(self, name: str) -> None:
+        self.shapes.pop(name, None)
+        self.parts.pop(name, None)
+
     def read(self, name: str, box: Box | None = None) -> torch.Tensor:
         box = whole(self.shapes[name]) if box is None else box
         if name in self.conversions:

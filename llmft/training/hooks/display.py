@@ -95,16 +95,20 @@ class Display(Hook):
         self._say(task, f"rollout at step {line['step']}  {reward}  {prompt}\n  -> {completion}{ending}")
 
     def after_evaluation(self, task: Task, results: EvalResults) -> None:
-        self._last_eval = f"eval {task.progress.eval_loss:.4f}  "
+        criterion = task.checkpoints.identity.criterion
+        mean = criterion.shown(task.as_eval_loss(results))
+        self._last_eval = f"eval {mean}  "
         if task.name and self._bars.is_shown:  # each adapter keeps to its one line
             self._bars.show(task, f"{self._quality}  {self._last_eval}".strip())
             return
         for label, metrics in results.items():
             title = "eval" if label == "eval" else f"eval {label}"
-            values = "  ".join(f"{_in_words(name)} {metrics[name]:.4f}" for name in task.objective.eval_metrics)
+            figures = task.last_evaluation[label].figures
+            shown = [name for name in figures if "/" not in name and (name != "cut_off_share" or metrics[name])]
+            values = "  ".join(f"{_in_words(name)} {_with_interval(name, metrics)}" for name in shown)
             self._say(task, f"{title} at step {task.progress.step}  {values}  ({metrics['examples']:,} examples)")
         if len(task.eval_weights) > 1:
-            self._say(task, f"eval at step {task.progress.step}  weighted mean loss {task.progress.eval_loss:.4f}")
+            self._say(task, f"eval at step {task.progress.step}  weighted mean {_in_words(criterion.name)} {mean}")
 
     def after_samples(self, task: Task, samples: list[Answer]) -> None:
         for prompt, answer, expected in samples:
@@ -133,6 +137,11 @@ class Display(Hook):
 def _last_characters(text: str, most: int) -> str:
     line = " ".join(text.split())
     return line if len(line) <= most else f"...{line[-most:]}"
+
+
+def _with_interval(name: str, metrics: dict[str, float]) -> str:
+    interval = f" [{metrics[f'{name}_low']:.2f}, {metrics[f'{name}_high']:.2f}]" if f"{name}_low" in metrics else ""
+    return f"{metrics[name]:.4f}{interval}"
 
 
 def _in_words(metric: str) -> str:

@@ -2,7 +2,7 @@
 
 `Evaluation` evaluates when that is due, and tells the task's other hooks. `BestCheckpoint` notes the lowest eval loss
 and, with `save_best` or early stopping, saves the step that reached it. `EarlyStopping` ends a task whose eval loss no
-longer falls.
+longer falls. With `best_by`, that metric stands in for the loss throughout.
 """
 
 import math
@@ -14,6 +14,7 @@ from llmft.config.environment import public_labels
 from llmft.config.monitoring import EarlyStopper
 from llmft.data.store.example_source import ExampleSource
 from llmft.io import console
+from llmft.training.evaluator import Measured
 from llmft.training.non_finite import name_rows, rows_to_blame
 from llmft.training.task import EvalResults, Hook, Metrics, Task
 
@@ -38,27 +39,28 @@ class Evaluation(Hook):
             self.evaluate(task, [hook for hook in task.hooks if hook.sees_extra_evaluations])
 
     def evaluate(self, task: Task, listeners: Iterable[Hook]) -> None:
-        results = {label: _metrics_of(task, source) for label, source in task.eval_sources.items()}
+        task.last_evaluation = {label: _measure(task, source) for label, source in task.eval_sources.items()}
+        results = {label: own.metrics | {"examples": len(own.examples)} for label, own in task.last_evaluation.items()}
         task.record(eval_is_due=False)
         if results:
             losses = {label: metrics["loss"] for label, metrics in results.items()}
-            mean = sum(weight * losses[label] for label, weight in task.eval_weights.items())
             names = public_labels(losses, task.checkpoints.recipe_keys)
             by_name = {names[label]: loss for label, loss in losses.items()}
-            task.record(eval_loss=mean, eval_step=task.progress.step, eval_losses=by_name)
+            task.record(eval_loss=task.as_eval_loss(results), eval_step=task.progress.step, eval_losses=by_name)
             task.tell_hooks(lambda hook: hook.after_evaluation(task, results), listeners)
+        task.last_evaluation = {}
 
 
-def _metrics_of(task: Task, source: ExampleSource) -> dict[str, float]:
-    metrics = task.evaluator.evaluate(source, task.progress.step)
+def _measure(task: Task, source: ExampleSource) -> Measured:
+    measured = task.evaluator.evaluate(source, task.progress.step)
     indices = task.evaluator.indices_of(source)
-    if not math.isfinite(metrics["loss"]):
+    if not math.isfinite(measured.figures["loss"].value):
         culprits = [
             index for part in source.in_parts(indices) for index in rows_to_blame(task.engine, source, part.tolist())
         ]
         cause = f", because of {name_rows(source, culprits)}" if culprits else ""
         console.warn(f"the eval loss is not finite at step {task.progress.step}{cause}")
-    return metrics | {"examples": len(indices)}
+    return measured
 
 
 @dataclass
@@ -103,4 +105,6 @@ class EarlyStopping(Hook):
         has_stalled = self.settings is not None and task.progress.evals_since_best >= self.settings.patience
         if not has_stalled:
             return None
-        return "the eval loss no longer falls. To go on anyway, raise callbacks.early_stopper.patience"
+        criterion = task.checkpoints.identity.criterion
+        change = "falls" if criterion.is_lower_better else "rises"
+        return f"the {criterion.title} no longer {change}. To go on anyway, raise callbacks.early_stopper.patience"

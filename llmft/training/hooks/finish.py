@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from llmft.checkpoint.best import best_saved, remark_on_unsaved_best
 from llmft.io import console
 from llmft.io.user_code import TRUST_FLAG
+from llmft.objectives.base import RowKind
 from llmft.training.task import Hook, Task
 
 
@@ -37,20 +38,23 @@ class FinalSummary(Hook):
             console.say(f"Skipped     {progress.skipped_steps:,} of the updates; metrics.jsonl names their rows")
         console.say(f"Checkpoint  {checkpoint}")
         source = self.folder if checkpoint.startswith(self.folder) else checkpoint
+        criterion = task.checkpoints.identity.criterion
         has_evals = console.is_first_rank() and progress.best_eval_loss is not None
         best = best_saved(self.folder, task.checkpoints.identity, progress) if has_evals else None
         if best and best.step != progress.step:
             source = best.path
             finder = "the run's folder stands for it" if task.checkpoints.identity.means_best else "--best finds it too"
-            console.say(f"Best        {source} (eval loss {best.loss:.4f}); {finder}")
-        if remark := remark_on_unsaved_best(progress, best):
+            console.say(f"Best        {source} ({criterion.title} {criterion.shown(best.loss)}); {finder}")
+        if remark := remark_on_unsaved_best(progress, best, criterion):
             console.notice(remark)
         console.say(f"Metrics     metrics.jsonl and loss.png in {self.folder}")
         trust = f" {TRUST_FLAG}"
         model = shlex.quote(source) + (trust if self.model_has_code else "")
-        console.say(f"Try it      llmft generate {model}")
+        rows = " --input rows.jsonl --output scores.jsonl" if task.objective.rows == RowKind.RANKED else ""
+        console.say(f"Try it      llmft generate {model}{rows}")
         if progress.eval_loss is not None:
             console.say(f"Compare it  llmft eval {shlex.quote(source) + trust if self.evaluation_has_code else model}")
+        console.say(f"Look at it  llmft report {shlex.quote(self.folder)}")
         console.say(f"Export it   llmft export-hf {model} {shlex.quote(self.run_name + '-hf')}")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import ClassVar
 
-from llmft.checkpoint.run_folder import METRICS, WRITTEN_BY, RunFolder
+from llmft.checkpoint.run_folder import METRICS, SAMPLES, WRITTEN_BY, RunFolder
 from llmft.checkpoint.state import Progress
 from llmft.io import console
 from llmft.io.logs import Log, Values, without_nan
@@ -121,7 +121,7 @@ class MetricsFile(RunLog):
 class SamplesFile(RunLog):
     """Writes a line for each sample that was trained on. The file can grow large, so it is never held in memory."""
 
-    name = "samples.jsonl"
+    name = SAMPLES
     telling_keys = ("step", "completion_ids")
 
     def after_step(self, task: Task, metrics: Metrics) -> None:

@@ -1,0 +1,110 @@
+"""Shows what `llmft eval` has measured: as a table, as JSON, example by example, and in short for `llmft report`."""
+
+import posixpath
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from llmft.checkpoint import catalog
+from llmft.checkpoint.reader import Checkpoint
+from llmft.checkpoint.run_folder import EVAL_SUMMARY, METRICS
+from llmft.config.environment import public_labels
+from llmft.data.showing import shortened
+from llmft.data.store.example_set import ExampleSet
+from llmft.errors import StorageError
+from llmft.inference.predictions_file import EVAL_SETTINGS, require_replaceable
+from llmft.io import console, storage
+from llmft.io.logs import json_line, without_nan
+from llmft.io.records import Record
+from llmft.training.evaluator import Measured
+from llmft.training.summaries import Summariser, figures_as_json, worst_first
+
+_CHARACTERS_BESIDE_A_SCORE = 200
+
+
+@dataclass(frozen=True)
+class SetResults:
+    examples: ExampleSet
+    by_model: dict[str, Measured] = field(default_factory=dict)
+    """The results of `base`, if the base is known, and then those of `trained`."""
+
+    @property
+    def count(self) -> int:
+        return len(self.by_model["trained"].examples)
+
+
+@dataclass(frozen=True)
+class Results:
+    model: str
+    """The checkpoint or the export."""
+    sets: dict[str, SetResults]
+    summariser: Summariser
+
+    def as_text(self) -> str:
+        rows = []
+        for label, results in self.sets.items():
+            figures = figures_as_json(results.by_model)
+            rows.append([f"{label}: {results.count:,} examples", *(cell for model in figures for cell in (model, ""))])
+            for name in figures["trained"]:
+                cells = (_cells(own.get(name), model == "difference") for model, own in figures.items())
+                rows.append([name.replace("_", " "), *(cell for pair in cells for cell in pair)])
+        note = "In brackets are 95% intervals."
+        if "base" in figures:
+            note += " A difference whose interval holds 0 may be noise."
+        return f"{console.table(rows, 'lrlrlrl')}\n{note}"
+
+    def as_json(self) -> dict[str, Any]:
+        sets = {}
+        for label, results in self.sets.items():
+            figures = figures_as_json(results.by_model)
+            values = {model: {name: one["value"] for name, one in own.items()} for model, own in figures.items()}
+            intervals = {
+                model: {name: [one["low"], one["high"]] for name, one in own.items() if one["low"] is not None}
+                for model, own in figures.items()
+            }
+            sets[label] = {"examples": results.count, "base": None} | values | {"intervals": intervals}
+        return {"model": self.model, "sets": without_nan(sets)}
+
+    def write_examples(self, path: str, is_brief: bool) -> None:
+        require_replaceable(path)  # checked again, since the evaluation may have taken long
+        record, name = Record.beside(path)
+        shown = partial(shortened, most=_CHARACTERS_BESIDE_A_SCORE) if is_brief else str
+        record.write(name, b"".join(map(json_line, self._examples(shown))), EVAL_SETTINGS)
+
+    def _examples(self, shown: Callable[[str], str]) -> Iterator[dict[str, Any]]:
+        for label, results in self.sets.items():
+            for index in worst_first(results.by_model["trained"]):
+                yield {"set": label} | self.summariser.example(results.examples, index, results.by_model, shown)
+
+    def leave_for_reports(self, checkpoint: Checkpoint, written: dict[str, Any]) -> None:
+        """Writes a summary into the checkpoint's run folder, if it lies in one. `written` is the command's recipe.
+
+        It has a record of its own, because a run that is still training changes the folder's.
+        """
+        folder, name = posixpath.split(checkpoint.path)
+        try:
+            if not (catalog.is_checkpoint_name(name) and storage.exists(storage.join(folder or ".", METRICS))):
+                return
+            names = public_labels(self.sets, written)
+            sets = {
+                names[label]: self.summariser.evaluation(own.examples, own.by_model) for label, own in self.sets.items()
+            }
+            summary = {"run_id": checkpoint.identity.run_id, "step": checkpoint.progress.step, "sets": sets}
+            record, name = Record.beside(storage.join(folder or ".", EVAL_SUMMARY))
+            record.write(name, json_line(summary))
+        except StorageError as error:
+            console.notice(f"`llmft report` will lack these results: {error}")
+
+
+def _cells(figure: dict[str, Any] | None, is_difference: bool) -> tuple[str, str]:
+    """Returns the value and the interval as text."""
+    if figure is None:
+        return "", ""
+    sign = "+" if is_difference else ""
+    style = sign + (".1%" if figure["is_percentage"] else ".4f" if abs(figure["value"]) < 100 else ".1f")
+    if figure["low"] is None:
+        return format(figure["value"], style), ""
+    brief = style.replace("4", "2" if abs(figure["value"]) >= 1 else "3")
+    low, high = (format(figure[end], brief).removesuffix("%") for end in ("low", "high"))
+    return format(figure["value"], style), f"[{low}, {high}]"

@@ -1,0 +1,113 @@
+"""A metric's value with its 95% interval, and the paired interval of a difference between two models.
+
+A figure is a ratio of sums, such as right calls over all calls. Rows are the independent draws: the tokens or turns of
+one row go together. So a figure keeps each row's influence on it, its linearised share of the error, and the variance
+is the sum of their squares. Two models' influences are subtracted row by row, which removes what they have in common,
+such as how hard a row is.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+_Z = 1.959964
+
+
+@dataclass(frozen=True)
+class Figure:
+    value: float
+    influences: NDArray[np.float64] | None = None
+    """One for each row of the eval set. Without them there is no interval."""
+    rows: int = 0
+    """How many rows count towards the value."""
+    kind: Literal["mean", "share", "difference of shares", "exponential"] = "mean"
+    units: float = 1.0
+    """How many things a share is of, such as turns or tokens."""
+
+    @classmethod
+    def of_ratio(cls, sums: ArrayLike, weights: ArrayLike, rows: ArrayLike, is_share: bool = False) -> "Figure":
+        """Each argument has an entry for each example. `rows` are the numbers of their rows."""
+        by_row, weight_by_row = (np.bincount(np.asarray(rows), np.asarray(own, float)) for own in (sums, weights))
+        if not (total := weight_by_row.sum()):
+            return cls(math.nan)
+        with np.errstate(invalid="ignore"):
+            value = float(by_row.sum() / total)
+            influences = (by_row - value * weight_by_row) / total
+        return cls(value, influences, int(np.count_nonzero(weight_by_row)), "share" if is_share else "mean", total)
+
+    @classmethod
+    def of_values(cls, values: Sequence[float | None], rows: ArrayLike) -> "Figure":
+        """The mean of those that are not None. It is a share if they all lie between 0 and 1."""
+        is_share = all(0 <= value <= 1 for value in values if value is not None)
+        return cls.of_ratio([value or 0.0 for value in values], [value is not None for value in values], rows, is_share)
+
+    def exponential(self) -> "Figure":
+        value = math.exp(min(self.value, 300))
+        influences = None if self.influences is None else value * self.influences
+        return Figure(value, influences, self.rows, "exponential")
+
+    def __sub__(self, other: "Figure") -> "Figure":
+        """Both must have been measured on the same rows."""
+        if self.influences is None or other.influences is None:
+            return Figure(self.value - other.value)
+        kind: Any = "difference of shares" if self.kind == other.kind == "share" else "mean"
+        return Figure(
+            self.value - other.value, self.influences - other.influences, min(self.rows, other.rows), kind, self.units
+        )
+
+    @property
+    def is_percentage(self) -> bool:
+        return self.kind in ("share", "difference of shares")
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        if self.influences is None or self.rows < 2 or not math.isfinite(self.value):
+            return None
+        variance = float(np.square(self.influences).sum())
+        if self.kind == "share":
+            return _wilson(self.value, variance, self.rows)
+        if self.kind == "difference of shares":  # as if one more unit had differed, or a few equal rows would seem sure
+            variance += 1 / self.units**2
+        margin = _students_t(self.rows - 1) * math.sqrt(variance * self.rows / (self.rows - 1))
+        if self.kind == "exponential":
+            factor = math.exp(min(margin / self.value, 300))
+            return self.value / factor, self.value * factor
+        if self.kind == "difference of shares":
+            return max(self.value - margin, -1.0), min(self.value + margin, 1.0)
+        return self.value - margin, self.value + margin
+
+    def as_json(self) -> dict[str, Any]:
+        low, high = self.interval or (None, None)
+        return {"value": self.value, "low": low, "high": high, "is_percentage": self.is_percentage}
+
+
+def macro_f1(expected: Sequence[str], predicted: Sequence[str]) -> Figure:
+    """The mean F1 of the classes that occur, as a label or as a prediction. Each example is a row of its own."""
+    names, indices = np.unique([*expected, *predicted], return_inverse=True)
+    wanted, found = indices.reshape(2, -1)
+    is_right = wanted == found
+    # A class's F1 is twice its hits over its labels plus its predictions, so it is a ratio of sums too.
+    counts = np.bincount(indices)
+    scores = 2 * np.bincount(wanted, is_right, len(names)) / counts
+    influences = (2 * is_right - scores[wanted]) / counts[wanted] - scores[found] / counts[found]
+    return Figure(float(scores.mean()), influences / len(names), len(expected), "share", len(expected))
+
+
+def _wilson(share: float, variance: float, rows: int) -> tuple[float, float]:
+    """Wilson's interval, for as many independent draws as would give this variance. It also holds near 0 and 1."""
+    draws = share * (1 - share) / variance if variance > 1e-20 else rows
+    prior = _Z**2 / draws
+    margin = math.sqrt(prior * share * (1 - share) + prior**2 / 4)
+    low, high = ((share + prior / 2 + side * margin) / (1 + prior) for side in (-1, 1))
+    return max(low, 0.0), min(high, 1.0)
+
+
+def _students_t(degrees: int) -> float:
+    """The 97.5% quantile. From 3 degrees of freedom on, the first terms of its expansion are within 1%."""
+    if degrees < 3:
+        return (12.706, 4.303)[degrees - 1]
+    return _Z + 2.3723 / degrees + 2.8225 / degrees**2 + 2.5558 / degrees**3
