@@ -35,7 +35,7 @@ from llmft.export.usage import format_keys, prompt_keys
 from llmft.inference.loaded_model import LoadedModel, ModelLoader
 from llmft.inference.model_source import ModelSource
 from llmft.inference.options import GenerateOptions
-from llmft.inference.predictions_file import COLUMN, PredictionsFile
+from llmft.inference.predictions_file import COLUMN, SCORE, PredictionsFile
 from llmft.io import console
 from llmft.io.progress import showing_progress
 from llmft.io.user_code import TRUST_FLAG
@@ -172,18 +172,19 @@ def answer_file(options: GenerateOptions, topology: Topology) -> None:
     source = ModelSource.of(options)
     dataset = _dataset_keys(source, input_path, options.overrides)
     settings = _settings(source, dataset, options, topology)
+    column = SCORE if len(source.labels) == 1 else COLUMN
     require_no_input(output_path, [input_path])
     with ExitStack() as cleanup:
         outputs: list[PredictionsFile] = []  # only the first rank has one
 
         def claim() -> None:
-            outputs.append(cleanup.enter_context(PredictionsFile.claimed(output_path, settings)))
+            outputs.append(cleanup.enter_context(PredictionsFile.claimed(output_path, settings, column)))
 
         on_first_rank(topology.channel, claim)
         downloads = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         files = find_files((input_path,), "--input", downloads, "test", bool(dataset.sample_by))
         prompts = PromptFile(files, dataset, source.tokenizer, source.processor, source.prompt_format)
-        total, longest, source.gets_images = _check(prompts, input_path)
+        total, longest, source.gets_images = _check(prompts, input_path, column)
         done = on_first_rank(topology.channel, lambda: outputs[0].count_done(prompts.rows(Tally())))
         if done == total:
             console.warn(f"{output_path} has all {total:,} predictions already. To make them again, remove it")
@@ -209,7 +210,7 @@ def answer_file(options: GenerateOptions, topology: Topology) -> None:
                     predicted = {at: {COLUMN: source.tokenizer.decode(one.answer_ids)} for at, one in answers.items()}
                     cut_count += sum(answer.finish_reason == "length" for answer in answers.values())
                 for output in outputs:
-                    output.append([(row, predicted.get(number, {COLUMN: None})) for number, row in part.items()])
+                    output.append([(row, predicted.get(number, {column: None})) for number, row in part.items()])
                 advance(len(part))
     if cut_count:
         console.notice(
@@ -219,13 +220,16 @@ def answer_file(options: GenerateOptions, topology: Topology) -> None:
 
 
 def _judged(model: LoadedModel, rows: dict[int, PromptRow]) -> dict[int, dict[str, Any]]:
-    """A pair's prediction is a list of those of its chosen and its rejected side."""
+    """A pair's `score` is by how much its chosen side leads."""
     verdicts = iter(model.judge([ids for row in rows.values() for ids in (row.ids, row.rejected_ids) if ids]))
-    return {
-        number: {COLUMN: [next(verdicts)[COLUMN], next(verdicts)[COLUMN]]} if row.rejected_ids else next(verdicts)
-        for number, row in rows.items()
-        if row.ids
-    }
+    judged = {}
+    for number, row in rows.items():
+        if row.rejected_ids:
+            chosen, rejected = next(verdicts)[SCORE], next(verdicts)[SCORE]
+            judged[number] = {SCORE: chosen - rejected, "chosen_score": chosen, "rejected_score": rejected}
+        elif row.ids:
+            judged[number] = next(verdicts)
+    return judged
 
 
 def _settings(source: ModelSource, dataset: Dataset, options: GenerateOptions, topology: Topology) -> dict[str, Any]:
@@ -241,7 +245,7 @@ def _settings(source: ModelSource, dataset: Dataset, options: GenerateOptions, t
     }
 
 
-def _check(prompts: PromptFile, name: str) -> tuple[int, PromptRow, bool]:
+def _check(prompts: PromptFile, name: str, column: str) -> tuple[int, PromptRow, bool]:
     """Reads the whole file first. Returns the number of rows, the longest, and whether any has images."""
     tally = Tally()
     total = 0
@@ -252,8 +256,8 @@ def _check(prompts: PromptFile, name: str) -> tuple[int, PromptRow, bool]:
         has_images |= bool(row.images)
         if longest is None or _length_of(row) > _length_of(longest):
             longest = row
-        if COLUMN in row.columns:
-            tally.note(f"the output replaces the column '{COLUMN}'", row.place)
+        if column in row.columns:
+            tally.note(f"the output replaces the column '{column}'", row.place)
     for notice in tally.notices():
         console.notice(notice)
     if longest is None:

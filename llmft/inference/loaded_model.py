@@ -61,14 +61,14 @@ class LoadedModel:
         return [generation for (generation,) in self.sampler.sample(requests)]
 
     def judge(self, texts: Sequence[list[int]]) -> list[dict[str, Any]]:
-        """Returns each text's `prediction`: a reward model's score, or a class with all `probabilities`. Collective."""
+        """Returns each text's `score`, or a classifier's `prediction` with all `probabilities`. Collective."""
         if not texts:
             return []
         labels = self.spec.base.labels
         examples = [Example((to_be_judged(ids),)) for ids in texts]
         logits = self.engine.score(examples, ScoreHead()).outputs["logits"].cpu()
         if len(labels) == 1:
-            return [{"prediction": score} for score in logits[:, 0].tolist()]
+            return [{"score": score} for score in logits[:, 0].tolist()]
         return [
             {"prediction": labels[int(row.argmax())], "probabilities": dict(zip(labels, row.tolist(), strict=True))}
             for row in logits.softmax(1)

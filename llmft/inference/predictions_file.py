@@ -17,26 +17,30 @@ from llmft.io.logs import Log, json_line
 from llmft.io.records import ForeignFile, Record
 
 COLUMN = "prediction"
+SCORE = "score"
+"""A reward model's lines have this in place of `COLUMN`."""
+_BESIDE_IT = ("probabilities", "chosen_score", "rejected_score", "tool_calls", "reasoning")
 EVAL_SETTINGS = {"the command": "eval"}
 _MOST_BYTES_KEPT = 64
 _START_ANEW = "Remove it, or choose another --output."
 
 
 class PredictionsFile:
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: Log, column: str) -> None:
         self._log = log
+        self._column = column
 
     @classmethod
     @contextmanager
-    def claimed(cls, path: str, settings: dict[str, Any]) -> Iterator["PredictionsFile"]:
+    def claimed(cls, path: str, settings: dict[str, Any], column: str = COLUMN) -> Iterator["PredictionsFile"]:
         """Locks the file, so that no other command can write it until the block ends."""
         if "://" in path:
             raise StorageError(f"--output: {path} is not a local file. Write one, and upload it afterwards.")
-        with closing(Log(*Record.beside(path), settings, [COLUMN])) as log:
+        with closing(Log(*Record.beside(path), settings, [column])) as log:
             try:
                 log.claim()
                 log.require_continuable()
-                yield cls(log)
+                yield cls(log, column)
             except ForeignFile as error:
                 raise StorageError(f"--output: {error} So it cannot be continued. {_START_ANEW}") from None
 
@@ -45,12 +49,10 @@ class PredictionsFile:
         count = 0
         for line in self._log.lines():
             row = next(rows, None)
-            expected = json.loads(json_line(_columns_of(row))) if row else None
-            if expected:
-                expected.pop("probabilities", None)  # a classifier's output replaces this column too
+            expected = json.loads(json_line(_columns_of(row, self._column, *_BESIDE_IT))) if row else None
             if (
                 not line.values
-                or COLUMN not in line.values
+                or self._column not in line.values
                 or expected is None
                 or line.values | expected != line.values
             ):
@@ -63,7 +65,7 @@ class PredictionsFile:
         """Each row comes with its prediction, and whatever else the model has given."""
         if not self._log.is_open:
             self._log.open(keeps=lambda line: True)
-        self._log.append(_columns_of(row) | predicted for row, predicted in answered)
+        self._log.append(_columns_of(row, self._column) | predicted for row, predicted in answered)
         self._log.sync()()
 
 
@@ -82,8 +84,8 @@ def require_replaceable(path: str) -> None:
         raise StorageError(f"--output: {error} Remove it, or choose another name.") from None
 
 
-def _columns_of(row: PromptRow) -> dict[str, Any]:
-    return {name: _without_bytes(value) for name, value in row.columns.items() if name != COLUMN}
+def _columns_of(row: PromptRow, *replaced: str) -> dict[str, Any]:
+    return {name: _without_bytes(value) for name, value in row.columns.items() if name not in replaced}
 
 
 def _without_bytes(value: Any) -> Any:

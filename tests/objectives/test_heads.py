@@ -199,9 +199,10 @@ def test_a_reward_model_scores_conversations_and_rewards_grpo(tiny, capsys):
 
     expected = [[score(row["prompt"], row[side]) for side in ("chosen", "rejected")] for row in PAIRS]
     rows = [*PAIRS, {"prompt": PAIRS[0]["prompt"], "response": PAIRS[0]["chosen"]}]
-    *of_pairs, single = (line["prediction"] for line in predictions("run", rows))
+    *of_pairs, single = predictions("run", rows)
+    of_pairs = [[line["chosen_score"], line["rejected_score"]] for line in of_pairs]
     torch.testing.assert_close(torch.tensor(of_pairs), torch.tensor(expected), atol=1e-5, rtol=0)
-    assert single == pytest.approx(expected[0][0], abs=1e-5)
+    assert single["score"] == pytest.approx(expected[0][0], abs=1e-5)
     right = sum(chosen > rejected for chosen, rejected in expected) / len(PAIRS)
     assert read_metrics("run", "eval_loss")[-1]["eval_accuracy"] == pytest.approx(right)
     assert "accuracy" in llmft("eval", "run").ok().stdout
