@@ -62,7 +62,7 @@ def test_every_command_works_around_them(recipe, bucket, hub, monkeypatch):
         run("train", recipe, f"save_folder={folder}", "save_num_checkpoints_to_keep=1", "loggers.tensorboard={}")
         run("train", recipe, f"save_folder={folder}", "save_overwrite=true", "max_duration=2ba")
     entries = [path.parent for path in Path("cache/data").glob("*/ids*")]
-    planted += plant(entries[0] / "mine")
+    plant(entries[0] / "mine")
     run("train", recipe, "save_folder=job", "adapters={a: {}}", "save_num_checkpoints_to_keep=1", "max_seq_len=90")
     assert [list(entry.iterdir()) for entry in entries if entry.exists()] == [[entries[0] / "mine"]]  # it was pruned
     run("export-hf", "run", "out", "--overwrite", "--push", "ada/model")
@@ -72,6 +72,8 @@ def test_every_command_works_around_them(recipe, bucket, hub, monkeypatch):
     for output in ("each.jsonl", "each.jsonl", f"{bucket}/each.jsonl"):
         run(*EVAL, output)
     run(*GENERATE, "train.jsonl", "--output", "answers.jsonl")
+    (mine,) = Path("cache/data").glob("*/mine")  # if `eval` has needed that entry again, its folder was moved aside
+    assert_whole([mine])
     files = hub.repos["ada/model"].files
     assert [name for name, data in files.items() if data == LOOKALIKE] == ["notes.txt", "LICENSE", "onnx/model.onnx"]
     assert "adapter_model.safetensors" in files and "model.safetensors" not in files

@@ -13,7 +13,7 @@ from llmft.inference.model_source import ModelSource
 from tests.data.support import assistant, user
 from tests.support.models import CHATML
 from tests.support.reference import text_rows, write_recipe
-from tests.support.running import llmft, read_metrics, write_jsonl
+from tests.support.running import llmft, read_metrics, table_rows, write_jsonl
 
 MIX = [
     {"path": "train.jsonl", "weight": 3, "label": "words"},
@@ -53,7 +53,7 @@ def test_a_mixture_from_training_to_export(tiny):
     shutil.move("sums.csv", "moved.csv")
     moved = ["train_loader.dataset.mix.1.path=moved.csv", "train_loader.dataset.mix.1.label=sums"]
     report = llmft("eval", "run", *moved, "train_loader.dataset.mix.0.weight=2").ok().stdout
-    losses = [float(line.split()[-1]) for line in report.splitlines() if line.startswith("loss")]
+    losses = [values[-1] for name, values in table_rows(report) if name == "loss"]
     assert losses == pytest.approx([line["eval_loss"] for line in evals], abs=1e-3)
     llmft("eval", "run", *moved, "seed=1").refused("may have been trained on")
 

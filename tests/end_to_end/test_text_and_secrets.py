@@ -11,7 +11,7 @@ from llmft import export_hf, load_recipe, train
 from llmft.checkpoint.reader import open_checkpoint
 from llmft.config.yaml_parsing import literal, resolve
 from tests.support.reference import write_recipe
-from tests.support.running import free_port, llmft, read_metrics
+from tests.support.running import free_port, llmft, read_metrics, table_rows
 
 pytest_plugins = ["tests.support.hub"]
 
@@ -25,7 +25,7 @@ def test_any_text_comes_back_from_its_escaped_form():
 
 
 def loss_in(result):
-    return float(next(line for line in result.ok().stdout.splitlines() if line.startswith("loss")).split()[-1])
+    return dict(table_rows(result.ok().stdout))["loss"][-1]
 
 
 @pytest.mark.draws

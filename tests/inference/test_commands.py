@@ -17,14 +17,13 @@ from llmft.parallel.parameters import LocalParameters
 from tests.support.colours import ROWS
 from tests.support.dpo import PAIRS
 from tests.support.reference import loss_by_llmft_eval, plain_model, sft_loss, text_rows, write_recipe
-from tests.support.running import command_line, fresh_llmft, llmft, on_ranks, read_metrics, write_jsonl
+from tests.support.running import command_line, fresh_llmft, llmft, on_ranks, read_metrics, table_rows, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("in_a_copy")
 
 
 def table(*arguments):
-    rows = re.findall(r"^([a-z ]+?)((?: +[\d.]+%?)+)$", llmft("eval", *arguments).ok().stdout, re.MULTILINE)
-    return {name: [float(value.rstrip("%")) for value in values.split()] for name, values in rows}
+    return dict(table_rows(llmft("eval", *arguments).ok().stdout))
 
 
 @pytest.mark.parametrize("source", ["recipe.yaml", "run"])

@@ -8,6 +8,7 @@ import importlib
 import json
 import multiprocessing
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -124,6 +125,12 @@ def fresh_llmft(*arguments, **options):
     command = [sys.executable, "-m", "llmft", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT, **options)
     return Result([done.returncode], done.stdout, done.stderr)
+
+
+def table_rows(stdout):
+    """Each row of the table of `llmft eval`: its name, and the value of each model, without intervals or difference."""
+    rows = re.findall(r"^([a-z ]+?)((?: +[\d.]+%?)+)(?: +[-+]\S+)? *$", re.sub(r"\[.*?\]", "", stdout), re.MULTILINE)
+    return [(name, [float(value.rstrip("%")) for value in values.split()]) for name, values in rows]
 
 
 def write_jsonl(path, rows):
