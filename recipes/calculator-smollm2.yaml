@@ -7,7 +7,7 @@ model:
   lora: {}
 
 tokenizer:
-  chat_template: recipes/calculator/template.jinja   # the model's own has no tools
+  chat_template: chatml-tools   # the model's own has no tools
 
 train_loader:
   dataset: {path: calculator-calls.jsonl}

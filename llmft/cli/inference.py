@@ -1,14 +1,16 @@
 """`llmft eval` and `llmft generate`: checks their flags before torch is imported, and then runs them."""
 
+import json
 import math
 import os
 import secrets
 import signal
 import sys
+from typing import Any
 
 from llmft.errors import DataError, Interrupted, RecipeError
 from llmft.inference.options import EvalOptions, GenerateOptions, Options
-from llmft.io import console
+from llmft.io import console, storage
 from llmft.launch.commands import function_named, run_job
 
 
@@ -26,6 +28,8 @@ def show_answers(
     *,
     input_path: str | None,
     images: list[str],
+    system: str | None,
+    tools_path: str | None,
     temperature: float | None,
     top_p: float | None,
     seed: int | None,
@@ -50,6 +54,8 @@ def show_answers(
     if seed is None:  # A file's answers must come out the same when an interrupted command is continued.
         seed = 0 if input_path else secrets.randbits(32)
     options = GenerateOptions(**dict(common), input=input_path, temperature=temperature, top_p=top_p or 1.0, seed=seed)
+    options.system = system
+    options.tools = _tools_in(tools_path) if tools_path else []
     if input_path is None:
         options.images = images
         options.prompt = _prompt(arguments)
@@ -60,6 +66,16 @@ def show_answers(
         _run("llmft.inference.generate:answer_file", options, nproc)
     except (KeyboardInterrupt, Interrupted):
         raise Interrupted(f"run the same command again to continue {options.output}.", signal.SIGINT) from None
+
+
+def _tools_in(path: str) -> list[dict[str, Any]]:
+    from llmft.data.chat.tools import read_tools
+    from llmft.data.readers.rows import BadRow
+
+    try:
+        return read_tools(json.loads(storage.read_bytes(storage.normalize(path))), "the file")
+    except (BadRow, ValueError) as error:
+        raise DataError(f"--tools: {path}: {error}") from None
 
 
 def _prompt(arguments: list[str]) -> str | None:

@@ -123,6 +123,28 @@ def export_hf(
         )
 
 
+@app.command("export-gguf")
+def export_gguf(
+    source: ModelSource,
+    out: Annotated[str, typer.Argument(metavar="OUT.gguf", help="The file to write, with a Modelfile beside it.")],
+    file_type: Annotated[
+        str, typer.Option("--type", help="f16, bf16, q8_0, q4_k_m, or another of llama.cpp's.")
+    ] = "q8_0",
+    llama_cpp: Annotated[
+        str | None, typer.Option(metavar="DIR", envvar="LLAMA_CPP", help="A clone of llama.cpp.")
+    ] = None,
+    best: Best = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the files of an earlier export.")] = False,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Write a GGUF file for llama.cpp and Ollama, and check it against the checkpoint."""
+    from llmft.inference.gguf import export_gguf
+
+    export_gguf(
+        EvalOptions(source=source, best=best, trust_remote_code=trust_remote_code), out, file_type, llama_cpp, overwrite
+    )
+
+
 @app.command()
 def plan(
     recipe: RecipePath,
@@ -177,6 +199,8 @@ def evaluate(
     scores_only: Annotated[
         bool, typer.Option("--scores-only", help="Generate nothing, and leave out the base. It suits a large file.")
     ] = False,
+    server: Annotated[str | None, typer.Option(metavar="URL", help="Also ask this OpenAI-compatible server.")] = None,
+    server_model: Annotated[str | None, typer.Option(metavar="NAME", help="Default: its only model.")] = None,
     max_new_tokens: MaxNewTokens = 512,
     precision: InferencePrecision = None,
     nproc: InferenceRanks = None,
@@ -189,6 +213,8 @@ def evaluate(
         best=best,
         as_json=as_json,
         scores_only=scores_only,
+        server=server,
+        server_model=server_model,
         output=output,
         max_new_tokens=max_new_tokens,
         precision=precision,
@@ -214,6 +240,10 @@ def generate(
     image: Annotated[
         list[str] | None, typer.Option(metavar="FILE", help="Show the model an image. It may be given several times.")
     ] = None,
+    system: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A system message, in place of training's.")
+    ] = None,
+    tools: Annotated[str | None, typer.Option(metavar="FILE", help="A JSON list of tools that it may call.")] = None,
     max_new_tokens: MaxNewTokens = 512,
     temperature: Annotated[float | None, typer.Option(metavar="T", help="Sample. Default: greedy answers.")] = None,
     top_p: Annotated[float | None, typer.Option(metavar="P", help="Sample among the likeliest tokens only.")] = None,
@@ -236,6 +266,8 @@ def generate(
         arguments or [],
         input_path=input_path,
         images=image or [],
+        system=system,
+        tools_path=tools,
         temperature=temperature,
         top_p=top_p,
         seed=seed,

@@ -254,7 +254,7 @@ def check_model_paths(model: Model) -> None:
 
 def check_tokenizer_paths(tokenizer: Tokenizer) -> None:
     _require_unless_hub_id("tokenizer.name", tokenizer.name)
-    if tokenizer.chat_template:
+    if tokenizer.chat_template and not tokenizer.has_named_template:
         _require("tokenizer.chat_template", tokenizer.chat_template)
 
 

@@ -1,5 +1,6 @@
 """The `model` and `tokenizer` sections."""
 
+import os
 import re
 from typing import Any, Literal, Self
 
@@ -7,6 +8,8 @@ from pydantic import field_validator, model_validator
 
 from llmft.types.section import Count, Fraction, Integer, NonNegative, Positive, Section, Text, Texts
 
+NAMED_TEMPLATES = ("chatml", "chatml-tools", "headings")
+"""The files of `data/chat/named/`."""
 _INITS_FROM_BASE = ("eva", "olora", "pissa", "corda", "astra", "loftq", "lora_ga", "mica", "nora")
 
 
@@ -151,6 +154,10 @@ class Tokenizer(Section):
     kwargs: dict[str, Any] = {}
     """Arguments of `AutoTokenizer.from_pretrained`."""
     chat_template: Text | None = None
-    """A Jinja file that replaces the tokenizer's template."""
+    """Replaces the tokenizer's template: a Jinja file, or llmft's own `chatml`, `chatml-tools` or `headings`."""
     add_tokens: Texts = ()
     """New tokens to add and train."""
+
+    @property
+    def has_named_template(self) -> bool:
+        return self.chat_template in NAMED_TEMPLATES and not os.path.isfile(self.chat_template or "")

@@ -79,6 +79,8 @@ def write_card(
         summary,
         "## Use",
         f"```python\n{_usage_snippet(trained, is_adapter, repo_id)}\n```",
+        *(f"A client must {advice}." for advice in trained.serving.to_pass),
+        *([] if base.labels else ["It was evaluated with greedy answers. Ask a server for a temperature of 0."]),
         "## Training",
         "\n".join(["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in _facts(checkpoint, settings))]),
     ]

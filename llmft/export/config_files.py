@@ -12,7 +12,7 @@ import torch
 from transformers import AutoConfig, PreTrainedConfig
 
 from llmft.checkpoint.reader import Checkpoint
-from llmft.data.encode.tokenizer import HfTokenizer, tokenizer_from_files
+from llmft.data.encode.tokenizer import tokenizer_files, tokenizer_from_files
 from llmft.data.encode.whole_texts import padding_id
 from llmft.data.images.processor import ImageProcessor
 from llmft.errors import ExportError
@@ -25,23 +25,30 @@ from llmft.model.loading.base import GENERATION_CONFIG, Base, as_id_list
 from llmft.model.loading.meta_model import empty_base
 
 BASE_CONFIG_FOLDER = "base_config"
+_CHOOSES_TOKENS = re.compile(
+    r"do_sample|temperature|top_\w+|(min|typical)_p|\w+_(penalty|cutoff)|penalty_alpha|num_beams|no_repeat_ngram_size"
+)
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.([\w.]*)\s+import\s+([\w, ]*)", re.MULTILINE)
 
 
 def write_tokenizer_and_base_files(trained: TrainedModel, folder: Path, is_adapter: bool) -> None:
-    files = portable_tokenizer(trained.checkpoint, trained.base, is_adapter)
+    serving = trained.serving
+    served = tokenizer_files(serving.tokenizer) if serving.is_changed else trained.checkpoint.tokenizer_files
+    files = portable_tokenizer(trained.checkpoint, trained.base, is_adapter, served)
     if trained.base.labels:
-        files = for_padded_batches(files, _tokenizer_of(trained))
+        files = for_padded_batches(files, trained.serving.tokenizer)
     names = (*PROCESSOR_FILES, *(LICENCE_FILES if trained.base.pretrained else ()))
     files |= read_those_present(trained.base.repository, names, "licence and processor")
     if kwargs := trained.checkpoint.identity.settings.get("model.processor_kwargs"):
-        files |= ImageProcessor(trained.base.repository, _tokenizer_of(trained), kwargs).as_files()
+        files |= ImageProcessor(trained.base.repository, trained.serving.tokenizer, kwargs).as_files()
     for name, content in files.items():
         _write(folder / name, content)
 
 
 def write_merged_config(trained: TrainedModel, folder: Path, dtype: torch.dtype | None, unties: bool) -> None:
     config = _config_of(trained)
+    if trained.serving.end_token_id is not None:
+        config.get_text_config().eos_token_id = trained.serving.end_token_id
     if trained.is_grown:
         text_config = config.get_text_config()
         grown_config = trained.meta.transformer.config.get_text_config()
@@ -65,17 +72,13 @@ def write_merged_config(trained: TrainedModel, folder: Path, dtype: torch.dtype 
             )
 
 
-def _tokenizer_of(trained: TrainedModel) -> HfTokenizer:
-    return tokenizer_from_files(trained.checkpoint.tokenizer_files, trained.base.trust_remote_code)
-
-
 def _config_of(trained: TrainedModel) -> PreTrainedConfig:
     """Returns a copy of the base's config, which describes the head if the model is a classifier."""
     config = with_labels(trained.base.config, trained.base.labels)
     if trained.base.labels:
         config.architectures = [type(trained.plain).__name__]
         config.problem_type = "single_label_classification" if len(trained.base.labels) > 1 else "regression"
-        config.get_text_config().pad_token_id = padding_id(_tokenizer_of(trained))
+        config.get_text_config().pad_token_id = padding_id(trained.serving.tokenizer)
     return config
 
 
@@ -98,12 +101,13 @@ def stop_token_ids_of(checkpoint: Checkpoint, base: Base) -> list[int]:
 
 
 def write_generation_config(trained: TrainedModel, folder: Path) -> None:
-    """Writes the base's generation config, with the tokens that ended an answer in training as further EOS ids."""
+    """Writes the settings with which `llmft eval` answers: greedy, and ending where an answer did in training too."""
     base = trained.base
     checkpoint = trained.checkpoint
     overrides = checkpoint.identity.base.config_overrides
     token_keys = ("bos_token_id", "eos_token_id", "pad_token_id")
     keys = base.generation_keys | {key: overrides[key] for key in token_keys if key in overrides}
+    keys = {key: value for key, value in keys.items() if not _CHOOSES_TOKENS.fullmatch(key)}
     stops = stop_token_ids_of(checkpoint, base)
     if stops != as_id_list(keys.get("eos_token_id")):
         keys["eos_token_id"] = stops

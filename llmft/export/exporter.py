@@ -86,11 +86,10 @@ def export_hf(
     weights = (AdapterWeights if adapter else MergedWeights)(trained, weight_dtype)
     if checkpoint.identity.base.quantization and not adapter:
         console.notice(f"QLoRA: {QLORA_NOTE}")
-    if isinstance(weights, AdapterWeights) and not base.labels and (features := weights.beyond_plain_lora()):
-        console.notice(
-            f"vLLM refuses an adapter with {' or '.join(features)}. To serve this one there, export it merged, without "
-            "--adapter"
-        )
+    for limit in weights.limits_in_servers() if isinstance(weights, AdapterWeights) and not base.labels else ():
+        console.notice(f"{limit}. To serve this one there, export it merged, without --adapter")
+    for advice in trained.serving.to_pass:
+        console.notice(f"a client of this model must {advice}")
 
     with destination.staged(weights.size) as staging:
         config_files.write_tokenizer_and_base_files(trained, staging, adapter)

@@ -26,9 +26,8 @@ _NOT_ABOUT_TOKENS = {_CONFIG: ("is_local", "local_files_only", "backend"), _BACK
 _SOURCE_KEYS = ("tokenizer.name", "model.pretrained_lora_id_or_path")
 
 
-def portable_tokenizer(checkpoint: Checkpoint, base: Base, is_adapter: bool) -> Files:
-    """Returns the original files if training changed nothing, else those files patched, else the checkpoint's files."""
-    trained = checkpoint.tokenizer_files
+def portable_tokenizer(checkpoint: Checkpoint, base: Base, is_adapter: bool, trained: Files) -> Files:
+    """Returns the original files if they equal `trained`, else those files patched, else `trained` itself."""
     # AutoTokenizer also consults the model's config, which an adapter's folder lacks.
     model_config = {} if is_adapter else {"config.json": base.repository.require("config.json").read_bytes()}
 

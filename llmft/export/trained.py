@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from llmft.checkpoint.reader import Checkpoint
 from llmft.errors import ExportError
 from llmft.export.rounding import round_into
+from llmft.export.serving import Serving
 from llmft.model.adapters.lora import ADAPTER, require_no_code
 from llmft.model.adapters.wrapper_names import class_that_fits
 from llmft.model.loading.base import Base
@@ -51,6 +52,7 @@ class TrainedModel:
         base = class_that_fits(base, checkpoint.weight_shapes)
         self.checkpoint = checkpoint
         self.base = base
+        self.serving = Serving.of(checkpoint, base)
         require_no_code(identity.lora or {}, checkpoint.path)
         known = {field.name for field in dataclasses.fields(LoraConfig)}
         self.lora = identity.lora and LoraConfig(**{key: value for key, value in identity.lora.items() if key in known})

@@ -5,28 +5,34 @@ base. Then comes the base, and then the trained model.
 """
 
 import hashlib
+import io
 import json
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext, redirect_stdout, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from llmft import plugins
 from llmft.config.recipe import Recipe
+from llmft.config.yaml_parsing import as_yaml, literal
 from llmft.data.store.example_set import ExampleSet
 from llmft.data.store.example_source import ExampleSource
 from llmft.distributed.agreement import on_first_rank
 from llmft.distributed.device import release_memory
 from llmft.distributed.topology import Degrees, Topology
-from llmft.engine.sampling import Decoding
+from llmft.engine.sampling import Decoding, Sampler
 from llmft.errors import DataError, LlmftError, ModelError, RecipeError
 from llmft.inference import answers, eval_sets
 from llmft.inference.loaded_model import LoadedModel, ModelLoader
 from llmft.inference.model_source import ModelSource
 from llmft.inference.options import EvalOptions
 from llmft.inference.results import Results, SetResults
+from llmft.inference.server import Server, diagnosis, same_answers, turns_of
 from llmft.io import console
+from llmft.io.logs import json_line
 from llmft.io.progress import showing_progress
 from llmft.layout.blueprint import Blueprint
 from llmft.layout.data_fit import most_tokens, positions_of
@@ -38,7 +44,7 @@ from llmft.objectives.base import Objective, RowKind, Sampling
 from llmft.objectives.plugged import Plugged
 from llmft.objectives.sft import Sft
 from llmft.rollouts.collector import Rollouts
-from llmft.rollouts.questions import TaskMetrics
+from llmft.rollouts.questions import Ask, TaskMetrics
 from llmft.rollouts.setup import check_rollouts, make_rollouts, private_texts
 from llmft.training.evaluator import Evaluator, ExampleResult, Measured, add_turns
 from llmft.training.figures import Figure
@@ -47,10 +53,11 @@ from llmft.types.examples import Example
 from llmft.types.scores import Scores
 
 START_WEIGHTS = "objective/start/"  # the prefix of the weights of step 0 in a checkpoint
+_GENERAL_PROMPTS = ("Hello! What can you do?", "What is 17 plus 25?", "Name three rivers.", "Write a line about rain.")
 
 
-def evaluate(options: EvalOptions, topology: Topology) -> None:
-    """Runs the whole command. Collective."""
+def evaluate(options: EvalOptions, topology: Topology) -> dict[str, Any]:
+    """Runs the whole command, and returns what `--json` prints. Collective."""
     with redirect_stdout(sys.stderr) if options.as_json else nullcontext():
         comparison = _Comparison(options, topology)
         results = comparison.run()
@@ -61,6 +68,25 @@ def evaluate(options: EvalOptions, topology: Topology) -> None:
             console.say(f"Each example's result is in {output}, the worst first")
     if topology.is_first and not options.scores_only:
         comparison.leave_for_reports(results)
+    return results.as_json()
+
+
+def agreement_with_server(options: EvalOptions, scratch: Path) -> tuple[bool, str]:
+    """Compares only the answers, on a few eval rows or, if the run's cannot be read, on a few general prompts."""
+    topology = Topology.join(options.layout)
+
+    def compare(*overrides: str) -> tuple[bool, str]:
+        brief = ["eval_metrics=null", "eval_subset_num_batches=2", "eval_exact_match=false", *overrides]
+        with redirect_stdout(io.StringIO()), console.remarks_to(lambda *remark: None):
+            results = _Comparison(options.model_copy(update={"overrides": brief}), topology, is_brief=True).run()
+        return diagnosis(next(iter(results.sets.values())).by_model)
+
+    with suppress(LlmftError):
+        return compare()
+    answers = {"response": "a", "chosen": "a", "rejected": "b", "label": True}  # so that any objective reads the rows
+    rows = scratch / "prompts.jsonl"
+    rows.write_bytes(b"".join(json_line({"prompt": prompt, **answers}) for prompt in _GENERAL_PROMPTS))
+    return compare("eval_loader=null", f"eval_loader.dataset.path={as_yaml(literal(str(rows)))}")
 
 
 @dataclass
@@ -102,7 +128,9 @@ class _Pass:
 
 
 class _Comparison:
-    def __init__(self, options: EvalOptions, topology: Topology) -> None:
+    def __init__(self, options: EvalOptions, topology: Topology, is_brief: bool = False) -> None:
+        """`is_brief` leaves out the base and the objective, where only a server's answers are to be checked."""
+        self._is_brief = is_brief
         self._options = options
         self._topology = topology
         self._source = ModelSource.of(options)
@@ -111,9 +139,24 @@ class _Comparison:
             self._recipe = self._recipe.model_copy(update={"eval_metrics": (), "eval_exact_match": False})
         elif self._recipe.eval_metrics and not isinstance(self._recipe.objective, Plugged):
             self._recipe.model_copy(update={"best_by": "eval_loss"}).check_eval_keys()
+        self._server = self._connect()
         self._start: Callable[[Degrees], Blueprint] | None = None
         """The model of step 0, if the objective needs scores from it."""
         self._rollouts: Rollouts | None = None
+
+    def _connect(self) -> Server | None:
+        options = self._options
+        source = self._source
+        if not options.server:
+            return None
+        sampling = (
+            None if self._is_brief or isinstance(self._recipe.objective, Plugged) else self._recipe.objective.sampling
+        )
+        if options.scores_only or source.labels or (sampling and sampling.agent):
+            raise RecipeError("--server compares single answers, so it takes no --scores-only, classifier or agent.")
+        if not self._recipe.eval_metrics:  # it is for a metric that every turn is answered
+            self._recipe = self._recipe.model_copy(update={"eval_metrics": ("llmft.rewards:exact_match",)})
+        return Server(options.server, options.server_model, source.tokenizer, source.prompt_format)
 
     def leave_for_reports(self, results: Results) -> None:
         if self._source.checkpoint:
@@ -131,7 +174,8 @@ class _Comparison:
         loader = ModelLoader(source, layout, self._topology)
 
         models: dict[str, Callable[[Degrees], Blueprint]] = {}
-        has_base = not (self._options.scores_only or source.labels)  # a classifier's base has no head to judge with
+        # A classifier's base has no head to judge with.
+        has_base = not (self._options.scores_only or self._is_brief or source.labels)
         if self._start and not (has_base and self._start == source.base_model):
             models["start"] = self._start
         if has_base and source.base and source.base.pretrained:
@@ -159,11 +203,18 @@ class _Comparison:
                 for other in others:
                     measured.figures.update(other.figures)
                 if task_metrics and name != "start":
-                    self._add_task_metrics(measured, task_metrics, model, results[label].examples, name)
+                    self._add_task_metrics(measured, task_metrics, model.sampler, results[label].examples, name)
                 if name != "start":
                     results[label].by_model[name] = measured
             del model
             release_memory()
+        for own in results.values():
+            if self._server and task_metrics:
+                trained = own.by_model["trained"]
+                served = own.by_model["server"] = Measured(examples={index: {} for index in trained.examples})
+                self._add_task_metrics(served, task_metrics, self._server.answer, own.examples, "server")
+                row_numbers = own.examples.row_numbers[[turn.question.index for turn in turns_of(served)]]
+                served.figures["same_as_trained"] = Figure.of_values(same_answers(served, trained), row_numbers)
         rows = passes[0].objective.rows
         summariser = Summariser(source.tokenizer, rows, source.stop_token_ids, self._private_texts)
         return Results(source.checkpoint.path if source.checkpoint else self._options.source, results, summariser)
@@ -205,11 +256,11 @@ class _Comparison:
         )
 
     def _add_task_metrics(
-        self, measured: Measured, metrics: TaskMetrics, model: LoadedModel, examples: ExampleSet, name: str
+        self, measured: Measured, metrics: TaskMetrics, sampler: Sampler | Ask, examples: ExampleSet, name: str
     ) -> None:
         indices = list(measured.examples)
         with showing_progress(f"{name}, answering", indices[-1] + 1) as advance:
-            add_turns(measured, examples, metrics.answer(model.sampler, examples, indices, self._step, advance))
+            add_turns(measured, examples, metrics.answer(sampler, examples, indices, self._step, advance))
 
     def _passes(self) -> list[_Pass]:
         """As a rule, one pass gives both the objective's metrics and the loss and accuracy of the answers."""
@@ -217,7 +268,7 @@ class _Comparison:
         sampling = recipe.objective.sampling if not isinstance(recipe.objective, Plugged) else None
         if recipe.objective.head_labels:
             return [_Pass.of(recipe.objective, self._sets(recipe))]
-        if sampling and self._options.scores_only:
+        if sampling and (self._options.scores_only or self._is_brief):
             return [_Pass.of(Sft(), self._sets(eval_sets.with_objective_for(RowKind.SINGLE, recipe)))]
         if sampling and sampling.is_rewarded:
             return [_Pass.of(recipe.objective, self._prompts(sampling))]
@@ -225,7 +276,7 @@ class _Comparison:
             return self._passes_of_on_policy_distillation(sampling)
         rows = self._source.prompt_format.row_kind if isinstance(recipe.objective, Plugged) else recipe.objective.rows
         sets = self._sets(eval_sets.with_objective_for(rows, recipe))
-        return [self._objective_pass(sets) or _Pass.of(Sft(), sets)]
+        return [(None if self._is_brief else self._objective_pass(sets)) or _Pass.of(Sft(), sets)]
 
     def _passes_of_on_policy_distillation(self, sampling: Sampling) -> list[_Pass]:
         """The objective's metric is on the model's answers. If the eval set has answers too, they get another pass."""

@@ -7,6 +7,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from llmft.config.data import Dataset, written_sections
 from llmft.config.loader import dataset_from_keys
 from llmft.config.recipe import USUAL_SEQ_LEN
 from llmft.data.chat.messages import Conversation, Message
+from llmft.data.chat.templates import Template
 from llmft.data.encode.whole_texts import WholeTexts
 from llmft.data.images.files import FROM_THE_DATA_FILE
 from llmft.data.images.marks import sources_in, with_images
@@ -49,7 +51,7 @@ _CLASSES_SHOWN = 3
 
 def answer_or_chat(options: GenerateOptions, topology: Topology) -> None:
     """Only the first rank reads from the terminal and prints. Collective."""
-    source = ModelSource.of(options)
+    source = _source_of(options)
     if source.labels:
         _judge_texts(options, source, topology)
         return
@@ -59,9 +61,9 @@ def answer_or_chat(options: GenerateOptions, topology: Topology) -> None:
     decoding = model.decoding(options.max_new_tokens, options.temperature, options.top_p)
     answer_numbers = itertools.count()
 
-    def answer(messages: list[Message]) -> str:
+    def answer(messages: list[Message]) -> Message:
         try:
-            conversation = Conversation(with_images(messages, sources, "") if sources else messages)
+            conversation = Conversation(with_images(messages, sources, "") if sources else messages, options.tools)
             ids, images = source.prompt_format.encode_with_images(source.tokenizer, source.processor, conversation)
         except BadRow as error:
             raise DataError(f"The prompt cannot be formatted: {error}") from None
@@ -80,7 +82,10 @@ def answer_or_chat(options: GenerateOptions, topology: Topology) -> None:
             has_positions = len(generation.ids) == options.max_new_tokens
             remedy = "--max-new-tokens allows more" if has_positions else "the model has no more positions"
             console.notice(f"the answer was cut at {len(generation.ids)} tokens; {remedy}")
-        return str(source.tokenizer.decode(generation.answer_ids))
+        parsed = source.prompt_format.parse(source.tokenizer, ids, generation.answer_ids, options.tools or None)
+        if options.tools and parsed.tool_calls:
+            return parsed.as_message()
+        return {"role": "assistant", "content": source.tokenizer.decode(generation.answer_ids)}
 
     if options.prompt is not None:
         answer([{"role": "user", "content": options.prompt}])
@@ -96,9 +101,23 @@ def answer_or_chat(options: GenerateOptions, topology: Topology) -> None:
         if not remembers or not text.strip():
             history = []
         if text.strip():
-            history = [*history, {"role": "user", "content": text}]
-            history.append({"role": "assistant", "content": answer(history)})
+            is_result = bool(history) and "tool_calls" in history[-1]
+            history = [*history, {"role": "tool" if is_result else "user", "content": text}]
+            history.append(answer(history))
+            if "tool_calls" in history[-1]:
+                console.say("Type the tool's result.")
     console.say("")
+
+
+def _source_of(options: GenerateOptions) -> ModelSource:
+    source = ModelSource.of(options)
+    if (options.system is not None or options.tools) and source.prompt_format.kind != "chat":
+        raise RecipeError("--system and --tools need a chat template, and this model was trained without one.")
+    if options.tools and not Template(source.tokenizer).lists_tools:
+        raise RecipeError("--tools: this model's chat template has no place for tools.")
+    if options.system is not None:
+        source.prompt_format = replace(source.prompt_format, system=options.system)
+    return source
 
 
 def _judge_texts(options: GenerateOptions, source: ModelSource, topology: Topology) -> None:
@@ -169,7 +188,7 @@ def answer_file(options: GenerateOptions, topology: Topology) -> None:
     input_path = options.input
     output_path = options.output
     assert input_path and output_path
-    source = ModelSource.of(options)
+    source = _source_of(options)
     dataset = _dataset_keys(source, input_path, options.overrides)
     settings = _settings(source, dataset, options, topology)
     column = SCORE if len(source.labels) == 1 else COLUMN
@@ -183,7 +202,7 @@ def answer_file(options: GenerateOptions, topology: Topology) -> None:
         on_first_rank(topology.channel, claim)
         downloads = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         files = find_files((input_path,), "--input", downloads, "test", bool(dataset.sample_by))
-        prompts = PromptFile(files, dataset, source.tokenizer, source.processor, source.prompt_format)
+        prompts = PromptFile(files, dataset, source.tokenizer, source.processor, source.prompt_format, options.tools)
         total, longest, source.gets_images = _check(prompts, input_path, column)
         done = on_first_rank(topology.channel, lambda: outputs[0].count_done(prompts.rows(Tally())))
         if done == total:
@@ -207,7 +226,9 @@ def answer_file(options: GenerateOptions, topology: Topology) -> None:
                         if row.ids
                     }
                     answers = dict(zip(requests, model.answer(list(requests.values())), strict=True))
-                    predicted = {at: {COLUMN: source.tokenizer.decode(one.answer_ids)} for at, one in answers.items()}
+                    predicted = {
+                        at: _described(source, requests[at].prompt, one.answer_ids) for at, one in answers.items()
+                    }
                     cut_count += sum(answer.finish_reason == "length" for answer in answers.values())
                 for output in outputs:
                     output.append([(row, predicted.get(number, {column: None})) for number, row in part.items()])
@@ -217,6 +238,13 @@ def answer_file(options: GenerateOptions, topology: Topology) -> None:
             f"{cut_count:,} answers were cut off, by --max-new-tokens {options.max_new_tokens} or the model's positions"
         )
     console.say(f"Wrote {total:,} predictions to {output_path}")
+
+
+def _described(source: ModelSource, prompt_ids: list[int], answer_ids: list[int]) -> dict[str, Any]:
+    """The prediction is the whole answer. Its reasoning and its calls are also given apart, if it has any."""
+    parsed = source.prompt_format.parse(source.tokenizer, prompt_ids, answer_ids)
+    parts = {"reasoning": parsed.reasoning, "tool_calls": parsed.tool_calls}
+    return {COLUMN: source.tokenizer.decode(answer_ids)} | {name: part for name, part in parts.items() if part}
 
 
 def _judged(model: LoadedModel, rows: dict[int, PromptRow]) -> dict[int, dict[str, Any]]:
@@ -235,7 +263,7 @@ def _judged(model: LoadedModel, rows: dict[int, PromptRow]) -> dict[int, dict[st
 def _settings(source: ModelSource, dataset: Dataset, options: GenerateOptions, topology: Topology) -> dict[str, Any]:
     """Returns all that the answers depend on. The prompt format is hashed, since a system message may be private."""
     reading = dataset.model_dump(mode="json", exclude={"path"}, exclude_defaults=True)
-    form = json.dumps([reading, source.prompt_format.to_json()], sort_keys=True)
+    form = json.dumps([reading, source.prompt_format.to_json(), *options.tools], sort_keys=True)
     return {
         "the command": "generate",
         "model": source.description,

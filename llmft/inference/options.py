@@ -36,6 +36,8 @@ class Options(BaseModel):
 class EvalOptions(Options):
     as_json: bool = False
     scores_only: bool = False
+    server: str | None = None
+    server_model: str | None = None
 
 
 class GenerateOptions(Options):
@@ -43,6 +45,8 @@ class GenerateOptions(Options):
 
     prompt: str | None = None
     images: list[str] = []
+    system: str | None = None
+    tools: list[dict[str, Any]] = []
     input: str | None = None
     temperature: float = 0.0
     top_p: float = 1.0

@@ -14,6 +14,7 @@ from llmft.data.showing import shortened
 from llmft.data.store.example_set import ExampleSet
 from llmft.errors import StorageError
 from llmft.inference.predictions_file import EVAL_SETTINGS, require_replaceable
+from llmft.inference.server import diagnosis
 from llmft.io import console, storage
 from llmft.io.logs import json_line, without_nan
 from llmft.io.records import Record
@@ -46,16 +47,19 @@ class Results:
         for label, results in self.sets.items():
             figures = figures_as_json(results.by_model)
             rows.append([f"{label}: {results.count:,} examples", *(cell for model in figures for cell in (model, ""))])
-            for name in figures["trained"]:
+            for name in figures["trained"] | figures.get("server", {}):
                 cells = (_cells(own.get(name), model == "difference") for model, own in figures.items())
                 rows.append([name.replace("_", " "), *(cell for pair in cells for cell in pair)])
         note = "In brackets are 95% intervals."
         if "base" in figures:
             note += " A difference whose interval holds 0 may be noise."
-        return f"{console.table(rows, 'lrlrlrl')}\n{note}"
+        for label, results in self.sets.items():
+            if "server" in results.by_model:
+                note += f"\n{f'{label}: ' if len(self.sets) > 1 else ''}{diagnosis(results.by_model)[1]}"
+        return f"{console.table(rows, 'l' + 'rl' * len(figures))}\n{note}"
 
     def as_json(self) -> dict[str, Any]:
-        sets = {}
+        sets: dict[str, Any] = {}
         for label, results in self.sets.items():
             figures = figures_as_json(results.by_model)
             values = {model: {name: one["value"] for name, one in own.items()} for model, own in figures.items()}
@@ -64,6 +68,8 @@ class Results:
                 for model, own in figures.items()
             }
             sets[label] = {"examples": results.count, "base": None} | values | {"intervals": intervals}
+            if "server" in results.by_model:
+                sets[label]["server_agrees"], sets[label]["diagnosis"] = diagnosis(results.by_model)
         return {"model": self.model, "sets": without_nan(sets)}
 
     def write_examples(self, path: str, is_brief: bool) -> None:

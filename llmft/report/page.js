@@ -198,7 +198,7 @@ function answers(one) {
   };
   const expected = one.expected !== undefined && text(one.rejected === undefined ? "in the data" : "chosen", one.expected);
   return [text(one.turn ? `prompt of answer ${one.turn}` : "prompt", one.prompt, "end"),
-    div("columns", expected, one.rejected !== undefined && text("rejected", one.rejected), answer("base", "base_"), answer("trained", ""))];
+    div("columns", expected, one.rejected !== undefined && text("rejected", one.rejected), answer("base", "base_"), answer("trained", ""), answer("server", "server_"))];
 }
 
 function evalCase(one) {

@@ -26,6 +26,7 @@ from llmft.errors import RecipeError, TaskFailure
 from llmft.model.loading.initial_values import seed_of
 from llmft.rollouts.collector import Judged, Rollouts
 from llmft.rollouts.dialogues import Dialogues
+from llmft.rollouts.episode import Episode
 from llmft.rollouts.player import Group, Player
 from llmft.rollouts.reward_functions import RewardFunction
 from llmft.rollouts.rewarder import Rewarder, columns_of
@@ -46,12 +47,23 @@ class Question(NamedTuple):
     """The data's answer, which such a row may lack."""
 
 
+class Reply(NamedTuple):
+    message: Message
+    text: str
+    is_cut_off: bool
+    prompt_tokens: int | None = None
+    """How many tokens a server has made of the prompt."""
+
+
+Ask = Callable[[Sequence[Episode], int], list[Reply]]
+"""Has another program answer these prompts, with at most so many tokens."""
+
+
 class Turn(NamedTuple):
     """A question as the model has answered it."""
 
     question: Question
-    prediction: str
-    is_cut_off: bool
+    reply: Reply
     metrics: dict[str, float | None]
     """By function. The numbers that a function gives to `log_extra` follow, by column."""
 
@@ -108,7 +120,7 @@ class TaskMetrics:
 
     def answer(
         self,
-        sampler: Sampler,
+        sampler: Sampler | Ask,
         examples: ExampleSet,
         indices: Sequence[int],
         step: int,
@@ -120,24 +132,38 @@ class TaskMetrics:
         done = 0
         while part := list(islice(questions, _AT_ONCE)):
             groups = [_group_of(examples, question, f"in the evaluation after step {step}") for question in part]
-            turns += map(self._turn, part, self.rollouts.judge_greedily(sampler, groups, step))
+            if isinstance(sampler, Sampler):
+                judged = self.rollouts.judge_greedily(sampler, groups, step)
+                episodes = (episode for group in groups for episode in group.episodes)
+                replies = [Reply(one.messages[0], "\n".join(one.texts), one.is_cut_off) for one in episodes]
+            else:
+                replies = self._ask(sampler, groups)
+                judged = self.rollouts.judge(groups, step)
+            turns += map(self._turn, part, replies, judged)
             advance(part[-1].index + 1 - done)
             done = part[-1].index + 1
         return turns
 
-    def _turn(self, question: Question, judged: Judged) -> Turn:
-        (episode,) = judged.group.episodes
+    def _ask(self, ask: Ask, groups: list[Group]) -> list[Reply]:
+        """Only the first rank asks. The replies are put into the groups' episodes, as if they had been sampled."""
+        rollouts = self.rollouts
+        rollouts.player.start(groups, rollouts.decoding)
+        episodes = [episode for group in groups for episode in group.episodes]
+        asked = on_first_rank(rollouts.player.channel, lambda: ask(episodes, rollouts.decoding.max_new_tokens))
+        replies = [Reply(*fields) for fields in asked]
+        for episode, reply in zip(episodes, replies, strict=True):
+            episode.messages.append(reply.message)
+            episode.texts.append(reply.text)
+            episode.forks[0].add_given(rollouts.tokenizer(reply.text, add_special_tokens=False)["input_ids"])
+        return replies
+
+    def _turn(self, question: Question, reply: Reply, judged: Judged) -> Turn:
         metrics = {name: value for name, (value,) in judged.rewards.by_name.items()}
         for name, (value,) in judged.rewards.columns.items():
             if isinstance(value, int | float) and np.isfinite(value):
                 metrics.setdefault(name, float(value))
         # The prompt's values, with their conversation, are not needed again.
-        return Turn(
-            question._replace(row=Example(question.row.sequences)),
-            "\n".join(episode.texts),
-            episode.is_cut_off,
-            metrics,
-        )
+        return Turn(question._replace(row=Example(question.row.sequences)), reply, metrics)
 
 
 def _require_readable_calls(dialogues: Dialogues) -> None:

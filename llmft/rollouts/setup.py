@@ -33,7 +33,7 @@ from llmft.rollouts.tools import Result, name_of
 from llmft.rollouts.world import ClassWorld, World
 from llmft.types.examples import DERIVED
 
-_TEMPLATE_WITH_TOOLS = "Set tokenizer.chat_template to a Jinja file that has them, as the recipe agent-smollm2 does."
+_TEMPLATE_WITH_TOOLS = "Set tokenizer.chat_template to chatml-tools, or to a Jinja file that has them."
 _ROWS_SHOWN = 3
 _LOCAL_SPELLING = re.compile(r"\(\d+(\.\d+)?\)|[\d.,]+-|-?\d{1,3}((\.\d{3})+,\d+|(\.\d{3}){2,}|(\s\d{3})+,\d+)")
 """Negative numbers as accountants write them, and thousands with points or before a decimal comma."""

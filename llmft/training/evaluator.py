@@ -172,7 +172,7 @@ def add_turns(measured: Measured, examples: ExampleSet, turns: list[Turn]) -> No
     for name in sorted(dict(names.most_common(_MOST_TASK_FIGURES)).keys() - measured.figures.keys()):
         measured.figures[name] = Figure.of_values([turn.metrics.get(name) for turn in turns], rows)
     if turns:
-        measured.figures["cut_off_share"] = Figure.of_values([turn.is_cut_off for turn in turns], rows)
+        measured.figures["cut_off_share"] = Figure.of_values([turn.reply.is_cut_off for turn in turns], rows)
 
 
 def _reward_sums(example: Example) -> Sums:

@@ -38,7 +38,7 @@ _MOST_THUMBNAILS = 200
 _THUMBNAIL_SIZE = (112, 112)
 
 ByModel = Mapping[str, Measured]
-"""The results of `base`, if it was evaluated, and then those of `trained`."""
+"""The results of `base`, if it was evaluated, then those of `trained`, and those of any `server`."""
 
 
 def worst_first(measured: Measured) -> list[int]:
@@ -125,8 +125,9 @@ class Summariser:
         described |= self._texts(examples, index)
         if turns := by_model["trained"].turns.get(index):
             described["turns"] = [self._turn(number, turn) for number, turn in enumerate(turns, 1)]
-            for own, turn in zip(described["turns"], base.turns[index] if base else (), strict=False):
-                own |= {"base_prediction": turn.prediction, "base_metrics": turn.metrics}
+            for model in by_model.keys() - {"trained"}:
+                for own, turn in zip(described["turns"], by_model[model].turns[index], strict=True):
+                    own |= {f"{model}_prediction": turn.reply.text, f"{model}_metrics": turn.metrics}
             described |= {key: value for key, value in described["turns"][-1].items() if key.endswith("prediction")}
         for texts in (described, *described.get("turns", ())):
             texts |= {key: shown(value) for key, value in texts.items() if isinstance(value, str)}
@@ -156,7 +157,7 @@ class Summariser:
         described = {"turn": number, "prompt": as_text(self.tokenizer, tokens.ids[:-1].tolist(), tokens.images)}
         if answer := turn.question.answer_ids:
             described["expected"] = self._answer(answer)
-        return described | {"prediction": turn.prediction, "metrics": turn.metrics}
+        return described | {"prediction": turn.reply.text, "metrics": turn.metrics}
 
     def _answer(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids[:-1] if ids[-1] in self.stop_token_ids else ids))

@@ -9,7 +9,9 @@ import pytest
 from llmft.inference import generate
 from llmft.inference.loaded_model import LoadedModel
 from tests.support.colours import ANSWERS
+from tests.support.reference import write_recipe
 from tests.support.running import command_line, llmft, on_ranks, write_jsonl
+from tests.support.scripted import saying
 
 pytestmark = pytest.mark.usefixtures("in_a_copy")
 
@@ -110,3 +112,31 @@ def test_a_broken_line_does_not_get_the_columns_of_the_line_before():
     reading = ["dataset.preprocessing_fn=same:row", "dataset.skip_bad_rows=true"]
     llmft("generate", "run", "--input", "in.jsonl", "--output", "out.jsonl", *reading).ok()
     assert lines() == [{"q": "sky?", "prediction": "blue"}, {"prediction": None}, {"q": "coal?", "prediction": "black"}]
+
+
+def test_system_replaces_the_message_of_training(tiny):
+    shutil.copytree(tiny(), "model")
+    llmft(
+        "train",
+        write_recipe(tiny(), save_folder="own", train_loader={"dataset": {"path": "train.jsonl", "system": "Old."}}),
+    ).ok()
+    script = [("Old.", "old<|im_end|>"), ("New.", "new<|im_end|>")]
+    assert saying(script, "generate", "own", "Hi").ok().stdout.strip() == "old"
+    assert saying(script, "generate", "own", "Hi", "--system", "New.").ok().stdout.strip() == "new"
+    Path("tools.json").write_text(json.dumps([{"name": "add", "parameters": {}}]))
+    llmft("generate", "own", "Hi", "--tools", "tools.json").refused("no place for tools")
+
+
+def test_tools_reach_the_prompt_and_calls_get_a_column(tiny):
+    shutil.copytree(tiny(), "model")
+    keys = {"train_loader": {"dataset": {"path": "train.jsonl"}}, "tokenizer": {"chat_template": "chatml-tools"}}
+    llmft("train", write_recipe(tiny(), save_folder="own", **keys)).ok()
+    Path("tools.json").write_text(json.dumps([{"name": "multiply", "parameters": {}}]))
+    call = {"name": "multiply", "arguments": {"a": 2}}
+    script = [
+        ("Never said", "no tools<|im_end|>"),
+        ("multiply", f"<tool_call>{json.dumps(call)}</tool_call><|im_end|>"),
+    ]
+    write_jsonl("in.jsonl", [{"prompt": "Twice?"}])
+    saying(script, "generate", "own", "--input", "in.jsonl", "--output", "out.jsonl", "--tools", "tools.json").ok()
+    assert [one["function"] for one in json.loads(Path("out.jsonl").read_text())["tool_calls"]] == [call]

@@ -61,7 +61,7 @@ def line_of(script, prompt, seed):
 
 
 def _scripted_command(script, arguments):
-    tokenizer = AutoTokenizer.from_pretrained("model")
+    tokenizer = AutoTokenizer.from_pretrained("model", local_files_only=True)
     lines = {}
     make_row, choose = samples.Row.__init__, samples._choose
 

@@ -4,15 +4,14 @@ As in vLLM, a sampling setting that a request leaves out comes from the model's 
 is not loaded is a 404.
 """
 
-import json
 import threading
 import time
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
 from peft import PeftModel
 
+from tests.support.loopback import serving_json
 from tests.support.reference import plain_model
 
 
@@ -75,33 +74,5 @@ class StandIn:
 @contextmanager
 def serving(folder):
     stand_in = StandIn(folder)
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
-            try:
-                status, answer = stand_in.answer(self.path, body)
-                content = json.dumps(answer).encode()
-                self.send_response(status)
-                self.send_header("Content-Length", str(len(content)))
-                self.end_headers()
-                self.wfile.write(content)
-            except ConnectionError:
-                pass
-
-        def do_POST(self):
-            self.do_GET()
-
-        def log_message(self, *arguments):
-            pass
-
-    class Server(ThreadingHTTPServer):
-        request_queue_size = 128
-
-    with Server(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        stand_in.url = f"http://127.0.0.1:{server.server_port}"
-        try:
-            yield stand_in
-        finally:
-            server.shutdown()
+    with serving_json(lambda path, body: stand_in.answer(path, body)) as stand_in.url:
+        yield stand_in

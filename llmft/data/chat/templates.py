@@ -67,7 +67,7 @@ class Template:
         if not template_texts(tokenizer):
             raise DataError(
                 f"The data needs a chat template, and the tokenizer of '{tokenizer.name_or_path}' has none. Use the "
-                f"model's instruct version, or {OTHER_TEMPLATE}."
+                f"model's instruct version, or {OTHER_TEMPLATE}, or to chatml, chatml-tools or headings."
             )
         self._tokenizer = tokenizer
         self._day = day or date.today()

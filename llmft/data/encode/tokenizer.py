@@ -51,9 +51,14 @@ def load_tokenizer(recipe: Recipe, saved_files: dict[str, bytes] | None = None) 
             f"The tokenizer of '{tokenizer.name_or_path}' has no EOS token, so answers could not end. "
             "Name one of its tokens in tokenizer.kwargs.eos_token."
         )
-    if recipe.tokenizer.chat_template:
+    tokens = recipe.tokenizer.add_tokens
+    if recipe.tokenizer.has_named_template:
+        named = Path(__file__).parents[1] / "chat" / "named" / f"{recipe.tokenizer.chat_template}.jinja"
+        tokenizer.chat_template = named.read_text(encoding="utf-8")
+        tokens += tuple(re.findall(r"<\|\w+\|>", tokenizer.chat_template))  # its control tokens, if they are new
+    elif recipe.tokenizer.chat_template:
         _replace_template(tokenizer, recipe.tokenizer.chat_template)
-    new_token_ids = _add_tokens(tokenizer, recipe.tokenizer.add_tokens)
+    new_token_ids = _add_tokens(tokenizer, tokens)
     is_unchanged = as_loaded == (tokenizer.chat_template, len(tokenizer.added_tokens_decoder))
     if not is_unchanged or recipe.tokenizer.kwargs:
         return LoadedTokenizer(tokenizer, new_token_ids)

@@ -47,7 +47,10 @@ class PromptFile:
         tokenizer: HfTokenizer,
         processor: ImageProcessor,
         trained: PromptFormat,
+        tools: list[dict[str, Any]],
     ) -> None:
+        """`tools` are offered to rows that have none of their own."""
+        self._tools = tools
         self._source = source
         self._dataset = dataset
         self._tokenizer = tokenizer
@@ -91,7 +94,7 @@ class PromptFile:
     def _encode(self, sample: Sample) -> tuple[list[int], tuple[Image, ...]]:
         """The reader has already added the system message, and wrapped a row with Alpaca's columns in its prompt."""
         if isinstance(sample, Conversation):
-            prompt = replace(sample, messages=sample.messages[:-1])
+            prompt = replace(sample, messages=sample.messages[:-1], tools=sample.tools or self._tools)
             return self._chat.encode_with_images(self._tokenizer, self._processor, prompt)
         assert isinstance(sample, Completion)
         needs_wrapping = self._trained.kind == "alpaca" and not sample.is_alpaca

@@ -26,19 +26,19 @@ class SavedAdapter:
         repeated = repeated_for_the_other_class(base, files.tensors)
         saved = {name: files.read(name) for name in files.tensors if name not in repeated}
         parameters = dict(meta.model.named_parameters())
-        model_names = {_saved_name(name): name for name in parameters}
+        model_names = {saved_name(name): name for name in parameters}
         # An adapter from transformers 4 names each expert separately, and has to be converted for fused experts.
-        if any(".lora_" in name and _saved_name(name) not in model_names for name in saved):
+        if any(".lora_" in name and saved_name(name) not in model_names for name in saved):
             config = meta.model.peft_config[ADAPTER]  # type: ignore[index]
             saved = convert_peft_adapter_state_dict_for_transformers(meta.model, config, saved, ADAPTER)
-        renamed = {_saved_name(name): tensor for name, tensor in saved.items()}
+        renamed = {saved_name(name): tensor for name, tensor in saved.items()}
         self._tensors = {model_names[name]: tensor for name, tensor in renamed.items() if name in model_names}
 
         misfit = f"{repository.key}: '{repository.name}' does not fit this base model"
         for name, tensor in self._tensors.items():
             if tensor.shape != parameters[name].shape:
                 raise ModelError(f"{misfit}: {name} is {tuple(tensor.shape)}, not {tuple(parameters[name].shape)}.")
-        if stray := [name for name in saved if ".lora_" in name and _saved_name(name) not in model_names]:
+        if stray := [name for name in saved if ".lora_" in name and saved_name(name) not in model_names]:
             raise ModelError(f"{misfit}: the model has no place for {stray[0]}.")
         if missing := [name for name in parameters if ".lora_" in name and name not in self._tensors]:
             raise ModelError(f"{misfit}: it has no weights for {missing[0]}.")
@@ -71,10 +71,10 @@ def _weight_files(repository: Repository) -> TensorFiles:
     return TensorFiles([path] if path else [])
 
 
-def _saved_name(name: str) -> str:
+def saved_name(name: str) -> str:
     """A parameter's name in PEFT's file, which leaves out the adapter's name and the names of PEFT's wrappers.
 
-    >>> _saved_name("q_proj.lora_A.default.weight"), _saved_name("lm_head.modules_to_save.default.weight")
+    >>> saved_name("q_proj.lora_A.default.weight"), saved_name("lm_head.modules_to_save.default.weight")
     ('q_proj.lora_A.weight', 'lm_head.weight')
     """
     name = re.sub(rf"\.lora_magnitude_vector(\.{ADAPTER})?\.weight$", ".lora_magnitude_vector", name)

@@ -1,0 +1,192 @@
+"""`llmft eval --server`: asks an OpenAI-compatible server the eval rows, and says whether it serves this model.
+
+The requests are those of an ordinary client. They leave out training's system message and template arguments, which an
+export's template fills in, so a deployment with another template shows.
+"""
+
+import base64
+import io
+import json
+import os
+import statistics
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from llmft.data.chat.messages import Message
+from llmft.data.chat.parts import with_parts
+from llmft.data.chat.templates import shared_length
+from llmft.data.encode.tokenizer import HfTokenizer
+from llmft.data.images import files
+from llmft.data.prompt_format import PromptFormat
+from llmft.errors import RecipeError
+from llmft.io import console
+from llmft.rewards.completions import calls_in
+from llmft.rollouts.episode import Episode
+from llmft.rollouts.questions import Reply, Turn
+from llmft.training.evaluator import Measured
+
+KEY_VARIABLE = "LLMFT_SERVER_KEY"
+_AT_ONCE = 4
+_TIMEOUT = httpx.Timeout(600, connect=10)
+
+
+@dataclass
+class Server:
+    url: str
+    model: str | None
+    tokenizer: HfTokenizer
+    trained: PromptFormat
+
+    def __post_init__(self) -> None:
+        """Finds the model's name, which also shows before any weights load that the server is there."""
+        if not self.url.startswith(("http://", "https://")):
+            raise RecipeError("--server: give an address such as http://localhost:8000.")
+        headers = {}
+        if key := os.environ.get(KEY_VARIABLE):
+            console.keep_secret({key: KEY_VARIABLE})
+            headers["Authorization"] = f"Bearer {key}"
+        self._client = httpx.Client(
+            base_url=self.url.rstrip("/").removesuffix("/v1") + "/v1", headers=headers, timeout=_TIMEOUT
+        )
+        if self.model is None:
+            names = [str(model.get("id")) for model in self._send("GET", "models").get("data") or ()]
+            if len(names) != 1:
+                raise RecipeError(
+                    f"--server: it lists {', '.join(names[:10]) or 'no model'}. Name one with --server-model."
+                )
+            (self.model,) = names
+
+    def answer(self, episodes: Sequence[Episode], max_new_tokens: int) -> list[Reply]:
+        bodies = [self._request(episode) | {"max_tokens": max_new_tokens} for episode in episodes]
+        with ThreadPoolExecutor(_AT_ONCE) as threads:
+            return list(threads.map(self._reply, bodies))
+
+    def _request(self, episode: Episode) -> dict[str, Any]:
+        body: dict[str, Any] = {"model": self.model, "temperature": 0}
+        (fork,) = episode.forks
+        if not (conversation := episode.conversation):
+            return body | {"prompt": self.tokenizer.decode(fork.prompt).removeprefix(self.tokenizer.bos_token or "")}
+        trained = self.trained
+        messages = list(map(_as_openai_has_it, conversation.messages))
+        if not trained.system_expression and messages[0] == {"role": "system", "content": trained.system}:
+            del messages[0]
+        parts = (part for message in messages if isinstance(message["content"], list) for part in message["content"])
+        for part, image in zip((part for part in parts if part["type"] == "image"), fork.images, strict=True):
+            content = io.BytesIO()
+            files.decode(files.read(image.source), files.name_of(image.source)).save(content, "PNG")
+            address = "data:image/png;base64," + base64.b64encode(content.getvalue()).decode()
+            part |= {"type": "image_url", "image_url": {"url": address}}
+        is_default = (
+            conversation.template_kwargs == trained.chat_template_kwargs and not trained.chat_template_kwargs_expression
+        )
+        optional = {
+            "tools": conversation.tools,
+            "chat_template_kwargs": None if is_default else conversation.template_kwargs,
+        }
+        return body | {"messages": messages} | {name: value for name, value in optional.items() if value}
+
+    def _reply(self, body: dict[str, Any]) -> Reply:
+        response = self._send("POST", "chat/completions" if "messages" in body else "completions", body)
+        try:
+            choice = response["choices"][0]
+            given = choice["message"] if "messages" in body else {"content": choice["text"]}
+            message = {"role": "assistant", "content": (given.get("content") or "").rpartition("</think>")[2].strip()}
+            if calls := calls_in([{"role": "assistant"} | given]):
+                message["tool_calls"] = [
+                    {"function": {"name": name, "arguments": arguments}} for name, arguments in calls
+                ]
+            prompt_tokens = (response.get("usage") or {}).get("prompt_tokens")
+        except (LookupError, TypeError, AttributeError):
+            raise RecipeError(f"--server: its reply is not in OpenAI's format: {response!r:.200}") from None
+        return Reply(message, _spelled(message), choice.get("finish_reason") == "length", prompt_tokens)
+
+    def _send(self, method: str, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        where = f"--server: {console.without_credentials(str(self._client.base_url))}{path}"
+        try:
+            return dict(self._client.request(method, path, json=body).raise_for_status().json())
+        except httpx.HTTPStatusError as error:
+            status = error.response.status_code
+            fix = f" Set {KEY_VARIABLE}." if status in (401, 403) else ""
+            raise RecipeError(f"{where} answers with status {status}: {error.response.text:.300}{fix}") from None
+        except httpx.HTTPError as error:
+            raise RecipeError(f"{where} cannot be reached: {error}. Check that the server is running.") from None
+        except (ValueError, TypeError):
+            raise RecipeError(f"{where} does not answer with a JSON object.") from None
+
+
+def _as_openai_has_it(message: Message) -> Message:
+    known = ("role", "content", "name", "tool_call_id", "reasoning_content")
+    written = {key: value for key, value in with_parts(message).items() if key in known}
+    if "tool_calls" in message:
+        written["tool_calls"] = [
+            {
+                "id": call.get("id") or f"call{at:05}",
+                "type": "function",
+                "function": {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)},
+            }
+            for at, (call, (name, arguments)) in enumerate(zip(message["tool_calls"], calls_in([message]), strict=True))
+        ]
+    return written
+
+
+def _spelled(message: Message) -> str:
+    """Spells an answer without its reasoning, and alike whichever program has parsed it."""
+    calls = [
+        f"{name}({json.dumps(arguments, sort_keys=True, ensure_ascii=False)})"
+        for name, arguments in calls_in([message])
+    ]
+    return "\n".join(filter(None, [message["content"].strip(), *calls]))
+
+
+def turns_of(measured: Measured) -> list[Turn]:
+    return [turn for turns in measured.turns.values() for turn in turns]
+
+
+def same_answers(served: Measured, other: Measured) -> list[bool]:
+    pairs = zip(turns_of(served), turns_of(other), strict=True)
+    return [_spelled(one.reply.message) == _spelled(two.reply.message) for one, two in pairs]
+
+
+def diagnosis(by_model: dict[str, Measured]) -> tuple[bool, str]:
+    """Returns whether the server seems to serve the trained model, and a sentence about it.
+
+    Rounding can turn a greedy answer at any token, so models are compared by how far their answers run together.
+    """
+    served = turns_of(by_model["server"])
+    lengths = [(turn.reply.prompt_tokens, len(turn.question.row.sequences[0].ids) - 1) for turn in served]
+    if len(wrong := [pair for pair in lengths if pair[0] not in (None, pair[1])]) > len(served) / 10:
+        return False, (
+            f"The server's chat template is not training's: {len(wrong):,} of {len(served):,} prompts have other "
+            f"tokens there, such as {wrong[0][0]} in place of {wrong[0][1]}. Serve the export with its own template "
+            "and tokenizer, which hold training's system message too."
+        )
+
+    def likeness(model: str) -> float:
+        texts = (
+            (_spelled(one.reply.message), _spelled(two.reply.message))
+            for one, two in zip(served, turns_of(by_model[model]), strict=True)
+        )
+        return statistics.fmean(
+            (shared_length(one, two) + (one == two)) / (max(len(one), len(two)) + 1) for one, two in texts
+        )
+
+    same = same_answers(by_model["server"], by_model["trained"])
+    counted = (
+        f"{sum(same):,} of its {len(same):,} answers are the trained model's, and on average the two agree on the "
+        f"first {likeness('trained'):.0%} of an answer"
+    )
+    if "base" in by_model and likeness("base") > likeness("trained"):
+        return False, (
+            f"The server answers more like the base than like the trained model: {counted}. It has probably not loaded "
+            "the adapter, or --server-model names the base."
+        )
+    if likeness("trained") < 0.5:
+        return (
+            False,
+            f"The server answers differently: {counted}. Check its weights, their quantisation and its template.",
+        )
+    return True, f"The server agrees: {counted}."
