@@ -303,6 +303,18 @@ def recipes(
         copy_recipe(name, out)
 
 
+@app.command("import")
+def import_config(
+    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A config of axolotl, LLaMA-Factory or TRL.")],
+    out: Annotated[Path | None, typer.Argument(metavar="[OUT]", help="Default: NAME-llmft.yaml.")] = None,
+    gpus: Annotated[int, typer.Option(min=1, metavar="N", help="The GPUs that it ran on, which multiply a step.")] = 1,
+) -> None:
+    """Write the recipe that trains what another tool's config does."""
+    from llmft.cli.importing import import_config
+
+    import_config(config, out, gpus)
+
+
 def main() -> None:
     startup.begin()
     if isinstance(sys.stdout, io.TextIOWrapper):  # Generated text that the locale cannot encode must not end a run.

@@ -34,11 +34,15 @@ def copy_recipe(name: str, out: Path | None) -> None:
     target = Path(source.name) if out is None else out
     if out is not None and out.is_dir():
         target = out / source.name
+    write_new(target, source.read_bytes())
+    console.say(f"Wrote {target}. Edit it, then run: llmft train {shlex.quote(str(target))}")
+
+
+def write_new(target: Path, content: bytes) -> None:
     try:
         with target.open("xb") as file:
-            file.write(source.read_bytes())
+            file.write(content)
     except FileExistsError:
         raise StorageError(f"{target} already exists. Give another OUT, or remove it.") from None
     except OSError as error:
         raise StorageError(f"cannot write {target}: {error.strerror}. Give another OUT.") from None
-    console.say(f"Wrote {target}. Edit it, then run: llmft train {shlex.quote(str(target))}")

@@ -10,6 +10,7 @@ import copy
 import glob
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ from llmft.config import adapters, dialect, expansion, validation_errors, yaml_p
 from llmft.config.data import Dataset
 from llmft.config.environment import leaves
 from llmft.config.expansion import KeyPath
+from llmft.config.importing.port import tool_of
 from llmft.config.model import Model, Tokenizer
 from llmft.config.objective import names_a_plugin
 from llmft.config.recipe import Recipe
@@ -36,7 +38,12 @@ _Place = tuple[str | int, ...]
 
 def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
     """Reads a YAML recipe and applies `key=value` overrides. Raises `RecipeError`."""
-    recipe = recipe_from_keys(yaml_parsing.read_yaml(Path(path)), overrides, default_name=Path(path).stem)
+    keys = yaml_parsing.read_yaml(Path(path))
+    if "model" not in keys and (tool := tool_of(keys)):
+        raise RecipeError(
+            f"{path} is a config of {tool}. Make a recipe of it with: llmft import {shlex.quote(str(path))}"
+        )
+    recipe = recipe_from_keys(keys, overrides, default_name=Path(path).stem)
     recipe.vouch_for_its_code()
     return recipe
 

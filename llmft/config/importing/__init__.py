@@ -1,0 +1,1 @@
+"""Turns the configs of axolotl, LLaMA-Factory and TRL into recipes."""

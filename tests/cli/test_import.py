@@ -1,0 +1,146 @@
+"""`llmft import`. The configs are written for these tests, in the other tools' keys."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, Trainer, TrainingArguments
+
+from llmft import export_hf
+from llmft.data.rows.samples import alpaca_prompt
+from tests.support.models import tiny_tokenizer
+from tests.support.reference import text_rows
+from tests.support.running import llmft, read_metrics, write_jsonl, write_yaml
+
+ALPACA = [{"instruction": row["prompt"], "input": "", "output": row["response"]} for row in text_rows(8)]
+CHATS = [
+    {"talk": [{"from": "human", "value": row["prompt"]}, {"from": "gpt", "value": row["response"]}]}
+    for row in text_rows(8)
+]
+PAIRS = [
+    {"talk": row["talk"][:1], "good": row["talk"][1], "bad": {"from": "gpt", "value": "no"}, "ok": index % 2 == 0}
+    for index, row in enumerate(CHATS)
+]
+
+
+def imported(config, *flags):
+    llmft("import", write_yaml("theirs.yaml", config), *flags).ok()
+    return yaml.safe_load(Path("theirs-llmft.yaml").read_text())
+
+
+def axolotl(model="org/model", **keys):
+    write_jsonl("rows.jsonl", ALPACA)
+    return {"base_model": model, "datasets": [{"path": "rows.jsonl", "type": "alpaca"}], "learning_rate": 1e-2} | keys
+
+
+def llama_factory(model, rows, described, **keys):
+    Path("data").mkdir()
+    write_jsonl("data/rows.jsonl", rows)
+    Path("data/dataset_info.json").write_text(json.dumps({"mine": {"file_name": "rows.jsonl", **described}}))
+    return {"model_name_or_path": model, "dataset": "mine", "template": "qwen", "max_steps": 2} | keys
+
+
+@pytest.fixture
+def base(tiny):
+    """It has no chat template, so Alpaca rows get the prompt that axolotl gives them."""
+    return shutil.copytree(tiny(), "base", ignore=shutil.ignore_patterns("chat_template*"))
+
+
+def test_the_recipe_trains_the_weights_that_transformers_trainer_does(base):
+    """Each step has all eight rows, so the two programs' different orders do not matter."""
+    same = {"max_steps": 5, "warmup_steps": 2, "weight_decay": 0.3, "adam_epsilon": 1e-3, "adam_beta2": 0.9}
+    same |= {"gradient_accumulation_steps": 2}
+    imported(axolotl(base, micro_batch_size=2, **same), "--gpus", 2)
+    llmft("train", "theirs-llmft.yaml", "save_folder=run").ok()
+
+    tokenizer, rows = tiny_tokenizer(), []
+    for row in ALPACA:
+        prompt = tokenizer.encode(alpaca_prompt(row["instruction"]))
+        answer = [*tokenizer.encode(row["output"], add_special_tokens=False), tokenizer.eos_token_id]
+        rows.append({"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer})
+    same |= {"per_device_train_batch_size": 4, "learning_rate": 1e-2, "lr_scheduler_type": "cosine"}
+    arguments = TrainingArguments("plain", use_cpu=True, report_to="none", save_strategy="no", **same)
+    model = AutoModelForCausalLM.from_pretrained(base)
+    Trainer(model, arguments, DataCollatorForSeq2Seq(tokenizer), rows).train()
+    ours = AutoModelForCausalLM.from_pretrained(export_hf("run", "out"))
+    torch.testing.assert_close(ours.state_dict(), model.state_dict(), rtol=0, atol=1e-5)
+
+
+def test_packed_sequences_become_as_many_examples(base):
+    config = axolotl(base, sample_packing=True, sequence_len=1024, micro_batch_size=1, adapter="lora", lora_r=2)
+    imported(config | {"lora_alpha": 4, "lora_target_linear": True})
+    llmft("train", "theirs-llmft.yaml", "save_folder=run").ok()
+    assert len(read_metrics("run")) == 2  # eight rows of about 200 tokens
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "stage"),
+    [
+        (ALPACA, None, "sft"),
+        (CHATS, {"messages": "talk"}, "sft"),
+        (PAIRS, {"messages": "talk", "chosen": "good", "rejected": "bad"}, "dpo"),
+        (PAIRS, {"messages": "talk", "chosen": "good", "rejected": "bad"}, "rm"),
+        (
+            [chat | {"ok": pair["ok"]} for chat, pair in zip(CHATS, PAIRS, strict=True)],
+            {"messages": "talk", "kto_tag": "ok"},
+            "kto",
+        ),
+    ],
+    ids=["alpaca", "sharegpt", "dpo", "rm", "kto"],
+)
+def test_llama_factorys_data_sets_train_with_its_defaults(tiny, rows, columns, stage):
+    described = {"formatting": "sharegpt", "columns": columns} if columns else {}
+    recipe = imported(llama_factory(tiny(), rows, described, stage=stage, max_samples=6))
+    assert recipe["model"]["lora"]["args"] == {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"}
+    llmft("train", "theirs-llmft.yaml", "save_folder=run").ok()
+    assert [line["lr"] for line in read_metrics("run")] == pytest.approx([5e-5, 2.5e-5])
+
+
+def test_axolotls_pairs_train(tiny):
+    write_jsonl("pairs.jsonl", PAIRS)
+    source = {"path": "pairs.jsonl", "type": "chat_template.default", "field_messages": "talk"}
+    source |= {"field_chosen": "good", "field_rejected": "bad", "message_field_role": "from"}
+    recipe = imported(axolotl(tiny(), datasets=[source], rl="dpo", rl_beta=0.3, max_steps=1))
+    assert recipe["objective"] == {"name": "dpo", "beta": 0.3}
+    llmft("train", "theirs-llmft.yaml", "save_folder=run").ok()
+    assert read_metrics("run")[0]["loss"] == pytest.approx(0.693147, abs=1e-5)
+
+
+def test_trls_mask_is_asked_for_since_it_depends_on_the_rows(tiny):
+    Path("rows").mkdir()
+    shutil.move(write_jsonl("train.jsonl", text_rows(16)), "rows")
+    config = {"model_name_or_path": tiny(), "dataset_name": "rows", "use_peft": True}
+    llmft("import", write_yaml("theirs.yaml", config)).refused("completion_only_loss")
+    recipe = imported(config | {"completion_only_loss": False})
+    assert recipe["train_loader"]["dataset"]["target_prompts"] == "all"
+    llmft("train", "theirs-llmft.yaml", "save_folder=run").ok()
+    assert (len(read_metrics("run")), read_metrics("run")[0]["lr"]) == (6, 2e-5)
+
+
+def test_every_key_is_accounted_for():
+    config = axolotl(optimizer="muon", qat={"bits": 4}, gptq=False, tf32=True, hub_token="hf_secret")
+    result = llmft("import", write_yaml("theirs.yaml", config)).refused("optimizer: llmft has no 'muon'", "qat:")
+    assert "gptq" not in result.stderr
+    assert not Path("theirs-llmft.yaml").exists()
+    del config["optimizer"], config["qat"]
+    result = llmft("import", write_yaml("theirs.yaml", config)).ok()
+    assert "Not needed: gptq, hub_token, tf32" in result.stdout
+    assert "hf_secret" not in result.stdout + Path("theirs-llmft.yaml").read_text()
+
+
+def test_text_stays_text_and_no_file_is_replaced():
+    recipe = imported(axolotl(wandb_project="${oc.env:HOME}"))
+    assert recipe["loggers"]["wandb"]["project"] == "\\${oc.env:HOME}"
+    llmft("import", "theirs.yaml").refused("already exists")
+
+
+@pytest.mark.parametrize("keys", [{"micro_batch_size": "two"}, {"datasets": ["rows.jsonl"]}, {"special_tokens": 3}])
+def test_a_value_of_the_wrong_type_is_named(keys):
+    llmft("import", write_yaml("theirs.yaml", axolotl(**keys))).refused(*keys)
+
+
+def test_train_points_to_the_import():
+    llmft("train", write_yaml("theirs.yaml", axolotl())).refused("config of axolotl", "llmft import theirs.yaml")
