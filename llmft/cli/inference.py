@@ -6,20 +6,26 @@ import os
 import secrets
 import signal
 import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from io import StringIO
+from pathlib import Path
 from typing import Any
 
 from llmft.errors import DataError, Interrupted, RecipeError
 from llmft.inference.options import EvalOptions, GenerateOptions, Options
 from llmft.io import console, storage
+from llmft.io.logs import json_line
 from llmft.launch.commands import function_named, run_job
 
 
-def show_evaluation(options: EvalOptions, nproc: int | None) -> None:
+def show_evaluation(options: EvalOptions, nproc: int | None) -> dict[str, Any]:
     if options.output:
         from llmft.inference.predictions_file import require_replaceable
 
         require_replaceable(options.output)
-    _run("llmft.inference.comparison:evaluate", options, nproc)
+    return _run("llmft.inference.comparison:evaluate", options, nproc)
 
 
 def show_answers(
@@ -68,6 +74,23 @@ def show_answers(
         raise Interrupted(f"run the same command again to continue {options.output}.", signal.SIGINT) from None
 
 
+def answers_to(prompts: Sequence[str | list[dict[str, Any]]], common: Options, **flags: Any) -> list[Any]:
+    """Answers prompts in memory by way of a file, so that they are read, batched and seeded as a file's rows are."""
+    if isinstance(prompts, str):
+        raise RecipeError("prompts is one text. Give a list, as in [prompt].")
+    if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
+        raise RecipeError("llmft.generate starts its own ranks. Call it outside torchrun, with nproc.")
+    if not prompts:
+        return []
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()):
+        questions, answers = Path(folder, "prompts.jsonl"), Path(folder, "answers.jsonl")
+        rows = ({"prompt" if isinstance(prompt, str) else "messages": prompt} for prompt in prompts)
+        questions.write_bytes(b"".join(map(json_line, rows)))
+        options = common.model_copy(update={"output": str(answers)})
+        show_answers(options, [], input_path=str(questions), images=[], tools_path=None, **flags)
+        return [row.get("prediction", row.get("score")) for row in map(json.loads, answers.read_bytes().splitlines())]
+
+
 def _tools_in(path: str) -> list[dict[str, Any]]:
     from llmft.data.chat.tools import read_tools
     from llmft.data.readers.rows import BadRow
@@ -88,7 +111,7 @@ def _prompt(arguments: list[str]) -> str | None:
     return prompt
 
 
-def _run(function: str, options: Options, nproc: int | None) -> None:
+def _run(function: str, options: Options, nproc: int | None) -> Any:
     from llmft.distributed.topology import Topology
     from llmft.inference.loaded_model import ranks_needed
     from llmft.launch.rank import advice_on_memory
@@ -96,11 +119,9 @@ def _run(function: str, options: Options, nproc: int | None) -> None:
     options.vouch_for_its_code()
     if "WORLD_SIZE" not in os.environ:
         nproc = ranks_needed(options) if nproc is None else nproc
-        if (
-            nproc == 1
-        ):  # Bypass `run_job`, since a chat on a terminal has no use for its handling of signals and output.
+        # Bypass `run_job`, since a chat on a terminal has no use for its handling of signals and output.
+        if nproc == 1:
             topology = Topology.join(options.layout)
             with advice_on_memory(options, topology):
-                function_named(function)(options, topology)
-            return
-    run_job(function, options, nproc)
+                return function_named(function)(options, topology)
+    return run_job(function, options, nproc)

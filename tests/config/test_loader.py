@@ -287,5 +287,5 @@ def test_help_and_recipe_errors_never_import_torch(arguments):
 
 def test_the_public_api():
     functions = {name for name in llmft.__all__ if not isinstance(getattr(llmft, name), type)}
-    assert functions == {"load_recipe", "train", "export_hf"}
+    assert functions == {"load_recipe", "train", "evaluate", "generate", "export_hf"}
     assert all(issubclass(getattr(llmft, name), llmft.LlmftError) for name in set(llmft.__all__) - functions)
