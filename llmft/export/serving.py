@@ -100,7 +100,8 @@ def _added_end_token(tokenizer: HfTokenizer, checkpoint: Checkpoint, base: Base)
     """Returns the token that ends answers, if the base does not stop at it and the template does not use the EOS."""
     identity = checkpoint.identity
     known = {tokenizer.eos_token_id, *base.stop_token_ids(identity.base.config_overrides)}
-    if any(re.search(r"\beos_token\b", text) for text in template_texts(tokenizer)):
+    texts = template_texts(tokenizer)
+    if not texts or any(re.search(r"\beos_token\b", text) for text in texts):
         return None
     template = Template(tokenizer)
     ends = [template.tokens.get(text) for text in template.answer_ends.texts]

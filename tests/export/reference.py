@@ -22,6 +22,8 @@ from llmft.types.shards import Shard
 from llmft.version import VERSION
 
 LORA = {"r": 4, "lora_alpha": 12, "target_modules": "all-linear"}
+NEW_EOS = {"eos_token_id": 3}
+"""In these runs answers end with `<|im_end|>`, at which the tiny bases do not stop."""
 
 
 def save_run(

@@ -9,7 +9,15 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, LlamaTokenizer
 
 from llmft.export.exporter import export_hf
-from tests.export.reference import LORA, assert_same_logits, load_as_the_card_says, load_merged, read_json, save_run
+from tests.export.reference import (
+    LORA,
+    NEW_EOS,
+    assert_same_logits,
+    load_as_the_card_says,
+    load_merged,
+    read_json,
+    save_run,
+)
 from tests.support.models import tiny_tokenizer
 from tests.support.running import on_ranks
 
@@ -33,7 +41,7 @@ def test_a_config_of_transformers_4_is_changed_no_more_than_needed(tiny):
     base = from_transformers_4(tiny())
     save_run(base)
     export_hf("run", "out", dtype="bfloat16")
-    assert read_json("out/config.json") == read_json(base, "config.json") | {"torch_dtype": "bfloat16"}
+    assert read_json("out/config.json") == read_json(base, "config.json") | NEW_EOS | {"torch_dtype": "bfloat16"}
     config = AutoConfig.from_pretrained("out")
     assert (config.rope_parameters["rope_theta"], config.dtype) == (5e5, torch.bfloat16)
 
@@ -42,7 +50,7 @@ def test_a_rope_base_from_transformers_5_is_also_spelled_for_4(tiny):
     base = tiny(rope_parameters={"rope_type": "default", "rope_theta": 5e5})
     model = save_run(base)
     assert_same_logits(load_merged(export_hf("run", "out")), model)
-    assert read_json("out/config.json") == read_json(base, "config.json") | {"rope_theta": 5e5}
+    assert read_json("out/config.json") == read_json(base, "config.json") | NEW_EOS | {"rope_theta": 5e5}
 
 
 @pytest.mark.parametrize("version", [4, 5])
@@ -73,11 +81,11 @@ def test_generation_stops_at_the_token_that_ended_answers(tiny, has_generation_c
     base = Path(shutil.copytree(tiny("phi"), "base"))
     (base / "generation_config.json").unlink()
     if has_generation_config:
-        GenerationConfig(eos_token_id=1, repetition_penalty=1.1).save_pretrained(base)
+        GenerationConfig(eos_token_id=1, max_length=77).save_pretrained(base)
     save_run(base, None, prepare=lambda trained: trained["lm_head.bias"][3].fill_(50))
     model = load_merged(export_hf("run", "out"))
     assert model.generation_config.eos_token_id == [1, 3]
-    assert (model.generation_config.repetition_penalty == 1.1) == has_generation_config
+    assert (model.generation_config.max_length == 77) == has_generation_config
     assert model.generate(torch.tensor([[0, 9]]), max_new_tokens=5).tolist() == [[0, 9, 3]]
 
 

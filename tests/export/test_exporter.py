@@ -199,7 +199,7 @@ def test_an_export_is_replaced_by_its_list_of_files_and_its_owners_licence_stays
 def test_an_adapter_that_vllm_refuses_says_so(tiny, capsys, settings):
     save_run(tiny(), LORA | settings)
     export_hf("run", "out", adapter=True)
-    assert re.findall(r"vLLM refuses an adapter with (\w+)\. .*merged", capsys.readouterr().err) == list(settings)
+    assert re.findall(r"vLLM refuses an adapter with (\w+), .*merged", capsys.readouterr().err) == list(settings)
 
 
 def test_names_stay_text_in_the_card(tiny):

@@ -12,6 +12,7 @@ from llmft.export import merged_weights
 from llmft.export.exporter import export_hf
 from tests.export.reference import (
     LORA,
+    NEW_EOS,
     assert_same_logits,
     load_as_the_card_says,
     load_merged,
@@ -44,7 +45,7 @@ def test_families(tiny, family, lora):
     if family == "gpt_oss":  # its YaRN settings are also written as transformers 4 spells them
         assert exported.pop("rope_scaling")["rope_type"] == "yarn"
         assert exported.pop("rope_theta") == exported["rope_parameters"]["rope_theta"]
-    assert exported == read_json(base, "config.json")
+    assert exported == read_json(base, "config.json") | NEW_EOS
 
 
 @pytest.mark.parametrize(
