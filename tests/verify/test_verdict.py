@@ -40,7 +40,7 @@ def verify_and_tell_the_modes(*overrides):
     shard_model = parallelism.shard_model
 
     def telling(scorer, units, policy, topology):
-        print("trained with reduces_once =", policy.reduces_once, file=sys.stderr)
+        sys.stderr.write(f"trained with reduces_once = {policy.reduces_once}\n")  # one write, since the ranks share it
         return shard_model(scorer, units, policy, topology)
 
     parallelism.shard_model = telling
