@@ -12,6 +12,7 @@ from llmft.data.encode.tokenizer import HfTokenizer
 from llmft.data.prompt_format import PromptFormat
 from llmft.data.readers.rows import BadRow
 from llmft.data.rows.samples import alpaca_prompt
+from llmft.export.serving import without_automatic_bos
 
 _MARK = "llmftProbe"
 
@@ -38,8 +39,7 @@ def _go_template(tokenizer: HfTokenizer, trained: PromptFormat) -> str | None:
         text = Template(tokenizer, trained.day).render(
             [{"role": role, "content": _MARK} for role in roles], prompt=True
         )
-        # Ollama adds the BOS itself.
-        return list(map(_literal, re.split(_MARK, text.removeprefix(tokenizer.bos_token or ""))))
+        return list(map(_literal, re.split(_MARK, without_automatic_bos(tokenizer, text))))
 
     try:
         opening, after_user, after_answer, asking = around("user", "assistant", "user")

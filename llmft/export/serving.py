@@ -58,6 +58,12 @@ class Serving:
         return cls(tokenizer, template != tokenizer.chat_template or end_token_id is not None, end_token_id, to_pass)
 
 
+def without_automatic_bos(tokenizer: HfTokenizer, prompt: str) -> str:
+    """A server adds the BOS only if the tokenizer does. SmolLM2's does not, and its BOS also opens every turn."""
+    adds_bos = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+    return prompt.removeprefix(tokenizer.bos_token) if adds_bos else prompt
+
+
 def _template_with_defaults(tokenizer: HfTokenizer, trained: PromptFormat) -> Any:
     """Returns None unless the new template is seen to render what training did. Some take content only as parts."""
     for content in (trained.system, [{"type": "text", "text": trained.system}]):

@@ -23,6 +23,7 @@ from llmft.data.encode.tokenizer import HfTokenizer
 from llmft.data.images import files
 from llmft.data.prompt_format import PromptFormat
 from llmft.errors import RecipeError
+from llmft.export.serving import without_automatic_bos
 from llmft.io import console
 from llmft.rewards.completions import calls_in
 from llmft.rollouts.episode import Episode
@@ -69,7 +70,7 @@ class Server:
         body: dict[str, Any] = {"model": self.model, "temperature": 0}
         (fork,) = episode.forks
         if not (conversation := episode.conversation):
-            return body | {"prompt": self.tokenizer.decode(fork.prompt).removeprefix(self.tokenizer.bos_token or "")}
+            return body | {"prompt": without_automatic_bos(self.tokenizer, self.tokenizer.decode(fork.prompt))}
         trained = self.trained
         messages = list(map(_as_openai_has_it, conversation.messages))
         if not trained.system_expression and messages[0] == {"role": "system", "content": trained.system}:

@@ -6,9 +6,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+from tokenizers import processors
 from transformers import AutoTokenizer
 
 from llmft import export_hf
+from llmft.data.prompt_format import PromptFormat
+from llmft.export.ollama import modelfile
 from tests.export.reference import (
     LORA,
     assert_same_logits,
@@ -133,3 +136,12 @@ def test_llmft_continues_the_plain_adapter(tiny, family):
     keys = {"eval_loader": {"dataset": {"path": "train.jsonl"}}, "eval_first": True, "save_folder": "next"}
     llmft("train", write_recipe(tiny(family), None, **keys), "model.pretrained_lora_id_or_path=out").ok()
     assert read_metrics("next", "eval_loss")[0]["eval_loss"] == pytest.approx(loss_by_llmft_eval("run")[1], abs=1e-5)
+
+
+@pytest.mark.parametrize("adds_bos", [True, False])
+def test_ollamas_template_has_the_bos_unless_the_tokenizer_adds_it(adds_bos):
+    tokenizer = tiny_tokenizer("{{ bos_token }}" + tiny_tokenizer().chat_template)
+    if not adds_bos:
+        tokenizer.backend_tokenizer.post_processor = processors.ByteLevel()
+    text = modelfile("m.gguf", tokenizer, PromptFormat.from_json({"kind": "chat"}))
+    assert f'{{{{ "{"" if adds_bos else "<s>"}<|im_start|>system' in text
