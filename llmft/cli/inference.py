@@ -17,7 +17,7 @@ from llmft.errors import DataError, Interrupted, RecipeError
 from llmft.inference.options import EvalOptions, GenerateOptions, Options
 from llmft.io import console, storage
 from llmft.io.logs import json_line
-from llmft.launch.commands import function_named, run_job
+from llmft.launch.commands import function_named, is_under_torchrun, run_job
 
 
 def show_evaluation(options: EvalOptions, nproc: int | None) -> dict[str, Any]:
@@ -78,7 +78,7 @@ def answers_to(prompts: Sequence[str | list[dict[str, Any]]], common: Options, *
     """Answers prompts in memory by way of a file, so that they are read, batched and seeded as a file's rows are."""
     if isinstance(prompts, str):
         raise RecipeError("prompts is one text. Give a list, as in [prompt].")
-    if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
+    if is_under_torchrun():
         raise RecipeError("llmft.generate starts its own ranks. Call it outside torchrun, with nproc.")
     if not prompts:
         return []

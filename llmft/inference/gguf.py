@@ -81,24 +81,13 @@ def export_gguf(options: EvalOptions, out: str, file_type: str, llama_cpp: str |
             console.say(f"Merging {source.checkpoint.path}")
             with redirect_stdout(StringIO()):
                 export_hf(options.source, merged, best=options.best, trust_remote_code=options.trust_remote_code)
-        made = Path(scratch, "converted.gguf")
+        converted = made = Path(scratch, "converted.gguf")
         console.say(f"Converting it to {file_type}")
-        converted_type = "auto" if quantiser else file_type
-        _run(
-            [
-                sys.executable,
-                converter,
-                merged,
-                "--outfile",
-                made,
-                "--outtype",
-                converted_type,
-                "--model-name",
-                target.stem,
-            ]
-        )
+        flags = ["--outtype", "auto" if quantiser else file_type, "--model-name", target.stem]
+        _run([sys.executable, converter, merged, "--outfile", converted, *flags])
         if quantiser:
-            _run([quantiser, made, made := Path(scratch, "quantised.gguf"), file_type])
+            made = Path(scratch, "quantised.gguf")
+            _run([quantiser, converted, made, file_type])
         tokenizer = AutoTokenizer.from_pretrained(merged, trust_remote_code=source.trust_remote_code)
         (gguf_record, gguf_name), (record, name) = files
         gguf_record.add([gguf_name])

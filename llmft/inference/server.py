@@ -176,16 +176,17 @@ def diagnosis(by_model: dict[str, Measured]) -> tuple[bool, str]:
         )
 
     same = same_answers(by_model["server"], by_model["trained"])
+    like_trained = likeness("trained")
     counted = (
         f"{sum(same):,} of its {len(same):,} answers are the trained model's, and on average the two agree on the "
-        f"first {likeness('trained'):.0%} of an answer"
+        f"first {like_trained:.0%} of an answer"
     )
-    if "base" in by_model and likeness("base") > likeness("trained"):
+    if "base" in by_model and likeness("base") > like_trained:
         return False, (
             f"The server answers more like the base than like the trained model: {counted}. It has probably not loaded "
             "the adapter, or --server-model names the base."
         )
-    if likeness("trained") < 0.5:
+    if like_trained < 0.5:
         return (
             False,
             f"The server answers differently: {counted}. Check its weights, their quantisation and its template.",

@@ -60,7 +60,7 @@ def run_job(function: str, work: Work, nproc: int | None, may_use_cpus: bool = F
     from llmft.distributed.topology import Degrees
     from llmft.launch import launcher, rank
 
-    if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
+    if is_under_torchrun():
         if nproc and nproc != int(os.environ.get("LOCAL_WORLD_SIZE", nproc)):
             raise RecipeError("--nproc disagrees with the job that torchrun started. Leave it out.")
         return rank.run_rank(function_named(function), work)
@@ -74,6 +74,11 @@ def run_job(function: str, work: Work, nproc: int | None, may_use_cpus: bool = F
     if nproc == 1:
         return rank.run_rank(function_named(function), work)
     return launcher.launch(function, work, nproc)
+
+
+def is_under_torchrun() -> bool:
+    """Whether this process is a rank that torchrun, or another launcher, has started."""
+    return "WORLD_SIZE" in os.environ and "RANK" in os.environ
 
 
 def function_named(name: str) -> Any:

@@ -10,9 +10,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.fresh_process import in_fresh_process
-from benchmarks.hardware import has_gpu
 from benchmarks.random_llama import model_folder, random_rows
-from benchmarks.trainers import LORA, LR
+from benchmarks.trainers import LORA, LR, trl_arguments
 from benchmarks.workloads import DATA_STEPS, random_shape, read_questions
 
 _GROUP = 8
@@ -76,15 +75,8 @@ class _Work:
             gradient_accumulation_steps=self.prompts_per_step * _GROUP // microbatch,
             num_generations=_GROUP,
             max_completion_length=self.new_tokens,
-            num_train_epochs=1,
             shuffle_dataset=False,
-            learning_rate=LR,
-            gradient_checkpointing=False,
-            bf16=self.bf16,
-            use_cpu=not has_gpu(),
-            logging_steps=1,
-            save_strategy="no",
-            report_to="none",
+            **trl_arguments(self.bf16),
         )
         dtype = torch.bfloat16 if self.bf16 else torch.float32
         model = AutoModelForCausalLM.from_pretrained(self.model, dtype=dtype, use_kernels=False)

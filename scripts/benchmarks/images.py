@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.fresh_process import in_fresh_process
-from benchmarks.hardware import has_gpu
-from benchmarks.trainers import LORA, LR, ConsoleClock
+from benchmarks.trainers import LORA, LR, ConsoleClock, trl_arguments
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _ROWS_PER_STEP = 4
@@ -94,15 +93,8 @@ class _Work:
             "run",
             per_device_train_batch_size=microbatch,
             gradient_accumulation_steps=_ROWS_PER_STEP // microbatch,
-            num_train_epochs=1,
-            learning_rate=LR,
             max_length=None,
-            gradient_checkpointing=False,
-            bf16=self.bf16,
-            use_cpu=not has_gpu(),
-            logging_steps=1,
-            save_strategy="no",
-            report_to="none",
+            **trl_arguments(self.bf16),
         )
         dtype = torch.bfloat16 if self.bf16 else torch.float32
         data = datasets.Dataset.from_list(self._rows(3)).cast_column("images", datasets.List(datasets.Image()))

@@ -210,3 +210,17 @@ def _peak_bytes() -> int:
     from llmft.distributed.device import peak_memory
 
     return peak_memory(torch.device("cuda" if has_gpu() else "cpu"))
+
+
+def trl_arguments(bf16: bool) -> dict[str, object]:
+    """One epoch that logs each step, and spends no time on recomputing, saving or reporting."""
+    return {
+        "num_train_epochs": 1,
+        "learning_rate": LR,
+        "gradient_checkpointing": False,
+        "bf16": bf16,
+        "use_cpu": not has_gpu(),
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+    }

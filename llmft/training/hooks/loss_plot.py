@@ -18,13 +18,7 @@ def draw(lines: Lines, title: str) -> bytes:
         return _draw_rewards(lines, title)
     figure = _figure()
     losses, rates = figure.subplots(2, sharex=True, height_ratios=(3, 1))
-    labels = _eval_labels(lines)
-    curves = losses.plot(*_series(lines, "loss"), linewidth=1)
-    for label in labels:
-        curves += losses.plot(*_series(lines, "eval_loss", label), marker="o")
-    losses.set_title(printable(title), parse_math=False)
-    losses.set_ylabel("loss")
-    _add_legend(losses, curves, ["training", *(label or "eval" for label in labels)])
+    _draw_main_curves(losses, lines, title, "loss", "loss")
     rates.plot(*_series(lines, "lr"), linewidth=1, color="gray")
     rates.set(xlabel="step", ylabel="learning rate")
     rates.ticklabel_format(axis="y", style="sci", scilimits=(0, 0))
@@ -36,14 +30,8 @@ def _draw_rewards(lines: Lines, title: str) -> bytes:
     figure = _figure()
     figure.set(figheight=6, layout_engine="constrained")
     rewards, lengths, shares = figure.subplots(3, sharex=True, height_ratios=(2, 1, 1))
-    labels = _eval_labels(lines)
     is_skipping = any("reward_before_skipping" in line for line in lines)
-    curves = rewards.plot(*_series(lines, "reward_before_skipping" if is_skipping else "reward"), linewidth=1)
-    for label in labels:
-        curves += rewards.plot(*_series(lines, "eval_reward", label), marker="o")
-    rewards.set_title(printable(title), parse_math=False)
-    rewards.set_ylabel("reward")
-    _add_legend(rewards, curves, ["training", *(label or "eval" for label in labels)])
+    _draw_main_curves(rewards, lines, title, "reward", "reward_before_skipping" if is_skipping else "reward")
     lengths.plot(*_series(lines, "sample_tokens"), linewidth=1, color="gray")
     lengths.set_ylabel("tokens a sample")
     curves = [shares.plot(*_series(lines, key), linewidth=1)[0] for key in ("no_signal_share", "cut_off_share")]
@@ -91,6 +79,17 @@ def _figure() -> Any:
     from matplotlib.figure import Figure
 
     return Figure(figsize=(7, 4.5), dpi=110)
+
+
+def _draw_main_curves(axes: Any, lines: Lines, title: str, name: str, training_key: str) -> None:
+    """Draws the top panel: training's curve, and each eval set's `eval_<name>`."""
+    labels = _eval_labels(lines)
+    curves = axes.plot(*_series(lines, training_key), linewidth=1)
+    for label in labels:
+        curves += axes.plot(*_series(lines, f"eval_{name}", label), marker="o")
+    axes.set_title(printable(title), parse_math=False)
+    axes.set_ylabel(name)
+    _add_legend(axes, curves, ["training", *(label or "eval" for label in labels)])
 
 
 def _add_legend(owner: Any, curves: list[Any], names: list[str], **options: Any) -> None:
