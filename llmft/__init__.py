@@ -1,14 +1,15 @@
 """Fine-tune Hugging Face causal language models from a YAML recipe.
 
-`__all__`, `llmft.plugins` and `llmft.rewards` are the whole public API; every other module is internal.
+`__all__`, `llmft.plugins`, `llmft.metrics` and `llmft.rewards` are the whole public API. Every other module is
+internal.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from llmft.config.loader import load_recipe
+from llmft.config import loader as _loader
 from llmft.config.recipe import Recipe as _Recipe
 from llmft.errors import (
     CheckpointError,
@@ -22,6 +23,8 @@ from llmft.errors import (
     StorageError,
     TrainingError,
 )
+from llmft.io.user_code import keep_in_memory as _keep_in_memory
+from llmft.launch import objects as _objects
 
 __all__ = [
     "CheckpointError",
@@ -42,7 +45,33 @@ __all__ = [
 ]
 
 
-def train(recipe: _Recipe | str | os.PathLike[str] | dict[str, Any], *, nproc: int | None = None) -> str:
+_Source = _Recipe | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def load_recipe(path: Mapping[str, Any] | str | os.PathLike[str], overrides: _objects.Overrides = ()) -> _Recipe:
+    """Read a YAML recipe, or take its keys as a dict, and apply overrides. Raises `RecipeError`.
+
+    The overrides are `key=value` texts, or a dict by dotted key. A dict may hold rows, functions and classes.
+    """
+    objects = _objects.Objects()
+    changes = objects.as_overrides(overrides)
+    if isinstance(path, Mapping):
+        recipe = _loader.recipe_from_keys(objects.as_text(path), changes)
+    else:
+        recipe = _loader.load_recipe(path, changes)
+    return recipe.with_objects(objects.in_memory)
+
+
+def _located(source: _Source) -> dict[str, Any]:
+    """Returns the options that say where a trained model is. A recipe in memory stands for its run folder."""
+    if isinstance(source, str | os.PathLike):
+        return {"source": os.fspath(source)}
+    recipe = source if isinstance(source, _Recipe) else load_recipe(source)
+    recipe.vouch_for_its_code()
+    return {"source": recipe.save_folder, "recipe_keys": recipe.as_given}
+
+
+def train(recipe: _Source, *, nproc: int | None = None) -> str:
     """Do what `llmft train` does, with a recipe's path, its keys, or the result of `load_recipe`.
 
     Returns the last checkpoint, or with early stopping the best.
@@ -53,8 +82,8 @@ def train(recipe: _Recipe | str | os.PathLike[str] | dict[str, Any], *, nproc: i
 
 
 def evaluate(
-    source: str | os.PathLike[str],
-    overrides: Sequence[str] = (),
+    source: _Source,
+    overrides: _objects.Overrides = (),
     *,
     best: bool = False,
     server: str | None = None,
@@ -68,9 +97,12 @@ def evaluate(
     from llmft.cli.inference import show_evaluation
     from llmft.inference.options import EvalOptions
 
+    objects = _objects.Objects()
+    changes = objects.as_overrides(overrides)
+    _keep_in_memory(objects.in_memory)
     options = EvalOptions(
-        source=os.fspath(source),
-        overrides=list(overrides),
+        **_located(source),
+        overrides=changes,
         best=best,
         server=server,
         server_model=server_model,
@@ -82,7 +114,7 @@ def evaluate(
 
 
 def generate(
-    source: str | os.PathLike[str],
+    source: _Source,
     prompts: Sequence[str | list[dict[str, Any]]],
     *,
     best: bool = False,
@@ -103,7 +135,7 @@ def generate(
     from llmft.inference.options import Options
 
     options = Options(
-        source=os.fspath(source),
+        **_located(source),
         best=best,
         max_new_tokens=max_new_tokens,
         precision=precision,

@@ -47,13 +47,13 @@ def check_same_model(checkpoint: Checkpoint, identity: RunIdentity, model: nn.Mo
             for own in (saved, identity)
         )
         raise CheckpointError(
-            f"{prefix}: it has {had}, and the recipe needs {needed}. To put a new head on it, export it with "
-            "`llmft export-hf`, and name the export as the base model."
+            f"{prefix}: it has {had}, and the recipe needs {needed}. To put a new head on it, name it as "
+            "model.pretrained_model_name_or_path instead."
         )
     if (saved.lora is None) != (identity.lora is None):
         raise CheckpointError(
-            f"{prefix}: one of it and the recipe has a LoRA adapter and the other is a full fine-tune. Export it with "
-            "`llmft export-hf`, and name the export as the base model."
+            f"{prefix}: one of it and the recipe has a LoRA adapter and the other is a full fine-tune. Name it as "
+            "model.pretrained_model_name_or_path instead."
         )
     if saved.lora and identity.lora:
         for key in _ADAPTER_KEYS:

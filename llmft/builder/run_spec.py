@@ -32,14 +32,15 @@ from llmft.distributed.topology import Topology
 from llmft.engine.sampling import CacheUse, Decoding
 from llmft.errors import DataError, LayoutError, RecipeError
 from llmft.export.base_files import prefetch_base_files
+from llmft.export.named_runs import require_trained_on
 from llmft.export.usage import labels_in, parse_usage
 from llmft.io import console
+from llmft.io.repository import Repository
 from llmft.layout import data_fit
 from llmft.layout.blueprint import make_meta_model
 from llmft.layout.engine_loader import find_cache_use, require_a_layout_that_samples
 from llmft.layout.model_spec import ModelSpec, specify_model
 from llmft.layout.teacher import about_the_teacher, specify_teacher
-from llmft.model.adapters.lora import adapter_repository
 from llmft.model.loading.base import Base
 from llmft.model.loading.meta_model import MetaModel
 from llmft.objectives.base import Objective, RowKind
@@ -205,6 +206,8 @@ def specify_run(
         require_a_servable_adapter(meta.model, folder.path)
         on_first_rank(channel, lambda: meet_server(server, recipe.dist_timeout, run_id or ""))
     identity = identify(recipe, spec, meta, data, teacher, run_id, channel)
+    if (adapter := Repository.of_adapter(recipe.model)) and adapter.is_run and not start.resumed:
+        require_trained_on(adapter, identity.base.fingerprint)
     channel.from_first(lambda: prefetch_base_files(base.repository))
 
     progress = Progress(order_seed=order.seed, rng_seed=recipe.seed, loss_scale=first_loss_scale(dtype))
@@ -245,7 +248,7 @@ def _with_inherited_classes(start: Start, base: Base) -> Start:
     recipe = start.recipe
     if recipe.objective.rows != RowKind.CLASS:
         return start
-    adapter = adapter_repository(recipe.model)
+    adapter = Repository.of_adapter(recipe.model)
     usage = adapter.find(USAGE_FILE) if adapter else None
     of_adapter = labels_in(parse_usage(usage.read_bytes())) if usage else ()
     labels = start.checkpoint.identity.base.labels if start.checkpoint else of_adapter or base.own_labels
@@ -253,7 +256,7 @@ def _with_inherited_classes(start: Start, base: Base) -> Start:
     if of_adapter and objective.head_labels != of_adapter:
         raise RecipeError(
             f"objective.labels: the adapter that the run continues has a head for {listed(of_adapter)}. To put a new "
-            "head on it, export its run merged, and name that export as the base model."
+            "head on it, name its run, or that run's merged export, as the base model."
         )
     return replace(start, recipe=recipe.model_copy(update={"objective": objective}))
 

@@ -19,6 +19,7 @@ from llmft.config.yaml_parsing import select
 from llmft.distributed.topology import Channel
 from llmft.errors import CheckpointError, StorageError
 from llmft.io import console, storage
+from llmft.io.repository import Repository
 
 _WEIGHT_SETTINGS = re.compile(r"model\.(revision|train_vision|processor_kwargs|lora\.(?!args\.lora_dropout))")
 START_ANEW = "To start a new run, choose another save_folder or set save_overwrite: true without autoresume."
@@ -49,6 +50,8 @@ class Start:
 
 def find_start(recipe: Recipe, folder: RunFolder, channel: Channel) -> Start:
     has_checkpoints = channel.from_first(folder.has_checkpoints)
+    if has_checkpoints:
+        _require_no_input_in(folder, recipe)
     if recipe.autoresume and has_checkpoints:
         if not (newest := newest_checkpoint(folder.path, channel)):
             raise CheckpointError(f"autoresume: every checkpoint in {folder.path} is damaged. {START_ANEW}")
@@ -76,6 +79,26 @@ def find_start(recipe: Recipe, folder: RunFolder, channel: Channel) -> Start:
                 "or save_overwrite: true to replace it, or choose another save_folder."
             )
     return start
+
+
+def _require_no_input_in(folder: RunFolder, recipe: Recipe) -> None:
+    """A run that saves where its own base or teacher lies would discard the checkpoint that it stands on."""
+    teaching = recipe.objective.teaching
+    sampling = recipe.objective.sampling
+    inputs = [
+        ("model.pretrained_model_name_or_path", recipe.model.pretrained_model_name_or_path),
+        ("model.pretrained_lora_id_or_path", recipe.model.pretrained_lora_id_or_path),
+        ("objective.teacher", teaching.teacher if teaching else None),
+        *(("objective.rewards", name) for name in (sampling.rewards if sampling else ())),
+    ]
+    for key, name in inputs:
+        path = storage.normalize(name or "")
+        is_inside = _is_same(path, folder.path) or name_in_folder(path, folder)
+        if name and is_inside and Repository(path, key).is_run:
+            raise CheckpointError(
+                f"save_folder: {folder.path} holds the run that {key} names. Choose another save_folder; or, to train "
+                "that run further, name its own base model, and set autoresume: true."
+            )
 
 
 def preview_start(recipe: Recipe) -> tuple[Recipe, dict[str, bytes] | None]:

@@ -9,6 +9,7 @@ from llmft.distributed.placement import Placement
 from llmft.engine import Engine
 from llmft.engine.sampling import Sampler
 from llmft.io import console
+from llmft.io.repository import RUN_REVISION
 from llmft.layout.blueprint import JointModel, Machine, PreparedModel
 from llmft.layout.data_fit import most_tokens
 from llmft.model.adapters.wrapper_names import OtherClass
@@ -57,9 +58,12 @@ def print_summary(run: RunSpec, model: PreparedModel, engine: Engine) -> None:
     total = model.total_parameters
     method = f"{_lora_kind(recipe)} r={lora.r}" if lora else "full fine-tune"
 
-    rows = {"Model": f"{recipe.model.pretrained_model_name_or_path}, {method}, {recipe.objective.title}"}
+    base = _with_checkpoint(recipe.model.pretrained_model_name_or_path, run.identity.base.revision)
+    rows = {"Model": f"{base}, {method}, {recipe.objective.title}"}
+    if adapter := recipe.model.pretrained_lora_id_or_path:
+        rows["Adapter"] = _with_checkpoint(adapter, run.identity.settings.get("model.pretrained_lora_revision"))
     if run.teacher:
-        rows["Teacher"] = run.teacher.base.name
+        rows["Teacher"] = _with_checkpoint(run.teacher.base.name, run.teacher.base.repository.revision)
     rows["Trainable"] = f"{trainable:,} of {total:,} parameters ({trainable / total:.2%})"
     rows |= _what_is_trained(model)
     rows["Layout"] = _layout_in_full(recipe, engine)
@@ -78,6 +82,13 @@ def print_summary(run: RunSpec, model: PreparedModel, engine: Engine) -> None:
     rows |= _intervals(run)
     rows["Run folder"] = recipe.save_folder
     _print_rows(rows)
+
+
+def _with_checkpoint(name: str, revision: str | None) -> str:
+    """Says which checkpoint a run folder has stood for."""
+    if revision and RUN_REVISION.fullmatch(revision) and (checkpoint := revision.rpartition("-")[0]) not in name:
+        return f"{name} at {checkpoint}"
+    return name
 
 
 def print_job_summary(recipe: Recipe, runs: dict[str, RunSpec], joint: JointModel, engine: Engine) -> None:

@@ -91,8 +91,8 @@ def train_untrained_tokens(
         return spec
     if initial:
         raise RecipeError(
-            f"load_path: {problem}, and the adapter of {initial.path} has no rows for that. Export it with `llmft "
-            "export-hf --adapter`, and name the export as model.pretrained_lora_id_or_path instead."
+            f"load_path: {problem}, and the adapter of {initial.path} has no rows for that. Name it as "
+            "model.pretrained_lora_id_or_path instead."
         )
     console.notice(f"{problem}, so those rows are trained with the adapter")
     return replace(spec, lora=lora)

@@ -17,9 +17,9 @@ class BaseIdentity(_Record):
     """Holds enough to find the base model again, and to tell whether it is still the same."""
 
     name: str
-    """A Hub id, or a folder's absolute path."""
+    """A Hub id, or the absolute path of a model's folder or of a run."""
     revision: str | None
-    """The commit, for a Hub model."""
+    """The commit of a Hub model, or the checkpoint of a run."""
     fingerprint: str
     """A digest of the architecture and the weights."""
     pretrained: bool

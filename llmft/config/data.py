@@ -26,7 +26,9 @@ ColumnField = Literal[
     "images",
 ]
 
-WHERE_KEYS = {"path", "hf_name", "split", "hf_kwargs"}
+WHERE_KEYS = {"path", "rows", "hf_name", "split", "hf_kwargs"}
+STORED_ROWS = re.compile(r"[0-9a-f]{32}\.(jsonl|parquet)")
+"""The name under which rows from Python lie in the cache."""
 FORMAT_KEYS = ("chat", "system", "chat_template_kwargs", "target_responses", "target_prompts", "sample_by")
 """These decide what a row becomes. An eval set takes them from the training data, unless it has its own."""
 # `apply_chat_template` keeps these for itself, so they would never reach the template.
@@ -49,6 +51,8 @@ class DatasetKeys(Section):
 
     path: Texts | None = None
     """A file, glob, folder or list of them; local or `s3://`."""
+    rows: Text | None = None
+    """Instead of `path`, in Python: a list of dicts, or a `datasets.Dataset`. A stored recipe has their digest."""
     hf_name: Text | None = None
     """Instead of `path`: a name or folder for `datasets.load_dataset`."""
     split: Text | None = None
@@ -99,6 +103,13 @@ class DatasetKeys(Section):
     bos_token_id: Integer | None = None
     """If given, must equal the tokenizer's."""
 
+    @field_validator("rows", mode="before")
+    @classmethod
+    def _come_from_python(cls, value: Any) -> Any:
+        if value is not None and not STORED_ROWS.fullmatch(str(value)):
+            raise ValueError("only Python can give rows, as a list or a Dataset; put them in a file, and use path")
+        return value
+
     @field_validator("target_prompts", "target_responses", mode="before")
     @classmethod
     def _any_case(cls, value: Any) -> Any:
@@ -142,9 +153,12 @@ class DatasetKeys(Section):
         return default if self.shuffle_seed is None else self.shuffle_seed
 
     def _check_where(self, start: str = "") -> None:
-        if bool(self.path) == bool(self.hf_name):
-            raise ValueError(f"{start}give exactly one of path (your files) and hf_name (a data set for `datasets`)")
-        if self.path and (self.split or self.hf_kwargs):
+        if sum(map(bool, (self.path, self.hf_name, self.rows))) != 1:
+            others = "rows, " if self.rows else ""
+            raise ValueError(
+                f"{start}give exactly one of {others}path (your files) and hf_name (a data set for `datasets`)"
+            )
+        if not self.hf_name and (self.split or self.hf_kwargs):
             raise ValueError(f"{start}split and hf_kwargs belong to hf_name; with path, name the split's file directly")
 
 
@@ -172,10 +186,10 @@ class Dataset(DatasetKeys):
         for source in self.mix:
             # A source that says where its rows are does not also inherit the other way of saying so.
             replaced: set[str] = set()
-            if source.path:
+            if source.path or source.rows:
                 replaced = WHERE_KEYS
             elif source.hf_name:
-                replaced = {"path"}
+                replaced = {"path", "rows"}
             inherited = beside.keys() - source.model_fields_set - replaced
             source = source.model_copy(update={name: beside[name] for name in inherited})
             label = source.label or _default_label(source, taken)

@@ -8,7 +8,6 @@ Checks that the local paths of a recipe exist, so that a typo is reported at onc
 
 import copy
 import glob
-import json
 import os
 import re
 import shlex
@@ -37,12 +36,9 @@ _Place = tuple[str | int, ...]
 """The keys and list indices that lead to a value."""
 
 
-def load_recipe(path: str | os.PathLike[str] | dict[str, Any], overrides: Sequence[str] = ()) -> Recipe:
-    """Reads a YAML recipe, or takes its keys as a dict, and applies `key=value` overrides. Raises `RecipeError`."""
-    if isinstance(path, dict):
-        recipe = recipe_from_keys(json.loads(json.dumps(path, default=_as_path)), overrides)
-    else:
-        recipe = recipe_from_keys(_read_recipe(Path(path)), overrides, default_name=Path(path).stem)
+def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Recipe:
+    """Reads a YAML recipe, and applies `key=value` overrides. Raises `RecipeError`."""
+    recipe = recipe_from_keys(_read_recipe(Path(path)), overrides, default_name=Path(path).stem)
     recipe.vouch_for_its_code()
     return recipe
 
@@ -53,15 +49,6 @@ def _read_recipe(path: Path) -> dict[str, Any]:
         command = f"llmft import {shlex.quote(str(path))}"
         raise RecipeError(f"{path} is a config of {tool}. Make a recipe of it with: {command}")
     return keys
-
-
-def _as_path(value: Any) -> str:
-    """A checkpoint stores its recipe as text, so paths are the only objects that a dict may hold."""
-    if isinstance(value, os.PathLike):
-        return str(os.fspath(value))
-    raise RecipeError(
-        f"a recipe cannot hold a {type(value).__name__}. Name a function as 'module:function', and data by its file."
-    )
 
 
 def recipe_from_keys(keys: dict[str, Any], overrides: Sequence[str] = (), default_name: str = "run") -> Recipe:

@@ -103,9 +103,9 @@ class Model(Section):
     name: Literal["hf_causal_lm"] = "hf_causal_lm"
     """Always `hf_causal_lm`."""
     pretrained_model_name_or_path: Text
-    """A Hub id or a local folder."""
+    """A Hub id, a model's folder, or a run folder or checkpoint, which stands for its merged model."""
     revision: Text | None = None
-    """A branch, tag or commit on the Hub."""
+    """A branch, tag or commit on the Hub, or a run's checkpoint."""
     pretrained: bool = True
     """`false` takes the architecture and starts from random weights."""
     config_overrides: dict[str, Any] = {}
@@ -117,9 +117,9 @@ class Model(Section):
     lora: Lora | None = None
     """Leave out for a full fine-tune. `model.peft_config` is a synonym of `model.lora.args`."""
     pretrained_lora_id_or_path: Text | None = None
-    """A PEFT adapter to go on training."""
+    """A PEFT adapter to go on training, or a run folder or checkpoint that has one."""
     pretrained_lora_revision: Text | None = None
-    """That adapter's branch, tag or commit on the Hub."""
+    """That adapter's branch, tag or commit on the Hub, or its run's checkpoint."""
     quantization: Literal["nf4"] | None = None
     """`nf4` stores the frozen base in 4 bits (QLoRA)."""
     allow_embedding_resizing: bool = False

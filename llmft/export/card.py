@@ -30,6 +30,7 @@ from llmft.export.trained import TrainedModel
 from llmft.io import storage
 from llmft.io.console import printable
 from llmft.io.records import Record
+from llmft.io.repository import is_hub_id
 from llmft.model.loading.architectures import auto_class
 from llmft.model.loading.quantized_files import FP8, MXFP4
 from llmft.objectives.base import RowKind
@@ -58,7 +59,7 @@ def write_card(
     identity = checkpoint.identity
     settings = public_settings(checkpoint.recipe, identity.settings)
     base = identity.base
-    credits_base = not os.path.isabs(base.name) and base.pretrained
+    credits_base = is_hub_id(base.name) and base.pretrained
     tags = ["llmft"]
     if ":" not in identity.objective:  # A plug-in's name has a colon, and is left out.
         tags.append(identity.objective)
@@ -93,12 +94,12 @@ def write_card(
 def _summary(trained: TrainedModel, is_adapter: bool, dtype: torch.dtype | None) -> str:
     identity = trained.checkpoint.identity
     base = identity.base
-    is_on_hub = not os.path.isabs(base.name)
-    origin = (
-        f"[{base.name}](https://huggingface.co/{base.name})"
-        if is_on_hub
-        else f"a local model, {_name_as_code(base.name)}"
-    )
+    if is_hub_id(base.name):
+        origin = f"[{base.name}](https://huggingface.co/{base.name})"
+    elif trained.base.repository.is_run:
+        origin = f"the merged model of an earlier run, {_name_as_code(base.name)}"
+    else:
+        origin = f"a local model, {_name_as_code(base.name)}"
     if not base.pretrained:
         summary = f"A model with the architecture of {origin}, trained from random weights with llmft."
     else:
@@ -245,7 +246,7 @@ def _usage_snippet(trained: TrainedModel, is_adapter: bool, repo_id: str | None)
         f"{encoder} = {encoder_class}.from_pretrained(name{trust})",
     ]
     if is_adapter:
-        arguments = '"path/to/the/base"' if os.path.isabs(base.name) else f'"{base.name}", revision="{base.revision}"'
+        arguments = f'"{base.name}", revision="{base.revision}"' if is_hub_id(base.name) else '"path/to/the/base"'
         if base.config_overrides or base.labels:
             lines.append(f'config = AutoConfig.from_pretrained(name, subfolder="{BASE_CONFIG_FOLDER}"{trust})')
             arguments += ", config=config"

@@ -88,6 +88,8 @@ def export_hf(
         console.notice(f"QLoRA: {QLORA_NOTE}")
     for limit in weights.limits_in_servers() if isinstance(weights, AdapterWeights) and not base.labels else ():
         console.notice(f"{limit}. To serve this one there, export it merged, without --adapter")
+    if adapter and base.repository.is_run:
+        console.notice(f"the base of this adapter is the merged model of {base.name}. To serve it, export that run too")
     for advice in trained.serving.to_pass:
         console.notice(f"a client of this model must {advice}")
 

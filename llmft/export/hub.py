@@ -1,7 +1,6 @@
 """Uploads an export to the Hugging Face Hub. Whatever can be checked is checked before the slow merge begins."""
 
 import json
-import os
 import shlex
 import tempfile
 from collections.abc import Collection, Iterator
@@ -21,6 +20,7 @@ from llmft.export.card import THIS_FOLDER
 from llmft.export.destination import CARD, is_model_file, listed, record_of
 from llmft.io import console
 from llmft.io.hub_errors import LOG_IN_TO_WRITE, explain_upload
+from llmft.io.repository import is_hub_id
 
 
 class HubTarget:
@@ -142,6 +142,6 @@ def _as_published(folder: Path, name: str, names: list[str], repo_id: str) -> Pa
     keys = json.loads((folder / name).read_bytes())
     if name == usage.NAME:
         keys["files"] = names
-    elif os.path.isabs(keys["base_model_name_or_path"] or ""):  # A local path is useless to others, and may be private.
+    elif not is_hub_id(keys["base_model_name_or_path"] or ""):  # A path is useless to others, and may be private.
         keys["base_model_name_or_path"] = None
     return (json.dumps(keys, indent=2) + "\n").encode()

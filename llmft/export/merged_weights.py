@@ -125,7 +125,7 @@ class MergedWeights:
         if not self._trained.checkpoint.identity.base.config_overrides:
             return set()
         config = AutoConfig.from_pretrained(
-            base.name,
+            base.repository.location,
             revision=base.repository.revision,
             token=base.repository.token or None,
             trust_remote_code=base.trust_remote_code,

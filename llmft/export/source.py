@@ -15,6 +15,7 @@ from llmft.config.recipe import Recipe
 from llmft.config.yaml_parsing import select
 from llmft.errors import CheckpointError, ModelError
 from llmft.io import console, storage
+from llmft.io.repository import RUN_REVISION, is_hub_id
 from llmft.io.user_code import HOW_TO_TRUST
 from llmft.model.loading.base import Base
 
@@ -126,7 +127,7 @@ def _candidate_bases(checkpoint: Checkpoint, named: str | None, written: str | N
     """
     recorded = checkpoint.identity.base.name
     folders = [os.path.expanduser(name) for name in (named, recorded, written) if name]
-    if not os.path.isabs(recorded):
+    if is_hub_id(recorded):
         # The base came from the Hub. A local copy that the user names is tried first.
         return [folders[0], recorded] if named and os.path.isdir(folders[0]) else [recorded]
     # Also look in the folders above the checkpoint. Not with `trust_remote_code`, though, since reading a config
@@ -134,4 +135,6 @@ def _candidate_bases(checkpoint: Checkpoint, named: str | None, written: str | N
     if not storage.is_remote(checkpoint.path) and not runs_code:
         for parent in Path(checkpoint.path).absolute().parents:
             folders += [os.path.join(parent, name) for name in (written, os.path.basename(recorded)) if name]
+    if RUN_REVISION.fullmatch(checkpoint.identity.base.revision or ""):  # the cache may have it, even if it is gone
+        return list(dict.fromkeys([recorded, *filter(storage.is_folder, folders)]))
     return list(dict.fromkeys(os.path.abspath(name) for name in folders if Path(name, "config.json").is_file()))

@@ -1,7 +1,6 @@
 """An export's `llmft.json`: the list of its files, and how training formatted its data, for `generate` and `eval`."""
 
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from llmft.config.data import written_sections
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.data.prompt_format import USAGE_FILE, PromptFormat
 from llmft.io import console
+from llmft.io.repository import is_hub_id
 from llmft.objectives.reward import SCORE
 
 NAME = USAGE_FILE
@@ -52,7 +52,7 @@ def write_usage(checkpoint: Checkpoint, folder: Path) -> None:
     model: dict[str, Any] = {"config_overrides": base.config_overrides} if base.config_overrides else {}
     if processor_kwargs := identity.settings.get("model.processor_kwargs"):
         model["processor_kwargs"] = processor_kwargs
-    if not os.path.isabs(base.name) and base.pretrained:
+    if is_hub_id(base.name) and base.pretrained:
         model |= {"pretrained_model_name_or_path": base.name, "revision": base.revision}
     if model:
         keys["model"] = model

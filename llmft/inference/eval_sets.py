@@ -55,7 +55,7 @@ def _with_overrides(source: ModelSource, path: str, overrides: Sequence[str]) ->
     settings = checkpoint.identity.settings if checkpoint else {}
     keys.setdefault("model", {}).setdefault("pretrained_model_name_or_path", literal(path))
     dataset = keys.setdefault("train_loader", {}).setdefault("dataset", {})
-    if not (dataset.get("path") or dataset.get("hf_name") or dataset.get("mix")):
+    if not any(map(dataset.get, ("path", "rows", "hf_name", "mix"))):
         # An export does not say where its training data was. This placeholder is never read.
         dataset["path"] = literal(path)
     if any(override.startswith("eval_loader") for override in overrides) and not keys.get("eval_loader"):

@@ -17,6 +17,7 @@ from llmft.checkpoint.reader import WEIGHTS, Checkpoint
 from llmft.config import yaml_parsing
 from llmft.config.loader import model_from_keys, recipe_from_keys
 from llmft.config.model import Model
+from llmft.config.recipe import Recipe
 from llmft.data.encode.tokenizer import tokenizer_from_files
 from llmft.data.images.processor import ImageProcessor
 from llmft.data.prompt_format import PromptFormat
@@ -58,13 +59,22 @@ class ModelSource:
     @classmethod
     def of(cls, options: Options) -> "ModelSource":
         overrides = options.overrides if isinstance(options, EvalOptions) else []
-        return cls.at(options.source, overrides, options.best, options.trust_remote_code)
+        written = recipe_from_keys(options.recipe_keys) if options.recipe_keys else None
+        return cls.at(options.source, overrides, options.best, options.trust_remote_code, written)
 
     @classmethod
     def at(
-        cls, source: str, overrides: Sequence[str] = (), best: bool = False, is_trusted: bool = False
+        cls,
+        source: str,
+        overrides: Sequence[str] = (),
+        best: bool = False,
+        is_trusted: bool = False,
+        written: Recipe | None = None,
     ) -> "ModelSource":
-        """Code may run only if the user vouches for it: by `is_trusted`, in an override, or in a recipe as `source`."""
+        """Code may run only if the user vouches for it: by `is_trusted`, in an override, or in a recipe.
+
+        That recipe is `source`, or else `written`, whose `save_folder` is `source`.
+        """
         trust_names_in(overrides)
         given = yaml_parsing.apply_overrides({}, _model_overrides(overrides))
         is_trusted = is_trusted or yaml_parsing.select(given, "model.trust_remote_code") is True
@@ -78,7 +88,7 @@ class ModelSource:
                     f"--best: {source} is an export, which holds one model. Name its run, or leave --best out."
                 )
             return cls._exported(folder, overrides, is_trusted)
-        written = recipe_at(source)
+        written = written or recipe_at(source)
         recipe = recipe_from_keys(written.as_given, overrides) if written and overrides else written
         checkpoint = checkpoint_of(recipe.save_folder if recipe and overrides else source, best)
         identity = checkpoint.identity
@@ -105,7 +115,9 @@ class ModelSource:
         name = model.get("pretrained_model_name_or_path")
         if adapter.is_file():
             adapter_config = json.loads(adapter.read_text())
-            name = name or yaml_parsing.literal(adapter_config.get("base_model_name_or_path"))
+            if not name:
+                name = yaml_parsing.literal(adapter_config.get("base_model_name_or_path"))
+                model.setdefault("revision", yaml_parsing.literal(adapter_config.get("revision")))
             if not name:
                 raise ModelError(
                     f"{adapter} names no base model. Write its id or folder there as base_model_name_or_path."

@@ -1,5 +1,6 @@
 """The options of `eval` and `generate`, in a form that can be sent to other ranks. This module needs no torch."""
 
+import json
 from typing import Any, Self
 
 from pydantic import BaseModel
@@ -10,6 +11,8 @@ from llmft.io.user_code import trust_names_in
 
 class Options(BaseModel):
     source: str
+    recipe_keys: dict[str, Any] | None = None
+    """The user's recipe, if it was given in Python. `source` is then its `save_folder`."""
     overrides: list[str] = []
     best: bool = False
     trust_remote_code: bool = False
@@ -23,7 +26,7 @@ class Options(BaseModel):
         return Layout(precision=self.precision, kernels="unfused", fsdp_config=Fsdp())
 
     def vouch_for_its_code(self) -> None:
-        trust_names_in(self.overrides)
+        trust_names_in([*self.overrides, json.dumps(self.recipe_keys, ensure_ascii=False)])
 
     def to_message(self) -> dict[str, Any]:
         return self.model_dump()

@@ -4,8 +4,10 @@ Only a recipe file that the user names, or the command line, can vouch for code.
 anyone, so the recipe inside it vouches for nothing.
 """
 
+import base64
 import importlib
 import os
+import pickle
 import re
 import signal
 import sys
@@ -26,6 +28,10 @@ _NAME = re.compile(r"[\w./-]+:\w+")
 _ADDRESS = re.compile(r"""wss?://[^\s"',}]+""")
 _ANY_NAME = "*"
 _trusted: set[str] = set()
+IN_MEMORY = "in_memory"
+"""This takes the module's place in the name of an object that cannot be imported, such as a notebook's function."""
+_in_memory: dict[str, Callable[..., Any]] = {}
+_pickled: dict[str, dict[str, str]] = {}
 
 
 def trust_names_in(texts: Iterable[str]) -> None:
@@ -34,6 +40,50 @@ def trust_names_in(texts: Iterable[str]) -> None:
     The user must have written the texts.
     """
     _trusted.update(name for text in texts for name in _NAME.findall(text) + _ADDRESS.findall(text))
+
+
+def keep_in_memory(objects: dict[str, Callable[..., Any]]) -> None:
+    """From now on, each of these names stands for its object."""
+    _in_memory.update(objects)
+
+
+def pack_objects() -> dict[str, Any]:
+    """Returns what a rank needs to find the same code as this process does, as JSON for `unpack_objects`."""
+    import cloudpickle
+
+    pickled = {}
+    for name, code in _in_memory.items():
+        try:
+            pickled[name] = {"pickle": base64.b64encode(cloudpickle.dumps(code)).decode()}
+        except Exception as error:  # only a job that asks for this object fails, as it may be an earlier recipe's
+            pickled[name] = {"error": f"{type(error).__name__}: {error}"}
+    return {"objects": pickled, "path": list(map(str, sys.path))}
+
+
+def unpack_objects(packed: dict[str, Any]) -> None:
+    """Call this only with what the launcher has sent, since unpickling runs code."""
+    sys.path += [folder for folder in packed["path"] if folder not in sys.path]
+    _pickled.update(packed["objects"])
+
+
+def _from_memory(name: str, key: str) -> Any:
+    def unsendable(reason: str) -> RecipeError:
+        return RecipeError(
+            f"{key}: {name} cannot be sent to other processes ({reason}). Open files and clients inside it, define it "
+            "in a module, or use nproc=1."
+        )
+
+    if name not in _in_memory and name in _pickled:
+        if "error" in _pickled[name]:
+            raise unsendable(_pickled[name]["error"])
+        with calling(lambda error: unsendable(describe(error))):
+            _in_memory[name] = pickle.loads(base64.b64decode(_pickled[name]["pickle"]))
+    if name not in _in_memory:
+        raise RecipeError(
+            f"{key}: {name} was given as an object in Python, so only that process has it. Give it again there, or put "
+            f"it in a file, and name it with {key}=module:{name.partition(':')[2]}."
+        )
+    return _in_memory[name]
 
 
 def trust_every_name() -> None:
@@ -52,6 +102,8 @@ def import_named(name: str, key: str, kind: str = "function") -> Any:
     """Imports `module:attribute`, which the recipe gives under `key`. The module may lie in the working directory."""
     if not _NAME.fullmatch(name):
         raise RecipeError(f"{key}: '{name:.80}' is not module:{kind}. Write a name such as my_code:my_{kind}.")
+    if name.startswith((f"{IN_MEMORY}:", f"{IN_MEMORY}.")):  # these need no trust, as the user has handed them over
+        return _from_memory(name, key)
     if not is_trusted(name):
         raise RecipeError(
             f"{key}: {name} is code, which llmft never imports on the word of a checkpoint or an export. If you trust "

@@ -18,6 +18,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext
 
 from llmft.distributed import signals
 from llmft.errors import Interrupted, TrainingError
+from llmft.io.user_code import pack_objects
 from llmft.launch.commands import Work
 from llmft.launch.rank import LAUNCHER_REPORTS
 from llmft.launch.watchdog import RESUME, key, posted_failure
@@ -43,7 +44,7 @@ def launch(function: str, work: Work, nproc: int) -> Any:
 
     with tempfile.TemporaryDirectory(prefix="llmft-") as folder, signals.handled_by(forward_signal):
         work_type = f"{type(work).__module__}:{type(work).__name__}"
-        job = json.dumps({"function": function, "type": work_type, "work": work.to_message()})
+        job = json.dumps({"function": function, "type": work_type, "work": work.to_message(), "code": pack_objects()})
         pipes = [_send_through_pipe(job, Path(folder, str(rank))) for rank in range(nproc)]
         # torch's own signal handlers would give the ranks no time to save, and would undo nohup.
         os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from llmft.errors import LlmftError
 from llmft.io import console
+from llmft.io.user_code import unpack_objects
 from llmft.launch import output, startup
 from llmft.launch.commands import function_named
 
@@ -26,6 +27,7 @@ def main(job_pipe: str, launcher: str) -> None:
     startup.begin()
     threading.Thread(target=_end_with_launcher, args=(int(launcher),), daemon=True).start()
     job = json.loads(Path(job_pipe).read_text())
+    unpack_objects(job["code"])
     work = function_named(job["type"]).from_message(job["work"])
     work.vouch_for_its_code()
     from llmft.launch.rank import run_rank

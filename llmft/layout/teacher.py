@@ -1,6 +1,5 @@
 """Specifies the teacher for distillation: a second, frozen model that is laid out and quantised like the base."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -75,12 +74,11 @@ def about_the_teacher() -> Iterator[None]:
 
 
 def _refuse_an_adapter(model: Model) -> None:
-    name = os.path.expanduser(model.pretrained_model_name_or_path)
-    repository = Repository(name, KEY, model.revision, model.use_auth_token)
+    repository = replace(Repository.of_base(model), key=KEY)
     if not repository.find("config.json") and repository.find("adapter_config.json"):
         raise ModelError(
-            f"'{name}' is an adapter, and a teacher must be a whole model. Merge it, with `llmft export-hf RUN OUT` "
-            "and no --adapter, and name OUT here."
+            f"'{repository.name}' is an adapter, and a teacher must be a whole model. Name the run that trained it, or "
+            "merge it with `llmft export-hf RUN OUT` and name OUT."
         )
 
 

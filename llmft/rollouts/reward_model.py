@@ -22,23 +22,23 @@ _KEY = "objective.rewards"
 class RewardModel:
     def __init__(self, name: str, token: Any, device: torch.device, dtype: torch.dtype) -> None:
         if not Repository(os.path.expanduser(name), _KEY, token=token).find("config.json"):
-            raise ModelError(f"{_KEY}: '{name}' has no config.json. Name a reward model's merged export.")
+            raise ModelError(f"{_KEY}: '{name}' has no config.json. Name a reward model's run or merged export.")
         try:
             base = Base.find(Model(pretrained_model_name_or_path=name, use_auth_token=token))
         except ModelError as error:
             raise ModelError(f"{_KEY}: {str(error).removeprefix('model.pretrained_model_name_or_path: ')}") from None
         if len(base.own_labels) != 1:
-            raise ModelError(f"{_KEY}: '{name}' gives no score. Train one with objective.name: reward, and export it.")
+            raise ModelError(f"{_KEY}: '{name}' gives no score. Train one with objective.name: reward.")
         repository = base.repository
         options = {"revision": repository.revision, "token": token or None, "trust_remote_code": False}
-        tokenizer = AutoTokenizer.from_pretrained(base.name, **options)
+        tokenizer = AutoTokenizer.from_pretrained(repository.location, **options)
         self._format = PromptFormat("chat" if tokenizer.chat_template else "plain")
         if usage := repository.find(USAGE_FILE):
             self._format = PromptFormat.from_json(json.loads(usage.read_bytes())["prompt_format"]).with_environment()
         self._texts = WholeTexts(tokenizer, self._format.day)
         with quietly():  # `base.config` names no attention kernel, which could be code from the Hub
             model = AutoModelForSequenceClassification.from_pretrained(
-                base.name, config=base.config, dtype=dtype, **options
+                repository.location, config=base.config, dtype=dtype, **options
             )
         self._model = model.to(device)
         self._positions = getattr(base.config.get_text_config(), "max_position_embeddings", None)

@@ -30,5 +30,3 @@ def test_a_dict_trains_as_its_file_does(tiny):
     llmft.train("recipe.yaml")
     llmft.train(keys | {"save_folder": Path("from-dict")})
     assert [line["loss"] for line in read_metrics("from-dict")] == [line["loss"] for line in read_metrics("run")]
-    with pytest.raises(llmft.RecipeError, match="module:function"):
-        llmft.load_recipe(keys | {"eval_metrics": [lambda: 0]})

@@ -8,7 +8,7 @@ import re
 import tempfile
 import weakref
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -136,41 +136,43 @@ def tokenizer_digest(tokenizer: HfTokenizer) -> str:
     return digest.hexdigest()
 
 
-def _source(recipe: Recipe) -> tuple[str, str]:
-    """Returns the recipe key that says where the tokenizer is, and its value."""
-    model = recipe.model
+def _source(recipe: Recipe) -> Repository:
+    """Returns the repository that the recipe takes its tokenizer from."""
+    base = Repository.of_base(recipe.model)
+    adapter = Repository.of_adapter(recipe.model)
     if recipe.tokenizer.name:
-        return "tokenizer.name", recipe.tokenizer.name
-    if adapter := model.pretrained_lora_id_or_path:  # It may have been trained with other tokens, or another template.
-        adapter_key = "model.pretrained_lora_id_or_path"
-        repository = Repository(
-            os.path.expanduser(adapter), adapter_key, model.pretrained_lora_revision, model.use_auth_token
-        )
-        if repository.find("tokenizer_config.json") and repository.find_first(*_VOCABULARIES):
-            return adapter_key, adapter
-    return "model.pretrained_model_name_or_path", model.pretrained_model_name_or_path
+        name = os.path.expanduser(recipe.tokenizer.name)
+        # A revision belongs to one repository.
+        same = next((named for named in (base, adapter) if named and named.name == name), None)
+        if same and same.is_run:
+            return same
+        return replace(base, name=name, key="tokenizer.name", revision=same.revision if same else None)
+    # An adapter may have been trained with other tokens, or another template.
+    if adapter and adapter.find("tokenizer_config.json") and adapter.find_first(*_VOCABULARIES):
+        return adapter
+    return base
 
 
 def _from_pretrained(recipe: Recipe) -> HfTokenizer:
-    model = recipe.model
-    key, name = _source(recipe)
-    arguments: dict[str, Any] = {"trust_remote_code": model.trust_remote_code, "token": model.use_auth_token or None}
-    if model.revision and name == model.pretrained_model_name_or_path:  # A revision belongs to one repository.
-        arguments["revision"] = model.revision
-    elif model.pretrained_lora_revision and name == model.pretrained_lora_id_or_path:
-        arguments["revision"] = model.pretrained_lora_revision
+    repository = _source(recipe)
+    key = repository.key
+    name = repository.name
+    location = repository.location
+    arguments: dict[str, Any] = {"trust_remote_code": repository.trusts_code, "token": repository.token or None}
+    if repository.revision and repository.is_on_hub:
+        arguments["revision"] = repository.revision
     try:
-        tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(name), **arguments | recipe.tokenizer.kwargs)
+        tokenizer = AutoTokenizer.from_pretrained(location, **arguments | recipe.tokenizer.kwargs)
     except Exception as error:  # `tokenizers` raises a bare Exception for a damaged file
         raise ModelError(f"{key}: no tokenizer can be loaded from '{name}': {_explain(error, name)}") from error
     # Given a folder with only a config, transformers builds a tokenizer that knows nothing but its special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 2:
         raise ModelError(f"{key}: '{name}' has no tokenizer files. Set tokenizer.name to a folder or id that has.")
-    if tokenizer.init_kwargs.get("processor_class") and not any("image" in text for text in template_texts(tokenizer)):
-        # Older uploads have the template with images in a file that only the processor reads. Servers use that one.
-        repository = Repository(os.path.expanduser(name), key, arguments.get("revision"), model.use_auth_token)
-        if path := repository.find("chat_template.json"):
-            tokenizer.chat_template = json.loads(path.read_text(encoding="utf-8"))["chat_template"]
+    # Older uploads have the template with images in a file that only the processor reads. Servers use that one.
+    has_processor = tokenizer.init_kwargs.get("processor_class")
+    writes_images = any("image" in text for text in template_texts(tokenizer))
+    if has_processor and not writes_images and (path := repository.find("chat_template.json")):
+        tokenizer.chat_template = json.loads(path.read_text(encoding="utf-8"))["chat_template"]
     return tokenizer
 
 

@@ -12,7 +12,6 @@ import copy
 import hashlib
 import inspect
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -59,9 +58,7 @@ class ImageProcessor:
 
     @classmethod
     def of(cls, model: Model, tokenizer: HfTokenizer) -> "ImageProcessor":
-        name = os.path.expanduser(model.pretrained_model_name_or_path)
-        repository = Repository(name, "model.pretrained_model_name_or_path", model.revision, model.use_auth_token)
-        return cls(repository, tokenizer, model.processor_kwargs)
+        return cls(Repository.of_base(model), tokenizer, model.processor_kwargs)
 
     @cached_property
     def exists(self) -> bool:

@@ -20,14 +20,14 @@ from llmft.io import console, storage
 from llmft.io.records import Record, scratch_folder
 
 _LIBRARIES = ("transformers", "tokenizers", "chardet", "openpyxl", "pillow")
-_UNUSED_DAYS = 30
+UNUSED_DAYS = 30
 _FIX = "Free some space, or set LLMFT_CACHE to another folder."
 
 
 @contextmanager
-def cache_folder() -> Iterator[Path]:
+def cache_folder(name: str = "data") -> Iterator[Path]:
     """Yields the token cache's folder. Any `OSError` in the block is reported as a failure to write the cache."""
-    folder = storage.cache_root() / "data"
+    folder = storage.cache_root() / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield folder
@@ -96,7 +96,7 @@ def prune_cache() -> None:
 
 
 def _is_unused(path: Path) -> bool:
-    return time.time() - path.stat().st_mtime > _UNUSED_DAYS * 24 * 3600
+    return time.time() - path.stat().st_mtime > UNUSED_DAYS * 24 * 3600
 
 
 def _is_an_entry(path: Path) -> bool:

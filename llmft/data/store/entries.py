@@ -17,6 +17,7 @@ from llmft.data.images.processor import ImageProcessor
 from llmft.data.readers.file_search import find_files
 from llmft.data.readers.preprocessing import Preprocessed, import_function
 from llmft.data.readers.sources import Source
+from llmft.data.readers.stored_rows import StoredRows
 from llmft.data.store.builder import StoreBuilder
 from llmft.data.store.cache import cache_folder, cache_key, fill_once
 from llmft.data.wanted import Wanted
@@ -118,6 +119,8 @@ class EntryMaker:
         dataset = wanted.settings
         key = wanted.key
         split = "test" if wanted.is_for_evaluation else "train"
+        if dataset.rows:
+            return StoredRows.named(dataset.rows, f"{key}.rows")
         if not dataset.path:
             from llmft.data.readers.hf_sources import hf_source  # Importing `datasets` takes a second.
 

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 import re
 import warnings
 from typing import Any
@@ -28,16 +27,13 @@ ADAPTER = "default"
 
 
 def adapter_repository(model: Model) -> Repository | None:
-    if not model.pretrained_lora_id_or_path:
-        return None
-    name = os.path.expanduser(model.pretrained_lora_id_or_path)
-    return Repository(name, "model.pretrained_lora_id_or_path", model.pretrained_lora_revision, model.use_auth_token)
+    return Repository.of_adapter(model)
 
 
 def adapter_commit(model: Model) -> str | None:
-    """The commit of the Hub adapter that training continues from. None for a local adapter, or if there is none."""
-    repository = adapter_repository(model)
-    return repository.require("adapter_config.json").parent.name if repository and not repository.is_local else None
+    """The revision of the adapter that training continues from. None for a plain folder, or if there is no adapter."""
+    repository = Repository.of_adapter(model)
+    return repository.pinned("adapter_config.json").revision if repository else None
 
 
 def lora_config(model: Model, is_classifier: bool = False) -> LoraConfig | None:

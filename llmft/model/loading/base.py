@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -31,7 +30,7 @@ _HASHED_WHOLE = 1 << 18  # the fingerprint reads all of a tensor with at most th
 @dataclass(frozen=True)
 class Base:
     repository: Repository
-    """A Hub repository pinned to one commit, or a local folder with its absolute path."""
+    """A Hub repository pinned to one commit, a run pinned to one checkpoint, or a folder with its absolute path."""
     config: PreTrainedConfig
     """The config with the recipe's overrides applied. Copy it before changing it."""
     trust_remote_code: bool
@@ -46,18 +45,13 @@ class Base:
     @classmethod
     def find(cls, model: Model) -> "Base":
         """Reads the config only. The weights are fetched when `files` is first used."""
-        name = os.path.expanduser(model.pretrained_model_name_or_path)
-        repository = Repository(name, "model.pretrained_model_name_or_path", model.revision, model.use_auth_token)
-        if repository.is_local and not repository.find("config.json") and repository.find("adapter_config.json"):
+        repository = Repository.of_base(model)
+        if not repository.is_on_hub and not repository.find("config.json") and repository.find("adapter_config.json"):
             raise ModelError(
-                f"{repository.key}: '{name}' is an adapter. Name its base model here, and give the adapter as "
-                "model.pretrained_lora_id_or_path."
+                f"{repository.key}: '{repository.name}' is an adapter. Name its base model here, and give the adapter "
+                "as model.pretrained_lora_id_or_path."
             )
-        folder = repository.require("config.json").parent
-        if repository.is_local:
-            repository = replace(repository, name=os.path.abspath(name), revision=None)
-        else:
-            repository = replace(repository, revision=folder.name)
+        repository = repository.pinned("config.json")
         config = _read_config(repository, model.trust_remote_code)
         scheme = _take_scheme(config, repository, model.pretrained)
         _override(config, model.config_overrides, "model.config_overrides")
@@ -124,6 +118,8 @@ class Base:
 
         It notices any retraining or merge without reading 140 GB, and does not depend on how the files are split.
         """
+        if self.repository.is_run:  # its export may be made again, on a machine that rounds the merge differently
+            return hashlib.sha256(str(self.repository.revision).encode()).hexdigest()
         keys = json.loads(self.repository.require("config.json").read_text())
         architecture = {key: value for key, value in keys.items() if key not in _NOT_ARCHITECTURE}
         digest = hashlib.sha256(json.dumps(architecture, sort_keys=True).encode())
@@ -166,7 +162,7 @@ def forget_named_kernels(config: PreTrainedConfig) -> None:
 def _read_config(repository: Repository, trust_remote_code: bool) -> PreTrainedConfig:
     try:
         config = AutoConfig.from_pretrained(
-            repository.name,
+            repository.location,
             revision=repository.revision,
             token=repository.token or None,
             trust_remote_code=trust_remote_code,
@@ -186,7 +182,7 @@ def _take_scheme(config: PreTrainedConfig, repository: Repository, is_pretrained
         return None
     if keys := next(filter(None, declared), None):
         return Scheme.of(keys, repository)
-    if repository.is_local:  # the Hub is asked only if the weights turn out to be FP8
+    if not repository.is_on_hub:  # the Hub is asked only if the weights turn out to be FP8
         refuse_modelopt(repository.find(MODELOPT_CONFIG), repository)
     return None
 
