@@ -5,6 +5,7 @@ internal.
 """
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,9 @@ __all__ = [
     "train",
 ]
 
+
+# In a notebook, importing transformers makes tqdm ask for ipywidgets, which llmft's progress bars do not need.
+warnings.filterwarnings("ignore", "IProgress not found")
 
 _Source = _Recipe | Mapping[str, Any] | str | os.PathLike[str]
 

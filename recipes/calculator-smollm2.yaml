@@ -1,6 +1,6 @@
 # SmolLM2 135M learns how to call a calculator, by SFT. agent-smollm2 goes on from it.
 #
-# In a checkout, first write the data with: python recipes/calculator/make_data.py
+# First write the data with: python recipes/calculator/make_data.py
 
 model:
   pretrained_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct

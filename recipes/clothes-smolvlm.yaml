@@ -1,6 +1,6 @@
 # SmolVLM 256M learns to name clothes in small photographs. A CPU will do.
 #
-# In a checkout, first write the data with: python recipes/clothes/make_data.py
+# First write the data with: python recipes/clothes/make_data.py
 
 model:
   pretrained_model_name_or_path: HuggingFaceTB/SmolVLM-256M-Instruct

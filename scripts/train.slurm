@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Trains one recipe on several nodes, and goes on after pre-emption or the time limit.
 #
-#   sbatch --nodes=4 --time=4:00:00 scripts/train.slurm recipe.yaml [key=value ...]
+#   sbatch --nodes=4 --time=4:00:00 train.slurm recipe.yaml [key=value ...]
 #
 # Activate llmft's environment first. The recipe, the data and save_folder must be on storage that all nodes share.
 # Ten minutes before the time limit, the run saves and is requeued. For a short limit, add such as --signal=TERM@120.

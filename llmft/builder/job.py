@@ -36,6 +36,7 @@ from llmft.training import loop, ranking
 from llmft.training.halving import NAME as VERDICTS
 from llmft.training.halving import Halving
 from llmft.training.hooks.display import Bars
+from llmft.training.hooks.run_files import ConsoleLog, StoredRecipe
 from llmft.training.task import Task
 
 
@@ -82,6 +83,9 @@ def build_job(recipe: Recipe, topology: Topology, forced: Placement | None = Non
     check_logins(recipe, topology)
     with ExitStack() as claims:
         folder = claims.enter_context(_claimed_root(recipe, topology))
+        console_log = ConsoleLog(folder, recipe)
+        if topology.is_first:
+            claims.enter_context(console_log.listening())
         halving = Halving(recipe.sweep.halve_at, folder, topology.channel) if recipe.sweep else None
         runs = _specify_runs(recipe, folder, claims, topology)
 
@@ -97,6 +101,12 @@ def build_job(recipe: Recipe, topology: Topology, forced: Placement | None = Non
         model, engine = load_engine(blueprint, machine, strictest.rules, topology)
         parts = dict(zip(runs, joint.adapters, strict=True)) if joint else {"": model}
         tasks = _make_tasks(runs, parts, engine, machine)
+        if topology.is_first:
+            of_the_job = [StoredRecipe(folder, recipe), console_log]
+            for name, task in tasks.items():
+                task.hooks += of_the_job
+                if name:
+                    task.hooks.append(StoredRecipe(runs[name].folder, runs[name].recipe))
 
         if joint:
             print_job_summary(recipe, runs, joint, engine)

@@ -294,7 +294,7 @@ def recipes(
     name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The recipe to copy.")] = None,
     out: Annotated[Path | None, typer.Argument(metavar="[OUT]", help="Default: this folder.")] = None,
 ) -> None:
-    """List the recipes that come with llmft, or copy one out."""
+    """List the recipes that come with llmft, with a notebook and a Slurm script, or copy one out."""
     from llmft.cli.recipes import copy_recipe, list_recipes
 
     if name is None:

@@ -31,7 +31,7 @@ _KNOWN_ARGUMENTS = {
 """For each field that takes any keys, those that are known to be safe."""
 _PROMPT_FIELDS = {"system", "chat_template_kwargs", "prompts"}
 _SMALLEST_SECRET_NUMBER = 100_000
-_SHORTEST_HIDDEN = 6  # a shorter text would also match ordinary words of a message
+SHORTEST_HIDDEN = 6  # a shorter text would also match ordinary words of a message
 _REFERENCE = re.compile(r"\$\{\s*(oc\.env:\s*)?[\w.\[\]-]+\s*\}")
 _WITH_DEFAULT = re.compile(r"\$\{\s*(oc\.env:\s*\w+)\s*,[^{}]*\}")
 _LOGIN_FROM_ENVIRONMENT = re.compile(r"(?<=://)([\w.-]+:|\$\{oc\.env:\w+\}:)?\$\{oc\.env:\w+\}@")
@@ -84,7 +84,7 @@ def without_secrets(written: dict[str, Any], withheld: Any = None) -> dict[str, 
 def is_withheld(value: Any, written: dict[str, Any]) -> bool:
     """Returns whether a value that stands in this recipe has a part that a message would not quote."""
     stored = [node for _, node in walk(without_secrets(written))]
-    parts = [node for _, node in walk(value) if _may_be_secret(node) and len(str(node)) >= _SHORTEST_HIDDEN]
+    parts = [node for _, node in walk(value) if _may_be_secret(node) and len(str(node)) >= SHORTEST_HIDDEN]
     return any(part not in stored for part in parts)
 
 
@@ -93,7 +93,7 @@ def secret_values(resolved: dict[str, Any]) -> dict[str, str]:
     values = {path: value for path, value in walk(resolved) if _may_be_secret(value)}
     shown = "\n".join(_cleaned_text(str(value), path) for path, value in values.items() if is_public(path))
     hidden = {str(value): ".".join(path) for path, value in values.items() if not is_public(path)}
-    return {text: key for text, key in hidden.items() if len(text) >= _SHORTEST_HIDDEN and text not in shown}
+    return {text: key for text, key in hidden.items() if len(text) >= SHORTEST_HIDDEN and text not in shown}
 
 
 def _may_be_secret(value: Any) -> bool:

@@ -53,6 +53,11 @@ def apply_overrides(keys: dict[str, Any], overrides: Sequence[str]) -> dict[str,
     return _plain(config, resolve=False)
 
 
+def as_file(keys: dict[str, Any]) -> str:
+    """Returns the text of a recipe file from which `read_yaml` gives these keys."""
+    return OmegaConf.to_yaml(OmegaConf.create(keys))
+
+
 def as_yaml(value: Any) -> str:
     """Returns the text with which an override gives this very value."""
     return _NOT_TEXT_IN_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False))

@@ -130,6 +130,8 @@ def _candidate_bases(checkpoint: Checkpoint, named: str | None, written: str | N
     if is_hub_id(recorded):
         # The base came from the Hub. A local copy that the user names is tried first.
         return [folders[0], recorded] if named and os.path.isdir(folders[0]) else [recorded]
+    if storage.is_remote(recorded):  # The base is a run on S3.
+        return list(dict.fromkeys(filter(None, [recorded, named])))
     # Also look in the folders above the checkpoint. Not with `trust_remote_code`, though, since reading a config
     # would then run code from a folder that the user never named.
     if not storage.is_remote(checkpoint.path) and not runs_code:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
+from typing import TextIO
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _LISTENER: ContextVar[Callable[[str, str], object] | None] = ContextVar("listener", default=None)
@@ -14,6 +15,8 @@ _LISTENER: ContextVar[Callable[[str, str], object] | None] = ContextVar("listene
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^\s/:@]*:(?!\d+/)\S*|[^\s/]*)@")
 _QUERY = re.compile(r"\b((?!s3:)[a-z][a-z0-9+]*://[^\s?]*)\?[^\s=]*=[^\s'\"]*")
 _secrets: dict[str, str] = {}
+_logs: list[Callable[[str], object]] = []
+_status_widths: dict[TextIO, int] = {}
 
 
 def is_first_rank() -> bool:
@@ -46,9 +49,40 @@ def without_credentials(text: str) -> str:
     return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text)) if "://" in text else text
 
 
-def say(text: str) -> None:
+def say(text: str, is_logged: bool = True) -> None:
     if is_first_rank():
+        erase_status()
         print(printable(text), flush=True)
+        if is_logged:
+            log(text)
+
+
+def log(text: str) -> None:
+    """Adds a line to the run's console log, without printing it."""
+    for add in _logs:
+        add(printable(text))
+
+
+@contextmanager
+def copied_to(add: Callable[[str], object]) -> Iterator[None]:
+    """Inside the block, `add` also gets every message that any thread prints."""
+    _logs.append(add)
+    try:
+        yield
+    finally:
+        _logs.remove(add)
+
+
+def show_status(line: str, stream: TextIO) -> None:
+    """Writes a line that the next status or message replaces. It needs no more of a screen than a carriage return."""
+    print(f"\r{line:<{_status_widths.get(stream, 0)}}", end="", file=stream, flush=True)
+    _status_widths[stream] = len(line)
+
+
+def erase_status() -> None:
+    while _status_widths:
+        stream, width = _status_widths.popitem()
+        print(f"\r{'':<{width}}\r", end="", file=stream, flush=True)
 
 
 def table(rows: Sequence[Sequence[str]], alignments: str) -> str:
@@ -95,6 +129,7 @@ def remark(label: str, text: str) -> None:
             listener(label, text)
     elif is_first_rank():
         _to_stderr(f"{label}: {printable(text)}")
+        log(f"{label}: {text}")
 
 
 @contextmanager
@@ -114,13 +149,18 @@ def about(adapter: str) -> AbstractContextManager[None]:
 
 def report(error: BaseException) -> None:
     """Prints the error that has ended a command."""
-    label = "stopped" if getattr(error, "exit_status", 1) > 128 else "error"
     show_cursor = "\x1b[?25h" if sys.stderr and sys.stderr.isatty() else ""  # a progress bar may have been cut off
-    _to_stderr(f"{show_cursor}{label}: {printable(str(error))}")
+    _to_stderr(show_cursor + describe_ending(error))
+
+
+def describe_ending(error: BaseException) -> str:
+    label = "stopped" if getattr(error, "exit_status", 1) > 128 else "error"
+    return f"{label}: {printable(str(error))}"
 
 
 def _to_stderr(line: str) -> None:
     with suppress(OSError):  # even if nobody reads stderr, the exit status must still be the command's own
+        erase_status()
         print(without_secrets(line), file=sys.stderr, flush=True)
 
 

@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from llmft.config.yaml_parsing import as_yaml
 from llmft.errors import RecipeError
 from llmft.io.user_code import IN_MEMORY
 
@@ -36,7 +37,7 @@ class Objects:
     def as_overrides(self, overrides: Overrides) -> list[str]:
         if isinstance(overrides, Mapping):
             values = self.as_text(overrides).items()
-            return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values]
+            return [f"{key}={as_yaml(value)}" for key, value in values]
         return [overrides] if isinstance(overrides, str) else list(overrides)
 
     def as_text(self, value: Any, key: str = "") -> Any:

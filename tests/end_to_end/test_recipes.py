@@ -101,6 +101,18 @@ def test_recipes_are_listed_and_copied_but_never_over_a_file():
     assert Path("mine.yaml").read_text() == "mine"
 
 
+def test_a_copy_brings_the_files_that_it_names_and_the_slurm_script_is_copied_too():
+    command.copy_recipe("quickstart", None)
+    assert len(Path(load_recipe("quickstart.yaml").train_loader.dataset.path[0]).read_text().splitlines()) == 128
+    Path("recipes/calculator").mkdir()
+    Path("recipes/calculator/tools.py").write_text("mine")
+    command.copy_recipe("agent-smollm2", None)
+    assert Path("recipes/calculator/make_data.py").is_file()
+    assert Path("recipes/calculator/tools.py").read_text() == "mine"
+    command.copy_recipe("slurm", None)
+    assert "#SBATCH --requeue" in Path("train.slurm").read_text()
+
+
 def test_copying_into_a_folder_and_its_mistakes(tmp_path):
     command.copy_recipe("full-bloom-7b.yaml", tmp_path)
     assert (tmp_path / "full-bloom-7b.yaml").is_file()

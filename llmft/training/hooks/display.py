@@ -1,4 +1,4 @@
-"""Shows a run's progress to the user: as a bar on a terminal, and as plain lines anywhere else."""
+"""Shows a run's progress to the user: as a bar on a terminal or in a notebook, and as plain lines anywhere else."""
 
 import sys
 from collections import deque
@@ -9,7 +9,7 @@ from rich.progress import Progress, TaskID
 
 from llmft.config.durations import Duration
 from llmft.io import console
-from llmft.io.progress import make_bars
+from llmft.io.progress import can_show_bars, make_bars
 from llmft.training.task import Answer, EvalResults, Hook, Metrics, Task
 
 _PROMPT_CHARACTERS_SHOWN = 120
@@ -21,7 +21,7 @@ class Bars:
     """The terminal's progress bars, one line for each task."""
 
     def __init__(self, is_wanted: bool) -> None:
-        self.is_shown = is_wanted and sys.stdout.isatty()
+        self.is_shown = is_wanted and can_show_bars(sys.stdout)
         self._progress: Progress | None = None
         self._rows: dict[Task, TaskID] = {}
         self._unfinished: set[Task] = set()
@@ -80,9 +80,10 @@ class Display(Hook):
         speed = f"{tokens / seconds:,.0f} tokens/s  {left} left"
         if self._bars.is_shown:
             self._bars.show(task, f"{quality}  {self._last_eval}{left} left" if task.name else f"{quality}  {speed}")
-        elif task.is_due(self._line_interval):
+        if task.is_due(self._line_interval):
             details = f"grad norm {metrics['grad_norm']:.3f}  lr {metrics['lr']:.2e}"
-            self._say(task, f"step {step}/{task.total_steps}  {quality}  {details}  {speed}")
+            line = f"step {step}/{task.total_steps}  {quality}  {details}  {speed}"
+            self._say(task, line, is_in_a_bar=self._bars.is_shown)
         if task.last_samples and "reward" in metrics and step >= self._next_rollout_at:
             self._next_rollout_at = step + _STEPS_BETWEEN_ROLLOUTS
             self._show_rollout(task, task.last_samples[0])
@@ -92,29 +93,30 @@ class Display(Hook):
         prompt = _last_characters(line["prompt"], _PROMPT_CHARACTERS_SHOWN)
         completion = _last_characters(line["completion"], _COMPLETION_CHARACTERS_SHOWN)
         ending = " (cut off)" if line["is_cut_off"] else ""
-        self._say(task, f"rollout at step {line['step']}  {reward}  {prompt}\n  -> {completion}{ending}")
+        self._show_sample(task, f"rollout at step {line['step']}  {reward}  {prompt}\n  -> {completion}{ending}")
 
     def after_evaluation(self, task: Task, results: EvalResults) -> None:
         criterion = task.checkpoints.identity.criterion
         mean = criterion.shown(task.as_eval_loss(results))
         self._last_eval = f"eval {mean}  "
-        if task.name and self._bars.is_shown:  # each adapter keeps to its one line
+        is_in_a_bar = bool(task.name) and self._bars.is_shown  # each adapter keeps to its one line
+        if is_in_a_bar:
             self._bars.show(task, f"{self._quality}  {self._last_eval}".strip())
-            return
+        step = task.progress.step
         for label, metrics in results.items():
             title = "eval" if label == "eval" else f"eval {label}"
             figures = task.last_evaluation[label].figures
             shown = [name for name in figures if "/" not in name and (name != "cut_off_share" or metrics[name])]
             values = "  ".join(f"{_in_words(name)} {_with_interval(name, metrics)}" for name in shown)
-            self._say(task, f"{title} at step {task.progress.step}  {values}  ({metrics['examples']:,} examples)")
+            self._say(task, f"{title} at step {step}  {values}  ({metrics['examples']:,} examples)", is_in_a_bar)
         if len(task.eval_weights) > 1:
-            self._say(task, f"eval at step {task.progress.step}  weighted mean {_in_words(criterion.name)} {mean}")
+            self._say(task, f"eval at step {step}  weighted mean {_in_words(criterion.name)} {mean}", is_in_a_bar)
 
     def after_samples(self, task: Task, samples: list[Answer]) -> None:
         for prompt, answer, expected in samples:
             shown = _last_characters(prompt, _PROMPT_CHARACTERS_SHOWN)
             text = f"sample at step {task.progress.step}  {shown}\n  -> {answer.strip()}"
-            self._say(task, text if expected is None else f"{text}\n  expected: {expected.strip()}")
+            self._show_sample(task, text if expected is None else f"{text}\n  expected: {expected.strip()}")
 
     def after_training(self, task: Task) -> None:
         if task.name:
@@ -129,9 +131,15 @@ class Display(Hook):
     def close(self, has_failed: bool) -> None:
         self._bars.close()
 
-    def _say(self, task: Task, text: str) -> None:
+    def _say(self, task: Task, text: str, is_in_a_bar: bool) -> None:
+        """The console log gets the line even if the screen does not."""
+        is_printed = not is_in_a_bar and (self._bars.is_shown or self._prints_lines)
+        (console.say if is_printed else console.log)(f"{task.name}  {text}" if task.name else text)
+
+    def _show_sample(self, task: Task, text: str) -> None:
+        """A sample stays out of the console log, since it may quote a part of a private system message."""
         if self._bars.is_shown or self._prints_lines:
-            console.say(f"{task.name}  {text}" if task.name else text)
+            console.say(f"{task.name}  {text}" if task.name else text, is_logged=False)
 
 
 def _last_characters(text: str, most: int) -> str:
