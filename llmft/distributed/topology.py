@@ -83,13 +83,21 @@ class Degrees:
         return cls(pipeline, data // shard, shard * context, tensor, context)
 
 
+def listed_divisors(number: int) -> str:
+    """Lists the degrees that would work, for a message that refuses another.
+
+    >>> listed_divisors(6)
+    '1, 2, 3, 6'
+    """
+    return ", ".join(str(n) for n in range(1, number + 1) if number % n == 0)
+
+
 def _require_divisor(key: str, degree: int, ranks: int) -> None:
     if ranks % degree:
-        choices = ", ".join(str(n) for n in range(1, ranks + 1) if ranks % n == 0)
         noun = "ranks" if ranks > 1 else "rank"
         raise LayoutError(
             f"{key}: {degree} does not divide the {ranks} available {noun}. "
-            f"Values that work: {choices}. Or start a multiple of {degree} with --nproc."
+            f"Values that work: {listed_divisors(ranks)}. Or start a multiple of {degree} with --nproc."
         )
 
 

@@ -157,12 +157,12 @@ def make_meta_model(spec: ModelSpec, optimizer: Optimizer | None, dtype: torch.d
     trainable = {name: parameter for name, parameter in meta.model.named_parameters() if parameter.requires_grad}
     check_patterns_match(optimizer, trainable)
     for name, parameter in trainable.items():
-        is_left_alone = is_within(name, spec.towers) and not is_within(name, spec.trained_towers)
-        if is_left_alone and not is_within(name, spec.unused_towers):
+        in_frozen_tower = is_within(name, spec.towers) and not is_within(name, spec.trained_towers)
+        if in_frozen_tower and not is_within(name, spec.unused_towers):  # `unload_towers` deals with the unused ones
             parameter.requires_grad_(False)
-            if name not in meta.origins or ".modules_to_save." in name:  # it is the adapter's, and is saved as it came
+            if _belongs_to_the_adapter(name, meta):  # it stays in fp32, so that checkpoints get it without rounding
                 parameter.data = parameter.data.float()
-        elif not is_left_alone and any(re.search(pattern, name) for pattern in optimizer.disable_grad):
+        elif not in_frozen_tower and any(re.search(pattern, name) for pattern in optimizer.disable_grad):
             if not spec.base.pretrained or name not in meta.origins:
                 raise RecipeError(
                     f"optimizer.disable_grad: {name} is not in the base model, and frozen weights are not saved. "
@@ -262,8 +262,13 @@ def _frozen_adapter_weights(meta: MetaModel, spec: ModelSpec) -> set[str]:
         name
         for name, parameter in meta.model.named_parameters()
         if is_within(name, spec.towers) and not parameter.requires_grad
-        if is_within(name, spec.unused_towers) or name not in meta.origins or ".modules_to_save." in name
+        if is_within(name, spec.unused_towers) or _belongs_to_the_adapter(name, meta)
     }
+
+
+def _belongs_to_the_adapter(name: str, meta: MetaModel) -> bool:
+    """Whether a parameter is new, as LoRA's factors are, or is the adapter's copy of one of the base's modules."""
+    return name not in meta.origins or ".modules_to_save." in name
 
 
 def _quantize(meta: MetaModel, spec: ModelSpec) -> list[str]:

@@ -41,7 +41,7 @@ def parallelize(
     placement: Placement,
     rules: PackingRules,
     topology: Topology,
-    blocks_return_tuples: bool = False,
+    blocks_return_tuples: bool,
     solo_names: Sequence[dict[str, str]] = (),
 ) -> Engine:
     """Applies the pipeline split, sequence parallelism, compilation, recomputation, offloading and FSDP, in that order.
@@ -85,7 +85,7 @@ def unsplit_engine(scorer: Scorer, rules: PackingRules, device: torch.device) ->
     return Engine(scorer, runner, parameters, Placement(topology.degrees, stages=()), rules)
 
 
-def load_weights(engine: Engine, values: InitialValues, by_adapter: Sequence[InitialValues | None] = ()) -> None:
+def load_weights(engine: Engine, values: InitialValues, by_adapter: Sequence[InitialValues | None]) -> None:
     """Allocates and fills this rank's part of the weights. It is collective.
 
     With several adapters, `values` fills only the base, and `by_adapter` starts each adapter as in its solo run.

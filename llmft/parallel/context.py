@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from llmft.distributed.topology import listed_divisors
 from llmft.errors import LayoutError
 
 KEY = "cp_config.context_parallel_degree"
@@ -25,7 +26,7 @@ def check_heads(heads: Collection[int], tensor_degree: int, degree: int) -> None
     """`heads` has each layer's number of query heads. Key-value heads need no check, since they can be repeated."""
     common = math.gcd(*heads) // tensor_degree
     if common % degree:
-        choices = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
+        choices = listed_divisors(common)
         whose = "that each tensor-parallel rank has" if tensor_degree > 1 else "of the model"
         raise LayoutError(
             f"{KEY}: {degree} does not divide the {common} attention heads {whose}. Values that work: {choices}."

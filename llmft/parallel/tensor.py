@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from llmft.distributed.topology import listed_divisors
 from llmft.errors import LayoutError
 from llmft.parallel.blocks import map_hidden, wrap_forward
 
@@ -51,7 +52,7 @@ def check_heads(query_heads: set[int], key_value_heads: set[int], degree: int) -
     if common % degree:
         heads = " or ".join(map(str, sorted(query_heads)))
         kv_heads = " or ".join(map(str, sorted(key_value_heads)))
-        choices = ", ".join(str(n) for n in range(1, common + 1) if common % n == 0)
+        choices = listed_divisors(common)
         raise LayoutError(
             f"{KEY}: {degree} does not divide the model's {heads} query and {kv_heads} key-value heads. "
             f"Values that work: {choices}."

@@ -148,15 +148,12 @@ class Microbatch:
         )
 
     def to(self, device: torch.device) -> "Microbatch":
-        moved = {name: tensor.to(device, non_blocking=True) for name, tensor in self._tensors().items()}
+        moved = {name: tensor.to(device, non_blocking=True) for name, tensor in _tensors_of(self).items()}
         return dataclasses.replace(self, **moved)  # type: ignore[arg-type]
 
     def pinned(self) -> "Microbatch":
-        pinned = {name: tensor.pin_memory() for name, tensor in self._tensors().items()}
+        pinned = {name: tensor.pin_memory() for name, tensor in _tensors_of(self).items()}
         return dataclasses.replace(self, **pinned)  # type: ignore[arg-type]
-
-    def _tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
 @dataclass(frozen=True)
@@ -172,7 +169,9 @@ class Continuation:
     images: PassImages | None = None
 
     def to(self, device: torch.device) -> "Continuation":
-        moved = {
-            name: value.to(device, non_blocking=True) for name, value in vars(self).items() if isinstance(value, Tensor)
-        }
+        moved = {name: tensor.to(device, non_blocking=True) for name, tensor in _tensors_of(self).items()}
         return dataclasses.replace(self, **moved)  # type: ignore[arg-type]
+
+
+def _tensors_of(inputs: Microbatch | Continuation) -> dict[str, Tensor]:
+    return {name: value for name, value in vars(inputs).items() if isinstance(value, Tensor)}

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llmft.distributed.device import AMPERE, HOPPER, is_out_of_memory, nvidia_generation
+from llmft.errors import first_line
 from llmft.io import console
 from llmft.model.kernels import fp32_product, onednn
 
@@ -74,7 +75,7 @@ class Kernels:
         return cls(enabled, stacks_adapters=True)
 
     @classmethod
-    def for_tracing(cls, is_gpu: bool, fuses: bool = True) -> "Kernels":
+    def for_tracing(cls, is_gpu: bool, fuses: bool) -> "Kernels":
         enabled = set(_ON_ANY_GPU) if is_gpu else {Kernel.CPU_ATTENTION}
         return cls(enabled | FUSED if fuses else enabled, is_traced=True, stacks_adapters=is_gpu)
 
@@ -176,8 +177,7 @@ def _problem_of(check: Callable[[], None]) -> str | None:
     except Exception as error:
         if is_out_of_memory(error):  # this says nothing about the kernel, and the slower path needs even more memory
             raise
-        first_line = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        return f"{first_line:.200}"
+        return f"{first_line(error):.200}"
     return None
 
 

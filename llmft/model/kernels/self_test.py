@@ -26,9 +26,9 @@ def try_every_kernel(kernels: Kernels, device: torch.device, dtype: torch.dtype)
     Softmax(kernels, 1.0, None).score(hidden, ones(256).long())
     ends = torch.tensor([99, 256], dtype=torch.int32, device=device)
     grouped_matmul(kernels, hidden, ones(2, 256, 256).mT, where_they_are_read(ends, dtype))
-    for has_window in (False, True):
-        flash.is_usable(kernels, ones(256, 4, 64), ones(256, 2, 64), ones(256, 2, 64), has_window)
     by_token = ones(256, 4, 64), ones(256, 2, 64), ones(256, 2, 64)
+    for has_window in (False, True):
+        flash.is_usable(kernels, *by_token, has_window)
     cudnn.is_usable(kernels, *by_token, lengths=[cudnn.SHORTEST])
     flash.can_use_efficient(kernels, *by_token)
     cpu_attention.is_usable(kernels, heads, heads[:, :2], heads[:, :2])

@@ -115,7 +115,7 @@ def _input_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _nf4_matmul.register_autograd(_input_gradient, setup_context=_save_weight)
 
 
-def quantize_layers(meta: MetaModel, spares_layers: bool = True, towers: Collection[str] = ()) -> None:
+def quantize_layers(meta: MetaModel, spares_layers: bool, towers: Collection[str]) -> None:
     """Replaces the meta model's frozen linear layers, except the head, the towers and what an upload spares."""
     require_bitsandbytes("model.quantization")
     spared = spared_weights(meta.weights) if spares_layers else set()

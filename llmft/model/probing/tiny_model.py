@@ -82,8 +82,12 @@ class TinyModel:
                 problems.append(error)
         raise problems[0]
 
+    def _unmodified_model(self) -> PreTrainedModel:
+        """Builds the model again. Its weights come from a fixed seed, so they are the same each time."""
+        return random_model(self.config, self.trust_remote_code, as_wrapper=self.as_wrapper)
+
     def _add(self, images: TinyImages) -> "TinyModel":
-        model = random_model(self.config, self.trust_remote_code, as_wrapper=self.as_wrapper)
+        model = self._unmodified_model()
         sequences = images.sequences()
         return replace(
             self,
@@ -140,7 +144,7 @@ class TinyModel:
     @torch.no_grad()
     def log_probs_of(self, sequences: list[Tokens]) -> list[Tensor]:
         """For each sequence, the log-probabilities of its targets, from the model's unmodified forward."""
-        model = random_model(self.config, self.trust_remote_code, as_wrapper=self.as_wrapper)
+        model = self._unmodified_model()
         return [_log_probs(model, tokens, self.images) for tokens in sequences]
 
     def is_only_rounding(self, differences: Tensor) -> bool:
@@ -158,7 +162,7 @@ class TinyModel:
     @torch.no_grad()
     def noise(self) -> float:
         """How far the model's log-probabilities move when its weights are perturbed by about a rounding error."""
-        model = random_model(self.config, self.trust_remote_code, as_wrapper=self.as_wrapper)
+        model = self._unmodified_model()
         generator = torch.Generator().manual_seed(0)
         for parameter in model.parameters():
             parameter *= 1 + 1e-7 * torch.randn(parameter.shape, generator=generator)
