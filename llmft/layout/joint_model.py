@@ -116,9 +116,15 @@ def _solo_model(recipe: Recipe, spec: ModelSpec, dtype: torch.dtype, with_weight
 
 
 def _joint_model(spec: ModelSpec, configs: Sequence[LoraConfig], dtype: torch.dtype, with_weights: bool) -> MetaModel:
-    options: dict[str, Any] = {"vocab_size": spec.vocab_size, "attention": spec.shortcuts.attention}
-    options["towers"] = spec.unused_towers
-    plain = build_meta_model(spec.base, None, dtype=dtype, with_weights=with_weights, **options)
+    plain = build_meta_model(
+        spec.base,
+        None,
+        vocab_size=spec.vocab_size,
+        dtype=dtype,
+        attention=spec.shortcuts.attention,
+        with_weights=with_weights,
+        towers=spec.unused_towers,
+    )
     # Adding adapters renames the base's tensors, so their origins are carried over by the tensors' identity.
     origins = {id(tensor): plain.origins[name] for name, tensor in plain.model.state_dict(keep_vars=True).items()}
     with torch.device("meta"):

@@ -77,7 +77,7 @@ def _attempt(trial: Trial, tiny: TinyModel) -> Outcome:
 def plain_llama(head_splits: int) -> TinyModel:
     heads = 4 * head_splits
     config = LlamaConfig(num_hidden_layers=8, hidden_size=64 * heads, num_attention_heads=heads, vocab_size=256)
-    tiny = TinyModel.of(config, trust_remote_code=False, tensor_ranks=head_splits)
+    tiny = TinyModel.of(config, trust_remote_code=False, head_splits=head_splits)
     assert tiny is not None
     return tiny
 

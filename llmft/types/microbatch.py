@@ -67,7 +67,7 @@ class WholeRow:
     """Under context parallelism, where one rank's predictions lie among those of the whole row."""
 
     predictions: int
-    own: range
+    local: range
     """The indices of this rank's predictions. A rank that has none still makes one, which is thrown away."""
 
 

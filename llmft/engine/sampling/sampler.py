@@ -66,12 +66,12 @@ class Sampler:
         for group in sorted(groups, key=lambda group: -len(group.request.prompt)):
             if group.room and group.rows:
                 together[None if mixes else group.request.adapter].append(group)
-        for own in together.values():
+        for batch in together.values():
             if self.cache_use:
-                self._sample_with_cache(own, self.cache_use)
+                self._sample_with_cache(batch, self.cache_use)
             else:
-                engine = self.engine.for_adapter(own[0].request.adapter)
-                _sample_without_cache(engine, [row for group in own for row in group.rows])
+                engine = self.engine.for_adapter(batch[0].request.adapter)
+                _sample_without_cache(engine, [row for group in batch for row in group.rows])
         return [[row.generation for row in group.rows] for group in groups]
 
     def can_stay_gathered(self) -> bool:
@@ -81,8 +81,11 @@ class Sampler:
 
     def _memory_and_gathered_bytes(self) -> tuple[int, int]:
         topology = self.engine.topology
-        own = [self.memory or devices.spare_memory(topology.device), self.engine.runner.units.bytes_to_gather()]
-        memories, sizes = zip(*topology.channel.gather(own), strict=True)
+        on_this_rank = [
+            self.memory or devices.spare_memory(topology.device),
+            self.engine.runner.units.bytes_to_gather(),
+        ]
+        memories, sizes = zip(*topology.channel.gather(on_this_rank), strict=True)
         return min(memories), max(sizes)
 
     @property
@@ -121,8 +124,8 @@ class Sampler:
             else:
                 _run_in_step(engine, passes, idle_pass)
         by_rank = topology.channel.gather([[vars(row.generation) for row in group.rows] for group in local_groups])
-        for own_groups, results in zip(dealt, by_rank[:: topology.degrees.tensor], strict=True):
-            for group, generations in zip(own_groups, results, strict=True):
+        for rank_groups, results in zip(dealt, by_rank[:: topology.degrees.tensor], strict=True):
+            for group, generations in zip(rank_groups, results, strict=True):
                 for row, fields in zip(group.rows, generations, strict=True):
                     row.generation = Generation(**fields)
 

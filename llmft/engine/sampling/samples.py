@@ -147,20 +147,21 @@ def add_tokens(rows: list[Row], logits: Tensor, places: Sequence[int], engine: E
         decoding = row.request.decoding
         by_decoding[decoding.temperature, decoding.top_p, decoding.vocab_size].append((row, place))
     results = []
-    for own in by_decoding.values():
-        decoding = own[0][0].request.decoding
-        own_places = sent_to(logits.device, torch.tensor([place for _, place in own]))
-        own_logits = logits.index_select(0, own_places).float()
+    for batch in by_decoding.values():
+        first_row, _ = batch[0]
+        decoding = first_row.request.decoding
+        batch_places = sent_to(logits.device, torch.tensor([place for _, place in batch]))
+        batch_logits = logits.index_select(0, batch_places).float()
         if decoding.temperature not in (0, 1):
-            own_logits = own_logits / decoding.temperature
-        log_probs = own_logits.log_softmax(-1)
+            batch_logits = batch_logits / decoding.temperature
+        log_probs = batch_logits.log_softmax(-1)
         if engine.scorer.vision:  # a later pass would look for an image in the place of this token
             log_probs[:, engine.scorer.vision.token_id] = -math.inf
-        tokens = _choose(log_probs, decoding, [row.random for row, _ in own])
+        tokens = _choose(log_probs, decoding, [row.random for row, _ in batch])
         if engine.topology.degrees.tensor > 1:  # if rounding made these ranks disagree on a token, they would hang
             dist.broadcast(tokens, group=engine.topology.group("tensor"), group_src=0)
         results.append(torch.cat([tokens[:, None], log_probs.gather(1, tokens[:, None])], dim=1))  # fp32 holds any id
-    in_order = [row for own in by_decoding.values() for row, _ in own]
+    in_order = [row for batch in by_decoding.values() for row, _ in batch]
     for row, (token, log_prob) in zip(in_order, torch.cat(results).tolist(), strict=True):
         row.append(int(token), log_prob)
 

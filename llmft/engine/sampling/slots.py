@@ -77,8 +77,8 @@ def _slots_that_fit(groups: list[Group], limits: Limits) -> int:
     rows = sum(len(group.rows) for group in groups)
     prompt_share = min(2 * len(groups) / rows, 1)
     prompt = len(groups[0].request.prompt)
-    for_each = max(group.room for group in groups) + prompt_share * prompt + limits.tokens_for_logits
-    return max(min(int(limits.cache_tokens / for_each), rows, limits.slots), 1)
+    tokens_per_slot = max(group.room for group in groups) + prompt_share * prompt + limits.tokens_for_logits
+    return max(min(int(limits.cache_tokens / tokens_per_slot), rows, limits.slots), 1)
 
 
 class _Batch:
@@ -157,10 +157,10 @@ class _Batch:
         pasts = [pasts[index] for index in microbatch.examples] if has_pasts else []
         regions = sorted(self._free_regions)[: len(groups)]
         lengths = [len(group.request.prompt) for group in groups]
-        own_tokens = places_of_sequences(microbatch)
-        for past, tokens in zip(pasts, own_tokens, strict=False):
-            microbatch.position_ids[0, tokens] += past.length
-        sources = np.arange(sum(lengths)) if has_pasts else np.concatenate(own_tokens)
+        prompt_places = places_of_sequences(microbatch)
+        for past, in_row in zip(pasts, prompt_places, strict=False):
+            microbatch.position_ids[0, in_row] += past.length
+        sources = np.arange(sum(lengths)) if has_pasts else np.concatenate(prompt_places)
         places = np.concatenate([np.arange(length) for length in lengths])
         copies = np.stack([sources, np.repeat(regions, lengths), places])
         prefill = Prefill(self._cache, pasts, *devices.sent_to(device, torch.from_numpy(copies)))
@@ -195,7 +195,10 @@ class _Batch:
             self._graphs = self._graphs and Graphs(self._engine.scorer.kernels)  # the old ones read the old cache
             self._cache.grow(min(2 * self._cache.answer_room, self._most_room))
         graphs = self._graphs if self._graphs and self._graphs.are_usable else None
-        counts = self._recorded_counts() if graphs else {a: len(own) for a, own in self._running.items() if own}
+        if graphs:
+            counts = self._recorded_counts()
+        else:
+            counts = {adapter: len(running) for adapter, running in self._running.items() if running}
         table, places = self._table(counts)
         shape = tuple(counts.items())
         inputs = devices.sent_to(self._engine.topology.device, torch.from_numpy(table))
@@ -224,7 +227,8 @@ class _Batch:
         readers: Counter[int] = Counter()
         for adapter, count in counts.items():
             for row, region, slot in self._running[adapter]:
-                ids, prompt_length = row.generation.ids, len(row.request.prompt)
+                ids = row.generation.ids
+                prompt_length = len(row.request.prompt)
                 places.append(len(columns))
                 index = prompt_length + len(ids) - 1
                 position = index + position_shift(row.request, self._engine)
@@ -237,8 +241,8 @@ class _Batch:
         cache = self._cache
         if is_recorded:
             return Extent(cache.prompt_regions, self._largest_group, cache.prompt_room, cache.slots, cache.answer_room)
-        _, _, positions, prompt_lengths, regions, readers, slots = table
-        largest = (regions + 1, readers + 1, prompt_lengths, slots + 1, positions - prompt_lengths + 1)
+        _, _, indices, prompt_lengths, regions, readers, slots = table
+        largest = (regions + 1, readers + 1, prompt_lengths, slots + 1, indices - prompt_lengths + 1)
         return Extent(*(int(values.max()) for values in largest))
 
     def _next_logits(self, inputs: Tensor, counts: dict[int, int], extent: Extent) -> Tensor:

@@ -45,7 +45,8 @@ class FusedLora(lora.Linear):
 
     def pair(self, place: int, adapter: str) -> Pair:
         dropout = getattr(self.lora_dropout[adapter], "p", 0.0) if self.training else 0.0
-        down, up = self.lora_A[adapter], self.lora_B[adapter]
+        down = self.lora_A[adapter]
+        up = self.lora_B[adapter]
         return Pair(place, adapter, down, up, self.r[adapter], self.scaling[adapter], dropout)
 
 
@@ -80,9 +81,9 @@ class Siblings:
             if x is expected_input and x._version == version:
                 return output
         layers, stacks = self._plan(layer, tuple(rows.slices))
-        own, *others = run_layers(x, [other.base_layer for other in layers], stacks, rows, self._kernels)
+        first_output, *others = run_layers(x, [other.base_layer for other in layers], stacks, rows, self._kernels)
         self._waiting = {other: (x, x._version, output) for other, output in zip(layers[1:], others, strict=True)}
-        return own
+        return first_output
 
     def _plan(self, first: FusedLora, adapters: tuple[str, ...]) -> tuple[list[FusedLora], list[Stack]]:
         """The layers from `first` on that have any of these adapters, and the stacks of their factors."""

@@ -89,14 +89,14 @@ class Stack:
         self.by_layer: dict[int, list[Pair]] = defaultdict(list)
         for pair in pairs:
             self.by_layer[pair.layer].append(pair)
-        self.widths = [sum(pair.rank for pair in own) for own in self.by_layer.values()]
+        self.widths = [sum(pair.rank for pair in layer_pairs) for layer_pairs in self.by_layer.values()]
         """How many columns of the low-rank product each layer has."""
         self._columns = tuple((pair.adapter, pair.rank, pair.scale) for pair in pairs)
 
     def factors(self, dtype: torch.dtype) -> list[Tensor]:
         """Returns the stacked `down`, and then the stacked `up` of each layer."""
         downs = [pair.down.weight for pair in self.pairs]
-        ups = [_joined([pair.up.weight for pair in own], dim=1) for own in self.by_layer.values()]
+        ups = [_joined([pair.up.weight for pair in layer_pairs], dim=1) for layer_pairs in self.by_layer.values()]
         if all(down.dtype == dtype for down in downs):
             return [_joined(downs, dim=0), *ups]
         down = downs[0].new_empty(sum(self.ranks), downs[0].shape[1], dtype=dtype)
@@ -115,11 +115,11 @@ class Stack:
         """The rows of `x` that this stack multiplies and, for several adapters, what then multiplies each element."""
         if len(rows.slices) == 1:
             return _ALL_ROWS, None
-        own = [span for name, span in rows.slices.items() if name in self.adapters]
-        span = slice(own[0].start, own[-1].stop)
+        adapter_spans = [span for name, span in rows.slices.items() if name in self.adapters]
+        span = slice(adapter_spans[0].start, adapter_spans[-1].stop)
         if (span.start, span.stop) == (0, len(x)):
             span = _ALL_ROWS
-        if len(own) == 1:
+        if len(adapter_spans) == 1:
             return span, None
         counts = {name: other.stop - other.start for name, other in rows.slices.items()}
 
@@ -229,7 +229,7 @@ class _Pass:
         for product in products:
             for layer, low_rank, up in product.by_layer(product.low_rank):
                 terms[layer].append((product, low_rank, up))
-        return [self._output(layer, x, own).view(*shape[:-1], -1) for layer, own in enumerate(terms)]
+        return [self._output(layer, x, of_layer).view(*shape[:-1], -1) for layer, of_layer in enumerate(terms)]
 
     def _output(self, layer: int, x: Tensor, terms: list[tuple[_Product, Tensor, Tensor]]) -> Tensor:
         weight = _cast(self.bases[layer].weight, x.dtype)

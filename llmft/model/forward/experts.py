@@ -17,7 +17,7 @@ from llmft.distributed.device import working_dtype
 from llmft.model.forward.fp32_sums import select_rows
 from llmft.model.kernels import Kernels
 from llmft.model.kernels.gated_activation import activation_computed_by, gated_activation
-from llmft.model.kernels.grouped_matmul import ALIGNMENT, grouped_matmul, where_they_are_read
+from llmft.model.kernels.grouped_matmul import ALIGNMENT, grouped_matmul, on_reading_device
 from llmft.model.loading.nf4 import Nf4Experts
 
 _MATRICES = ("gate_up_proj", "up_proj", "down_proj")
@@ -70,7 +70,7 @@ class GroupedExperts:
         every_expert = torch.arange(self._count, device=order.device)
 
         def ends_among(experts: Tensor) -> Tensor:
-            return where_they_are_read(torch.searchsorted(experts, every_expert, right=True, out_int32=True), dtype)
+            return on_reading_device(torch.searchsorted(experts, every_expert, right=True, out_int32=True), dtype)
 
         ends = ends_among(expert_of_row)
 
@@ -141,7 +141,8 @@ def _factors(layer: Any, adapter: str, experts: int, dtype: torch.dtype) -> tupl
     down = layer.lora_A[adapter].weight.to(dtype).unflatten(0, (experts, -1))
     up = layer.lora_B[adapter].weight.to(dtype).unflatten(1, (-1, experts)).permute(2, 0, 1)
     if missing := -down.shape[1] % ALIGNMENT:
-        down, up = F.pad(down, (0, 0, 0, missing)), F.pad(up, (0, missing))
+        down = F.pad(down, (0, 0, 0, missing))
+        up = F.pad(up, (0, missing))
     return down, up.contiguous()
 
 

@@ -37,7 +37,7 @@ class MixerForwards:
         """The forward for rows that each hold one sequence."""
         return self.with_kernels if self._allows(Kernel.MIXER, hidden, self._check_rows) else self.portable
 
-    def take_boundaries(self, hidden: Tensor) -> bool:
+    def accepts_boundaries(self, hidden: Tensor) -> bool:
         """Whether `with_kernels` keeps the sequences of one row apart, given their `sequence_boundaries`."""
         return self._allows(Kernel.PACKED_MIXER, hidden, self._check_boundaries)
 

@@ -129,7 +129,7 @@ def _run_mixer(current: _Current, forwards: MixerForwards, *args: Any, **kwargs:
     if any(isinstance(value, PackedMask) for value in (*args, *kwargs.values())):
         forward = forwards.for_rows(hidden)
         batches = sequences.one_by_one
-    elif forwards.take_boundaries(hidden):
+    elif forwards.accepts_boundaries(hidden):
         forward = forwards.with_kernels
         batches, boundaries = sequences.end_to_end
     else:

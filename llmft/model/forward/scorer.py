@@ -90,7 +90,7 @@ class Scorer(nn.Module):
     def read_ahead(self, passes: Iterable[Microbatch | Continuation]) -> None:
         """Starts to read the images of the coming passes."""
         if self.vision:
-            self.vision.tower.read_ahead(span.image for one in passes if one.images for span in one.images.spans)
+            self.vision.tower.read_ahead(span.image for work in passes if work.images for span in work.images.spans)
 
     def forward(self, work: Microbatch | Callable[[], Any], head: Head | None = TOKEN_HEAD) -> Any:
         """Runs a microbatch. Every pass goes through this method, because FSDP's hooks are around it.
@@ -153,8 +153,8 @@ class Scorer(nn.Module):
         columns = self.switch.over_head(apply, *arguments) if self.switch and self.shortcuts.head else apply(*arguments)
         # Under context parallelism, every rank gets all predictions, so that an objective sees whole examples.
         if whole_row := microbatch.part_of:
-            padding = (0, 0, whole_row.own.start, whole_row.predictions - whole_row.own.stop)
-            columns = self._total(F.pad(columns[: len(whole_row.own)], padding))
+            padding = (0, 0, whole_row.local.start, whole_row.predictions - whole_row.local.stop)
+            columns = self._total(F.pad(columns[: len(whole_row.local)], padding))
         parts = zip(shapes.items(), columns.split([shape.numel() for shape in shapes.values()], dim=1), strict=True)
         return {name: part.reshape(-1, *shape)[microbatch.target_prediction] for (name, shape), part in parts}
 

@@ -180,7 +180,8 @@ class Decode:
 
     def _visible(self, mask: PackedMask) -> Tensor:
         """For each sample, which places it sees in its prompt's region, and then in its slot."""
-        positions, lengths = self._samples.positions[:, None], self._samples.prompt_lengths[:, None]
+        positions = self._samples.positions[:, None]
+        lengths = self._samples.prompt_lengths[:, None]
         in_prompt = torch.arange(self._extent.prompt_length, device=lengths.device).expand(len(lengths), -1)
         in_answer = lengths + torch.arange(self._extent.answer_length, device=lengths.device)
         is_filled = torch.cat([in_prompt < lengths, in_answer <= positions], dim=1)
@@ -220,7 +221,8 @@ class Decode:
         scale: float,
         softcap: float | None,
     ) -> Tensor:
-        samples, extent = self._samples, self._extent
+        samples = self._samples
+        extent = self._extent
         prompt_keys, prompt_values = (x[: extent.regions, :, : extent.prompt_length] for x in prompts)
         answer_keys, answer_values = (x[: extent.slots, :, : extent.answer_length] for x in answers)
         first_reader = self._once("zeros", lambda: torch.zeros_like(samples.slots))

@@ -32,17 +32,17 @@ def is_usable(kernels: Kernels, query: Tensor, key: Tensor, value: Tensor) -> bo
     return is_alike and kernels.allows(Kernel.CPU_ATTENTION, case, lambda: _check(query, key.shape[1]))
 
 
-def _own_parts(segments: Sequence[Segment]) -> list[slice]:
+def _segment_slices(segments: Sequence[Segment]) -> list[slice]:
     stops = list(accumulate(segment.length for segment in segments))
     return [slice(stop - segment.length, stop) for segment, stop in zip(segments, stops, strict=True)]
 
 
 def _prefix_parts(segments: Sequence[Segment]) -> Iterator[tuple[slice, slice]]:
     """For each shared prefix, the queries that see it and its keys. Its descendants follow it without a gap."""
-    own = _own_parts(segments)
+    slices = _segment_slices(segments)
     last_descendants = {ancestor: index for index, segment in enumerate(segments) for ancestor in segment.ancestors}
     for prefix, last in last_descendants.items():
-        yield slice(own[prefix].stop, own[last].stop), own[prefix]
+        yield slice(slices[prefix].stop, slices[last].stop), slices[prefix]
 
 
 class _Attention(torch.autograd.Function):
@@ -55,9 +55,9 @@ class _Attention(torch.autograd.Function):
         by_token = q.new_empty(1, tokens, heads, width)
         output = by_token.transpose(1, 2)
         log_sums = q.new_empty(1, tokens, heads).transpose(1, 2)
-        for own in _own_parts(segments):
-            inputs = q[:, :, own], k[:, :, own], v[:, :, own]
-            output[:, :, own], log_sums[:, :, own] = _forward(*inputs, is_causal=True, scale=scale)
+        for span in _segment_slices(segments):
+            inputs = q[:, :, span], k[:, :, span], v[:, :, span]
+            output[:, :, span], log_sums[:, :, span] = _forward(*inputs, is_causal=True, scale=scale)
         for queries, keys in _prefix_parts(segments):
             part, part_log_sums = _forward(q[:, :, queries], k[:, :, keys], v[:, :, keys], scale=scale)
             so_far = log_sums[:, :, queries]
@@ -82,8 +82,8 @@ class _Attention(torch.autograd.Function):
             return _backward(*inputs, output[:, :, queries], log_sums[:, :, queries], 0.0, is_causal, scale=ctx.scale)
 
         grad_q, grad_k, grad_v = (torch.empty_like(x) for x in (q, k, v))
-        for own in _own_parts(ctx.segments):
-            grad_q[:, :, own], grad_k[:, :, own], grad_v[:, :, own] = gradients(own, own, is_causal=True)
+        for span in _segment_slices(ctx.segments):
+            grad_q[:, :, span], grad_k[:, :, span], grad_v[:, :, span] = gradients(span, span, is_causal=True)
         for queries, keys in _prefix_parts(ctx.segments):
             totals = grad_q[:, :, queries], grad_k[:, :, keys], grad_v[:, :, keys]
             for total, part in zip(totals, gradients(queries, keys, is_causal=False), strict=True):

@@ -45,9 +45,10 @@ def flash_attention(
     # torch's `varlen_attn` wraps this operator in Python, which costs the host several times as much as the launch.
     run = torch.ops.aten._flash_attention_forward
     reach = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-    return run(query, key, value, *runs, dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=scale, **reach)[
-        0
-    ]
+    outputs = run(
+        query, key, value, *runs, dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=scale, **reach
+    )
+    return outputs[0]
 
 
 def is_usable(kernels: Kernels, query: Tensor, key: Tensor, value: Tensor, has_window: bool) -> bool:

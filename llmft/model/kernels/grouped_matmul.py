@@ -37,7 +37,7 @@ def grouped_matmul(kernels: Kernels, rows: Tensor, weights: Tensor, ends: Tensor
     return _InTurn.apply(rows, weights, ends)
 
 
-def where_they_are_read(ends: Tensor, dtype: torch.dtype) -> Tensor:
+def on_reading_device(ends: Tensor, dtype: torch.dtype) -> Tensor:
     """Only bf16 on Hopper and later has a kernel. Elsewhere a loop runs, which needs `ends` on the host."""
     generation = nvidia_generation(ends.device)
     return ends.cpu() if generation and (generation < HOPPER or dtype != torch.bfloat16) else ends

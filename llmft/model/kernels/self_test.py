@@ -7,7 +7,7 @@ import torch
 from llmft.model.kernels import cpu_attention, cudnn, flash, flex, rope, slot_flash
 from llmft.model.kernels.gated_activation import gated_activation
 from llmft.model.kernels.graphs import Graphs
-from llmft.model.kernels.grouped_matmul import grouped_matmul, where_they_are_read
+from llmft.model.kernels.grouped_matmul import grouped_matmul, on_reading_device
 from llmft.model.kernels.rms_norm import Formula, rms_norm
 from llmft.model.kernels.selection import Kernel, Kernels
 from llmft.model.kernels.softmax import Softmax
@@ -25,7 +25,7 @@ def try_every_kernel(kernels: Kernels, device: torch.device, dtype: torch.dtype)
     rope.fuse(kernels, lambda query, key, cos, sin: (query, key))(heads, heads, table, table)
     Softmax(kernels, 1.0, None).score(hidden, ones(256).long())
     ends = torch.tensor([99, 256], dtype=torch.int32, device=device)
-    grouped_matmul(kernels, hidden, ones(2, 256, 256).mT, where_they_are_read(ends, dtype))
+    grouped_matmul(kernels, hidden, ones(2, 256, 256).mT, on_reading_device(ends, dtype))
     by_token = ones(256, 4, 64), ones(256, 2, 64), ones(256, 2, 64)
     for has_window in (False, True):
         flash.is_usable(kernels, *by_token, has_window)

@@ -48,9 +48,8 @@ def _kernel(
 ) -> tuple[Tensor, Tensor]:
     sizes = (reach.query_ends, reach.key_starts, most_queries, most_keys)
     options = {"dropout_p": 0.0, "is_causal": False, "return_debug_mask": False, "scale": scale}
-    return torch.ops.aten._flash_attention_forward(query, keys, values, *sizes, seqused_k=reach.key_counts, **options)[
-        :2
-    ]
+    run = torch.ops.aten._flash_attention_forward
+    return run(query, keys, values, *sizes, seqused_k=reach.key_counts, **options)[:2]
 
 
 def is_usable(kernels: Kernels, query: Tensor, values: Tensor) -> bool:

@@ -127,10 +127,10 @@ class Mismatch(Exception):
     """A kernel's results differ from the portable path's."""
 
 
-def random_like(model: Tensor, *shape: int, seed: int = 0) -> Tensor:
-    """Random values with the device and dtype of the tensor `model`. The run's random state is left alone."""
+def random_like(like: Tensor, *shape: int, seed: int = 0) -> Tensor:
+    """Random values with the device and dtype of the tensor `like`. The run's random state is left alone."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-    return values.to(model.device, model.dtype)
+    return values.to(like.device, like.dtype)
 
 
 def require_match(

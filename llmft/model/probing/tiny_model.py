@@ -58,13 +58,13 @@ class TinyModel:
 
     @classmethod
     def of(
-        cls, config: PreTrainedConfig, trust_remote_code: bool, tensor_ranks: int = 1, as_wrapper: bool = False
+        cls, config: PreTrainedConfig, trust_remote_code: bool, head_splits: int = 1, as_wrapper: bool = False
     ) -> "TinyModel | None":
         """Uses the smallest config with which the model runs. Returns None if it runs with none of them."""
-        for small in small_configs(config, tensor_ranks):
+        for small in small_configs(config, head_splits):
             try:
                 with quietly(), torch.no_grad():
-                    return cls._run(small, trust_remote_code, as_wrapper, tensor_ranks)
+                    return cls._run(small, trust_remote_code, as_wrapper, head_splits)
             except Exception:  # this config breaks the model's code in some way, and the next one is shrunk less
                 continue
         return None

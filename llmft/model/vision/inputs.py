@@ -43,15 +43,15 @@ class Vision:
     def inputs(self, images: PassImages, position_ids: Tensor) -> dict[str, Any]:
         """`position_ids` count each sequence's tokens. Under context parallelism they are this rank's part."""
         device = position_ids.device
-        own = range(images.first_token, images.first_token + position_ids.numel())
+        local_tokens = range(images.first_token, images.first_token + position_ids.numel())
         is_image = images.ids == self.token_id
         inputs: dict[str, Any] = {}
-        if features := self._features(images, is_image.ravel(), own):
+        if features := self._features(images, is_image.ravel(), local_tokens):
             inputs["mm_encoder_outputs"] = {"image": as_encoder_output(features)}
         if self._token_types:  # they only shape the mask, which covers the whole row on every rank
             inputs[self._token_types] = sent_to(device, torch.from_numpy(is_image).long())
         if self._rope_index:
-            moves = torch.from_numpy(self._moves(images)[:, own.start : own.stop].copy())
+            moves = torch.from_numpy(self._moves(images)[:, local_tokens.start : local_tokens.stop].copy())
             inputs["position_ids"] = position_ids + sent_to(device, moves).view(-1, *position_ids.shape)
         return inputs
 
@@ -65,11 +65,11 @@ class Vision:
             return 0
         return sum(int(self._offsets_of(image).max()) + 1 - image.length for image in images)
 
-    def _features(self, images: PassImages, is_image: NDArray[np.bool_], own: range) -> list[Tensors]:
+    def _features(self, images: PassImages, is_image: NDArray[np.bool_], local_tokens: range) -> list[Tensors]:
         computed: dict[str, Tensors] = {}
         parts = []
         for image, start, _ in images.spans:
-            bounds = np.clip([own.start, own.stop], start, start + image.length)
+            bounds = np.clip([local_tokens.start, local_tokens.stop], start, start + image.length)
             first, end = (int(is_image[start:bound].sum()) for bound in bounds)
             if first < end:
                 if image.digest not in computed:

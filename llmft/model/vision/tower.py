@@ -55,7 +55,10 @@ class TowerParts:
     """For each tensor of the features, the module that makes it. It is empty if some tensor has no such module."""
 
     def trained(self, train_vision: str) -> tuple[str, ...]:
-        return {"none": (), "projector": tuple(self.projectors.values()), "all": self.modules}[train_vision]
+        """The modules that train under this value of `model.train_vision`."""
+        if train_vision == "all":
+            return self.modules
+        return tuple(self.projectors.values()) if train_vision == "projector" else ()
 
 
 class _Loaded(NamedTuple):

@@ -155,7 +155,7 @@ def test_the_trial_catches_a_planted_leak(monkeypatch, family, module, name):
     assert tiny.observed.mixers == {MIXER_OF[family]}
 
     # The row now goes through in one call, and nothing but the named function ignores where its sequences start.
-    monkeypatch.setattr(mixer_kernels.MixerForwards, "take_boundaries", lambda *_: True)
+    monkeypatch.setattr(mixer_kernels.MixerForwards, "accepts_boundaries", lambda *_: True)
     monkeypatch.setattr(mixer_kernels, "_without_kernels", lambda *_, **__: None)
     leaky = torch_function(module, name)
     monkeypatch.setattr(
