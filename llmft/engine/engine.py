@@ -278,7 +278,7 @@ class _Totals:
 
 
 def _with_adapter(adapter: int, examples: Sequence[Example]) -> list[Example]:
-    """Returns the examples' sequences, marked to run through this adapter."""
+    """Marks the examples' sequences to run through this adapter. The result is for packing, and may lack `values`."""
     if adapter == 0:
         return list(examples)
     return [Example(tuple(replace(tokens, adapter=adapter) for tokens in example.sequences)) for example in examples]

@@ -128,7 +128,7 @@ def _spans(
 
 
 def _images(sequences: list[Tokens], nodes: list[_Node], starts: list[int], ids: Ids) -> PassImages | None:
-    """An image lies within one node, since two sequences have either all of it in common or none."""
+    """Locates the images in the rows. Each lies within one node, as sequences share all of an image or none of it."""
     if not any(sequence.images for sequence in sequences):
         return None
     # The nodes come depth first, so a node's descendants follow it without a gap.

@@ -59,7 +59,11 @@ class Runner:
         head.after_passes()
 
     def _casting_adapters_once(self) -> AbstractContextManager[None]:
-        """FSDP has no whole weights before a pass, and a job's stacks change with each microbatch."""
+        """Stacks and casts LoRA's factors once for all of a step's microbatches, where that is possible.
+
+        It is not under FSDP, which has no whole weights before a pass, nor in a job, whose stacks of adapters change
+        with each microbatch.
+        """
         if self.units.policy or self.scorer.switch:
             return nullcontext()
         renew_operands(self._lora_operands)

@@ -257,7 +257,7 @@ def initial_values_of(blueprint: Blueprint, meta: MetaModel) -> tuple[InitialVal
 
 
 def _frozen_adapter_weights(meta: MetaModel, spec: ModelSpec) -> set[str]:
-    """What an adapter from PEFT has in the towers, unless it is trained."""
+    """The names of the frozen weights that an adapter from PEFT has in the towers. Checkpoints must keep them."""
     return {
         name
         for name, parameter in meta.model.named_parameters()

@@ -27,8 +27,8 @@ def check_data_fits(spec: ModelSpec, data: Data, is_sampled: bool, is_resumed: b
         )
     limit = positions_of(config)
     rope_types = {rope.get("rope_type") for rope in _ropes(config)}
-    # Plain rotary positions do work beyond the limit, so a resumed run may finish. It may not if it samples, since
-    # samples end at the last position, or under dynamic scaling, which makes an example depend on those before it.
+    # Plain rotary positions do work beyond the limit, so a resumed run is allowed to finish. There are two exceptions:
+    # sampling stops at the model's last position, and dynamic scaling makes an example depend on those before it.
     if not limit or (is_resumed and rope_types and "dynamic" not in rope_types and not is_sampled):
         return
     if limit < (longest := data.train.longest_sequence):

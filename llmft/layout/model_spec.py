@@ -174,7 +174,7 @@ def _require_features_as_input(plain: PreTrainedModel) -> None:
 
 @dataclass(frozen=True)
 class _TrialSubject:
-    """Two subjects are equal if their trials must have the same outcome."""
+    """The key under which the parity checks' results are cached. Equal subjects must have the same results."""
 
     settings: tuple[str, bool, bool, str | None]
     head_splits: int

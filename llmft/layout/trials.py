@@ -196,6 +196,7 @@ def _samples_match(tiny: TinyModel, sampler: Sampler) -> bool:
     kept = [KeptCache()]
     requests = [Request(first[:13], decoding, seeds=(0, 1)), Request(third[:4], decoding, seeds=(2,), kept=kept)]
     with_images = replace(decoding, max_total_tokens=None)
+    # A tiny model that has images ends with two sequences that start alike, but have different images.
     requests[:0] = [
         Request(tokens.ids.tolist(), with_images, images=tokens.images) for tokens in tiny.example.sequences[4:]
     ]

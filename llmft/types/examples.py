@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 DERIVED = "derived"
-"""The key of a stored row's values under which it has what rollouts need to know besides, such as its conversation.
+"""The key under which a stored row's values hold extra information for rollouts, such as the row's conversation.
 
-That follows from the row's tokens and columns, so it is no part of the data's fingerprint.
+That information follows from the row's tokens and columns, so the data's fingerprint leaves it out.
 """
 
 
@@ -27,6 +27,7 @@ class Image:
     """A hash of the file's content."""
     source: ImageSource = field(compare=False, repr=False)
     size: tuple[int, int]
+    """The width and the height in pixels."""
     shapes: Mapping[str, Any]
     """What the processor says about how it has cut the image, such as its grid of patches."""
     start: int = 0
@@ -58,7 +59,7 @@ class Tokens:
 
     @cached_property
     def content(self) -> NDArray[np.int64]:
-        """The ids, with each image's digest in place of its tokens, which are the same for any two images."""
+        """The ids, with each image's digest in place of its tokens. The ids alone could not tell two images apart."""
         content = self.ids.astype(np.int64)
         for image in self.images:
             content[image.start : image.stop] = ~int(image.digest[:15], 16)

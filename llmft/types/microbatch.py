@@ -77,7 +77,7 @@ class ImageSpan(NamedTuple):
     image: Image
     start: int
     reach: int
-    """The tokens up to here follow the image in their own sequences."""
+    """The index at which the sequences that contain the image end. The image may shift the positions up to there."""
 
 
 @dataclass(frozen=True)

@@ -41,10 +41,11 @@ class Sizes:
     """The bytes that sampling needs on one rank."""
 
     cached_token: int
+    """The keys and values of one token, in all layers."""
     prompt_token: int
-    """What one token takes besides, while its prompt runs."""
+    """The activations of one token, which exist only while its prompt runs."""
     logits: int
-    """What it takes to choose one sample's next token."""
+    """The logits of one sample, with the copies that are made while its next token is chosen."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Sampler:
         return gathered_bytes <= _GATHERED_SHARE * memory
 
     def _memory_and_gathered_bytes(self) -> tuple[int, int]:
+        """The least memory that any rank can spare, and the most that any needs for the gathered weights."""
         topology = self.engine.topology
         on_this_rank = [
             self.memory or devices.spare_memory(topology.device),

@@ -67,9 +67,9 @@ class Request:
     on_token: Callable[[int], None] | None = None
     """Is called with each token of the answer as it is chosen, on the ranks that work on this request."""
     kept: Sequence[KeptCache] = ()
-    """One for each seed, or none. The prompt reuses what the first holds, and each then gets its sample's cache."""
+    """One cache for each seed, or none. The prompt reuses the first cache, and each sample then fills its own."""
     images: tuple[Image, ...] = ()
-    """The prompt's."""
+    """The images in the prompt."""
 
 
 @dataclass
@@ -77,7 +77,7 @@ class Generation:
     ids: list[int] = field(default_factory=list)
     """The chosen tokens, with the stop token if there was one."""
     log_probs: list[float] = field(default_factory=list)
-    """The log-probability of each chosen token, at the temperature but without top-p. If greedy, at 1."""
+    """The log-probability of each chosen token, after the temperature but before top-p. Greedy decoding uses 1."""
     finish_reason: Literal["stop", "length"] = "length"
 
     @property
@@ -136,7 +136,7 @@ def asking_for_next(ids: list[int], request: Request) -> Example:
 
 
 def position_shift(request: Request, engine: Engine) -> int:
-    """What to add to the index of a token after this prompt to get its position, which an image may make smaller."""
+    """A generated token's position less its index. It is 0 unless an image has fewer positions than tokens."""
     return engine.scorer.vision.shift_after(request.images) if engine.scorer.vision else 0
 
 
@@ -155,7 +155,7 @@ def add_tokens(rows: list[Row], logits: Tensor, places: Sequence[int], engine: E
         if decoding.temperature not in (0, 1):
             batch_logits = batch_logits / decoding.temperature
         log_probs = batch_logits.log_softmax(-1)
-        if engine.scorer.vision:  # a later pass would look for an image in the place of this token
+        if engine.scorer.vision:  # if the image token were sampled, a later pass would look for an image there
             log_probs[:, engine.scorer.vision.token_id] = -math.inf
         tokens = _choose(log_probs, decoding, [row.random for row, _ in batch])
         if engine.topology.degrees.tensor > 1:  # if rounding made these ranks disagree on a token, they would hang

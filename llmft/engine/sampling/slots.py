@@ -39,6 +39,7 @@ class Limits:
     """How many tokens of the cache take as much memory as choosing one sample's next token."""
     slots: int
     may_record: bool
+    """Whether passes may be recorded as CUDA graphs, which rules out collectives within them."""
 
 
 @dataclass
@@ -68,7 +69,11 @@ def idle_pass(engine: Engine) -> None:
 
 
 def _regions_for(slots: int, groups: list[Group]) -> int:
-    """There are twice as many regions as full groups would need, since a group's last samples hold theirs for long."""
+    """How many prompts the cache holds at once.
+
+    It is twice what the slots would need if each group's samples ended together, since a group's last sample keeps
+    the whole region of its prompt.
+    """
     rows = sum(len(group.rows) for group in groups)
     return min(len(groups), slots, math.ceil(2 * slots * len(groups) / rows))
 
@@ -143,7 +148,7 @@ class _Batch:
     def _run_prompts(self, groups: list[Group]) -> None:
         engine = self._engine
         device = engine.topology.device
-        # A pass with images takes its prompts whole, since their positions and masks go by the tokens in the row.
+        # A pass with images reuses no kept cache, since an image's positions and mask need its whole prompt in the row.
         has_images = any(group.request.images for group in groups)
         pasts = [_take_past(group.request, is_usable=not has_images) for group in groups]
         has_pasts = any(past.length for past in pasts)
@@ -192,7 +197,7 @@ class _Batch:
     def _add_a_token(self) -> None:
         rows = [row for running in self._running.values() for row, _, _ in running]
         if max(len(row.generation.ids) for row in rows) > self._cache.answer_room:
-            self._graphs = self._graphs and Graphs(self._engine.scorer.kernels)  # the old ones read the old cache
+            self._graphs = self._graphs and Graphs(self._engine.scorer.kernels)  # a graph would read the old cache
             self._cache.grow(min(2 * self._cache.answer_room, self._most_room))
         graphs = self._graphs if self._graphs and self._graphs.are_usable else None
         if graphs:
@@ -220,7 +225,11 @@ class _Batch:
         return counts
 
     def _table(self, counts: dict[int, int]) -> tuple[np.ndarray, list[int]]:
-        """Returns the pass's ids, position ids and fields of `Samples` as rows, and which columns are samples."""
+        """Returns the pass's inputs as one matrix, which takes one copy to the device, and the samples' columns in it.
+
+        The matrix has a row for the ids, one for the position ids, and one for each field of `Samples`. The columns
+        that are not samples pad each adapter's tokens to its count.
+        """
         padding = (0, 1, 1, 1, self._cache.prompt_regions - 1, 0, self._cache.slots - 1)
         columns: list[tuple[int, ...]] = []
         places = []

@@ -133,7 +133,7 @@ class Stack:
 
 
 def stacks_of(pairs: Sequence[Pair], joins_adapters: bool) -> list[Stack]:
-    """Groups the pairs into as few stacks as pay. A pair with dropout has its own input, so it stays alone."""
+    """Groups the pairs into stacks, up to the size that is fastest. A pair with dropout needs a stack of its own."""
     ranks: dict[str, int] = defaultdict(int)
     for pair in pairs:
         ranks[pair.adapter] = max(ranks[pair.adapter], pair.rank)

@@ -113,7 +113,7 @@ class PackedMask:
 
     def after(self, past_lengths: tuple[int, ...]) -> "PackedMask":
         """A mask for segments that continue earlier texts. Each text's keys must precede its segment's."""
-        if self._continued is None:  # all layers of a pass ask for the same
+        if self._continued is None:  # all layers of a pass give the same lengths
             with packed_as(self.segments, self.kernels):
                 self._continued = PackedMask(**self._rule)
             self._continued.past_lengths = past_lengths

@@ -85,7 +85,7 @@ class LogitsHead(Head):
 
 @dataclass(frozen=True)
 class ScoreHead(Head):
-    """Gives a classifier's `logits`. They are computed in fp32, since a pair's loss is in their small difference."""
+    """Gives a classifier's `logits`. They are in fp32, since a pair's loss depends on a small difference of two."""
 
     def __call__(self, layer: OutputLayer, hidden: Tensor, labels: Tensor) -> dict[str, Tensor]:
         with torch.autocast(hidden.device.type, enabled=False):

@@ -84,7 +84,7 @@ class Scorer(nn.Module):
 
     @property
     def plainest_head(self) -> Head:
-        """For a caller that has no objective to choose a head by."""
+        """The head that fits this model, for a caller that has no objective to choose one by."""
         return ScoreHead() if is_classifier(self.transformer) else TOKEN_HEAD
 
     def read_ahead(self, passes: Iterable[Microbatch | Continuation]) -> None:

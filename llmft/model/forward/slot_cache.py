@@ -3,9 +3,8 @@
     prompts   [ P0 P0 P0 P0 ] [ P1 P1 .  .  ]                   a region for each prompt, however many samples it has
     answers   [ a a a . ] [ b . . . ] [ c c . . ] [ . . . . ]   a slot for each sample, which the next one takes over
 
-The model runs without a cache of its own, on one packed row. `Prefill` and `Decode` stand in its attention function:
-the first stores some prompts' keys, and the second attends from each sample's latest token to its prompt and its
-answer.
+The model runs without a cache of its own, on one packed row. Its attention function calls `Prefill`, which stores
+some prompts' keys and values, or `Decode`, which attends from each sample's latest token to its prompt and its answer.
 """
 
 from collections.abc import Callable, Hashable
@@ -80,7 +79,8 @@ class Prefill:
 
     cache: SlotCache
     pasts: list[Past]
-    """Empty, or one for each prompt. A prompt's segment then has only its other tokens, but the row's keys have all."""
+    """One for each prompt, or none. The row then holds only each prompt's new tokens, and `sources` indexes the keys
+    after each prompt's past has been put in front of them."""
     sources: Tensor
     regions: Tensor
     places: Tensor
@@ -120,6 +120,7 @@ class Samples(NamedTuple):
     """For each token of a decoding pass, which sample it belongs to."""
 
     positions: Tensor
+    """Each token's index in its text. After an image, the position that RoPE uses may be smaller."""
     prompt_lengths: Tensor
     regions: Tensor
     readers: Tensor
@@ -257,5 +258,5 @@ class _Seating(NamedTuple):
 
 
 def _without_nan(values: Tensor) -> Tensor:
-    """What a sample leaves in a slot gets a weight of 0 from the next, which would not remove a NaN."""
+    """A slot's next sample gives the values that are left in it a weight of 0, but 0 times NaN would still be NaN."""
     return values.nan_to_num()

@@ -101,5 +101,5 @@ def _on_the_recording_stream() -> Iterator[None]:
 
 @cache
 def _recording_stream(device: torch.device) -> Any:
-    """CUDA cannot record the default stream. There is one other for good, since cuBLAS keeps memory for each."""
+    """CUDA cannot record the default stream. One other stream is reused, since cuBLAS keeps memory for each stream."""
     return torch.cuda.Stream(device)

@@ -38,7 +38,7 @@ def grouped_matmul(kernels: Kernels, rows: Tensor, weights: Tensor, ends: Tensor
 
 
 def on_reading_device(ends: Tensor, dtype: torch.dtype) -> Tensor:
-    """Only bf16 on Hopper and later has a kernel. Elsewhere a loop runs, which needs `ends` on the host."""
+    """Moves `ends` to the host if a loop will read them there, since only bf16 on Hopper and later has a kernel."""
     generation = nvidia_generation(ends.device)
     return ends.cpu() if generation and (generation < HOPPER or dtype != torch.bfloat16) else ends
 

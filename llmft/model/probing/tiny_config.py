@@ -44,8 +44,8 @@ def small_configs(
 ) -> Iterator[PreTrainedConfig]:
     """Yields configs to try in turn, from the most shrunk to the original, since shrinking breaks some models.
 
-    Head counts and widths stay divisible by `split`, the tensor-parallel degree, and widths also by `unit`. `layers`
-    limits the number of blocks.
+    Head counts and widths stay divisible by `split`, the number of ranks that split the heads, and widths also by
+    `unit`. `layers` limits the number of blocks.
     """
     is_wrapper = config.get_text_config() is not config
     tower_choices = (True, False) if is_wrapper else (False,)
@@ -182,7 +182,7 @@ def _narrow_towers(config: PreTrainedConfig, text_config: PreTrainedConfig) -> N
 
 
 def _shrink_tower(config: PreTrainedConfig, unit: int, head_dim: int | None) -> None:
-    """One layer is enough, or one for each that the language model takes features from."""
+    """Leaves a tower one layer or, if the language model takes features from several layers, one for each of those."""
     taps = [key for key, value in vars(config).items() if key.endswith("_indexes") and isinstance(value, list | tuple)]
     counts = {key: len(getattr(config, key)) for key in taps}
     depth = max([1, *counts.values()])
@@ -192,7 +192,7 @@ def _shrink_tower(config: PreTrainedConfig, unit: int, head_dim: int | None) -> 
     for key, value in list(vars(config).items()):
         if key in ("depth", "num_layers", "encoder_layers", "num_global_layers") and type(value) is int:
             setattr(config, key, depth)
-    if type(getattr(config, "num_heads", None)) is int:  # the width may have been capped below what they need
+    if type(getattr(config, "num_heads", None)) is int:  # the capped width may be too small for the real head count
         config.num_heads = math.gcd(config.num_heads, 4)
 
 

@@ -34,7 +34,7 @@ class TinyImages:
     token_id: int
 
     def sequences(self) -> list[Tokens]:
-        """Two sequences that share an image, and one whose first image is another, though it starts as they do."""
+        """Two sequences that share an image, and a third that starts with the same text but has another image there."""
         random = np.random.default_rng(1)
         opening, *texts = (Tokens(ids, np.ones(5, np.bool_)) for ids in random.integers(3, 30, (5, 5), dtype=np.int32))
         first, second = map(self._in_the_tiny_vocabulary, self.processor.probes)
@@ -45,7 +45,7 @@ class TinyImages:
         ]
 
     def plain_inputs(self, tokens: Tokens) -> Tensors:
-        """What the model gets besides the ids when the processor is used as its makers show, on all images at once."""
+        """The model's inputs other than the ids, as in plain transformers: the processor gets all images at once."""
         if not tokens.images:
             return {}
         outputs = self.processor.inputs(*tokens.images)

@@ -1,7 +1,7 @@
 """Keeps what a frozen tower has computed on disk, for later epochs and for other runs on this machine.
 
-Each entry is one safetensors file. When the cache is full, entries that this run has not used make room. Its own never
-do: an epoch goes through all images, so replacing one of them with another would gain nothing.
+Each entry is one safetensors file. When the cache is full, entries that this run has not used are deleted. Those that
+it has used stay: an epoch goes through all images, so replacing one of them with another would gain nothing.
 """
 
 import math
@@ -72,7 +72,10 @@ class FeatureCache:
         return self._folder / f"{key}.features"
 
     def _reserve(self, size: int) -> bool:
-        """All processes keep count in one file. Each counts the entries afresh at first, and when room runs out."""
+        """Adds `size` bytes to the tally that all processes share, and returns False instead if they do not fit.
+
+        The tally may be stale, so a process measures the entries before its first write, and when room runs out.
+        """
         tally = self._folder / "bytes"
         used = None
         with suppress(OSError, ValueError):
@@ -88,7 +91,7 @@ class FeatureCache:
         return min(self._limit, _FREE_SPACE_SHARE * (shutil.disk_usage(self._folder).free + used))
 
     def _make_room(self, size: int) -> int:
-        """Returns the bytes that are left in the cache. It frees a tenth of it at once, since counting takes time."""
+        """Deletes old entries if needed, and returns the bytes in use. It frees a tenth at once, as listing is slow."""
         entries = [(path.stat(), path) for path in self._folder.iterdir() if _ENTRY.fullmatch(path.name)]
         used = sum(status.st_size for status, _ in entries)
         room = self._room(used)

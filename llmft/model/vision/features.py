@@ -44,7 +44,7 @@ def in_rows(tensor: Tensor) -> Tensor:
 
 
 def as_encoder_output(images: Sequence[Tensors]) -> Any:
-    """Joins the features of several images, as if they were those of one."""
+    """Rebuilds what `get_image_features` returns, with the features of several images joined as if they were one."""
     output = _Output()
     for name in sorted(images[0], key=lambda name: (len(name), name)):
         rows = torch.cat([features[name] for features in images], dim=-2)
@@ -61,7 +61,7 @@ def as_encoder_output(images: Sequence[Tensors]) -> Any:
 @dataclass
 class _Output(BaseModelOutputWithPooling):
     def __getattr__(self, name: str) -> list[Tensor]:
-        """A list of features that was empty has left no tensor to be known by."""
+        """An empty list of features has no named tensor, so nothing has set it, but the model may still read it."""
         if name.endswith("_features"):
             return []
         raise AttributeError(name)

@@ -66,6 +66,7 @@ class Vision:
         return sum(int(self._offsets_of(image).max()) + 1 - image.length for image in images)
 
     def _features(self, images: PassImages, is_image: NDArray[np.bool_], local_tokens: range) -> list[Tensors]:
+        """Each image's features, cut down to the image tokens that lie among `local_tokens`."""
         computed: dict[str, Tensors] = {}
         parts = []
         for image, start, _ in images.spans:
@@ -98,5 +99,5 @@ class Vision:
 
 
 def _needing_a_gradient(embedding: nn.Module, args: Any, output: Tensor) -> Tensor:
-    """Backward then goes through all blocks on a rank without images too, so that the ranks' collectives agree."""
+    """Makes backward go through all blocks even on a rank without images, so that the ranks' collectives agree."""
     return output.requires_grad_() if torch.is_grad_enabled() else output

@@ -1,4 +1,4 @@
-"""Gives an image's features, and computes as little of them as training leaves unchanged.
+"""Gives an image's features. Whatever training leaves unchanged is computed once, and then read from a cache.
 
     what trains        the cache holds              each pass runs
     neither            the features                 nothing
@@ -70,7 +70,7 @@ class Tower:
     def __init__(
         self, transformer: Any, parts: TowerParts, processor: Processor, kernels: Kernels, cache: FeatureCache | None
     ) -> None:
-        """The model must have its adapters, and whatever is frozen must be so already."""
+        """Create this after the model has got its adapters, and after its parameters have been frozen."""
         self._transformer = transformer
         self.parts = parts
         self._processor = processor
@@ -128,13 +128,14 @@ class Tower:
         with ExitStack() as settings:
             for module in self._modules():
                 settings.callback(module.train, module.training)
-                module.eval()  # features with dropout could not be kept
+                module.eval()  # features that were computed with dropout could not be cached
             for feature, name in self.parts.projectors.items() if self.trains else ():
                 projector = self._transformer.get_submodule(name)
                 settings.enter_context(projector.register_forward_pre_hook(partial(note, feature), with_kwargs=True))
             features = run_tower(self._transformer, inputs)
         if not self.trains:
             return features
+        # An empty tensor carries each feature's shape to `_project`, since the cache holds only tensors.
         return arguments | {f"{feature}.shape": torch.empty(*rows.shape[:-1], 0) for feature, rows in features.items()}
 
     def _project(self, stored: Tensors) -> Tensors:
@@ -154,7 +155,7 @@ class Tower:
 
     @cached_property
     def _fingerprint(self) -> str:
-        """Covers the weights as they are in memory, so that it holds for an adapter or a trained tower too."""
+        """A digest of all that the features depend on. It hashes the weights in memory, which may not be the base's."""
         frozen = [parameter for parameter in self.parameters.values() if not parameter.requires_grad]
         config = self._transformer.config.to_dict()
         settings = {key: value for key, value in config.items() if key not in ("text_config", "_name_or_path")}
@@ -162,7 +163,7 @@ class Tower:
         digest = hashlib.sha256(repr([self._processor.digest, settings, self.trains, versions]).encode())
         for tensor in (*frozen, *(buffer for module in self._modules() for buffer in module.buffers())):
             digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
-        for module in self._modules():  # an adapter's scale is no weight
+        for module in self._modules():  # an adapter's scale changes the features, but is not a tensor
             digest.update(repr([vars(layer).get("scaling") for layer in module.modules()]).encode())
         return digest.hexdigest()
 
