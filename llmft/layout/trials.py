@@ -74,10 +74,10 @@ def _attempt(trial: Trial, tiny: TinyModel) -> Outcome:
 
 
 @cache
-def plain_llama(head_splits: int = 1) -> TinyModel:
+def plain_llama(head_splits: int) -> TinyModel:
     heads = 4 * head_splits
     config = LlamaConfig(num_hidden_layers=8, hidden_size=64 * heads, num_attention_heads=heads, vocab_size=256)
-    tiny = TinyModel.of(config, trust_remote_code=False, tensor_ranks=head_splits)
+    tiny = TinyModel.of(config, trust_remote_code=False, head_splits=head_splits)
     assert tiny is not None
     return tiny
 
@@ -196,6 +196,7 @@ def _samples_match(tiny: TinyModel, sampler: Sampler) -> bool:
     kept = [KeptCache()]
     requests = [Request(first[:13], decoding, seeds=(0, 1)), Request(third[:4], decoding, seeds=(2,), kept=kept)]
     with_images = replace(decoding, max_total_tokens=None)
+    # A tiny model that has images ends with two sequences that start alike, but have different images.
     requests[:0] = [
         Request(tokens.ids.tolist(), with_images, images=tokens.images) for tokens in tiny.example.sequences[4:]
     ]

@@ -67,7 +67,7 @@ class WholeRow:
     """Under context parallelism, where one rank's predictions lie among those of the whole row."""
 
     predictions: int
-    own: range
+    local: range
     """The indices of this rank's predictions. A rank that has none still makes one, which is thrown away."""
 
 
@@ -77,7 +77,7 @@ class ImageSpan(NamedTuple):
     image: Image
     start: int
     reach: int
-    """The tokens up to here follow the image in their own sequences."""
+    """The index at which the sequences that contain the image end. The image may shift the positions up to there."""
 
 
 @dataclass(frozen=True)
@@ -148,15 +148,12 @@ class Microbatch:
         )
 
     def to(self, device: torch.device) -> "Microbatch":
-        moved = {name: tensor.to(device, non_blocking=True) for name, tensor in self._tensors().items()}
+        moved = {name: tensor.to(device, non_blocking=True) for name, tensor in _tensors_of(self).items()}
         return dataclasses.replace(self, **moved)  # type: ignore[arg-type]
 
     def pinned(self) -> "Microbatch":
-        pinned = {name: tensor.pin_memory() for name, tensor in self._tensors().items()}
+        pinned = {name: tensor.pin_memory() for name, tensor in _tensors_of(self).items()}
         return dataclasses.replace(self, **pinned)  # type: ignore[arg-type]
-
-    def _tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
 
 @dataclass(frozen=True)
@@ -172,7 +169,9 @@ class Continuation:
     images: PassImages | None = None
 
     def to(self, device: torch.device) -> "Continuation":
-        moved = {
-            name: value.to(device, non_blocking=True) for name, value in vars(self).items() if isinstance(value, Tensor)
-        }
+        moved = {name: tensor.to(device, non_blocking=True) for name, tensor in _tensors_of(self).items()}
         return dataclasses.replace(self, **moved)  # type: ignore[arg-type]
+
+
+def _tensors_of(inputs: Microbatch | Continuation) -> dict[str, Tensor]:
+    return {name: value for name, value in vars(inputs).items() if isinstance(value, Tensor)}

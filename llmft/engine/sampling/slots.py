@@ -39,6 +39,7 @@ class Limits:
     """How many tokens of the cache take as much memory as choosing one sample's next token."""
     slots: int
     may_record: bool
+    """Whether passes may be recorded as CUDA graphs, which rules out collectives within them."""
 
 
 @dataclass
@@ -68,7 +69,11 @@ def idle_pass(engine: Engine) -> None:
 
 
 def _regions_for(slots: int, groups: list[Group]) -> int:
-    """There are twice as many regions as full groups would need, since a group's last samples hold theirs for long."""
+    """How many prompts the cache holds at once.
+
+    It is twice what the slots would need if each group's samples ended together, since a group's last sample keeps
+    the whole region of its prompt.
+    """
     rows = sum(len(group.rows) for group in groups)
     return min(len(groups), slots, math.ceil(2 * slots * len(groups) / rows))
 
@@ -77,8 +82,8 @@ def _slots_that_fit(groups: list[Group], limits: Limits) -> int:
     rows = sum(len(group.rows) for group in groups)
     prompt_share = min(2 * len(groups) / rows, 1)
     prompt = len(groups[0].request.prompt)
-    for_each = max(group.room for group in groups) + prompt_share * prompt + limits.tokens_for_logits
-    return max(min(int(limits.cache_tokens / for_each), rows, limits.slots), 1)
+    tokens_per_slot = max(group.room for group in groups) + prompt_share * prompt + limits.tokens_for_logits
+    return max(min(int(limits.cache_tokens / tokens_per_slot), rows, limits.slots), 1)
 
 
 class _Batch:
@@ -143,7 +148,7 @@ class _Batch:
     def _run_prompts(self, groups: list[Group]) -> None:
         engine = self._engine
         device = engine.topology.device
-        # A pass with images takes its prompts whole, since their positions and masks go by the tokens in the row.
+        # A pass with images reuses no kept cache, since an image's positions and mask need its whole prompt in the row.
         has_images = any(group.request.images for group in groups)
         pasts = [_take_past(group.request, is_usable=not has_images) for group in groups]
         has_pasts = any(past.length for past in pasts)
@@ -157,10 +162,10 @@ class _Batch:
         pasts = [pasts[index] for index in microbatch.examples] if has_pasts else []
         regions = sorted(self._free_regions)[: len(groups)]
         lengths = [len(group.request.prompt) for group in groups]
-        own_tokens = places_of_sequences(microbatch)
-        for past, tokens in zip(pasts, own_tokens, strict=False):
-            microbatch.position_ids[0, tokens] += past.length
-        sources = np.arange(sum(lengths)) if has_pasts else np.concatenate(own_tokens)
+        prompt_places = places_of_sequences(microbatch)
+        for past, in_row in zip(pasts, prompt_places, strict=False):
+            microbatch.position_ids[0, in_row] += past.length
+        sources = np.arange(sum(lengths)) if has_pasts else np.concatenate(prompt_places)
         places = np.concatenate([np.arange(length) for length in lengths])
         copies = np.stack([sources, np.repeat(regions, lengths), places])
         prefill = Prefill(self._cache, pasts, *devices.sent_to(device, torch.from_numpy(copies)))
@@ -192,10 +197,13 @@ class _Batch:
     def _add_a_token(self) -> None:
         rows = [row for running in self._running.values() for row, _, _ in running]
         if max(len(row.generation.ids) for row in rows) > self._cache.answer_room:
-            self._graphs = self._graphs and Graphs(self._engine.scorer.kernels)  # the old ones read the old cache
+            self._graphs = self._graphs and Graphs(self._engine.scorer.kernels)  # a graph would read the old cache
             self._cache.grow(min(2 * self._cache.answer_room, self._most_room))
         graphs = self._graphs if self._graphs and self._graphs.are_usable else None
-        counts = self._recorded_counts() if graphs else {a: len(own) for a, own in self._running.items() if own}
+        if graphs:
+            counts = self._recorded_counts()
+        else:
+            counts = {adapter: len(running) for adapter, running in self._running.items() if running}
         table, places = self._table(counts)
         shape = tuple(counts.items())
         inputs = devices.sent_to(self._engine.topology.device, torch.from_numpy(table))
@@ -217,14 +225,19 @@ class _Batch:
         return counts
 
     def _table(self, counts: dict[int, int]) -> tuple[np.ndarray, list[int]]:
-        """Returns the pass's ids, position ids and fields of `Samples` as rows, and which columns are samples."""
+        """Returns the pass's inputs as one matrix, which takes one copy to the device, and the samples' columns in it.
+
+        The matrix has a row for the ids, one for the position ids, and one for each field of `Samples`. The columns
+        that are not samples pad each adapter's tokens to its count.
+        """
         padding = (0, 1, 1, 1, self._cache.prompt_regions - 1, 0, self._cache.slots - 1)
         columns: list[tuple[int, ...]] = []
         places = []
         readers: Counter[int] = Counter()
         for adapter, count in counts.items():
             for row, region, slot in self._running[adapter]:
-                ids, prompt_length = row.generation.ids, len(row.request.prompt)
+                ids = row.generation.ids
+                prompt_length = len(row.request.prompt)
                 places.append(len(columns))
                 index = prompt_length + len(ids) - 1
                 position = index + position_shift(row.request, self._engine)
@@ -237,8 +250,8 @@ class _Batch:
         cache = self._cache
         if is_recorded:
             return Extent(cache.prompt_regions, self._largest_group, cache.prompt_room, cache.slots, cache.answer_room)
-        _, _, positions, prompt_lengths, regions, readers, slots = table
-        largest = (regions + 1, readers + 1, prompt_lengths, slots + 1, positions - prompt_lengths + 1)
+        _, _, indices, prompt_lengths, regions, readers, slots = table
+        largest = (regions + 1, readers + 1, prompt_lengths, slots + 1, indices - prompt_lengths + 1)
         return Extent(*(int(values.max()) for values in largest))
 
     def _next_logits(self, inputs: Tensor, counts: dict[int, int], extent: Extent) -> Tensor:
