@@ -76,7 +76,8 @@ def best_saved(folder: str, identity: RunIdentity, progress: Progress) -> Evalua
         with suppress(CheckpointError, StorageError):
             state = read_state(slot.path)
             loss = state.progress.current_eval_loss
-            # A resume may have changed what the eval loss means. The run's record of the lowest then began anew.
+            # A resume may have changed the eval data, which resets `best_eval_loss`. Losses from before that change
+            # cannot be compared: they have another fingerprint, or they lie below the run's lowest.
             is_alike = state.identity.eval_fingerprint in (None, identity.eval_fingerprint)
             if loss is not None and is_alike and slot.step <= progress.step and lowest <= loss < math.inf:
                 evaluated.append(Evaluated(loss, slot.step, slot.path))

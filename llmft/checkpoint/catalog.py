@@ -129,7 +129,8 @@ def tidy(record: Record, newest: str, keep: int, spared_step: int | None, spared
     autosaves = list(itertools.takewhile(_is_autosave, older))
     surplus = list(autosaves)
     kept = 1  # the newest
-    for slot in older[len(autosaves) :] if keep >= 0 else ():
+    planned_saves = older[len(autosaves) :] if keep >= 0 else []  # with -1, all of them stay
+    for slot in planned_saves:
         with suppress(CheckpointError):  # a checkpoint in a newer format is left alone
             is_complete = _is_complete(slot.path)
             if kept < keep:

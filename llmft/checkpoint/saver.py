@@ -29,7 +29,7 @@ class _Save:
     run_state: RunState
     tokenizer_files: dict[str, bytes]
     reused: dict[str, FileRecord]
-    """The files of the same step's earlier save that still hold."""
+    """The files of an earlier save of this step that have not changed, and so are not written again."""
     before_manifest: Callable[[], None] | None
     is_autosave: bool
     is_breaking_off: bool
@@ -165,7 +165,8 @@ class Saver:
                 record.require_listed([f"{slot.name}/{MANIFEST}"])
             present = [entry.name for entry in storage.list_folder(slot.path)]
             take = manifest.next_take(present)
-            # A state that an evaluation or an export will replace leaves the plain name free for the one that stays.
+            # If an evaluation or an export is due, this step will be saved again. This state's file then gets a take
+            # number, which leaves the plain name for the final one.
             state_files = map(manifest.state_file, itertools.count(2 if save.run_state.progress.has_work_due else 1))
             state_file = next(name for name in state_files if name not in present)
             names = [MANIFEST, state_file, manifest.tokenizer_file(take)]

@@ -75,7 +75,7 @@ class Planner:
         self._base = base
         self._inputs = inputs
         self._mesh_of = mesh_of
-        self._specs: dict[str, ModelSpec] = {}
+        self._specs: dict[Hashable, ModelSpec] = {}
         self._models: dict[Hashable, PreparedModel] = {}
         self._tracers: dict[Hashable, Tracer] = {}
         self._teacher_specs: dict[str, ModelSpec | None] = {}
@@ -171,6 +171,7 @@ class Planner:
         )
 
     def _image_bytes(self, model: PreparedModel, placement: Placement) -> int:
+        """Returns the bytes of the activations that the vision tower holds for the largest image."""
         assert model.scorer.vision and model.spec.processor
         config = model.spec.base.config.vision_config
         layers = getattr(config, "depth", None) or config.num_hidden_layers
@@ -179,7 +180,7 @@ class Planner:
 
     @cached_property
     def _most_patches(self) -> int:
-        """Counts the patches of the largest image in the data's longest example with images, or else of a probe."""
+        """Counts the patches of the largest image of the longest example with images, or else of a test image."""
         inputs = next(iter(self._inputs.by_adapter.values()), self._inputs)
         assert inputs.processor is not None
         images = inputs.processor.probes[0].images
@@ -217,9 +218,8 @@ class Planner:
         return self._tracers.setdefault((key, recipe.cp_config), Tracer(self._models[key], machine))
 
     def _spec(self, recipe: Recipe, inputs: Inputs, machine: Machine) -> ModelSpec:
-        key = recipe.model.model_dump_json(include={"lora", "pretrained_lora_id_or_path"})
         labels = (inputs.data.objective if inputs.data else recipe.objective).head_labels
-        key += repr(labels)
+        key = recipe.model.model_dump_json(include={"lora", "pretrained_lora_id_or_path"}), labels
         if key not in self._specs:
             new_ids = list(inputs.new_token_ids) if inputs.tokenizer_size else assumed_token_ids(recipe, self._base)
             spec = specify_model(

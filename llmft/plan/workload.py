@@ -27,7 +27,7 @@ class Inputs:
     by_adapter: dict[str, "Inputs"] = field(default_factory=dict)
     tokenizer: HfTokenizer | None = None
     processor: ImageProcessor | None = None
-    """It is set if the data has images or, where that is not known, the recipe suggests so."""
+    """This is set if the data has images. If the data cannot be read, the recipe's keys decide."""
 
     @classmethod
     def read(cls, recipe: Recipe) -> "Inputs":

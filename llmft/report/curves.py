@@ -19,7 +19,7 @@ class Series:
 
 
 Curves = dict[tuple[str, str], Series]
-"""By a metric's column and the label of its eval set, which is empty for the usual one."""
+"""The key is a metric's name and its eval set's label. The label is empty in training, and for an unlabelled set."""
 
 
 def read_curves(lines: Iterable[dict[str, Any]]) -> Curves:
@@ -35,12 +35,13 @@ def read_curves(lines: Iterable[dict[str, Any]]) -> Curves:
 
 
 def as_json(curves: Curves, most_points: int) -> list[dict[str, Any]]:
-    """The two ends of a metric's interval become a part of its curve."""
+    """Returns the curves to draw. A metric's `_low` and `_high` become its curve's interval."""
     drawn = []
     for (name, label), series in curves.items():
         if name.endswith(_ENDS) and (name.rpartition("_")[0], label) in curves:
             continue
-        steps, values = np.asarray(series.steps), np.asarray(series.values)
+        steps = np.asarray(series.steps)
+        values = np.asarray(series.values)
         kept = _extremes(values, most_points)
         curve = {"name": name, "label": label, "x": steps[kept].tolist(), "y": _rounded(values[kept])}
         for end in _ENDS:
@@ -62,7 +63,7 @@ def _extremes(values: np.ndarray, most: int) -> np.ndarray:
     if len(values) <= most:
         return np.arange(len(values))
     stretches = np.array_split(np.arange(len(values)), most // 2)
-    extremes = [own[pick(values[own])] for own in stretches for pick in (np.argmin, np.argmax)]
+    extremes = [stretch[pick(values[stretch])] for stretch in stretches for pick in (np.argmin, np.argmax)]
     return np.unique([0, *extremes, len(values) - 1])
 
 
@@ -70,7 +71,8 @@ def _moving_mean(values: np.ndarray) -> np.ndarray:
     """Averages over a fiftieth of the run on each side. The window narrows at the start, where a loss falls fast."""
     places = np.arange(len(values))
     reach = np.minimum(places, max(len(values) // 50, 2))
-    starts, stops = places - reach, np.minimum(places + reach + 1, len(values))
+    starts = places - reach
+    stops = np.minimum(places + reach + 1, len(values))
     sums = np.concatenate([[0.0], np.cumsum(values)])
     return np.asarray((sums[stops] - sums[starts]) / (stops - starts))
 

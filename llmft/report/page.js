@@ -166,7 +166,8 @@ const thumbnails = (sources) => (sources ?? []).filter((src) => src.startsWith("
 // Shows a few of the items at a time, with a search and a choice of orders. An order is a key to sort by, lowest first.
 function browser(items, draw, orders) {
   const list = div("");
-  let [order, count] = [0, CASES_AT_ONCE];
+  let order = 0;
+  let count = CASES_AT_ONCE;
   const search = element("input", { type: "search", placeholder: "Search", ariaLabel: "Search", oninput: () => show(CASES_AT_ONCE) });
   const textOf = (value) => (value && typeof value === "object" ? Object.values(value).map(textOf).join("\n") : String(value));
   const texts = new Map(items.map((item) => [item, textOf({ ...item, images: "" }).toLowerCase()]));
@@ -237,7 +238,7 @@ function showEvaluation(run, chosen = 0) {
   if (!views.length) return fill("evaluation");
   const { title, figures, cases, examples, confusion: cells } = views[chosen];
   const rows = Object.keys(figures.trained).map((name) =>
-    [inWords(name), ...Object.entries(figures).map(([model, own]) => (own[name] ? figure(own[name], model === "difference") : "-"))]);
+    [inWords(name), ...Object.entries(figures).map(([model, byName]) => (byName[name] ? figure(byName[name], model === "difference") : "-"))]);
   const orders = { "worst first": (one) => cases.indexOf(one), "best first": (one) => -cases.indexOf(one) };
   if (cases.some((one) => "base_loss" in one || "base_reward" in one)) {
     orders["least gain on the base"] = (one) => ("reward" in one ? one.reward - one.base_reward : one.base_loss - one.loss);

@@ -33,7 +33,7 @@ _MOST_BYTES_OF_ROWS = 8_000_000
 _STEPS_WITH_ROLLOUTS = 40
 _ROLLOUTS_OF_A_STEP = 16
 _MOST_CHARACTERS = 1500
-_ONLY_A_NAME = ("run_name", "save_folder")
+_HIDDEN_SETTINGS = ("run_name", "save_folder")  # they differ between any two runs, and change no result
 
 
 def write_report(sources: Sequence[str], output: str, with_rows: bool) -> None:
@@ -59,10 +59,11 @@ def _describe(run: Run, run_count: int, with_rows: bool) -> dict[str, Any]:
     totals = {name: sum(series.values) for name in ("step_seconds", "tokens") if (series := logged.get((name, "")))}
     data = run.summary.get("data")
     evaluations = run.evaluations(last_step)
-    sets = [one for evaluation in evaluations for one in evaluation["sets"].values()]
+    sets = [eval_set for evaluation in evaluations for eval_set in evaluation["sets"].values()]
+    # The run's bytes are shared equally among its eval sets, its training data and its rollouts.
     budget = _MOST_BYTES_OF_ROWS // run_count // (len(sets) + 2) if with_rows else 0
-    for one in sets:
-        one["cases"] = _first_within(budget, one["cases"])
+    for eval_set in sets:
+        eval_set["cases"] = _first_within(budget, eval_set["cases"])
     if data:  # a notice may quote a row
         data = data | {key: _first_within(budget // 2, data[key]) for key in ("examples", "notices")}
     settings = run.summary["settings"].items()
@@ -71,7 +72,7 @@ def _describe(run: Run, run_count: int, with_rows: bool) -> dict[str, Any]:
         "step": last_step,
         "total_steps": run.summary.get("total_steps"),
         "totals": totals,
-        "settings": {key: shortened(_as_text(value), 300) for key, value in settings if key not in _ONLY_A_NAME},
+        "settings": {key: shortened(_as_text(value), 300) for key, value in settings if key not in _HIDDEN_SETTINGS},
         "curves": curves.as_json(logged, points),
         "data": data,
         "evaluations": evaluations,
@@ -115,6 +116,7 @@ def _texts_of(message: dict[str, Any]) -> Iterator[str]:
 
 
 def _first_within(budget: int, items: Iterable[Any]) -> list[Any]:
+    """Returns as many of the first items as fit in `budget` bytes of the page."""
     kept = []
     for item in items:
         if (budget := budget - len(_embedded(item))) < 0:

@@ -53,7 +53,7 @@ class Run:
         return [{"origin": origin} | one for origin, one in by_origin.items() if one and one["step"] <= last_step]
 
     def _of_this_run(self, name: str) -> dict[str, Any] | None:
-        """A file of that name may be the user's, or be left from a run that this one has replaced."""
+        """Reads a summary, or returns None if the file is missing, is the user's, or is left from an earlier run."""
         with suppress(storage.MissingFile, ValueError, TypeError, KeyError):
             content = json.loads(storage.read_bytes(storage.join(self.folder, name)))
             logged_run = Record(self.folder).details(METRICS).settings.get(WRITTEN_BY)

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,11 +26,15 @@ from llmft.types.examples import Example
 from llmft.types.scores import Scores
 
 _MOST_TASK_FIGURES = 40
-"""A metric may report each field of the data alone. Those that apply to the most turns are kept."""
+"""A metric may give a figure for each field of an answer. Beyond this many, the rarest ones are left out."""
 _LOGGED_WITHOUT_INTERVAL = ("loss", "token_accuracy")
 
-Sums = tuple[dict[str, float], float]
-"""The sum of each metric over some examples, and their weight."""
+
+class Sums(NamedTuple):
+    """The sum of each metric over some examples, and the weight by which it is divided to give their mean."""
+
+    by_metric: dict[str, float]
+    weight: float
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class Measured:
 
     figures: dict[str, Figure] = field(default_factory=dict)
     examples: dict[int, dict[str, Any]] = field(default_factory=dict)
-    """What is known of each example, by its index, such as its `loss` or its `reward`, and a `prediction`."""
+    """The results of each example, by its index: its `loss` or its `reward`, and perhaps a `prediction`."""
     turns: dict[int, list[Turn]] = field(default_factory=dict)
     """The answers that `eval_metrics` have judged, by the index of their example."""
 
@@ -89,13 +93,15 @@ class Evaluator:
             example_scores = scores.by_example() if scores else [None] * len(examples)
             results = list(map(ExampleResult, indices, examples, example_scores))
             if scores and isinstance(self.objective, Plugged):
-                # Its code may need the scores on their device. It may fail on one rank, and then all must raise.
-                parts.append(on_every_rank(self.topology.channel, partial(self._sums, scores), TaskFailure)[0])
-                own: list[Sums] = [({"loss": -one.log_probs.mean().item()}, 1) for one in scores.by_example()]
+                # A plug-in's code gets the whole batch, since it may need the scores on their device. If it fails on
+                # one rank, all ranks must raise. An example's loss is then only its cross-entropy.
+                batch_sums = on_every_rank(self.topology.channel, partial(self._sums, scores), TaskFailure)[0]
+                parts.append(Sums(*batch_sums))
+                example_sums = [Sums({"loss": -one.log_probs.mean().item()}, 1) for one in scores.by_example()]
             else:
-                own = [self._sums(one.scores) if one.scores else _reward_sums(one.example) for one in results]
-                parts += own
-            for result, sums in zip(results, own, strict=True):
+                example_sums = [self._sums(one.scores) if one.scores else _reward_sums(one.example) for one in results]
+                parts += example_sums
+            for result, sums in zip(results, example_sums, strict=True):
                 measured.examples[result.index] = self._described(result, sums)
                 if on_result:
                     on_result(result)
@@ -127,13 +133,14 @@ class Evaluator:
 
     def _sums(self, scores: Scores) -> Sums:
         sums = self.objective.sums(scores)
-        return {name: sums[name].item() for name in self.objective.eval_metrics}, self.objective.weight(scores.examples)
+        by_metric = {name: sums[name].item() for name in self.objective.eval_metrics}
+        return Sums(by_metric, self.objective.weight(scores.examples))
 
     def _described(self, result: ExampleResult, sums: Sums) -> dict[str, Any]:
         values = result.example.values
         if result.scores is None:
             return {"reward": values["reward"], "prediction": values["completion"]}
-        described: dict[str, Any] = {"loss": sums[0]["loss"] / sums[1]}
+        described: dict[str, Any] = {"loss": sums.by_metric["loss"] / sums.weight}
         if self.roll_out:
             described["prediction"] = values["completion"]
         elif self.objective.rows == RowKind.CLASS:
@@ -145,18 +152,17 @@ class Evaluator:
         return described
 
     def _figures(self, source: ExampleSource, parts: list[Sums], measured: Measured) -> dict[str, Figure]:
-        weights = [weight for _, weight in parts]
+        weights = [part.weight for part in parts]
         rows = source.data.row_numbers[: len(parts)]
         figures = {
-            name: Figure.of_ratio([sums[name] for sums, _ in parts], weights, rows, name.endswith("accuracy"))
+            name: Figure.of_ratio([part.by_metric[name] for part in parts], weights, rows, name.endswith("accuracy"))
             for name in self.objective.eval_metrics
         }
-        if isinstance(self.objective, Plugged):  # its sums are those of batches, which depend on the layout
+        if isinstance(self.objective, Plugged):  # its sums are by batch and not by row, so they give no interval
             return {name: Figure(figure.value) for name, figure in figures.items()}
         if self.objective.rows == RowKind.CLASS:
-            expected, predicted = (
-                [one[key] for one in measured.examples.values()] for key in ("expected", "prediction")
-            )
+            expected = [example["expected"] for example in measured.examples.values()]
+            predicted = [example["prediction"] for example in measured.examples.values()]
             figures["macro_f1"] = macro_f1(expected, predicted)
         return figures
 
@@ -178,4 +184,4 @@ def add_turns(measured: Measured, examples: ExampleSet, turns: list[Turn]) -> No
 def _reward_sums(example: Example) -> Sums:
     """The loss is minus the reward, so the lowest eval loss is still the best."""
     reward = example.values["reward"]
-    return {"loss": 0.0 - (reward or 0.0), "reward": reward or 0.0}, reward is not None
+    return Sums({"loss": 0.0 - (reward or 0.0), "reward": reward or 0.0}, weight=reward is not None)

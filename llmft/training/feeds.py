@@ -20,7 +20,7 @@ from llmft.training.policy import Policy
 from llmft.types.examples import Example
 
 _KEPT_ROLLOUT = "objective/rollout"  # its name in a checkpoint
-_MOST_FURTHER_DRAWS = 6  # of at most a step's prompts each, which bounds what `skip_no_signal` can cost
+_MOST_FURTHER_DRAWS = 6  # each draw has at most a step's prompts, so this bounds what `skip_no_signal` can cost
 _MOST_ERRORS_SHOWN = 3
 
 
@@ -50,7 +50,7 @@ class Feed:
         return StepData(self.source.take(self.order.indices(step)))
 
     def rounds(self, step: int) -> Rounds[StepData]:
-        """The same, for a feed that needs samples. Collective."""
+        """Like `step`, for a feed that needs samples: it yields requests, and is sent their samples. Collective."""
         yield from ()
         return self.step(step)
 
@@ -85,11 +85,14 @@ class RolloutFeed(Feed):
         if self._kept and self.order.repeats_done(step):
             return StepData(self._kept.examples, self._kept.metrics, is_annotated=True)
         rollout = yield from self._roll_out(step)
-        self._show(rollout.errors)
+        self._show_tool_errors(rollout.errors)
         examples = self.objective.annotated(rollout.examples, self.policy)
         self._kept = Rollout(examples, rollout.metrics)
-        pairs = zip(examples, rollout.lines, strict=True)
-        lines = [line | {"advantage": example.values.get("advantage")} for example, own in pairs for line in own]
+        lines = [
+            line | {"advantage": example.values.get("advantage")}
+            for example, example_lines in zip(examples, rollout.lines, strict=True)
+            for line in example_lines
+        ]
         return StepData(examples, rollout.metrics, lines, is_annotated=True)
 
     def state(self, step: int) -> dict[str, Tensor]:
@@ -99,7 +102,7 @@ class RolloutFeed(Feed):
         return {_KEPT_ROLLOUT: torch.frombuffer(bytearray(stored.encode()), dtype=torch.uint8)}
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """If the recipe has changed, the rollout's remaining updates get a new one."""
+        """Loads the rollout that was in use. If the settings have changed, its remaining updates sample a new one."""
         if _KEPT_ROLLOUT in checkpoint.shapes:
             stored = json.loads(checkpoint.read(_KEPT_ROLLOUT).numpy().tobytes())
             if stored["made_with"] == self._settings:
@@ -107,9 +110,9 @@ class RolloutFeed(Feed):
 
     @property
     def _settings(self) -> dict[str, Any]:
-        """What a kept rollout's examples and their values depend on. Names and addresses may hold secrets."""
-        names = {"rewards", "tools", "environment", "server"}
-        return self.objective.model_dump(mode="json", exclude=names) | {"prompts": self.order.step_size}
+        """The settings that a kept rollout depends on, without those that may hold secrets."""
+        private = {"rewards", "tools", "environment", "server"}
+        return self.objective.model_dump(mode="json", exclude=private) | {"prompts": self.order.step_size}
 
     def _roll_out(self, step: int) -> Rounds[Rollout]:
         groups = self._groups(step)
@@ -126,7 +129,7 @@ class RolloutFeed(Feed):
         judged = self.rollouts.judge(groups, step)
         if not self.sampling.skips_no_signal:
             return self.rollouts.summarise(judged, step)
-        # The groups that are left have more of the middling rewards, so their mean does not show how good the model is.
+        # Skipping removes groups that are all right or all wrong, which biases the mean reward. So take it before too.
         unbiased = self.rollouts.rewarder.metrics([rewards for _, rewards in judged])["reward"]
         skipped = yield from self._replace_groups_without_signal(judged, step)
         rollout = self.rollouts.summarise(judged, step)
@@ -135,7 +138,10 @@ class RolloutFeed(Feed):
         )
 
     def _replace_groups_without_signal(self, judged: list[Judged], step: int) -> Rounds[int]:
-        """Changes `judged` in place, and returns how many groups were sampled and are not trained on."""
+        """Replaces, in `judged`, each group whose rewards are all equal by a group from a spare prompt.
+
+        Returns how many groups were sampled and are not trained on.
+        """
         size = len(judged)
         spare = self.order.spare_indices(step, self.seed, _MOST_FURTHER_DRAWS * size).tolist()
         drawn = 0
@@ -153,8 +159,8 @@ class RolloutFeed(Feed):
                 judged[place] = one
         return drawn
 
-    def _show(self, errors: list[str]) -> None:
-        """The first few are shown, since a bug in a tool would otherwise only be a number in the log."""
+    def _show_tool_errors(self, errors: list[str]) -> None:
+        """Shows the tools' first few errors, since a bug in a tool would otherwise only be a number in the log."""
         for error in errors:
             if error not in self._shown_errors and len(self._shown_errors) < _MOST_ERRORS_SHOWN:
                 self._shown_errors.add(error)

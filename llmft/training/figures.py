@@ -1,9 +1,9 @@
 """A metric's value with its 95% interval, and the paired interval of a difference between two models.
 
-A figure is a ratio of sums, such as right calls over all calls. Rows are the independent draws: the tokens or turns of
-one row go together. So a figure keeps each row's influence on it, its linearised share of the error, and the variance
-is the sum of their squares. Two models' influences are subtracted row by row, which removes what they have in common,
-such as how hard a row is.
+A figure is a ratio of sums, such as right calls over all calls. The eval set's rows are independent draws, but the
+tokens or turns within one row are not. So the variance comes from the delta method: a figure keeps each row's
+influence, which is how far that row moves the ratio, and the variance is the sum of the influences' squares. For a
+difference, two models' influences are subtracted row by row. That removes what they share, such as how hard a row is.
 """
 
 import math
@@ -14,24 +14,25 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-_Z = 1.959964
+_Z = 1.959964  # the 97.5% quantile of the normal distribution
 
 
 @dataclass(frozen=True)
 class Figure:
     value: float
     influences: NDArray[np.float64] | None = None
-    """One for each row of the eval set. Without them there is no interval."""
+    """The influence of each row of the eval set. Without them there is no interval."""
     rows: int = 0
     """How many rows count towards the value."""
     kind: Literal["mean", "share", "difference of shares", "exponential"] = "mean"
     units: float = 1.0
-    """How many things a share is of, such as turns or tokens."""
+    """The denominator of a share, such as the number of turns or of tokens."""
 
     @classmethod
     def of_ratio(cls, sums: ArrayLike, weights: ArrayLike, rows: ArrayLike, is_share: bool = False) -> "Figure":
         """Each argument has an entry for each example. `rows` are the numbers of their rows."""
-        by_row, weight_by_row = (np.bincount(np.asarray(rows), np.asarray(own, float)) for own in (sums, weights))
+        by_row = np.bincount(np.asarray(rows), np.asarray(sums, float))
+        weight_by_row = np.bincount(np.asarray(rows), np.asarray(weights, float))
         if not (total := weight_by_row.sum()):
             return cls(math.nan)
         with np.errstate(invalid="ignore"):
@@ -41,7 +42,7 @@ class Figure:
 
     @classmethod
     def of_values(cls, values: Sequence[float | None], rows: ArrayLike) -> "Figure":
-        """The mean of those that are not None. It is a share if they all lie between 0 and 1."""
+        """Returns the mean of the values that are not None. It is a share if they all lie between 0 and 1."""
         is_share = all(0 <= value <= 1 for value in values if value is not None)
         return cls.of_ratio([value or 0.0 for value in values], [value is not None for value in values], rows, is_share)
 
@@ -51,7 +52,7 @@ class Figure:
         return Figure(value, influences, self.rows, "exponential")
 
     def __sub__(self, other: "Figure") -> "Figure":
-        """Both must have been measured on the same rows."""
+        """Returns the paired difference. Both figures must have been measured on the same rows."""
         if self.influences is None or other.influences is None:
             return Figure(self.value - other.value)
         kind: Any = "difference of shares" if self.kind == other.kind == "share" else "mean"
@@ -70,7 +71,9 @@ class Figure:
         variance = float(np.square(self.influences).sum())
         if self.kind == "share":
             return _wilson(self.value, variance, self.rows)
-        if self.kind == "difference of shares":  # as if one more unit had differed, or a few equal rows would seem sure
+        if self.kind == "difference of shares":
+            # This counts one more unit as differing. Otherwise a few rows on which both models agree would give an
+            # interval of zero width.
             variance += 1 / self.units**2
         margin = _students_t(self.rows - 1) * math.sqrt(variance * self.rows / (self.rows - 1))
         if self.kind == "exponential":
@@ -107,7 +110,7 @@ def _wilson(share: float, variance: float, rows: int) -> tuple[float, float]:
 
 
 def _students_t(degrees: int) -> float:
-    """The 97.5% quantile. From 3 degrees of freedom on, the first terms of its expansion are within 1%."""
+    """Returns the 97.5% quantile of Student's t. From 3 degrees of freedom on, this series is within 1% of it."""
     if degrees < 3:
         return (12.706, 4.303)[degrees - 1]
     return _Z + 2.3723 / degrees + 2.8225 / degrees**2 + 2.5558 / degrees**3

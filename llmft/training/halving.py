@@ -26,15 +26,15 @@ class Verdict(BaseModel):
     name: str
     step: int
     eval_loss: float | None
-    """None if it was not finite."""
+    """This is None if the loss was not finite."""
     goes_on: bool
     eval_fingerprint: str | None = None
-    """Of the data that gave the loss. Only losses on the same data are compared."""
+    """The fingerprint of the eval data that gave the loss. Only losses on the same data are compared."""
 
 
 class Verdicts(BaseModel):
     halvings: list[dict[str, Verdict]]
-    """By `run_id`, so that none applies to an adapter that has started anew."""
+    """Each halving's verdicts. The key is `run_id`, so that none applies to an adapter that has started anew."""
 
 
 def read_verdicts(folder: RunFolder) -> Verdicts:
@@ -157,11 +157,11 @@ def _loss_of(task: Task) -> float | None:
     loss = task.progress.eval_loss
     if not task.is_done and task.progress.current_eval_loss is None:  # it has resumed at this very step
         with task.on_its_own():
-            sources = {label: task.eval_sources[label] for label in task.eval_weights}
-            step = task.progress.step
-            loss = task.as_eval_loss(
-                {label: task.evaluator.evaluate(own, step).metrics for label, own in sources.items()}
-            )
+            results = {
+                label: task.evaluator.evaluate(task.eval_sources[label], task.progress.step).metrics
+                for label in task.eval_weights
+            }
+            loss = task.as_eval_loss(results)
     return loss if not task.failure and loss is not None and math.isfinite(loss) else None
 
 

@@ -45,6 +45,7 @@ def rank(tasks: Sequence[Task], overrides: Mapping[str, Overrides | None], folde
 
 
 def _has_lost(task: Task) -> bool:
+    """Whether a halving has stopped the adapter before its last step."""
     return task.progress.step < task.total_steps and task.is_cut_short
 
 

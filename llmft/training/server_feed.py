@@ -37,7 +37,7 @@ from llmft.training.feeds import RolloutFeed, StepData
 from llmft.types.examples import Example
 
 _ONLY_ROUNDING = 1e-3  # a mean difference of log-probabilities that fp32 alone can make
-_CLEARLY_CLOSER = 3.0
+_CLEARLY_CLOSER = 3.0  # a server that is this many times closer to the first adapter than to the newest still uses it
 
 
 def require_a_servable_adapter(model: nn.Module, save_folder: str) -> None:
@@ -72,7 +72,7 @@ class _Version:
     """Its name on the server. Each version has a new one, so that the server reuses nothing that it has cached."""
     folder: str
     weights: dict[str, Tensor]
-    """This rank's shards."""
+    """A copy of this rank's shards of the adapter, against which the server's samples are checked."""
 
 
 @dataclass(eq=False)
@@ -97,14 +97,16 @@ class ServerFeed(RolloutFeed):
         self._playing: dict[int, tuple[list[Group], Future[Outcome]]] = {}
 
     def rounds(self, step: int) -> Rounds[StepData]:
+        """Publishes the adapter and starts the rollouts that it may sample, and then waits for this step's."""
         ahead = range(step, min(step + self.settings.max_staleness + 1, self.total_steps))
         needed = [at for at in ahead if not self.order.repeats_done(at) or (at == step and not self._kept)]
         if starting := [at for at in needed if at not in self._versions]:
             version = self._publish(step)
             self._versions |= dict.fromkeys(starting, version)
-            for at in starting if self._channel.rank == 0 else ():
-                groups = self._groups(at)
-                self._playing[at] = groups, self._start(groups, version)
+            if self._channel.rank == 0:
+                for at in starting:
+                    groups = self._groups(at)
+                    self._playing[at] = groups, self._start(groups, version)
         return super().rounds(step)
 
     def close(self) -> None:
@@ -164,12 +166,15 @@ class ServerFeed(RolloutFeed):
         return version
 
     def _check(self, examples: list[Example], version: _Version) -> float:
-        """Scores some of the server's samples with the weights that it should have used. Collective."""
+        """Returns the mean gap between the server's log-probabilities and those of the weights that it was given.
+
+        Raises if the gap shows that the server has used other weights. Collective.
+        """
         assert self._first_version is not None
-        theirs = torch.tensor([log_prob for example in examples for log_prob in example.values["log_probs"]])
+        served = torch.tensor([log_prob for example in examples for log_prob in example.values["log_probs"]])
 
         def gap_with(weights: dict[str, Tensor]) -> float:
-            return (self.policy.score_with(weights, examples).log_probs.cpu() - theirs).abs().mean().item()
+            return (self.policy.score_with(weights, examples).log_probs.cpu() - served).abs().mean().item()
 
         gap = gap_with(version.weights)
         problem = f"objective.server: the log-probabilities of {self._server.name} differ from llmft's by {gap:.3g}"

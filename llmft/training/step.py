@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple, Self
 
 from llmft.engine.sampling import Generation, Request
@@ -85,11 +86,14 @@ def _read_now(tasks: list[Task]) -> dict[Task, StepData]:
     data: dict[Task, StepData] = {}
 
     def advance(task: Task, samples: list[list[Generation]] | None) -> None:
+        """Starts the task's feed, or sends it its samples. The feed then asks for more, or returns the step's data."""
         with task.on_its_own():
             try:
                 if samples is None:
                     rounds[task] = task.feed.rounds(task.progress.step)
-                requests[task] = next(rounds[task]) if samples is None else rounds[task].send(samples)
+                    requests[task] = next(rounds[task])
+                else:
+                    requests[task] = rounds[task].send(samples)
             except StopIteration as end:
                 data[task] = end.value
 
@@ -98,9 +102,9 @@ def _read_now(tasks: list[Task]) -> dict[Task, StepData]:
     while requests:  # all tasks' requests of a round go to the sampler together
         asked = requests.copy()
         requests.clear()
-        samples = iter(sampler.sample([request for own in asked.values() for request in own]))
-        for task, own in asked.items():
-            advance(task, [next(samples) for _ in own])
+        samples = iter(sampler.sample(list(chain.from_iterable(asked.values()))))
+        for task, task_requests in asked.items():
+            advance(task, [next(samples) for _ in task_requests])
     return {task: data[task] for task in tasks if task in data}
 
 

@@ -55,17 +55,18 @@ def worst_first(measured: Measured) -> list[int]:
 
 
 def _quality(turn: Turn) -> float:
-    return statistics.fmean(
-        [value for name, value in turn.metrics.items() if value is not None and "/" not in name] or [1.0]
-    )
+    """Returns the mean of a turn's metrics. Those with a slash in their name are parts of another, and are left out."""
+    values = [value for name, value in turn.metrics.items() if value is not None and "/" not in name]
+    return statistics.fmean(values or [1.0])
 
 
 def figures_as_json(by_model: ByModel) -> dict[str, dict[str, Any]]:
     """Returns each model's figures by name and, if there is a base, their `difference`."""
     figures = {model: dict(measured.figures) for model, measured in by_model.items()}
     if base := figures.get("base"):
-        figures["difference"] = {name: own - base[name] for name, own in figures["trained"].items() if name in base}
-    return {model: {name: figure.as_json() for name, figure in own.items()} for model, own in figures.items()}
+        trained = figures["trained"]
+        figures["difference"] = {name: trained[name] - base[name] for name in trained if name in base}
+    return {model: {name: figure.as_json() for name, figure in by_name.items()} for model, by_name in figures.items()}
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Summariser:
     rows: RowKind
     stop_token_ids: tuple[int, ...]
     private_texts: Mapping[str, str]
-    """Parts of a prompt that came from an environment variable, and what stands in their place."""
+    """Maps each part of a prompt that came from an environment variable to the expression that is shown instead."""
     _thumbnails: dict[str, str | None] = field(default_factory=dict)
 
     def data(self, data: Data) -> dict[str, Any]:
@@ -115,9 +116,9 @@ class Summariser:
         return summary
 
     def example(
-        self, examples: ExampleSet, index: int, by_model: ByModel, shown: Callable[[str], str] = str
+        self, examples: ExampleSet, index: int, by_model: ByModel, shown: Callable[[str], str]
     ) -> dict[str, Any]:
-        """Describes an example with its texts. What the base has given is there too, under `base_` and the same key."""
+        """Describes an example, with each text passed through `shown`. The base's results get the prefix `base_`."""
         base = by_model.get("base")
         of_base = base.examples.get(index, {}) if base else {}
         described = {"row": examples.place(index), **by_model["trained"].examples[index]}
@@ -126,8 +127,8 @@ class Summariser:
         if turns := by_model["trained"].turns.get(index):
             described["turns"] = [self._turn(number, turn) for number, turn in enumerate(turns, 1)]
             for model in by_model.keys() - {"trained"}:
-                for own, turn in zip(described["turns"], by_model[model].turns[index], strict=True):
-                    own |= {f"{model}_prediction": turn.reply.text, f"{model}_metrics": turn.metrics}
+                for described_turn, turn in zip(described["turns"], by_model[model].turns[index], strict=True):
+                    described_turn |= {f"{model}_prediction": turn.reply.text, f"{model}_metrics": turn.metrics}
             described |= {key: value for key, value in described["turns"][-1].items() if key.endswith("prediction")}
         for texts in (described, *described.get("turns", ())):
             texts |= {key: shown(value) for key, value in texts.items() if isinstance(value, str)}

@@ -59,13 +59,13 @@ class PlainLoss:
         texts = [
             (tokens.ids[~tokens.is_target].tolist(), tokens.ids[tokens.is_target].tolist()) for tokens in sequences
         ]
-        if self._objective.head_labels:  # an answer's last token only stands for the head's place
+        if self._objective.head_labels:  # the last token is only a placeholder for the head's output
             logits = [class_logits(model, prompt + answer[:-1]) for prompt, answer in texts]
             return Scores(examples, {"logits": torch.cat(logits)})
         temperature = sampling.temperature if sampling else 1.0
-        inputs = [self._images.plain_inputs(tokens) if self._images else {} for tokens in sequences]
+        image_inputs = [self._images.plain_inputs(tokens) if self._images else {} for tokens in sequences]
         log_probs = torch.cat(
-            [predictions(model, *text, temperature, own) for text, own in zip(texts, inputs, strict=True)]
+            [predictions(model, *text, temperature, inputs) for text, inputs in zip(texts, image_inputs, strict=True)]
         )
         labels = torch.tensor([token for _, answer in texts for token in answer])
         outputs = {"log_probs": log_probs.gather(1, labels[:, None])[:, 0]}

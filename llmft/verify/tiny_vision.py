@@ -22,11 +22,11 @@ _TEMPLATE = (
     "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}w1. {% endif %}"
 )
-_OF_ANY_TOKENIZER = ("bos_token", "eos_token", "unk_token", "pad_token", "mask_token", "sep_token", "cls_token")
+_STANDARD_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "mask_token", "sep_token", "cls_token")
 
 
 def processor_of(recipe: Recipe) -> ImageProcessor | None:
-    """Returns the model's processor if the data has images or, where it cannot be read, the recipe suggests so."""
+    """Returns the model's processor if the data has images. If the data cannot be read, the recipe's keys decide."""
     if not ImageProcessor.of(recipe.model, None).exists:
         return None
     run = recipe.runs[0]
@@ -37,9 +37,9 @@ def processor_of(recipe: Recipe) -> ImageProcessor | None:
 
 
 def tokenizer_for(processor: ImageProcessor, **arguments: Any) -> PreTrainedTokenizerFast:
-    """Adds the tokens that the processor writes or asks for, under the names that they have in the real tokenizer."""
+    """Makes the tiny tokenizer, with the real one's special tokens that the processor writes or looks up by name."""
     real = processor.tokenizer
-    named = {name: token for name, token in real.special_tokens_map.items() if name not in _OF_ANY_TOKENIZER}
+    named = {name: token for name, token in real.special_tokens_map.items() if name not in _STANDARD_SPECIAL_TOKENS}
     tokenizer = PreTrainedTokenizerFast(**arguments, extra_special_tokens=named)
     written = sorted({int(id_) for probe in processor.probes for id_ in probe.ids} & real.added_tokens_decoder.keys())
     tokenizer.add_tokens([processor.placeholder, *real.convert_ids_to_tokens(written)], special_tokens=True)
@@ -49,6 +49,7 @@ def tokenizer_for(processor: ImageProcessor, **arguments: Any) -> PreTrainedToke
 
 
 def fit_config(config: PreTrainedConfig, processor: ImageProcessor, tokenizer: PreTrainedTokenizerFast) -> None:
+    """Points the tiny config's image token at the id that this token has in the tiny tokenizer."""
     give_media_their_own_ids(config)
     token = processor.tokenizer.convert_ids_to_tokens(processor.token_id)
     config.image_token_id = tokenizer.convert_tokens_to_ids(token)

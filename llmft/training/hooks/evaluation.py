@@ -40,7 +40,10 @@ class Evaluation(Hook):
 
     def evaluate(self, task: Task, listeners: Iterable[Hook]) -> None:
         task.last_evaluation = {label: _measure(task, source) for label, source in task.eval_sources.items()}
-        results = {label: own.metrics | {"examples": len(own.examples)} for label, own in task.last_evaluation.items()}
+        results = {
+            label: measured.metrics | {"examples": len(measured.examples)}
+            for label, measured in task.last_evaluation.items()
+        }
         task.record(eval_is_due=False)
         if results:
             losses = {label: metrics["loss"] for label, metrics in results.items()}
@@ -53,11 +56,9 @@ class Evaluation(Hook):
 
 def _measure(task: Task, source: ExampleSource) -> Measured:
     measured = task.evaluator.evaluate(source, task.progress.step)
-    indices = task.evaluator.indices_of(source)
     if not math.isfinite(measured.figures["loss"].value):
-        culprits = [
-            index for part in source.in_parts(indices) for index in rows_to_blame(task.engine, source, part.tolist())
-        ]
+        parts = source.in_parts(task.evaluator.indices_of(source))
+        culprits = [index for part in parts for index in rows_to_blame(task.engine, source, part.tolist())]
         cause = f", because of {name_rows(source, culprits)}" if culprits else ""
         console.warn(f"the eval loss is not finite at step {task.progress.step}{cause}")
     return measured

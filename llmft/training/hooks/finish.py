@@ -21,7 +21,7 @@ class FinalSummary(Hook):
     start_step: int
     model_has_code: bool
     evaluation_has_code: bool
-    """A run's folder cannot vouch for the user's code, so commands that need such code are shown with `TRUST_FLAG`."""
+    """Commands import no code that only a checkpoint names, so those that need it are shown with `TRUST_FLAG`."""
 
     def after_training(self, task: Task) -> None:
         progress = task.progress

@@ -1,5 +1,7 @@
 """The recipe's `generate_callback`, which shows the model's greedy answers to a few prompts during training."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from llmft.config.durations import Duration
@@ -13,6 +15,13 @@ from llmft.training.task import Answer, Hook, Task
 from llmft.types.examples import Example, Image
 
 _DEFAULT_PROMPTS = 2  # taken from the first eval set, if the recipe lists no prompts
+
+
+class _Prompt(NamedTuple):
+    ids: list[int]
+    images: tuple[Image, ...] = ()
+    expected: str | None = None
+    """The answer in the data, if the prompt comes from the data."""
 
 
 class SampleAnswers(Hook):
@@ -31,19 +40,18 @@ class SampleAnswers(Hook):
         if settings.prompts:
             conversations = [[{"role": "user", "content": prompt}] for prompt in settings.prompts]
             try:
-                self._prompts = [prompt_format.encode(tokenizer, turns) for turns in conversations]
+                self._prompts = [_Prompt(prompt_format.encode(tokenizer, turns)) for turns in conversations]
             except BadRow as error:
                 raise RecipeError(f"callbacks.generate_callback.prompts: {error}") from None
-            self._expected: list[str | None] = [None] * len(conversations)
-            self._images: list[tuple[Image, ...]] = [()] * len(conversations)
         else:
             eval_source = next(iter(task.eval_sources.values()))
             examples = eval_source.take(range(min(_DEFAULT_PROMPTS, len(eval_source))))
-            sequences = [example.sequences[0] for example in examples]
-            prompts = [sequence.up_to(int(sequence.is_target.argmax())) for sequence in sequences]
-            self._prompts = [prompt.ids.tolist() for prompt in prompts]
-            self._images = [prompt.images for prompt in prompts]
-            self._expected = list(map(self._first_answer, examples))
+            self._prompts = list(map(self._first_prompt, examples))
+
+    def _first_prompt(self, example: Example) -> _Prompt:
+        sequence = example.sequences[0]
+        prompt = sequence.up_to(int(sequence.is_target.argmax()))
+        return _Prompt(prompt.ids.tolist(), prompt.images, self._first_answer(example))
 
     def _first_answer(self, example: Example) -> str | None:
         """Returns the data's answer to the example's first prompt, or None if it has none or is labelled false."""
@@ -62,11 +70,12 @@ class SampleAnswers(Hook):
         if task.stop_signal or not task.is_due(self._interval):
             return
         requests = [
-            Request(prompt, self._decoding, adapter=task.engine.adapter, images=images)
-            for prompt, images in zip(self._prompts, self._images, strict=True)
+            Request(prompt.ids, self._decoding, adapter=task.engine.adapter, images=prompt.images)
+            for prompt in self._prompts
         ]
-        answers = [generation.answer_ids for (generation,) in task.sampler.sample(requests)]
         decode = self._tokenizer.decode
-        prompts = [decode(prompt, skip_special_tokens=True) for prompt in self._prompts]
-        samples = list(map(Answer, prompts, map(decode, answers), self._expected))
+        samples = [
+            Answer(decode(prompt.ids, skip_special_tokens=True), decode(generation.answer_ids), prompt.expected)
+            for prompt, (generation,) in zip(self._prompts, task.sampler.sample(requests), strict=True)
+        ]
         task.tell_hooks(lambda hook: hook.after_samples(task, samples))

@@ -1,4 +1,4 @@
-"""Draws `loss.png`: the training and eval losses, above the learning rate; or how rewards and samples develop."""
+"""Draws `loss.png`: the losses above the learning rate or, with rewards, the rewards above the samples' lengths."""
 
 import io
 import warnings

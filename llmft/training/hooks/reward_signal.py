@@ -13,10 +13,11 @@ MOST_STEPS_WITHOUT_SIGNAL = 20
 class RewardSignal(Hook):
     max_new_tokens: int
     _last: Metrics | None = None
+    """The last step's metrics, as long as no step of the run has had a signal."""
 
     def after_step(self, task: Task, metrics: Metrics) -> None:
-        has_none = metrics["no_signal_share"] == 1 or metrics["grad_norm"] == 0
-        if has_none and task.progress.steps_without_signal == task.progress.step - 1:
+        lacks_signal = metrics["no_signal_share"] == 1 or metrics["grad_norm"] == 0
+        if lacks_signal and task.progress.steps_without_signal == task.progress.step - 1:
             task.record(steps_without_signal=task.progress.step)
             self._last = metrics
         else:
@@ -27,7 +28,7 @@ class RewardSignal(Hook):
             return
         steps = task.progress.step
         problem = f"in all {steps} steps so far, no sample was better than another of its group, so nothing is learned."
-        if steps % MOST_STEPS_WITHOUT_SIGNAL == 0:  # a run that is resumed with other settings gets as many again
+        if steps % MOST_STEPS_WITHOUT_SIGNAL == 0:  # so a resumed run gets as many steps to show a signal
             raise TaskFailure(f"{problem} {self._cause(self._last)}")
         if task.is_finished:
             console.warn(f"{problem} {self._cause(self._last)}")

@@ -69,7 +69,7 @@ class Logger(Hook):
 
 
 def with_label_in_names(line: Metrics) -> Metrics:
-    """Prefixes the metrics' names with the eval set's label, so that each eval set gets its item curves."""
+    """Prefixes the metrics' names with the eval set's label, so that each eval set gets its own curves."""
     prefix = f"{line['eval_label']}/" if "eval_label" in line else ""
     return {name if name == "step" else prefix + name: value for name, value in line.items()}
 
