@@ -1,1 +1,1 @@
-"""The commands `llmft eval` and `llmft generate`. Both run the model in the engine that trained it."""
+"""The commands `llmft eval`, `generate` and `export-gguf`. They run the model in the engine that trained it."""

@@ -14,7 +14,7 @@ from llmft.inference.loaded_model import LoadedModel
 from llmft.io.progress import showing_progress
 from llmft.training.evaluator import ExampleResult, Measured
 from llmft.training.figures import Figure
-from llmft.types.examples import Tokens
+from llmft.types.examples import Image, Tokens
 
 _ANSWERS_AT_ONCE = 64  # so many answers are generated between updates of the progress bar
 
@@ -34,10 +34,31 @@ class _Answer(NamedTuple):
         return cls(tokens, scores.log_probs[: tokens.target_count].double(), scores.likeliest[: tokens.target_count])
 
 
-def measure_answers(results: Sequence[ExampleResult], rows: NDArray[np.int64]) -> Measured:
-    """For pairs it measures the chosen answers, and how often they are likelier per token.
+class _Prompt(NamedTuple):
+    ids: list[int]
+    images: tuple[Image, ...]
 
-    `rows` has the number of each result's row.
+    @classmethod
+    def of(cls, sequence: Tokens, answer_start: Sequence[int] = ()) -> "_Prompt":
+        """Returns the prompt of the sequence's last answer, followed by `answer_start`."""
+        ids = [*last_answer(sequence)[0], *answer_start]
+        return cls(ids, sequence.up_to(len(ids)).images)
+
+
+class _Undecided(NamedTuple):
+    """An example whose greedy answer has left the data's tokens, but may still spell the data's text."""
+
+    place: int
+    sequence: Tokens
+    answer_start: list[int]
+    """The greedy tokens, up to and with the first that differs."""
+    wanted: list[int]
+
+
+def measure_answers(results: Sequence[ExampleResult], rows: NDArray[np.int64]) -> Measured:
+    """Returns the loss, the perplexity and the token accuracy. `rows` has the number of each result's row.
+
+    Of a preference pair it measures the chosen answer, and also whether that has the higher mean log-probability.
     """
     answers = [_Answer.of(result) for result in results]
     counts = [answer.tokens.target_count for answer in answers]
@@ -64,10 +85,10 @@ def add_last_answers(
 ) -> None:
     """Gives each example the model's greedy `prediction` of its last answer, and whether that is an `exact_match`."""
     sequences = [result.example.sequences[0] for result in results]
-    predictions = _greedy(model, [(last_answer(tokens)[0], tokens) for tokens in sequences], max_new_tokens, title)
+    predictions = _greedy(model, list(map(_Prompt.of, sequences)), max_new_tokens, title)
     for result, tokens, predicted in zip(results, sequences, predictions, strict=True):
-        _, wanted = last_answer(tokens)
-        expected = tokenizer.decode(wanted[:-1] if wanted[-1] in model.stop_token_ids else wanted)
+        _, answer = last_answer(tokens)
+        expected = tokenizer.decode(_without_stop_token(answer, model))
         prediction = tokenizer.decode(predicted)
         measured.examples[result.index] |= {
             "exact_match": prediction.strip() == expected.strip(),
@@ -88,37 +109,35 @@ def exact_matches(
         return str(tokenizer.decode(ids).strip())
 
     matches = [False] * len(results)
-    undecided = {}
-    for at, scored in enumerate(map(_Answer.of, results)):
-        prompt, answer = last_answer(scored.tokens)
+    undecided = []
+    for place, scored in enumerate(map(_Answer.of, results)):
+        _, answer = last_answer(scored.tokens)
         greedy_ids = scored.likeliest[-len(answer) :].tolist()
-        wanted = answer[:-1] if answer[-1] in model.stop_token_ids else answer
+        wanted = _without_stop_token(answer, model)
         fork = next((index for index, token in enumerate(answer) if greedy_ids[index] != token), len(answer) - 1)
         if greedy_ids[fork] in model.stop_token_ids:
-            matches[at] = text(greedy_ids[:fork]) == text(wanted)
-        elif text(wanted).startswith(text(greedy_ids[: fork + 1]).rstrip("\ufffd")):
-            # The model may yet write the same text with other tokens.
-            undecided[at] = ((prompt + greedy_ids[: fork + 1], scored.tokens), greedy_ids[: fork + 1], wanted)
+            matches[place] = text(greedy_ids[:fork]) == text(wanted)
+        elif text(wanted).startswith(text(greedy_ids[: fork + 1]).rstrip("\ufffd")):  # a character may be incomplete
+            undecided.append(_Undecided(place, scored.tokens, greedy_ids[: fork + 1], wanted))
     if undecided:
-        longest = max(len(wanted) for _, _, wanted in undecided.values()) + 8  # a longer answer is wrong already
-        rests = _greedy(model, [prompt for prompt, _, _ in undecided.values()], longest, title)
-        for (at, (_, begun, wanted)), rest in zip(undecided.items(), rests, strict=True):
-            matches[at] = text(begun + rest) == text(wanted)
+        longest = max(len(case.wanted) for case in undecided) + 8  # a longer answer is wrong already
+        prompts = [_Prompt.of(case.sequence, case.answer_start) for case in undecided]
+        for case, rest in zip(undecided, _greedy(model, prompts, longest, title), strict=True):
+            matches[case.place] = text(case.answer_start + rest) == text(case.wanted)
     return matches
 
 
-def _greedy(
-    model: LoadedModel, prompts: list[tuple[list[int], Tokens]], max_new_tokens: int, title: str
-) -> list[list[int]]:
-    """Each prompt comes with the sequence that it is the start of, which has its images."""
+def _without_stop_token(answer: list[int], model: LoadedModel) -> list[int]:
+    return answer[:-1] if answer[-1] in model.stop_token_ids else answer
+
+
+def _greedy(model: LoadedModel, prompts: list[_Prompt], max_new_tokens: int, title: str) -> list[list[int]]:
     decoding = model.decoding(max_new_tokens)
     answers = []
     with showing_progress(title, len(prompts)) as advance:
         for start in range(0, len(prompts), _ANSWERS_AT_ONCE):
-            requests = [
-                Request(ids, decoding, images=whole.up_to(len(ids)).images)
-                for ids, whole in prompts[start : start + _ANSWERS_AT_ONCE]
-            ]
+            part = prompts[start : start + _ANSWERS_AT_ONCE]
+            requests = [Request(prompt.ids, decoding, images=prompt.images) for prompt in part]
             answers += [generation.answer_ids for generation in model.answer(requests)]
             advance(len(requests))
     return answers

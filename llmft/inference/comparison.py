@@ -5,19 +5,17 @@ base. Then comes the base, and then the trained model.
 """
 
 import hashlib
-import io
 import json
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, redirect_stdout, suppress
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from llmft import plugins
+from llmft.config.parallel import Layout
 from llmft.config.recipe import Recipe
-from llmft.config.yaml_parsing import as_yaml, literal
 from llmft.data.store.example_set import ExampleSet
 from llmft.data.store.example_source import ExampleSource
 from llmft.distributed.agreement import on_first_rank
@@ -30,9 +28,8 @@ from llmft.inference.loaded_model import LoadedModel, ModelLoader
 from llmft.inference.model_source import ModelSource
 from llmft.inference.options import EvalOptions
 from llmft.inference.results import Results, SetResults
-from llmft.inference.server import Server, diagnosis, same_answers, turns_of
+from llmft.inference.server import Server, same_answers, turns_of
 from llmft.io import console
-from llmft.io.logs import json_line
 from llmft.io.progress import showing_progress
 from llmft.layout.blueprint import Blueprint
 from llmft.layout.data_fit import most_tokens, positions_of
@@ -46,47 +43,30 @@ from llmft.objectives.sft import Sft
 from llmft.rollouts.collector import Rollouts
 from llmft.rollouts.questions import Ask, TaskMetrics
 from llmft.rollouts.setup import check_rollouts, make_rollouts, private_texts
+from llmft.training.checkpoints import START_WEIGHTS
 from llmft.training.evaluator import Evaluator, ExampleResult, Measured, add_turns
 from llmft.training.figures import Figure
 from llmft.training.summaries import Summariser
 from llmft.types.examples import Example
 from llmft.types.scores import Scores
 
-START_WEIGHTS = "objective/start/"  # the prefix of the weights of step 0 in a checkpoint
-_GENERAL_PROMPTS = ("Hello! What can you do?", "What is 17 plus 25?", "Name three rivers.", "Write a line about rain.")
+_Model = Callable[[Degrees], Blueprint]
+"""Describes one of the models to evaluate, for a layout with these degrees."""
 
 
 def evaluate(options: EvalOptions, topology: Topology) -> dict[str, Any]:
     """Runs the whole command, and returns what `--json` prints. Collective."""
     with redirect_stdout(sys.stderr) if options.as_json else nullcontext():
-        comparison = _Comparison(options, topology)
+        comparison = Comparison(options, topology)
         results = comparison.run()
     console.say(json.dumps(results.as_json(), indent=2) if options.as_json else results.as_text())
     if output := options.output:
-        on_first_rank(topology.channel, lambda: results.write_examples(output, is_brief=options.scores_only))
+        on_first_rank(topology.channel, lambda: results.write_examples(output, shortens_texts=options.scores_only))
         if not options.as_json:
             console.say(f"Each example's result is in {output}, the worst first")
     if topology.is_first and not options.scores_only:
         comparison.leave_for_reports(results)
     return results.as_json()
-
-
-def agreement_with_server(options: EvalOptions, scratch: Path) -> tuple[bool, str]:
-    """Compares only the answers, on a few eval rows or, if the run's cannot be read, on a few general prompts."""
-    topology = Topology.join(options.layout)
-
-    def compare(*overrides: str) -> tuple[bool, str]:
-        brief = ["eval_metrics=null", "eval_subset_num_batches=2", "eval_exact_match=false", *overrides]
-        with redirect_stdout(io.StringIO()), console.remarks_to(lambda *remark: None):
-            results = _Comparison(options.model_copy(update={"overrides": brief}), topology, is_brief=True).run()
-        return diagnosis(next(iter(results.sets.values())).by_model)
-
-    with suppress(LlmftError):
-        return compare()
-    answers = {"response": "a", "chosen": "a", "rejected": "b", "label": True}  # so that any objective reads the rows
-    rows = scratch / "prompts.jsonl"
-    rows.write_bytes(b"".join(json_line({"prompt": prompt, **answers}) for prompt in _GENERAL_PROMPTS))
-    return compare("eval_loader=null", f"eval_loader.dataset.path={as_yaml(literal(str(rows)))}")
 
 
 @dataclass
@@ -127,10 +107,12 @@ class _Pass:
         return cls(objective, sources)
 
 
-class _Comparison:
-    def __init__(self, options: EvalOptions, topology: Topology, is_brief: bool = False) -> None:
-        """`is_brief` leaves out the base and the objective, where only a server's answers are to be checked."""
-        self._is_brief = is_brief
+class Comparison:
+    """Evaluates the base, the trained model and any server on the same eval sets."""
+
+    def __init__(self, options: EvalOptions, topology: Topology, answers_only: bool = False) -> None:
+        """With `answers_only`, neither the base nor the run's objective is loaded. That suffices to check a server."""
+        self._answers_only = answers_only
         self._options = options
         self._topology = topology
         self._source = ModelSource.of(options)
@@ -140,7 +122,7 @@ class _Comparison:
         elif self._recipe.eval_metrics and not isinstance(self._recipe.objective, Plugged):
             self._recipe.model_copy(update={"best_by": "eval_loss"}).check_eval_keys()
         self._server = self._connect()
-        self._start: Callable[[Degrees], Blueprint] | None = None
+        self._start: _Model | None = None
         """The model of step 0, if the objective needs scores from it."""
         self._rollouts: Rollouts | None = None
 
@@ -149,14 +131,18 @@ class _Comparison:
         source = self._source
         if not options.server:
             return None
-        sampling = (
-            None if self._is_brief or isinstance(self._recipe.objective, Plugged) else self._recipe.objective.sampling
-        )
-        if options.scores_only or source.labels or (sampling and sampling.agent):
+        runs_an_agent = not self._answers_only and self._sampling and self._sampling.agent
+        if options.scores_only or source.labels or runs_an_agent:
             raise RecipeError("--server compares single answers, so it takes no --scores-only, classifier or agent.")
-        if not self._recipe.eval_metrics:  # it is for a metric that every turn is answered
+        if not self._recipe.eval_metrics:  # turns are answered only if some metric judges them
             self._recipe = self._recipe.model_copy(update={"eval_metrics": ("llmft.rewards:exact_match",)})
         return Server(options.server, options.server_model, source.tokenizer, source.prompt_format)
+
+    @property
+    def _sampling(self) -> Sampling | None:
+        """How the run's objective samples. A plug-in is not asked, since that would import its code."""
+        objective = self._recipe.objective
+        return None if isinstance(objective, Plugged) else objective.sampling
 
     def leave_for_reports(self, results: Results) -> None:
         if self._source.checkpoint:
@@ -164,18 +150,46 @@ class _Comparison:
 
     def run(self) -> Results:
         source = self._source
+        passes = self._passes()
+        task_metrics = self._task_metrics(passes[0])
+        loader = ModelLoader(source, self._layout(), self._topology)
+        results = {label: SetResults(eval_set.data) for label, eval_set in passes[0].sources.items()}
+        needs_teacher = any(eval_pass.objective.teaching for eval_pass in passes)
+        for name, blueprint_for in self._models().items():
+            model = loader.load(partial(self._describe, blueprint_for, needs_teacher))
+            is_start = blueprint_for == self._start
+            for label in results:
+                measured, *others = (self._measure(model, name, eval_pass, label, is_start) for eval_pass in passes)
+                if name == "start":  # this model only leaves its scores for the others to be compared with
+                    continue
+                for other in others:
+                    measured.figures.update(other.figures)
+                if task_metrics:
+                    self._add_task_metrics(measured, task_metrics, model.sampler, results[label].examples, name)
+                results[label].by_model[name] = measured
+            del model
+            release_memory()
+        if self._server and task_metrics:
+            for set_results in results.values():
+                set_results.by_model["server"] = self._measure_server(self._server, task_metrics, set_results)
+        rows = passes[0].objective.rows
+        summariser = Summariser(source.tokenizer, rows, source.stop_token_ids, self._private_texts)
+        return Results(source.checkpoint.path if source.checkpoint else self._options.source, results, summariser)
+
+    def _layout(self) -> Layout:
         layout = self._options.layout
         if layout.precision is None and any(override.startswith("precision=") for override in self._options.overrides):
             layout = layout.model_copy(update={"precision": self._recipe.precision})
         if self._recipe.kernels == "portable":
             layout = layout.model_copy(update={"kernels": "portable"})
-        passes = self._passes()
-        task_metrics = self._task_metrics(passes[0])
-        loader = ModelLoader(source, layout, self._topology)
+        return layout
 
-        models: dict[str, Callable[[Degrees], Blueprint]] = {}
+    def _models(self) -> dict[str, _Model]:
+        """Returns the models to load, in order. It must follow `_passes`, which finds out whether `start` is needed."""
+        source = self._source
+        models: dict[str, _Model] = {}
         # A classifier's base has no head to judge with.
-        has_base = not (self._options.scores_only or self._is_brief or source.labels)
+        has_base = not (self._options.scores_only or self._answers_only or source.labels)
         if self._start and not (has_base and self._start == source.base_model):
             models["start"] = self._start
         if has_base and source.base and source.base.pretrained:
@@ -185,43 +199,29 @@ class _Comparison:
                 "the base model is not known here; add model.pretrained_model_name_or_path=... to compare with it"
             )
         models["trained"] = source.trained_model
+        return models
 
-        results = {label: SetResults(eval_set.data) for label, eval_set in passes[0].sources.items()}
-        needs_teacher = any(eval_pass.objective.teaching for eval_pass in passes)
-        for name, blueprint_for in models.items():
+    def _describe(
+        self, blueprint_for: _Model, needs_teacher: bool, degrees: Degrees
+    ) -> tuple[Blueprint, ModelSpec | None]:
+        blueprint = blueprint_for(degrees)
+        return self._with_teacher(blueprint, degrees) if needs_teacher else (blueprint, None)
 
-            def describe(
-                degrees: Degrees, blueprint_for: Callable[[Degrees], Blueprint] = blueprint_for
-            ) -> tuple[Blueprint, ModelSpec | None]:
-                blueprint = blueprint_for(degrees)
-                return self._with_teacher(blueprint, degrees) if needs_teacher else (blueprint, None)
-
-            model = loader.load(describe)
-            is_start = blueprint_for == self._start
-            for label in results:
-                measured, *others = (self._measure(model, name, eval_pass, label, is_start) for eval_pass in passes)
-                for other in others:
-                    measured.figures.update(other.figures)
-                if task_metrics and name != "start":
-                    self._add_task_metrics(measured, task_metrics, model.sampler, results[label].examples, name)
-                if name != "start":
-                    results[label].by_model[name] = measured
-            del model
-            release_memory()
-        for own in results.values():
-            if self._server and task_metrics:
-                trained = own.by_model["trained"]
-                served = own.by_model["server"] = Measured(examples={index: {} for index in trained.examples})
-                self._add_task_metrics(served, task_metrics, self._server.answer, own.examples, "server")
-                row_numbers = own.examples.row_numbers[[turn.question.index for turn in turns_of(served)]]
-                served.figures["same_as_trained"] = Figure.of_values(same_answers(served, trained), row_numbers)
-        rows = passes[0].objective.rows
-        summariser = Summariser(source.tokenizer, rows, source.stop_token_ids, self._private_texts)
-        return Results(source.checkpoint.path if source.checkpoint else self._options.source, results, summariser)
+    def _measure_server(self, server: Server, task_metrics: TaskMetrics, results: SetResults) -> Measured:
+        trained = results.by_model["trained"]
+        served = Measured(examples={index: {} for index in trained.examples})
+        self._add_task_metrics(served, task_metrics, server.answer, results.examples, "server")
+        row_numbers = results.examples.row_numbers[[turn.question.index for turn in turns_of(served)]]
+        served.figures["same_as_trained"] = Figure.of_values(same_answers(served, trained), row_numbers)
+        return served
 
     @property
     def _private_texts(self) -> dict[str, str]:
-        """A new eval file gets training's system message as a literal, so the prompt format is asked too."""
+        """Maps each text that came from the environment to its expression, which summaries show instead.
+
+        For a new eval file the recipe has training's system message as plain text, so only the prompt format knows
+        where that came from.
+        """
         form = self._source.prompt_format
         texts = private_texts(self._recipe)
         if form.system and form.system_expression:
@@ -238,10 +238,8 @@ class _Comparison:
         positions = positions_of(source.underlying_base.config.get_text_config())
         rollouts = self._rollouts if eval_pass.objective.sampling else None
         if rollouts:
-            limit = min(
-                filter(None, [positions, recipe.length_limit_of(recipe.train_loader, *recipe.eval_loader)]),
-                default=None,
-            )
+            recipe_limit = recipe.length_limit_of(recipe.train_loader, *recipe.eval_loader)
+            limit = min(filter(None, [positions, recipe_limit]), default=None)
             rollouts = replace(rollouts, decoding=replace(rollouts.decoding, max_total_tokens=limit))
         return TaskMetrics.of(
             recipe,
@@ -263,20 +261,25 @@ class _Comparison:
             add_turns(measured, examples, metrics.answer(sampler, examples, indices, self._step, advance))
 
     def _passes(self) -> list[_Pass]:
-        """As a rule, one pass gives both the objective's metrics and the loss and accuracy of the answers."""
+        """Reads the eval sets. As a rule, one pass gives both the objective's metrics and the answers' loss."""
         recipe = self._recipe
-        sampling = recipe.objective.sampling if not isinstance(recipe.objective, Plugged) else None
+        sampling = self._sampling
         if recipe.objective.head_labels:
             return [_Pass.of(recipe.objective, self._sets(recipe))]
-        if sampling and (self._options.scores_only or self._is_brief):
-            return [_Pass.of(Sft(), self._sets(eval_sets.with_objective_for(RowKind.SINGLE, recipe)))]
+        if sampling and (self._options.scores_only or self._answers_only):
+            return [self._sft_pass()]
         if sampling and sampling.is_rewarded:
             return [_Pass.of(recipe.objective, self._prompts(sampling))]
         if sampling:
             return self._passes_of_on_policy_distillation(sampling)
         rows = self._source.prompt_format.row_kind if isinstance(recipe.objective, Plugged) else recipe.objective.rows
         sets = self._sets(eval_sets.with_objective_for(rows, recipe))
-        return [(None if self._is_brief else self._objective_pass(sets)) or _Pass.of(Sft(), sets)]
+        objective_pass = None if self._answers_only else self._objective_pass(sets)
+        return [objective_pass or _Pass.of(Sft(), sets)]
+
+    def _sft_pass(self) -> _Pass:
+        """Reads the eval sets with their answers, for a run whose objective reads only their prompts."""
+        return _Pass.of(Sft(), self._sets(eval_sets.with_objective_for(RowKind.SINGLE, self._recipe)))
 
     def _passes_of_on_policy_distillation(self, sampling: Sampling) -> list[_Pass]:
         """The objective's metric is on the model's answers. If the eval set has answers too, they get another pass."""
@@ -287,7 +290,7 @@ class _Comparison:
         if not recipe.eval_loader:
             raise RecipeError(f"this run's rows are prompts, so it has no eval set with answers. {eval_sets.NAME_ONE}")
         try:
-            with_answers = _Pass.of(Sft(), self._sets(eval_sets.with_objective_for(RowKind.SINGLE, recipe)))
+            with_answers = self._sft_pass()
         except DataError:
             if objective_pass:
                 return [objective_pass]
@@ -329,7 +332,7 @@ class _Comparison:
             raise ModelError(f"objective.teacher: {teacher.base.name} has other weights than in training.")
         return replace(blueprint, spec=student), teacher
 
-    def _model_of_step_0(self, objective_pass: _Pass) -> Callable[[Degrees], Blueprint] | None:
+    def _model_of_step_0(self, objective_pass: _Pass) -> _Model | None:
         """Returns None if the objective needs no such model, or if the checkpoint has its scores of these examples."""
         source = self._source
         checkpoint = source.checkpoint
@@ -396,7 +399,8 @@ class _Comparison:
         if self._recipe.eval_exact_match and name != "start" and "exact_match" not in self._recipe.metric_names:
             matches = answers.exact_matches(model, tokenizer, results, f"{name}, matching")
             measured.figures["exact_match"] = Figure.of_values(matches, rows)
-        if self._options.output and name != "start" and not self._recipe.eval_metrics:  # they answer every turn anyway
+        # With `eval_metrics`, every turn is answered anyway.
+        if self._options.output and name != "start" and not self._recipe.eval_metrics:
             answers.add_last_answers(
                 measured, model, tokenizer, results, self._options.max_new_tokens, f"{name}, answering"
             )
@@ -440,10 +444,10 @@ class _Comparison:
         return self._source.checkpoint.progress.step if self._source.checkpoint else 1
 
 
-def _renamed(totals: dict[str, Figure], objective: Objective) -> dict[str, Figure]:
+def _renamed(figures: dict[str, Figure], objective: Objective) -> dict[str, Figure]:
     """Renames the objective's loss, for example to `dpo_loss`, since `loss` here is the answers' cross-entropy."""
     prefix = "objective" if isinstance(objective, Plugged) else objective.name
-    return {f"{prefix}_loss" if name == "loss" else name: value for name, value in totals.items()}
+    return {f"{prefix}_loss" if name == "loss" else name: figure for name, figure in figures.items()}
 
 
 def _require_no_state(objective: Objective) -> None:

@@ -31,7 +31,7 @@ from llmft.data.tally import Tally
 from llmft.distributed.agreement import on_first_rank
 from llmft.distributed.device import compute_dtype
 from llmft.distributed.topology import Topology
-from llmft.engine.sampling import Request
+from llmft.engine.sampling import Decoding, Request
 from llmft.errors import DataError, RecipeError
 from llmft.export.usage import format_keys, prompt_keys
 from llmft.inference.loaded_model import LoadedModel, ModelLoader
@@ -144,10 +144,13 @@ def _judge_texts(options: GenerateOptions, source: ModelSource, topology: Topolo
 
 
 def _require_room(model: LoadedModel, row: PromptRow) -> None:
+    """A classifier's text may fill all of the model's positions, but a prompt must leave one for the answer."""
+    if not model.positions:
+        return
     length = _length_of(row)
-    if model.spec.base.labels and length > (model.positions or length):
+    if model.spec.base.labels and length > model.positions:
         problem = f"but the model has {model.positions:,} positions"
-    elif not model.spec.base.labels and length >= (model.positions or length + 1):
+    elif not model.spec.base.labels and length >= model.positions:
         problem = f"which leaves none of the model's {model.positions:,} positions for an answer"
     else:
         return
@@ -220,16 +223,8 @@ def answer_file(options: GenerateOptions, topology: Topology) -> None:
                 if source.labels:
                     predicted = _judged(model, part)
                 else:
-                    requests = {
-                        number: Request(row.ids, decoding, [seed_of(options.seed, number)], images=row.images)
-                        for number, row in part.items()
-                        if row.ids
-                    }
-                    answers = dict(zip(requests, model.answer(list(requests.values())), strict=True))
-                    predicted = {
-                        at: _described(source, requests[at].prompt, one.answer_ids) for at, one in answers.items()
-                    }
-                    cut_count += sum(answer.finish_reason == "length" for answer in answers.values())
+                    predicted, newly_cut = _answered(model, source, part, decoding, options.seed)
+                    cut_count += newly_cut
                 for output in outputs:
                     output.append([(row, predicted.get(number, {column: None})) for number, row in part.items()])
                 advance(len(part))
@@ -240,6 +235,23 @@ def answer_file(options: GenerateOptions, topology: Topology) -> None:
     console.say(f"Wrote {total:,} predictions to {output_path}")
 
 
+def _answered(
+    model: LoadedModel, source: ModelSource, rows: dict[int, PromptRow], decoding: Decoding, seed: int
+) -> tuple[dict[int, dict[str, Any]], int]:
+    """Returns the output columns of each row that has a prompt, by its number, and how many answers were cut off."""
+    requests = {
+        number: Request(row.ids, decoding, [seed_of(seed, number)], images=row.images)
+        for number, row in rows.items()
+        if row.ids
+    }
+    answers = model.answer(list(requests.values()))
+    predicted = {
+        number: _described(source, request.prompt, answer.answer_ids)
+        for (number, request), answer in zip(requests.items(), answers, strict=True)
+    }
+    return predicted, sum(answer.finish_reason == "length" for answer in answers)
+
+
 def _described(source: ModelSource, prompt_ids: list[int], answer_ids: list[int]) -> dict[str, Any]:
     """The prediction is the whole answer. Its reasoning and its calls are also given apart, if it has any."""
     parsed = source.prompt_format.parse(source.tokenizer, prompt_ids, answer_ids)
@@ -248,12 +260,13 @@ def _described(source: ModelSource, prompt_ids: list[int], answer_ids: list[int]
 
 
 def _judged(model: LoadedModel, rows: dict[int, PromptRow]) -> dict[int, dict[str, Any]]:
-    """A pair's `score` is by how much its chosen side leads."""
+    """Returns a classifier's or a reward model's output columns. A pair's `score` is its chosen side's lead."""
     verdicts = iter(model.judge([ids for row in rows.values() for ids in (row.ids, row.rejected_ids) if ids]))
     judged = {}
     for number, row in rows.items():
         if row.rejected_ids:
-            chosen, rejected = next(verdicts)[SCORE], next(verdicts)[SCORE]
+            chosen = next(verdicts)[SCORE]
+            rejected = next(verdicts)[SCORE]
             judged[number] = {SCORE: chosen - rejected, "chosen_score": chosen, "rejected_score": rejected}
         elif row.ids:
             judged[number] = next(verdicts)
@@ -303,7 +316,7 @@ def _dataset_keys(source: ModelSource, path: str, overrides: Sequence[str]) -> D
         )
     keys = format_keys(source.recipe_keys) | yaml_parsing.literal(prompt_keys(source.prompt_format, source.recipe_keys))
     length_keys = {}
-    if source.labels and keys.get("overlong") in ("truncate", "split"):  # the head has only seen the texts' starts
+    if source.labels and keys.get("overlong") in ("truncate", "split"):  # long texts are cut as in training
         limit = keys.get("max_seq_len") or source.recipe_keys.get("max_seq_len") or USUAL_SEQ_LEN
         length_keys = {"overlong": "truncate", "max_seq_len": limit}
     keys = length_keys | {

@@ -16,13 +16,17 @@ from pathlib import Path
 import httpx
 from transformers import AutoTokenizer
 
+from llmft.config.yaml_parsing import as_yaml, literal
+from llmft.distributed.topology import Topology
 from llmft.errors import ExportError, LlmftError
 from llmft.export.exporter import export_hf
 from llmft.export.ollama import modelfile
-from llmft.inference.comparison import agreement_with_server
+from llmft.inference.comparison import Comparison
 from llmft.inference.model_source import ModelSource
 from llmft.inference.options import EvalOptions
+from llmft.inference.server import Diagnosis, diagnosis
 from llmft.io import console
+from llmft.io.logs import json_line
 from llmft.io.records import ForeignFile, Record, scratch_folder
 
 CONVERTER = "convert_hf_to_gguf.py"
@@ -33,6 +37,7 @@ _HOW_TO_GET_IT = (
     "`cmake -B build && cmake --build build`, or install conda-forge's or Homebrew's llama.cpp."
 )
 _SECONDS_TO_START = 600
+_GENERAL_PROMPTS = ("Hello! What can you do?", "What is 17 plus 25?", "Name three rivers.", "Write a line about rain.")
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class LlamaCpp:
 
 
 def export_gguf(options: EvalOptions, out: str, file_type: str, llama_cpp: str | None, overwrite: bool) -> None:
-    """`options` name the model."""
+    """Writes `out`, and a Modelfile for Ollama beside it. `options` name the model, as they do for `llmft eval`."""
     if not out.endswith(".gguf") or "://" in out or not (folder := Path(out).expanduser().parent).is_dir():
         raise ExportError(f"OUT: '{out}' is not a .gguf file in a local folder that exists.")
     target = Path(out).expanduser()
@@ -65,9 +70,8 @@ def export_gguf(options: EvalOptions, out: str, file_type: str, llama_cpp: str |
             record.require_replaceable(name)
     except ForeignFile as error:
         raise ExportError(f"{error} Move it away, or export into another folder.") from None
-    if not overwrite and (
-        taken := [record.path_of(name) for record, name in files if os.path.exists(record.path_of(name))]
-    ):
+    taken = [record.path_of(name) for record, name in files if os.path.exists(record.path_of(name))]
+    if taken and not overwrite:
         raise ExportError(f"{taken[0]} is from an earlier export. Add --overwrite, or export into another folder.")
     source = ModelSource.of(options)
     if source.labels or (source.folder and not (source.folder / "config.json").is_file()):
@@ -120,29 +124,41 @@ def _check(options: EvalOptions, gguf: Path, tools: LlamaCpp, scratch: Path) -> 
     console.say("Checking it against the trained model, through llama-server")
     try:
         with serving(program, gguf, scratch / "server.log") as url:
-            agrees, sentence = agreement_with_server(options.model_copy(update={"server": url}), scratch)
-        (console.say if agrees else console.warn)(sentence)
+            agrees, sentence = _compare_answers(options.model_copy(update={"server": url}), scratch)
+        if agrees:
+            console.say(sentence)
+        else:
+            console.warn(sentence)
     except LlmftError as error:
         console.warn(f"the file could not be checked: {error}")
 
 
+def _compare_answers(options: EvalOptions, scratch: Path) -> Diagnosis:
+    """Asks the server and the trained model a few eval rows or, if those cannot be read, a few general prompts."""
+    topology = Topology.join(options.layout)
+
+    def compare(*data_overrides: str) -> Diagnosis:
+        overrides = ["eval_metrics=null", "eval_subset_num_batches=2", "eval_exact_match=false", *data_overrides]
+        with redirect_stdout(StringIO()), console.remarks_to(lambda *remark: None):
+            results = Comparison(options.model_copy(update={"overrides": overrides}), topology, answers_only=True).run()
+        return diagnosis(next(iter(results.sets.values())).by_model)
+
+    with suppress(LlmftError):
+        return compare()
+    answers = {"response": "a", "chosen": "a", "rejected": "b", "label": True}  # so that any objective reads the rows
+    rows = scratch / "prompts.jsonl"
+    rows.write_bytes(b"".join(json_line({"prompt": prompt, **answers}) for prompt in _GENERAL_PROMPTS))
+    return compare("eval_loader=null", f"eval_loader.dataset.path={as_yaml(literal(str(rows)))}")
+
+
 @contextmanager
 def serving(program: str, gguf: Path, log: Path) -> Iterator[str]:
+    """Runs llama-server on a free local port, and yields its address once it has loaded the file."""
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         port = listener.getsockname()[1]
-    command = [
-        program,
-        "--jinja",
-        "--model",
-        str(gguf),
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "--ctx-size",
-        "16384",
-    ]
+    address = ["--host", "127.0.0.1", "--port", str(port)]
+    command = [program, "--jinja", "--model", str(gguf), *address, "--ctx-size", "16384"]
     url = f"http://127.0.0.1:{port}"
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT) as process:
         try:

@@ -19,7 +19,7 @@ from llmft.io.records import ForeignFile, Record
 COLUMN = "prediction"
 SCORE = "score"
 """A reward model's lines have this in place of `COLUMN`."""
-_BESIDE_IT = ("probabilities", "chosen_score", "rejected_score", "tool_calls", "reasoning")
+_OTHER_OUTPUT_COLUMNS = ("probabilities", "chosen_score", "rejected_score", "tool_calls", "reasoning")
 EVAL_SETTINGS = {"the command": "eval"}
 _MOST_BYTES_KEPT = 64
 _START_ANEW = "Remove it, or choose another --output."
@@ -32,7 +32,7 @@ class PredictionsFile:
 
     @classmethod
     @contextmanager
-    def claimed(cls, path: str, settings: dict[str, Any], column: str = COLUMN) -> Iterator["PredictionsFile"]:
+    def claimed(cls, path: str, settings: dict[str, Any], column: str) -> Iterator["PredictionsFile"]:
         """Locks the file, so that no other command can write it until the block ends."""
         if "://" in path:
             raise StorageError(f"--output: {path} is not a local file. Write one, and upload it afterwards.")
@@ -49,20 +49,19 @@ class PredictionsFile:
         count = 0
         for line in self._log.lines():
             row = next(rows, None)
-            expected = json.loads(json_line(_columns_of(row, self._column, *_BESIDE_IT))) if row else None
-            if (
-                not line.values
-                or self._column not in line.values
-                or expected is None
-                or line.values | expected != line.values
-            ):
+            if not (row and line.values and self._answers(line.values, row)):
                 place = row.place if row else "any row of --input"
                 raise ForeignFile(f"line {line.number} of {self._log.path} is not a prediction for {place}.")
             count += 1
         return count
 
+    def _answers(self, line: dict[str, Any], row: PromptRow) -> bool:
+        """Whether the line has a prediction, and all of the row's columns with their values."""
+        columns = json.loads(json_line(_columns_of(row, self._column, *_OTHER_OUTPUT_COLUMNS)))
+        return self._column in line and line | columns == line
+
     def append(self, answered: Iterable[tuple[PromptRow, dict[str, Any]]]) -> None:
-        """Each row comes with its prediction, and whatever else the model has given."""
+        """Writes a line for each row: its own columns, and the output columns that it is paired with."""
         if not self._log.is_open:
             self._log.open(keeps=lambda line: True)
         self._log.append(_columns_of(row, self._column) | predicted for row, predicted in answered)
@@ -89,7 +88,7 @@ def _columns_of(row: PromptRow, *replaced: str) -> dict[str, Any]:
 
 
 def _without_bytes(value: Any) -> Any:
-    """A Parquet file's image would be megabytes of escapes in JSON, so a digest stands for it."""
+    """Replaces long bytes by their digest, since a Parquet file's image would be megabytes of escapes in JSON."""
     if isinstance(value, dict):
         return {key: _without_bytes(item) for key, item in value.items()}
     if isinstance(value, list):

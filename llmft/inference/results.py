@@ -28,7 +28,7 @@ _CHARACTERS_BESIDE_A_SCORE = 200
 class SetResults:
     examples: ExampleSet
     by_model: dict[str, Measured] = field(default_factory=dict)
-    """The results of `base`, if the base is known, and then those of `trained`."""
+    """The results of `base`, if it was evaluated, then those of `trained`, and those of any `server`."""
 
     @property
     def count(self) -> int:
@@ -48,34 +48,38 @@ class Results:
             figures = figures_as_json(results.by_model)
             rows.append([f"{label}: {results.count:,} examples", *(cell for model in figures for cell in (model, ""))])
             for name in figures["trained"] | figures.get("server", {}):
-                cells = (_cells(own.get(name), model == "difference") for model, own in figures.items())
+                cells = (_cells(by_name.get(name), model == "difference") for model, by_name in figures.items())
                 rows.append([name.replace("_", " "), *(cell for pair in cells for cell in pair)])
         note = "In brackets are 95% intervals."
         if "base" in figures:
             note += " A difference whose interval holds 0 may be noise."
         for label, results in self.sets.items():
             if "server" in results.by_model:
-                note += f"\n{f'{label}: ' if len(self.sets) > 1 else ''}{diagnosis(results.by_model)[1]}"
+                prefix = f"{label}: " if len(self.sets) > 1 else ""
+                note += f"\n{prefix}{diagnosis(results.by_model).sentence}"
         return f"{console.table(rows, 'l' + 'rl' * len(figures))}\n{note}"
 
     def as_json(self) -> dict[str, Any]:
         sets: dict[str, Any] = {}
         for label, results in self.sets.items():
-            figures = figures_as_json(results.by_model)
-            values = {model: {name: one["value"] for name, one in own.items()} for model, own in figures.items()}
-            intervals = {
-                model: {name: [one["low"], one["high"]] for name, one in own.items() if one["low"] is not None}
-                for model, own in figures.items()
-            }
+            values = {}
+            intervals = {}
+            for model, figures in figures_as_json(results.by_model).items():
+                values[model] = {name: figure["value"] for name, figure in figures.items()}
+                intervals[model] = {
+                    name: [figure["low"], figure["high"]]
+                    for name, figure in figures.items()
+                    if figure["low"] is not None
+                }
             sets[label] = {"examples": results.count, "base": None} | values | {"intervals": intervals}
             if "server" in results.by_model:
                 sets[label]["server_agrees"], sets[label]["diagnosis"] = diagnosis(results.by_model)
         return {"model": self.model, "sets": without_nan(sets)}
 
-    def write_examples(self, path: str, is_brief: bool) -> None:
+    def write_examples(self, path: str, shortens_texts: bool) -> None:
         require_replaceable(path)  # checked again, since the evaluation may have taken long
         record, name = Record.beside(path)
-        shown = partial(shortened, most=_CHARACTERS_BESIDE_A_SCORE) if is_brief else str
+        shown = partial(shortened, most=_CHARACTERS_BESIDE_A_SCORE) if shortens_texts else str
         record.write(name, b"".join(map(json_line, self._examples(shown))), EVAL_SETTINGS)
 
     def _examples(self, shown: Callable[[str], str]) -> Iterator[dict[str, Any]]:
@@ -86,7 +90,7 @@ class Results:
     def leave_for_reports(self, checkpoint: Checkpoint, written: dict[str, Any]) -> None:
         """Writes a summary into the checkpoint's run folder, if it lies in one. `written` is the command's recipe.
 
-        It has a record of its own, because a run that is still training changes the folder's.
+        The file gets a `Record` of its own, because a run that is still training may be changing the folder's record.
         """
         folder, name = posixpath.split(checkpoint.path)
         try:
@@ -94,7 +98,8 @@ class Results:
                 return
             names = public_labels(self.sets, written)
             sets = {
-                names[label]: self.summariser.evaluation(own.examples, own.by_model) for label, own in self.sets.items()
+                names[label]: self.summariser.evaluation(results.examples, results.by_model)
+                for label, results in self.sets.items()
             }
             summary = {"run_id": checkpoint.identity.run_id, "step": checkpoint.progress.step, "sets": sets}
             record, name = Record.beside(storage.join(folder or ".", EVAL_SUMMARY))

@@ -1,7 +1,7 @@
 """`llmft eval --server`: asks an OpenAI-compatible server the eval rows, and says whether it serves this model.
 
-The requests are those of an ordinary client. They leave out training's system message and template arguments, which an
-export's template fills in, so a deployment with another template shows.
+The requests are those of an ordinary client: they leave out training's system message and template arguments. An
+export's template fills those in, so a deployment that uses another template is found out.
 """
 
 import base64
@@ -12,7 +12,7 @@ import statistics
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 
@@ -40,7 +40,7 @@ class Server:
     url: str
     model: str | None
     tokenizer: HfTokenizer
-    trained: PromptFormat
+    prompt_format: PromptFormat
 
     def __post_init__(self) -> None:
         """Finds the model's name, which also shows before any weights load that the server is there."""
@@ -71,7 +71,7 @@ class Server:
         (fork,) = episode.forks
         if not (conversation := episode.conversation):
             return body | {"prompt": without_automatic_bos(self.tokenizer, self.tokenizer.decode(fork.prompt))}
-        trained = self.trained
+        trained = self.prompt_format
         messages = list(map(_as_openai_has_it, conversation.messages))
         if not trained.system_expression and messages[0] == {"role": "system", "content": trained.system}:
             del messages[0]
@@ -135,7 +135,7 @@ def _as_openai_has_it(message: Message) -> Message:
 
 
 def _spelled(message: Message) -> str:
-    """Spells an answer without its reasoning, and alike whichever program has parsed it."""
+    """Returns an answer's content and calls as text, which is the same whether llmft or the server has parsed them."""
     calls = [
         f"{name}({json.dumps(arguments, sort_keys=True, ensure_ascii=False)})"
         for name, arguments in calls_in([message])
@@ -147,48 +147,61 @@ def turns_of(measured: Measured) -> list[Turn]:
     return [turn for turns in measured.turns.values() for turn in turns]
 
 
+def _answer_pairs(first: Measured, second: Measured) -> list[tuple[str, str]]:
+    """Returns the two models' answers to each turn."""
+    pairs = zip(turns_of(first), turns_of(second), strict=True)
+    return [(_spelled(one.reply.message), _spelled(two.reply.message)) for one, two in pairs]
+
+
 def same_answers(served: Measured, other: Measured) -> list[bool]:
-    pairs = zip(turns_of(served), turns_of(other), strict=True)
-    return [_spelled(one.reply.message) == _spelled(two.reply.message) for one, two in pairs]
+    return [one == two for one, two in _answer_pairs(served, other)]
 
 
-def diagnosis(by_model: dict[str, Measured]) -> tuple[bool, str]:
-    """Returns whether the server seems to serve the trained model, and a sentence about it.
+def _likeness(served: Measured, other: Measured) -> float:
+    """Returns the mean share of an answer, from its start, on which two models agree. Its end counts as a character."""
+    return statistics.fmean(
+        (shared_length(one, two) + (one == two)) / (max(len(one), len(two)) + 1)
+        for one, two in _answer_pairs(served, other)
+    )
 
-    Rounding can turn a greedy answer at any token, so models are compared by how far their answers run together.
-    """
-    served = turns_of(by_model["server"])
-    lengths = [(turn.reply.prompt_tokens, len(turn.question.row.sequences[0].ids) - 1) for turn in served]
-    if len(wrong := [pair for pair in lengths if pair[0] not in (None, pair[1])]) > len(served) / 10:
-        return False, (
-            f"The server's chat template is not training's: {len(wrong):,} of {len(served):,} prompts have other "
-            f"tokens there, such as {wrong[0][0]} in place of {wrong[0][1]}. Serve the export with its own template "
-            "and tokenizer, which hold training's system message too."
+
+class Diagnosis(NamedTuple):
+    agrees: bool
+    """Whether the server seems to serve the trained model."""
+    sentence: str
+
+
+def diagnosis(by_model: dict[str, Measured]) -> Diagnosis:
+    """Rounding can change a greedy answer at any token, so models are compared by how far their answers agree."""
+    served = by_model["server"]
+    turns = turns_of(served)
+    # Each pair has a prompt's length by the server's count, if it gives one, and by ours.
+    lengths = [(turn.reply.prompt_tokens, len(turn.question.row.sequences[0].ids) - 1) for turn in turns]
+    wrong = [(theirs, ours) for theirs, ours in lengths if theirs not in (None, ours)]
+    if len(wrong) > len(turns) / 10:
+        theirs, ours = wrong[0]
+        return Diagnosis(
+            False,
+            f"The server's chat template is not training's: {len(wrong):,} of {len(turns):,} prompts have other "
+            f"tokens there, such as {theirs} in place of {ours}. Serve the export with its own template "
+            "and tokenizer, which hold training's system message too.",
         )
 
-    def likeness(model: str) -> float:
-        texts = (
-            (_spelled(one.reply.message), _spelled(two.reply.message))
-            for one, two in zip(served, turns_of(by_model[model]), strict=True)
-        )
-        return statistics.fmean(
-            (shared_length(one, two) + (one == two)) / (max(len(one), len(two)) + 1) for one, two in texts
-        )
-
-    same = same_answers(by_model["server"], by_model["trained"])
-    like_trained = likeness("trained")
+    same = same_answers(served, by_model["trained"])
+    like_trained = _likeness(served, by_model["trained"])
     counted = (
         f"{sum(same):,} of its {len(same):,} answers are the trained model's, and on average the two agree on the "
         f"first {like_trained:.0%} of an answer"
     )
-    if "base" in by_model and likeness("base") > like_trained:
-        return False, (
+    if "base" in by_model and _likeness(served, by_model["base"]) > like_trained:
+        return Diagnosis(
+            False,
             f"The server answers more like the base than like the trained model: {counted}. It has probably not loaded "
-            "the adapter, or --server-model names the base."
+            "the adapter, or --server-model names the base.",
         )
     if like_trained < 0.5:
-        return (
+        return Diagnosis(
             False,
             f"The server answers differently: {counted}. Check its weights, their quantisation and its template.",
         )
-    return True, f"The server agrees: {counted}."
+    return Diagnosis(True, f"The server agrees: {counted}.")

@@ -18,6 +18,7 @@ from llmft.optim.optimizer import Optimizer
 from llmft.types.shards import Shard
 
 HOOKS = "hooks/"  # the prefix of the hooks' tensors in a checkpoint
+START_WEIGHTS = "objective/start/"  # the prefix of the weights of step 0
 
 
 class Saved(NamedTuple):
@@ -135,4 +136,4 @@ class Checkpoints:
 
     def _start_weights(self) -> dict[str, Shard]:
         shard = self.engine.parameters.shard
-        return {f"objective/start/{name}": shard(name, kept) for name, kept in self.start_weights.items()}
+        return {START_WEIGHTS + name: shard(name, kept) for name, kept in self.start_weights.items()}
