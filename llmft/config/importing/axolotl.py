@@ -55,20 +55,17 @@ def port_axolotl(port: Port, keys: Keys, gpus: int) -> None:
 
 
 def _port_model(port: Port, keys: Keys) -> None:
-    port.set("model.pretrained_model_name_or_path", keys.take("base_model"))
-    port.set("model.revision", keys.take("revision_of_model"))
-    port.set("model.trust_remote_code", keys.take("trust_remote_code") or None)
+    trainer.port_base_model(port, keys, "base_model", "revision_of_model")
     trainer.port_quantization(port, keys)
-    lora = {name: keys.take(f"lora_{name}") for name in ("target_modules", "target_parameters", "modules_to_save")}
-    lora |= {"r": keys.number("lora_r"), "lora_alpha": keys.number("lora_alpha")}
-    lora |= {"lora_dropout": keys.number("lora_dropout") or None}
-    lora |= {name: keys.take(f"peft_{name}") for name in ("use_dora", "use_rslora", "layers_to_transform")}
+    lora = trainer.lora_arguments(keys, prefix="peft_")
+    layers = keys.take("peft_layers_to_transform")
     if keys.take("lora_target_linear"):
         if {"embed_tokens", "lm_head"} & set(lora["target_modules"] or ()):
             keys.refuse("lora_target_linear", "list all the layers in lora_target_modules, since it has embeddings")
         lora["target_modules"] = "all-linear"
     if keys.choice("adapter", {None: False, "lora": True, "qlora": True}, None):
-        port.set("model.lora.args", {name: value for name, value in lora.items() if value is not None})
+        trainer.port_lora(port, lora)
+        port.set("model.lora.args.layers_to_transform", layers)  # a 0 here is the first layer, and not "off"
 
 
 def _port_tokenizer(port: Port, keys: Keys) -> None:

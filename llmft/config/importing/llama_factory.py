@@ -37,9 +37,7 @@ def port_llama_factory(port: Port, keys: Keys, gpus: int) -> None:
 
 
 def _port_model(port: Port, keys: Keys) -> None:
-    port.set("model.pretrained_model_name_or_path", keys.take("model_name_or_path"))
-    port.set("model.revision", keys.take("model_revision"))
-    port.set("model.trust_remote_code", keys.take("trust_remote_code") or None)
+    trainer.port_base_model(port, keys, "model_name_or_path", "model_revision")
     keys.choice("quantization_method", {"bnb": None, "bitsandbytes": None}, "bnb")
     trainer.port_quantization(port, keys, keys.choice("quantization_bit", {None: False, 4: True}, None))
     rank = keys.number("lora_rank", 8)
@@ -54,10 +52,11 @@ def _port_model(port: Port, keys: Keys) -> None:
         "use_rslora": keys.take("use_rslora"),
     }
     if keys.choice("finetuning_type", {"lora": True, "full": False}, "lora"):
-        port.set("model.lora.args", {name: value for name, value in lora.items() if value})
-    frozen = keys.take("freeze_vision_tower", True), keys.take("freeze_multi_modal_projector", True)
-    if not all(frozen):
-        port.set("model.train_vision", "projector" if frozen[0] else "all")
+        trainer.port_lora(port, lora)
+    freezes_tower = keys.take("freeze_vision_tower", True)
+    freezes_projector = keys.take("freeze_multi_modal_projector", True)
+    if not (freezes_tower and freezes_projector):
+        port.set("model.train_vision", "projector" if freezes_tower else "all")
 
 
 def _port_objective(port: Port, keys: Keys, stage: str) -> None:
@@ -114,7 +113,8 @@ def _source(port: Port, folder: Path, name: str, stage: str) -> dict[str, Any]:
         raise RecipeError(f"{path} has no data set '{name}'.{did_you_mean(name, described)}")
     keys = Keys(described[name], port, f"{path.name}: {name}.")
     source: dict[str, Any]
-    file_name, split = keys.take("file_name"), keys.take("split", "train")
+    file_name = keys.take("file_name")
+    split = keys.take("split", "train")
     if hub_name := keys.take("hf_hub_url"):
         options = {
             ours: value for key, ours in (("subset", "name"), ("folder", "data_dir")) if (value := keys.take(key))

@@ -21,11 +21,11 @@ def tool_of(config: Mapping[str, Any]) -> str | None:
 
 @dataclass
 class Port:
-    """The recipe as it grows, and what is to be said about it."""
+    """An import in progress: the recipe so far, and what to tell the user about it."""
 
     recipe: dict[str, Any] = field(default_factory=dict)
     differences: list[str] = field(default_factory=list)
-    """They become comments in the recipe, so they never quote the config."""
+    """How the recipe differs from the config. These become its comments, so they never quote the config's text."""
     not_needed: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
 
@@ -67,7 +67,7 @@ class Keys:
         return [str(name).strip() for name in (value if isinstance(value, list) else str(value).split(","))]
 
     def choice(self, key: str, meanings: Mapping[Any, Any], default: Any) -> Any:
-        """Returns what the key's value means. After a refusal it goes on with any meaning, to find the other ones."""
+        """Returns what the key's value means. A refused value gets the first meaning, so that the import goes on."""
         value = self.take(key, default)
         if isinstance(value, list | dict) or value not in meanings:
             self.refuse(key, f"llmft has no {value!r:.60}, only {', '.join(str(one) for one in meanings if one)}")
@@ -78,7 +78,10 @@ class Keys:
         self._port.refusals.append(f"{self._where}{key}: {reason}")
 
     def finish(self, not_needed: str = "", unless_on: str = "") -> None:
-        """Both are regular expressions, apart by spaces. The second is for features that llmft lacks, and are off."""
+        """Refuses the keys that nothing has read, unless they match `not_needed`, or are off and match `unless_on`.
+
+        Each of the two arguments holds regular expressions, separated by spaces.
+        """
         for key, value in self._left.items():
             patterns = not_needed.split() + ([] if value else unless_on.split())
             if any(re.fullmatch(pattern, key) for pattern in patterns):

@@ -1,4 +1,4 @@
-"""The arguments of transformers' `Trainer`, on which all three tools are built, with that class's defaults."""
+"""What the three tools share: the arguments of transformers' `Trainer`, with its defaults, and those of PEFT."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ NOT_NEEDED = (
 )
 """Keys about speed, memory and printing, which llmft settles itself. None changes what is learned."""
 UNLESS_ON = "group_by_length push_to_hub resume_from_checkpoint neftune_noise_alpha label_smoothing_factor"
+"""Features that llmft lacks. Their keys are refused only if the config turns them on."""
 
 _ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit")
 _QUANTISED_ADAMW = ("adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "adamw_torch_4bit", "paged_adamw_8bit")
@@ -56,9 +57,10 @@ def port_schedule(port: Port, keys: Keys, name_key: str, name: str, epochs: floa
 
 
 def port_run(port: Port, keys: Keys) -> None:
-    """The seed, the precision, the layout, and when and where things are saved."""
+    """Imports the seed, the precision, the layout, and when and where things are saved."""
     port.set("seed", keys.number("seed", 42))
-    is_bf16, is_fp16 = keys.take("bf16"), keys.take("fp16")  # bf16 is llmft's default wherever a device has it
+    is_bf16 = keys.take("bf16")  # it needs no key, since it is llmft's default wherever a device has it
+    is_fp16 = keys.take("fp16")
     port.set("precision", "amp_fp16" if is_fp16 and not is_bf16 else None)
     if any([keys.take("deepspeed"), keys.take("fsdp"), keys.take("fsdp_config")]):
         port.set("fsdp_config", {})
@@ -81,12 +83,41 @@ def port_run(port: Port, keys: Keys) -> None:
 
 
 def port_arguments(port: Port, keys: Keys, gpus: int, lr: float) -> None:
-    """All of the above, for a tool that keeps `Trainer`'s own names."""
+    """Imports the step, the optimizer, the schedule and the run, for a tool that keeps `Trainer`'s own names."""
     per_device = keys.number("per_device_train_batch_size", 8)
     port_step(port, per_device, keys.number("gradient_accumulation_steps", 1), gpus)
     port_optimizer(port, keys, "optim", lr)
     port_schedule(port, keys, "lr_scheduler_type", "linear", keys.number("num_train_epochs", 3))
     port_run(port, keys)
+
+
+def port_base_model(port: Port, keys: Keys, name_key: str, revision_key: str) -> None:
+    port.set("model.pretrained_model_name_or_path", keys.take(name_key))
+    port.set("model.revision", keys.take(revision_key))
+    port.set("model.trust_remote_code", keys.take("trust_remote_code") or None)
+
+
+def lora_arguments(
+    keys: Keys, rank: int | None = None, alpha: int | None = None, dropout: float | None = None, prefix: str = ""
+) -> dict[str, Any]:
+    """Reads the LoRA keys that axolotl and TRL spell alike, with these defaults, and returns them by PEFT's names.
+
+    `prefix` is what the tool puts before `use_dora` and `use_rslora`.
+    """
+    return {
+        "r": keys.number("lora_r", rank),
+        "lora_alpha": keys.number("lora_alpha", alpha),
+        "lora_dropout": keys.number("lora_dropout", dropout),
+        "target_modules": keys.take("lora_target_modules"),
+        "target_parameters": keys.take("lora_target_parameters"),
+        "modules_to_save": keys.take("lora_modules_to_save"),
+        "use_dora": keys.take(f"{prefix}use_dora"),
+        "use_rslora": keys.take(f"{prefix}use_rslora"),
+    }
+
+
+def port_lora(port: Port, arguments: dict[str, Any]) -> None:
+    port.set("model.lora.args", {name: value for name, value in arguments.items() if value})
 
 
 def port_quantization(port: Port, keys: Keys, is_4bit: bool = False) -> None:

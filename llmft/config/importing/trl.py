@@ -31,23 +31,18 @@ def port_trl(port: Port, keys: Keys, gpus: int) -> None:
 
 
 def _port_model(port: Port, keys: Keys) -> None:
-    port.set("model.pretrained_model_name_or_path", keys.take("model_name_or_path"))
-    port.set("model.revision", keys.take("model_revision"))
-    port.set("model.trust_remote_code", keys.take("trust_remote_code") or None)
+    trainer.port_base_model(port, keys, "model_name_or_path", "model_revision")
     port.set("tokenizer.kwargs.eos_token", keys.take("eos_token"))
     keys.choice("bnb_4bit_quant_type", {"nf4": None}, "nf4")
     trainer.port_quantization(port, keys)
-    lora = {"r": keys.number("lora_r", 16), "lora_alpha": keys.number("lora_alpha", 32)}
-    lora |= {"lora_dropout": keys.number("lora_dropout", 0.05)}
-    lora |= {name: keys.take(f"lora_{name}") for name in ("target_modules", "target_parameters", "modules_to_save")}
-    lora |= {name: keys.take(name) for name in ("use_dora", "use_rslora")}
+    lora = trainer.lora_arguments(keys, rank=16, alpha=32, dropout=0.05)
     if keys.take("use_peft"):
         if lora["target_modules"] == ["all-linear"]:
             lora["target_modules"] = "all-linear"
         elif not (lora["target_modules"] or lora["target_parameters"]):
             lora["target_modules"] = ["q_proj", "v_proj"]
             port.differences.append("The targets are PEFT's defaults for Llama, Mistral, Qwen and Gemma.")
-        port.set("model.lora.args", {name: value for name, value in lora.items() if value})
+        trainer.port_lora(port, lora)
 
 
 def _port_data(port: Port, keys: Keys, is_dpo: bool) -> None:
@@ -66,7 +61,8 @@ def _port_data(port: Port, keys: Keys, is_dpo: bool) -> None:
         return
     if keys.take("packing"):
         trainer.port_packing(port)
-    answers_only, completions_only = keys.take("assistant_only_loss"), keys.take("completion_only_loss")
+    answers_only = keys.take("assistant_only_loss")
+    completions_only = keys.take("completion_only_loss")
     if not answers_only and completions_only is None:
         keys.refuse(
             "completion_only_loss",
