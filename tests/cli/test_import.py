@@ -120,6 +120,78 @@ def test_trls_mask_is_asked_for_since_it_depends_on_the_rows(tiny):
     assert (len(read_metrics("run")), read_metrics("run")[0]["lr"]) == (6, 2e-5)
 
 
+def trl(**keys):
+    return {"model_name_or_path": "org/model", "dataset_name": "org/rows"} | keys
+
+
+@pytest.mark.parametrize(
+    ("keys", "objective", "lr"),
+    [
+        ({"command": "dpo"}, {"name": "dpo", "beta": 0.1}, 1e-6),
+        ({"loss_type": ["ipo"]}, {"name": "dpo", "beta": 0.1, "loss_type": "ipo"}, 1e-6),
+        (
+            {"beta": 0.2, "undesirable_weight": 2.0},
+            {"name": "kto", "beta": 0.2, "desirable_weight": 1.0, "undesirable_weight": 2.0},
+            1e-6,
+        ),
+        ({"lora_task_type": "SEQ_CLS"}, {"name": "reward"}, 1e-4),
+    ],
+)
+def test_trls_command_is_named_or_follows_from_its_keys(keys, objective, lr):
+    recipe = imported(trl(**keys))
+    assert (recipe["objective"], recipe["optimizer"]["lr"]) == (objective, lr)
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [
+        ({}, "add `command: sft`, `dpo`"),
+        ({"reward_funcs": ["accuracy_reward"]}, "GRPO and RLOO are not imported"),
+        ({"beta": 0.1, "accelerate_config": "mine.yaml"}, "--gpus"),
+        ({"beta": 0.1, "datasets": [{"path": "org/rows", "fraction": 1.0}]}, "datasets.0.fraction"),
+    ],
+)
+def test_what_trls_config_leaves_open_is_refused_with_the_fix(keys, reason):
+    llmft("import", write_yaml("theirs.yaml", trl(**keys))).refused(reason)
+
+
+@pytest.mark.parametrize(
+    ("keys", "flags", "step", "is_sharded"),
+    [
+        ({"num_processes": 4}, [], 32, False),
+        ({"accelerate_config": "zero2"}, [], 64, True),
+        ({"accelerate_config": "zero2"}, ["--gpus", 2], 16, True),
+    ],
+)
+def test_trls_launch_multiplies_the_step(keys, flags, step, is_sharded):
+    recipe = imported(trl(command="dpo", **keys), *flags)
+    assert (recipe["global_train_batch_size"], "fsdp_config" in recipe) == (step, is_sharded)
+
+
+def test_trls_mixture_trains_a_reward_model(tiny):
+    pairs = [{"prompt": row["prompt"], "chosen": row["response"], "rejected": "no"} for row in text_rows(16)]
+    files = [write_jsonl("a.jsonl", pairs[:8]), write_jsonl("b.jsonl", pairs[8:])]
+    mixture = [{"path": "json", "data_files": str(file)} for file in files]
+    config = {"model_name_or_path": tiny(), "command": "reward", "datasets": mixture, "num_train_epochs": 1}
+    recipe = imported(config | {"test_split_size": 0.25})
+    assert recipe["train_loader"]["dataset"]["overlong"] == "drop"
+    llmft("train", "theirs-llmft.yaml", "save_folder=run").ok()
+    assert sum(line.get("examples", 0) for line in read_metrics("run")) == 12
+
+
+@pytest.mark.parametrize(
+    ("keys", "max_seq_len", "overlong"),
+    [
+        ({"packing": True}, 1024, "truncate"),
+        ({"packing": True, "packing_strategy": "wrapped"}, 1024, "split"),
+        ({"max_length": None}, None, None),
+    ],
+)
+def test_no_text_is_cut_off_that_trl_would_keep(keys, max_seq_len, overlong):
+    recipe = imported(trl(completion_only_loss=False, **keys))
+    assert (recipe.get("max_seq_len"), recipe["train_loader"]["dataset"].get("overlong")) == (max_seq_len, overlong)
+
+
 def test_every_key_is_accounted_for():
     config = axolotl(optimizer="muon", qat={"bits": 4}, gptq=False, tf32=True, hub_token="hf_secret")
     result = llmft("import", write_yaml("theirs.yaml", config)).refused("optimizer: llmft has no 'muon'", "qat:")

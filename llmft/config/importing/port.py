@@ -46,6 +46,7 @@ class Keys:
         if not isinstance(keys, Mapping):
             raise RecipeError(f"{where.rstrip('.')} must hold keys and values.")
         self._left = {str(key): value for key, value in keys.items() if value is not None}
+        self._nulls = {str(key) for key, value in keys.items() if value is None}
         self._port = port
         self._where = where
 
@@ -54,6 +55,10 @@ class Keys:
 
     def peek(self, key: str) -> Any:
         return self._left.get(key)
+
+    def is_null(self, key: str) -> bool:
+        """Whether the config sets the key to null. The other methods treat such a key as absent."""
+        return key in self._nulls
 
     def number(self, key: str, default: float | None = None) -> Any:
         value = self.take(key, default)
