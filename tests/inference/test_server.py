@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from llmft.inference.gguf import LlamaCpp, serving
+from llmft.inference.gguf import LlamaCpp, export_gguf, serving
+from llmft.inference.options import EvalOptions
 from tests.support.colours import ROWS
 from tests.support.loopback import serving_json
 from tests.support.running import free_port, llmft, write_jsonl, write_yaml
@@ -105,6 +106,14 @@ def test_gguf_converts_the_merged_model_and_replaces_only_its_own_files(without_
     Path("mine.gguf").write_text("mine")
     llmft("export-gguf", "run", "mine.gguf", "--llama-cpp", "clone", "--overwrite").refused("mine.gguf")
     assert Path("mine.gguf").read_text() == "mine"
+
+
+def test_gguf_is_checked_through_its_server(without_llama_cpp, monkeypatch, capsys):
+    write_converter("open(sys.argv[sys.argv.index('--outfile') + 1], 'w').close()")
+    Path("clone/llama-server").touch()
+    monkeypatch.setattr("llmft.inference.gguf.serving", lambda *arguments: serving_stock("merged", "merged"))
+    export_gguf(EvalOptions(source="run", max_new_tokens=8), "m.gguf", "q8_0", "clone", overwrite=False)
+    assert "The server agrees" in capsys.readouterr().out
 
 
 @pytest.mark.extended
