@@ -104,11 +104,14 @@ def export_gguf(options: EvalOptions, out: str, file_type: str, llama_cpp: str |
 
 
 def _run(command: list[str | Path]) -> None:
-    done = subprocess.run(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace", check=False
-    )
+    program = Path(command[1] if command[0] == sys.executable else command[0]).name
+    try:
+        done = subprocess.run(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace", check=False
+        )
+    except OSError as error:
+        raise ExportError(f"llama.cpp's {program} cannot be started: {error}.") from None
     if done.returncode:
-        program = Path(command[1] if command[0] == sys.executable else command[0]).name
         raise ExportError(f"llama.cpp's {program} has failed. Its last lines were:\n{_end_of(done.stdout)}")
 
 
@@ -129,7 +132,7 @@ def _check(options: EvalOptions, gguf: Path, tools: LlamaCpp, scratch: Path) -> 
             console.say(sentence)
         else:
             console.warn(sentence)
-    except LlmftError as error:
+    except (LlmftError, OSError) as error:
         console.warn(f"the file could not be checked: {error}")
 
 

@@ -116,6 +116,15 @@ def test_gguf_is_checked_through_its_server(without_llama_cpp, monkeypatch, caps
     assert "The server agrees" in capsys.readouterr().out
 
 
+def test_gguf_reports_programs_that_cannot_be_started(without_llama_cpp):
+    write_converter("open(sys.argv[sys.argv.index('--outfile') + 1], 'w').close()")
+    Path("clone/llama-server").touch()
+    Path("clone/llama-quantize").touch()
+    command = ("export-gguf", "merged", "m.gguf", "--llama-cpp", "clone")
+    llmft(*command, "--type", "q4_k_m").refused("llama-quantize cannot be started")
+    assert "could not be checked" in llmft(*command).ok().stderr
+
+
 @pytest.mark.extended
 @pytest.mark.skipif("LLAMA_CPP" not in os.environ, reason="LLAMA_CPP names no clone of llama.cpp")
 def test_the_real_llama_server_agrees_and_both_wrong_deployments_are_caught():
