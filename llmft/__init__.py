@@ -123,6 +123,7 @@ def generate(
     *,
     best: bool = False,
     system: str | None = None,
+    tools: Sequence[dict[str, Any]] = (),
     max_new_tokens: int = 512,
     temperature: float | None = None,
     top_p: float | None = None,
@@ -145,7 +146,9 @@ def generate(
         precision=precision,
         trust_remote_code=trust_remote_code,
     )
-    return answers_to(prompts, options, system=system, temperature=temperature, top_p=top_p, seed=seed, nproc=nproc)
+    return answers_to(
+        prompts, options, system=system, tools=tools, temperature=temperature, top_p=top_p, seed=seed, nproc=nproc
+    )
 
 
 def export_hf(

@@ -43,8 +43,8 @@ def check_same_model(checkpoint: Checkpoint, identity: RunIdentity, model: nn.Mo
         )
     if saved.base.labels != identity.base.labels:
         had, needed = (
-            f"a head for {listed(own.base.labels)}" if own.base.labels else "a language model's head"
-            for own in (saved, identity)
+            f"a head for {listed(run.base.labels)}" if run.base.labels else "a language model's head"
+            for run in (saved, identity)
         )
         raise CheckpointError(
             f"{prefix}: it has {had}, and the recipe needs {needed}. To put a new head on it, name it as "
@@ -60,7 +60,7 @@ def check_same_model(checkpoint: Checkpoint, identity: RunIdentity, model: nn.Mo
             before = saved.lora.get(key)
             now = identity.lora.get(key)
             _require_same(f"{prefix}: the adapter's shape has changed", f"model.lora.args.{key}", before, now)
-    before, now = (own.settings.get("model.train_vision", "none") for own in (saved, identity))
+    before, now = (run.settings.get("model.train_vision", "none") for run in (saved, identity))
     _require_same(f"{prefix}: the trainable weights have changed", "model.train_vision", before, now)
     stored = checkpoint.weight_shapes
     if not identity.lora and now == "none":  # it does not matter whether towers that were never trained were saved
@@ -100,7 +100,7 @@ def check_same_run(
     _require_same(
         prefix, "the data order's seed (seed, shuffle, shuffle_seed)", checkpoint.progress.order_seed, order_seed
     )
-    before, now = (own.settings.get("model.processor_kwargs", {}) for own in (saved, identity))
+    before, now = (run.settings.get("model.processor_kwargs", {}) for run in (saved, identity))
     _require_same(f"{prefix}: the images have changed", "model.processor_kwargs", before, now)
     for key in ("quantization", "config_overrides"):
         before = getattr(saved.base, key)

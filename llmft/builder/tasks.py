@@ -24,7 +24,7 @@ from llmft.engine.runner import Runner
 from llmft.errors import Interrupted
 from llmft.export.exporter import export_hf
 from llmft.io.progress import waiting_for
-from llmft.io.user_code import is_built_in
+from llmft.io.user_code import is_built_in, is_in_memory
 from llmft.layout import data_fit
 from llmft.layout.blueprint import Machine
 from llmft.layout.engine_loader import head_for, make_sampler
@@ -222,7 +222,9 @@ def _final_summary(run: RunSpec) -> FinalSummary:
         function_names += run.objective.sampling.code_names
     function_names += recipe.eval_metrics
     has_code = isinstance(run.objective, Plugged) or not all(map(is_built_in, function_names))
-    return FinalSummary(run.folder.path, recipe.run_name, run.progress.step, recipe.trusts_remote_code, has_code)
+    has_objects = any(map(is_in_memory, [run.objective.name, *function_names]))
+    step = run.progress.step
+    return FinalSummary(run.folder.path, recipe.run_name, step, recipe.trusts_remote_code, has_code, has_objects)
 
 
 def check_space(run: RunSpec, checkpoint_size: int, taken: int = 0) -> int:

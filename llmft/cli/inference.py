@@ -16,7 +16,6 @@ from typing import Any
 from llmft.errors import DataError, Interrupted, RecipeError
 from llmft.inference.options import EvalOptions, GenerateOptions, Options
 from llmft.io import console, storage
-from llmft.io.logs import json_line
 from llmft.launch.commands import function_named, is_under_torchrun, run_job
 
 
@@ -35,11 +34,12 @@ def show_answers(
     input_path: str | None,
     images: list[str],
     system: str | None,
-    tools_path: str | None,
+    tools: str | Sequence[Any] | None,
     temperature: float | None,
     top_p: float | None,
     seed: int | None,
     nproc: int | None,
+    is_from_python: bool = False,
 ) -> None:
     """Runs `llmft generate`. `arguments` holds the prompt or, with an input file, the overrides for reading it."""
     if (input_path is None) != (common.output is None):
@@ -61,7 +61,8 @@ def show_answers(
         seed = 0 if input_path else secrets.randbits(32)
     options = GenerateOptions(**dict(common), input=input_path, temperature=temperature, top_p=top_p or 1.0, seed=seed)
     options.system = system
-    options.tools = _tools_in(tools_path) if tools_path else []
+    options.tools = _read_tools(tools) if tools else []
+    options.is_from_python = is_from_python
     if input_path is None:
         options.images = images
         options.prompt = _prompt(arguments)
@@ -82,23 +83,30 @@ def answers_to(prompts: Sequence[str | list[dict[str, Any]]], common: Options, *
         raise RecipeError("llmft.generate starts its own ranks. Call it outside torchrun, with nproc.")
     if not prompts:
         return []
+    from llmft.data.readers.stored_rows import write_lines
+
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()):
-        questions, answers = Path(folder, "prompts.jsonl"), Path(folder, "answers.jsonl")
+        questions = Path(folder, "prompts.jsonl")
+        answers = Path(folder, "answers.jsonl")
         rows = ({"prompt" if isinstance(prompt, str) else "messages": prompt} for prompt in prompts)
-        questions.write_bytes(b"".join(map(json_line, rows)))
+        write_lines(rows, questions, "prompts")
         options = common.model_copy(update={"output": str(answers)})
-        show_answers(options, [], input_path=str(questions), images=[], tools_path=None, **flags)
+        as_they_are = ["dataset.preprocessing_fn=null"]  # training's function expects the columns of its own data
+        show_answers(options, as_they_are, input_path=str(questions), images=[], is_from_python=True, **flags)
         return [row.get("prediction", row.get("score")) for row in map(json.loads, answers.read_bytes().splitlines())]
 
 
-def _tools_in(path: str) -> list[dict[str, Any]]:
+def _read_tools(tools: str | Sequence[Any]) -> list[dict[str, Any]]:
+    """Takes the path of `--tools`, or the list that Python gives."""
     from llmft.data.chat.tools import read_tools
     from llmft.data.readers.rows import BadRow
 
     try:
-        return read_tools(json.loads(storage.read_bytes(storage.normalize(path))), "the file")
+        if isinstance(tools, str):
+            return read_tools(json.loads(storage.read_bytes(storage.normalize(tools))), "the file")
+        return read_tools(list(tools), "the list")
     except (BadRow, ValueError) as error:
-        raise DataError(f"--tools: {path}: {error}") from None
+        raise DataError(f"--tools: {tools}: {error}" if isinstance(tools, str) else f"tools: {error}") from None
 
 
 def _prompt(arguments: list[str]) -> str | None:

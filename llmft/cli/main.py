@@ -267,7 +267,7 @@ def generate(
         input_path=input_path,
         images=image or [],
         system=system,
-        tools_path=tools,
+        tools=tools,
         temperature=temperature,
         top_p=top_p,
         seed=seed,

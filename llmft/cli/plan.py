@@ -12,8 +12,6 @@ from llmft.io import console
 
 
 def show_plan(recipe: Recipe, world_size: int, memory_gib: float | None, host_gib: float | None, as_json: bool) -> None:
-    if world_size < 1:
-        raise RecipeError(f"--world-size must be 1 or more, not {world_size}.")
     if memory_gib is not None and not 0 < memory_gib < math.inf:
         raise RecipeError(f"--memory is one GPU's memory in GiB, such as 80, not {memory_gib:g}.")
     if host_gib is not None and not 0 < host_gib < math.inf:

@@ -38,14 +38,16 @@ def _all_keys() -> type[Section]:
     """One section with every objective's keys, for the reference page, the JSON Schema and spelling suggestions."""
     fields: dict[str, Any] = {}
     for key in dict.fromkeys(key for kind in OBJECTIVES for key in kind.model_fields):
-        own = {name: BY_NAME[name].model_fields[key] for name in _owners(key)}
+        by_owner = {name: BY_NAME[name].model_fields[key] for name in _owners(key)}
         if key == "name":
-            description = " ".join(f"`{name}`: {field.description}" for name, field in own.items())
+            description = " ".join(f"`{name}`: {field.description}" for name, field in by_owner.items())
             description += " Or `module:Class`, a [plug-in](plugins.md)."
             fields[key] = (Literal[tuple(BY_NAME)], Field(DEFAULT, description=description))
         else:
-            description = " ".join(f"`{name}`: {field.description} {_default_of(field)}" for name, field in own.items())
-            types = [field.rebuild_annotation() for field in own.values()]
+            description = " ".join(
+                f"`{name}`: {field.description} {_default_of(field)}" for name, field in by_owner.items()
+            )
+            types = [field.rebuild_annotation() for field in by_owner.values()]
             fields[key] = (reduce(operator.or_, types), Field(None, description=description))
     return create_model("AllObjectiveKeys", __base__=Section, **fields)
 

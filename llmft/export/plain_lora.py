@@ -52,7 +52,10 @@ def as_plain_lora(trained: TrainedModel, config: LoraConfig, entries: Entries) -
     plain = copy.deepcopy(config)
     if config.use_rslora or rank != config.r:
         plain.lora_alpha = int(alpha) if (alpha := scale * rank).is_integer() else alpha
-    plain.r, plain.use_rslora, plain.rank_pattern, plain.alpha_pattern = rank, False, {}, {}
+    plain.r = rank
+    plain.use_rslora = False
+    plain.rank_pattern = {}
+    plain.alpha_pattern = {}
 
     converted = dict(entries)
     expert_targets = set()
@@ -129,8 +132,8 @@ def with_listed_targets(config: LoraConfig, models: list[PreTrainedModel]) -> Lo
     def targets_of(candidate: LoraConfig) -> list[tuple[set[str], set[str]]]:
         spelled = [spelled_out(candidate, model) for model in models]
         return [
-            (matching_layers(own, model), set(own.target_parameters or ()))
-            for own, model in zip(spelled, models, strict=True)
+            (matching_layers(for_model, model), set(for_model.target_parameters or ()))
+            for for_model, model in zip(spelled, models, strict=True)
         ]
 
     wanted = targets_of(config)

@@ -74,7 +74,8 @@ def _template_with_defaults(tokenizer: HfTokenizer, trained: PromptFormat) -> An
         else:
             candidate.chat_template = preamble + named
         with suppress(BadRow, DataError):
-            old, new = Template(tokenizer, kwargs=trained.chat_template_kwargs), Template(candidate)
+            old = Template(tokenizer, kwargs=trained.chat_template_kwargs)
+            new = Template(candidate)
             probes = [messages[:length] for messages, tools in HISTORY_PROBES if not tools for length in (2, -1)]
             if all(
                 old.render(with_system(one, trained.system), prompt=True) == new.render(one, prompt=True)

@@ -26,6 +26,8 @@ from llmft.data.images.files import FROM_THE_DATA_FILE
 from llmft.data.images.marks import sources_in, with_images
 from llmft.data.readers.file_search import find_files, require_no_input
 from llmft.data.readers.rows import BadRow
+from llmft.data.readers.sources import Source
+from llmft.data.readers.stored_rows import StoredRows
 from llmft.data.rows.prompt_file import KEY, PromptFile, PromptRow
 from llmft.data.tally import Tally
 from llmft.distributed.agreement import on_first_rank
@@ -204,7 +206,10 @@ def answer_file(options: GenerateOptions, topology: Topology) -> None:
 
         on_first_rank(topology.channel, claim)
         downloads = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        files = find_files((input_path,), "--input", downloads, "test", bool(dataset.sample_by))
+        if options.is_from_python:
+            files: Source = StoredRows("prompts", Path(input_path))
+        else:
+            files = find_files((input_path,), "--input", downloads, "test", bool(dataset.sample_by))
         prompts = PromptFile(files, dataset, source.tokenizer, source.processor, source.prompt_format, options.tools)
         total, longest, source.gets_images = _check(prompts, input_path, column)
         done = on_first_rank(topology.channel, lambda: outputs[0].count_done(prompts.rows(Tally())))

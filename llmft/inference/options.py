@@ -51,6 +51,8 @@ class GenerateOptions(Options):
     system: str | None = None
     tools: list[dict[str, Any]] = []
     input: str | None = None
+    is_from_python: bool = False
+    """Whether `input` holds the prompts of `llmft.generate`, and is no file of the user's."""
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0

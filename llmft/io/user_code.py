@@ -94,6 +94,10 @@ def is_built_in(name: str) -> bool:
     return name.partition(":")[0] in ("llmft.rewards", "llmft.metrics")
 
 
+def is_in_memory(name: str) -> bool:
+    return name.startswith((f"{IN_MEMORY}:", f"{IN_MEMORY}."))
+
+
 def is_trusted(name: str) -> bool:
     return is_built_in(name) or not _trusted.isdisjoint([name, _ANY_NAME])
 
@@ -102,7 +106,7 @@ def import_named(name: str, key: str, kind: str = "function") -> Any:
     """Imports `module:attribute`, which the recipe gives under `key`. The module may lie in the working directory."""
     if not _NAME.fullmatch(name):
         raise RecipeError(f"{key}: '{name:.80}' is not module:{kind}. Write a name such as my_code:my_{kind}.")
-    if name.startswith((f"{IN_MEMORY}:", f"{IN_MEMORY}.")):  # these need no trust, as the user has handed them over
+    if is_in_memory(name):  # these need no trust, as the user has handed them over
         return _from_memory(name, key)
     if not is_trusted(name):
         raise RecipeError(

@@ -17,9 +17,9 @@ from llmft.distributed import device as devices
 from llmft.distributed.placement import Placement
 from llmft.distributed.topology import Degrees, Topology
 from llmft.errors import RecipeError
+from llmft.io.repository import Repository
 from llmft.layout.model_spec import ModelSpec
 from llmft.layout.parallelism import split_layers
-from llmft.model.adapters.lora import adapter_repository
 from llmft.model.adapters.multi_lora import AdapterSwitch
 from llmft.model.adapters.saved_adapter import SavedAdapter
 from llmft.model.adapters.targets import Coverage
@@ -250,7 +250,7 @@ def initial_values_of(blueprint: Blueprint, meta: MetaModel) -> tuple[InitialVal
     if blueprint.trained_weights:
         saved = blueprint.trained_weights(meta)
         return InitialValues(spec.base, meta, blueprint.seed, spec.lora, saved, spec.new_token_ids), set()
-    repository = adapter_repository(spec.settings)
+    repository = Repository.of_adapter(spec.settings)
     adapter = SavedAdapter(repository, spec.base, meta) if repository else None
     values = InitialValues(spec.base, meta, blueprint.seed, spec.lora, adapter, spec.new_token_ids)
     return values, values.replaced_base_weights() | _frozen_adapter_weights(meta, spec)

@@ -14,10 +14,10 @@ from llmft.distributed.topology import Degrees
 from llmft.errors import LayoutError, ModelError, RecipeError
 from llmft.io import console
 from llmft.io.progress import waiting_for
+from llmft.io.repository import Repository
 from llmft.layout.stages import head_cost
 from llmft.layout.trials import prove_shortcuts, prove_tiles
 from llmft.model.adapters.lora import (
-    adapter_repository,
     check_each_name_matches,
     keep_trained_tokens,
     lora_config,
@@ -99,7 +99,7 @@ def specify_model(
     keeps its tower for images.
     """
     lora = lora_config(settings, is_classifier=bool(base.labels))
-    adapter = adapter_repository(settings)
+    adapter = Repository.of_adapter(settings)
     saved_names = [*(checkpoint.weight_shapes if checkpoint else ()), *(saved_tensor_names(adapter) if adapter else ())]
     base = class_that_fits(base, saved_names, lora)
     if processor:
@@ -158,8 +158,8 @@ def specify_model(
 def _with_its_tower(base: Base, checkpoint: Checkpoint | None) -> Base:
     if checkpoint and base.has_two_classes and not base.as_wrapper:
         raise ModelError(
-            f"{checkpoint.path} was trained on text, as a class that has no tower for images. Export it with "
-            "`llmft export-hf`, and name the export instead."
+            f"{checkpoint.path} was trained on text, as a class that has no tower for images. Name it as "
+            "model.pretrained_model_name_or_path; or export it with `llmft export-hf`, and name the export."
         )
     return replace(base, as_wrapper=True)
 

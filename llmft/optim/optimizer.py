@@ -11,7 +11,7 @@ from torch.optim.adamw import adamw
 from llmft.config import optim as config
 from llmft.errors import RecipeError
 
-_LION_TENSORS_AT_ONCE = 64  # the update directions are a copy of the momenta, so this bounds their memory
+LION_TENSORS_AT_ONCE = 64  # the update directions are a copy of the momenta, so this bounds their memory
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,8 @@ class Optimizer:
 def _lion(
     weights: list[Tensor], grads: list[Tensor], momenta: list[Tensor], lr: float, betas: tuple[float, float]
 ) -> None:
-    for start in range(0, len(weights), _LION_TENSORS_AT_ONCE):
-        part = slice(start, start + _LION_TENSORS_AT_ONCE)
+    for start in range(0, len(weights), LION_TENSORS_AT_ONCE):
+        part = slice(start, start + LION_TENSORS_AT_ONCE)
         directions = torch._foreach_lerp(momenta[part], grads[part], 1 - betas[0])
         torch._foreach_sign_(directions)
         torch._foreach_add_(weights[part], directions, alpha=-lr)

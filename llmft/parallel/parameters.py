@@ -13,7 +13,7 @@ from llmft.distributed.topology import Topology
 from llmft.parallel.tensor import Split
 from llmft.types.shards import Piece, Shard, box_at, overlap, whole, within
 
-_BUCKET_ELEMENTS = 1 << 24
+BUCKET_ELEMENTS = 1 << 24
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -163,7 +163,7 @@ def _sum_in_buckets(tensors: list[Tensor], group: dist.ProcessGroup) -> None:
     buckets: list[list[Tensor]] = []
     filled = 0
     for tensor in tensors:
-        if not buckets or filled + tensor.numel() > _BUCKET_ELEMENTS or tensor.device != buckets[-1][0].device:
+        if not buckets or filled + tensor.numel() > BUCKET_ELEMENTS or tensor.device != buckets[-1][0].device:
             buckets.append([])
             filled = 0
         buckets[-1].append(tensor.view(-1))

@@ -6,12 +6,12 @@ from itertools import pairwise
 from llmft.config.recipe import Recipe
 from llmft.distributed.placement import Placement, Stage
 from llmft.layout.blueprint import PreparedModel
-from llmft.optim.optimizer import moment_kinds
+from llmft.optim.optimizer import LION_TENSORS_AT_ONCE, moment_kinds
+from llmft.parallel.parameters import BUCKET_ELEMENTS
 from llmft.plan.trace import INPUT, Span, Trace
 from llmft.plan.weight_memory import ROOT, Ledger, Replicated, Sharded, local_elements
 
-_BUCKET_BYTES = 64 << 20
-_LION_TENSORS_AT_ONCE = 64
+_BUCKET_BYTES = 4 * BUCKET_ELEMENTS  # gradients are summed in fp32
 
 
 def replay_step(
@@ -51,7 +51,7 @@ def replay_step(
 
         _sum_gradients(ledger, model, placement, gradient_bytes, on_host)
         if any(run.optimizer.name == "decoupled_lionw" for run in recipe.runs) and not on_host:
-            ledger.briefly(optimizer=sum(list(gradient_bytes.values())[:_LION_TENSORS_AT_ONCE]))
+            ledger.briefly(optimizer=sum(list(gradient_bytes.values())[:LION_TENSORS_AT_ONCE]))
         ledgers.append(ledger)
     return ledgers
 

@@ -22,9 +22,10 @@ from llmft.data.images.processor import ImageProcessor
 from llmft.data.preparation import prepare_data
 from llmft.distributed.topology import Degrees
 from llmft.errors import ModelError
+from llmft.io.repository import Repository
 from llmft.io.user_code import trust_names_in
 from llmft.layout.teacher import about_the_teacher, teacher_settings
-from llmft.model.adapters.lora import adapter_repository, check_each_name_matches, lora_config
+from llmft.model.adapters.lora import check_each_name_matches, lora_config
 from llmft.model.adapters.saved_adapter import saved_tensor_names
 from llmft.model.adapters.targets import adapt_vision, choose_targets
 from llmft.model.adapters.wrapper_names import class_that_fits
@@ -118,7 +119,7 @@ def _with_a_random_head(model: Any, labels: Sequence[str]) -> Any:
 
 
 def _write_adapter(recipe: Recipe, base: Base, lora: LoraConfig, folder: Path) -> None:
-    adapter = adapter_repository(recipe.model)
+    adapter = Repository.of_adapter(recipe.model)
     base = class_that_fits(base, saved_tensor_names(adapter) if adapter else (), lora)
     images = images_of(folder)
     if images:

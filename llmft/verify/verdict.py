@@ -25,13 +25,13 @@ from llmft.distributed.device import exact_fp32
 from llmft.distributed.placement import Placement
 from llmft.distributed.topology import Degrees, Topology
 from llmft.io import console
+from llmft.io.repository import Repository
 from llmft.layout.blueprint import Blueprint, Machine, prepare_model
 from llmft.layout.data_fit import warn_of_too_few_positions
 from llmft.layout.joint_model import join_adapters
 from llmft.layout.memory import may_need_tiles
 from llmft.layout.model_spec import assumed_token_ids, specify_model
 from llmft.layout.placer import place
-from llmft.model.adapters.lora import adapter_repository
 from llmft.model.adapters.saved_adapter import saved_tensor_names
 from llmft.model.adapters.wrapper_names import class_that_fits
 from llmft.model.loading.architectures import auto_class
@@ -198,7 +198,7 @@ def plain_trajectory(
     steps = tiny_run.rows_of(tiny, degrees, folder, run_folder)
     with quietly():
         images = tiny_run.images_of(folder)
-        saved = adapter_repository(tiny.model)
+        saved = Repository.of_adapter(tiny.model)
         base = class_that_fits(Base.find(tiny.model), saved_tensor_names(saved) if saved else ())
         model_class = auto_class(base.config, base.as_wrapper or images is not None, objective.head_labels)
         model = plain_loop.load(model_class, folder / "model", settings.trust_remote_code)

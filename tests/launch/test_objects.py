@@ -63,6 +63,10 @@ def test_a_datasets_class_names_and_a_lists_pictures_are_kept(tiny, vlm):
     for name, cell in {"paths": lambda n: Path(f"{n}.png"), "pictures": noise}.items():
         llmft.train(recipe(vlm("Gemma 3"), name, rows=[ROWS[n] | {"image": cell(n)} for n in range(4)]))
     assert curve("pictures") == pytest.approx(curve("paths"), rel=1e-6)
+    parts = [{"type": "image", "path": "0.png"}, {"type": "image", "image": noise(0)}]
+    prompts = [[{"role": "user", "content": [part, {"type": "text", "text": "What?"}]}] for part in parts]
+    by_path, by_picture = llmft.generate("pictures", prompts, max_new_tokens=4)
+    assert by_path == by_picture != ""
 
 
 def test_closures_and_local_classes_run_here_and_on_new_ranks(tiny):
@@ -82,6 +86,7 @@ def test_closures_and_local_classes_run_here_and_on_new_ranks(tiny):
     llmft.train(keys("r1"))
     llmft.train(keys("r2"), nproc=2)
     assert curve("r2") == pytest.approx(curve("r1"), abs=1e-5) and curve("r1")[1] > 0
+    assert len(llmft.generate(keys("r1"), ["Not a row"], max_new_tokens=2)) == 1
     assert Path("1").exists() and Path("2").exists()
     assert read_metrics("r2")[0]["rewards/lambda"] == 0.5
     assert "llmft.rewards:exact_match" in llmft.load_recipe(keys("r1")).objective.rewards

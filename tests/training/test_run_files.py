@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from llmft import load_recipe
+from llmft.config.yaml_parsing import as_file
 from llmft.io import storage
 from tests.support.reference import write_recipe
 from tests.support.running import llmft, read_metrics
@@ -51,9 +52,21 @@ def test_a_job_on_s3_has_one_log_and_a_recipe_for_each_adapter_which_another_run
     llmft("train", "recipe.yaml", adapters, "max_duration=2ba", f"save_folder={bucket}/job").ok()
     log = storage.read_bytes(f"{bucket}/job/console.log").decode()
     assert re.findall(r"^(\w)  step (\d)", log, re.MULTILINE) == [("a", "1"), ("b", "1"), ("a", "2"), ("b", "2")]
+    Path("job.yaml").write_bytes(storage.read_bytes(f"{bucket}/job/recipe.yaml"))
+    assert list(load_recipe("job.yaml").adapter_recipes) == ["a", "b"]
     Path("b.yaml").write_bytes(storage.read_bytes(f"{bucket}/job/b/recipe.yaml"))
     assert load_recipe("b.yaml").optimizer.lr == 0.002
 
     llmft("train", "recipe.yaml", f"model.pretrained_model_name_or_path={bucket}/job/b", "max_duration=1ba").ok()
     llmft("export-hf", "run", "merged").ok()
     assert not any(b"s3://" in path.read_bytes() for path in Path("merged").iterdir())
+
+
+def test_a_sweeps_stored_recipe_is_that_sweep_without_its_secrets():
+    sweep = {"grid": {"optimizer.lr": [1e-5, 0.002], "tokenizer.kwargs.key": ["a-secret"]}, "halve_at": "0.5dur"}
+    keys = {"model": {"pretrained_model_name_or_path": "1e3", "lora": {}}, "train_loader": {"dataset": {"path": "no"}}}
+    given = load_recipe(keys | {"sweep": sweep})
+    Path("stored.yaml").write_text(as_file(given.written))
+    stored = load_recipe("stored.yaml")
+    assert [run.optimizer.lr for run in stored.runs] == [1e-5, 0.002] and stored.model == given.model
+    assert stored.sweep.halve_at == given.sweep.halve_at and "a-secret" not in Path("stored.yaml").read_text()

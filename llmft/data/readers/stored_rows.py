@@ -9,7 +9,7 @@ import datetime
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -46,13 +46,17 @@ def store_rows(rows: Any, key: str) -> str:
             _write_parquet(rows, path)
         else:
             path = Path(scratch, "rows.jsonl")
-            with path.open("w") as file:
-                file.writelines(_as_line(row, f"{key}[{index}]") for index, row in enumerate(rows))
+            write_lines(rows, path, key)
         name = storage.sha256(str(path))[:32] + path.suffix
         storage.sync(path)
         os.replace(path, cache / name)
         _remove_unused(cache)
     return name
+
+
+def write_lines(rows: Iterable[Any], path: Path, key: str) -> None:
+    with path.open("w") as file:
+        file.writelines(_as_line(row, f"{key}[{index}]") for index, row in enumerate(rows))
 
 
 def _write_parquet(dataset: Any, path: Path) -> None:
@@ -98,7 +102,7 @@ class StoredRows:
     """A source of rows. Their places are their indices in Python, and their images' paths start where it runs."""
 
     name: str
-    """The recipe's key."""
+    """The recipe's key, or the argument, that the rows were given as."""
     path: Path
 
     @classmethod

@@ -26,18 +26,14 @@ from llmft.model.loading.structure import beside_the_language_model, is_within, 
 ADAPTER = "default"
 
 
-def adapter_repository(model: Model) -> Repository | None:
-    return Repository.of_adapter(model)
-
-
 def adapter_commit(model: Model) -> str | None:
     """The revision of the adapter that training continues from. None for a plain folder, or if there is no adapter."""
     repository = Repository.of_adapter(model)
     return repository.pinned("adapter_config.json").revision if repository else None
 
 
-def lora_config(model: Model, is_classifier: bool = False) -> LoraConfig | None:
-    repository = adapter_repository(model)
+def lora_config(model: Model, is_classifier: bool) -> LoraConfig | None:
+    repository = Repository.of_adapter(model)
     arguments = _saved_arguments(repository) if repository else model.lora.args if model.lora else None
     if arguments is None:
         return None

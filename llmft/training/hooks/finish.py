@@ -22,6 +22,8 @@ class FinalSummary(Hook):
     model_has_code: bool
     evaluation_has_code: bool
     """Commands import no code that only a checkpoint names, so those that need it are shown with `TRUST_FLAG`."""
+    evaluation_has_objects: bool
+    """No command can reach a function that exists only in the user's Python process."""
 
     def after_training(self, task: Task) -> None:
         progress = task.progress
@@ -52,7 +54,9 @@ class FinalSummary(Hook):
         model = shlex.quote(source) + (trust if self.model_has_code else "")
         rows = " --input rows.jsonl --output scores.jsonl" if task.objective.rows == RowKind.RANKED else ""
         console.say(f"Try it      llmft generate {model}{rows}")
-        if progress.eval_loss is not None:
+        if progress.eval_loss is not None and self.evaluation_has_objects:
+            console.say(f"Compare it  llmft.evaluate({source!r})")
+        elif progress.eval_loss is not None:
             console.say(f"Compare it  llmft eval {shlex.quote(source) + trust if self.evaluation_has_code else model}")
         console.say(f"Look at it  llmft report {shlex.quote(self.folder)}")
         console.say(f"Export it   llmft export-hf {model} {shlex.quote(self.run_name + '-hf')}")
