@@ -138,9 +138,7 @@ class _Readers:
 
         def reader(rows: RowKind, columns: dict[str, str]) -> SampleReader:
             keys = dataset.model_copy(update={"columns": columns, "preprocessing_fn": None})
-            made = SampleReader(keys, KEY, rows, first_name_for(rows), template, tally, processor)
-            made.needs_classes = False
-            return made
+            return SampleReader(keys, KEY, rows, first_name_for(rows), template, tally, processor, needs_classes=False)
 
         single = RowKind.CLASS if trained.is_judged else RowKind.PROMPT
         self._readers = [reader(single, unpaired), reader(single, {})]

@@ -5,18 +5,17 @@ or a class, or a prompt for the model to answer. A prompt also keeps its row's o
 """
 
 import math
-import re
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from llmft.config.data import DatasetKeys
-from llmft.data.chat.messages import Conversation, Message, has_known_role, is_message, read_messages
-from llmft.data.chat.parts import read_content, with_parts
+from llmft.data.chat.messages import Conversation, Message
+from llmft.data.chat.parts import with_parts
 from llmft.data.chat.templates import Template
 from llmft.data.chat.tools import read_tools
 from llmft.data.images import marks
 from llmft.data.images.processor import ImageProcessor
-from llmft.data.readers.cells import as_text, from_json, is_filled, nested
+from llmft.data.readers.cells import as_text, is_filled
 from llmft.data.readers.rows import MAX_ROW_CHARACTERS, BadRow, ClassNumber, EmptyRow
 from llmft.data.rows.column_advice import columns_line, listed, plain
 from llmft.data.rows.columns import CONVERSATION_COLUMNS, Columns, UnknownColumns
@@ -29,16 +28,16 @@ from llmft.data.rows.continuations import (
 )
 from llmft.data.rows.extras import IMAGE_COLUMNS, Extras, why_unused
 from llmft.data.rows.providers import with_known_columns, with_swift_pair
+from llmft.data.rows.row_cells import RowCells, with_class_name
 from llmft.data.tally import RowNotes, Tally
 from llmft.errors import DataError
 from llmft.objectives.base import RowKind
 from llmft.objectives.classify import class_name
-from llmft.types.examples import DERIVED, ImageSource
+from llmft.types.examples import DERIVED
 
-PLACEHOLDER = "Yes."
+_PLACEHOLDER = "Yes."
 """The answer that a prompt gets while it is read and rendered, so that it is checked as any other row is."""
 _MARK_WITHOUT_IMAGE = f"the row has the mark {marks.WRITTEN_MARK}, but no image. Give it one, or remove the mark."
-_MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']""")
 
 
 @dataclass(frozen=True)
@@ -97,8 +96,15 @@ class SampleReader:
         template: Template | None,
         tally: Tally,
         processor: ImageProcessor,
+        *,
+        needs_classes: bool = True,
+        keeps_columns: bool = False,
     ) -> None:
-        """`template` is the tokenizer's chat template, if it has one."""
+        """`template` is the tokenizer's chat template, if it has one.
+
+        `needs_classes` is false for rows whose class is to be predicted. With `keeps_columns`, each row keeps what
+        `eval_metrics` get from it, as a row that is only a prompt always does.
+        """
         self._dataset = dataset
         self._key = key
         self._kind = kind
@@ -107,10 +113,8 @@ class SampleReader:
         self._tally = tally
         self.columns = Columns(dataset, key, kind, objective_name, tally)
         self._processor = processor
-        self.needs_classes = True
-        """False for rows whose class is to be predicted."""
-        self.keeps_columns = False
-        """Whether each row keeps what `eval_metrics` get from it. A row that is only a prompt always does."""
+        self._needs_classes = needs_classes
+        self._keeps_columns = keeps_columns
         self.has_met_images = False
         """Whether some row came with images, used or not, so that the result depends on the model's processor."""
         self._first_row_with_images = ""
@@ -120,7 +124,7 @@ class SampleReader:
         """Whether this reader recognises the row's columns."""
         return self.columns.fits(row) or self.columns.fits(with_known_columns(row))
 
-    def read(self, row: dict[str, Any], place: str, folder: str = "") -> ReadRow:
+    def read(self, row: dict[str, Any], place: str, folder: str) -> ReadRow:
         """Raises `BadRow` or `EmptyRow`. `folder` is where the paths of images start."""
         cells = self._cells(row, RowNotes(self._tally, place), folder)
         read = self._read(row, cells)
@@ -128,15 +132,14 @@ class SampleReader:
             raise DataError(f"{place}: the row has an image, but a classifier or a reward model takes only text.")
         if cells.images and not all(isinstance(sample, Conversation) for sample in read.sides):
             raise self._not_a_chat()
-        if self.keeps_columns and self._kind != RowKind.PROMPT and "text" not in cells.layout:
+        if self._keeps_columns and self._kind != RowKind.PROMPT and "text" not in cells.layout:
             return ReadRow(read.sides, (read.values or {}) | {DERIVED: self._for_metrics(row, cells)})
         return read
 
-    def _for_metrics(self, row: dict[str, Any], cells: "_Cells") -> dict[str, Any]:
-        """The `prompt` is None unless the row has it as text."""
+    def _for_metrics(self, row: dict[str, Any], cells: RowCells) -> dict[str, Any]:
+        """Returns what `eval_metrics` need of a row. Its `prompt` is None unless the row has it as text."""
         prompt = cells.instruction() if "instruction" in cells.layout else cells.values.get("prompt")
-        columns = reward_values(cells.without_image_bytes(row), cells.layout, None, None)["columns"]
-        return {"prompt": prompt if isinstance(prompt, str) else None, "columns": columns}
+        return {"prompt": prompt if isinstance(prompt, str) else None, "columns": cells.columns_for_rewards(row)}
 
     def _not_a_chat(self) -> BadRow:
         return BadRow(
@@ -144,11 +147,11 @@ class SampleReader:
             f"prompt and a response that are not templated; or set {self._key}.ignore_images: true."
         )
 
-    def _read(self, row: dict[str, Any], cells: "_Cells") -> ReadRow:
+    def _read(self, row: dict[str, Any], cells: RowCells) -> ReadRow:
         if self._kind == RowKind.PROMPT:
             return self._prompt(row, cells)
         if self._kind == RowKind.CLASS:
-            return ReadRow((self._whole(cells),), self._class_of(cells) if self.needs_classes else None)
+            return ReadRow((self._judged_sample(cells),), self._class_of(cells) if self._needs_classes else None)
         if self._kind != RowKind.LABELLED:
             return ReadRow(self._sides(cells))
         if cells.extras.label is None:
@@ -161,7 +164,7 @@ class SampleReader:
             sample = replace(sample, messages=[*unlearned(sample.messages[:-1]), sample.messages[-1]])
         return ReadRow((sample,), {"label": cells.extras.label})
 
-    def _whole(self, cells: "_Cells") -> Sample:
+    def _judged_sample(self, cells: RowCells) -> Sample:
         """Reads what a head judges. A lone text stays plain, as a classification pipeline would give it."""
         if any(is_filled(cells.values.get(field)) for field in ("response", "output")):
             return self._sides(cells)[0]
@@ -174,7 +177,8 @@ class SampleReader:
             return self._conversation(cells, [{"role": "user", "content": text}])
         return Document(text)
 
-    def _class_of(self, cells: "_Cells") -> dict[str, Any]:
+    def _class_of(self, cells: RowCells) -> dict[str, Any]:
+        """Returns the values that travel with a classifier's example. A `ClassLabel`'s number orders the classes."""
         if (column := cells.extras.columns.get("label")) is None:
             others = [name for name in cells.columns if name not in cells.layout.values()]
             example = columns_line({"label": others[0] if len(others) == 1 else "NAME"})
@@ -189,16 +193,16 @@ class SampleReader:
             raise BadRow(f"'{column}' is empty, but the row needs a class.")
         return {"label": name} | ({DERIVED: {"class_number": cell.real}} if isinstance(cell, ClassNumber) else {})
 
-    def _prompt(self, row: dict[str, Any], cells: "_Cells") -> ReadRow:
-        """Reads a prompt for the model to answer, with `PLACEHOLDER` where the answer would be."""
+    def _prompt(self, row: dict[str, Any], cells: RowCells) -> ReadRow:
+        """Reads a prompt for the model to answer, with a placeholder where the answer would be."""
         cells.parse_messages_in_text(())
         field = next(name for name in ("messages", "prompt", "instruction") if name in cells.layout)
         answer = None
         prompt: Any
         sample: Sample
         if field == "messages" or cells.is_messages(field):
-            messages, answer = split_off_answer(cells.messages(field))
-            sample = self._conversation(cells, [*messages, {"role": "assistant", "content": PLACEHOLDER}])
+            messages, answer = _split_off_answer(cells.messages(field))
+            sample = self._conversation(cells, [*messages, {"role": "assistant", "content": _PLACEHOLDER}])
             prompt = sample.messages[:-1]
             # As in TRL, a column of whole conversations ends with the right answer, and a prompt with a started one.
             is_prompt = field == "prompt" and plain(cells.layout[field]) not in CONVERSATION_COLUMNS
@@ -208,26 +212,26 @@ class SampleReader:
                 prompt.append(answer)
                 answer = None
         elif field == "prompt":
-            (sample,) = self._from_prompt(cells.with_placeholder("response"), ("response",))
+            (sample,) = self._from_prompt(cells.with_value("response", _PLACEHOLDER), ("response",))
             prompt = cells.text(field)
         else:
-            (sample,) = self._from_instruction(cells.with_placeholder("output"), ("output",))
+            (sample,) = self._from_instruction(cells.with_value("output", _PLACEHOLDER), ("output",))
             prompt = cells.instruction()
         derived: dict[str, Any] = {}
         if isinstance(sample, Conversation):
             derived["conversation"] = vars(sample) | {"messages": marks.without_sources(sample.messages)}
         if isinstance(prompt, list):
             prompt = list(map(with_parts, prompt))
-        row = cells.without_image_bytes(row)
         if self.columns.names_the_answer:
             given = cells.values.get("response", cells.values.get("output"))
-            derived["named_answer"] = "" if given is None else _plain_value(given)
+            derived["named_answer"] = "" if given is None else with_class_name(given)
         elif answer and "tool_calls" in answer and "response" not in cells.layout:
             derived["reference"] = [answer]
-        values = reward_values(row, cells.layout, prompt, answer["content"] if answer else None)
-        return ReadRow((sample,), values | {DERIVED: derived})
+        columns = cells.columns_for_rewards(row, answer["content"] if answer else None)
+        return ReadRow((sample,), {"prompt": prompt, "columns": columns, DERIVED: derived})
 
-    def _sides(self, cells: "_Cells") -> tuple[Sample, ...]:
+    def _sides(self, cells: RowCells) -> tuple[Sample, ...]:
+        """Reads a row that has its answers: one sample, the two of a pair, or none if the row is labelled false."""
         if "text" in cells.layout:
             longest = math.inf if self._dataset.overlong == "split" else MAX_ROW_CHARACTERS
             return (Document(cells.required_text("text", longest)),)
@@ -244,7 +248,8 @@ class SampleReader:
             return self._from_instruction(cells, answers)
         return self._from_prompt(cells, answers)
 
-    def _cells(self, written: dict[str, Any], notes: RowNotes, folder: str) -> "_Cells":
+    def _cells(self, written: dict[str, Any], notes: RowNotes, folder: str) -> RowCells:
+        """Matches the row's columns to fields, and refuses a row of which something important would go unused."""
         row = with_known_columns(with_swift_pair(written) if self._pairs else written)
         if row is not written and self.columns.mapped & set(map(plain, written.keys() - row.keys())):
             row = written  # The recipe names the columns as they were written, so they must not be converted.
@@ -266,9 +271,9 @@ class SampleReader:
                 raise BadRow(f"the row comes with the media in '{media}', and {why_unused(media)}.")
         values = {field: row[column] for field, column in layout.items()}
         images = [source for cell in extras.images.values() for source in marks.sources_in(cell, folder)]
-        return _Cells(values, layout, list(row), extras, notes, images, folder)
+        return RowCells(values, layout, list(row), extras, notes, images, folder)
 
-    def _from_messages(self, cells: "_Cells", answers: tuple[str, ...]) -> tuple[Sample, ...]:
+    def _from_messages(self, cells: RowCells, answers: tuple[str, ...]) -> tuple[Sample, ...]:
         sides = [cells.turns(field, "assistant") for field in answers]
         prompt: list[Message] = []
         if all(side[0]["role"] in ("assistant", "tool") for side in sides):
@@ -281,7 +286,7 @@ class SampleReader:
         conversations = join_answers(prompt, sides, " and ".join(map(cells.name, answers)), cells.notes)
         return tuple(self._conversation(cells, messages) for messages in conversations)
 
-    def _from_instruction(self, cells: "_Cells", answers: tuple[str, ...]) -> tuple[Sample, ...]:
+    def _from_instruction(self, cells: RowCells, answers: tuple[str, ...]) -> tuple[Sample, ...]:
         if self._template or self.columns.is_chat:
             return self._as_chats(cells, cells.instruction(), [cells.required_text(field) for field in answers])
         self._tally.tell("the tokenizer has no chat template, so Alpaca rows get Stanford Alpaca's prompt")
@@ -294,7 +299,7 @@ class SampleReader:
         prompt = "\n\n".join(filter(None, (cells.system(), turns)))
         return tuple(Completion(prompt, cells.required_text(field), is_alpaca=True) for field in answers)
 
-    def _from_prompt(self, cells: "_Cells", answers: tuple[str, ...]) -> tuple[Sample, ...]:
+    def _from_prompt(self, cells: RowCells, answers: tuple[str, ...]) -> tuple[Sample, ...]:
         prompt = cells.required_text("prompt") if "prompt" in cells.layout else ""
         texts = [cells.required_text(field) for field in answers]
         # Anthropic's pairs are two whole transcripts. Some copies have the prompt, or a part of it, beside them.
@@ -319,7 +324,7 @@ class SampleReader:
         self._check_chat_only_columns(cells)
         return tuple(Completion(prompt, text) for text in texts)
 
-    def _check_chat_only_columns(self, cells: "_Cells") -> None:
+    def _check_chat_only_columns(self, cells: RowCells) -> None:
         """Refuses a column that only a chat has a place for. If the recipe sets `chat`, there is only a notice."""
         for column in cells.only_for_chats():
             if self._dataset.chat is None:
@@ -344,11 +349,11 @@ class SampleReader:
         opening = self._template.answer_opening
         return not (asks_for_an_answer(prompt) or (opening and opening in prompt))
 
-    def _as_chats(self, cells: "_Cells", prompt: str, answers: list[str]) -> tuple[Sample, ...]:
+    def _as_chats(self, cells: RowCells, prompt: str, answers: list[str]) -> tuple[Sample, ...]:
         question = {"role": "user", "content": prompt}
         return tuple(self._conversation(cells, [question, {"role": "assistant", "content": text}]) for text in answers)
 
-    def _conversation(self, cells: "_Cells", messages: list[Message]) -> Conversation:
+    def _conversation(self, cells: RowCells, messages: list[Message]) -> Conversation:
         """Completes the messages with the row's history, system message, tools and template arguments."""
         if history := cells.history():
             if self._kind != RowKind.SINGLE:
@@ -363,8 +368,11 @@ class SampleReader:
         template_kwargs = self._dataset.chat_template_kwargs | cells.extras.template_kwargs
         return Conversation(self._with_images(messages, cells), tools, template_kwargs)
 
-    def _with_images(self, messages: list[Message], cells: "_Cells") -> list[Message]:
-        """In a file without images, `<image>` is only text. In any other, it shows that a row has lost its image."""
+    def _with_images(self, messages: list[Message], cells: RowCells) -> list[Message]:
+        """Puts the row's images into its messages.
+
+        In a file without images, `<image>` is only text. In any other, a mark without an image shows that one is lost.
+        """
         place = cells.notes.place
         if cells.images or any("images" in message for message in messages):
             self.has_met_images = True
@@ -384,115 +392,7 @@ class SampleReader:
         return messages
 
 
-@dataclass(frozen=True)
-class _Cells:
-    """A row's values by field, with faults reported under the user's own column names."""
-
-    values: dict[str, Any]
-    layout: dict[str, str]
-    """The column that holds each field."""
-    columns: list[str]
-    """All of the row's columns, used or not."""
-    extras: Extras
-    notes: RowNotes
-    images: list[ImageSource]
-    """Those of the row's image columns."""
-    folder: str
-
-    def with_placeholder(self, field: str) -> "_Cells":
-        return replace(self, values=self.values | {field: PLACEHOLDER})
-
-    def without_image_bytes(self, row: dict[str, Any]) -> dict[str, Any]:
-        """Rewards and metrics get the paths of images, but no bytes."""
-        if all(isinstance(source, str) for source in self.images):
-            return row
-        return {name: value for name, value in row.items() if name not in self.extras.images}
-
-    def name(self, field: str) -> str:
-        return f"'{self.layout.get(field, field)}'"
-
-    def text(self, field: str, longest: float = MAX_ROW_CHARACTERS) -> str:
-        return as_text(self.values.get(field), self.name(field), longest)
-
-    def required_text(self, field: str, longest: float = MAX_ROW_CHARACTERS) -> str:
-        """Raises `EmptyRow` if the cell is blank."""
-        text = self.text(field, longest)
-        if not text or text.isspace():
-            raise EmptyRow
-        return text
-
-    def instruction(self) -> str:
-        return "\n\n".join(part for part in (self.required_text("instruction"), self.text("input")) if part.strip())
-
-    def system(self) -> str:
-        content = read_content(self.values.get("system"), "system", self.name("system"), self.notes)
-        if content.images:
-            raise BadRow(f"{self.name('system')} has an image. Move it into a message.")
-        return content.text
-
-    def history(self) -> list[Message]:
-        if not self.extras.history:
-            return []
-        return read_messages(self.extras.history, f"'{self.extras.columns['history']}'", self.notes)
-
-    def only_for_chats(self) -> list[str]:
-        """Returns the filled columns that only a conversation has a place for."""
-        columns = [self.layout[field] for field in ("system", "tools") if self.values.get(field)]
-        if self.extras.history:
-            columns.append(self.extras.columns["history"])
-        if self.extras.template_kwargs:
-            columns.append(self.extras.columns["chat_template_kwargs"])
-        return columns
-
-    def is_messages(self, field: str) -> bool:
-        value = self.values.get(field)
-        return is_message(value[0] if isinstance(value, list) and value else value)
-
-    def messages(self, field: str) -> list[Message]:
-        value = self.values.get(field)
-        return read_messages([value] if is_message(value) else value, self.name(field), self.notes)
-
-    def turns(self, field: str, role: str) -> list[Message]:
-        """Returns the field's messages, or its text as one message of `role`."""
-        if self.is_messages(field):
-            return self.messages(field)
-        return [{"role": role, "content": self.required_text(field)}]
-
-    def parse_messages_in_text(self, answers: tuple[str, ...]) -> None:
-        """Parses, in place, the cells that hold messages as JSON text, which is the only way that a table can.
-
-        Other JSON stays text, since it may be the very answer to learn.
-        """
-        for field in ("prompt", *answers):
-            text = self.values.get(field)
-            if not (isinstance(text, str) and _MESSAGES_AS_TEXT.match(text)):
-                continue
-            # In a pair, a broken list of messages is a fault. A single answer may be meant to be such a text.
-            is_list_of_a_pair = len(answers) > 1 and text.lstrip().startswith("[")
-            value = from_json(text, self.name(field)) if is_list_of_a_pair else nested(text)
-            items = value if isinstance(value, list) else [value]
-            if not all(map(has_known_role, items)):
-                continue
-            if len(answers) == 1 and field != "prompt" and not self._answers_the_prompt(value):
-                self.notes.note(
-                    f"{self.name(field)} holds messages that do not answer the prompt; it is learned as text"
-                )
-                continue
-            self.values[field] = items
-            self.notes.note(f"{self.name(field)} holds messages as JSON text, and is read as messages")
-
-    def _answers_the_prompt(self, value: Any) -> bool:
-        """Whether these messages answer the prompt. If not, the row teaches the model to write a dialogue as JSON."""
-        if self.is_messages("prompt"):
-            return True
-        if not isinstance(value, list):
-            return False
-        roles = [message["role"] for message in read_messages(value, "the answer", RowNotes())]
-        prompt = self.values.get("prompt", self.values.get("instruction"))
-        return roles == ["assistant"] or any(prompt in message.values() for message in value)
-
-
-def split_off_answer(messages: list[Message]) -> tuple[list[Message], Message | None]:
+def _split_off_answer(messages: list[Message]) -> tuple[list[Message], Message | None]:
     """Separates the prompt from the answer with which a conversation ends if it was written for SFT."""
     answer = None
     while messages and messages[-1]["role"] == "assistant":
@@ -501,21 +401,3 @@ def split_off_answer(messages: list[Message]) -> tuple[list[Message], Message | 
     if all(message["role"] in ("system", "developer") for message in messages):
         raise BadRow("the prompt has no message to answer.")
     return messages, answer
-
-
-def reward_values(row: dict[str, Any], layout: dict[str, str], prompt: Any, answer: str | None) -> dict[str, Any]:
-    """Returns what the reward functions get from a row: its prompt, and its other columns.
-
-    `columns.response`, or the conversation's last answer, is also passed as `response`.
-    """
-    # Rewards get these columns as `prompts`.
-    prompt_columns = {field for field in ("prompt", "messages") if layout.get(field) == field}
-    columns = {str(name): value for name, value in row.items() if name not in prompt_columns}
-    given = next((row[layout[field]] for field in ("response", "output") if layout.get(field) in row), answer)
-    if given is not None:
-        columns.setdefault("response", _plain_value(given))
-    return {"prompt": prompt, "columns": columns}
-
-
-def _plain_value(cell: Any) -> Any:
-    return str(cell) if isinstance(cell, ClassNumber) else cell

@@ -52,7 +52,7 @@ class StoreBuilder:
         length_rule: LengthRule,
         objective: Objective,
         day: date | None,
-        keeps_columns: bool = False,
+        keeps_columns: bool,
     ) -> None:
         dataset = wanted.settings
         self._source = source
@@ -66,11 +66,18 @@ class StoreBuilder:
         self._encoding_tally = Tally()
         template = Template(tokenizer, day) if tokenizer.chat_template else None
         self._readers = [
-            SampleReader(keys, wanted.key, objective.rows, objective.name, template, self._tally, processor)
+            SampleReader(
+                keys,
+                wanted.key,
+                objective.rows,
+                objective.name,
+                template,
+                self._tally,
+                processor,
+                keeps_columns=keeps_columns,
+            )
             for keys in wanted.ways_to_read
         ]
-        for reader in self._readers:
-            reader.keeps_columns = keeps_columns
         self._first_fault = ""
         self._faults: list[tuple[str, BadRow]] = []
         self._reading_error: DataError | RecipeError | None = None
