@@ -155,9 +155,9 @@ def check_images(recipe: Recipe, sets: Collection[ExampleSet], processor: ImageP
     if not any(examples.has_images.any() for examples in sets):
         return False
     objective = recipe.objective
-    if not isinstance(objective, Plugged) and objective.teaching:
+    if objective.teaching:
         raise RecipeError(f"objective.name: {objective.name} takes no images, since its teacher would not see them.")
-    if not isinstance(objective, Plugged) and objective.sampling and objective.sampling.server:
+    if objective.sampling and objective.sampling.server:
         raise RecipeError("objective.server: images are not sent to a server. Remove it, to sample in the run itself.")
     for examples in sets:
         for index in map(int, np.flatnonzero(~examples.has_images)):
@@ -174,7 +174,7 @@ def prepare_eval_sets(
     tokenizer: HfTokenizer,
     processor: ImageProcessor,
     day: date | None,
-    once_per_node: Callable[..., Any] = operator.call,
+    once_per_node: Callable[..., Any],
 ) -> tuple[dict[str, ExampleSet], list[str]]:
     """Returns the sets of `eval_loader` by label, and the notices about them. The training data is not read."""
     wanted = [source for sources in eval_sources(recipe) for source in sources]

@@ -6,7 +6,6 @@ Checkpoints and exports store the format as JSON:
 """
 
 import datetime
-import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -20,6 +19,7 @@ from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.config.recipe import Recipe
 from llmft.data.chat.answers import AnswerParser, ParsedAnswer
 from llmft.data.chat.messages import Conversation, Message
+from llmft.data.chat.renderer import kwargs_key
 from llmft.data.chat.templates import Template
 from llmft.data.encode.tokenizer import HfTokenizer
 from llmft.data.images.marks import sources_of
@@ -97,7 +97,7 @@ class PromptFormat:
         """
         if self.kind == "chat":
             template = self._template(tokenizer, self.chat_template_kwargs | (template_kwargs or {}))
-            text = template.render(with_system(messages, self.system), tools or None, prompt=True)
+            text = template.render(with_system(messages, self.system), tools, prompt=True)
             return list(tokenizer(expand(text), add_special_tokens=False, verbose=False)["input_ids"])
         if len(messages) != 1 or messages[0]["role"] != "user":
             raise BadRow("this model was trained on single prompts without a chat template; give it one user message.")
@@ -143,7 +143,7 @@ class PromptFormat:
 
     def _template(self, tokenizer: HfTokenizer, kwargs: dict[str, Any]) -> Template:
         """Templates are cached, because building one takes longer than rendering a prompt."""
-        key = tokenizer, json.dumps(kwargs, sort_keys=True, default=str)
+        key = tokenizer, kwargs_key(kwargs)
         if key not in self._templates:
             self._templates[key] = Template(tokenizer, kwargs=kwargs)
         return self._templates[key]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from llmft.config.recipe import Recipe
+from llmft.data.chat.answers import NO_READABLE_CALLS
 from llmft.data.chat.messages import Message
 from llmft.data.chat.parts import with_parts
 from llmft.data.encode.encoder import checksum
@@ -168,10 +169,7 @@ class TaskMetrics:
 
 def _require_readable_calls(dialogues: Dialogues) -> None:
     if not dialogues.parser.reads_tool_calls:
-        raise RecipeError(
-            f"{_KEY}: the chat template has no tool calls in a format that llmft reads: Hermes, Qwen, Llama 3, "
-            "gpt-oss, or the tokenizer's own response template. Set tokenizer.chat_template, or write your own metric."
-        )
+        raise RecipeError(f"{_KEY}: {NO_READABLE_CALLS} Set tokenizer.chat_template, or write your own metric.")
 
 
 def _group_of(examples: ExampleSet, question: Question, when: str) -> Group:

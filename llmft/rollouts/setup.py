@@ -8,6 +8,7 @@ import numpy as np
 
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.config.recipe import Recipe
+from llmft.data.chat.answers import NO_READABLE_CALLS
 from llmft.data.encode.tokenizer import HfTokenizer
 from llmft.data.images.processor import ImageProcessor
 from llmft.data.prompt_format import PromptFormat
@@ -182,10 +183,7 @@ def _check_agent(rollouts: Rollouts, world: World, sets: Sequence[ExampleSet]) -
         return
     dialogues = rollouts.player.dialogues
     if not (dialogues.parser.reads_tool_calls and dialogues.template.lists_tools):
-        raise RecipeError(
-            "objective.tools: the chat template has no tool calls in a format that llmft reads: Hermes, Qwen, "
-            f"Llama 3, gpt-oss, or the tokenizer's own response template. {_TEMPLATE_WITH_TOOLS}"
-        )
+        raise RecipeError(f"objective.tools: {NO_READABLE_CALLS} {_TEMPLATE_WITH_TOOLS}")
     name = name_of(world.schemas[0])
     try:
         episode = dialogues.start(ExampleSource(sets[0], "", False).take([0])[0], world.schemas)

@@ -4,21 +4,23 @@ transformers does the parsing, from a "response template" that describes the for
 the common formats are described here. The right one is whichever reads back a call as the chat template has written it.
 """
 
-import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from llmft.data.chat.messages import Message
-from llmft.data.chat.templates import PROBE_CALL, Template
+from llmft.data.chat.messages import REASONING_KEYS, Message
+from llmft.data.chat.templates import PROBE_CALL, Template, special_token_pattern
 from llmft.data.encode.tokenizer import HfTokenizer
 
 Fields = dict[str, dict[str, Any]]
 """The `fields` of a response template."""
 
+NO_READABLE_CALLS = (
+    "the chat template has no tool calls in a format that llmft reads: Hermes, Qwen, Llama 3, gpt-oss, or the "
+    "tokenizer's own response template."
+)
 _THINK = "<think>"
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 _WITHOUT_CALLS: Fields = {
     "thinking": {"open": _THINK, "close": "</think>", "repeats": True, "join": "\n"},
@@ -86,18 +88,17 @@ class AnswerParser:
     def __init__(self, tokenizer: HfTokenizer, template: Template | None) -> None:
         self._tokenizer = tokenizer
         self._template = template
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._special_token = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self._special_token = special_token_pattern(tokenizer)
+        self._has_response_template = bool(getattr(tokenizer, "response_template", None))
 
     @property
     def reads_tool_calls(self) -> bool:
-        return bool(getattr(self._tokenizer, "response_template", None)) or "tool_calls" in self._fields
+        return self._has_response_template or "tool_calls" in self._fields
 
     @property
     def reads_reasoning(self) -> bool:
         """Whether reasoning is a part of the model's format. If not, `<think>` is only text that a prompt asks for."""
-        has_schema = bool(getattr(self._tokenizer, "response_template", None))
-        return has_schema or (self._template is not None and self._template.has_reasoning)
+        return self._has_response_template or (self._template is not None and self._template.has_reasoning)
 
     def parse(
         self, prompt: str, answer: str, tools: list[dict[str, Any]] | None = None, expects_calls: bool = True
@@ -108,7 +109,7 @@ class AnswerParser:
         calls are bare JSON, so without `expects_calls` they stay there too.
         """
         with suppress(ValueError, LookupError, RecursionError):
-            if getattr(self._tokenizer, "response_template", None):
+            if self._has_response_template:
                 return self._tidied(self._tokenizer.parse_response(answer, prefix=prompt, tools=tools))
             if expects_calls or self._fields is not _LLAMA:
                 return self._parse_with(self._fields, prompt, answer, tools)
@@ -134,6 +135,6 @@ class AnswerParser:
         for function in (call["function"] for call in calls):
             if not (isinstance(function["name"], str) and isinstance(function["arguments"], dict)):
                 raise ValueError("a call needs a name, and its arguments as an object")
-        reasoning = next(filter(None, map(parsed.get, _REASONING_FIELDS)), "")
+        reasoning = next(filter(None, map(parsed.get, REASONING_KEYS)), "")
         content = self._special_token.sub("", parsed.get("content") or "")
         return ParsedAnswer(content.strip(), self._special_token.sub("", reasoning).strip(), calls)

@@ -19,7 +19,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from llmft.data.chat.messages import REASONING_KEYS, Conversation, Message
+from llmft.data.chat.messages import REASONING_KEYS, SYSTEM_ROLES, Conversation, Message
 from llmft.data.chat.parts import IMAGE_MARK
 from llmft.data.chat.templates import OTHER_TEMPLATE, TAG, Template
 from llmft.data.chat.tools import tool_names
@@ -314,7 +314,7 @@ def _check_omissions(conversation: Conversation, marked: _MarkedText) -> set[str
             continue
         if calls:
             notes.add("the chat template leaves out the text beside a tool call")
-        elif role in ("system", "developer"):
+        elif role in SYSTEM_ROLES:
             raise BadRow(
                 f"the chat template leaves out the {role} message, so the model would never see it. Put its text in "
                 f"the first question, or {OTHER_TEMPLATE} that renders it."

@@ -12,6 +12,7 @@ from llmft.data.tally import RowNotes
 Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+SYSTEM_ROLES = ("system", "developer")
 MEDIA_KEYS = frozenset(
     f"{medium}{ending}"
     for medium in ("image", "video", "audio")

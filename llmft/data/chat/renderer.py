@@ -17,9 +17,9 @@ from functools import cached_property
 from typing import Any
 
 from llmft.data.chat.masks import AnswerFinder, Rendered, is_written_whole
-from llmft.data.chat.messages import Conversation, Message
+from llmft.data.chat.messages import SYSTEM_ROLES, Conversation, Message
 from llmft.data.chat.switches import has_reasoning, mending_switch, template_variables, unwritten_opening_fault
-from llmft.data.chat.templates import HISTORY_PROBES, OTHER_TEMPLATE, Template
+from llmft.data.chat.templates import HISTORY_PROBES, OTHER_TEMPLATE, Template, special_token_pattern
 from llmft.data.chat.tools import tool_names
 from llmft.data.encode.tokenizer import HfTokenizer
 from llmft.data.readers.rows import MAX_ROW_CHARACTERS, BadRow, excerpt
@@ -94,8 +94,8 @@ class ChatRenderer:
         """Returns the prompt with which the model would be asked for the conversation's last answer."""
         template = self.template_for(conversation)
         if prefill := conversation.prefill:
-            return template.render_unfinished([*conversation.messages[:-1], prefill], conversation.tools or None)
-        return template.render(conversation.messages[:-1], conversation.tools or None, prompt=True)
+            return template.render_unfinished([*conversation.messages[:-1], prefill], conversation.tools)
+        return template.render(conversation.messages[:-1], conversation.tools, prompt=True)
 
     def template_for(self, conversation: Conversation) -> Template:
         return self._finder(conversation.template_kwargs).template
@@ -194,8 +194,7 @@ class ChatRenderer:
 
     @cached_property
     def _special_token_pattern(self) -> re.Pattern[str]:
-        tokens = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
-        return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+        return special_token_pattern(self._tokenizer)
 
 
 def _noted(rendered: Rendered, notes: RowNotes) -> Rendered:
@@ -241,7 +240,7 @@ def without_repeats(conversation: Conversation, template: Template, notes: RowNo
 
 
 def _lists_all(message: Message, names: list[str]) -> bool:
-    if message["role"] not in ("system", "developer") or not names:
+    if message["role"] not in SYSTEM_ROLES or not names:
         return False
     listed = re.findall(r"""["']name["']\s*:\s*["']([^"']*)""", message["content"])
     return set(names) <= set(listed)

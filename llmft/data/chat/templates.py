@@ -61,6 +61,15 @@ def prints_date(tokenizer: HfTokenizer) -> bool:
     return any("strftime_now" in text for text in template_texts(tokenizer))
 
 
+def special_token_pattern(tokenizer: HfTokenizer) -> re.Pattern[str]:
+    """Returns a pattern for the text of any special token. Without such tokens, it matches nothing."""
+    return re.compile("|".join(map(re.escape, _special_tokens(tokenizer))) or "(?!)")
+
+
+def _special_tokens(tokenizer: HfTokenizer) -> list[str]:
+    return [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+
+
 class Template:
     def __init__(self, tokenizer: HfTokenizer, day: date | None = None, kwargs: dict[str, Any] | None = None) -> None:
         """`day` is what a template that prints the date takes for today. `kwargs` set its variables."""
@@ -85,7 +94,7 @@ class Template:
         """Renders the messages. With `prompt`, the text ends in the generation prompt, which the model continues."""
         return self._apply(self._with_calls_as_wanted(messages), tools, prompt)
 
-    def render_unfinished(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str:
+    def render_unfinished(self, messages: list[Message], tools: list[dict[str, Any]]) -> str:
         """Renders the messages, and leaves the last one open for the model to continue."""
         return self._apply(self._with_calls_as_wanted(messages), tools, prompt=False, is_unfinished=True)
 
@@ -177,7 +186,7 @@ class Template:
     @cached_property
     def markup(self) -> list[str]:
         """The texts that give a conversation its structure: control tokens, tags, and headings such as `User:`."""
-        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        special = _special_tokens(self._tokenizer)
         source = "".join(template_texts(self._tokenizer))
         found = [*filter(str.strip, special), *(text for text in self.tokens if text in source)]
         for messages, tools in HISTORY_PROBES:

@@ -74,13 +74,19 @@ class Encoder:
     length_rule: LengthRule
     kind: RowKind
     processor: ImageProcessor
-    day: date | None = None
+    day: date | None
+    _images: dict[ImageSource, Image] = field(default_factory=dict, init=False, repr=False)
+    """The images of the batch that is being encoded, so that each is decoded once however many rows have it."""
 
     def encode(self, batch: Batch) -> EncodedBatch:
-        if self.kind.is_judged:
-            return self._encode_whole(batch)
+        self._images = {}
         result = EncodedBatch(len(batch))
-        self._images: dict[ImageSource, Image] = {}
+        kept = self._encode_judged(batch, result) if self.kind.is_judged else self._encode_with_answers(batch, result)
+        result.block = Block.of(kept) if kept else None
+        return result
+
+    def _encode_with_answers(self, batch: Batch, result: EncodedBatch) -> list[KeptRow]:
+        """Returns the rows that are kept, with their answers marked as targets. All else is recorded in `result`."""
         rows = self._render(batch, result)
         samples = [sample for _, _, examples in rows for sides in examples for sample in sides]
         if any(isinstance(sample, Completion) for sample in samples) and appends_eos(self.tokenizer):
@@ -102,12 +108,10 @@ class Encoder:
                 kept.append(KeptRow(notes.place, pieces, values, prompt_digest, stays_together=not is_text))
                 for sample in (sample for sides in examples for sample in sides):
                     self._record_format(sample, result.formats, notes)
-        result.block = Block.of(kept) if kept else None
-        return result
+        return kept
 
-    def _encode_whole(self, batch: Batch) -> EncodedBatch:
-        """Encodes rows that a head judges, in which no answers need to be found."""
-        result = EncodedBatch(len(batch))
+    def _encode_judged(self, batch: Batch, result: EncodedBatch) -> list[KeptRow]:
+        """Does the same for rows that a head judges whole, in which no answers need to be found."""
         result.formats.stop_token_ids.add(self.tokenizer.eos_token_id)
         kept = []
         for place, row in batch:
@@ -118,7 +122,7 @@ class Encoder:
                 texts = self.length_rule.start_of_each(list(map(self._whole_texts.ids, row.sides)), notes)
                 sequences = tuple(to_be_judged(self._whole_texts.without_padding(ids)) for ids in texts)
                 ends = [max(len(tokens.ids) for tokens in sequences)]
-                pieces = self.length_rule.fit([Unfitted(sequences, ends)], False, None, notes)
+                pieces = self.length_rule.fit([Unfitted(sequences, ends)], is_text=False, bos=None, notes=notes)
             except BadRow as fault:
                 result.faults.append((place, fault))
                 continue
@@ -128,8 +132,7 @@ class Encoder:
                 result.formats.kinds[_kind_of(sample)] += 1
                 if isinstance(sample, Conversation):
                     result.formats.template_kwargs.add(kwargs_key(sample.template_kwargs))
-        result.block = Block.of(kept) if kept else None
-        return result
+        return kept
 
     @cached_property
     def _whole_texts(self) -> WholeTexts:
@@ -214,7 +217,11 @@ class Encoder:
     def _with_turns(
         self, values: dict[str, Any] | None, examples: list[list[RenderedSample]], encoded: list[list[Tokenized]]
     ) -> dict[str, Any] | None:
-        """Notes where each learned answer is, in a row that has kept its columns for `eval_metrics`."""
+        """Adds to a row's values where each learned answer is, if the row has kept its columns for `eval_metrics`.
+
+        A turn is its message's index, its start and end among the tokens, and a checksum of the tokens before it. The
+        checksum shows which of the row's pieces the turn lies in.
+        """
         if values is None or "columns" not in values.get(DERIVED, {}):
             return values
         turns = []
@@ -226,8 +233,7 @@ class Encoder:
         whole = examples[-1][0]
         added: dict[str, Any] = {"turns": turns}
         if isinstance(whole, Rendered):
-            conversation = whole.conversation
-            added["conversation"] = vars(conversation) | {"messages": marks.without_sources(conversation.messages)}
+            added["conversation"] = marks.as_stored(whole.conversation)
         elif isinstance(whole, Completion):
             added |= {"prompt": values[DERIVED]["prompt"] or whole.prompt, "answer": whole.response}
         return values | {DERIVED: values[DERIVED] | added}
@@ -237,7 +243,7 @@ class Encoder:
         if isinstance(sample, Conversation):
             asking = (message for message in sample.messages if message["role"] not in ("assistant", "tool"))
             texts = [message["content"] for message in asking if message["content"] != self.dataset.system]
-            if sources := marks.sources_of(sample.messages):  # Then all questions about an image are held out together.
+            if sources := marks.sources_of(sample.messages):  # All questions about an image are held out together.
                 texts = [self._images[source].digest for source in sources]
         else:
             texts = [sample.text if isinstance(sample, Document) else sample.prompt or sample.response]
@@ -274,6 +280,7 @@ class Encoder:
         return Tokens(tokenized.ids, is_target, images=images)
 
     def _record_format(self, sample: RenderedSample, formats: Formats, notes: RowNotes) -> None:
+        """Adds a kept sample's prompt format, template arguments and stop tokens to `formats`."""
         if self.kind == RowKind.PROMPT and self.tokenizer.chat_template:
             # A prompt that is text may have been through the template already, and any sample may end in a tool call.
             formats.stop_token_ids.update(self._renderer.template.stop_token_ids)

@@ -29,14 +29,14 @@ def to_be_judged(ids: Sequence[int]) -> Tokens:
 
 
 class WholeTexts:
-    def __init__(self, tokenizer: HfTokenizer, day: date | None = None) -> None:
+    def __init__(self, tokenizer: HfTokenizer, day: date | None) -> None:
         self._tokenizer = tokenizer
         self._day = day
 
     def ids(self, sample: Sample) -> list[int]:
         """Raises `BadRow` if the template refuses the sample."""
         if isinstance(sample, Conversation):
-            text = self._renderer.template_for(sample).render(sample.messages, sample.tools or None)
+            text = self._renderer.template_for(sample).render(sample.messages, sample.tools)
         else:
             text = sample.prompt + sample.response if isinstance(sample, Completion) else sample.text
         encoded = self._tokenizer(text, add_special_tokens=not isinstance(sample, Conversation), verbose=False)

@@ -30,11 +30,12 @@ class _Shape:
     takes: tuple[str, ...] = ()
 
 
-_SINGLE_SHAPES = (
-    _Shape(("messages",), ("system", "tools")),
+_CONVERSATION = _Shape(("messages",), ("system", "tools"))
+_TEXT = _Shape(("text",))
+_ANSWERED_SHAPES = (
+    _CONVERSATION,
     _Shape(("prompt", "response"), ("system", "tools")),
     _Shape(("instruction", "output"), ("input", "system")),
-    _Shape(("text",)),
 )
 _PAIR_SHAPES = (
     _Shape(("prompt", "chosen", "rejected"), ("system", "tools")),
@@ -43,18 +44,18 @@ _PAIR_SHAPES = (
     _Shape(("chosen", "rejected"), ("system", "tools")),
 )
 _PROMPT_SHAPES = (
-    _Shape(("messages",), ("system", "tools", "response")),
     _Shape(("prompt",), ("system", "tools", "response")),
     _Shape(("instruction",), ("input", "system", "output")),
 )
 _SHAPES = {
-    RowKind.SINGLE: _SINGLE_SHAPES,
+    RowKind.SINGLE: (*_ANSWERED_SHAPES, _TEXT),
     RowKind.PAIR: _PAIR_SHAPES,
-    RowKind.LABELLED: _SINGLE_SHAPES[:-1],
-    RowKind.PROMPT: _PROMPT_SHAPES,
-    RowKind.CLASS: (_SINGLE_SHAPES[0], *_PROMPT_SHAPES[1:], _Shape(("text",))),
+    RowKind.LABELLED: _ANSWERED_SHAPES,
+    RowKind.PROMPT: (_Shape(("messages",), ("system", "tools", "response")), *_PROMPT_SHAPES),
+    RowKind.CLASS: (_CONVERSATION, *_PROMPT_SHAPES, _TEXT),
     RowKind.RANKED: _PAIR_SHAPES,
 }
+"""The shapes that each kind of row may have. The first that a row's columns fit is taken."""
 _FOR_PAIRS = first_name_for(RowKind.PAIR)
 _SYNONYMS = {
     "messages": ("conversations", "conversation"),
@@ -145,7 +146,7 @@ class Columns:
         except BadRow:
             return True
 
-    def layout(self, row: dict[str, Any], extras: Iterable[str] = ()) -> dict[str, str]:
+    def layout(self, row: dict[str, Any], extras: Iterable[str]) -> dict[str, str]:
         """Returns the column that holds each field. `extras` are the columns that `Extras` has read."""
         names = tuple(row)
         filled = tuple(name for name, value in row.items() if (value if isinstance(value, str) else value is not None))

@@ -36,7 +36,7 @@ class PromptRow(NamedTuple):
     """The prompt's token ids, or None if the row has no prompt."""
     images: tuple[Image, ...] = ()
     rejected_ids: list[int] | None = None
-    """For a pair that a reward model scores, whose `ids` are those of the chosen side."""
+    """The rejected side of a pair that a reward model scores. `ids` is then the chosen side."""
 
 
 class PromptFile:
@@ -68,28 +68,30 @@ class PromptFile:
         if isinstance(dataset.preprocessing_fn, str):
             function = import_function(dataset.preprocessing_fn, f"{KEY}.preprocessing_fn")
             source = Preprocessed(remembered, function, seed=0)
-        options = ReadOptions(readers.fit, dataset.encoding, dataset.delimiter, dataset.sample_by)
+        options = ReadOptions(readers.fits, dataset.encoding, dataset.delimiter, dataset.sample_by)
         for row in source.rows(options, tally):
-            encoded: tuple[Any, ...] = (None,)
             content = {} if isinstance(row.content, BadRow) else row.content
+            prompt = PromptRow(row.place, content if remembered.latest is None else remembered.latest, ids=None)
             try:
                 if isinstance(row.content, BadRow):
                     raise row.content
-                sides = readers.read(content, row.place, row.folder)
-                encoded = self._encode_whole(sides) if self._trained.row_kind.is_judged else self._encode(sides[0])
+                prompt = self._with_ids(prompt, readers.read(content, row.place, row.folder))
             except EmptyRow:
                 tally.note("the prompt is empty, so the prediction is null", row.place)
             except BadRow as fault:
                 if not dataset.skip_bad_rows:
                     raise DataError(f"{row.place}: {fault}") from None
                 tally.note("the row is bad, so the prediction is null", row.place)
-            yield PromptRow(row.place, content if remembered.latest is None else remembered.latest, *encoded)
+            yield prompt
 
-    def _encode_whole(self, sides: tuple[Sample, ...]) -> tuple[Any, ...]:
+    def _with_ids(self, row: PromptRow, sides: tuple[Sample, ...]) -> PromptRow:
+        if not self._trained.row_kind.is_judged:
+            ids, images = self._encode(sides[0])
+            return row._replace(ids=ids, images=images)
         rule = LengthRule(self._dataset.max_seq_len, self._dataset.overlong)
         texts = rule.start_of_each(list(map(self._whole_texts.ids, sides)), RowNotes())
-        first, *others = map(self._whole_texts.without_padding, texts)
-        return first, (), *others
+        ids, *rejected = map(self._whole_texts.without_padding, texts)
+        return row._replace(ids=ids, rejected_ids=rejected[0] if rejected else None)
 
     def _encode(self, sample: Sample) -> tuple[list[int], tuple[Image, ...]]:
         """The reader has already added the system message, and wrapped a row with Alpaca's columns in its prompt."""
@@ -145,7 +147,7 @@ class _Readers:
         # A pair may hold its prompt only inside its two answers.
         self._pairs = reader(RowKind.RANKED if trained.is_judged else RowKind.PAIR, named if "chosen" in named else {})
 
-    def fit(self, names: Iterable[str]) -> bool:
+    def fits(self, names: Iterable[str]) -> bool:
         names = list(names)
         if "text" in map(plain, names):
             return True

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from llmft.config.data import DatasetKeys
-from llmft.data.chat.messages import Conversation, Message
+from llmft.data.chat.messages import SYSTEM_ROLES, Conversation, Message
 from llmft.data.chat.parts import with_parts
 from llmft.data.chat.templates import Template
 from llmft.data.chat.tools import read_tools
@@ -79,7 +79,7 @@ def alpaca_prompt(instruction: str, context: str = "") -> str:
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:
     """Puts `system` in front, unless the messages already start with a system message."""
-    if not system or (messages and messages[0]["role"] in ("system", "developer")):
+    if not system or (messages and messages[0]["role"] in SYSTEM_ROLES):
         return messages
     return [{"role": "system", "content": system}, *messages]
 
@@ -219,7 +219,7 @@ class SampleReader:
             prompt = cells.instruction()
         derived: dict[str, Any] = {}
         if isinstance(sample, Conversation):
-            derived["conversation"] = vars(sample) | {"messages": marks.without_sources(sample.messages)}
+            derived["conversation"] = marks.as_stored(sample)
         if isinstance(prompt, list):
             prompt = list(map(with_parts, prompt))
         if self.columns.names_the_answer:
@@ -358,7 +358,7 @@ class SampleReader:
         if history := cells.history():
             if self._kind != RowKind.SINGLE:
                 history = unlearned(history)
-            after_system = 1 if messages[0]["role"] in ("system", "developer") else 0
+            after_system = 1 if messages[0]["role"] in SYSTEM_ROLES else 0
             messages = [*messages[:after_system], *history, *messages[after_system:]]
         row_system = cells.system()
         messages = with_system(messages, row_system if row_system.strip() else self._dataset.system)
@@ -398,6 +398,6 @@ def _split_off_answer(messages: list[Message]) -> tuple[list[Message], Message |
     while messages and messages[-1]["role"] == "assistant":
         answer = answer or messages[-1]
         messages = messages[:-1]
-    if all(message["role"] in ("system", "developer") for message in messages):
+    if all(message["role"] in SYSTEM_ROLES for message in messages):
         raise BadRow("the prompt has no message to answer.")
     return messages, answer
