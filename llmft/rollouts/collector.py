@@ -1,6 +1,6 @@
 """Turns prompts into rollouts, rewards and examples, for an objective that trains on the model's own answers.
 
-A sample stays token ids throughout. Its text is made only for the rewards and the log, and is never a target again.
+A sample stays token ids throughout. It is decoded only for the rewards and the log, and never tokenised again.
 """
 
 import statistics
@@ -27,12 +27,16 @@ Line = dict[str, Any]
 
 
 class Judged(NamedTuple):
+    """A group that has been played and rewarded."""
+
     group: Group
     rewards: Rewarded
 
 
 @dataclass(frozen=True)
 class Rollout:
+    """All that has been sampled for one step."""
+
     examples: list[Example]
     """The samples, group by group, with a sequence for each fork.
 
@@ -68,6 +72,8 @@ class Rollout:
 
 @dataclass(frozen=True)
 class Rollouts:
+    """Plays and rewards a task's prompts, for training and for evaluation."""
+
     player: Player
     rewarder: Rewarder
     tokenizer: HfTokenizer
@@ -87,11 +93,11 @@ class Rollouts:
         """Returns one greedy rollout for each row, after `step` training steps. Collective."""
         when = f"in the evaluation after step {step}"
         rows = zip(source.take(indices), indices, strict=True)
-        groups = [Group(row, index, source.data.place(index), when, [0], seed_of(index)) for row, index in rows]
+        groups = [Group.for_evaluation(row, index, source.data.place(index), when) for row, index in rows]
         return self.summarise(self.judge_greedily(sampler, groups, step), step).examples
 
     def judge_greedily(self, sampler: Sampler, groups: list[Group], step: int) -> list[Judged]:
-        """Collective."""
+        """Plays the groups at a temperature of 0, and rewards them. Collective."""
         greedy = replace(self, decoding=replace(self.decoding, temperature=0.0))
         size = self.most_at_once if self.player.world else len(groups)
         judged = []
@@ -113,7 +119,7 @@ class Rollouts:
         return groups
 
     def play(self, groups: list[Group], adapter: int) -> Rounds[None]:
-        """Collective. `judge` must follow, since it gives back the environments."""
+        """Fills in the groups' episodes. `judge` must follow, since it gives back the environments. Collective."""
         try:
             yield from self.player.play(groups, self.decoding, adapter)
         except BaseException:
@@ -121,13 +127,14 @@ class Rollouts:
             raise
 
     def judge(self, groups: list[Group], step: int) -> list[Judged]:
-        """Collective."""
+        """Rewards groups that have been played, and gives back their environments. Collective."""
         try:
             return list(map(Judged, groups, self.rewarder.reward(groups, step)))
         finally:
             self.player.close(groups)
 
     def summarise(self, judged: list[Judged], step: int) -> Rollout:
+        """Turns rewarded groups into the examples to train on, with their metrics and their lines for the log."""
         examples = []
         lines = []
         for group, rewards in judged:
@@ -154,7 +161,7 @@ class Rollouts:
             if len(episode.forks) > 1:
                 line["fork"] = number
             line |= {
-                "prompt": self._public(as_text(self.tokenizer, fork.prompt, fork.images)),
+                "prompt": self._without_private_texts(as_text(self.tokenizer, fork.prompt, fork.images)),
                 "completion": self.tokenizer.decode(fork.ids) if self.player.world else episode.texts[0],
                 "reward": rewards.totals[sample],
                 "rewards": {name: values[sample] for name, values in rewards.by_name.items()},
@@ -170,7 +177,7 @@ class Rollouts:
             lines.append(line | {name: values[sample] for name, values in rewards.columns.items() if name not in line})
         return lines
 
-    def _public(self, text: str) -> str:
+    def _without_private_texts(self, text: str) -> str:
         for private, expression in self.private_texts.items():
             text = text.replace(private, expression)
         return text

@@ -98,6 +98,8 @@ async def call(function: Callable[[], Any], timeout: float, worker: Worker | Non
 
 
 async def awaited(awaitable: Awaitable[Any], timeout: float) -> Outcome:
+    """Returns the awaitable's value or its error, which is `TimedOut` if it takes longer than `timeout`."""
+
     async def outcome() -> Outcome:
         try:
             return Outcome(await awaitable)
@@ -107,12 +109,12 @@ async def awaited(awaitable: Awaitable[Any], timeout: float) -> Outcome:
     task = asyncio.ensure_future(outcome())
     if (await asyncio.wait([task], timeout=timeout))[0]:
         return task.result()
-    task.cancel()  # and do not wait for that, since the user's code may ignore it
+    task.cancel()  # This is not waited for, since the user's code may ignore it.
     return Outcome(error=TimedOut())
 
 
 def may_pass(error: BaseException, tries: int) -> bool:
-    """Whether to try again after so many tries. An error that looks like a bug gets only a second one."""
+    """Whether the error may be temporary, and so worth another try. One that looks like a bug is retried only once."""
     is_like_a_bug = isinstance(error, TypeError | NameError | AttributeError | LookupError | ImportError)
     return isinstance(error, Exception) and tries <= (1 if is_like_a_bug else len(RETRY_SECONDS))
 

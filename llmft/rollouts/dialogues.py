@@ -41,7 +41,7 @@ class Dialogues:
         self._renderer = ChatRenderer(tokenizer, prompt_format.day, {}) if tokenizer.chat_template else None
 
     def start(self, row: Example, tools: list[Schema] | None = None, observation: str | None = None) -> Episode:
-        """`tools` is None unless the model is an agent. Raises `BadRow` if the template refuses the prompt."""
+        """Begins a rollout. `tools` is None except for an agent. Raises `BadRow` if the template refuses the prompt."""
         derived = row.values[DERIVED]
         (tokens,) = row.sequences
         fork = Fork(tokens.ids[:-1].tolist(), tokens.images)  # the last token is a placeholder for the answer
@@ -56,7 +56,8 @@ class Dialogues:
             fork = self._fork(self._renderer.generation_prompt(conversation), tokens.images)
             prompt = [*map(with_parts, conversation.messages[:-1]), *filter(None, [conversation.prefill])]
         conversation = replace(conversation, messages=conversation.messages[:-1])
-        return Episode([fork], prompt, conversation, offered if offered or "reference" in derived else None)
+        expects_calls = bool(offered) or "reference" in derived  # A row has a `reference` if its answer is a call.
+        return Episode([fork], prompt, conversation, offered if expects_calls else None)
 
     def _for_an_agent(self, conversation: Conversation, tools: list[Schema], observation: str | None) -> Conversation:
         """Adds the tools to the row's own, and the observation to its last message, as TRL does."""
@@ -65,14 +66,15 @@ class Dialogues:
         others = [tool for tool in conversation.tools if tool_names([tool])[0] not in offered]
         *earlier, last, placeholder = conversation.messages
         if observation:
-            last = last | {"content": last["content"] + _defused(observation, self._turn_markup(template))}
+            last = last | {"content": last["content"] + _with_broken_markup(observation, self._turn_markup(template))}
         conversation = replace(conversation, messages=[*earlier, last, placeholder], tools=others + tools)
         return without_repeats(conversation, template, RowNotes())
 
     def add_answer(self, episode: Episode, generation: Generation) -> None:
+        """Adds a sampled answer to the rollout, as tokens, as text and as a parsed message."""
         fork = episode.forks[-1]
         conversation = episode.conversation
-        prompt = self._tokenizer.decode(fork.text)
+        prompt = self._tokenizer.decode(fork.all_ids)
         if conversation and conversation.prefill:
             _, opening, reasoning = conversation.prefill["content"].rpartition("<think>")
             if opening and reasoning.strip() and "</think>" not in reasoning:
@@ -102,7 +104,7 @@ class Dialogues:
         assert conversation is not None
         template = self._template(conversation)
         fork = episode.forks[-1]
-        results = self._within(min(most_tokens, (room - len(fork.text)) // 2), results, template)
+        results = self._bounded(min(most_tokens, (room - len(fork.all_ids)) // 2), results, template)
         episode.errors += [result.text for result in results if result.is_error]
         replies = [_as_message(result) for result in results]
 
@@ -110,7 +112,7 @@ class Dialogues:
         history, between = self._continued(conversation, answer, replies, template)
         if between is None:
             fork = self._fork(template.render(history, conversation.tools, prompt=True), fork.images)
-        if len(fork.text) + len(between or ()) >= room:
+        if len(fork.all_ids) + len(between or ()) >= room:
             episode.is_cut_off = True
             return
         if between is None:
@@ -142,36 +144,38 @@ class Dialogues:
 
         before = render(earlier)
         reasoning = answer.get("reasoning_content", "") if self.parser.reads_reasoning else ""
+        # The sampled tokens can stay only if the template keeps all that was before the answer, and its reasoning.
         is_kept = after.startswith(before) and reasoning in after[len(before) :]
+        # The answer's end token is the last one before the first reply, which a mark makes easy to find.
         up_to_replies = render([*earlier, written, replies[0] | {"content": _MARK}, *replies[1:]]).rpartition(_MARK)[0]
         ends = [end for end in template.call_ends.texts + template.answer_ends.texts if end in template.tokens]
         end_at = max(map(up_to_replies.rfind, ends), default=-1)
         if not is_kept or end_at < len(before):
             return history, None
-        # The end token has been sampled. It is encoded too, since some tokenizers add a space to a text.
+        # The end token was sampled, so it is dropped. Encoding from it stops a tokenizer from adding a leading space.
         return history, self._encode(after[end_at:])[1:]
 
-    def _within(self, most_tokens: int, results: list[Result], template: Template) -> list[Result]:
-        """Defuses the results. Errors take the place of the longest ones, until the others have few enough tokens."""
+    def _bounded(self, most_tokens: int, results: list[Result], template: Template) -> list[Result]:
+        """Returns the results with their markup broken up, and with errors in place of the longest if not all fit."""
         most_characters = _CHARACTERS_IN_A_TOKEN * (most_tokens + 1)
-        texts = [_defused(result.text[:most_characters], template.markup) for result in results]
+        texts = [_with_broken_markup(result.text[:most_characters], template.markup) for result in results]
         encoded = list(map(self._encode, texts))
         markup_ids = {template.tokens[text] for text in template.markup if text in template.tokens}
         bounded = list(results)
         left = most_tokens
         for at in sorted(range(len(results)), key=lambda at: len(encoded[at])):
             result = results[at]
-            if not markup_ids.isdisjoint(encoded[at]):  # the tokenizer's normaliser has put one together
+            if not markup_ids.isdisjoint(encoded[at]):  # The tokenizer's normaliser has rebuilt a control token.
                 result = Result.error("The result has control tokens.", result.tool)
             elif not result.is_error and (len(encoded[at]) > left or len(result.text) > most_characters):
                 start = self._tokenizer.decode(encoded[at][: max(left, 0) // 4])
                 result = Result.error(f"The result is too long. It starts: {start}", result.tool)
-            bounded[at] = replace(result, text=_defused(result.text, template.markup))
+            bounded[at] = replace(result, text=_with_broken_markup(result.text, template.markup))
             left -= len(self._encode(bounded[at].text))
         return bounded
 
     def _turn_markup(self, template: Template) -> list[str]:
-        """An environment's instructions may well name the tags of a call or of reasoning, which open no turn."""
+        """Returns the markup without the tags of calls and reasoning, which an environment's instructions may name."""
         return [text for text in template.markup if not re.search("think|tool_call", text)]
 
     @property
@@ -193,7 +197,7 @@ class Dialogues:
         return list(self._tokenizer(encodable(text), add_special_tokens=False, verbose=False)["input_ids"])
 
 
-def _defused(text: str, markup: list[str]) -> str:
+def _with_broken_markup(text: str, markup: list[str]) -> str:
     """Breaks up a template's markup with a space, as in `< |im_end|>`, so that a text cannot end its own turn."""
     return _second_characters_of(tuple(markup)).sub(" ", text)
 

@@ -21,16 +21,16 @@ class Fork:
     """What follows the prompt: the sampled tokens, and the tools' results between them."""
     is_sampled: list[bool] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
-    """Of the sampled tokens alone."""
+    """The log-probability of each sampled token. The tools' results have none."""
 
     @property
-    def text(self) -> list[int]:
+    def all_ids(self) -> list[int]:
         return self.prompt + self.ids
 
     @property
     def tokens(self) -> Tokens:
         is_target = np.array([False] * len(self.prompt) + self.is_sampled)
-        return Tokens(np.array(self.text, np.int32), is_target, images=self.images)
+        return Tokens(np.array(self.all_ids, np.int32), is_target, images=self.images)
 
     def add_sampled(self, generation: Generation) -> None:
         self.ids += generation.ids
@@ -54,14 +54,14 @@ class Episode:
     messages: list[Message] = field(default_factory=list)
     """What follows the prompt: the parsed answers, and what the tools or the environment replied."""
     texts: list[str] = field(default_factory=list)
-    """Each of those messages without parsing, and without special tokens."""
+    """The text of each of `messages`, as it was before parsing, but without special tokens."""
     is_cut_off: bool = False
     tool_calls: int = 0
     errors: list[str] = field(default_factory=list)
     """The errors that the model was given in place of results."""
     environment_reward: Any = None
     session: Session | None = None
-    """Only the rank that runs this rollout's tools and rewards has it, and the environment's reward."""
+    """This and `environment_reward` are set only on the rank that runs the rollout's tools and rewards."""
     cache: KeptCache = field(default_factory=KeptCache)
 
     @property

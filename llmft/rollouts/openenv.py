@@ -71,9 +71,10 @@ class OpenEnvWorld(World):
         return OpenEnvSession(self)
 
     async def _ask_for_actions(self) -> None:
+        """Finds out in which of the three ways the model acts on this server."""
         async with httpx.AsyncClient() as client:
             response = await client.get(self._schema_url)
-        if response.is_client_error:  # a server from before /schema
+        if response.is_client_error:  # The server has no /schema, so its action is taken to be one text.
             self.text_field = _USUAL_TEXT_FIELD
             return
         action = response.raise_for_status().json()["action"]
@@ -101,7 +102,7 @@ class OpenEnvWorld(World):
             await session.close()
 
     def check_capacity(self, sessions: int) -> None:
-        """A server takes one session at a time, unless it was started with more."""
+        """Opens that many sessions as a test, since a server takes only one unless it was started with more."""
 
         async def open_all() -> list[Outcome]:
             opened = [self.session() for _ in range(sessions)]
@@ -168,7 +169,8 @@ class OpenEnvSession(Session):
         return None if self.is_lost else self._reward
 
     async def close(self) -> None:
-        socket, self._socket = self._socket, None
+        socket = self._socket
+        self._socket = None
         if socket is None:
             return
         with suppress(ConnectionClosed):
@@ -190,7 +192,7 @@ class OpenEnvSession(Session):
         outcome = await awaited(self._act(action, tool), timeout)
         if isinstance(outcome.error, _Refused):
             return Result.error(str(outcome.error), tool)
-        if outcome.error:  # a late reply would be taken for that to the next action
+        if outcome.error:  # The episode ends, since a late reply would be taken for the next action's.
             self._is_done = True
             self.is_lost = not isinstance(outcome.error, TimedOut)  # an action that hangs is the model's own doing
             return Result.error(explain(outcome, timeout), tool)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent.futures import wait
 from dataclasses import asdict, dataclass, field, replace
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, TypeVar
 
 from llmft.data.readers.rows import BadRow
@@ -54,11 +54,16 @@ class Group:
     place: str
     """The row's file and line."""
     when: str
-    """For an error's message, such as `at step 3`."""
+    """When the group is played, for an error's message, as in `at step 3`."""
     seeds: list[int]
-    """One for each rollout."""
+    """The seed of each rollout's sampling."""
     environment_seed: int
     episodes: list[Episode] = field(default_factory=list)
+
+    @classmethod
+    def for_evaluation(cls, row: Example, index: int, place: str, when: str) -> "Group":
+        """Returns a group of one greedy rollout, whose environment starts alike in every evaluation."""
+        return cls(row, index, place, when, seeds=[0], environment_seed=seed_of(index))
 
 
 @dataclass(frozen=True)
@@ -71,33 +76,36 @@ class Player:
     def play(self, groups: Sequence[Group], decoding: Decoding, adapter: int) -> Rounds[None]:
         """Fills in the groups' episodes. Call `close` once they have their rewards. Collective."""
         self.start(groups, decoding)
+        # The rollouts that get another turn, each with that turn's seed.
         running = {episode: seed for group in groups for episode, seed in zip(group.episodes, group.seeds, strict=True)}
         while running:
             by_group = (self._requests(group, running, decoding, adapter) for group in groups)
             samples = yield [request for requests in by_group for request in requests]
-            for episode, generation in zip(running, (one for own in samples for one in own), strict=True):
+            for episode, generation in zip(running, chain.from_iterable(samples), strict=True):
                 self.dialogues.add_answer(episode, generation)
             going_on = self._reply(groups, list(running), decoding) if self.world else []
             for episode in running.keys() - going_on:
-                episode.cache = KeptCache()
+                episode.cache = KeptCache()  # This frees the keys and values of a rollout that has ended.
             running = {episode: seed_of(running[episode]) for episode in going_on}
         self.finish(groups)
 
     def start(self, groups: Sequence[Group], decoding: Decoding) -> None:
+        """Gives each group its episodes, with their prompts. Collective."""
         if self.world is None:
             for group in groups:
                 group.episodes = [self.dialogues.start(group.row) for _ in group.seeds]
             return
+        # An agent's prompt includes its environment's first observation. Until then, blank episodes hold the sessions.
         for index, group in enumerate(groups):
-            is_own = index % self.channel.size == self.channel.rank
-            sessions = [self.world.session() if is_own else None for _ in group.seeds]
+            is_on_this_rank = index % self.channel.size == self.channel.rank
+            sessions = [self.world.session() if is_on_this_rank else None for _ in group.seeds]
             group.episodes = [Episode([], None, None, session=session) for session in sessions]
 
         def reset(group: Group, episode: Episode, session: Session) -> Coroutine[Any, Any, str | None]:
             row = {"prompt": group.row.values["prompt"], **group.row.values["columns"]}
             return session.start(row, group.environment_seed)
 
-        observations = self._in_sessions(groups, _episodes_of(groups), reset)
+        observations = self._in_sessions(groups, episodes_of(groups), reset)
         for group in groups:
             for at, blank in enumerate(group.episodes):
                 try:
@@ -113,15 +121,17 @@ class Player:
                     )
 
     def finish(self, groups: Sequence[Group]) -> None:
+        """Asks each rollout's environment for its reward. Collective."""
+
         async def get_reward(group: Group, episode: Episode, session: Session) -> None:
             episode.environment_reward = await session.finish()
 
         if self.world:
-            self._in_sessions(groups, _episodes_of(groups), get_reward)
+            self._in_sessions(groups, episodes_of(groups), get_reward)
 
     def close(self, groups: Sequence[Group]) -> None:
         """Gives back the environments. It waits for no other rank, so it is safe after any error."""
-        closing = [on_the_loop(episode.session.close()) for episode in _episodes_of(groups) if episode.session]
+        closing = [on_the_loop(episode.session.close()) for episode in episodes_of(groups) if episode.session]
         wait(closing, timeout=5)
 
     def _requests(self, group: Group, running: dict[Episode, int], decoding: Decoding, adapter: int) -> list[Request]:
@@ -138,7 +148,7 @@ class Player:
             kept = [episode.cache for episode in episodes] if self.agent and self.agent.max_turns > 1 else []
             seeds = [running[episode] for episode in episodes]
             fork = first.forks[-1]
-            requests.append(Request(fork.text, left, seeds, adapter, kept=kept, images=fork.images))
+            requests.append(Request(fork.all_ids, left, seeds, adapter, kept=kept, images=fork.images))
         return requests
 
     def _reply(self, groups: Sequence[Group], answered: list[Episode], decoding: Decoding) -> list[Episode]:
@@ -191,10 +201,10 @@ class Player:
                 raise TaskFailure(f"{failure}, for {group.place} {group.when}.") from None
 
         async def for_all() -> list[tuple[int, Any]]:
-            own = [
+            runs = [
                 for_one(index, episode, episode.session) for index, episode in enumerate(episodes) if episode.session
             ]
-            return await asyncio.gather(*own)
+            return await asyncio.gather(*runs)
 
         def on_this_rank() -> list[tuple[int, Any]]:
             with calling(_unless_blocked):
@@ -204,7 +214,7 @@ class Player:
         return {episode: results[index] for index, episode in enumerate(episodes)}
 
 
-def _episodes_of(groups: Sequence[Group]) -> list[Episode]:
+def episodes_of(groups: Sequence[Group]) -> list[Episode]:
     return [episode for group in groups for episode in group.episodes]
 
 

@@ -24,11 +24,10 @@ from llmft.distributed.agreement import on_first_rank
 from llmft.distributed.topology import Channel
 from llmft.engine.sampling import Decoding, Sampler
 from llmft.errors import RecipeError, TaskFailure
-from llmft.model.loading.initial_values import seed_of
 from llmft.rollouts.collector import Judged, Rollouts
 from llmft.rollouts.dialogues import Dialogues
 from llmft.rollouts.episode import Episode
-from llmft.rollouts.player import Group, Player
+from llmft.rollouts.player import Group, Player, episodes_of
 from llmft.rollouts.reward_functions import RewardFunction
 from llmft.rollouts.rewarder import Rewarder, columns_of
 from llmft.rollouts.setup import try_rewards
@@ -41,14 +40,16 @@ _FEWEST_NEW_TOKENS = 64
 
 class Question(NamedTuple):
     index: int  # type: ignore[assignment]
-    """Of its example in the eval set."""
+    """The index in the eval set of the example that the question comes from."""
     row: Example
     """The question in the form of a row that is only a prompt."""
     answer_ids: list[int]
-    """The data's answer, which such a row may lack."""
+    """The tokens of the data's answer. There are none if the data's row is itself only a prompt."""
 
 
 class Reply(NamedTuple):
+    """The model's answer to a question."""
+
     message: Message
     text: str
     is_cut_off: bool
@@ -66,7 +67,7 @@ class Turn(NamedTuple):
     question: Question
     reply: Reply
     metrics: dict[str, float | None]
-    """By function. The numbers that a function gives to `log_extra` follow, by column."""
+    """Each function's value by its name, and then each number that was given to `log_extra` by its column."""
 
 
 @dataclass(frozen=True)
@@ -102,11 +103,19 @@ class TaskMetrics:
         if any(name.startswith("llmft.metrics:tool_") for name in recipe.eval_metrics):
             _require_readable_calls(dialogues)
         rewarder = Rewarder(
-            functions, dict.fromkeys(recipe.eval_metrics, 1.0), None, list(columns), step, dialogues, channel, "metric"
+            functions,
+            weights=dict.fromkeys(recipe.eval_metrics, 1.0),
+            environment=None,
+            columns=list(columns),
+            total_steps=step,
+            dialogues=dialogues,
+            channel=channel,
+            noun="metric",
         )
         if rollouts is None:
             decoding = Decoding(prompt_format.stops(tokenizer), max(2 * longest, _FEWEST_NEW_TOKENS), positions)
-            rollouts = Rollouts(Player(dialogues, channel), rewarder, tokenizer, decoding, 1, _AT_ONCE)
+            player = Player(dialogues, channel)
+            rollouts = Rollouts(player, rewarder, tokenizer, decoding, samples_per_prompt=1, most_at_once=_AT_ONCE)
         most_tokens = recipe.eval_max_new_tokens or rollouts.decoding.max_new_tokens
         rollouts = replace(rollouts, rewarder=rewarder, decoding=replace(rollouts.decoding, max_new_tokens=most_tokens))
 
@@ -127,7 +136,7 @@ class TaskMetrics:
         step: int,
         advance: Callable[[int], object] = int,
     ) -> list[Turn]:
-        """`advance` is told how many more examples are done. Collective."""
+        """Asks and judges these examples' questions. `advance` is told how many more examples are done. Collective."""
         questions = questions_in(examples, indices, self.rollouts.player.dialogues)
         turns: list[Turn] = []
         done = 0
@@ -135,8 +144,10 @@ class TaskMetrics:
             groups = [_group_of(examples, question, f"in the evaluation after step {step}") for question in part]
             if isinstance(sampler, Sampler):
                 judged = self.rollouts.judge_greedily(sampler, groups, step)
-                episodes = (episode for group in groups for episode in group.episodes)
-                replies = [Reply(one.messages[0], "\n".join(one.texts), one.is_cut_off) for one in episodes]
+                replies = [
+                    Reply(episode.messages[0], "\n".join(episode.texts), episode.is_cut_off)
+                    for episode in episodes_of(groups)
+                ]
             else:
                 replies = self._ask(sampler, groups)
                 judged = self.rollouts.judge(groups, step)
@@ -149,7 +160,7 @@ class TaskMetrics:
         """Only the first rank asks. The replies are put into the groups' episodes, as if they had been sampled."""
         rollouts = self.rollouts
         rollouts.player.start(groups, rollouts.decoding)
-        episodes = [episode for group in groups for episode in group.episodes]
+        episodes = episodes_of(groups)
         asked = on_first_rank(rollouts.player.channel, lambda: ask(episodes, rollouts.decoding.max_new_tokens))
         replies = [Reply(*fields) for fields in asked]
         for episode, reply in zip(episodes, replies, strict=True):
@@ -173,19 +184,21 @@ def _require_readable_calls(dialogues: Dialogues) -> None:
 
 
 def _group_of(examples: ExampleSet, question: Question, when: str) -> Group:
-    return Group(question.row, question.index, examples.place(question.index), when, [0], seed_of(question.index))
+    return Group.for_evaluation(question.row, question.index, examples.place(question.index), when)
 
 
 def questions_in(examples: ExampleSet, indices: Sequence[int], dialogues: Dialogues) -> Iterator[Question]:
-    """A pair's answer is the chosen one. An answer that is labelled false is not asked for."""
+    """Yields a question for each learned answer. A pair gives its chosen one, and a row labelled false gives none."""
     for index in indices:
         tokens = examples[index][0]
         values = examples.values(index)
         if "prompt" in values:
             yield Question(index, Example((tokens,), values), [])
             continue
+        if not values.get("label", True):
+            continue
         derived = values.get(DERIVED, {})
-        for message, start, stop, prompt_checksum in derived.get("turns", ()) if values.get("label", True) else ():
+        for message, start, stop, prompt_checksum in derived.get("turns", ()):
             # The turns are those of the whole row, of which this example may be one piece.
             if start < len(tokens.ids) and tokens.is_target[start] and checksum(tokens.ids[:start]) == prompt_checksum:
                 prompt = tokens.up_to(start + 1)
@@ -204,12 +217,12 @@ def _values_of(derived: dict[str, Any], at: int, dialogues: Dialogues) -> dict[s
         }
     conversation = derived["conversation"]
     messages = conversation["messages"]
-    own = {"conversation": conversation | {"messages": messages[: at + 1]}}
+    of_turn = {"conversation": conversation | {"messages": messages[: at + 1]}}
     if conversation["tools"] or any(map(_has_calls, messages)):
-        own["reference"] = [_with_parsed_calls(messages[at], dialogues)]
+        of_turn["reference"] = [_with_parsed_calls(messages[at], dialogues)]
     is_text = derived["prompt"] is not None and at == len(messages) - 1
     prompt = derived["prompt"] if is_text else list(map(with_parts, messages[:at]))
-    return {"prompt": prompt, "columns": derived["columns"] | {"response": messages[at]["content"]}, DERIVED: own}
+    return {"prompt": prompt, "columns": derived["columns"] | {"response": messages[at]["content"]}, DERIVED: of_turn}
 
 
 def _has_calls(message: Message) -> bool:

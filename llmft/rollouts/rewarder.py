@@ -70,7 +70,7 @@ class Rewarder:
     dialogues: Dialogues
     channel: Channel
     noun: str = "reward"
-    """What messages call a function."""
+    """What an error's message calls one of the functions: a reward, or a metric."""
 
     def reward(self, groups: Sequence[Group], step: int) -> list[Rewarded]:
         """The ranks take the groups in turn, as they did for their tools, and exchange the results. Collective."""
@@ -80,6 +80,7 @@ class Rewarder:
         return [Rewarded(*by_rank[index % ranks][index // ranks]) for index in range(len(groups))]
 
     def _reward(self, groups: Sequence[Group], step: int) -> list[Rewarded]:
+        # The results are made first, because `log_metric` and `log_extra` write into them during the calls.
         results = [Rewarded(totals=[], by_name={}, metrics={}, columns={}) for _ in groups]
         calls = []
         for group, rewarded in zip(groups, results, strict=True):
@@ -90,24 +91,23 @@ class Rewarder:
         try:
             values = iter(run_calls(calls))
         except RewardFault as fault:
-            raise _failure(
-                f"{self.noun} {calls[fault.call].function.name}", fault, groups[fault.call // len(self.functions)]
-            ) from None
+            failed_group = groups[fault.call // len(self.functions)]
+            raise _failure(f"{self.noun} {calls[fault.call].function.name}", fault, failed_group) from None
 
         for group, rewarded in zip(groups, results, strict=True):
             rewarded.by_name.update({label: next(values) for label in self._labels})
             weights = list(self.weights.values())
             if self.environment:
-                rewarded.by_name[self.environment] = self._of_environment(group)
+                rewarded.by_name[self.environment] = self._environment_rewards(group)
                 weights.append(1.0)
             for sample, episode in enumerate(group.episodes):
-                given = zip(weights, (own[sample] for own in rewarded.by_name.values()), strict=True)
+                given = zip(weights, (by_sample[sample] for by_sample in rewarded.by_name.values()), strict=True)
                 terms = [weight * value for weight, value in given if value is not None]
                 is_lost = episode.session is not None and episode.session.is_lost
                 rewarded.totals.append(sum(terms) if terms and not is_lost else None)
         return results
 
-    def _of_environment(self, group: Group) -> list[float | None]:
+    def _environment_rewards(self, group: Group) -> list[float | None]:
         try:
             return checked([episode.environment_reward for episode in group.episodes], len(group.episodes))
         except RewardFault as fault:
@@ -115,7 +115,7 @@ class Rewarder:
 
     @property
     def _labels(self) -> list[str]:
-        """A function goes by its name without the module, and a model by its last name, unless that is taken."""
+        """The names to log: a function's without its module, and a model's folder. Names that clash stay whole."""
         short_names = [function.name.partition(":")[2] or PurePath(function.name).name for function in self.functions]
         taken = [*short_names, self.environment]
         pairs = zip(self.functions, short_names, strict=True)

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 class InferenceServer:
-    """Its methods block, may be called from any thread, and raise `TaskFailure`."""
+    """A client of the server. Its methods block, may be called from any thread, and raise `TaskFailure`."""
 
     def __init__(self, url: str, patience: float) -> None:
         """`patience` is how many seconds a server that is down, or a single answer, is waited for."""
@@ -67,7 +67,7 @@ class InferenceServer:
         return _result(sample_all())
 
     def unload(self, adapter: str) -> None:
-        """An adapter that stays does no harm, so this gives up at once."""
+        """Asks the server to forget an adapter. One that stays loaded does no harm, so a failure is not retried."""
         self._loads.pop(adapter, None)
         with suppress(httpx.HTTPError, TimeoutError):
             request = self._client.post("/v1/unload_lora_adapter", json={"lora_name": adapter}, timeout=5)
@@ -79,7 +79,10 @@ class InferenceServer:
             self.unload(adapter)
 
     async def _load(self, adapter: str, folder: str, unless_above: int) -> None:
-        """Of the many requests that find an adapter missing, only the first loads it."""
+        """Loads the adapter, unless that has been done more than `unless_above` times.
+
+        A request passes the count from before it found the adapter missing, so of many such, only the first loads it.
+        """
         async with self._loading:
             if self._loads.get(adapter, 0) > unless_above:
                 return
@@ -126,7 +129,7 @@ class InferenceServer:
         while not self._is_closed:
             try:
                 response = await self._client.request(method, path, json=body)
-                # vLLM answers 500 while its engine dies, but also when an adapter is wrong, which will not pass.
+                # vLLM answers 500 while its engine dies, but also when an adapter is wrong, which no retry mends.
                 has_crashed = response.is_server_error and path == "/v1/completions"
                 if not (has_crashed or response.status_code in _IS_BUSY_OR_STARTING):
                     self.is_down = False

@@ -55,7 +55,7 @@ def make_rollouts(
     assert sampling is not None
     channel = topology.channel
     functions = [_reward_function(name, recipe, topology) for name in sampling.rewards]
-    worlds: list[World] = []
+    worlds: list[World] = []  # `on_every_rank` shares any rank's error, but can return only JSON.
     if agent := sampling.agent:
         on_every_rank(channel, lambda: worlds.append(_make_world(agent, recipe.dist_timeout)))
     world = worlds[0] if worlds else None
@@ -96,7 +96,7 @@ def _make_world(agent: Agent, patience: float) -> World:
 
 
 def private_texts(recipe: Recipe) -> dict[str, str]:
-    """Returns the parts of prompts that come from the environment, each with its expression."""
+    """Returns the parts of prompts that come from environment variables, each with its expression."""
     texts = {}
     for key, written in leaves(resolve_the_rest(recipe.written)):
         value = recipe.stated.get(key)
@@ -119,11 +119,12 @@ def check_rollouts(rollouts: Rollouts, recipe: Recipe, sets: Sequence[ExampleSet
         alone = rollouts.on_one_rank()
         if world := alone.player.world:
             _check_agent(alone, world, sets)
-            world.check_capacity(alone.most_at_once * (1 + (sampling.server.max_staleness if sampling.server else 0)))
+            steps_at_once = 1 + (sampling.server.max_staleness if sampling.server else 0)
+            world.check_capacity(alone.most_at_once * steps_at_once)
         try:
-            # An agent's row is the longest, which shows whether the tools still fit.
+            # An agent is tried on the longest row, which shows whether there is still room after the tools are added.
             index = int(np.argmax(sets[0].lengths)) if world else 0
-            (group,) = alone.groups(ExampleSource(sets[0], "", False), [index], step, seed=0)
+            (group,) = alone.groups(ExampleSource(sets[0], "", has_reference=False), [index], step, seed=0)
             try_rewards(alone, replace(group, when="in a trial before step 1"), step)
         except TaskFailure as failure:
             raise RecipeError(f"objective: {failure}") from None
@@ -186,7 +187,7 @@ def _check_agent(rollouts: Rollouts, world: World, sets: Sequence[ExampleSet]) -
         raise RecipeError(f"objective.tools: {NO_READABLE_CALLS} {_TEMPLATE_WITH_TOOLS}")
     name = name_of(world.schemas[0])
     try:
-        episode = dialogues.start(ExampleSource(sets[0], "", False).take([0])[0], world.schemas)
+        episode = dialogues.start(ExampleSource(sets[0], "", has_reference=False).take([0])[0], world.schemas)
         episode.messages.append(
             {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": name, "arguments": {}}}]}
         )
@@ -194,7 +195,7 @@ def _check_agent(rollouts: Rollouts, world: World, sets: Sequence[ExampleSet]) -
         dialogues.add_results(episode, [Result("probeResult", name)], most_tokens=100, room=2**31)
     except BadRow as fault:
         raise RecipeError(f"objective.tools: {fault}") from None
-    if "probeResult" not in rollouts.tokenizer.decode(episode.forks[-1].text):
+    if "probeResult" not in rollouts.tokenizer.decode(episode.forks[-1].all_ids):
         raise RecipeError(f"objective.tools: the chat template leaves out tools' results. {_TEMPLATE_WITH_TOOLS}")
 
 

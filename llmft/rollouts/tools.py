@@ -14,7 +14,8 @@ from llmft.rollouts.concurrency import Outcome, TimedOut, Worker, call
 Schema = dict[str, Any]
 """A tool's description in OpenAI's form."""
 
-_MOST_CHARACTERS = 1_000_000  # of a result that is passed on at all; `Dialogues` then limits its tokens
+_MOST_CHARACTERS = 1_000_000
+"""A result is cut to this length before the ranks exchange it. `Dialogues` then limits its tokens."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Result:
 
     @classmethod
     def error(cls, message: str, tool: str | None) -> "Result":
-        """The form is TRL's."""
+        """Returns an error for the model to read, written as TRL writes one."""
         return cls(encodable(str({"error": console.without_secrets(message)[:500]})), tool, is_error=True)
 
 
@@ -51,7 +52,7 @@ def name_of(schema: Schema) -> str:
 
 
 def schema_of(function: Callable[..., Any], key: str) -> Schema:
-    """transformers makes it from the function's type hints and its docstring, as in TRL."""
+    """Describes a function to the model. As in TRL, transformers does that from its type hints and its docstring."""
     try:
         return dict(get_json_schema(function))
     except Exception as error:
@@ -71,6 +72,7 @@ def require_distinct(schemas: Iterable[Schema]) -> None:
 async def run_tool(
     function: Callable[..., Any], name: str, arguments: dict[str, Any], timeout: float, worker: Worker | None = None
 ) -> tuple[Result, Outcome]:
+    """Returns what the model is told of a call, and the call's outcome, which shows whether it has timed out."""
     outcome = await call(partial(function, **arguments), timeout, worker)
     if outcome.error is None:
         outcome = await call(partial(Result.of, outcome.value, name), timeout, worker)  # `str` is the user's code too

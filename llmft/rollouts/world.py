@@ -26,7 +26,7 @@ _NOT_TOOLS = ("reset", "get_reward")
 class Reply:
     results: list[Result]
     is_done: bool = False
-    """Whether the environment has ended the rollout. One whose answer gets no results ends too."""
+    """Whether the environment has ended the rollout. A rollout also ends when its answer gets no results."""
 
 
 class World:
@@ -54,6 +54,8 @@ class World:
 
 
 class Session:
+    """One rollout's use of a world."""
+
     environment: Any = None
     """What reward functions get in `environments`."""
     is_lost = False
@@ -91,7 +93,7 @@ class Session:
 class _Instance:
     environment: Any
     worker: Worker
-    """It has made the environment, and calls all of its methods."""
+    """The thread that has made the environment, and that calls all of its methods."""
 
 
 class ClassWorld(World):
@@ -125,9 +127,9 @@ class ClassWorld(World):
 
     async def _make(self) -> _Instance:
         worker = Worker()
-        return _Instance(await self.must(self._factory, worker, "its constructor"), worker)
+        return _Instance(await self.call_or_fail(self._factory, worker, "its constructor"), worker)
 
-    async def must(self, function: Callable[[], Any], worker: Worker, what: str) -> Any:
+    async def call_or_fail(self, function: Callable[[], Any], worker: Worker, what: str) -> Any:
         """Calls something without which there is no rollout, and tries again after an error."""
         outcome = await with_retries(partial(call, function, self.patience, worker))
         if outcome.error is None:
@@ -139,13 +141,15 @@ class ClassSession(Session):
     _world: ClassWorld
     _instance: _Instance | None = None
     _has_hung = False
-    """Its thread may then still be busy, so the instance is not used again."""
+    """Whether a call has timed out. The instance's thread may then still be busy, so it is not used again."""
 
     async def start(self, row: dict[str, Any], seed: int) -> str | None:
         instance = await self._world.take_instance()
         self.environment = instance.environment
-        own_row = copy.deepcopy(row)
-        observation = await self._world.must(lambda: self.environment.reset(**own_row), instance.worker, "reset")
+        copied_row = copy.deepcopy(row)
+        observation = await self._world.call_or_fail(
+            lambda: self.environment.reset(**copied_row), instance.worker, "reset"
+        )
         self._instance = instance
         return None if observation is None else Result.of(observation, None).text
 
@@ -154,7 +158,7 @@ class ClassSession(Session):
         if not self._world.reward_name:
             return None
         if not self._has_hung:
-            return await self._world.must(self.environment.get_reward, self._instance.worker, "get_reward")
+            return await self._world.call_or_fail(self.environment.get_reward, self._instance.worker, "get_reward")
         return (await call(self.environment.get_reward, self._world.timeout)).value
 
     async def close(self) -> None:
