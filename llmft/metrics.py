@@ -65,8 +65,8 @@ def json_fields(completions: list[Any], log_extra: LogExtra, **columns: Any) -> 
         verdicts = defaultdict(list)
         for path, value in wanted.items():
             verdicts[".".join(step for step in path if isinstance(step, str))].append(found.get(path) == value)
-        for name, own in verdicts.items():
-            by_field[name][at] = sum(own) / len(own)
+        for name, field_verdicts in verdicts.items():
+            by_field[name][at] = sum(field_verdicts) / len(field_verdicts)
         shares.append(sum(map(sum, verdicts.values())) / len(wanted.keys() | found.keys()))
     for name, values in by_field.items():
         if name:
@@ -78,23 +78,24 @@ def _calls_beside_the_data(completions: list[Any], columns: dict[str, Any]) -> I
     """Yields each completion's calls and the data's. An agent's first answer is the one that the data has."""
     references = columns.get("response") or [None] * len(completions)
     for completion, reference in zip(completions, references, strict=True):
-        yield _spelled_calls(completion[:1]), _spelled_calls(reference)
+        yield _canonical_calls(completion[:1]), _canonical_calls(reference)
 
 
-def _spelled_calls(answer: Any) -> list[tuple[str, str]]:
-    return [(name, _spelled(arguments or {})) for name, arguments in calls_in(answer)]
+def _canonical_calls(answer: Any) -> list[tuple[str, str]]:
+    return [(name, _canonical(arguments or {})) for name, arguments in calls_in(answer)]
 
 
 def _fields(value: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[tuple[str | int, ...], str]]:
+    """Yields the path and the canonical text of each leaf of a JSON value."""
     if value and isinstance(value, dict | list) and len(path) < _DEEPEST:
         for step, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _fields(item, (*path, step))
     else:
-        yield path, _spelled(value)
+        yield path, _canonical(value)
 
 
-def _spelled(value: Any) -> str:
-    """Spells equal JSON values alike: the order of keys does not count, 2.0 is 2, and true is not 1."""
+def _canonical(value: Any) -> str:
+    """Writes equal JSON values as the same text: the order of keys does not count, 2.0 is 2, and true is not 1."""
 
     def number(text: str) -> float:
         return int(float(text)) if float(text).is_integer() else float(text)

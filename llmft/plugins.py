@@ -35,19 +35,19 @@ class Callback:
     """The keys under its name in the recipe are its constructor's arguments. Every rank has one, and calls it."""
 
     def before_training(self, run: Run) -> None:
-        """Also when a run resumes, after `load_state_dict`."""
+        """Called before the first step. A run that resumes calls it too, after `load_state_dict`."""
 
     def after_step(self, run: Run, metrics: dict[str, Any]) -> None:
         """`metrics` is the step's line of `metrics.jsonl`. What is added to it is logged too."""
 
     def after_evaluation(self, run: Run, results: dict[str, dict[str, float]]) -> None:
-        """Each eval set's metrics, by its label."""
+        """`results` has each eval set's metrics, by the set's label."""
 
     def after_training(self, run: Run) -> None:
-        """At the end, or after a signal, once the checkpoint is saved."""
+        """Called when the run ends or a signal stops it, once the checkpoint is saved."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON values, which each checkpoint saves from the first rank."""
+        """Returns plain JSON values, which each checkpoint saves from the first rank."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -60,7 +60,7 @@ class Scores(Protocol):
 
     @property
     def log_probs(self) -> "Tensor":
-        """Of each target token, flat, in fp32."""
+        """The log-probability of each target token of all the examples, as one flat tensor in fp32."""
 
     @property
     def labels(self) -> "Tensor":
@@ -72,10 +72,14 @@ class Scores(Protocol):
 
     @property
     def target_counts(self) -> "Tensor":
-        """As (examples, sequences)."""
+        """The number of targets in each sequence, as (examples, sequences)."""
 
     def value(self, name: Literal["reference", "label"]) -> "Tensor":
-        """With `uses_reference`, `sequence_log_probs` as they were at step 0. For labelled rows, each one's label."""
+        """Returns a value that travels with the examples.
+
+        `reference` is `sequence_log_probs` as they were at step 0, and needs `uses_reference`. `label` is each row's
+        label, and needs labelled rows.
+        """
 
 
 class Objective(Callback):
@@ -93,5 +97,5 @@ class Objective(Callback):
         raise NotImplementedError("an objective needs a method `sums`")
 
     def weight(self, target_counts: Sequence[int]) -> float:
-        """What a step's sums are divided by, from each example's number of targets. By default, its examples."""
+        """Returns the divisor of a step's sums, given each example's targets. By default it counts the examples."""
         return len(target_counts)

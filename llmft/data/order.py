@@ -218,7 +218,7 @@ class StepOrder:
 
 
 def _most_counted_epochs(examples: int) -> int:
-    """There is a limit because counting an epoch's tokens takes a shuffle of all examples."""
+    """Limits the epochs whose tokens are counted ahead, because each takes a shuffle of all examples."""
     return min(10_000, max(50_000_000 // examples, 10))
 
 

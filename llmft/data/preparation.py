@@ -52,7 +52,7 @@ class Data:
     """The commit of each data set on the Hub, by the recipe key of its revision."""
     notices: list[str]
     processor: ImageProcessor | None
-    """It is set only if some example has an image."""
+    """The model's image processor, or None if no example has an image."""
 
 
 @dataclass(frozen=True)

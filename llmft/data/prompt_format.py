@@ -52,9 +52,9 @@ class PromptFormat:
     date: str | None = None
     """The day that the template printed in training, if it prints one."""
     rows: str | None = None
-    """The name of the objective's `RowKind`, if it has a head, or is a plug-in, whose code may be missing later."""
+    """The name of the objective's `RowKind`. It is kept only for a head, and for a plug-in, whose code may be gone."""
     has_images: bool = False
-    """Whether the training data had any."""
+    """Whether the training data had images."""
     system_expression: str | None = None
     """A value that came from `${oc.env:...}` may be a secret, so files hold its expression instead."""
     chat_template_kwargs_expression: str | dict[str, Any] | None = None
@@ -117,7 +117,7 @@ class PromptFormat:
         return ids, processor.place(ids, images)
 
     def to_judge(self, messages: list[Message]) -> Sample:
-        """Returns these messages as a classifier or a reward model of this format has seen such rows in training."""
+        """Returns the messages as a sample in the form that this classifier or reward model was trained on."""
         if self.kind == "chat":
             return Conversation(with_system(messages, self.system), template_kwargs=self.chat_template_kwargs)
         prompt, *answers = (message["content"] for message in messages if message["role"] != "system")

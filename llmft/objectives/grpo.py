@@ -43,7 +43,7 @@ def _with_weights(rewards: Any) -> Any:
 
 
 def _as_scaling(value: Any) -> Any:
-    """TRL also takes true and false."""
+    """Reads true and false as `group` and `none`, as TRL does."""
     if isinstance(value, bool):
         return "group" if value else "none"
     return value
@@ -142,7 +142,10 @@ class Grpo(Objective):
         )
 
     def annotate(self, examples: "Sequence[Example]", policy: Scoring) -> list[dict[str, Any]]:
-        """Is called once for a rollout, however many updates it gives. A group's samples are consecutive."""
+        """Gives each sample its advantage, and any log-probabilities that its loss compares with.
+
+        This is called once for a rollout, however many updates it gives. A group's samples are consecutive.
+        """
         advantages = self._advantages([example.values["reward"] for example in examples])
         # Metrics are means over tokens, but the engine divides every sum by the loss's weight.
         metric_scale = self.weight(examples) / self._counted_tokens(examples)
@@ -156,19 +159,20 @@ class Grpo(Objective):
         if self.num_iterations > 1 and not self.server:
             # In 16 bits the sampler's own figures differ from those of a training pass, which would blur the clipping.
             scores["log_probs"] = policy.score(examples)
-        for name, of_step in scores.items():
-            for example_values, of_example in zip(values, of_step.by_example(), strict=True):
-                example_values[name] = of_example.log_probs.tolist()
+        for name, step_scores in scores.items():
+            for example_values, example_scores in zip(values, step_scores.by_example(), strict=True):
+                example_values[name] = example_scores.log_probs.tolist()
         return values
 
     def _advantages(self, rewards: list[float | None]) -> list[float]:
         """A sample that no reward applies to is neither better nor worse than the rest of its group."""
         advantages = []
-        of_step = _spread(rewards)
+        divisor = _spread(rewards) if self.scale_rewards == "batch" else 1.0
         for start in range(0, len(rewards), self.samples_per_prompt):
             group = rewards[start : start + self.samples_per_prompt]
             mean = statistics.mean([reward for reward in group if reward is not None] or [0.0])
-            divisor = {"group": _spread(group), "batch": of_step, "none": 1.0}[self.scale_rewards]
+            if self.scale_rewards == "group":
+                divisor = _spread(group)
             advantages += [0.0 if reward is None else (reward - mean) / divisor for reward in group]
         return advantages
 

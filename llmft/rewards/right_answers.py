@@ -9,15 +9,15 @@ from typing import Any
 NAMED_ANSWER = "named_answer"
 """The argument that holds the column which the recipe names as `columns.response`. Even an empty cell of it wins."""
 COLUMNS = ("answer", "solution", "ground_truth", "reward_model", "response", "completion", "output")
-"""Without such a name, the first of these that a row has filled is its answer."""
+"""If the recipe names no such column, a row's answer is in the first of these that it has filled."""
 _MATHEMATICS = re.compile(r"\d|\\(?!text|math|boxed)[a-zA-Z]+|\b[a-z]\s*[-+*/^=]\s*[a-z]\b|π|∞")
 
 
 def accepted_by_row(columns: dict[str, list[Any]], count: int) -> list[list[Any]]:
-    return [accepted({name: values[at] for name, values in _of_answers(columns).items()}) for at in range(count)]
+    return [accepted({name: values[at] for name, values in _answer_columns(columns).items()}) for at in range(count)]
 
 
-def _of_answers(columns: dict[str, Any]) -> dict[str, Any]:
+def _answer_columns(columns: dict[str, Any]) -> dict[str, Any]:
     by_lowercase = {name.strip().lower(): value for name, value in columns.items()}
     return {name: by_lowercase[name] for name in (NAMED_ANSWER, *COLUMNS) if name in by_lowercase}
 
@@ -30,7 +30,7 @@ def accepted(row: dict[str, Any]) -> list[Any]:
     >>> accepted({"reward_model": {"ground_truth": "34", "style": "MATH_v2"}})
     ['34']
     """
-    for name, cell in _of_answers(row).items():
+    for name, cell in _answer_columns(row).items():
         value = _ground_truth(cell, must_be_inside=name == "reward_model")
         if value in (None, "", []) or (isinstance(value, str) and value.isspace()):
             if name == NAMED_ANSWER and cell is not None:
@@ -64,7 +64,7 @@ def is_conversation(value: Any) -> bool:
 
 
 def as_text(value: Any) -> str:
-    """A conversation stands for its last answer."""
+    """Returns a value as the text to compare. A conversation stands for its last answer."""
     if is_conversation(value):
         answers = [message for message in value if message.get("role", "assistant") == "assistant"]
         return str((answers or value)[-1].get("content") or "")

@@ -139,11 +139,13 @@ class AnswerFinder:
         raise BadRow(_NOT_FOUND)
 
     def _add_marks(self, message: Message, index: int) -> Message:
+        """Returns a copy of the message with a mark at the end of its text, and after each tool call's name."""
         marked = dict(message)
         content = self._quote_end_tokens(message["content"])
         # A template may trim the text, or test for a closing tag, so the mark goes in front of both.
         at = len(content.rstrip())
-        if "images" in message:  # A further part would change what some templates write, so the mark joins a text.
+        if "images" in message:
+            # After a last image the mark would be a part of its own, which changes what some templates write.
             at = len(content.replace(IMAGE_MARK, " ").rstrip()) or len(content)
         if message["role"] != "assistant" and (tag := _LAST_TAG.search(content, max(at - 64, 0), at)):
             at = len(content[: tag.start()].removesuffix(_QUOTED).rstrip())

@@ -183,7 +183,7 @@ def _read_item(item: Any, name: str, notes: RowNotes, tool_names: dict[str, str]
 
 
 def _as_chat_message(keys: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's Responses API lists calls and their results among the messages, without a role."""
+    """Turns a call or a result of OpenAI's Responses API, which has no role, into a message."""
     if keys.get("type") == "function_call" and not is_message(keys):
         flags = {key: value for key, value in keys.items() if key in _FLAGS}
         return {"role": "assistant", "tool_calls": [keys], **flags}

@@ -104,7 +104,7 @@ def _add_part(content: Content, part: dict[str, Any], name: str, notes: RowNotes
 
 
 def _is_inline_image(kind: Any, body: Any) -> bool:
-    """Gemini has one kind of part for all media."""
+    """Whether a part of Gemini's is an image. It has one kind of part for all media, so the MIME type decides."""
     if kind not in ("inlineData", "inline_data") or not isinstance(body, dict):
         return False
     return str(body.get("mimeType", body.get("mime_type"))).startswith("image/")

@@ -192,7 +192,7 @@ class Template:
         for messages, tools in HISTORY_PROBES:
             with suppress(BadRow):
                 text = self.render(messages, tools)
-                turns = text.partition(_QUESTION)[2] if tools else text  # what describes the tools is no markup
+                turns = text.partition(_QUESTION)[2] if tools else text  # The list of tools is not markup.
                 found += self._tag.findall(turns) + _HEADING.findall(turns)
         return sorted(set(found), key=lambda text: (-len(text), text))
 
@@ -277,7 +277,7 @@ class Template:
 
     @cached_property
     def _takes_only_parts(self) -> bool:
-        """Some templates of models for images drop or refuse a content that is plain text."""
+        """Whether a content must be a list of parts. Some vision-language templates drop or refuse plain text."""
 
         def writes(message: Message) -> bool:
             with suppress(Exception):

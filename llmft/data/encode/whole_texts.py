@@ -34,7 +34,7 @@ class WholeTexts:
         self._day = day
 
     def ids(self, sample: Sample) -> list[int]:
-        """Raises `BadRow` if the template refuses the sample."""
+        """Returns the sample's tokens, without padding at the end. Raises `BadRow` if the template refuses it."""
         if isinstance(sample, Conversation):
             text = self._renderer.template_for(sample).render(sample.messages, sample.tools)
         else:

@@ -49,7 +49,7 @@ def _small_batches(batches: Iterable[Any]) -> Iterator[Any]:
 
 
 def _rows_at_once(schema: Any) -> int:
-    """A cell of bytes may be a photograph of many megabytes."""
+    """Returns a batch size, which is small if a column holds bytes, since each may be a photograph of megabytes."""
     return 8 if any("binary" in str(type_) for type_ in schema.types) else 256
 
 

@@ -75,6 +75,7 @@ class ClassNumber(int):
     name: str
 
     def __new__(cls, number: int, name: str = "") -> "ClassNumber":
+        """`name` has a default because `pickle` and `copy` pass only the number, and restore the name afterwards."""
         self = super().__new__(cls, number)
         self.name = name
         return self

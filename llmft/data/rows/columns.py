@@ -217,7 +217,7 @@ class Columns:
         return "text" in layout and self._kind != RowKind.CLASS
 
     def _used_columns(self, layout: dict[str, str], extras: Iterable[str]) -> set[str]:
-        """A document has no use for extras such as a history or a label."""
+        """Returns the columns that a row's example is made from. A document uses no extras, such as a history."""
         return set(layout.values()) if self._is_document(layout) else {*layout.values(), *extras}
 
     def _uses_mapping(self, shape: _Shape) -> bool:
@@ -304,7 +304,7 @@ class Columns:
         subject = "A row" if self._kind == RowKind.SINGLE else f"With objective {self._objective_name}, a row"
         return f"{subject} needs {kinds}."
 
-    def without_prompt(self, names: Iterable[str]) -> UnknownColumns:
+    def missing_prompt_fault(self, names: Iterable[str]) -> UnknownColumns:
         suggestion = suggest_columns(names, pairs=True) or {}
         renamed = {field: column for field, column in suggestion.items() if self._columns.get(field, field) != column}
         example = f", as in {columns_line(self._columns | renamed)}" if renamed else ""

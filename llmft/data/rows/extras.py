@@ -66,7 +66,7 @@ class Extras:
         return extras
 
     def take_images(self, row: dict[str, Any], named: set[str]) -> None:
-        """Uses the columns that the recipe has `named` or, if it names none, those that are called so."""
+        """Takes the images of the columns that the recipe has `named` or, if it names none, of `IMAGE_COLUMNS`."""
         for column, value in row.items():
             if plain(column) in (named or IMAGE_COLUMNS):
                 self.images[column] = value
@@ -131,5 +131,5 @@ def _template_kwargs(value: Any, column: str) -> dict[str, Any]:
 
 
 def why_unused(column: str) -> str:
-    """Completes "the row comes with the media in this column, and"."""
+    """Says why a column of media cannot be used, as the end of a sentence."""
     return "the model has no processor for images" if plain(column) in IMAGE_COLUMNS else TEXT_AND_IMAGES

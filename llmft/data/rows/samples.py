@@ -131,7 +131,7 @@ class SampleReader:
         if self._kind.is_judged and (cells.images or self._first_row_with_images):
             raise DataError(f"{place}: the row has an image, but a classifier or a reward model takes only text.")
         if cells.images and not all(isinstance(sample, Conversation) for sample in read.sides):
-            raise self._not_a_chat()
+            raise self._images_need_a_chat()
         if self._keeps_columns and self._kind != RowKind.PROMPT and "text" not in cells.layout:
             return ReadRow(read.sides, (read.values or {}) | {DERIVED: self._for_metrics(row, cells)})
         return read
@@ -141,7 +141,7 @@ class SampleReader:
         prompt = cells.instruction() if "instruction" in cells.layout else cells.values.get("prompt")
         return {"prompt": prompt if isinstance(prompt, str) else None, "columns": cells.columns_for_rewards(row)}
 
-    def _not_a_chat(self) -> BadRow:
+    def _images_need_a_chat(self) -> BadRow:
         return BadRow(
             "images need a prompt and an answer that go through the chat template. Give the row as messages, or as a "
             f"prompt and a response that are not templated; or set {self._key}.ignore_images: true."
@@ -263,7 +263,7 @@ class SampleReader:
                 extras.take_images(row, self.columns.images)
         layout = self.columns.layout(row, extras.columns.values())
         if "text" in layout and any(map(is_filled, extras.images.values())):
-            raise self._not_a_chat()
+            raise self._images_need_a_chat()
         self.columns.refuse_doubtful(row, layout, extras.columns.values(), notes.place)
         if extras.media:
             used_cells = [row[column] for column in layout.values()]
@@ -318,7 +318,7 @@ class SampleReader:
                 cells.notes.note("the transcripts have a chat format of their own, so the template is not applied")
         elif not prompt:
             if self._kind != RowKind.RANKED:  # a reward model can rank two texts that have no prompt
-                raise self.columns.without_prompt(cells.columns)
+                raise self.columns.missing_prompt_fault(cells.columns)
         elif self._takes_template(prompt):
             return self._as_chats(cells, prompt, texts)
         self._check_chat_only_columns(cells)

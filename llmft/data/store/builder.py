@@ -34,6 +34,7 @@ from llmft.objectives.base import Objective
 _BATCH_CHARACTERS = 200_000
 _BATCH_ROWS = 1000
 _CHARACTERS_LIKE_AN_IMAGE = 12_000
+"""An image counts as this much text towards the size of a batch."""
 _BAD_ROWS_SHOWN = 3
 _KINDS_OF_FAULT_SHOWN = 8
 _MOST_FAULTS = 1000
@@ -256,8 +257,9 @@ class StoreBuilder:
 
 
 def _characters(sample: Sample) -> int:
+    """Estimates the work of encoding a sample, in characters, by which batches are sized."""
     if isinstance(sample, Conversation):
-        # Tools and calls can be most of a conversation's text.
+        # Tools, and messages with more than a role and a content, such as calls, can be most of the text.
         others = [
             sample.tools,
             [message for message in sample.messages if len(message) > 2 and "images" not in message],

@@ -145,8 +145,9 @@ def _count_tokens(tokens: Tokens, counts: NDArray[np.int64]) -> None:
 
 
 def _digest(example: Sequences, values: dict[str, Any] | None) -> int:
-    own = {name: value for name, value in (values or {}).items() if name != DERIVED}
-    digest = hashlib.blake2b(json.dumps(own, default=str).encode() if own else b"", digest_size=8)
+    # What is derived follows from the rest, so it is left out of the hash.
+    stated = {name: value for name, value in (values or {}).items() if name != DERIVED}
+    digest = hashlib.blake2b(json.dumps(stated, default=str).encode() if stated else b"", digest_size=8)
     for tokens in example:
         digest.update(len(tokens.ids).to_bytes(8) + tokens.ids.tobytes() + tokens.is_target.tobytes())
         digest.update("".join(image.digest for image in tokens.images).encode())
@@ -299,7 +300,7 @@ class ExampleSet:
 
     @cached_property
     def has_images(self) -> NDArray[np.bool_]:
-        """For each example, whether it has any."""
+        """For each example, whether it has an image."""
         by_store = [np.diff(store.arrays["image_ends"], prepend=0)[selected] for store, selected in self._parts]
         return np.concatenate(by_store) > 0
 
