@@ -96,10 +96,10 @@ def test_tables_and_data_sets_give_the_same_example(read):
     assert read("data/rows.csv", columns=columns).train.fingerprint == expected
     data = read(None, hf_name="saved", columns=columns)
     assert data.train.fingerprint == expected
-    Path("mine.py").write_text(
+    Path("turning.py").write_text(
         "def turn(row):\n    return {'prompt': row['question'], 'response': 'a', 'image': row['photo'].rotate(180)}"
     )
-    turned = read(None, hf_name="saved", preprocessing_fn="mine:turn")
+    turned = read(None, hf_name="saved", preprocessing_fn="turning:turn")
     pixels, other = (own.processor.inputs(*own.train[0][0].images)["pixel_values"] for own in (data, turned))
     assert (pixels.flip(-1, -2) - other).abs().max() < 0.02
 
