@@ -19,7 +19,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from llmft.data.chat.messages import REASONING_KEYS, Conversation, Message
+from llmft.data.chat.messages import REASONING_KEYS, SYSTEM_ROLES, Conversation, Message
 from llmft.data.chat.parts import IMAGE_MARK
 from llmft.data.chat.templates import OTHER_TEMPLATE, TAG, Template
 from llmft.data.chat.tools import tool_names
@@ -139,11 +139,13 @@ class AnswerFinder:
         raise BadRow(_NOT_FOUND)
 
     def _add_marks(self, message: Message, index: int) -> Message:
+        """Returns a copy of the message with a mark at the end of its text, and after each tool call's name."""
         marked = dict(message)
         content = self._quote_end_tokens(message["content"])
         # A template may trim the text, or test for a closing tag, so the mark goes in front of both.
         at = len(content.rstrip())
-        if "images" in message:  # A further part would change what some templates write, so the mark joins a text.
+        if "images" in message:
+            # After a last image the mark would be a part of its own, which changes what some templates write.
             at = len(content.replace(IMAGE_MARK, " ").rstrip()) or len(content)
         if message["role"] != "assistant" and (tag := _LAST_TAG.search(content, max(at - 64, 0), at)):
             at = len(content[: tag.start()].removesuffix(_QUOTED).rstrip())
@@ -314,7 +316,7 @@ def _check_omissions(conversation: Conversation, marked: _MarkedText) -> set[str
             continue
         if calls:
             notes.add("the chat template leaves out the text beside a tool call")
-        elif role in ("system", "developer"):
+        elif role in SYSTEM_ROLES:
             raise BadRow(
                 f"the chat template leaves out the {role} message, so the model would never see it. Put its text in "
                 f"the first question, or {OTHER_TEMPLATE} that renders it."

@@ -34,6 +34,7 @@ from llmft.objectives.base import Objective
 _BATCH_CHARACTERS = 200_000
 _BATCH_ROWS = 1000
 _CHARACTERS_LIKE_AN_IMAGE = 12_000
+"""An image counts as this much text towards the size of a batch."""
 _BAD_ROWS_SHOWN = 3
 _KINDS_OF_FAULT_SHOWN = 8
 _MOST_FAULTS = 1000
@@ -52,7 +53,7 @@ class StoreBuilder:
         length_rule: LengthRule,
         objective: Objective,
         day: date | None,
-        keeps_columns: bool = False,
+        keeps_columns: bool,
     ) -> None:
         dataset = wanted.settings
         self._source = source
@@ -66,11 +67,18 @@ class StoreBuilder:
         self._encoding_tally = Tally()
         template = Template(tokenizer, day) if tokenizer.chat_template else None
         self._readers = [
-            SampleReader(keys, wanted.key, objective.rows, objective.name, template, self._tally, processor)
+            SampleReader(
+                keys,
+                wanted.key,
+                objective.rows,
+                objective.name,
+                template,
+                self._tally,
+                processor,
+                keeps_columns=keeps_columns,
+            )
             for keys in wanted.ways_to_read
         ]
-        for reader in self._readers:
-            reader.keeps_columns = keeps_columns
         self._first_fault = ""
         self._faults: list[tuple[str, BadRow]] = []
         self._reading_error: DataError | RecipeError | None = None
@@ -249,8 +257,9 @@ class StoreBuilder:
 
 
 def _characters(sample: Sample) -> int:
+    """Estimates the work of encoding a sample, in characters, by which batches are sized."""
     if isinstance(sample, Conversation):
-        # Tools and calls can be most of a conversation's text.
+        # Tools, and messages with more than a role and a content, such as calls, can be most of the text.
         others = [
             sample.tools,
             [message for message in sample.messages if len(message) > 2 and "images" not in message],
