@@ -251,7 +251,7 @@ def _with_inherited_classes(start: Start, base: Base) -> Start:
     adapter = Repository.of_adapter(recipe.model)
     usage = adapter.find(USAGE_FILE) if adapter else None
     of_adapter = labels_in(parse_usage(usage.read_bytes())) if usage else ()
-    labels = start.checkpoint.identity.base.labels if start.checkpoint else of_adapter or base.own_labels
+    labels = start.checkpoint.identity.base.labels if start.checkpoint else of_adapter or base.stored_labels
     objective = recipe.objective.for_classes(labels) if len(labels) > 1 else recipe.objective
     if of_adapter and objective.head_labels != of_adapter:
         raise RecipeError(

@@ -193,7 +193,7 @@ class ModelSource:
             base = Base.find(
                 Model(pretrained_model_name_or_path=str(self.folder), trust_remote_code=self.trust_remote_code)
             )
-            return base.with_head(base.own_labels)
+            return base.with_head(base.stored_labels)
         except ModelError as error:
             if HOW_TO_TRUST in str(error):
                 raise

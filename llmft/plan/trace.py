@@ -278,7 +278,7 @@ class _Step(nn.Module):
 
     def forward(self, microbatch: Microbatch, recorder: _Recorder) -> None:
         with devices.autocast(torch.device("cpu"), self._dtype):
-            output, *_ = self.scorer(microbatch, self.scorer.plainest_head).values()
+            output, *_ = self.scorer(microbatch, self.scorer.default_head).values()
             loss = output.sum()
         recorder.begin(recorder.backward, self._head)
         loss.backward()

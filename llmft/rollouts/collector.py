@@ -26,7 +26,7 @@ from llmft.types.examples import Example, Tokens
 Line = dict[str, Any]
 
 
-class Judged(NamedTuple):
+class RewardedGroup(NamedTuple):
     """A group that has been played and rewarded."""
 
     group: Group
@@ -96,7 +96,7 @@ class Rollouts:
         groups = [Group.for_evaluation(row, index, source.data.place(index), when) for row, index in rows]
         return self.summarise(self.judge_greedily(sampler, groups, step), step).examples
 
-    def judge_greedily(self, sampler: Sampler, groups: list[Group], step: int) -> list[Judged]:
+    def judge_greedily(self, sampler: Sampler, groups: list[Group], step: int) -> list[RewardedGroup]:
         """Plays the groups at a temperature of 0, and rewards them. Collective."""
         greedy = replace(self, decoding=replace(self.decoding, temperature=0.0))
         size = self.most_at_once if self.player.world else len(groups)
@@ -126,14 +126,14 @@ class Rollouts:
             self.player.close(groups)
             raise
 
-    def judge(self, groups: list[Group], step: int) -> list[Judged]:
+    def judge(self, groups: list[Group], step: int) -> list[RewardedGroup]:
         """Rewards groups that have been played, and gives back their environments. Collective."""
         try:
-            return list(map(Judged, groups, self.rewarder.reward(groups, step)))
+            return list(map(RewardedGroup, groups, self.rewarder.reward(groups, step)))
         finally:
             self.player.close(groups)
 
-    def summarise(self, judged: list[Judged], step: int) -> Rollout:
+    def summarise(self, judged: list[RewardedGroup], step: int) -> Rollout:
         """Turns rewarded groups into the examples to train on, with their metrics and their lines for the log."""
         examples = []
         lines = []

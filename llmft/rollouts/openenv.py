@@ -24,7 +24,7 @@ from llmft.io import console
 from llmft.io.user_code import TRUST_FLAG, is_trusted
 from llmft.rollouts.concurrency import Outcome, TimedOut, awaited, on_the_loop, with_retries
 from llmft.rollouts.tools import Result, name_of, require_distinct
-from llmft.rollouts.world import Reply, Session, World, explain
+from llmft.rollouts.world import Feedback, Session, World, explain
 
 _STEP = "step"
 _USUAL_TEXT_FIELD = "message"
@@ -157,12 +157,12 @@ class OpenEnvSession(Session):
         observation = _as_text(outcome.value.get("observation"))
         return f"\n\n{observation}" if observation else None
 
-    async def respond(self, answer: Message) -> Reply:
+    async def respond(self, answer: Message) -> Feedback:
         if (field := self._world.text_field) and not answer.get("tool_calls"):
             results = [await self._step({field: answer["content"]}, None)]
         else:
             results = (await super().respond(answer)).results
-        return Reply(results, self._is_done)
+        return Feedback(results, self._is_done)
 
     async def finish(self) -> float | None:
         await self.close()

@@ -24,7 +24,7 @@ from llmft.distributed.agreement import on_first_rank
 from llmft.distributed.topology import Channel
 from llmft.engine.sampling import Decoding, Sampler
 from llmft.errors import RecipeError, TaskFailure
-from llmft.rollouts.collector import Judged, Rollouts
+from llmft.rollouts.collector import RewardedGroup, Rollouts
 from llmft.rollouts.dialogues import Dialogues
 from llmft.rollouts.episode import Episode
 from llmft.rollouts.player import Group, Player, episodes_of
@@ -169,7 +169,7 @@ class TaskMetrics:
             episode.forks[0].add_given(rollouts.tokenizer(reply.text, add_special_tokens=False)["input_ids"])
         return replies
 
-    def _turn(self, question: Question, reply: Reply, judged: Judged) -> Turn:
+    def _turn(self, question: Question, reply: Reply, judged: RewardedGroup) -> Turn:
         metrics = {name: value for name, (value,) in judged.rewards.by_name.items()}
         for name, (value,) in judged.rewards.columns.items():
             if isinstance(value, int | float) and np.isfinite(value):

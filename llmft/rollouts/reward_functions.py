@@ -35,7 +35,7 @@ class RewardFunction:
     def __init__(
         self, name: str, timeout: float, key: str = "objective.rewards", model: Callable[..., Any] | None = None
     ) -> None:
-        """`key` is where the recipe has the name. It is that of a function to import, unless it is that of `model`."""
+        """Imports the function `name`, which the recipe gives under `key`. A reward `model` takes its place."""
         self.name = name
         self._key = key
         self._timeout = timeout
@@ -65,10 +65,11 @@ class RewardFunction:
     def start(self, arguments: Mapping[str, Any]) -> Callable[[], Values]:
         """Runs a plain function, or starts a coroutine. Returns what waits for the values, or raises `RewardFault`."""
         # Each function gets a copy, so that its edits reach no other.
-        own = {k: v if k == "environments" else copy.deepcopy(v) for k, v in self._accepted(arguments).items()}
+        accepted = self._accepted(arguments).items()
+        copies = {name: value if name == "environments" else copy.deepcopy(value) for name, value in accepted}
         try:
             with calling(self._fault), _time_limit(self._timeout):
-                result = self._function(**own)
+                result = self._function(**copies)
         except RewardFault as fault:
             result = Outcome(error=fault)
         if inspect.isawaitable(result):

@@ -27,7 +27,7 @@ class RewardModel:
             base = Base.find(Model(pretrained_model_name_or_path=name, use_auth_token=token))
         except ModelError as error:
             raise ModelError(f"{_KEY}: {str(error).removeprefix('model.pretrained_model_name_or_path: ')}") from None
-        if len(base.own_labels) != 1:
+        if len(base.stored_labels) != 1:
             raise ModelError(f"{_KEY}: '{name}' gives no score. Train one with objective.name: reward.")
         repository = base.repository
         options = {"revision": repository.revision, "token": token or None, "trust_remote_code": False}
@@ -36,7 +36,8 @@ class RewardModel:
         if usage := repository.find(USAGE_FILE):
             self._format = PromptFormat.from_json(json.loads(usage.read_bytes())["prompt_format"]).with_environment()
         self._texts = WholeTexts(tokenizer, self._format.day)
-        with quietly():  # `base.config` names no attention kernel, which could be code from the Hub
+        # The stored config may name an attention kernel, which could be code from the Hub. `base.config` names none.
+        with quietly():
             model = AutoModelForSequenceClassification.from_pretrained(
                 repository.location, config=base.config, dtype=dtype, **options
             )

@@ -23,7 +23,7 @@ _NOT_TOOLS = ("reset", "get_reward")
 
 
 @dataclass(frozen=True)
-class Reply:
+class Feedback:
     results: list[Result]
     is_done: bool = False
     """Whether the environment has ended the rollout. A rollout also ends when its answer gets no results."""
@@ -68,12 +68,12 @@ class Session:
         """Returns what to add to the prompt. Raises `TaskFailure`. All rollouts of a group get the same seed."""
         return None
 
-    async def respond(self, answer: Message) -> Reply:
+    async def respond(self, answer: Message) -> Feedback:
         calls = [call["function"] for call in answer.get("tool_calls", ())]
         runs = (self._call(call["name"], copy.deepcopy(call["arguments"])) for call in calls[:MOST_CALLS])
         results = [await run for run in runs] if self._world.has_state else await asyncio.gather(*runs)
         refusal = f"Only {MOST_CALLS} calls are run at a time."
-        return Reply([*results, *(Result.error(refusal, call["name"]) for call in calls[MOST_CALLS:])])
+        return Feedback([*results, *(Result.error(refusal, call["name"]) for call in calls[MOST_CALLS:])])
 
     async def finish(self) -> Any:
         """Returns the environment's reward, or None. Raises `TaskFailure`."""

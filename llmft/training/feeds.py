@@ -14,7 +14,7 @@ from llmft.data.store.example_source import ExampleSource
 from llmft.io import console
 from llmft.model.loading.initial_values import seed_of
 from llmft.objectives.base import Objective, Sampling
-from llmft.rollouts.collector import Judged, Rollout, Rollouts
+from llmft.rollouts.collector import RewardedGroup, Rollout, Rollouts
 from llmft.rollouts.player import Group, Rounds
 from llmft.training.policy import Policy
 from llmft.types.examples import Example
@@ -137,7 +137,7 @@ class RolloutFeed(Feed):
             rollout, metrics=rollout.metrics | {"reward_before_skipping": unbiased, "skipped_groups": skipped}
         )
 
-    def _replace_groups_without_signal(self, judged: list[Judged], step: int) -> Rounds[int]:
+    def _replace_groups_without_signal(self, judged: list[RewardedGroup], step: int) -> Rounds[int]:
         """Replaces, in `judged`, each group whose rewards are all equal by a group from a spare prompt.
 
         Returns how many groups were sampled and are not trained on.

@@ -14,7 +14,7 @@ def rows_to_blame(engine: Engine, source: ExampleSource, indices: Sequence[int])
     """Returns the indices of the examples whose scores are not finite. Collective."""
 
     def failing(tried: Sequence[int]) -> list[int]:
-        results = engine.score(source.take(tried), engine.scorer.plainest_head).by_example()
+        results = engine.score(source.take(tried), engine.scorer.default_head).by_example()
         is_finite = [all(output.isfinite().all() for output in scores.outputs.values()) for scores in results]
         return [index for index, is_fine in zip(tried, is_finite, strict=True) if not is_fine]
 

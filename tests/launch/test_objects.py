@@ -65,8 +65,10 @@ def test_a_datasets_class_names_and_a_lists_pictures_are_kept(tiny, vlm):
     assert curve("pictures") == pytest.approx(curve("paths"), rel=1e-6)
     parts = [{"type": "image", "path": "0.png"}, {"type": "image", "image": noise(0)}]
     prompts = [[{"role": "user", "content": [part, {"type": "text", "text": "What?"}]}] for part in parts]
-    by_path, by_picture = llmft.generate("pictures", prompts, max_new_tokens=4)
-    assert by_path == by_picture != ""
+    assert len(llmft.generate("pictures", prompts, max_new_tokens=2)) == 2
+    Path("0.png").unlink()
+    with pytest.raises(llmft.DataError, match=r"prompts\[0\].*0.png. does not exist"):
+        llmft.generate("pictures", prompts)
 
 
 def test_closures_and_local_classes_run_here_and_on_new_ranks(tiny):

@@ -45,7 +45,8 @@ def load_tokenizer(recipe: Recipe, saved_files: dict[str, bytes] | None = None) 
     else:
         tokenizer = _from_pretrained(recipe)
     _forget_unused_arguments(tokenizer, recipe.tokenizer.kwargs)
-    as_loaded = tokenizer.chat_template, len(tokenizer.added_tokens_decoder)
+    loaded_template = tokenizer.chat_template
+    loaded_token_count = len(tokenizer.added_tokens_decoder)
     if tokenizer.eos_token_id is None:
         raise ModelError(
             f"The tokenizer of '{tokenizer.name_or_path}' has no EOS token, so answers could not end. "
@@ -59,7 +60,9 @@ def load_tokenizer(recipe: Recipe, saved_files: dict[str, bytes] | None = None) 
     elif recipe.tokenizer.chat_template:
         _replace_template(tokenizer, recipe.tokenizer.chat_template)
     new_token_ids = _add_tokens(tokenizer, tokens)
-    is_unchanged = as_loaded == (tokenizer.chat_template, len(tokenizer.added_tokens_decoder))
+    is_unchanged = loaded_template == tokenizer.chat_template and loaded_token_count == len(
+        tokenizer.added_tokens_decoder
+    )
     if not is_unchanged or recipe.tokenizer.kwargs:
         return LoadedTokenizer(tokenizer, new_token_ids)
     return LoadedTokenizer(tokenizer, new_token_ids, saved_files)

@@ -122,7 +122,7 @@ class ImageProcessor:
             token = self.tokenizer.convert_ids_to_tokens(self.token_id)
             raise BadRow(f"the text spells out {token}, which stands for an image in this model. Remove it.")
         by_image = zip(images, np.split(found, np.cumsum(counts)), strict=False)
-        return tuple(replace(image, start=int(own[0]), stop=int(own[-1]) + 1) for image, own in by_image)
+        return tuple(replace(image, start=int(places[0]), stop=int(places[-1]) + 1) for image, places in by_image)
 
     def inputs(self, *images: Image) -> "dict[str, Tensor]":
         """Returns all that the processor makes of a text of these images. Any thread may call this."""

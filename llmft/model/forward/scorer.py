@@ -83,7 +83,7 @@ class Scorer(nn.Module):
         return output_layer(self.transformer)
 
     @property
-    def plainest_head(self) -> Head:
+    def default_head(self) -> Head:
         """The head that fits this model, for a caller that has no objective to choose one by."""
         return ScoreHead() if is_classifier(self.transformer) else TOKEN_HEAD
 

@@ -63,7 +63,7 @@ class Base:
         return self.repository.name
 
     @property
-    def own_labels(self) -> tuple[str, ...]:
+    def stored_labels(self) -> tuple[str, ...]:
         """The outputs of the head in the base's files, if the base is a classifier or a reward model itself."""
         if not (self.pretrained and any(name.endswith(CLASSIFIER_SUFFIX) for name in self.config.architectures or ())):
             return ()

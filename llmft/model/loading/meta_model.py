@@ -65,7 +65,7 @@ def build_meta_model(
     if weights:
         _untie_if_stored_apart(transformer, weights)
         optional_parts = beside_the_language_model(transformer) if towers is None else towers
-        if base.labels and base.labels != base.own_labels:  # the head is new, even if the base has one of that shape
+        if base.labels and base.labels != base.stored_labels:  # the head is new, even if the base has one of that shape
             weights.leave_out(f"{SCORE_LAYER}.weight")
             optional_parts = [*optional_parts, SCORE_LAYER]
         _check_shapes(transformer, weights, base.name, optional_parts)
