@@ -1,4 +1,4 @@
-"""Prints the tables of docs/data.md: how the time and memory of preparing data grow.
+"""Prints the tables of docs/reference/evidence.md: how the time and memory of preparing data grow.
 
     python scripts/measure_data_scale.py rows      # processor time and memory, by the number of rows
     python scripts/measure_data_scale.py growth    # the same, by the size of one row

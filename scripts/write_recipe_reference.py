@@ -1,4 +1,4 @@
-"""Writes recipes/schema.json, and the tables of docs/recipe.md, from the classes in llmft/config.
+"""Writes recipes/schema.json, and the tables of docs/reference/recipe.md, from the classes in llmft/config.
 
 Run it after changing a key or its docstring.
 """
@@ -274,7 +274,7 @@ def _as_json(node: Any, indent: str = "") -> str:
 
 
 def generated_files() -> dict[Path, str]:
-    page = ROOT / "docs" / "recipe.md"
+    page = ROOT / "docs" / "reference" / "recipe.md"
     head = page.read_text(encoding="utf-8").partition(MARK)[0]
     return {
         ROOT / "recipes" / "schema.json": _as_json(editor_schema()) + "\n",

@@ -1,4 +1,4 @@
-"""The worked example of docs/plugins.md, and what becomes of a plug-in's mistakes."""
+"""The worked example of docs/reference/plugins.md, and what becomes of a plug-in's mistakes."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ from tests.support.adapters import PAIRS
 from tests.support.reference import Trajectory, encode, plain_model, plain_training, write_recipe
 from tests.support.running import llmft, read_metrics
 
-PAGE = (Path(__file__).parents[1] / "docs/plugins.md").read_text()
+PAGE = (Path(__file__).parents[1] / "docs/reference/plugins.md").read_text()
 KEYS, CODE = (re.search(rf"(?s)```{kind}\n(.*?)```", PAGE)[1] for kind in ("yaml", "python"))
 FAULTY = """
 from llmft.plugins import Callback, Objective

@@ -40,7 +40,7 @@ def test_the_generated_files_are_current():
 
 
 def test_the_page_has_every_key():
-    page = (ROOT / "docs" / "recipe.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "reference" / "recipe.md").read_text(encoding="utf-8")
     assert [key for key in key_paths() if f"| `{key.rpartition('.')[2]}` |" not in page] == []
 
 

@@ -56,7 +56,7 @@ SUPPORT = {
 
 
 def test_the_docs_show_this_table():
-    lines = (Path(__file__).parents[2] / "docs/models.md").read_text().splitlines()
+    lines = (Path(__file__).parents[2] / "docs/reference/models.md").read_text().splitlines()
     shown = [[cell.strip(" *") for cell in line.split("|")[1:-1]] for line in lines if line.startswith("| **")]
     assert shown == [[family, *cells] for family, cells in SUPPORT.items()]
 

@@ -1,6 +1,6 @@
 """Plans a small run for the CPU, then trains it and tracks the bytes of all live tensors.
 
-`python -m tests.plan.measuring` prints the table in docs/evidence.md.
+`python -m tests.plan.measuring` prints the figures in docs/reference/evidence.md.
 """
 
 import gc
