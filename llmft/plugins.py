@@ -1,4 +1,4 @@
-"""What the user's own callbacks and objectives are written against. This module is public; see docs/plugins.md."""
+"""What the user's own callbacks and objectives are written against. It is public; see docs/reference/plugins.md."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol

@@ -1,6 +1,6 @@
 # DPO on top of the adapter that lora-qwen3-8b.yaml trains.
 #
-# First: llmft export-hf runs/lora-qwen3-8b sft-adapter --adapter
+# First: llmft export-hf runs/lora-qwen3-8b sft-adapter --adapter, or name that run below.
 #
 # llmft plan --world-size 1 --memory 40 predicts: fits, from 18 GiB a GPU; checkpoints of 499.5 MiB.
 

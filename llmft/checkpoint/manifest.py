@@ -1,4 +1,4 @@
-"""Defines the file names and the JSON files of a checkpoint. docs/checkpoints.md describes the format."""
+"""Defines the file names and the JSON files of a checkpoint. docs/reference/checkpoints.md describes the format."""
 
 import base64
 import hashlib

@@ -1,6 +1,6 @@
 """All that llmft knows about older formats. A checkpoint's state is brought up to date here, once, as it is opened.
 
-No checkpoint changes on disk. docs/checkpoints.md lists the formats.
+No checkpoint changes on disk. docs/reference/checkpoints.md lists the formats.
 """
 
 import copy

@@ -44,8 +44,7 @@ class Optimizer(Section):
     name: Literal["adamw", "decoupled_adamw", "decoupled_lionw"] = "adamw"
     """`adamw` is torch's. The decoupled ones multiply `weight_decay` by the schedule but not by `lr`."""
     lr: NonNegative = 2e-4
-    """That is for SFT, distillation and plug-ins, with LoRA. DPO, SimPO, KTO and GRPO get 1e-5, and ORPO 8e-5. A full
-    fine-tune gets a tenth of that, and `decoupled_lionw` a tenth again."""
+    """That is for SFT with LoRA; [other runs have other defaults](training.md#the-optimizer)."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     """(0.9, 0.95) for `decoupled_adamw` and (0.9, 0.99) for `decoupled_lionw`."""
     eps: Positive = 1e-8

@@ -1,4 +1,4 @@
-"""Defines the schema of a whole recipe. Each field is a key, and its docstring is its entry in docs/recipe.md."""
+"""The schema of a recipe. Each field is a key, and its docstring is its entry in docs/reference/recipe.md."""
 
 import json
 import re

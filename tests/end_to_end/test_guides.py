@@ -161,3 +161,12 @@ def test_shipping(tiny, capsys):
     for export in ("shop-model", "shop-adapter"):
         prompt = AutoTokenizer.from_pretrained(export).apply_chat_template(question, tokenize=False)
         assert "You answer for a bicycle shop." in prompt
+
+
+def test_python(tiny):
+    shutil.copytree(tiny(), "HuggingFaceTB/SmolLM2-135M-Instruct")
+    names = {}
+    exec(*blocks("python", "python"), names)
+
+    assert names["figures"]["examples"] == 4 and "is_right" in names["figures"]["trained"]
+    assert len(names["answers"]) == 1 and Path("counting-model/model.safetensors").exists()
