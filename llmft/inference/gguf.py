@@ -17,6 +17,7 @@ import httpx
 from transformers import AutoTokenizer
 
 from llmft.config.yaml_parsing import as_yaml, literal
+from llmft.data.encode.tokenizer import template_texts
 from llmft.distributed.topology import Topology
 from llmft.errors import ExportError, LlmftError
 from llmft.export.exporter import export_hf
@@ -98,6 +99,8 @@ def export_gguf(options: EvalOptions, out: str, file_type: str, llama_cpp: str |
         made.replace(target)
         record.write(name, modelfile(target.name, tokenizer, source.prompt_format).encode())
         console.say(f"Wrote {target} ({console.format_bytes(target.stat().st_size)}) and {record.path_of(name)}")
+        if any("tools" in text for text in template_texts(tokenizer)):
+            console.notice("the Modelfile's template has no tools, so only llama-server takes requests that have them")
         _check(options, target, tools, Path(scratch))
     console.say(f"Serve it    llama-server --jinja --temp 0 --model {shlex.quote(str(target))}")
     console.say(f"Or          ollama create {shlex.quote(target.stem)} -f {shlex.quote(record.path_of(name))}")
