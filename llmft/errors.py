@@ -90,7 +90,8 @@ class Failure:
 
     def as_error(self) -> LlmftError:
         error: LlmftError = globals()[self.kind](self.message)
-        error.exit_status, error.is_shared = self.status, True
+        error.exit_status = self.status
+        error.is_shared = True
         return error
 
 

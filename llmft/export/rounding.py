@@ -11,17 +11,20 @@ import torch
 from torch import Tensor
 
 _CHUNK = 1 << 20  # Working in chunks keeps the temporaries small beside a tensor of gigabytes.
+_SIGNS_IN_A_SEED = 32
 
 
 def round_into(target: Tensor, value: Tensor) -> Tensor:
     """Copies `value` into the contiguous `target`, rounding stochastically if that is narrower, and returns `target`.
 
     The seed comes from the values. So an export is reproducible, and a tensor that is stored twice is rounded alike.
+    It takes only a few of their signs, since another machine may merge with other last bits, and must round alike too.
     """
     if not target.is_floating_point() or target.dtype.itemsize >= value.dtype.itemsize:
         return target.copy_(value)
     for into, exact in zip(target.view(-1).split(_CHUNK), value.reshape(-1).split(_CHUNK), strict=True):
-        generator = torch.Generator().manual_seed(zlib.crc32(exact.contiguous().numpy().data))
+        signs = exact[:_SIGNS_IN_A_SEED].signbit()
+        generator = torch.Generator().manual_seed(zlib.crc32(signs.numpy().data))
         nearest = exact.to(target.dtype)
         error = exact - nearest
         beyond = torch.nextafter(nearest, torch.full_like(nearest, torch.inf).copysign(error).to(target.dtype))

@@ -23,6 +23,16 @@ def test_a_value_becomes_one_of_its_neighbours_and_is_kept_on_average(dtype, val
     assert torch.equal(rounded, round_into(torch.empty_like(rounded), exact))
 
 
+def test_other_last_bits_change_almost_no_rounding():
+    """Each node merges a run that is named as a base by itself, and they must all get the same base."""
+    exact = torch.randn(100_000, generator=torch.Generator().manual_seed(0))
+    here, there = (
+        round_into(torch.empty_like(exact, dtype=torch.bfloat16), merged)
+        for merged in (exact, torch.nextafter(exact, exact * 2))
+    )
+    assert (here != there).sum() < 20
+
+
 @pytest.mark.parametrize("lora", [LORA, None], ids=["lora", "full"])
 def test_the_export_keeps_an_update_that_rounding_to_the_nearest_would_erase(tiny, lora):
     base = tiny(dtype="bfloat16", hidden_size=128, intermediate_size=256)
