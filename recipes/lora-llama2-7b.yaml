@@ -1,4 +1,4 @@
-# Llama 2 7B with LoRA, sharded with FSDP. Start here: every section is explained.
+# Llama 2 7B with LoRA, sharded with FSDP. Every section is explained.
 #
 #   llmft data  lora-llama2-7b.yaml    # check what the model will see
 #   llmft train lora-llama2-7b.yaml    # on every visible GPU

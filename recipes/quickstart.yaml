@@ -1,4 +1,4 @@
-# SmolLM2 135M learns to turn reminders into JSON, on a CPU. It comes with its data.
+# SmolLM2 135M learns to turn reminders into JSON, on a CPU. Start here: it comes with its data.
 #
 # The 128 rows of quickstart.jsonl are synthetic: model-written phrases, combined at random. Each has a task of its
 # own, so a held-out row cannot be answered from memory.

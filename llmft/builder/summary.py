@@ -15,6 +15,7 @@ from llmft.layout.data_fit import most_tokens
 from llmft.model.adapters.wrapper_names import OtherClass
 from llmft.model.loading.structure import is_within
 
+_FEW_STEPS = 20
 _WHAT_IMAGES_TRAIN = {
     "none": "the tower and the projector are frozen, and each image's features are cached",
     "projector": "the projector trains; the tower is frozen, and its output is cached",
@@ -75,7 +76,7 @@ def print_summary(run: RunSpec, model: PreparedModel, engine: Engine) -> None:
     for label, examples in data.evals.items():
         rows[f"Eval {'data' if label == 'eval' else label}"] = examples.brief_summary()
     rows["Steps"] = (
-        f"{run.total_steps:,} of {order.step_size} {_step_unit(run)} ({order.steps_per_epoch:,} an epoch), in "
+        f"{run.total_steps:,}, each of {order.step_size} {_step_unit(run)} ({order.steps_per_epoch:,} an epoch), in "
         f"{_microbatches(engine)}"
     )
     rows["Optimizer"] = _optimization(run)
@@ -135,6 +136,11 @@ def remark_on_settings(run: RunSpec, sampler: Sampler) -> None:
         if not sampler.can_stay_gathered():
             remedy = "; fsdp_config.keep_base_gathered: true avoids that, if the base fits" if lora else ""
             console.notice(f"sampling gathers the whole model for each new token, which is slow{remedy}")
+    if run.total_steps < _FEW_STEPS and "max_duration" not in recipe.stated and not run.start.resumed:
+        console.notice(
+            f"on this data, the default of one epoch makes only {run.total_steps} of the {_FEW_STEPS} or more steps "
+            "that a model usually needs. Train for longer with max_duration, as in max_duration=50ba"
+        )
     if not data.evals and recipe.eval_first:
         console.notice("eval_first has no effect without eval_loader or train_loader.dataset.eval_fraction")
     if run.order.steps_in(recipe.scheduler.t_warmup, run.total_steps) >= run.total_steps:

@@ -131,7 +131,7 @@ def _example_lines(example: Sequences, sides: list[list[Piece]], title: str) -> 
     lines = []
     for side, tokens, pieces in zip(_SIDES, example, sides, strict=False):
         name = f"{title}, {side}" if len(example) == 2 else title
-        heading = f"--- {name}: {len(tokens.ids):,} tokens, {int(tokens.is_target.sum()):,} targets"
+        heading = f"--- {name}: {len(tokens.ids):,} tokens, {console.counted(int(tokens.is_target.sum()), 'target')}"
         text = Text()
         for piece, is_target in pieces:
             shown = _encodable(console.printable(showing.shortened(piece, _SHOWN_CHARACTERS)))

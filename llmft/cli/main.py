@@ -33,7 +33,9 @@ Source = Annotated[str, typer.Argument(metavar="SOURCE", help="A recipe, a run's
 ModelSource = Annotated[
     str, typer.Argument(metavar="SOURCE", help="A recipe, run folder, checkpoint or exported folder.")
 ]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Changes to the recipe, such as max_duration=3ep.")
+]
 Ranks = Annotated[int | None, typer.Option("--nproc", metavar="N", help="Default: every GPU, or one CPU process.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, to standard output.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the run's best checkpoint, by `best_by`, not its newest.")]
@@ -106,7 +108,7 @@ def export_hf(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export in OUT.")] = False,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Turn a checkpoint into a folder that transformers or PEFT loads. With --push, SOURCE may be an export."""
+    """Write a folder that transformers or PEFT loads. With --push, SOURCE may be an export."""
     from llmft.export.exporter import export_hf
 
     with output.detached():
@@ -137,7 +139,7 @@ def export_gguf(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the files of an earlier export.")] = False,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Write a GGUF file for llama.cpp and Ollama, and check it against the checkpoint."""
+    """Write a GGUF file for llama.cpp and Ollama. It is checked against the checkpoint."""
     from llmft.inference.gguf import export_gguf
 
     export_gguf(
@@ -156,7 +158,7 @@ def plan(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Estimate memory, traffic and steps, and say whether the run fits. Needs only the model's config."""
+    """Say whether a run fits. It estimates memory, traffic and steps from the model's config alone."""
     loaded = load_recipe(recipe, overrides or ())
     from llmft.cli.plan import show_plan
 
@@ -171,7 +173,7 @@ def verify(
         int | None, typer.Option(metavar="N", help="Default: the fewest that exercise the layout.")
     ] = None,
 ) -> None:
-    """Check the recipe's layout against a plain transformers + PEFT loop, on a tiny copy of its model."""
+    """Check the recipe's layout. It must match a plain transformers + PEFT loop, on a tiny copy of the model."""
     if not run_verification(load_recipe(recipe, overrides or ()), nproc):
         raise typer.Exit(1)
 
@@ -180,7 +182,7 @@ def verify(
 def doctor(
     nproc: Annotated[int | None, typer.Option(metavar="N", min=1, help="Default: every GPU, or two CPU ranks.")] = None,
 ) -> None:
-    """Check that this machine is fit to train: versions, devices, kernels, ranks and bf16. Downloads nothing."""
+    """Check that this machine is fit to train. It covers versions, devices, kernels, ranks and bf16, offline."""
     from llmft.cli.doctor import examine_machine
 
     if not examine_machine(nproc):
@@ -206,7 +208,7 @@ def evaluate(
     nproc: InferenceRanks = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Score the trained model on the eval set, beside the base model."""
+    """Compare the trained model with its base on the eval set."""
     options = EvalOptions(
         source=source,
         overrides=overrides or [],
@@ -283,7 +285,7 @@ def report(
         bool, typer.Option("--no-rows", help="Leave out the data's rows and the model's answers.")
     ] = False,
 ) -> None:
-    """Write one HTML page with the curves, results and examples of some runs. It opens without a network."""
+    """Write an HTML page about some runs. It has their curves, results and examples, and opens without a network."""
     from llmft.report.page import write_report
 
     write_report(runs, output_path, with_rows=not no_rows)
@@ -294,7 +296,7 @@ def recipes(
     name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The recipe to copy.")] = None,
     out: Annotated[Path | None, typer.Argument(metavar="[OUT]", help="Default: this folder.")] = None,
 ) -> None:
-    """List the recipes that come with llmft, with a notebook and a Slurm script, or copy one out."""
+    """List the example recipes, or copy one out. There are also a notebook and a Slurm script."""
     from llmft.cli.recipes import copy_recipe, list_recipes
 
     if name is None:

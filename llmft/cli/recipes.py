@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import shutil
+import textwrap
 from pathlib import Path
 
 from llmft.errors import RecipeError, StorageError, did_you_mean
@@ -31,7 +33,10 @@ def list_recipes() -> None:
         title = first_line.removeprefix("#").strip() if first_line.startswith("#") else ""
         rows.append([name, title])
     rows += [[name, title] for name, (_, title, _) in _OTHER_FILES.items()]
-    console.say(console.table(rows, "ll"))
+    indent = " " * (max(len(name) for name, _ in rows) + 2)
+    width = max(shutil.get_terminal_size((120, 0)).columns, 60)
+    for name, title in rows:
+        console.say(textwrap.fill(title, width, initial_indent=name.ljust(len(indent)), subsequent_indent=indent))
     console.say("\nCopy one out with: llmft recipes NAME [OUT]")
 
 

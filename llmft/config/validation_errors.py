@@ -15,6 +15,16 @@ from llmft.errors import did_you_mean
 from llmft.objectives.base import Objective
 
 _MOST_PROBLEMS = 5
+_NAMES_ELSEWHERE = {
+    r"(num_|n_)?(train_)?epochs": "max_duration, as in 3ep",
+    r"(max|num|train)_steps|steps": "max_duration, as in 100ba",
+    r"learning_rate": "optimizer.lr",
+    r"(per_device_train_|micro_|train_)?batch_size|gradient_accumulation_steps": "global_train_batch_size",
+    r"max_(seq_)?length|sequence_len|cutoff_len": "max_seq_len",
+    r"output_dir": "save_folder",
+    r"warmup_(steps|ratio)": "scheduler.t_warmup, as in 10ba or 0.1dur",
+}
+"""What other trainers call the settings that users look for first."""
 
 
 def section_type(annotation: Any) -> type[BaseModel] | None:
@@ -95,6 +105,8 @@ def _suggest_key(path: str) -> str:
     siblings = [key.rpartition(".")[2] for key in known if key.rpartition(".")[0] == generic_parent]
     if elsewhere := [key for key in known if key.rpartition(".")[2] == name]:
         return f" Did you mean '{max(elsewhere, key=lambda key: key.startswith(generic_parent))}'?"
+    if ours := next((key for pattern, key in _NAMES_ELSEWHERE.items() if re.fullmatch(pattern, name)), None):
+        return f" In llmft that is {ours}."
     if suggestion := did_you_mean(name, siblings):
         return suggestion.replace("'", f"'{parent}." if parent else "'", 1)
     if not parent:

@@ -27,6 +27,7 @@ from llmft.errors import LlmftError
 from llmft.export.config_files import BASE_CONFIG_FOLDER
 from llmft.export.destination import CARD
 from llmft.export.trained import TrainedModel
+from llmft.export.usage import origin_of
 from llmft.io import storage
 from llmft.io.console import printable
 from llmft.io.records import Record
@@ -100,6 +101,8 @@ def _summary(trained: TrainedModel, is_adapter: bool, dtype: torch.dtype | None)
         origin = f"the merged model of an earlier run, {_name_as_code(base.name)}"
     else:
         origin = f"a local model, {_name_as_code(base.name)}"
+    if not is_hub_id(base.name) and (first := origin_of(trained.base)):
+        origin += f", which comes from [{first}](https://huggingface.co/{first})"
     if not base.pretrained:
         summary = f"A model with the architecture of {origin}, trained from random weights with llmft."
     else:

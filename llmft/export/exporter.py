@@ -26,7 +26,7 @@ from llmft.export.hub import HubTarget
 from llmft.export.merged_weights import MergedWeights
 from llmft.export.source import base_of, checkpoint_of, recipe_at
 from llmft.export.trained import TrainedModel
-from llmft.export.usage import record_files, write_usage
+from llmft.export.usage import origin_of, record_files, write_usage
 from llmft.io import console, storage
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -102,7 +102,7 @@ def export_hf(
         else:
             config_files.write_overridden_base_config(trained, staging)
         write_card(trained, staging, adapter, push, weight_dtype)
-        write_usage(checkpoint, staging)
+        write_usage(checkpoint, origin_of(base), staging)
         for name in sorted(destination.foreign_among(set(LICENCE_FILES) & set(files_in(staging)))):
             console.notice(f"{destination.path} has a {name} of its own, which stays in place of the base model's")
             (staging / name).unlink()

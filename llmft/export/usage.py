@@ -1,6 +1,7 @@
 """An export's `llmft.json`: the list of its files, and how training formatted its data, for `generate` and `eval`."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from llmft.config.environment import Unresolved, leaves, resolve_the_rest
 from llmft.data.prompt_format import USAGE_FILE, PromptFormat
 from llmft.io import console
 from llmft.io.repository import is_hub_id
+from llmft.model.loading.base import Base
 from llmft.objectives.reward import SCORE
 
 NAME = USAGE_FILE
@@ -39,7 +41,17 @@ def prompt_keys(prompt_format: PromptFormat, recipe_keys: dict[str, Any]) -> dic
     return keys | {"chat": True if format_keys(recipe_keys).get("chat") is True else None}
 
 
-def write_usage(checkpoint: Checkpoint, folder: Path) -> None:
+def origin_of(base: Base) -> str | None:
+    """Returns the Hub model that the base is, or that it was trained from by any number of runs, if that is known."""
+    if not base.pretrained:
+        return None
+    if is_hub_id(base.name):
+        return base.name
+    origin = read_usage(Path(base.repository.location)).get("origin")
+    return origin if isinstance(origin, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", origin) else None
+
+
+def write_usage(checkpoint: Checkpoint, origin: str | None, folder: Path) -> None:
     """Writes `llmft.json`. It may be pushed, so it names no local path. Its text is literal, and never interpolated."""
     identity = checkpoint.identity
     base = checkpoint.identity.base
@@ -56,7 +68,8 @@ def write_usage(checkpoint: Checkpoint, folder: Path) -> None:
         model |= {"pretrained_model_name_or_path": base.name, "revision": base.revision}
     if model:
         keys["model"] = model
-    save_usage(folder, {"prompt_format": prompt_format, "vocab_size": identity.vocab_size, "recipe": keys})
+    usage = {"prompt_format": prompt_format, "vocab_size": identity.vocab_size, "recipe": keys}
+    save_usage(folder, usage | ({"origin": origin} if origin else {}))
 
 
 def objective_for(labels: Sequence[str]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Measures how a language model does on the data's own answers: their loss, and its greedy answers beside them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -64,7 +65,7 @@ def measure_answers(results: Sequence[ExampleResult], rows: NDArray[np.int64]) -
     counts = [answer.tokens.target_count for answer in answers]
     losses = [-answer.log_probs.sum().item() for answer in answers]
     right = [(answer.likeliest.numpy() == answer.tokens.ids[answer.tokens.is_target]).sum() for answer in answers]
-    loss = Figure.of_ratio(losses, counts, rows)
+    loss = replace(Figure.of_ratio(losses, counts, rows), least=0.0)
     accuracy = Figure.of_ratio(right, counts, rows, is_share=True)
     figures = {"loss": loss, "perplexity": loss.exponential(), "token_accuracy": accuracy}
     if len(results[0].example.sequences) == 2:

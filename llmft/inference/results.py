@@ -21,6 +21,7 @@ from llmft.io.records import Record
 from llmft.training.evaluator import Measured
 from llmft.training.summaries import Summariser, figures_as_json, worst_first
 
+_FEW_EXAMPLES = 10
 _CHARACTERS_BESIDE_A_SCORE = 200
 
 
@@ -46,13 +47,20 @@ class Results:
         rows = []
         for label, results in self.sets.items():
             figures = figures_as_json(results.by_model)
-            rows.append([f"{label}: {results.count:,} examples", *(cell for model in figures for cell in (model, ""))])
+            rows.append(
+                [
+                    f"{label}: {console.counted(results.count, 'example')}",
+                    *(cell for model in figures for cell in (model, "")),
+                ]
+            )
             for name in figures["trained"] | figures.get("server", {}):
                 cells = (_cells(by_name.get(name), model == "difference") for model, by_name in figures.items())
                 rows.append([name.replace("_", " "), *(cell for pair in cells for cell in pair)])
         note = "In brackets are 95% intervals."
         if "base" in figures:
             note += " A difference whose interval holds 0 may be noise."
+        if min(results.count for results in self.sets.values()) < _FEW_EXAMPLES:
+            note += f"\nWith fewer than {_FEW_EXAMPLES} examples, even the intervals are rough. Hold out more rows."
         for label, results in self.sets.items():
             if "server" in results.by_model:
                 prefix = f"{label}: " if len(self.sets) > 1 else ""

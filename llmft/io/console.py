@@ -164,6 +164,15 @@ def _to_stderr(line: str) -> None:
         print(without_secrets(line), file=sys.stderr, flush=True)
 
 
+def counted(count: float, noun: str) -> str:
+    """Writes a number with a noun whose plural ends in s.
+
+    >>> counted(1, "run"), counted(1200, "example")
+    ('1 run', '1,200 examples')
+    """
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def format_bytes(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:

@@ -29,10 +29,10 @@ _announced: set[str] = set()
 
 
 def can_show_bars(stream: TextIO) -> bool:
-    return stream.isatty() or _is_in_a_notebook()
+    return stream.isatty() or is_in_a_notebook()
 
 
-def _is_in_a_notebook() -> bool:
+def is_in_a_notebook() -> bool:
     """Jupyter sets this variable for its kernels, so the ranks that a kernel starts have it too."""
     return "JPY_PARENT_PID" in os.environ or "ipykernel.kernelapp" in sys.modules
 
@@ -71,7 +71,7 @@ def make_bars(*more_columns: ProgressColumn, is_result: bool) -> Progress:
 
     Bars that are a command's result stay on standard output. Others go to standard error, and vanish when they end.
     """
-    if _is_in_a_notebook():
+    if is_in_a_notebook():
         return _NotebookBars(is_result)
     return Progress(
         TextColumn("{task.fields[title]}", markup=False),

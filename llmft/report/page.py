@@ -48,7 +48,7 @@ def write_report(sources: Sequence[str], output: str, with_rows: bool) -> None:
     except ForeignFile as error:
         raise StorageError(f"--output: {error} Remove it, or choose another name.") from None
     rows = " It holds rows of the data; --no-rows leaves them out." if with_rows else ""
-    count = f"{len(runs)} {'run' if len(runs) == 1 else 'runs'}"
+    count = console.counted(len(runs), "run")
     console.say(f"Wrote {output} ({count}, {console.format_bytes(len(page))}).{rows}")
 
 

@@ -27,6 +27,8 @@ class Figure:
     kind: Literal["mean", "share", "difference of shares", "exponential"] = "mean"
     units: float = 1.0
     """The denominator of a share, such as the number of turns or of tokens."""
+    least: float = -math.inf
+    """The lowest value that is possible, where the interval stops."""
 
     @classmethod
     def of_ratio(cls, sums: ArrayLike, weights: ArrayLike, rows: ArrayLike, is_share: bool = False) -> "Figure":
@@ -49,7 +51,7 @@ class Figure:
     def exponential(self) -> "Figure":
         value = math.exp(min(self.value, 300))
         influences = None if self.influences is None else value * self.influences
-        return Figure(value, influences, self.rows, "exponential")
+        return Figure(value, influences, self.rows, "exponential", least=math.exp(self.least))
 
     def __sub__(self, other: "Figure") -> "Figure":
         """Returns the paired difference. Both figures must have been measured on the same rows."""
@@ -78,10 +80,10 @@ class Figure:
         margin = _students_t(self.rows - 1) * math.sqrt(variance * self.rows / (self.rows - 1))
         if self.kind == "exponential":
             factor = math.exp(min(margin / self.value, 300))
-            return self.value / factor, self.value * factor
+            return max(self.value / factor, self.least), self.value * factor
         if self.kind == "difference of shares":
             return max(self.value - margin, -1.0), min(self.value + margin, 1.0)
-        return self.value - margin, self.value + margin
+        return max(self.value - margin, self.least), self.value + margin
 
     def as_json(self) -> dict[str, Any]:
         low, high = self.interval or (None, None)

@@ -289,3 +289,10 @@ def test_the_public_api():
     functions = {name for name in llmft.__all__ if not isinstance(getattr(llmft, name), type)}
     assert functions == {"load_recipe", "train", "evaluate", "generate", "export_hf"}
     assert all(issubclass(getattr(llmft, name), llmft.LlmftError) for name in set(llmft.__all__) - functions)
+
+
+@pytest.mark.parametrize(("key", "ours"), [("epochs", "max_duration, as in 3ep"), ("learning_rate", "optimizer.lr")])
+def test_another_trainers_name_for_a_setting_leads_to_ours(key, ours):
+    keys = {"model": {"pretrained_model_name_or_path": "m"}, "train_loader": {"dataset": {"path": "p"}}, key: 3}
+    with pytest.raises(RecipeError, match=f"{key}: unknown key. In llmft that is {ours}"):
+        load_recipe(keys)

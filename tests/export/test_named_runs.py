@@ -81,6 +81,14 @@ def test_three_runs_chain_and_the_last_exports_without_the_cache(tiny):
     assert not any(os.getcwd().encode() in path.read_bytes() for path in Path("merged").iterdir())
 
 
+def test_the_card_credits_the_hub_model_at_the_start_of_a_chain():
+    usage = export_hf("sft", "downloaded") / "llmft.json"
+    usage.write_text(json.dumps(json.loads(usage.read_text()) | {"origin": "org/first"}))
+    train("second", f"{MODEL}=downloaded").ok()
+    train("third", f"{MODEL}=second").ok()
+    assert "`second`, which comes from [org/first]" in (export_hf("third", "out") / "README.md").read_text()
+
+
 def test_a_run_keeps_its_base_when_that_trains_on_and_says_when_it_is_gone():
     train("whole", f"{MODEL}=sft", "max_duration=3ba").ok()
     train("second", f"{MODEL}=sft").ok()

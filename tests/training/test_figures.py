@@ -1,5 +1,7 @@
 """An interval must hold the true value in about 95 of 100 eval sets."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -53,3 +55,9 @@ def test_macro_f1():
         return macro_f1(labels, np.where(generator.random(count) < 0.7, labels, generator.integers(0, 4, count)))
 
     assert 0.92 < coverage(draw, draw(np.random.default_rng(1), 200_000).value) < 0.98
+
+
+def test_an_interval_stops_at_the_lowest_possible_value():
+    loss = replace(Figure.of_ratio([0.0, 0.0, 0.3], [1, 1, 1], [0, 1, 2]), least=0.0)
+    assert (loss.interval[0], loss.exponential().interval[0]) == (0, 1)
+    assert (loss - Figure.of_ratio([0.2] * 3, [1, 1, 1], [0, 1, 2])).interval[0] < 0

@@ -58,6 +58,7 @@ class Display(Hook):
         self._prints_lines = prints_lines
         self._line_interval = line_interval
         self._recent: deque[tuple[int, float]] = deque(maxlen=20)  # the tokens and seconds of the last steps
+        self._steps_seen = 0
         self._quality = ""
         self._last_eval = ""
         self._next_rollout_at = 0
@@ -67,6 +68,9 @@ class Display(Hook):
             self._bars.add(task)
 
     def after_step(self, task: Task, metrics: Metrics) -> None:
+        if self._steps_seen == 1:  # the first step also compiles and allocates, so it says little about the others
+            self._recent.clear()
+        self._steps_seen += 1
         self._recent.append((metrics["tokens"], metrics["step_seconds"]))
         tokens, seconds = map(sum, zip(*self._recent, strict=True))
         step = metrics["step"]
@@ -75,7 +79,7 @@ class Display(Hook):
         second_metric = ["reward"] if "reward" in metrics else task.objective.train_metrics[1:2]
         for name in second_metric:
             if metrics[name] is not None:
-                quality += f"  {_in_words(name)} {metrics[name]:.2f}"
+                quality += f"  {_in_words(name)} {metrics[name]:.3f}"
         self._quality = quality
         speed = f"{tokens / seconds:,.0f} tokens/s  {left} left"
         if self._bars.is_shown:
@@ -89,7 +93,7 @@ class Display(Hook):
             self._show_rollout(task, task.last_samples[0])
 
     def _show_rollout(self, task: Task, line: dict[str, Any]) -> None:
-        reward = "no reward" if line["reward"] is None else f"reward {line['reward']:.2f}"
+        reward = "no reward" if line["reward"] is None else f"reward {line['reward']:.3f}"
         prompt = _last_characters(line["prompt"], _PROMPT_CHARACTERS_SHOWN)
         completion = _last_characters(line["completion"], _COMPLETION_CHARACTERS_SHOWN)
         ending = " (cut off)" if line["is_cut_off"] else ""
@@ -107,8 +111,11 @@ class Display(Hook):
             title = "eval" if label == "eval" else f"eval {label}"
             figures = task.last_evaluation[label].figures
             shown = [name for name in figures if "/" not in name and (name != "cut_off_share" or metrics[name])]
+            if "reward" in shown:  # the loss is then only minus the reward
+                shown = [name for name in shown if name != "loss"]
             values = "  ".join(f"{_in_words(name)} {_with_interval(name, metrics)}" for name in shown)
-            self._say(task, f"{title} at step {step}  {values}  ({metrics['examples']:,} examples)", is_in_a_bar)
+            count = console.counted(metrics["examples"], "example")
+            self._say(task, f"{title} at step {step}  {values}  ({count})", is_in_a_bar)
         if len(task.eval_weights) > 1:
             self._say(task, f"eval at step {step}  weighted mean {_in_words(criterion.name)} {mean}", is_in_a_bar)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from llmft.checkpoint.best import best_saved, remark_on_unsaved_best
 from llmft.io import console
+from llmft.io.progress import is_in_a_notebook
 from llmft.io.user_code import TRUST_FLAG
 from llmft.objectives.base import RowKind
 from llmft.training.task import Hook, Task
@@ -50,16 +51,32 @@ class FinalSummary(Hook):
         if remark := remark_on_unsaved_best(progress, best, criterion):
             console.notice(remark)
         console.say(f"Metrics     metrics.jsonl and loss.png in {self.folder}")
-        trust = f" {TRUST_FLAG}"
-        model = shlex.quote(source) + (trust if self.model_has_code else "")
+        is_in_python = self.evaluation_has_objects or is_in_a_notebook()
+        suggestions = self._calls(source) if is_in_python else self._commands(source, task)
+        if progress.eval_loss is None:
+            del suggestions["Compare it"]
+        for label, suggestion in suggestions.items():
+            console.say(console.labelled(label, suggestion))
+
+    def _commands(self, source: str, task: Task) -> dict[str, str]:
+        trusted = f"{shlex.quote(source)} {TRUST_FLAG}"
+        model = trusted if self.model_has_code else shlex.quote(source)
         rows = " --input rows.jsonl --output scores.jsonl" if task.objective.rows == RowKind.RANKED else ""
-        console.say(f"Try it      llmft generate {model}{rows}")
-        if progress.eval_loss is not None and self.evaluation_has_objects:
-            console.say(f"Compare it  llmft.evaluate({source!r})")
-        elif progress.eval_loss is not None:
-            console.say(f"Compare it  llmft eval {shlex.quote(source) + trust if self.evaluation_has_code else model}")
-        console.say(f"Look at it  llmft report {shlex.quote(self.folder)}")
-        console.say(f"Export it   llmft export-hf {model} {shlex.quote(self.run_name + '-hf')}")
+        return {
+            "Try it": f"llmft generate {model}{rows}",
+            "Compare it": f"llmft eval {trusted if self.evaluation_has_code else model}",
+            "Look at it": f"llmft report {shlex.quote(self.folder)}",
+            "Export it": f"llmft export-hf {model} {shlex.quote(self.run_name + '-hf')}",
+        }
+
+    def _calls(self, source: str) -> dict[str, str]:
+        """The process that has trained the run already trusts the functions of its recipe."""
+        trust = ", trust_remote_code=True" if self.model_has_code else ""
+        return {
+            "Try it": f"llmft.generate({source!r}, ['Hello']{trust})",
+            "Compare it": f"llmft.evaluate({source!r}{trust})",
+            "Export it": f"llmft.export_hf({source!r}, {self.run_name + '-hf'!r}{trust})",
+        }
 
 
 class ReleaseAdapter(Hook):
