@@ -230,7 +230,7 @@ def generate(
     source: ModelSource,
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[PROMPT]", help="Default: standard input. With --input: dataset.KEY=VALUE ..."),
+        typer.Argument(metavar="PROMPT", help="Default: standard input. With --input: dataset.KEY=VALUE ..."),
     ] = None,
     best: Best = False,
     input_path: Annotated[
