@@ -40,11 +40,10 @@ def test_a_recipe_that_trains_only_one_of_the_two_tables_is_refused(recipe):
     llmft("train", recipe, *CHAT, f"{saving}[embed_tokens,lm_head]").ok()
 
 
-def test_an_adapter_without_those_rows_goes_on_as_an_export(recipe):
+def test_an_adapter_without_those_rows_goes_on_as_a_named_adapter(recipe):
     llmft("train", recipe, "save_folder=plain").ok()
-    llmft("train", recipe, *CHAT, "load_path=plain", "load_weights_only=true").refused("export-hf --adapter")
-    llmft("export-hf", "plain", "adapter", "--adapter").ok()
-    llmft("train", recipe, *CHAT, "model.pretrained_lora_id_or_path=adapter").ok()
+    llmft("train", recipe, *CHAT, "load_path=plain", "load_weights_only=true").refused("pretrained_lora_id_or_path")
+    llmft("train", recipe, *CHAT, "model.pretrained_lora_id_or_path=plain").ok()
     assert any("trainable_tokens" in name for name in saved_weights("run"))
 
 

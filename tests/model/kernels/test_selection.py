@@ -131,6 +131,7 @@ def test_newer_flash_attention_is_offered_where_it_is_installed(tmp_path, monkey
     for name in ("flash_attn_interface.py", "flash_attn/__init__.py", "flash_attn/cute/__init__.py"):
         (tmp_path / name).write_text("raise ImportError('it is only looked for')")
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))  # a CUDA build would ask a driver
     assert Kernels.for_device(torch.device("cuda")).enabled >= newer
     assert not Kernels.for_device(CPU).enabled & newer
 
