@@ -13,7 +13,7 @@ from llmft import export_hf
 from llmft.data.rows.samples import alpaca_prompt
 from tests.support.models import tiny_tokenizer
 from tests.support.reference import text_rows
-from tests.support.running import llmft, read_metrics, write_jsonl, write_yaml
+from tests.support.running import llmft, read_metrics, read_samples, write_jsonl, write_yaml
 
 ALPACA = [{"instruction": row["prompt"], "input": "", "output": row["response"]} for row in text_rows(8)]
 CHATS = [
@@ -146,7 +146,9 @@ def test_trls_command_is_named_or_follows_from_its_keys(keys, objective, lr):
     ("keys", "reason"),
     [
         ({}, "add `command: sft`, `dpo`"),
-        ({"reward_funcs": ["accuracy_reward"]}, "GRPO and RLOO are not imported"),
+        ({"reward_funcs": ["accuracy_reward"]}, "For GRPO, add `command: grpo`"),
+        ({"command": "grpo", "reward_funcs": ["a.b"], "beta": 0.04}, "use_bias_correction_kl: false"),
+        ({"command": "grpo", "reward_funcs": ["a.b"], "num_generations": 3}, "must divide"),
         ({"beta": 0.1, "accelerate_config": "mine.yaml"}, "--gpus"),
         ({"beta": 0.1, "datasets": [{"path": "org/rows", "fraction": 1.0}]}, "datasets.0.fraction"),
     ],
@@ -216,3 +218,19 @@ def test_a_value_of_the_wrong_type_is_named(keys):
 
 def test_train_points_to_the_import():
     llmft("train", write_yaml("theirs.yaml", axolotl())).refused("config of axolotl", "llmft import theirs.yaml")
+
+
+def test_grpo_takes_trls_rewards_and_counts_prompts(tiny):
+    Path("rows").mkdir()
+    write_jsonl("rows/train.jsonl", [{"prompt": [{"role": "user", "content": f"{n}?"}]} for n in range(7)])
+    Path("their_rewards.py").write_text("def size(completion_ids, **_): return [sum(ids) for ids in completion_ids]")
+    config = {"command": "grpo", "model_name_or_path": tiny(), "dataset_name": "rows", "num_train_epochs": 1}
+    config |= {"reward_funcs": ["think_format_reward", "their_rewards.size"], "reward_weights": [1, 0.5]}
+    config |= {"per_device_train_batch_size": 3, "num_generations": 2, "max_completion_length": 3, "use_vllm": True}
+    assert imported(config | {"scale_rewards": False}, "--gpus", 2)["global_train_batch_size"] == 3
+
+    llmft("train", "theirs-llmft.yaml", "save_folder=run").ok()
+    steps = read_metrics("run")
+    assert [len(samples) for samples in read_samples("run")] == [6, 6]  # the seventh prompt is left out, as in TRL
+    assert (steps[0]["lr"], steps[0]["rewards/think_format_reward"]) == (1e-6, 0)
+    assert steps[0]["reward"] == pytest.approx(0.5 * steps[0]["rewards/size"])

@@ -1,4 +1,4 @@
-"""Imports a config of `trl sft`, `trl dpo`, `trl kto` or `trl reward`."""
+"""Imports a config of `trl sft`, `trl dpo`, `trl kto`, `trl reward` or `trl grpo`."""
 
 from typing import Any
 
@@ -7,32 +7,44 @@ from llmft.config.importing.port import Keys, Port
 
 _NOT_NEEDED = (
     r"(torch_)?dtype dataset_num_proc padding_free pad_to_multiple_of pad_token activation_offloading eval_packing "
-    r"use_bnb_nested_quant lora_task_type precompute_ref_\w+"
+    r"use_bnb_nested_quant lora_task_type precompute_ref_\w+ use_vllm vllm_\w+ ds3_gather_for_generation "
+    r"log_completions num_completions_to_print"
 )
 _UNLESS_ON = "dataset_streaming streaming"
-_LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6, "reward": 1e-4}
+_LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6, "reward": 1e-4, "grpo": 1e-6}
 """Each command's default."""
 _LOSSES = {"sft": ("nll", "chunked_nll"), "dpo": ("sigmoid", "ipo"), "kto": ("kto",), "reward": ()}
+_SAME_IN_GRPO = (
+    *("beta", "temperature", "top_p", "num_iterations", "epsilon", "epsilon_high", "loss_type", "scale_rewards"),
+    *("importance_sampling_level", "mask_truncated_completions"),
+)
+"""These keys have the same names and defaults in llmft."""
+_REWARDS_OF_TRL = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
 _SHARDED_LAUNCHES = ("zero1", "zero2", "zero3", "fsdp1", "fsdp2")
 _GPUS_OF_A_NAMED_LAUNCH = 8
 _HOW_TO_NAME_THE_COMMAND = "If it is for another command, add `command: sft`, `dpo`, `kto` or `reward` to it"
 
 
 def port_trl(port: Port, keys: Keys, gpus: int) -> None:
-    if keys.peek("reward_funcs") or keys.peek("reward_model_name_or_path"):
-        keys.refuse("reward_funcs", "GRPO and RLOO are not imported; docs/reinforcement.md shows how to write a recipe")
+    if (keys.peek("reward_funcs") or keys.peek("reward_model_name_or_path")) and keys.peek("command") != "grpo":
+        keys.refuse("reward_funcs", "RLOO has these keys too, and llmft lacks it. For GRPO, add `command: grpo`")
         return
     is_named = keys.peek("command") is not None
     command = keys.choice("command", {name: name for name in _LEARNING_RATES}, _guess_command(keys))
     if not is_named:
         port.differences.append(f"The config is taken to be for `trl {command}`. {_HOW_TO_NAME_THE_COMMAND}.")
     _port_model(port, keys, command)
-    _port_objective(port, keys, command)
+    if command == "grpo":
+        _port_grpo(port, keys)
+    else:
+        _port_objective(port, keys, command)
     _port_data(port, keys, command)
     if command == "sft":
         _port_targets(port, keys, is_named)
     gpus_in_config = _port_launch(port, keys)
     trainer.port_arguments(port, keys, gpus if gpus > 1 else gpus_in_config, _LEARNING_RATES[command])
+    if command == "grpo":
+        _count_prompts(port, keys)
     keys.finish(f"{trainer.NOT_NEEDED} {_NOT_NEEDED}", f"{trainer.UNLESS_ON} {_UNLESS_ON}")
 
 
@@ -62,6 +74,50 @@ def _port_objective(port: Port, keys: Keys, command: str) -> None:
     elif command == "kto":  # without the weights, llmft would balance the two labels
         for key in ("desirable_weight", "undesirable_weight"):
             port.set(f"objective.{key}", keys.number(key, 1.0))
+
+
+def _port_grpo(port: Port, keys: Keys) -> None:
+    port.set("objective.name", "grpo")
+    port.set("objective.rewards", _rewards(port, keys))
+    port.set("objective.samples_per_prompt", keys.number("num_generations", 8))
+    port.set("objective.max_new_tokens", keys.number("max_completion_length", 512))
+    if keys.take("use_bias_correction_kl", True) and keys.peek("beta"):
+        keys.refuse(
+            "beta", "llmft's KL term has no bias correction. To accept that, add `use_bias_correction_kl: false`"
+        )
+    if keys.peek("loss_type") == "cispo" and keys.peek("epsilon_high") is None:  # llmft's default would be 5
+        port.set("objective.epsilon_high", keys.peek("epsilon") or 0.2)
+    for key in _SAME_IN_GRPO:
+        port.set(f"objective.{key}", keys.take(key))
+    if keys.peek("use_vllm"):
+        port.differences.append("llmft samples by itself. `objective.server` would use a vLLM server instead.")
+
+
+def _rewards(port: Port, keys: Keys) -> dict[str, Any]:
+    """Returns each reward with its weight, in TRL's order: the reward model first."""
+    names = [model] if (model := keys.take("reward_model_name_or_path")) else []
+    for function in keys.names("reward_funcs"):
+        module, _, name = function.rpartition(".")
+        if name in _REWARDS_OF_TRL and not module:
+            module = "trl.rewards"
+            port.differences.append("The rewards in trl.rewards are TRL's own, so it must stay installed.")
+        elif not module:
+            keys.refuse("reward_funcs", f"write {name!r:.60} as a function of your own, and name it module.function")
+        names.append(f"{module}:{name}")
+    weights = keys.take("reward_weights", [1.0] * len(names))
+    if len(weights) != len(names):
+        keys.refuse("reward_weights", f"there must be one for each of the {len(names)} rewards")
+    return dict(zip(names, weights, strict=False))
+
+
+def _count_prompts(port: Port, keys: Keys) -> None:
+    """TRL's batch size counts samples, and llmft's counts their prompts."""
+    prompts, rest = divmod(port.recipe["global_train_batch_size"], port.recipe["objective"]["samples_per_prompt"] or 1)
+    if rest:
+        keys.refuse("num_generations", "it must divide the samples of a step. Check --gpus")
+    port.set("global_train_batch_size", prompts)
+    port.set("train_loader.drop_last", True)  # TRL's sampler leaves out an epoch's last, short step
+    port.differences.append("That step counts samples, and global_train_batch_size counts their prompts.")
 
 
 def _port_launch(port: Port, keys: Keys) -> int:
@@ -98,7 +154,7 @@ def _port_data(port: Port, keys: Keys, command: str) -> None:
     reading: dict[str, Any] = {}
     is_packed = command == "sft" and keys.take("packing")
     cuts_at_max_length = keys.take("packing_strategy", "bfd") == "bfd" or not is_packed
-    if not keys.is_null("max_length"):  # with null, TRL cuts nothing, and nor does llmft by default
+    if command != "grpo" and not keys.is_null("max_length"):  # otherwise TRL cuts nothing, and nor does llmft
         port.set("max_seq_len", keys.number("max_length", keys.number("max_seq_length", 1024)))
         if command == "reward":
             reading["overlong"] = "drop"
