@@ -24,7 +24,7 @@ from llmft.errors import (
     StorageError,
     TrainingError,
 )
-from llmft.io.user_code import keep_in_memory as _keep_in_memory
+from llmft.io.user_code import using_objects as _using_objects
 from llmft.launch import objects as _objects
 
 __all__ = [
@@ -63,16 +63,17 @@ def load_recipe(path: Mapping[str, Any] | str | os.PathLike[str], overrides: _ob
         recipe = _loader.recipe_from_keys(objects.as_text(path), changes)
     else:
         recipe = _loader.load_recipe(path, changes)
-    return recipe.with_objects(objects.in_memory)
-
-
-def _located(source: _Source) -> dict[str, Any]:
-    """Returns the options that say where a trained model is. A recipe in memory stands for its run folder."""
-    if isinstance(source, str | os.PathLike):
-        return {"source": os.fspath(source)}
-    recipe = source if isinstance(source, _Recipe) else load_recipe(source)
+    recipe.in_memory.update(objects.in_memory)
     recipe.vouch_for_its_code()
-    return {"source": recipe.save_folder, "recipe_keys": recipe.as_given}
+    return recipe
+
+
+def _located(source: _Source) -> tuple[dict[str, Any], _objects.InMemory]:
+    """Returns the options that say where a trained model is, and the objects of its recipe."""
+    if isinstance(source, str | os.PathLike):
+        return {"source": os.fspath(source)}, _objects.kept_for(os.fspath(source))
+    recipe = source if isinstance(source, _Recipe) else load_recipe(source)
+    return {"source": recipe.save_folder, "recipe_keys": recipe.as_given}, recipe.in_memory
 
 
 def train(recipe: _Source, *, nproc: int | None = None) -> str:
@@ -82,7 +83,12 @@ def train(recipe: _Source, *, nproc: int | None = None) -> str:
     """
     from llmft.launch.commands import run_training
 
-    return run_training(recipe if isinstance(recipe, _Recipe) else load_recipe(recipe), nproc)
+    loaded = recipe if isinstance(recipe, _Recipe) else load_recipe(recipe)
+    _objects.keep_for_run(loaded.save_folder, {})  # if it fails, the folder may hold this run or an earlier one
+    with _using_objects(loaded.in_memory):
+        checkpoint = run_training(loaded, nproc)
+    _objects.keep_for_run(loaded.save_folder, loaded.in_memory)
+    return checkpoint
 
 
 def evaluate(
@@ -101,12 +107,11 @@ def evaluate(
     from llmft.cli.inference import show_evaluation
     from llmft.inference.options import EvalOptions
 
-    objects = _objects.Objects()
-    changes = objects.as_overrides(overrides)
-    _keep_in_memory(objects.in_memory)
+    where, known = _located(source)
+    objects = _objects.Objects(known)
     options = EvalOptions(
-        **_located(source),
-        overrides=changes,
+        **where,
+        overrides=objects.as_overrides(overrides),
         best=best,
         server=server,
         server_model=server_model,
@@ -114,7 +119,8 @@ def evaluate(
         precision=precision,
         trust_remote_code=trust_remote_code,
     )
-    return show_evaluation(options, nproc)
+    with _using_objects(objects.in_memory):
+        return show_evaluation(options, nproc)
 
 
 def generate(
@@ -139,8 +145,9 @@ def generate(
     from llmft.cli.inference import answers_to
     from llmft.inference.options import Options
 
+    where, _ = _located(source)
     options = Options(
-        **_located(source),
+        **where,
         best=best,
         max_new_tokens=max_new_tokens,
         precision=precision,

@@ -14,6 +14,7 @@ from llmft.data.preparation import Data
 from llmft.data.rows.column_advice import listed
 from llmft.errors import CheckpointError
 from llmft.io import console
+from llmft.io.repository import RUN_REVISION
 from llmft.model.loading.structure import is_within
 from llmft.version import VERSION
 
@@ -36,10 +37,11 @@ def check_same_model(checkpoint: Checkpoint, identity: RunIdentity, model: nn.Mo
     saved = checkpoint.identity
     prefix = f"{checkpoint.path} cannot be loaded"
     if saved.base.fingerprint != identity.base.fingerprint:
+        checkpoint_too = "'s checkpoint" if RUN_REVISION.fullmatch(saved.base.revision or "") else ""
         was = saved.base.name + (f" at revision {saved.base.revision}" if saved.base.revision else "")
         raise CheckpointError(
             f"{prefix}: the base model has changed. It was trained on {was}, with other weights or another config than "
-            f"{identity.base.name} has now. Point model.pretrained_model_name_or_path at the original."
+            f"{identity.base.name} has now. Point model.pretrained_model_name_or_path at the original{checkpoint_too}."
         )
     if saved.base.labels != identity.base.labels:
         had, needed = (

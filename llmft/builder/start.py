@@ -92,13 +92,23 @@ def _require_no_input_in(folder: RunFolder, recipe: Recipe) -> None:
         *(("objective.rewards", name) for name in (sampling.rewards if sampling else ())),
     ]
     for key, name in inputs:
-        path = storage.normalize(name or "")
-        is_inside = _is_same(path, folder.path) or name_in_folder(path, folder)
-        if name and is_inside and Repository(path, key).is_run:
-            raise CheckpointError(
-                f"save_folder: {folder.path} holds the run that {key} names. Choose another save_folder; or, to train "
-                "that run further, name its own base model, and set autoresume: true."
-            )
+        for path in _runs_needed_by(storage.normalize(name)) if name else ():
+            if _is_same(path, folder.path) or name_in_folder(path, folder):
+                raise CheckpointError(
+                    f"save_folder: {folder.path} holds the run that {key} names, or its base. Choose another "
+                    "save_folder; or, to train that run further, name its own base model, and set autoresume: true."
+                )
+
+
+def _runs_needed_by(name: str) -> list[str]:
+    """Lists the run of this name, the run that is its base, and so on. A model that is no run gives none."""
+    runs: list[str] = []
+    with suppress(CheckpointError, StorageError):  # loading the model says what is wrong with it
+        while name not in runs and Repository(name, "").is_run:
+            runs.append(name)
+            saved = [slot.path for slot in catalog.current_slots(name) if catalog.has_manifest(slot)]
+            name = read_state(saved[0] if saved else name).identity.base.name
+    return runs
 
 
 def preview_start(recipe: Recipe) -> tuple[Recipe, dict[str, bytes] | None]:

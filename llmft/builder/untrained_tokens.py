@@ -68,7 +68,8 @@ def train_untrained_tokens(
         found = set()
         for table, suspects in frozen:
             aliases = (name for name, p in plain.named_parameters(remove_duplicate=False) if p is table.weight)
-            name = next(name for name in aliases if name in weights)
+            if (name := next((name for name in aliases if name in weights), None)) is None:
+                continue  # as in a classifier's files; loading the weights says what is missing
             # The last added tokens that the data does not use, and the table's padding, serve as untrained examples.
             unused = [index for index in tokenizer.added_tokens_decoder if index not in used][-32:]
             unused += range(len(tokenizer), weights.shapes[name][0])[:32]

@@ -73,6 +73,10 @@ def _overridden(keys: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any
     for override in overrides:
         if override.startswith("objective.rewards="):  # a map replaces the rewards, as a list does, and is not merged
             changes.append("objective.rewards=null")
+        if where := re.match(r"([\w.]*dataset)\.(path|rows)=", override):  # rows and a path replace each other
+            other = f"{where[1]}.{'rows' if where[2] == 'path' else 'path'}"
+            if dict(leaves(keys)).get(other):
+                changes.append(f"{other}=null")
         changes.append(_in_spelling_of(keys, override))
     written = yaml_parsing.apply_overrides(keys, changes)
     for name in _SECTIONS_OF_NAMES:

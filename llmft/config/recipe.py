@@ -17,7 +17,7 @@ from llmft.config.parallel import ContextParallel, Fsdp, Layout, PipelineParalle
 from llmft.config.sweep import Overrides, Sweep
 from llmft.errors import RecipeError
 from llmft.io import console
-from llmft.io.user_code import keep_in_memory, trust_names_in
+from llmft.io.user_code import trust_names_in
 from llmft.objectives.base import RowKind
 from llmft.types.criterion import Criterion
 from llmft.types.section import Count, Integer, NonNegative, Positive, Section, Seed, Text, Texts
@@ -198,13 +198,11 @@ class Recipe(Section):
         Call it for a recipe from the user's own file or command line, and never for one that a checkpoint holds.
         """
         trust_names_in([json.dumps(self.to_message(), ensure_ascii=False)])
-        keep_in_memory(self._in_memory)
 
-    def with_objects(self, in_memory: dict[str, Callable[..., Any]]) -> Self:
-        """Attaches the functions and classes that the recipe was given in Python, by the names that it has for them."""
-        self._in_memory = in_memory
-        self.vouch_for_its_code()
-        return self
+    @property
+    def in_memory(self) -> dict[str, Callable[..., Any]]:
+        """The functions and classes that the recipe was given in Python, by the names that it has for them."""
+        return self._in_memory
 
     @property
     def trusts_remote_code(self) -> bool:

@@ -6,6 +6,7 @@ settings: the fingerprints of the base and the data guard those, and a checkpoin
 """
 
 import copy
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -149,9 +150,14 @@ def _unmoved_revisions(keys: dict[str, Any], before: dict[str, Any], after: dict
         revision
         for revision, repository in repositories.items()
         if after.get(repository)
-        and after[repository] == before.get(repository)
+        and _spelled_alike(after[repository]) == _spelled_alike(before.get(repository))
         and after.get(revision) in (None, before.get(revision))
     }
+
+
+def _spelled_alike(name: Any) -> str:
+    """A repository may be a run folder, for which `runs/sft` and `./runs/sft/` are the same."""
+    return os.path.abspath(os.path.expanduser(str(name)))
 
 
 def _is_the_same_set(section: str, before: dict[str, Any], after: dict[str, Any]) -> bool:

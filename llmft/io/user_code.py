@@ -31,7 +31,6 @@ _trusted: set[str] = set()
 IN_MEMORY = "in_memory"
 """This takes the module's place in the name of an object that cannot be imported, such as a notebook's function."""
 _in_memory: dict[str, Callable[..., Any]] = {}
-_pickled: dict[str, dict[str, str]] = {}
 
 
 def trust_names_in(texts: Iterable[str]) -> None:
@@ -42,46 +41,44 @@ def trust_names_in(texts: Iterable[str]) -> None:
     _trusted.update(name for text in texts for name in _NAME.findall(text) + _ADDRESS.findall(text))
 
 
-def keep_in_memory(objects: dict[str, Callable[..., Any]]) -> None:
-    """From now on, each of these names stands for its object."""
-    _in_memory.update(objects)
+@contextmanager
+def using_objects(objects: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    """Inside the block, each of these names stands for its object. Another recipe may use the same names for others."""
+    global _in_memory
+    before = _in_memory
+    _in_memory = objects
+    try:
+        yield
+    finally:
+        _in_memory = before
 
 
 def pack_objects() -> dict[str, Any]:
     """Returns what a rank needs to find the same code as this process does, as JSON for `unpack_objects`."""
     import cloudpickle
 
-    pickled = {}
-    for name, code in _in_memory.items():
-        try:
-            pickled[name] = {"pickle": base64.b64encode(cloudpickle.dumps(code)).decode()}
-        except Exception as error:  # only a job that asks for this object fails, as it may be an earlier recipe's
-            pickled[name] = {"error": f"{type(error).__name__}: {error}"}
-    return {"objects": pickled, "path": list(map(str, sys.path))}
+    # They are pickled together, so that functions that share a variable here also do so there.
+    try:
+        pickled = cloudpickle.dumps(_in_memory)
+    except Exception as error:
+        raise RecipeError(
+            f"{', '.join(_in_memory)} cannot be sent to other processes ({describe(error)}). Open files and clients "
+            "inside the function, define it in a module, or use nproc=1."
+        ) from None
+    return {"objects": base64.b64encode(pickled).decode(), "path": list(map(str, sys.path))}
 
 
 def unpack_objects(packed: dict[str, Any]) -> None:
     """Call this only with what the launcher has sent, since unpickling runs code."""
     sys.path += [folder for folder in packed["path"] if folder not in sys.path]
-    _pickled.update(packed["objects"])
+    _in_memory.update(pickle.loads(base64.b64decode(packed["objects"])))
 
 
 def _from_memory(name: str, key: str) -> Any:
-    def unsendable(reason: str) -> RecipeError:
-        return RecipeError(
-            f"{key}: {name} cannot be sent to other processes ({reason}). Open files and clients inside it, define it "
-            "in a module, or use nproc=1."
-        )
-
-    if name not in _in_memory and name in _pickled:
-        if "error" in _pickled[name]:
-            raise unsendable(_pickled[name]["error"])
-        with calling(lambda error: unsendable(describe(error))):
-            _in_memory[name] = pickle.loads(base64.b64decode(_pickled[name]["pickle"]))
     if name not in _in_memory:
         raise RecipeError(
-            f"{key}: {name} was given as an object in Python, so only that process has it. Give it again there, or put "
-            f"it in a file, and name it with {key}=module:{name.partition(':')[2]}."
+            f"{key}: {name} was given as an object in Python, so a run folder does not have it. In Python, give the "
+            f"recipe as the source; or put it in a file, and name it with {key}=module:{name.partition(':')[2]}."
         )
     return _in_memory[name]
 

@@ -4,34 +4,57 @@ Rows go to the cache, and are named by their digest. A function or a class gets 
 is none, as in a notebook, a name under which this process keeps it.
 """
 
-import hashlib
 import itertools
 import json
 import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from llmft.config.yaml_parsing import as_yaml
 from llmft.errors import RecipeError
+from llmft.io import storage
 from llmft.io.user_code import IN_MEMORY
 
 Overrides = Sequence[str] | Mapping[str, Any]
 """`key=value` texts as on the command line, or values by dotted key."""
 
-_ROWS_KEY = re.compile(r"(.*\.)?dataset(\.mix\.\d+)?\.rows")
+InMemory = dict[str, Callable[..., Any]]
+"""Functions and classes that cannot be imported, by the names that a recipe has for them."""
+
+# In a sweep's grid, the key has a list of such values.
+_ROWS_KEY = re.compile(r"(?!sweep\.)(.*\.)?dataset(\.mix\.\d+)?\.rows|sweep\..*\.rows\.\d+")
 _CODE_KEY = re.compile(
     r"(.*\.)?(preprocessing_fn|callbacks|eval_metrics|objective\.(name|rewards|tools|environment))(\.\d+)*"
 )
 
 
+_by_folder: dict[str, InMemory] = {}
+
+
+def keep_for_run(save_folder: str, objects: InMemory) -> None:
+    """Keeps a run's objects for as long as this process lives, so that its folder is enough to evaluate it."""
+    _by_folder[_resolved(save_folder)] = objects
+
+
+def kept_for(source: str) -> InMemory:
+    """Returns the objects of the run that this process has last trained in the folder that `source` is, or lies in."""
+    folders = [folder for folder in _by_folder if f"{_resolved(source)}/".startswith(f"{folder}/")]
+    return _by_folder[max(folders, key=len)] if folders else {}
+
+
+def _resolved(path: str) -> str:
+    return storage.normalize(path) if storage.is_remote(path) else os.path.realpath(storage.normalize(path))
+
+
 class Objects:
     """Converts the parts of one recipe, so that each of its functions gets a name of its own."""
 
-    def __init__(self) -> None:
-        self.in_memory: dict[str, Callable[..., Any]] = {}
+    def __init__(self, known: InMemory | None = None) -> None:
+        """`known` are the objects of the recipe that this one's overrides will change."""
+        self.in_memory = dict(known or {})
         self._taken: dict[str, set[str]] = defaultdict(set)
 
     def as_overrides(self, overrides: Overrides) -> list[str]:
@@ -74,21 +97,16 @@ class Objects:
             return known
         # Rewards and metrics are logged by the part after the colon, so that must differ within one list.
         taken = self._taken[key.rstrip(".0123456789")]
-        module = IN_MEMORY + _mark_of(named)
-        candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-        name = next(free for free in candidates if free not in taken and f"{module}:{free}" not in self.in_memory)
+        name = next(free for free in _numbered(name, "_") if free not in taken)
         taken.add(name)
+        module = next(free for free in _numbered(IN_MEMORY, ".") if f"{free}:{name}" not in self.in_memory)
         self.in_memory[f"{module}:{name}"] = code
         return f"{module}:{name}"
 
 
-def _mark_of(function: Any) -> str:
-    """A function that is defined again replaces its earlier self, but one lambda must not replace another."""
-    if getattr(function, "__name__", "") != "<lambda>":
-        return ""
-    code = function.__code__
-    constants = [value for value in code.co_consts if isinstance(value, str | int | float)]
-    return "." + hashlib.sha256(repr((code.co_code, code.co_names, constants)).encode()).hexdigest()[:6]
+def _numbered(name: str, separator: str) -> Iterator[str]:
+    yield name
+    yield from (f"{name}{separator}{number}" for number in itertools.count(2))
 
 
 def _module_that_has(code: Any, name: str) -> str | None:

@@ -91,9 +91,11 @@ def _work_on_data(options: Namespace) -> _Work:
     prompts_per_step, new_tokens = 2, 64
     tokenizer, count = AutoTokenizer.from_pretrained(options.model), prompts_per_step * (options.steps or DATA_STEPS)
     prompts = [[{"role": "user", "content": row["question"]}] for row in read_questions(options.data)[: 20 * count]]
-    sizes = [len(tokenizer.apply_chat_template(own, add_generation_prompt=True)["input_ids"]) for own in prompts]
+    sizes = [len(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]) for chat in prompts]
     chosen = [index for index, size in enumerate(sizes) if size >= new_tokens][:count]
     timed = [sizes[index] for index in chosen[prompts_per_step:]]
+    if not timed:
+        raise SystemExit(f"--grpo needs two steps or more, and questions of at least {new_tokens} tokens in --data.")
     rows = [{"prompt": prompts[index]} for index in chosen]
     return _Work(options.model, options.bf16, rows, prompts_per_step, sum(timed) / len(timed), new_tokens)
 

@@ -70,6 +70,7 @@ def test_three_runs_chain_and_the_last_exports_without_the_cache(tiny):
     train("judge", "objective.name=reward", DPO[1], f"{MODEL}=sft").ok()
     train("grpo", *GRPO, "objective.rewards=[judge]", f"{MODEL}=dpo").ok()
     assert all(line["grad_norm"] > 0 for line in read_metrics("grpo"))
+    train("writer", f"{MODEL}=judge").refused("lm_head")
     shutil.rmtree("cache")
 
     expected = AutoModelForCausalLM.from_pretrained(tiny())
@@ -97,7 +98,7 @@ def test_a_run_keeps_its_base_when_that_trains_on_and_says_when_it_is_gone():
     train("sft", "autoresume=true", "max_duration=6ba").ok()
     shutil.rmtree("cache")
 
-    train("second", f"{MODEL}=sft", "autoresume=true", "max_duration=3ba").ok()
+    train("second", f"{MODEL}=./sft/", "autoresume=true", "max_duration=3ba").ok()
     assert curve("second") == pytest.approx(curve("whole"), abs=1e-6)
     assert llmft("generate", "adapter", "1+1=", "--max-new-tokens", 8).ok().stdout == answer
 
@@ -117,6 +118,8 @@ def test_a_checkpoint_is_a_teacher_and_the_other_commands_take_a_run():
 
 def test_what_would_be_wrong_or_lose_a_run_is_refused():
     train("sft", f"{MODEL}=sft", "save_overwrite=true").refused("holds the run that", MODEL)
+    train("second", f"{MODEL}=sft").ok()
+    train("sft", f"{MODEL}=second", "save_overwrite=true").refused("or its base")
     train("twice", f"{MODEL}=sft", f"{ADAPTER}=sft").refused("the recipe's base model is another")
     train("full", "model.lora=null").ok()
     train("next", f"{ADAPTER}=full").refused("full is a full fine-tune", MODEL)

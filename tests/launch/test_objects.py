@@ -103,12 +103,15 @@ def test_each_recipe_keeps_its_own_function_and_evaluate_takes_objects(tiny):
         return llmft.load_recipe(keys, {"eval_metrics": [score], "eval_max_new_tokens": 2})
 
     first = with_metric(1)
-    with_metric(0)
+    second = with_metric(0)
     checkpoint = llmft.train(first)
+    llmft.train(second)
     assert read_metrics("run1", "eval_score")[-1]["eval_score"] == 1
 
     (figures,) = llmft.evaluate(checkpoint, {"eval_loader.dataset.rows": ROWS[:5]})["sets"].values()
     assert (figures["examples"], figures["trained"]["score"]) == (5, 1)
+    overridden = llmft.evaluate(first, {"eval_metrics": list(second.in_memory.values())})
+    assert overridden["sets"]["eval"]["trained"]["score"] == 0
     running.llmft("eval", "run1").refused("in_memory:score was given as an object in Python")
 
 
@@ -120,21 +123,21 @@ def test_one_lambda_does_not_replace_another_and_a_recipe_as_the_source_counts_a
     assert llmft.evaluate(checkpoint)["sets"]["eval"]["trained"]["lambda"] == 0.25
 
 
-def test_an_object_that_cannot_be_pickled_fails_only_where_it_is_used():
-    from llmft.io import user_code
-
+def test_an_object_that_cannot_be_pickled_is_refused_for_ranks(tiny):
     lock = threading.Lock()
-    user_code.keep_in_memory({"in_memory:locked": lambda: lock, "in_memory:free": lambda: 7})
-    result = running.on_ranks(_use_objects, user_code.pack_objects())
-    assert result.stdout == "7\n" and "in_memory:locked cannot be sent to other processes" in result.stderr
+    keys = recipe(tiny(), "run", rows=ROWS, preprocessing_fn=lambda row: lock and row)
+    with pytest.raises(llmft.RecipeError, match="in_memory:lambda cannot be sent to other processes"):
+        llmft.train(keys, nproc=2)
 
 
-def _use_objects(packed):
-    from llmft.io import user_code
-
-    user_code.unpack_objects(packed)
-    for name in ("free", "locked"):
-        print(user_code.import_named(f"in_memory:{name}", "key")(), flush=True)
+def test_overrides_and_a_sweeps_grid_take_rows_in_place_of_a_path():
+    keys = recipe("model", "run", path="train.jsonl")
+    with_rows = llmft.load_recipe(keys, {"train_loader.dataset.rows": ROWS})
+    assert with_rows.train_loader.dataset.path is None
+    assert llmft.load_recipe(with_rows.written, ["train_loader.dataset.path=a.csv"]).train_loader.dataset.rows is None
+    sweep = llmft.load_recipe(keys | {"sweep": {"grid": {"train_loader.dataset.rows": [ROWS, ROWS[:3]]}}})
+    whole, part = (run.train_loader.dataset.rows for run in sweep.runs)
+    assert whole == with_rows.train_loader.dataset.rows != part
 
 
 @pytest.mark.parametrize(
