@@ -8,6 +8,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends build-essential
 COPY pyproject.toml README.md LICENSE /source/
 COPY llmft /source/llmft
 COPY recipes /source/recipes
+COPY scripts/train.slurm /source/scripts/train.slurm
 RUN pip install --no-cache-dir "/source[qlora,vision,s3]"
 
 # The caches lie in the mounted folder, so that a restart neither downloads nor tokenises again.

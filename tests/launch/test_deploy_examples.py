@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -39,3 +40,10 @@ def test_a_restart_goes_on_with_the_run(tiny, start):
     start()
     assert read_metrics("run")[:2] == before
     assert [line["step"] for line in read_metrics("run")] == [1, 2, 3]
+
+
+def test_the_image_has_every_file_that_the_wheel_includes():
+    project = tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())
+    included = project["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
+    copied = re.findall(r"^COPY (\S+) /source/\1$", (DEPLOY / "Dockerfile").read_text(), re.MULTILINE)
+    assert set(included) <= set(copied)
