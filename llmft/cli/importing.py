@@ -4,15 +4,13 @@ import shlex
 import textwrap
 from pathlib import Path
 
-import yaml
-
 from llmft.cli.recipes import write_new
 from llmft.config.importing.axolotl import port_axolotl
 from llmft.config.importing.llama_factory import port_llama_factory
 from llmft.config.importing.port import Keys, Port, tool_of
 from llmft.config.importing.trl import port_trl
 from llmft.config.loader import recipe_from_keys
-from llmft.config.yaml_parsing import literal, read_yaml
+from llmft.config.yaml_parsing import as_file, literal, read_yaml
 from llmft.errors import RecipeError
 from llmft.io import console
 
@@ -45,7 +43,7 @@ def import_config(path: Path, out: Path | None, gpus: int) -> None:
     )
     comment = textwrap.indent(f"Imported from {tool}.\n{notes}", "# ")
     target = out or Path(f"{path.stem}-llmft.yaml")
-    write_new(target, f"{comment}\n\n{yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)}".encode())
+    write_new(target, f"{comment}\n\n{as_file(recipe)}".encode())
     if port.not_needed:
         console.say(f"Not needed: {', '.join(port.not_needed)}")
     console.say(f"{notes}\nWrote {target}. Check its data with: llmft data {shlex.quote(str(target))}")

@@ -10,6 +10,7 @@ import yaml
 from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
 from llmft import export_hf
+from llmft.config.loader import load_recipe
 from llmft.data.rows.samples import alpaca_prompt
 from tests.support.models import tiny_tokenizer
 from tests.support.reference import text_rows
@@ -234,3 +235,11 @@ def test_grpo_takes_trls_rewards_and_counts_prompts(tiny):
     assert [len(samples) for samples in read_samples("run")] == [6, 6]  # the seventh prompt is left out, as in TRL
     assert (steps[0]["lr"], steps[0]["rewards/think_format_reward"]) == (1e-6, 0)
     assert steps[0]["reward"] == pytest.approx(0.5 * steps[0]["rewards/size"])
+
+
+def test_text_that_looks_like_a_number_stays_text():
+    write_yaml("theirs.yaml", axolotl())
+    with Path("theirs.yaml").open("a") as file:
+        file.write("\nrevision_of_model: '1234e56'\n")
+    llmft("import", "theirs.yaml").ok()
+    assert load_recipe("theirs-llmft.yaml").model.revision == "1234e56"
