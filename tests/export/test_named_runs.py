@@ -65,6 +65,15 @@ def test_dpo_from_a_run_is_dpo_from_its_export(key, ranks):
     assert curve("by-run") == pytest.approx(curve("by-export"), abs=1e-5)
 
 
+def test_dpo_from_a_run_on_a_bf16_base_is_dpo_from_its_export(tiny):
+    """A 16-bit merge is rounded stochastically, so the cached copy must draw the same numbers as the user's."""
+    train("half", f"{MODEL}={tiny(dtype='bfloat16')}").ok()
+    assert json.loads(Path(export_hf("half", "exported"), "config.json").read_text())["dtype"] == "bfloat16"
+    train("by-export", *DPO, f"{MODEL}=exported").ok()
+    train("by-run", *DPO, f"{MODEL}=half").ok()
+    assert curve("by-run") == curve("by-export")
+
+
 def test_three_runs_chain_and_the_last_exports_without_the_cache(tiny):
     train("dpo", *DPO, f"{MODEL}=sft").ok()
     train("judge", "objective.name=reward", DPO[1], f"{MODEL}=sft").ok()
