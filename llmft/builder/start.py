@@ -106,8 +106,8 @@ def _runs_needed_by(name: str) -> list[str]:
     with suppress(CheckpointError, StorageError):  # loading the model says what is wrong with it
         while name not in runs and Repository(name, "").is_run:
             runs.append(name)
-            saved = [slot.path for slot in catalog.current_slots(name) if catalog.has_manifest(slot)]
-            name = read_state(saved[0] if saved else name).identity.base.name
+            saved = catalog.finished_slots(name)
+            name = read_state(saved[0].path if saved else name).identity.base.name
     return runs
 
 

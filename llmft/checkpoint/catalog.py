@@ -66,6 +66,11 @@ def has_manifest(slot: Slot) -> bool:
     return storage.exists(storage.join(slot.path, MANIFEST))
 
 
+def finished_slots(folder: str) -> list[Slot]:
+    """Returns the current slots whose save finished, newest first. Some may have been damaged since."""
+    return [slot for slot in current_slots(folder) if has_manifest(slot)]
+
+
 def stored_bytes(checkpoints: list[Slot]) -> int:
     return sum(
         entry.size for slot in checkpoints for entry in storage.list_folder(slot.path) if is_own_file(entry.name)

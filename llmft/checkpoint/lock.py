@@ -28,7 +28,7 @@ from llmft.io import console, storage
 
 LOCK = ".llmft-lock.json"
 BEAT_SECONDS = 4.0
-_MISSED_BEATS = 5
+MISSED_BEATS = 5
 _ABANDONED_SECONDS = 600.0  # far beyond the difference between two machines' clocks
 _DYING_SECONDS = 2.0  # a killed process takes a moment to let go
 
@@ -154,7 +154,7 @@ class FolderLock:
                 return True
         if time.time() - holder.beat > _ABANDONED_SECONDS:
             return False
-        patience = BEAT_SECONDS * _MISSED_BEATS
+        patience = BEAT_SECONDS * MISSED_BEATS
         console.notice(
             f"{self._folder} was last used on {holder.host}; waiting up to {patience:.0f} s for a sign of it"
         )

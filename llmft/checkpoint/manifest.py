@@ -51,6 +51,11 @@ class Manifest(BaseModel):
     def tokenizer_file(self) -> str:
         return next((name for name in self.files if name.startswith(_TOKENIZER)), "")
 
+    @property
+    def weight_digests(self) -> list[str]:
+        """The checksums of the files that hold the model's weights, in an order that does not depend on their names."""
+        return sorted(record.sha256 for name, record in self.files.items() if name.startswith("model-"))
+
 
 class RunState(BaseModel):
     """The content of `run_state.json`."""

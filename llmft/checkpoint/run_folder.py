@@ -87,7 +87,7 @@ class RunFolder:
 
     def has_checkpoints(self) -> bool:
         """Returns whether the folder holds a finished save, even a damaged one. This waits for no other rank."""
-        return any(catalog.has_manifest(slot) for slot in catalog.current_slots(self.path))
+        return bool(catalog.finished_slots(self.path))
 
     def check_space(self, needs: SpaceNeeds, taken: int = 0) -> int:
         """Refuses a disk that the run is known to fill, and returns the bytes that it will take.
@@ -214,6 +214,6 @@ class RunFolder:
         others = f", after {console.format_bytes(taken)} for the adapters before it," if taken else ""
         raise StorageError(
             f"save_folder: {self.path} has {console.format_bytes(disk.free)} free, but{others} needs "
-            f"{console.format_bytes(needed)} to hold {copies:,} {'checkpoint' if copies == 1 else 'checkpoints'} of "
+            f"{console.format_bytes(needed)} to hold {console.counted(copies, 'checkpoint')} of "
             f"{console.format_bytes(size)}. Free some space{fewer}, or use another folder."
         )

@@ -81,10 +81,11 @@ def expand(written: dict[str, Any], keys: Sequence[str], command_line: Sequence[
     public = {name: without_secrets(overrides, withheld="(withheld)") for name, overrides in by_name.items()}
     job = first.model_copy(update={"save_folder": _job_folder(first), "adapters": public, "sweep": sweep})
     job._adapter_recipes = recipes
-    job._written = without_secrets(common) | {"adapters": public}
+    section: dict[str, Any] = {"adapters": public}
     if sweep:
         grid = without_secrets(sweep.model_dump(mode="json")["grid"], withheld="(withheld)")
-        job._written = without_secrets(common) | {"sweep": {"grid": grid, "halve_at": list(map(str, sweep.halve_at))}}
+        section = {"sweep": {"grid": grid, "halve_at": list(map(str, sweep.halve_at))}}
+    job._written = without_secrets(common) | section
     job._as_given = written
     job._notices = (*_notices_of(recipes), *_overruled(command_line, by_name))
     return job

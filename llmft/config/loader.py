@@ -23,7 +23,7 @@ from llmft.config.data import Dataset
 from llmft.config.environment import leaves
 from llmft.config.expansion import KeyPath
 from llmft.config.importing.port import tool_of
-from llmft.config.model import Model, Tokenizer
+from llmft.config.model import HUB_ID, Model, Tokenizer
 from llmft.config.objective import names_a_plugin
 from llmft.config.recipe import Recipe
 from llmft.config.secrets import secret_values, without_secrets
@@ -273,7 +273,7 @@ def check_tokenizer_paths(tokenizer: Tokenizer) -> None:
 
 
 def _require_unless_hub_id(key: str, name: str | None) -> None:
-    if name and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+    if name and not HUB_ID.fullmatch(name):
         _require(key, name)
 
 

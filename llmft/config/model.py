@@ -10,6 +10,8 @@ from llmft.types.section import Count, Fraction, Integer, NonNegative, Positive,
 
 NAMED_TEMPLATES = ("chatml", "chatml-tools", "headings")
 """The files of `data/chat/named/`."""
+HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+"""The form of a repository's name on the Hub."""
 _INITS_FROM_BASE = ("eva", "olora", "pissa", "corda", "astra", "loftq", "lora_ga", "mica", "nora")
 
 

@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from llmft.checkpoint import catalog
 from llmft.checkpoint.best import meant_by
-from llmft.checkpoint.lock import BEAT_SECONDS, read_holder
+from llmft.checkpoint.lock import BEAT_SECONDS, MISSED_BEATS, read_holder
 from llmft.checkpoint.manifest import MANIFEST, read_manifest
 from llmft.checkpoint.reader import read_state
 from llmft.errors import CheckpointError, ExportError, ModelError, StorageError
@@ -68,18 +68,17 @@ def _checkpoint_in(run: Repository) -> str:
     if not slots:
         return path if storage.exists(storage.join(path, MANIFEST)) else checkpoint_of(path).path  # which explains
     # Ranks that look at different moments would find different checkpoints.
-    if (holder := read_holder(path)) and time.time() - holder.beat < 5 * BEAT_SECONDS:
+    if (holder := read_holder(path)) and time.time() - holder.beat < MISSED_BEATS * BEAT_SECONDS:
         raise CheckpointError(f"{path} is still being trained. Wait for it, or name one of its ep*-ba* folders.")
-    saved = [slot.path for slot in catalog.current_slots(path) if catalog.has_manifest(slot)]
-    newest = saved[0] if saved else checkpoint_of(path).path
+    saved = catalog.finished_slots(path)
+    newest = saved[0].path if saved else checkpoint_of(path).path
     state = read_state(newest)
     return meant_by(path, newest, state.identity, state.progress)
 
 
 def _revision_of(checkpoint: str) -> str:
     state = read_state(checkpoint)
-    files = read_manifest(checkpoint).files
-    weights = sorted(record.sha256 for name, record in files.items() if name.startswith("model-"))
+    weights = read_manifest(checkpoint).weight_digests
     digest = hashlib.sha256(f"{state.identity.run_id}{weights}".encode()).hexdigest()
     return f"{catalog.checkpoint_name(state.progress.epoch, state.progress.step)}-{digest[:12]}"
 

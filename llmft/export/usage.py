@@ -1,7 +1,6 @@
 """An export's `llmft.json`: the list of its files, and how training formatted its data, for `generate` and `eval`."""
 
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from llmft.checkpoint.reader import Checkpoint
 from llmft.config.data import written_sections
 from llmft.config.environment import Unresolved, leaves, resolve_the_rest
+from llmft.config.model import HUB_ID
 from llmft.data.prompt_format import USAGE_FILE, PromptFormat
 from llmft.io import console
 from llmft.io.repository import is_hub_id
@@ -48,7 +48,7 @@ def origin_of(base: Base) -> str | None:
     if is_hub_id(base.name):
         return base.name
     origin = read_usage(Path(base.repository.location)).get("origin")
-    return origin if isinstance(origin, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", origin) else None
+    return origin if isinstance(origin, str) and HUB_ID.fullmatch(origin) else None
 
 
 def write_usage(checkpoint: Checkpoint, origin: str | None, folder: Path) -> None:

@@ -166,8 +166,7 @@ class ModelSource:
         """A name that differs between any two sets of weights, and is the same for a copy."""
         if checkpoint := self.checkpoint:  # a run that was rolled back has other weights at the same step
             name = f"step {checkpoint.progress.step} of the run {checkpoint.identity.run_id}"
-            files = read_manifest(checkpoint.path).files
-            digests = sorted(record.sha256 for file, record in files.items() if file.startswith("model-"))
+            digests = read_manifest(checkpoint.path).weight_digests
         else:
             assert self.folder is not None
             name = "an export"

@@ -5,7 +5,6 @@ export's template fills those in, so a deployment that uses another template is 
 """
 
 import base64
-import io
 import json
 import os
 import statistics
@@ -77,9 +76,8 @@ class Server:
             del messages[0]
         parts = (part for message in messages if isinstance(message["content"], list) for part in message["content"])
         for part, image in zip((part for part in parts if part["type"] == "image"), fork.images, strict=True):
-            content = io.BytesIO()
-            files.decode(files.read(image.source), files.name_of(image.source)).save(content, "PNG")
-            address = "data:image/png;base64," + base64.b64encode(content.getvalue()).decode()
+            content = files.as_png(files.decode(files.read(image.source), files.name_of(image.source)))
+            address = "data:image/png;base64," + base64.b64encode(content).decode()
             part |= {"type": "image_url", "image_url": {"url": address}}
         is_default = (
             conversation.template_kwargs == trained.chat_template_kwargs and not trained.chat_template_kwargs_expression

@@ -11,7 +11,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from llmft import export_hf
-from tests.support.running import llmft, read_metrics, write_jsonl, write_yaml
+from tests.support.running import curve, llmft, read_metrics, write_jsonl, write_yaml
 
 MODEL = "model.pretrained_model_name_or_path"
 ADAPTER = "model.pretrained_lora_id_or_path"
@@ -21,10 +21,6 @@ GRPO = ("objective.name=grpo", "objective.max_new_tokens=3", "objective.samples_
 
 def train(folder, *overrides, ranks=1):
     return llmft("train", "recipe.yaml", f"save_folder={folder}", *overrides, ranks=ranks)
-
-
-def curve(folder):
-    return [value for line in read_metrics(folder) for value in (line["loss"], line["grad_norm"])]
 
 
 @torch.no_grad()

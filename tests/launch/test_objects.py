@@ -13,7 +13,7 @@ import llmft
 from llmft.plugins import Callback
 from llmft.rewards import exact_match
 from tests.support import running
-from tests.support.running import read_metrics, write_jsonl
+from tests.support.running import curve, read_metrics, write_jsonl
 from tests.support.vision import noise
 
 ROWS = [{"prompt": f"{n}+1=", "response": str(n + 1)} for n in range(12)]
@@ -28,10 +28,6 @@ def recipe(model, folder, **dataset):
         "max_duration": "2ba",
         "save_folder": folder,
     }
-
-
-def curve(folder):
-    return [value for line in read_metrics(folder) for value in (line["loss"], line["grad_norm"])]
 
 
 def test_a_list_and_a_dataset_train_as_their_file_and_another_process_evaluates_them(tiny):

@@ -149,6 +149,11 @@ def read_metrics(folder, key="loss"):
     return [line for line in lines if key in line]
 
 
+def curve(folder):
+    """The loss and the gradient norm of each step, in one flat list, which `pytest.approx` can compare."""
+    return [value for line in read_metrics(folder) for value in (line["loss"], line["grad_norm"])]
+
+
 def first_microbatches(task):
     return task.engine.batch({task.engine.adapter: task.feed.step(0).examples})
 

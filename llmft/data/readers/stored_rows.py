@@ -8,7 +8,6 @@ import base64
 import datetime
 import json
 import os
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -22,7 +21,7 @@ from llmft.data.images.files import as_png
 from llmft.data.readers.arrow_rows import read_parquet
 from llmft.data.readers.files import DataFile
 from llmft.data.readers.rows import BadRow, ReadOptions, Row, check_depth, parse_json
-from llmft.data.store.cache import UNUSED_DAYS, cache_folder
+from llmft.data.store.cache import cache_folder, is_unused
 from llmft.data.tally import Tally
 from llmft.errors import DataError, RecipeError
 from llmft.io import storage
@@ -93,7 +92,7 @@ def _as_json(value: Any) -> Any:
 def _remove_unused(cache: Path) -> None:
     for path in cache.iterdir():
         with suppress(OSError):
-            if STORED_ROWS.fullmatch(path.name) and time.time() - path.stat().st_mtime > UNUSED_DAYS * 24 * 3600:
+            if STORED_ROWS.fullmatch(path.name) and is_unused(path):
                 path.unlink()
 
 
@@ -122,8 +121,9 @@ class StoredRows:
 
     def rows(self, options: ReadOptions, tally: Tally) -> Iterator[Row]:
         rows = read_parquet(DataFile(self.name, str(self.path))) if self.path.suffix == ".parquet" else self._lines()
+        folder = os.getcwd()
         for index, row in enumerate(rows):
-            yield replace(row, place=f"{self.name}[{index}]", folder=os.getcwd())
+            yield replace(row, place=f"{self.name}[{index}]", folder=folder)
 
     def _lines(self) -> Iterator[Row]:
         with self.path.open() as file:

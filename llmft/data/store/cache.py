@@ -88,14 +88,14 @@ def prune_cache() -> None:
         for entry in list(folder.iterdir()):
             # Another process may be pruning too, or may own the files. Neither is a reason to stop a run.
             with suppress(OSError, StorageError, Timeout):
-                if _is_unused(entry) and _is_an_entry(entry):
+                if is_unused(entry) and _is_an_entry(entry):
                     with FileLock(entry.with_suffix(".lock"), timeout=0):
-                        if _is_unused(entry):
+                        if is_unused(entry):
                             Record(str(entry)).remove_all()
                             entry.with_suffix(".lock").unlink()
 
 
-def _is_unused(path: Path) -> bool:
+def is_unused(path: Path) -> bool:
     return time.time() - path.stat().st_mtime > UNUSED_DAYS * 24 * 3600
 
 

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from llmft.data.mixture import Mixture, Runs
 from llmft.data.tally import Counts
+from llmft.io import console
 from llmft.types.examples import DERIVED, Image, Sequences, Tokens
 
 # Each array is one file. An example has one sequence, or two for a preference pair.
@@ -343,7 +344,7 @@ class ExampleSet:
 
     def _size(self) -> str:
         noun = "pair" if self._parts[0][0].sequences_per_example == 2 else "example"
-        size = f"{len(self):,} {noun}{'' if len(self) == 1 else 's'}"
+        size = console.counted(len(self), noun)
         if with_images := int(self.has_images.sum()):
             size += f" ({with_images:,} with images)"
         return f"{size}, {int(self.lengths.sum()):,} tokens, {int(self.target_counts.sum()):,} targets"
